@@ -4,6 +4,7 @@ mod check;
 mod explain;
 mod output;
 mod rules;
+mod run;
 mod scan;
 
 use std::path::PathBuf;
@@ -11,6 +12,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+use gpuwhy_gather::job;
 use output::{Output, Status};
 
 const EXAMPLES: &str = "\
@@ -19,6 +21,7 @@ Examples:
   gpuwhy explain train.log         Explain a log or a pasted report
   sudo dmesg | gpuwhy explain -    Explain another command's output
   gpuwhy scan .venv --gpu H100     Has everything here code for an H100?
+  gpuwhy run -- python train.py    See where a job's time and memory go
   gpuwhy --report report.md        Also write a report to send to someone
   gpuwhy rules xid-error           Read about a finding
 
@@ -47,6 +50,8 @@ enum Command {
     },
     /// Will this program, wheel, environment or image run natively on that GPU?
     Scan(scan::Arguments),
+    /// Where does this job's time and memory go?
+    Run(run::Arguments),
     /// What does this finding mean? Without an id, lists them all
     Rules { id: Option<String> },
     /// Print the JSON schema of the report
@@ -56,10 +61,19 @@ enum Command {
         #[arg(long)]
         with_cuda: bool,
     },
+    #[command(name = job::MONITOR_COMMAND, hide = true)]
+    Monitor,
+    #[command(name = job::RELAY_COMMAND, hide = true)]
+    Relay,
+    #[command(name = job::WITNESS_COMMAND, hide = true)]
+    Witness,
 }
 
-fn run(Arguments { command, output }: Arguments) -> anyhow::Result<Status> {
-    match command.unwrap_or(Command::Check) {
+fn run(Arguments { command, output }: Arguments) -> anyhow::Result<u8> {
+    // A helper ends when its pipe does, which is no news to anyone.
+    let helper = |_: std::io::Result<()>| Ok(Status::Fine);
+    let status = match command.unwrap_or(Command::Check) {
+        Command::Run(arguments) => return run::run(arguments, &output),
         Command::Check => check::run(&output),
         Command::Explain { inputs } => explain::run(inputs, &output),
         Command::Scan(arguments) => scan::run(&arguments, &output),
@@ -69,13 +83,17 @@ fn run(Arguments { command, output }: Arguments) -> anyhow::Result<Status> {
             gpuwhy_gather::host::serve_driver_query(with_cuda);
             Ok(Status::Fine)
         }
-    }
+        Command::Monitor => helper(job::serve_monitor()),
+        Command::Relay => helper(job::serve_relay()),
+        Command::Witness => helper(job::serve_witness()),
+    };
+    Ok(status? as u8)
 }
 
 fn main() -> ExitCode {
     let status = run(Arguments::parse()).unwrap_or_else(|error| {
         output::complain(&format!("{error:#}"));
-        Status::CouldNotWork
+        Status::CouldNotWork as u8
     });
-    ExitCode::from(status as u8)
+    ExitCode::from(status)
 }

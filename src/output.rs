@@ -1,6 +1,7 @@
 //! The flags that every reporting command shares, and what they decide: where the report goes, and
 //! the exit status.
 
+use std::fs::File;
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -112,14 +113,71 @@ impl Output {
         })
     }
 
-    pub fn deliver(&self, mut report: Report, coverage: Coverage) -> anyhow::Result<Status> {
-        report.findings.retain(|finding| !self.ignore.iter().any(|id| id.trim() == finding.id));
-        print(&report.render(self.format(), self.identify)?)?;
-        if let Some(file) = &self.report {
-            let text = report.render(self.file_format(file)?, self.identify)?;
-            save(file, &anstream::adapter::strip_str(&text).to_string())
-                .with_context(|| format!("cannot write {}", file.display()))?;
+    pub fn has_file(&self) -> bool {
+        self.report.is_some()
+    }
+
+    /// A job may run for days, so the report's place is tried first.
+    pub fn validate_before_a_job(&self, outputs: &[PathBuf]) -> anyhow::Result<()> {
+        self.validate(outputs)?;
+        let Some(file) = &self.report else { return Ok(()) };
+        let place = std::path::absolute(file)?;
+        if outputs.iter().any(|output| std::path::absolute(output).is_ok_and(|own| own == place)) {
+            bail!("--report would overwrite {}, which the job writes", file.display());
         }
+        let tried = match file.metadata() {
+            Ok(found) if found.is_file() || found.is_dir() => {
+                File::options().append(true).open(file)
+            }
+            Ok(_) => return Ok(()),
+            Err(_) => tempfile::tempfile_in(place.parent().unwrap_or(&place)),
+        };
+        tried.map(drop).with_context(|| format!("cannot write {}", file.display()))
+    }
+
+    pub fn deliver(&self, report: Report, coverage: Coverage) -> anyhow::Result<Status> {
+        let report = self.without_ignored(report);
+        print(&report.render(self.format(), self.identify)?)?;
+        self.write_file(&report)?;
+        Ok(self.status(&report, coverage))
+    }
+
+    /// Text goes to standard error, and only an explicit `--fail-on` gives a status.
+    pub fn deliver_beside_a_job(
+        &self,
+        report: Report,
+        coverage: Coverage,
+    ) -> anyhow::Result<Status> {
+        let report = self.without_ignored(report);
+        // The file comes first, since the terminal may be gone or stalled.
+        let written = self.write_file(&report);
+        if self.format() == Format::Text || self.has_file() {
+            let text = report.render(Format::Text, self.identify)?;
+            drop(anstream::stderr().write_all(format!("\n{text}").as_bytes()));
+        } else {
+            print(&report.render(self.format(), self.identify)?)?;
+        }
+        let status = if self.is_gate() { self.status(&report, coverage) } else { Status::Fine };
+        written.map(|()| status)
+    }
+
+    pub fn is_gate(&self) -> bool {
+        self.fail_on.is_some_and(|severity| severity != FailOn::Never)
+    }
+
+    fn without_ignored(&self, mut report: Report) -> Report {
+        report.findings.retain(|finding| !self.ignore.iter().any(|id| id.trim() == finding.id));
+        report
+    }
+
+    fn write_file(&self, report: &Report) -> anyhow::Result<()> {
+        let Some(file) = &self.report else { return Ok(()) };
+        let text = report.render(self.file_format(file)?, self.identify)?;
+        save(file, &anstream::adapter::strip_str(&text).to_string())
+            .with_context(|| format!("cannot write {}", file.display()))
+    }
+
+    fn status(&self, report: &Report, coverage: Coverage) -> Status {
         let threshold = match self.fail_on.unwrap_or(FailOn::Error) {
             FailOn::Error => Some(Severity::Error),
             FailOn::Warning => Some(Severity::Warning),
@@ -128,7 +186,7 @@ impl Output {
         let fails = threshold.is_some_and(|threshold| {
             report.findings.iter().any(|finding| finding.severity >= threshold)
         });
-        Ok(match coverage {
+        match coverage {
             Coverage::UnreadableInput => Status::CouldNotWork,
             Coverage::Partial if self.fail_on.is_some() => {
                 complain(
@@ -142,7 +200,7 @@ impl Output {
                 Status::CouldNotWork
             }
             _ => Status::Fine,
-        })
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The part of NVML that gpuwhy reads. It has no function that changes a setting.
 
 use std::ffi::{CStr, c_uint, c_void};
+use std::time::SystemTime;
 
 use crate::{Error, Library, Result, call};
 
@@ -243,6 +244,25 @@ impl Device<'_> {
                 capability => c_uint, &mut status => *mut c_uint)
         }?;
         Ok(status == 0)
+    }
+
+    /// Each sample of a process's id and its share of the GPU in percent, after that time.
+    pub fn process_utilization(&self, since: SystemTime) -> Result<Vec<(u32, u32)>> {
+        const NOT_FOUND: u32 = 6;
+        let since = since.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros();
+        let mut samples = vec![[0u64; 4]; 512];
+        let mut count = samples.len() as c_uint;
+        // SAFETY: it writes at most `count` of nvmlProcessUtilizationSample_t, which is four words:
+        // the first starts with the id, and the third with the share.
+        let result = unsafe {
+            call!(self.library, &["nvmlDeviceGetProcessUtilization"], self.handle => Handle,
+                samples.as_mut_ptr() => *mut [u64; 4], &mut count => *mut c_uint, since as u64 => u64)
+        };
+        if result == Err(Error::Status(NOT_FOUND)) {
+            return Ok(Vec::new());
+        }
+        result?;
+        Ok(samples.iter().take(count as usize).map(|s| (s[0] as u32, s[2] as u32)).collect())
     }
 
     /// Each compute process's id, and its memory in bytes where that is known.

@@ -1,6 +1,6 @@
 //! What could not be looked at. Absent evidence is never a pass.
 
-use gpuwhy_evidence::{Evidence, PciKind, Skipped};
+use gpuwhy_evidence::{Evidence, Job, PciKind, Skipped, TraceMode};
 
 use crate::finding::Finding;
 use crate::stack;
@@ -13,6 +13,12 @@ pub fn skipped(evidence: &Evidence, findings: &[Finding]) -> Vec<Skipped> {
             .filter(|check| unseen && !findings.iter().any(|finding| finding.id == **check));
         skipped.extend(open.map(|check| Skipped::new(*check, reason)));
     };
+    if let Some(job) = &evidence.job {
+        for (checks, reason) in unwatched(job) {
+            skip(true, checks, &reason);
+        }
+        return skipped;
+    }
     let gpus = &evidence.gpus;
     let several = gpus.len() > 1;
     let no_clocks =
@@ -72,4 +78,42 @@ pub fn skipped(evidence: &Evidence, findings: &[Finding]) -> Vec<Skipped> {
     let no_benchmark = "no data was moved between the GPUs; give `gpuwhy explain` the output of NVIDIA's simpleP2P and p2pBandwidthLatencyTest";
     skip(unmeasured, &["p2p-slow", "p2p-corrupts"], no_benchmark);
     skipped
+}
+
+fn unwatched(job: &Job) -> Vec<(&'static [&'static str], String)> {
+    const ALL: [&str; 11] = [
+        "jit-required",
+        "slow-start",
+        "gpu-idle",
+        "cpu-bound",
+        "io-bound",
+        "transfer-bound",
+        "launch-bound",
+        "gpu-shared",
+        "gpu-imbalance",
+        "gpu-throttled",
+        "out-of-memory",
+    ];
+    if let Some(launcher) = &job.launcher {
+        return vec![(
+            &ALL,
+            format!("{} starts the real job outside this process tree", launcher.name),
+        )];
+    }
+    if !job.gpus_watched {
+        return vec![(&ALL, "no GPU answered".to_owned())];
+    }
+    let mut all: Vec<(&[&str], String)> = Vec::new();
+    if job.gpus.is_empty() {
+        return all;
+    }
+    if job.steady.seconds < crate::job::MIN_SECONDS {
+        all.push((&ALL[2..10], "the job had no steady state long enough to judge".to_owned()));
+    } else if job.tracing.mode == TraceMode::Off || job.steady.traced.seconds == 0.0 {
+        all.push((&ALL[5..7], "the steady state was not traced".to_owned()));
+    }
+    if job.tracing.mode == TraceMode::Off && job.has_failed() {
+        all.push((&ALL[10..], "allocations were not traced; add --capture-stderr".to_owned()));
+    }
+    all
 }

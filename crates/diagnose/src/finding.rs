@@ -124,6 +124,11 @@ impl Draft {
         self
     }
 
+    pub fn cost(mut self, seconds: impl Into<Option<f64>>) -> Self {
+        self.finding.cost_seconds = seconds.into().map(|seconds| (seconds * 100.0).round() / 100.0);
+        self
+    }
+
     pub fn fix(mut self, fix: impl Into<String>) -> Self {
         self.finding.fix = fix.into();
         self

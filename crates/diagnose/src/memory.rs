@@ -1,6 +1,28 @@
-use gpuwhy_evidence::{Evidence, Quote, Sign};
+use gpuwhy_evidence::{Api, Ending, Evidence, FailedAllocation, Job, Quote, Sign};
 
-use crate::words;
+use crate::{job, words};
+
+pub fn ran_out(evidence: &Evidence) -> bool {
+    evidence.has(Sign::OutOfMemory)
+        || evidence.error(Api::Cuda, &[2]).is_some()
+        || job::watched(evidence).and_then(last_straw).is_some()
+}
+
+/// A failed allocation after which the job did nothing more, and ended by itself. Frameworks also
+/// ask for too much on purpose, to learn what fits, and go on.
+pub fn last_straw(job: &Job) -> Option<&FailedAllocation> {
+    /// Printing a traceback, and ending the other ranks.
+    const DYING_SECONDS: f64 = 30.0;
+    let was_stopped = matches!(
+        job.ending,
+        None | Some(Ending::Signal(1 | 2 | 9 | 15) | Ending::ExitStatus(130 | 143))
+    );
+    job.memory.failed_allocation.as_ref().filter(|failed| {
+        !was_stopped
+            && failed.busy_afterwards_seconds < 0.1
+            && job.wall_seconds - failed.at_seconds < DYING_SECONDS
+    })
+}
 
 /// The figures in PyTorch's out-of-memory message, in bytes.
 pub struct MemoryAccount<'a> {

@@ -1,4 +1,5 @@
-//! Drops second-best explanations, and puts root causes before their symptoms.
+//! Drops second-best explanations, and puts root causes before their symptoms. Of two equally
+//! grave findings, the one that was measured to cost more leads.
 
 use std::cmp::Reverse;
 
@@ -23,7 +24,10 @@ pub fn rank(mut drafts: Vec<Ranked>) -> Vec<Finding> {
     }) {
         drafts.remove(position);
     }
-    drafts.sort_by_key(|(_, draft)| Reverse((draft.finding.severity, draft.finding.confidence)));
+    drafts.sort_by_key(|(_, Draft { finding, .. })| {
+        let milliseconds = finding.cost_seconds.map(|seconds| (seconds * 1e3) as u64);
+        Reverse((finding.severity, milliseconds, finding.confidence))
+    });
     let mut findings = Vec::new();
     while !drafts.is_empty() {
         let (rule, draft) = drafts.remove(root_cause(&drafts));

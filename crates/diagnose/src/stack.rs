@@ -98,6 +98,7 @@ pub fn built_archs(evidence: &Evidence) -> Option<(Vec<Arch>, Vec<Arch>, &Quote)
 /// Whether CUDA is known to start. Earlier trouble in the same evidence is then history.
 pub fn cuda_works(evidence: &Evidence) -> bool {
     evidence.host.as_ref().is_some_and(|host| host.cuda_devices.is_some_and(|count| count > 0))
+        || crate::job::on_gpu(evidence).is_some()
 }
 
 /// Whether this is a look at a machine that has nothing to do with NVIDIA GPUs.

@@ -1,10 +1,10 @@
 //! What the rules about caches share.
 
-use gpuwhy_evidence::{Directory, Evidence, JitCache, Quote, Sign};
+use gpuwhy_evidence::{Directory, Evidence, JitCache, Job, Quote, Sign};
 
-use crate::finding::Severity;
+use crate::finding::{Draft, Severity};
 use crate::shortfall::{self, Trouble};
-use crate::{stack, words};
+use crate::{job, stack, words};
 
 /// A healthy PyTorch job leaves a few tiny entries. This much means that compiling took many seconds.
 const COSTLY_BYTES: u64 = 32 << 20;
@@ -23,6 +23,33 @@ const NETWORK_FILE_SYSTEMS: [&str; 12] = [
     "fuse.sshfs",
 ];
 
+/// A healthy PyTorch job spends a few hundredths of a second in the driver's compiler.
+pub const NOTICEABLE_JIT_SECONDS: f64 = 0.1;
+
+/// Whether the driver's compiling was a real part of a watched job.
+pub fn jit_was_costly(job: &Job) -> bool {
+    let (seconds, share) = (job.time.jit_seconds, job.time.jit_seconds / job.wall_seconds);
+    job.jit.iter().any(|jit| jit.misses > 0)
+        && (seconds >= 30.0 || seconds >= 1.0 && share >= 0.02 || seconds >= 0.3 && share >= 0.25)
+}
+
+/// For a watched job, a fault of the cache is as grave as the compiling that was measured.
+pub fn weigh(evidence: &Evidence, mut draft: Draft) -> Option<Draft> {
+    let Some(job) = job::watched(evidence) else { return Some(draft) };
+    if jit_was_costly(job) {
+        return Some(draft.cost(job.time.jit_seconds));
+    }
+    draft.finding.severity = Severity::Note;
+    let is_setting = draft.finding.subjects.iter().any(|name| evidence.variable(name).is_some());
+    (is_setting || job.time.jit_seconds >= NOTICEABLE_JIT_SECONDS).then_some(draft)
+}
+
+/// The folder that holds vLLM's compiled models, by its log.
+pub fn logged_compile_cache(evidence: &Evidence) -> Option<(&str, &Quote)> {
+    let message = evidence.message(Sign::CompileCacheUsed)?;
+    Some((message.text("path")?.split("/torch_compile_cache").next()?, &message.quote))
+}
+
 /// The cache of a machine with a GPU, unless it is switched off.
 pub fn jit_cache(evidence: &Evidence) -> Option<&JitCache> {
     let in_use = evidence.switch("CUDA_CACHE_DISABLE").is_none() && !stack::has_no_gpu(evidence);
@@ -33,6 +60,7 @@ pub fn jit_cache(evidence: &Evidence) -> Option<&JitCache> {
 pub fn severity(evidence: &Evidence) -> Severity {
     let compiles = jit_cache(evidence).is_some_and(|cache| cache.size_bytes >= COSTLY_BYTES)
         || shortfall::find(evidence, Trouble::Jit).is_some_and(|found| found.matters)
+        || job::watched(evidence).is_some_and(jit_was_costly)
         || evidence.has(Sign::JitAnnounced)
         || evidence.switch("CUDA_FORCE_PTX_JIT").is_some();
     if compiles { Severity::Warning } else { Severity::Note }

@@ -58,6 +58,35 @@ pub fn duration_range([least, most]: [f64; 2]) -> String {
     }
 }
 
+/// `0.04 s`, `41.1 s`, `12 min 5 s`, `3 h 20 min`.
+pub fn seconds(seconds: f64) -> String {
+    let whole = seconds.round() as u64;
+    match seconds {
+        ..0.005 => "0 s".to_owned(),
+        ..0.995 => format!("{seconds:.2} s"),
+        ..179.95 => format!("{seconds:.1} s"),
+        _ if whole < 3600 => format!("{} min {} s", whole / 60, whole % 60),
+        _ => format!("{} h {} min", whole / 3600, whole / 60 % 60),
+    }
+}
+
+pub fn microseconds(microseconds: f64) -> String {
+    match microseconds {
+        ..9.95 => format!("{microseconds:.1} µs"),
+        ..999.5 => format!("{microseconds:.0} µs"),
+        ..1e6 => format!("{:.1} ms", microseconds / 1e3),
+        _ => seconds(microseconds / 1e6),
+    }
+}
+
+pub fn percent(part: f64, whole: f64) -> String {
+    format!("{}%", ((100.0 * part / whole).round() as u64).min(100))
+}
+
+pub fn mib(number: u64) -> String {
+    bytes(number.saturating_mul(1 << 20))
+}
+
 pub fn age(seconds: u64) -> String {
     match seconds / 3600 {
         ..2 => count(seconds / 60, "minute"),
@@ -117,6 +146,13 @@ mod tests {
         assert_eq!(parse_bytes("1,024 bytes"), Some(1024));
         assert_eq!(bytes(parse_bytes("1.5 GiB").unwrap()), "1.5 GiB");
         assert_eq!(bytes(10 << 20), "10 MiB");
+    }
+
+    #[test]
+    fn times_change_their_unit() {
+        let all = [0.0, 0.04, 0.999, 41.14, 725.0, 3599.7].map(seconds).join(", ");
+        assert_eq!(all, "0 s, 0.04 s, 1.0 s, 41.1 s, 12 min 5 s, 1 h 0 min");
+        assert_eq!([percent(0.0, 0.0), percent(1.0, 3.0)], ["0%", "33%"]);
     }
 
     #[test]

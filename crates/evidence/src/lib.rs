@@ -6,6 +6,7 @@ mod code;
 mod errors;
 mod gpu;
 mod host;
+mod job;
 mod kernel;
 mod merge;
 mod message;
@@ -27,6 +28,10 @@ pub use code::{Binary, Coverage, Image, Modules, Place, Ptx, Verdict};
 pub use errors::{Api, ApiError, ErrorCode, error_codes};
 pub use gpu::{Clocks, ComputeMode, Ecc, Gpu, Link, NvLinks, Process, Throttle, Usage};
 pub use host::{CacheBuild, Directory, Host, JitCache};
+pub use job::{
+    Ending, FailedAllocation, HostActivity, Jit, Job, JobGpu, JobMemory, Kernel, Launcher,
+    OutputFile, Phase, Split, TraceMode, Traced, Tracing,
+};
 pub use kernel::{IommuFault, Xid};
 pub use merge::MAX_PER_KIND;
 pub use message::{Message, Sign};
@@ -69,6 +74,8 @@ pub struct Evidence {
     pub images: Vec<Image>,
     /// Present only when gpuwhy looked at the machine itself.
     pub host: Option<Host>,
+    /// Present only when gpuwhy watched a job.
+    pub job: Option<Job>,
     /// What the gatherer could not look at.
     pub gaps: Vec<Skipped>,
 }
@@ -100,6 +107,7 @@ impl Evidence {
     /// Whether there is anything to judge. A stray word such as "docker run" is not enough.
     pub fn is_informative(&self) -> bool {
         self.host.is_some()
+            || self.job.is_some()
             || !self.formats.is_empty()
             || !self.gpus.is_empty()
             || !self.binaries.is_empty()

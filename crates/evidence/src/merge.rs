@@ -220,7 +220,8 @@ impl Evidence {
         );
     }
 
-    /// Whether the two plainly describe different machines, or one machine before and after a change.
+    /// Whether the two plainly describe different machines, one machine before and after a change,
+    /// or two runs of a job.
     pub fn contradicts(&self, other: &Self) -> bool {
         let drivers = self.driver.version.as_ref().zip(other.driver.version.as_ref());
         let other_model_in_slot = |a: &Gpu, b: &Gpu| {
@@ -229,7 +230,8 @@ impl Evidence {
                     || b.address.is_some() && a.index.is_some() && a.index == b.index);
             slot && !same_model(a, b)
         };
-        drivers.is_some_and(|(ours, theirs)| !ours.value.agrees_with(&theirs.value))
+        self.job.as_ref().zip(other.job.as_ref()).is_some_and(|(ours, theirs)| ours != theirs)
+            || drivers.is_some_and(|(ours, theirs)| !ours.value.agrees_with(&theirs.value))
             || self.gpus.iter().any(|a| other.gpus.iter().any(|b| other_model_in_slot(a, b)))
     }
 
@@ -252,6 +254,7 @@ impl Evidence {
             binaries,
             images,
             host,
+            job,
             gaps,
         } = other;
         self.formats.extend(formats);
@@ -264,6 +267,7 @@ impl Evidence {
         self.versions.extend(versions);
         self.environment.extend(environment);
         overwrite(&mut self.host, host);
+        overwrite(&mut self.job, job);
         let known: BTreeSet<String> =
             self.binaries.iter().map(|binary| binary.path.clone()).collect();
         self.binaries.extend(binaries.into_iter().filter(|binary| !known.contains(&binary.path)));

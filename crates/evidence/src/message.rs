@@ -139,6 +139,12 @@ pub enum Sign {
     DuplicateGpu,
     RunsOnCpu,
     BuiltWithoutCuda,
+    WeightsLoaded,
+    ModelCompiled,
+    GraphsCaptured,
+    EngineStarted,
+    CompileCacheUsed,
+    CompileCacheHit,
 
     // BLAS.
     BlasLibrary,

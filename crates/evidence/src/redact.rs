@@ -59,6 +59,28 @@ pub fn secrets(text: &str) -> Cow<'_, str> {
     text
 }
 
+/// Masks a command line. Unlike text, it shows where a secret with spaces in it ends.
+pub fn arguments(arguments: &[String]) -> Vec<String> {
+    let announces = |start: String| secrets(&(start + "x")).ends_with("[masked]");
+    let mask = |(position, argument): (usize, &String)| {
+        let flag = position.checked_sub(1).map(|before| &arguments[before]);
+        match argument.split_once('=') {
+            _ if !argument.starts_with('-')
+                && flag.is_some_and(|flag| {
+                    !flag.contains([' ', '=']) && announces(format!("{flag} "))
+                }) =>
+            {
+                "[masked]".to_owned()
+            }
+            Some((name, _)) if !name.contains(' ') && announces(format!("{name}=")) => {
+                format!("{name}=[masked]")
+            }
+            _ => secrets(argument).into_owned(),
+        }
+    };
+    arguments.iter().enumerate().map(mask).collect()
+}
+
 /// Whether a character could move a terminal's cursor, or reorder the text around it.
 pub fn is_unprintable(c: char) -> bool {
     c.is_control()
@@ -90,6 +112,14 @@ mod tests {
             assert!(!masked.contains("hunter2") && masked.contains("[masked]"), "{masked}");
             assert_eq!(secrets(&masked), masked);
         }
+    }
+
+    #[test]
+    fn masks_whole_arguments() {
+        let given =
+            ["serve", "--api-key", "a b", "--password=c d", "--max-tokens", "5", "--key", "-v"];
+        let masked = arguments(&given.map(str::to_owned)).join(" ");
+        assert_eq!(masked, "serve --api-key [masked] --password=[masked] --max-tokens 5 --key -v");
     }
 
     #[test]

@@ -9,8 +9,10 @@ pub const UNJUDGED: [Sign; 3] =
 
 /// A label and its text. Lines with nothing to say are left out.
 pub fn lines(evidence: &Evidence, node: Option<&str>) -> Vec<(&'static str, String)> {
-    let host = evidence.host.as_ref();
+    // A job has its own account of code and caches.
+    let host = evidence.host.as_ref().filter(|_| evidence.job.is_none());
     let mut lines = vec![
+        ("Job", evidence.job.as_ref().map(crate::job::heading).unwrap_or_default()),
         ("Read", formats(evidence)),
         ("Machine", machine(evidence, node)),
         ("Driver", driver(evidence)),
@@ -27,8 +29,18 @@ pub fn lines(evidence: &Evidence, node: Option<&str>) -> Vec<(&'static str, Stri
         ));
     }
     lines.push(("CUDA", cuda(evidence)));
-    let versions =
-        evidence.versions.iter().map(|(name, version)| format!("{name} {}", version.value));
+    let is_listed = |name: &str| {
+        evidence.job.is_some()
+            && evidence
+                .libraries
+                .iter()
+                .any(|library| library.stem().strip_prefix("lib") == Some(name))
+    };
+    let versions = evidence
+        .versions
+        .iter()
+        .filter(|(name, _)| !is_listed(name))
+        .map(|(name, version)| format!("{name} {}", version.value));
     lines.push(("Libraries", versions.collect::<Vec<_>>().join(", ")));
     lines.push((
         "Python",

@@ -2,6 +2,7 @@
 
 mod grid;
 mod inventory;
+mod job;
 pub mod manual;
 mod markdown;
 mod privacy;
@@ -126,6 +127,12 @@ impl Report {
             .collect()
     }
 
+    /// For a watched job, the one thing to know.
+    fn conclusion(&self) -> Option<String> {
+        let job = self.evidence.job.as_ref().filter(|_| self.other_snapshots.is_empty())?;
+        Some(job::conclusion(job, &self.findings))
+    }
+
     /// The closing sentence.
     fn tally(&self) -> String {
         let counts = [Severity::Error, Severity::Warning, Severity::Note].into_iter().filter_map(
@@ -184,11 +191,14 @@ fn quote_line(quote: &gpuwhy_evidence::Quote) -> String {
     }
 }
 
-/// `certain`, with where the finding is from when that is not plain.
+/// `certain`, with what it costs, and where the finding is from when that is not plain.
 fn qualifiers(finding: &Finding) -> String {
     let snapshot =
         finding.snapshot.map(|number| format!(", snapshot {number}")).unwrap_or_default();
     let saved =
         finding.saved_in.as_ref().map(|file| format!(", as saved in {file}")).unwrap_or_default();
-    format!("{}{snapshot}{saved}", finding.confidence)
+    let cost = (finding.cost_seconds.filter(|seconds| *seconds >= 0.01))
+        .map(|seconds| format!(", costs {}", words::seconds(seconds)))
+        .unwrap_or_default();
+    format!("{}{cost}{snapshot}{saved}", finding.confidence)
 }

@@ -3,6 +3,7 @@
 use gpuwhy_diagnose::{Finding, Reference};
 
 use crate::grid::Grid;
+use crate::job::{self, JobView};
 use crate::{Report, Step, inventory, qualifiers, quote_line, steps};
 
 fn escape(text: &str) -> String {
@@ -54,6 +55,8 @@ pub fn render(report: &Report) -> String {
         escape(&report.tool_version),
         escape(&report.time)
     );
+    out.extend(report.conclusion().map(|sentence| format!("**{}**\n\n", escape(&sentence))));
+    out.extend(job::inside_command(&report.evidence).map(|command| code_block("sh", &command)));
     report.findings.iter().for_each(|one| finding(&mut out, one));
     for (number, evidence) in (1..).zip(report.snapshots()) {
         let lines = inventory::lines(evidence, report.node.as_deref());
@@ -63,12 +66,12 @@ pub fn render(report: &Report) -> String {
             } else {
                 format!("## Snapshot {number}\n\n")
             };
-            out.extend(
-                lines.iter().map(|(label, text)| format!("- **{label}:** {}\n", escape(text))),
-            );
-            out.push('\n');
+            labelled(&mut out, &lines);
         }
-        Grid::of(evidence).inspect(|found| grid(&mut out, found));
+        match JobView::of(evidence) {
+            Some(view) => job(&mut out, &view),
+            None => Grid::of(evidence).iter().for_each(|found| grid(&mut out, found)),
+        }
     }
     if !report.skipped.is_empty() {
         out += "## Not checked\n\n";
@@ -80,6 +83,24 @@ pub fn render(report: &Report) -> String {
         );
     }
     out.trim_end().to_owned() + "\n"
+}
+
+fn labelled(out: &mut String, lines: &[(&str, String)]) {
+    out.extend(lines.iter().map(|(label, text)| format!("- **{label}:** {}\n", escape(text))));
+    out.push('\n');
+}
+
+fn job(out: &mut String, view: &JobView) {
+    *out += "## The job\n\n";
+    let pictures: Vec<String> = view
+        .pictures()
+        .iter()
+        .map(|(label, line)| format!("{label:8}{line}").trim_end().to_owned())
+        .collect();
+    if !pictures.is_empty() {
+        *out += &code_block("text", pictures.join("\n").trim_end());
+    }
+    labelled(out, &view.lines);
 }
 
 fn grid(out: &mut String, grid: &Grid) {

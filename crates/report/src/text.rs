@@ -4,9 +4,11 @@ use anstyle::{AnsiColor, Style};
 use gpuwhy_diagnose::{Finding, Reference, Severity};
 
 use crate::grid::Grid;
+use crate::job::{self, JobView};
 use crate::{Report, Step, inventory, qualifiers, quote_line, steps};
 
 const WIDTH: usize = 80;
+const LABEL: usize = 11;
 pub const BOLD: Style = Style::new().bold();
 const DIM: Style = Style::new().dimmed();
 
@@ -26,11 +28,12 @@ pub fn render(report: &Report) -> String {
             out += &format!("{BOLD}Snapshot {number}{BOLD:#}\n");
         }
         let lines = inventory::lines(evidence, report.node.as_deref());
-        for (label, text) in &lines {
-            paragraph(&mut out, &format!("{label:11}"), &" ".repeat(11), text);
-        }
+        labelled(&mut out, &lines);
         out += if lines.is_empty() { "" } else { "\n" };
-        Grid::of(evidence).inspect(|found| grid(&mut out, found));
+        match JobView::of(evidence) {
+            Some(view) => job(&mut out, &view),
+            None => Grid::of(evidence).iter().for_each(|found| grid(&mut out, found)),
+        }
     }
     report.findings.iter().for_each(|one| finding(&mut out, one));
     if !report.skipped.is_empty() {
@@ -42,8 +45,40 @@ pub fn render(report: &Report) -> String {
     }
     let hint =
         if report.findings.is_empty() { "" } else { " `gpuwhy rules ID` explains a finding." };
-    paragraph(&mut out, "", "", &(report.tally() + hint));
+    match report.conclusion() {
+        Some(conclusion) => {
+            if !report.findings.is_empty() {
+                paragraph(&mut out, "", "", &(report.tally() + hint));
+            }
+            let mut sentence = String::new();
+            paragraph(&mut sentence, "", "", &conclusion);
+            out += &format!("{BOLD}{}{BOLD:#}\n", sentence.trim_end());
+            if let Some(command) = job::inside_command(&report.evidence) {
+                out += &format!("    {command}\n");
+            }
+        }
+        None => paragraph(&mut out, "", "", &(report.tally() + hint)),
+    }
     out
+}
+
+fn labelled(out: &mut String, lines: &[(&str, String)]) {
+    let mut last = "";
+    for (label, text) in lines {
+        // A job's lists are long, and each has its label once.
+        let shown = if *label == last && job::LISTS.contains(label) { "" } else { label };
+        paragraph(out, &format!("{shown:LABEL$}"), &" ".repeat(LABEL), text);
+        last = label;
+    }
+}
+
+fn job(out: &mut String, view: &JobView) {
+    for (label, line) in view.pictures() {
+        *out += format!("{label:LABEL$}{line}").trim_end();
+        out.push('\n');
+    }
+    labelled(out, &view.lines);
+    out.push('\n');
 }
 
 fn grid(out: &mut String, grid: &Grid) {

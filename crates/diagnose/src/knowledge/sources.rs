@@ -38,6 +38,16 @@ pub const XID_CATALOGUE: Reference =
 pub const NVIDIA_SMI: Reference = vendor("https://docs.nvidia.com/deploy/nvidia-smi/index.html");
 pub const KERNEL_MODULES: Reference = vendor("https://github.com/NVIDIA/open-gpu-kernel-modules");
 pub const NVBLAS: Reference = vendor("https://docs.nvidia.com/cuda/nvblas/");
+pub const PYTORCH_TUNING: Reference =
+    vendor("https://docs.pytorch.org/tutorials/recipes/recipes/tuning_guide");
+pub const COMPILE_CACHES: Reference = vendor(
+    "https://docs.pytorch.org/tutorials/recipes/torch_compile_caching_configuration_tutorial.html",
+);
+pub const CUDA_GRAPHS: Reference = vendor("https://docs.nvidia.com/dl-cuda-graph/latest");
+pub const CPU_QUOTA: Reference =
+    vendor("https://kernel.org/doc/Documentation/scheduler/sched-bwc.rst");
+pub const VLLM_START_CASE: Reference =
+    community("https://github.com/vllm-project/vllm/issues/20264");
 pub const ACS_CASE: Reference = community("https://github.com/NVIDIA/caffe/issues/10");
 pub const CONTAINER_CACHE_CASE: Reference =
     community("https://github.com/dl-container-registry/furnari-flow/issues/3");

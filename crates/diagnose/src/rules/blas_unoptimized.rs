@@ -65,7 +65,8 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         .find_map(|(path, quote)| Some((path, quote, confidence_of_reference(path)?)))?;
     Some(
         Draft::new(
-            Warning,
+            // A job that works on the GPU may load it and never call it.
+            if crate::job::on_gpu(evidence).is_some() { Note } else { Warning },
             confidence,
             format!("{path} is the reference BLAS, which uses one core"),
         )

@@ -1,10 +1,11 @@
 use super::prelude::*;
-use crate::storage;
+use crate::start_up::{self, Stage};
+use crate::{job, storage};
 
 pub const RULE: Rule = Rule {
     id: "compile-cache-ephemeral",
     title: "A framework's kernel cache dies with the container",
-    detects: "A non-empty cache of Triton, torch.compile, CuPy, vLLM or PyTorch's extensions in a container's own layer.",
+    detects: "A non-empty cache of Triton, torch.compile, CuPy, vLLM or PyTorch's extensions in a container's own layer. It is a warning when a watched job spent long filling it. Also a vLLM log that shows a long compilation into the default folder of root, as in most containers.",
     matters: "Each new container compiles those kernels again, unless the cache came with the image.",
     example: Example::Live("A server that runs torch.compile at each start of its pod."),
     fix: "Put the cache on a volume, with the variable that the finding names.",
@@ -13,7 +14,33 @@ pub const RULE: Rule = Rule {
     check,
 };
 
+/// Less is not worth a volume.
+const LOGGED_SECONDS: f64 = 20.0;
+
 fn check(evidence: &Evidence) -> Option<Draft> {
+    by_container(evidence).or_else(|| by_log(evidence))
+}
+
+fn by_log(evidence: &Evidence) -> Option<Draft> {
+    let (folder, quote) =
+        storage::logged_compile_cache(evidence).filter(|_| evidence.host.is_none())?;
+    let (seconds, compiled) = start_up::logged(evidence, Sign::ModelCompiled)?;
+    let is_exposed = evidence.in_container() || folder.starts_with("/root/.cache/");
+    (is_exposed && seconds >= LOGGED_SECONDS && !evidence.has(Sign::CompileCacheHit))
+        .then_some(())?;
+    let summary = format!(
+        "vLLM found nothing in {folder} and compiled for {}; in a container without a volume there, every start does",
+        words::seconds(seconds)
+    );
+    let fix = format!(
+        "Keep that folder on a volume, or point VLLM_CACHE_ROOT at one.\n$ docker run -v {} ...",
+        words::shell(&format!("vllm-cache:{folder}"))
+    );
+    let draft = Draft::new(if evidence.in_container() { Warning } else { Note }, Possible, summary);
+    Some(draft.cost(seconds).subjects([folder]).quote(quote).quote(&compiled.quote).fix(fix))
+}
+
+fn by_container(evidence: &Evidence) -> Option<Draft> {
     let caches = &evidence.host.as_ref().filter(|_| !stack::has_no_gpu(evidence))?.compile_caches;
     let lost: Vec<_> =
         caches.iter().filter(|cache| storage::dies_with_container(evidence, cache)).collect();
@@ -23,14 +50,20 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         words::list(lost.iter().map(|cache| &cache.owner))
     );
     let fix = format!(
-        "Mount a volume, and point {} at it.",
+        "Keep {} on a volume, or point {} at one.",
+        words::list(lost.iter().map(|cache| &cache.path)),
         words::list(lost.iter().map(|cache| &cache.variable))
     );
     let quotes = lost.iter().map(|cache| {
         Quote::new(&cache.path, format!("the cache of {}, not on a volume", cache.owner))
     });
+    let job = job::watched(evidence);
+    let is_costly = job.is_some_and(|job| {
+        Stage::Compiling.is_costly(start_up::compiling_seconds(job), job.wall_seconds)
+    });
     Some(
-        Draft::new(Note, Likely, summary)
+        Draft::new(if is_costly { Warning } else { Note }, Likely, summary)
+            .cost(job.map(start_up::compiling_seconds))
             .quotes(quotes)
             .subjects(lost.iter().map(|cache| &cache.path))
             .fix(fix),

@@ -1,9 +1,12 @@
+use gpuwhy_evidence::Job;
+
 use super::prelude::*;
+use crate::job::{self, Loss};
 
 pub const RULE: Rule = Rule {
     id: "gpu-idle",
     title: "A program holds the GPU without using it",
-    detects: "A compute process on a GPU at 0% utilisation, which in one snapshot is only a note; or a program that says that it runs on the CPU.",
+    detects: "A compute process on a GPU at 0% utilisation, which in one snapshot is only a note; a program that says that it runs on the CPU; or a watched job that never uses the GPU, or leaves it idle while it neither computes nor reads. A server without requests is a note.",
     matters: "The work is being done on the CPU, or the GPU is waiting for data.",
     example: Example::Pasted("llm_load_tensors: offloaded 0/41 layers to GPU"),
     fix: "Watch it for a while. If it stays near 0%, check that the program's GPU build is installed and selected, and whether it waits for input.\n$ nvidia-smi dmon",
@@ -12,7 +15,100 @@ pub const RULE: Rule = Rule {
     check,
 };
 
+const SELECT_THE_GPU: [(&str, &str); 7] = [
+    (
+        "torch",
+        "Move the model and its inputs with .to(\"cuda\"), and see that torch.cuda.is_available() is True.",
+    ),
+    ("jax", "Install JAX's CUDA plugin, and see that jax.devices() lists a GPU."),
+    (
+        "tensorflow",
+        "Install tensorflow[and-cuda], and see that tf.config.list_physical_devices(\"GPU\") lists one.",
+    ),
+    ("onnxruntime", "Put CUDAExecutionProvider first among the session's providers."),
+    ("llama.cpp", "Use a build with CUDA, and give it --n-gpu-layers."),
+    ("numba", "Numba runs on the GPU only what is written for numba.cuda."),
+    ("", "Check that the program's GPU build is installed and selected."),
+];
+
 fn check(evidence: &Evidence) -> Option<Draft> {
+    match &evidence.job {
+        Some(job) if job.launcher.is_some() => None,
+        Some(job) if job.gpus.is_empty() => never_used(evidence, job),
+        Some(_) => by_waiting(evidence),
+        None => by_snapshot(evidence),
+    }
+}
+
+fn never_used(evidence: &Evidence, job: &Job) -> Option<Draft> {
+    job.gpus_watched.then_some(())?;
+    let cpu_build = evidence.message(Sign::BuiltWithoutCuda);
+    let did = if job.still_running { "has not used" } else { "never used" };
+    let how = match (cpu_build, job.started_cuda) {
+        (Some(_), _) => "its PyTorch was built without CUDA",
+        (None, true) => "it started CUDA, but made no context",
+        (None, false) => "it did not even start CUDA",
+    };
+    let summary = format!("the job {did} the GPU in {}: {how}", words::seconds(job.wall_seconds));
+    let fix = match cpu_build {
+        Some(_) => "Install PyTorch's CUDA build in place of the CPU one.",
+        None => job::advice(job, &SELECT_THE_GPU),
+    };
+    // Samples can miss a brief use, and a job that failed early may not have got that far.
+    let is_sure = job.wall_seconds >= job::MIN_SECONDS && !job.has_failed();
+    (is_sure || job.tracing.fallback.is_none() || !job.started_cuda).then_some(())?;
+    Some(
+        Draft::new(
+            if is_sure { Warning } else { Note },
+            if is_sure { Certain } else { Likely },
+            summary,
+        )
+        .cost(job.wall_seconds)
+        .quote(&job::cpu_quote(job, &job.steady.host))
+        .quotes(cpu_build.map(|message| message.quote.clone()))
+        .fix(fix)
+        .unless(&[
+            "gpu-not-visible",
+            "stub-library",
+            "driver-not-loaded",
+            "driver-library-mismatch",
+            "driver-too-old",
+            "library-missing",
+        ]),
+    )
+}
+
+fn by_waiting(evidence: &Evidence) -> Option<Draft> {
+    let mut lost = Loss::Waiting.of(evidence)?;
+    let (job, host) = (lost.job, &lost.job.steady.host);
+    let where_it_waits = match job.uses("python") {
+        true => "See where it waits, with `py-spy dump --subprocesses --pid PID`.",
+        false => "See where it waits, with a debugger's backtrace.",
+    };
+    let workers = if job.uses("torch") {
+        " If it is for data, more DataLoader workers wait side by side."
+    } else {
+        ""
+    };
+    let (what, fix) = if host.terminal_share > 0.5 {
+        lost.severity = Note;
+        ("waited for something to be typed", "Nothing, for an interactive program.".to_owned())
+    } else if job.is_server && host.sleep_share < 0.5 {
+        lost.severity = Note;
+        ("listened for connections", "If it is a server, watch it again under load.".to_owned())
+    } else if host.sleep_share > 0.5 {
+        ("slept", format!("{where_it_waits}{workers}"))
+    } else {
+        (
+            "neither computed nor read, but waited: for another process, a lock or the network",
+            format!("{where_it_waits}{workers}"),
+        )
+    };
+    let summary = format!("the GPU was idle for {} while the job {what}", lost.how_long());
+    Some(lost.draft(Likely, summary).quote(&job::cpu_quote(job, host)).fix(fix))
+}
+
+fn by_snapshot(evidence: &Evidence) -> Option<Draft> {
     let cpu_build = evidence.message(Sign::BuiltWithoutCuda).filter(|_| !evidence.gpus.is_empty());
     if let Some(message) = evidence.message(Sign::RunsOnCpu).or(cpu_build) {
         let fix = "Install the program's CUDA build in place of the CPU one. If that is what you have, run `gpuwhy check` where the program runs.";

@@ -1,12 +1,13 @@
 use super::prelude::*;
-use gpuwhy_evidence::Rank;
+use gpuwhy_evidence::{Job, JobGpu, Rank};
 
-use crate::memory::MemoryAccount;
+use crate::job;
+use crate::memory::{self, MemoryAccount};
 
 pub const RULE: Rule = Rule {
     id: "gpu-shared",
     title: "Several processes compete for one GPU",
-    detects: "Ranks of one job that took the same GPU, a job that ran out of memory while others held much of it, or several substantial compute processes on one GPU. The last is a note unless that GPU is saturated or full, or the processes leave another free.",
+    detects: "Ranks of one job that took the same GPU, a job that ran out of memory while others held much of it, or several substantial compute processes on one GPU. The last is a note unless that GPU is saturated or full, or the processes leave another free. For a watched job, the time for which others had its GPU.",
     matters: "Processes on one GPU take turns, and split its memory. In a parallel job the other GPUs then stand idle.",
     example: Example::Pasted(
         "NCCL WARN Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 3b000",
@@ -20,9 +21,81 @@ pub const RULE: Rule = Rule {
 /// A bare context takes up to about this much, and such a process does no work on the GPU.
 const CONTEXT_MIB: u64 = 800;
 const SATURATED_PERCENT: u32 = 90;
+const COSTLY_SHARE: f64 = 0.15;
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    by_ranks(evidence).or_else(|| by_memory(evidence)).or_else(|| by_processes(evidence))
+    by_ranks(evidence).or_else(|| by_memory(evidence)).or_else(|| match &evidence.job {
+        Some(job) if job.launcher.is_none() => {
+            let drafts =
+                job.gpus.iter().flat_map(|gpu| [by_others(evidence, job, gpu), by_own(job, gpu)]);
+            drafts.flatten().max_by_key(|draft| draft.finding.severity)
+        }
+        _ => by_processes(evidence),
+    })
+}
+
+fn by_others(evidence: &Evidence, job: &Job, gpu: &JobGpu) -> Option<Draft> {
+    let (steady, label) = (job.steady.seconds, job::label(gpu));
+    // The job waits for others only as much as it wants the GPU itself.
+    let cost =
+        gpu.others_seconds * (gpu.busy_seconds / (steady - gpu.others_seconds).max(1e-3)).min(1.0);
+    let total_mib =
+        job::device(evidence, gpu).and_then(|device| device.usage.as_ref()?.memory_total_mib);
+    let who = match &gpu.other_processes[..] {
+        [] => "processes that cannot be seen from here".to_owned(),
+        [_] => "another process".to_owned(),
+        all => format!("{} other processes", all.len()),
+    };
+    let held = words::mib(gpu.others_memory_mib);
+    let draft = if memory::ran_out(evidence)
+        && total_mib.is_some_and(|total| gpu.others_memory_mib > total / 4)
+    {
+        Draft::new(
+            Warning,
+            Likely,
+            format!("{who} held {held} of {label}'s {}", words::mib(total_mib?)),
+        )
+    } else if gpu.others_seconds >= job::MIN_SECONDS / 2.0 {
+        let summary = format!(
+            "{who} had {label} for {} of the steady state, which cost the job about {}",
+            words::percent(gpu.others_seconds, steady),
+            words::seconds(cost)
+        );
+        Draft::new(if cost >= COSTLY_SHARE * steady { Warning } else { Note }, Likely, summary)
+            .cost(cost)
+    } else {
+        (gpu.others_memory_mib > CONTEXT_MIB).then_some(())?;
+        Draft::new(Note, Certain, format!("{who} held {held} of {label}, but hardly used it"))
+    };
+    let quotes = gpu.other_processes.iter().map(|other| {
+        let name = other.name.as_ref().map(|name| format!(" ({name})")).unwrap_or_default();
+        let memory =
+            other.memory_mib.map(|mib| format!(" with {}", words::mib(mib))).unwrap_or_default();
+        Quote::new("NVML", format!("process {}{name}{memory}", other.pid.unwrap_or_default()))
+    });
+    let fix = "Pick a free GPU with CUDA_VISIBLE_DEVICES, or ask whoever runs the others. nvidia-smi on the host lists them.";
+    Some(draft.subjects([label]).quotes(quotes).fix(fix))
+}
+
+fn by_own(job: &Job, gpu: &JobGpu) -> Option<Draft> {
+    // Processes that leave gaps for each other fill a GPU better than one would.
+    let is_saturated = gpu.own_rivalry_seconds >= job::MIN_SECONDS.max(0.6 * job.steady.seconds);
+    is_saturated.then_some(())?;
+    let cost = gpu.own_rivalry_seconds * (1.0 - 1.0 / f64::from(gpu.own_rivals.max(2)));
+    let summary = format!(
+        "{} of the job's processes took turns on {}, so each waited for about {}",
+        gpu.own_rivals,
+        job::label(gpu),
+        words::seconds(cost)
+    );
+    let seen =
+        format!("together they kept it busy for {}", words::seconds(gpu.own_rivalry_seconds));
+    Some(
+        Draft::new(Warning, Likely, summary)
+            .cost(cost)
+            .subjects([job::label(gpu)])
+            .quote(&Quote::new("NVML", seen)),
+    )
 }
 
 fn by_ranks(evidence: &Evidence) -> Option<Draft> {
@@ -106,7 +179,7 @@ fn by_processes(evidence: &Evidence) -> Option<Draft> {
     };
     // Contexts on a free GPU show that the same processes could have used it.
     let another_is_free = evidence.gpus.iter().any(|gpu| is_free(gpu) && !gpu.processes.is_empty());
-    let starved = evidence.has(Sign::OutOfMemory) || evidence.error(Api::Cuda, &[2]).is_some();
+    let starved = memory::ran_out(evidence);
     let summary = format!(
         "{}{most} compute processes share {}",
         if shared.len() > 1 { "up to " } else { "" },

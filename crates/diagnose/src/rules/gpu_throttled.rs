@@ -4,7 +4,7 @@ use gpuwhy_evidence::Throttle;
 pub const RULE: Rule = Rule {
     id: "gpu-throttled",
     title: "The GPU's clocks are held down",
-    detects: "A power brake, a thermal or hardware slowdown, a power limit set below its default, or application clocks far below the maximum under load. Running at the default power limit is normal, and so are low clocks when idle.",
+    detects: "A power brake, a thermal or hardware slowdown, a power limit set below its default, or application clocks far below the maximum under load. Running at the default power limit is normal, and so are low clocks when idle. For a watched job, only what lasted for a tenth of its work counts.",
     matters: "A hardware slowdown halves the clock or worse, while utilisation still reads 100%.",
     example: Example::Pasted(
         "Clocks Event Reasons\n    HW Slowdown : Active\n        HW Thermal Slowdown : Active",
@@ -110,6 +110,13 @@ fn figures(gpu: &Gpu) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
+/// For a watched job, an upper bound: as if its kernels would have run at the highest clock.
+fn cost(evidence: &Evidence, gpu: &Gpu) -> Option<f64> {
+    let used = crate::job::watched(evidence)?.gpus.iter().find(|used| used.index == gpu.index)?;
+    let (now, max) = gpu.clocks.as_ref().and_then(|clocks| clocks.sm_mhz.zip(clocks.max_sm_mhz))?;
+    Some(used.held_down_seconds * (1.0 - f64::from(now) / f64::from(max.max(1))).max(0.0))
+}
+
 fn check(evidence: &Evidence) -> Option<Draft> {
     let mut held: Vec<(&Gpu, Cause)> =
         evidence.gpus.iter().filter_map(|gpu| Some((gpu, cause(gpu)?))).collect();
@@ -141,6 +148,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     );
     Some(
         draft
+            .cost(cost(evidence, first))
             .quotes(quotes)
             .subjects(held.iter().map(|(gpu, _)| gpu.label()))
             .fix(worst.fix.replace("WATTS", &default_watts.to_string())),

@@ -1,4 +1,5 @@
 use super::prelude::*;
+use crate::storage;
 
 pub const RULE: Rule = Rule {
     id: "jit-cache-disabled",
@@ -9,7 +10,7 @@ pub const RULE: Rule = Rule {
     fix: "Unset it.",
     sources: &[sources::VARIABLES],
     causes: &[],
-    check,
+    check: |evidence| storage::weigh(evidence, check(evidence)?),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {

@@ -14,7 +14,7 @@ pub const RULE: Rule = Rule {
     fix: "Keep the cache on a volume.\n$ docker run -v cuda-cache:/cuda-cache -e CUDA_CACHE_PATH=/cuda-cache ...",
     sources: &[sources::FAT_BINARIES, sources::CONTAINER_CACHE_CASE],
     causes: &[],
-    check,
+    check: |evidence| storage::weigh(evidence, check(evidence)?),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {

@@ -10,7 +10,7 @@ pub const RULE: Rule = Rule {
     fix: "Nothing: old entries make way when the cache fills. It is safe to delete the folder, at the cost of compiling again.",
     sources: &[sources::PLATFORM],
     causes: &[],
-    check,
+    check: |evidence| storage::weigh(evidence, check(evidence)?),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {

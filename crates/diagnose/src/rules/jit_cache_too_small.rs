@@ -1,23 +1,38 @@
 use super::prelude::*;
-use crate::{code, storage};
+use crate::{code, job, storage};
 
 pub const RULE: Rule = Rule {
     id: "jit-cache-too-small",
     title: "The JIT cache has too little room",
-    detects: "A CUDA_CACHE_MAXSIZE under 256 MiB or that is not a number of bytes, the misspelling CUDA_CACHE_MAX_SIZE, a cache that is nearly full, or files whose compiled code would not fit. The default is 1 GiB, and 256 MiB in older drivers.",
+    detects: "A CUDA_CACHE_MAXSIZE under 256 MiB or that is not a number of bytes, the misspelling CUDA_CACHE_MAX_SIZE, a cache that is nearly full, files whose compiled code would not fit, or a watched job whose modules did not. The default is 1 GiB, and 256 MiB in older drivers.",
     matters: "What does not fit is compiled again at every start, and nothing says so.",
     example: Example::Pasted("export CUDA_CACHE_MAXSIZE=1048576"),
     fix: "Give it the most that the driver allows, 4 GiB.\n$ export CUDA_CACHE_MAXSIZE=4294967296",
     sources: &[sources::VARIABLES],
     causes: &[],
-    check,
+    check: |evidence| storage::weigh(evidence, check(evidence)?),
 };
 
 const OLD_DEFAULT_BYTES: u64 = 256 << 20;
 
 fn check(evidence: &Evidence) -> Option<Draft> {
     evidence.switch("CUDA_CACHE_DISABLE").is_none().then_some(())?;
-    by_files(evidence).or_else(|| by_setting(evidence))
+    by_job(evidence).or_else(|| by_files(evidence)).or_else(|| by_setting(evidence))
+}
+
+fn by_job(evidence: &Evidence) -> Option<Draft> {
+    let cache = storage::jit_cache(evidence).filter(|cache| cache.directory.writable)?;
+    let limit = evidence.variable("CUDA_CACHE_MAXSIZE").filter(|limit| limit.value != "0")?;
+    let unsaved =
+        job::watched(evidence)?.jit.iter().fold(0, |sum: u64, jit| sum.saturating_add(jit.unsaved));
+    let summary = format!(
+        "{} did not fit into the JIT cache of {}, and will be compiled again at every start",
+        words::count(unsaved, "module"),
+        words::bytes(storage::limit_bytes(evidence))
+    );
+    let draft = Draft::new(Warning, Likely, summary).subjects(["CUDA_CACHE_MAXSIZE"]);
+    (unsaved > 0 && storage::limit_bytes(evidence) < storage::MAX_LIMIT_BYTES)
+        .then(|| draft.quote(&limit.quote).quote(&storage::quote(cache)))
 }
 
 fn by_files(evidence: &Evidence) -> Option<Draft> {

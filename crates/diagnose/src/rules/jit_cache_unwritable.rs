@@ -10,7 +10,7 @@ pub const RULE: Rule = Rule {
     fix: "Name a writable folder on a local disk.\n$ export CUDA_CACHE_PATH=/var/tmp/cuda-cache-$(id -u)",
     sources: &[sources::VARIABLES],
     causes: &[],
-    check,
+    check: |evidence| storage::weigh(evidence, check(evidence)?),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {

@@ -24,6 +24,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     );
     Some(
         Draft::new(Warning, Certain, summary)
+            .cost(crate::job::watched(evidence).map(|job| job.time.jit_seconds))
             .subjects([name])
             .quote(&variable.quote)
             .fix(stack::unset(evidence, name)),

@@ -1,11 +1,13 @@
+use gpuwhy_evidence::{Jit, Job, Verdict};
+
 use super::prelude::*;
 use crate::knowledge::architectures::{self, machine_code_runs, ptx_compiles};
-use crate::{build_advice, code};
+use crate::{build_advice, code, job, storage};
 
 pub const RULE: Rule = Rule {
     id: "jit-required",
     title: "The driver must compile the program's kernels before they run",
-    detects: "A program with PTX but no machine code for the GPU: by the contents of its files, its list of architectures, its framework's word, a toolkit older than the GPU, or CUDA error 223.",
+    detects: "A program with PTX but no machine code for the GPU: by the contents of its files, its list of architectures, its framework's word, a toolkit older than the GPU, or CUDA error 223. For a watched job, the time that the driver really spent; it is a note when all came from the cache.",
     matters: "The first start stalls in silence for seconds to half an hour, and so does every start whose JIT cache is lost, full or off.",
     example: Example::Pasted(
         "TensorFlow was not built with CUDA kernel binaries compatible with compute capability 9.0.",
@@ -30,6 +32,11 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         let fix = "Install a build that covers this GPU, or allow the compilation:\n$ unset CUDA_DISABLE_PTX_JIT CUDA_DISABLE_JIT";
         return Some(Draft::new(Error, Certain, summary).quote(&error.quote).fix(fix));
     }
+    if let Some(job) = job::watched(evidence) {
+        // What the files would need matters only if the job was not allowed to compile it.
+        let was_refused = job.has_failed() && evidence.switch("CUDA_DISABLE_PTX_JIT").is_some();
+        return if was_refused { by_files(evidence) } else { by_job(evidence, job) };
+    }
     if let Some(draft) = by_files(evidence) {
         return Some(draft);
     }
@@ -50,6 +57,57 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         }
         None => draft,
     })
+}
+
+fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
+    let is_lacking = |jit: &&Jit| {
+        let file = evidence.binaries.iter().find(|file| Some(&file.path) == jit.library.as_ref());
+        file.is_some_and(|file| file.verdicts.values().any(|verdict| *verdict == Verdict::Jit))
+    };
+    let (seconds, is_costly) = (job.time.jit_seconds, storage::jit_was_costly(job));
+    let main: Vec<&Jit> = job.jit.iter().filter(|jit| jit.seconds >= seconds / 20.0).collect();
+    (is_costly || main.iter().any(is_lacking)).then_some(())?;
+    let names: Vec<&str> =
+        main.iter().filter_map(|jit| jit.library.as_ref()?.rsplit('/').next()).collect();
+    let target =
+        stack::archs(evidence).find(|(gpu, _)| job.gpus.iter().any(|used| used.index == gpu.index));
+    let gpu =
+        target.map_or_else(|| "this GPU".to_owned(), |(gpu, arch)| stack::describe(gpu, arch));
+    let is_estimate = main.iter().any(|jit| jit.is_estimate);
+    let took = format!(
+        "{}{} of {}",
+        if is_estimate { "about " } else { "" },
+        words::seconds(seconds),
+        words::seconds(job.wall_seconds)
+    );
+    let lack = match names.len() {
+        0 => "the job hands the driver PTX that is in none of its libraries".to_owned(),
+        _ if evidence.switch(code::FORCE_JIT).is_some() => {
+            format!("the PTX of {} was used", words::list(&names))
+        }
+        1 => format!("{} has no machine code for {gpu}", names[0]),
+        _ => format!("{} have no machine code for {gpu}", words::list(&names)),
+    };
+    let summary = match main.iter().any(|jit| jit.misses > 0) {
+        true => format!("{lack}; compiling it took {took}"),
+        false => format!("{lack}; this time the JIT cache had it all, and loading it took {took}"),
+    };
+    let quotes = main.iter().map(|jit| {
+        let source = jit.library.as_deref().unwrap_or("made at run time");
+        Quote::new(source, format!("{}: {}", words::seconds(jit.seconds), job::modules(jit)))
+    });
+    let fix = match target.filter(|_| !names.is_empty()) {
+        Some((_, arch)) => build_advice::rebuild(&[arch]) + KEEP_CACHE,
+        None => format!(
+            "Have the program ask its compiler for machine code, and keep that.{KEEP_CACHE}"
+        ),
+    };
+    let draft = Draft::new(
+        if is_costly { Warning } else { Note },
+        if is_estimate { Likely } else { Certain },
+        summary,
+    );
+    Some(draft.cost(seconds).subjects(names).quotes(quotes).fix(fix))
 }
 
 fn by_files(evidence: &Evidence) -> Option<Draft> {

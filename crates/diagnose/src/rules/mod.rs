@@ -4,6 +4,7 @@ mod acs_redirects_p2p;
 mod blas_unoptimized;
 mod compile_cache_ephemeral;
 mod compute_mode_exclusive;
+mod cpu_bound;
 mod driver_known_bug;
 mod driver_library_mismatch;
 mod driver_not_loaded;
@@ -13,10 +14,12 @@ mod fabric_manager_not_ready;
 mod forward_compat_unsupported;
 mod gpu_corrupts;
 mod gpu_idle;
+mod gpu_imbalance;
 mod gpu_not_visible;
 mod gpu_shared;
 mod gpu_throttled;
 mod gpu_underperforms;
+mod io_bound;
 mod iommu_translates_p2p;
 mod jit_cache_disabled;
 mod jit_cache_ephemeral;
@@ -26,6 +29,7 @@ mod jit_cache_too_small;
 mod jit_cache_unwritable;
 mod jit_forced;
 mod jit_required;
+mod launch_bound;
 mod library_conflict;
 mod library_init_failed;
 mod library_known_bug;
@@ -43,9 +47,11 @@ mod probe_hung;
 mod ptx_too_new;
 mod shm_too_small;
 mod slow_setting;
+mod slow_start;
 mod soft_lockup;
 mod stub_library;
 mod toolkit_lacks_arch;
+mod transfer_bound;
 mod uvm_unavailable;
 mod xid_error;
 
@@ -95,10 +101,16 @@ pub static RULES: &[&Rule] = &[
     &jit_cache_ephemeral::RULE,
     &jit_cache_on_network::RULE,
     &jit_cache_stale::RULE,
+    &slow_start::RULE,
     &compile_cache_ephemeral::RULE,
     &nvblas_misconfigured::RULE,
     &blas_unoptimized::RULE,
     &slow_setting::RULE,
+    &gpu_imbalance::RULE,
+    &io_bound::RULE,
+    &cpu_bound::RULE,
+    &transfer_bound::RULE,
+    &launch_bound::RULE,
     &gpu_idle::RULE,
     &persistence_off::RULE,
 ];

@@ -1,10 +1,13 @@
+use gpuwhy_evidence::Job;
+
 use super::prelude::*;
-use crate::memory::MemoryAccount;
+use crate::job;
+use crate::memory::{self, MemoryAccount};
 
 pub const RULE: Rule = Rule {
     id: "out-of-memory",
     title: "The GPU's memory ran out",
-    detects: "CUDA error 2, a framework's out-of-memory error, or a library that could not allocate its handle. With PyTorch's figures it tells one oversized request from fragmentation.",
+    detects: "CUDA error 2, a framework's out-of-memory error, or a library that could not allocate its handle. With PyTorch's figures it tells one oversized request from fragmentation. For a watched job, an allocation that the driver refused, which is a note if the job went on; or a kill for lack of host memory.",
     matters: "The job fails. The remedy differs with the cause, and a smaller batch is only one of them.",
     example: Example::Pasted(
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.",
@@ -15,7 +18,92 @@ pub const RULE: Rule = Rule {
     check,
 };
 
+const ONE_TENSOR: &str = "No setting makes one such tensor fit. Find it in the traceback, and shrink the batch, sequence or image that sizes it, or use a memory-efficient kernel.";
+const USE_LESS: [(&str, &str); 5] = [
+    (
+        "vllm",
+        "Lower --max-model-len, --max-num-seqs or --gpu-memory-utilization, or use a quantised model or more GPUs.",
+    ),
+    (
+        "torch",
+        "Use a smaller batch with gradient accumulation, torch.autocast, or activation checkpointing; for inference, torch.inference_mode(). --capture-stderr adds PyTorch's own figures, which show fragmentation.",
+    ),
+    (
+        "jax",
+        "Use a smaller batch, bfloat16 or jax.checkpoint. JAX takes 75% of the GPU, which XLA_PYTHON_CLIENT_MEM_FRACTION changes.",
+    ),
+    (
+        "tensorflow",
+        "Use a smaller batch or mixed precision. TensorFlow takes nearly all memory unless TF_FORCE_GPU_ALLOW_GROWTH=true.",
+    ),
+    ("", "Use a smaller batch, input or model, lower precision, or more GPUs."),
+];
+
 fn check(evidence: &Evidence) -> Option<Draft> {
+    let job = job::watched(evidence);
+    let draft =
+        by_message(evidence).or_else(|| by_kill(job?)).or_else(|| by_job(evidence, job?))?;
+    // A job that failed has lost all of its time.
+    Some(draft.cost(job.filter(|job| job.has_failed()).map(|job| job.wall_seconds)))
+}
+
+fn by_kill(job: &Job) -> Option<Draft> {
+    (job.has_failed() && job.memory.host_oom_kills > 0).then_some(())?;
+    let summary = format!(
+        "the kernel killed {} for lack of host memory, not the GPU's; the job's largest had grown to {}",
+        words::count(job.memory.host_oom_kills, "process"),
+        words::mib(job.memory.host_peak_mib)
+    );
+    let fix = "Raise the memory limit (--memory in Docker, --mem in Slurm, resources.limits.memory in Kubernetes), or use fewer data workers.";
+    let quote =
+        Quote::new("the job's cgroup", format!("oom_kill rose by {}", job.memory.host_oom_kills));
+    Some(Draft::new(Error, Likely, summary).quote(&quote).fix(fix))
+}
+
+fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
+    let devices =
+        || job.gpus.iter().filter_map(|gpu| job::device(evidence, gpu)).chain(&evidence.gpus);
+    let total_mib = devices().find_map(|gpu| gpu.usage.as_ref()?.memory_total_mib);
+    let of_total =
+        total_mib.map(|mib| format!(" on a GPU of {}", words::mib(mib))).unwrap_or_default();
+    let Some(failed) = &job.memory.failed_allocation else {
+        // These take nearly all memory whatever they need.
+        let reserves = ["vllm", "jax", "tensorflow"].iter().any(|name| job.uses(name));
+        let peak = job.gpus.iter().filter_map(|gpu| gpu.peak_memory_mib).max()?;
+        let is_suspect = job.has_failed() && job.tracing.fallback.is_some() && !reserves;
+        let summary = format!("the job failed after it had taken {}{of_total}", words::mib(peak));
+        return (is_suspect && peak > total_mib? / 20 * 19)
+            .then(|| Draft::new(Warning, Possible, summary).fix(job::advice(job, &USE_LESS)));
+    };
+    let request = failed.bytes.map_or_else(|| "a context".to_owned(), words::bytes);
+    let refusal = format!(
+        "was refused {request} while it held {}{of_total}",
+        words::bytes(failed.held_bytes)
+    );
+    let draft = match (memory::last_straw(job), job.has_failed()) {
+        (Some(_), true) => Draft::new(Error, Likely, format!("the job failed after it {refusal}")),
+        (Some(_), false) => {
+            Draft::new(Warning, Possible, format!("the job {refusal}, and did no more on the GPU"))
+        }
+        (None, _) => Draft::new(Note, Certain, format!("the job {refusal}, and went on")),
+    };
+    let is_oversized =
+        failed.bytes.zip(total_mib).is_some_and(|(bytes, total)| bytes >> 20 > total);
+    let fix = match memory::last_straw(job) {
+        None => {
+            "Nothing, if it is fast enough: frameworks then free their caches or pick a leaner method, which can cost speed."
+        }
+        Some(_) if is_oversized => ONE_TENSOR,
+        Some(_) => job::advice(job, &USE_LESS),
+    };
+    let quote = Quote::new(
+        "CUPTI",
+        format!("CUDA_ERROR_OUT_OF_MEMORY after {}", words::seconds(failed.at_seconds)),
+    );
+    Some(draft.quote(&quote).fix(fix))
+}
+
+fn by_message(evidence: &Evidence) -> Option<Draft> {
     if let Some(message) = evidence.message(Sign::KvCacheTooSmall) {
         let fix = "Lower --max-model-len, raise --gpu-memory-utilization, or use a quantised model or more GPUs.";
         return Some(
@@ -45,7 +133,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
                 words::bytes(request),
                 words::bytes(account.total)
             ),
-            "No setting makes one such tensor fit. Find it in the traceback, and shrink the batch, sequence or image that sizes it, or use a memory-efficient kernel.",
+            ONE_TENSOR,
         ),
         (Some(request), Some(account))
             if account

@@ -70,5 +70,14 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         RULE.fix,
         names.join(" ")
     ));
+    // These two show as gaps between kernels, which is the most that they can have cost.
+    let delays_launches = names
+        .iter()
+        .any(|name| ["CUDA_LAUNCH_BLOCKING", "PYTORCH_NO_CUDA_MEMORY_CACHING"].contains(name));
+    let traced =
+        crate::job::on_gpu(evidence).filter(|job| delays_launches && job.tracing.cupti.is_some());
+    let gaps = traced.map(|job| job.start_up.launch_gap_seconds + job.steady.launch_gap_seconds);
+    let draft =
+        draft.cost(gaps).causes(if delays_launches { &["launch-bound", "cpu-bound"] } else { &[] });
     Some(draft.subjects(names).quotes(set.iter().map(|(_, found, ..)| found.quote.clone())))
 }

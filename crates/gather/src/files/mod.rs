@@ -8,7 +8,7 @@ pub(crate) mod folder;
 mod image;
 mod limits;
 mod member;
-mod process;
+pub(crate) mod process;
 mod zip_stream;
 
 use std::collections::HashSet;

@@ -1,6 +1,7 @@
 //! The driver's JIT cache and the frameworks' own: where they are, and on what kind of storage.
 
 use std::collections::BTreeMap;
+use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 
 use gpuwhy_evidence::{CacheBuild, Directory, Host, JitCache};
@@ -15,6 +16,8 @@ const COMPILE_CACHES: [(&str, &str, &str); 4] = [
     ("PyTorch extensions", "TORCH_EXTENSIONS_DIR", ".cache/torch_extensions"),
     ("vLLM", "VLLM_CACHE_ROOT", ".cache/vllm"),
 ];
+const INDUCTOR_VARIABLE: &str = "TORCHINDUCTOR_CACHE_DIR";
+const JAX_VARIABLE: &str = "JAX_COMPILATION_CACHE_DIR";
 /// Entries are opened to see which compiler wrote them; past this many they are only counted.
 const MAX_OPENED_ENTRIES: u64 = 2000;
 const ENTRY_MAGIC: [u8; 4] = [0x41, 0, 0, 0];
@@ -27,14 +30,14 @@ pub fn gather(machine: &Machine) -> Host {
         Some(directory(owner, variable, &path, &mounts))
     };
     let in_home = |relative: &str| machine.folder("HOME").map(|home| home.join(relative));
-    let inductor = machine
-        .variable("USER")
-        .map(|user| std::env::temp_dir().join(format!("torchinductor_{user}")));
+    let temporary = machine.folder("TMPDIR").unwrap_or_else(|| "/tmp".into());
+    let inductor = user_name(machine).map(|user| temporary.join(format!("torchinductor_{user}")));
     let frameworks = COMPILE_CACHES
         .iter()
         .map(|(owner, variable, relative)| place(owner, variable, in_home(relative)));
-    let frameworks =
-        frameworks.chain([place("torch.compile", "TORCHINDUCTOR_CACHE_DIR", inductor)]).flatten();
+    let others =
+        [place("torch.compile", INDUCTOR_VARIABLE, inductor), place("JAX", JAX_VARIABLE, None)];
+    let frameworks = frameworks.chain(others).flatten();
     let is_used = |cache: &Directory| {
         std::fs::read_dir(&cache.path).is_ok_and(|mut entries| entries.next().is_some())
     };
@@ -44,6 +47,20 @@ pub fn gather(machine: &Machine) -> Host {
         compile_caches: frameworks.filter(is_used).collect(),
         ..Host::default()
     }
+}
+
+/// The variables that move the frameworks' caches.
+pub fn variables() -> impl Iterator<Item = &'static str> {
+    COMPILE_CACHES.iter().map(|(_, variable, _)| *variable).chain([INDUCTOR_VARIABLE, JAX_VARIABLE])
+}
+
+/// As Python's getpass finds it. Containers seldom set the variables.
+fn user_name(machine: &Machine) -> Option<String> {
+    ["LOGNAME", "USER"].iter().find_map(|name| machine.variable(name)).or_else(|| {
+        let (users, id) = (machine.read("/etc/passwd")?, rustix::process::getuid().as_raw());
+        let line = users.lines().find(|line| line.split(':').nth(2) == Some(&id.to_string()))?;
+        line.split(':').next().map(str::to_owned)
+    })
 }
 
 fn directory(owner: &str, variable: &str, path: &Path, mounts: &str) -> Directory {
@@ -75,20 +92,24 @@ fn mount_of<'a>(path: &Path, mounts: &'a str) -> Option<(String, &'a str)> {
         .max_by_key(|(point, _)| point.len())
 }
 
-/// Entries are `X/Y/ZZZ...`, named by a hash in hex.
-fn contents(directory: Directory) -> JitCache {
+/// The files of a JIT cache are `X/Y/ZZZ...`, named by a hash in hex.
+pub fn entries(cache: &str) -> impl Iterator<Item = (PathBuf, Metadata)> + use<> {
     let children = |folder: PathBuf| list(&folder).into_iter().map(move |name| folder.join(name));
     let is_bucket = |folder: &PathBuf| folder.file_name().is_some_and(|name| name.len() == 1);
-    let files = children(PathBuf::from(&directory.path))
+    children(PathBuf::from(cache))
         .filter(is_bucket)
         .flat_map(children)
         .filter(is_bucket)
-        .flat_map(children);
+        .flat_map(children)
+        .filter_map(|file| {
+            file.metadata().ok().filter(Metadata::is_file).map(|found| (file, found))
+        })
+}
+
+fn contents(directory: Directory) -> JitCache {
     let mut cache = JitCache { directory: directory.clone(), ..JitCache::default() };
     let mut builds: BTreeMap<String, CacheBuild> = BTreeMap::new();
-    for (file, metadata) in files.filter_map(|file| {
-        file.metadata().ok().filter(|found| found.is_file()).map(|found| (file, found))
-    }) {
+    for (file, metadata) in entries(&directory.path) {
         cache.entries += 1;
         cache.size_bytes += metadata.len();
         if let Some(date) =
@@ -103,6 +124,13 @@ fn contents(directory: Directory) -> JitCache {
     }
     cache.builds = builds.into_values().collect();
     cache
+}
+
+/// About how much PTX an entry was compiled from. Its key is that, and a few words.
+pub fn ptx_bytes(entry: &Path) -> Option<u64> {
+    const WORDS_BYTES: u64 = 32;
+    let header = read_start(entry, 12).filter(|header| header.starts_with(&ENTRY_MAGIC))?;
+    gpuwhy_fatbin::number(&header, 4, 8).checked_sub(WORDS_BYTES)
 }
 
 /// An entry's key starts with the compiler's `__DATE__`: `Jul  7 2026`.

@@ -1,12 +1,13 @@
 //! Runs the driver's calls in a child process, which is abandoned if it does not answer.
 
 use std::collections::BTreeMap;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use gpuwhy_evidence::{Evidence, Skipped};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::machine::{Machine, list};
@@ -35,18 +36,27 @@ pub enum Event {
 
 impl Event {
     pub fn send(&self) {
-        // The leading line break parts it from anything that a library has printed. If the write
-        // fails, the parent is gone.
-        let line = format!("\n{}\n", serde_json::to_string(self).unwrap_or_default());
-        drop(io::stdout().lock().write_all(line.as_bytes()));
+        // If the write fails, the parent is gone.
+        drop(send_line(self));
     }
+}
+
+pub fn send_line(event: &impl Serialize) -> io::Result<()> {
+    // The leading line break parts it from anything that a library has printed.
+    let line = format!("\n{}\n", serde_json::to_string(event)?);
+    io::stdout().lock().write_all(line.as_bytes())
+}
+
+pub fn lines<T: DeserializeOwned>(child: impl Read) -> impl Iterator<Item = T> {
+    let lines = BufReader::new(child).split(b'\n').map_while(Result::ok);
+    lines.filter_map(|line| serde_json::from_slice(&line).ok())
 }
 
 pub fn ask(machine: &Machine, deadline: Instant, libraries: &[Library]) -> Observed {
     let mut observed = Observed::default();
     if let Some(pid) = stuck_child(machine) {
         observed.host.hung_call = Some(format!("a call by an earlier gpuwhy (process {pid})"));
-    } else if let Err(error) = listen(deadline, libraries, &mut observed) {
+    } else if let Err(error) = listen(machine, deadline, libraries, &mut observed) {
         observed
             .evidence
             .gaps
@@ -55,23 +65,31 @@ pub fn ask(machine: &Machine, deadline: Instant, libraries: &[Library]) -> Obser
     observed
 }
 
-fn listen(deadline: Instant, libraries: &[Library], observed: &mut Observed) -> io::Result<()> {
+fn listen(
+    machine: &Machine,
+    deadline: Instant,
+    libraries: &[Library],
+    observed: &mut Observed,
+) -> io::Result<()> {
     let mut command = Command::new(std::env::current_exe()?);
+    for name in ["CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH"] {
+        match machine.raw_variable(name) {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
     let mut child = command
+        .env_remove(gpuwhy_wire::INJECTION_VARIABLE)
         .arg(CHILD_COMMAND)
         .args(libraries.contains(&Library::Cuda).then_some("--with-cuda"))
         .stdin(Stdio::null())
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
         .spawn()?;
-    let output = BufReader::new(child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?);
+    let output = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
     let (sender, events) = mpsc::channel();
-    std::thread::Builder::new().spawn(move || {
-        let lines = output.split(b'\n').map_while(Result::ok);
-        lines
-            .filter_map(|line| serde_json::from_slice::<Event>(&line).ok())
-            .try_for_each(|event| sender.send(event).ok())
-    })?;
+    std::thread::Builder::new()
+        .spawn(move || lines::<Event>(output).try_for_each(|event| sender.send(event).ok()))?;
 
     let mut calls: BTreeMap<_, _> =
         libraries.iter().map(|library| (*library, "loading the driver".to_owned())).collect();
@@ -96,7 +114,7 @@ fn listen(deadline: Instant, libraries: &[Library], observed: &mut Observed) -> 
 }
 
 /// A child of an earlier run that has outlived its deadline. Another would only stick beside it.
-fn stuck_child(machine: &Machine) -> Option<String> {
+pub fn stuck_child(machine: &Machine) -> Option<String> {
     // Without a driver nothing can be stuck in it, and /proc can be long.
     machine.path("/proc/driver/nvidia").exists().then_some(())?;
     let uptime = machine.uptime_seconds()?;
@@ -142,7 +160,7 @@ pub fn serve_driver_query(with_cuda: bool) {
 
 /// Whoever reads a pipe that gpuwhy inherited would otherwise wait for as long as this child sticks.
 #[allow(unsafe_code)]
-fn close_inherited_descriptors() {
+pub fn close_inherited_descriptors() {
     let open =
         list("/proc/self/fd".as_ref()).into_iter().filter_map(|name| name.parse::<i32>().ok());
     for descriptor in open.filter(|descriptor| *descriptor > 2) {

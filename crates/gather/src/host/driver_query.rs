@@ -58,11 +58,7 @@ pub fn nvml() {
         Ok(nvml) => nvml,
         Err(error) => return report_failure(Api::Nvml, "nvmlInit", error),
     };
-    if let Some(version) = nvml.driver_version().ok().and_then(|text| text.parse::<Version>().ok())
-    {
-        let quote = Quote::new(NVML, format!("driver {version}"));
-        report(|evidence| evidence.driver.version = Some(Fact::new(version, quote)));
-    }
+    report(|evidence| evidence.driver.version = driver_version(&nvml));
     let count = nvml.device_count().unwrap_or_else(|error| {
         report_failure(Api::Nvml, "nvmlDeviceGetCount", error);
         0
@@ -86,6 +82,12 @@ pub fn nvml() {
     report(|evidence| pairs(&devices, evidence));
 }
 
+pub fn driver_version(nvml: &Nvml) -> Option<Fact<Version>> {
+    let version: Version = nvml.driver_version().ok()?.parse().ok()?;
+    let quote = Quote::new(NVML, format!("driver {version}"));
+    Some(Fact::new(version, quote))
+}
+
 const NO_PERMISSION: u32 = 4;
 
 fn pairs(devices: &[(u32, Device)], evidence: &mut Evidence) {
@@ -104,7 +106,7 @@ fn pairs(devices: &[(u32, Device)], evidence: &mut Evidence) {
     }
 }
 
-fn describe(index: u32, device: Device) -> Gpu {
+pub fn describe(index: u32, device: Device) -> Gpu {
     const UNKNOWN_STATE: u32 = 32;
     let read = |reading| device.read(reading).ok();
     let watts = |reading| read(reading).map(|milliwatts| milliwatts / 1000);

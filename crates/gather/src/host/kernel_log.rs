@@ -1,7 +1,7 @@
 //! The kernel's log since boot, read with the parsers for pasted text.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, Read, Seek, SeekFrom};
 
 use gpuwhy_evidence::{Evidence, Sign, Skipped};
 use rustix::fs::{Mode, OFlags};
@@ -12,7 +12,24 @@ use crate::{Snapshots, text};
 const MAX_LOG_BYTES: usize = 32 << 20;
 
 pub fn gather(machine: &Machine) -> Evidence {
-    let records = match read_records(machine) {
+    parse(machine, open(machine).and_then(read_records))
+}
+
+/// The lines that are logged from now on.
+pub struct Tail(io::Result<File>);
+
+impl Tail {
+    pub fn start(machine: &Machine) -> Self {
+        Self(open(machine).and_then(|mut log| log.seek(SeekFrom::End(0)).map(|_| log)))
+    }
+
+    pub fn finish(self, machine: &Machine) -> Evidence {
+        parse(machine, self.0.and_then(read_records))
+    }
+}
+
+fn parse(machine: &Machine, records: io::Result<String>) -> Evidence {
+    let records = match records {
         Ok(records) => records,
         Err(error) => {
             let reason = format!(
@@ -66,9 +83,17 @@ fn entry(record: &str) -> Option<(f64, &str)> {
     Some((header.split(',').nth(2)?.parse::<f64>().ok()? / 1e6, message))
 }
 
-fn read_records(machine: &Machine) -> io::Result<String> {
+fn open(machine: &Machine) -> io::Result<File> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let mut log = File::from(rustix::fs::open(machine.path("/dev/kmsg"), flags, Mode::empty())?);
+    let open = || rustix::fs::open(machine.path("/dev/kmsg"), flags, Mode::empty()).map(File::from);
+    match open()?.read(&mut [0; 8192]) {
+        // Some containers put /dev/null here.
+        Ok(0) => Err(io::ErrorKind::NotFound.into()),
+        _ => Ok(open()?),
+    }
+}
+
+fn read_records(mut log: File) -> io::Result<String> {
     let (mut records, mut record) = (Vec::new(), [0; 8192]);
     while records.len() < MAX_LOG_BYTES {
         match log.read(&mut record) {
@@ -79,10 +104,6 @@ fn read_records(machine: &Machine) -> io::Result<String> {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
             Err(error) => return Err(error),
         }
-    }
-    if records.is_empty() {
-        // Some containers put /dev/null here.
-        return Err(io::ErrorKind::NotFound.into());
     }
     Ok(String::from_utf8_lossy(&records).into_owned())
 }

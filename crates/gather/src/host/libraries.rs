@@ -13,7 +13,7 @@ use super::machine::{Machine, list, read_start, read_text};
 use super::python::Environment;
 
 /// The toolkit's libraries, each with the PyPI package that ships it.
-const TOOLKIT_LIBRARIES: [(&str, &str); 11] = [
+pub const TOOLKIT_LIBRARIES: [(&str, &str); 11] = [
     ("libcudart", "nvidia_cuda_runtime"),
     ("libcublas", "nvidia_cublas"),
     ("libcublasLt", "nvidia_cublas"),
@@ -37,26 +37,29 @@ pub fn gather(machine: &Machine) -> Observed {
     toolkit_libraries(&loader, environment.as_ref(), &mut evidence);
     evidence.toolkits.extend(installed_toolkit(machine));
     if let Some(environment) = environment {
-        let source = environment.prefix.display().to_string();
-        if let Some(version) = environment.version_of("torch") {
-            let quote = Quote::new(&source, format!("torch {version}"));
-            evidence.versions.insert("torch".to_owned(), Fact::new(version, quote));
-        }
-        if let Some((version, file)) = environment.torch_cuda() {
-            let quote =
-                |value: &str| Quote::new(file.display().to_string(), format!("cuda = {value}"));
-            match version {
-                Some(version) => evidence.add_toolkit(Toolkit {
-                    quote: quote(&version.to_string()),
-                    version,
-                    role: ToolkitRole::Built,
-                }),
-                None => evidence.add_message(Message::new(Sign::BuiltWithoutCuda, quote("None"))),
-            }
-        }
-        host.python_environment = Some(source);
+        describe_torch(&environment, &mut evidence);
+        host.python_environment = Some(environment.prefix.display().to_string());
     }
     Observed { evidence, host }
+}
+
+pub fn describe_torch(environment: &Environment, evidence: &mut Evidence) {
+    let source = environment.prefix.display().to_string();
+    if let Some(version) = environment.version_of("torch") {
+        let quote = Quote::new(&source, format!("torch {version}"));
+        evidence.versions.insert("torch".to_owned(), Fact::new(version, quote));
+    }
+    if let Some((version, file)) = environment.torch_cuda() {
+        let quote = |value: &str| Quote::new(file.display().to_string(), format!("cuda = {value}"));
+        match version {
+            Some(version) => evidence.add_toolkit(Toolkit {
+                quote: quote(&version.to_string()),
+                version,
+                role: ToolkitRole::Built,
+            }),
+            None => evidence.add_message(Message::new(Sign::BuiltWithoutCuda, quote("None"))),
+        }
+    }
 }
 
 fn driver_libraries(loader: &Loader, evidence: &mut Evidence) {
@@ -137,7 +140,7 @@ fn toolkit_libraries(loader: &Loader, environment: Option<&Environment>, evidenc
     }
 }
 
-fn describe(name: &str, file: &Path, found_by: &str) -> Library {
+pub fn describe(name: &str, file: &Path, found_by: &str) -> Library {
     let real = file.canonicalize().unwrap_or_else(|_| file.to_owned());
     let path = real.display().to_string();
     let version = path.rsplit_once(".so.").and_then(|(_, number)| number.parse::<Version>().ok());

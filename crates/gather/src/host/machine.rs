@@ -1,6 +1,9 @@
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 /// For tests: a folder that stands in for `/` when /proc, /sys, /dev and /etc are read.
@@ -9,49 +12,66 @@ const ROOT_VARIABLE: &str = "GPUWHY_TEST_ROOT";
 const DEADLINE_VARIABLE: &str = "GPUWHY_TEST_DEADLINE_MS";
 const MAX_FILE_BYTES: u64 = 4 << 20;
 
-/// The system files and the environment of this process.
+/// The system files, and the environment of this process or of a job.
 #[derive(Clone)]
 pub struct Machine {
     root: PathBuf,
+    job_variables: Option<Arc<BTreeMap<String, String>>>,
 }
 
 impl Machine {
     pub fn current() -> Self {
-        Self { root: std::env::var_os(ROOT_VARIABLE).map_or_else(|| "/".into(), PathBuf::from) }
+        let root = std::env::var_os(ROOT_VARIABLE).map_or_else(|| "/".into(), PathBuf::from);
+        Self { root, job_variables: None }
+    }
+
+    pub(crate) fn as_seen_with(&self, variables: BTreeMap<String, String>) -> Self {
+        Self { root: self.root.clone(), job_variables: Some(Arc::new(variables)) }
     }
 
     pub fn name(&self) -> Option<String> {
         self.read("/proc/sys/kernel/hostname")
     }
 
-    pub(super) fn deadline(&self) -> Duration {
-        let shorter = self.variable(DEADLINE_VARIABLE).and_then(|text| text.parse().ok());
+    pub(crate) fn deadline(&self) -> Duration {
+        let shorter = std::env::var(DEADLINE_VARIABLE).ok().and_then(|text| text.parse().ok());
         shorter.map_or(super::DEADLINE, Duration::from_millis).min(super::DEADLINE)
     }
 
     /// A share of `check`'s time goal. Tests must not depend on the speed of their machine.
-    pub(super) fn time_allowed(&self, usual: Duration) -> Duration {
-        if self.root == Path::new("/") { usual } else { self.deadline() }
+    pub(crate) fn time_allowed(&self, usual: Duration) -> Duration {
+        if self.is_real() { usual } else { self.deadline() }
     }
 
-    pub(super) fn path(&self, absolute: &str) -> PathBuf {
+    pub(crate) fn is_real(&self) -> bool {
+        self.root == Path::new("/")
+    }
+
+    pub(crate) fn path(&self, absolute: &str) -> PathBuf {
         self.root.join(absolute.trim_start_matches('/'))
     }
 
-    pub(super) fn read(&self, absolute: &str) -> Option<String> {
+    pub(crate) fn read(&self, absolute: &str) -> Option<String> {
         read_text(&self.path(absolute))
     }
 
-    pub(super) fn variable(&self, name: &str) -> Option<String> {
-        std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+    pub(crate) fn variable(&self, name: &str) -> Option<String> {
+        self.raw_variable(name).map(|value| value.to_string_lossy().into_owned())
+    }
+
+    pub(crate) fn raw_variable(&self, name: &str) -> Option<OsString> {
+        match &self.job_variables {
+            Some(variables) => variables.get(name).map(OsString::from),
+            None => std::env::var_os(name),
+        }
     }
 
     /// A variable that names a folder. An empty one names none.
-    pub(super) fn folder(&self, name: &str) -> Option<PathBuf> {
-        std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+    pub(crate) fn folder(&self, name: &str) -> Option<PathBuf> {
+        self.raw_variable(name).filter(|value| !value.is_empty()).map(PathBuf::from)
     }
 
-    pub(super) fn uptime_seconds(&self) -> Option<f64> {
+    pub(crate) fn uptime_seconds(&self) -> Option<f64> {
         self.read("/proc/uptime")?.split(' ').next()?.parse().ok()
     }
 }

@@ -1,16 +1,16 @@
 //! Looks at the machine that gpuwhy runs on. It changes nothing and needs no root.
 
-mod caches;
+pub(crate) mod caches;
 mod code;
-mod driver_child;
-mod driver_query;
-mod kernel_log;
-mod libraries;
+pub(crate) mod driver_child;
+pub(crate) mod driver_query;
+pub(crate) mod kernel_log;
+pub(crate) mod libraries;
 pub(crate) mod loader;
-mod machine;
-mod pci;
-mod python;
-mod system;
+pub(crate) mod machine;
+pub(crate) mod pci;
+pub(crate) mod python;
+pub(crate) mod system;
 
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
@@ -26,17 +26,17 @@ const DEADLINE: Duration = Duration::from_secs(8);
 
 /// A piece of evidence, and its part of what is known about the host.
 #[derive(Default)]
-struct Observed {
-    evidence: Evidence,
-    host: Host,
+pub(crate) struct Observed {
+    pub evidence: Evidence,
+    pub host: Host,
 }
 
 /// Starts `work` on a thread that is abandoned if it never ends. The result waits for it.
-fn start<T: Send + 'static>(
+pub(crate) fn start<T: Send + 'static, W: FnOnce(&Machine) -> T + Send + 'static>(
     machine: &Machine,
     deadline: Instant,
-    work: fn(&Machine) -> T,
-) -> impl FnOnce() -> Option<T> + use<T> {
+    work: W,
+) -> impl FnOnce() -> Option<T> + use<T, W> {
     let (sender, result) = mpsc::channel();
     let machine = machine.clone();
     // If no thread can start, the sender is dropped and the result is missing.

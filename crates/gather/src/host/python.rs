@@ -6,6 +6,8 @@ use gpuwhy_evidence::Version;
 
 use super::machine::{Machine, list, read_text};
 
+const SITE_FOLDERS: [&str; 2] = ["site-packages", "dist-packages"];
+
 pub struct Environment {
     pub prefix: PathBuf,
     is_conda: bool,
@@ -45,22 +47,23 @@ impl Environment {
             .iter()
             .chain([&lib])
             .flat_map(|lib| pythons.iter().map(|python| lib.join(python)))
-            .flat_map(|python| ["site-packages", "dist-packages"].map(|folder| python.join(folder)))
+            .flat_map(|python| SITE_FOLDERS.map(|folder| python.join(folder)))
             .filter_map(|folder| folder.canonicalize().ok())
             .collect();
         site_packages.dedup();
-        let packages = site_packages
-            .iter()
-            .flat_map(|folder| list(folder))
-            .filter_map(|name| package(&name))
-            .collect();
-        let is_conda = prefix.join("conda-meta").is_dir();
-        (is_conda || !site_packages.is_empty()).then_some(Self {
-            prefix,
-            is_conda,
-            site_packages,
-            packages,
-        })
+        Some(Self::new(prefix, site_packages))
+            .filter(|found| found.is_conda || !found.site_packages.is_empty())
+    }
+
+    /// The folder of packages that a file is in.
+    pub fn site_of(file: &Path) -> Option<&Path> {
+        file.ancestors().find(|folder| SITE_FOLDERS.iter().any(|name| folder.ends_with(name)))
+    }
+
+    pub fn new(prefix: PathBuf, site_packages: Vec<PathBuf>) -> Self {
+        let names = site_packages.iter().flat_map(|folder| list(folder));
+        let packages = names.filter_map(|name| package(&name)).collect();
+        Self { is_conda: prefix.join("conda-meta").is_dir(), prefix, site_packages, packages }
     }
 
     /// The folders from which its packages load their CUDA libraries.
@@ -75,12 +78,14 @@ impl Environment {
         folders
     }
 
-    /// The version of `name`, or of `name_cu12` and the like.
+    /// The version of `name`, or of `name_cu12`, `name_cuda12x` and the like.
     pub fn version_of(&self, name: &str) -> Option<Version> {
         let is_it = |package: &str| {
             package.strip_prefix(name).is_some_and(|rest| {
                 rest.is_empty()
-                    || rest.strip_prefix("_cu").is_some_and(|major| major.parse::<u8>().is_ok())
+                    || rest.strip_prefix("_cu").is_some_and(|major| {
+                        major.trim_start_matches("da").trim_end_matches('x').parse::<u8>().is_ok()
+                    })
             })
         };
         let mut found = self.packages.iter().filter(|(package, _)| is_it(package));

@@ -26,6 +26,7 @@ fn syntax(field: &str) -> String {
         | "required_cuda" | "wanted" | "found" | "torch" | "cudnn" | "nccl" | "cublas"
         | "version" => r"\d+(?:\.\d+){0,3}",
         "driver_integer" | "runtime_integer" | "built_integer" | "required_integer" => r"\d{4,5}\b",
+        "seconds" => r"\d{1,6}(?:\.\d+)?",
         "process" => r"\d+:\d+ \[\d+\]",
         "built_tag" | "soname_tag" => r"\d{2,3}\b",
         "index" | "count" | "lanes" | "max_lanes" | "cuda_code" | "cublas_code" | "curand_code"

@@ -1,0 +1,149 @@
+//! What the rules about a watched job share: where its steady state lost time, and to what.
+
+use gpuwhy_evidence::{Evidence, Gpu, HostActivity, Jit, Job, JobGpu, Phase, Quote};
+
+use crate::finding::{Confidence, Draft, Severity};
+use crate::words::{count, percent, seconds};
+
+/// A job is bound by something when the GPU loses this much to it.
+const BOUND_SHARE: f64 = 0.35;
+/// Or when the GPU loses this much in all, and most to that. 80% busy is commonly called healthy.
+const LOST_SHARE: f64 = 0.4;
+const NOTED_SHARE: f64 = 0.15;
+/// Ten samples. Less says nothing.
+pub const MIN_SECONDS: f64 = 1.0;
+/// The steady state of a job that is nearly all start-up is not what makes it slow.
+const MIN_WALL_SHARE: f64 = 0.1;
+/// The quota ran out in this share of its periods.
+pub const THROTTLED_SHARE: f64 = 0.2;
+
+/// The job, unless it really ran somewhere else.
+pub fn watched(evidence: &Evidence) -> Option<&Job> {
+    evidence.job.as_ref().filter(|job| job.launcher.is_none())
+}
+
+pub fn on_gpu(evidence: &Evidence) -> Option<&Job> {
+    watched(evidence).filter(|job| !job.gpus.is_empty())
+}
+
+pub fn device<'a>(evidence: &'a Evidence, used: &JobGpu) -> Option<&'a Gpu> {
+    evidence.gpus.iter().find(|gpu| gpu.index == used.index)
+}
+
+pub fn label(used: &JobGpu) -> String {
+    Gpu { index: used.index, ..Gpu::default() }.label()
+}
+
+/// A phase without its compiling, which has findings of its own.
+pub fn working_seconds(phase: &Phase) -> f64 {
+    (phase.seconds - phase.time.jit_seconds - phase.compiling_seconds).max(0.0)
+}
+
+/// Threads stood in line for a core that others had.
+pub fn is_starved(host: &HostActivity) -> bool {
+    host.runnable_threads > 1.5 * host.cpu_cores + 0.2
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Loss {
+    Transfers,
+    Launches,
+    Cpu,
+    Io,
+    Waiting,
+}
+
+impl Loss {
+    const ALL: [Self; 5] = [Self::Transfers, Self::Launches, Self::Cpu, Self::Io, Self::Waiting];
+
+    pub fn seconds(self, phase: &Phase) -> f64 {
+        let host = &phase.host;
+        let is_held_back = is_starved(host) || host.throttled_share >= THROTTLED_SHARE;
+        let wanted = if is_held_back { host.runnable_threads } else { 0.0 };
+        let not_io = 1.0 - host.io_wait_share;
+        let cpu = host.main_cpu_share.max(host.worker_cpu_share).max(wanted).min(not_io);
+        match self {
+            Self::Transfers => phase.time.copy_seconds,
+            Self::Launches => phase.launch_gap_seconds,
+            Self::Cpu => host.seconds * cpu,
+            Self::Io => host.seconds * host.io_wait_share,
+            Self::Waiting => host.seconds * (not_io - cpu),
+        }
+    }
+
+    /// How grave this loss is for the job's steady state, if it is worth a word.
+    pub fn of(self, evidence: &Evidence) -> Option<Lost<'_>> {
+        let job = on_gpu(evidence)?;
+        let (cost, all) =
+            (self.seconds(&job.steady), Self::ALL.map(|loss| loss.seconds(&job.steady)));
+        let working = working_seconds(&job.steady);
+        let is_main = all.iter().all(|other| *other <= cost)
+            && all.iter().sum::<f64>() >= LOST_SHARE * working;
+        let is_bound = (is_main || cost >= BOUND_SHARE * working)
+            && cost >= MIN_SECONDS.max(MIN_WALL_SHARE * job.wall_seconds);
+        let severity = if is_bound { Severity::Warning } else { Severity::Note };
+        (is_bound || cost >= MIN_SECONDS.max(NOTED_SHARE * working)).then_some(Lost {
+            job,
+            severity,
+            cost,
+        })
+    }
+}
+
+pub struct Lost<'a> {
+    pub job: &'a Job,
+    pub severity: Severity,
+    pub cost: f64,
+}
+
+impl Lost<'_> {
+    /// `about 8.1 s of the steady 10.0 s`.
+    pub fn how_long(&self) -> String {
+        format!(
+            "about {} of the steady {}",
+            seconds(self.cost),
+            seconds(working_seconds(&self.job.steady))
+        )
+    }
+
+    /// A job that waits for its turn on the GPU looks bound by anything else.
+    pub fn draft(&self, confidence: Confidence, summary: String) -> Draft {
+        Draft::new(self.severity, confidence, summary)
+            .cost(self.cost)
+            .quote(&busy_quote(self.job))
+            .unless(&["gpu-shared"])
+    }
+}
+
+pub fn busy_quote(job: &Job) -> Quote {
+    let share = percent(job.steady.time.gpu_busy_seconds, working_seconds(&job.steady));
+    let source = if job.tracing.is_estimate { "estimated from samples" } else { "CUPTI" };
+    Quote::new(source, format!("kernels ran for {share} of the steady state"))
+}
+
+pub fn cpu_quote(job: &Job, host: &HostActivity) -> Quote {
+    let text = format!(
+        "while the GPU was idle the job used {:.1} of {} cores, and {:.1} threads wanted one",
+        host.cpu_cores, job.cpu_cores, host.runnable_threads
+    );
+    Quote::new("/proc", text)
+}
+
+/// `8 modules compiled, 2 from the cache`. Only a trace sees the second kind.
+pub fn modules(jit: &Jit) -> String {
+    match (jit.is_estimate, jit.hits, jit.unsaved) {
+        (true, 0, 1..) => "compiled, and not kept in the cache".to_owned(),
+        (true, 0, 0) => format!("about {} compiled", count(jit.misses, "module")),
+        (_, hits, 0) => format!("{} compiled, {hits} from the cache", count(jit.misses, "module")),
+        (_, hits, unsaved) => format!(
+            "{} compiled ({unsaved} not kept), {hits} from the cache",
+            count(jit.misses, "module")
+        ),
+    }
+}
+
+/// The advice for the first of these frameworks that the job uses. The last entry is for any job.
+pub fn advice(job: &Job, by_framework: &[(&str, &'static str)]) -> &'static str {
+    let own = by_framework.iter().find(|(framework, _)| job.uses(framework));
+    own.or(by_framework.last()).map_or("", |(_, advice)| advice)
+}

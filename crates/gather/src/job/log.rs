@@ -1,0 +1,55 @@
+//! All that has been learnt of a job so far. It is shared by the threads that watch, and bounded.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use gpuwhy_wire::{self as wire, Time};
+
+use super::gpu::{Devices, JitLog, MemoryLog, Traces};
+use super::system::Facts;
+use super::timeline::Timeline;
+
+#[derive(Default)]
+pub struct Log {
+    /// When the job started, once it has.
+    pub origin: Option<Time>,
+    pub is_attached: bool,
+    pub timeline: Timeline,
+    pub facts: Facts,
+    pub devices: Devices,
+    pub traces: Traces,
+    pub memory: MemoryLog,
+    pub jit: JitLog,
+}
+
+impl Log {
+    /// Seconds since the job started; negative before.
+    pub fn seconds(&self, time: Time) -> f64 {
+        seconds_between(self.origin.unwrap_or(time + 1), time)
+    }
+
+    pub fn now(&self) -> f64 {
+        self.seconds(wire::now())
+    }
+}
+
+pub fn seconds_between(start: Time, end: Time) -> f64 {
+    end.wrapping_sub(start) as i64 as f64 / 1e9
+}
+
+#[derive(Clone)]
+pub struct SharedLog(Arc<Mutex<Option<Log>>>);
+
+impl SharedLog {
+    pub fn new(log: Log) -> Self {
+        Self(Arc::new(Mutex::new(Some(log))))
+    }
+
+    /// `None` once the log has been taken, which tells a thread to end.
+    pub fn with<T>(&self, work: impl FnOnce(&mut Log) -> T) -> Option<T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).as_mut().map(work)
+    }
+
+    pub fn take(&self) -> Log {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).take().unwrap_or_default()
+    }
+}

@@ -1,0 +1,21 @@
+//! Runs a job, or finds one that runs, and watches it. docs/run.md describes the method.
+//!
+//! Three threads fill one `Log`: from /proc, from NVML's child process, and from the library that
+//! the driver loads into the job. `summary` then makes evidence of it.
+
+mod gpu;
+mod launcher;
+mod log;
+mod outputs;
+mod process;
+mod summary;
+mod surroundings;
+mod system;
+mod timeline;
+mod watcher;
+
+pub use gpu::monitor::{MONITOR_COMMAND, serve_monitor};
+pub use process::Child;
+pub use process::relay::{RELAY_COMMAND, serve_relay};
+pub use process::signals::{WITNESS_COMMAND, serve_witness};
+pub use watcher::{Options, Watcher};

@@ -1,0 +1,26 @@
+//! The hashes of the files that a job wrote.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+use gpuwhy_evidence::{OutputFile, Skipped};
+use sha2::{Digest, Sha256};
+
+pub fn hash(path: &Path, gaps: &mut Vec<Skipped>) -> OutputFile {
+    let name = path.display().to_string();
+    let found = read(path).inspect_err(|error| {
+        gaps.push(Skipped::new("output-differs", format!("{name} cannot be read: {error}")));
+    });
+    let (bytes, sha256) = found.ok().unzip();
+    OutputFile { path: name, bytes, sha256 }
+}
+
+fn read(path: &Path) -> io::Result<(u64, String)> {
+    if !path.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a regular file"));
+    }
+    let mut hasher = Sha256::new();
+    let bytes = io::copy(&mut File::open(path)?, &mut hasher)?;
+    Ok((bytes, format!("{:x}", hasher.finalize())))
+}

@@ -1,0 +1,96 @@
+//! Runs the job so that it cannot tell: with its own streams, terminal, signals and exit status.
+
+pub mod relay;
+pub mod signals;
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+
+use gpuwhy_evidence::Ending;
+use rustix::process::{self as system, Pid, Signal, WaitOptions};
+
+use signals::{Signals, Witness};
+
+/// A key that is pressed twice to end the job must not cost the report.
+const REPORT_GRACE: Duration = Duration::from_secs(5);
+
+/// Gpuwhy again, as one of its helpers. It inherits the blocked signals, and so survives Ctrl-C.
+pub fn helper(subcommand: &str, name: &str) -> io::Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.arg0(name).arg(subcommand).stdin(Stdio::null()).stderr(Stdio::null());
+    command.stdout(Stdio::piped());
+    Ok(command)
+}
+
+/// The first thing that a helper does.
+pub fn become_helper(name: &str) {
+    crate::host::driver_child::close_inherited_descriptors();
+    drop(std::fs::write("/proc/self/comm", name));
+}
+
+pub struct Child {
+    pub pid: u32,
+    endings: Receiver<Ending>,
+    ending: Option<Ending>,
+}
+
+impl Child {
+    /// It stays in gpuwhy's process group, where the terminal and the shell expect it.
+    pub fn spawn(mut job: Command, signals: Signals, witness: Witness) -> io::Result<Self> {
+        let (sender, endings) = mpsc::channel();
+        let (announce, announced) = mpsc::channel();
+        // The thread comes first, since a job that has started must be looked after.
+        std::thread::Builder::new().spawn(move || {
+            let Ok(pid) = announced.recv() else { return };
+            let _ = sender.send(supervise(pid, signals, witness));
+            let ended = Instant::now();
+            loop {
+                let signal = signals.next(None);
+                if signal.is_some_and(signals::ends_a_process) && ended.elapsed() > REPORT_GRACE {
+                    std::process::exit(128 + signal.map_or(0, Signal::as_raw));
+                }
+            }
+        })?;
+        signals.restore_in(&mut job);
+        let child = job.spawn()?;
+        let _ = announce.send(Pid::from_child(&child));
+        Ok(Self { pid: child.id(), endings, ending: None })
+    }
+
+    /// `None` if it still runs after `limit`.
+    pub fn wait(&mut self, limit: Option<Duration>) -> Option<Ending> {
+        let receive = || self.endings.recv_timeout(limit.unwrap_or(Duration::MAX)).ok();
+        self.ending = self.ending.or_else(receive);
+        self.ending
+    }
+}
+
+pub fn command(arguments: &[OsString]) -> Command {
+    let mut command = Command::new(arguments.first().cloned().unwrap_or_default());
+    command.args(arguments.iter().skip(1));
+    command
+}
+
+fn supervise(job: Pid, signals: Signals, mut witness: Witness) -> Ending {
+    loop {
+        // As process 1 of a container, gpuwhy inherits every orphan, and reaps them all.
+        while let Ok(Some((pid, status))) = system::wait(WaitOptions::NOHANG) {
+            let signal = status.terminating_signal().map(|signal| Ending::Signal(signal as u8));
+            let exit = status.exit_status().map(|code| Ending::ExitStatus(code as u8));
+            if let Some(ending) = signal.or(exit).filter(|_| pid == job) {
+                return ending;
+            }
+        }
+        let Some(signal) = signals.next(None).filter(|signal| *signal != Signal::CHILD) else {
+            continue;
+        };
+        let shares_group = system::getpgid(Some(job)).ok() == system::getpgid(None).ok();
+        if !(witness.also_got(signal) && shares_group) {
+            let _ = system::kill_process(job, signal);
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Passes each signal on to the job, unless the job has had it too.
+#![allow(unsafe_code, reason = "signal masks have no safe interface")]
+
+use std::io::{self, Read, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{ChildStdin, ChildStdout, Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use libc::{c_int, sigset_t};
+use rustix::process::Signal;
+
+pub const WITNESS_COMMAND: &str = "__signal-witness";
+/// Without "gpuwhy" in it, so that `pkill gpuwhy` counts as a signal for gpuwhy alone.
+const WITNESS_NAME: &str = "signal-witness";
+/// Slurm and systemd signal a job's processes one after another.
+const WITNESS_PATIENCE: Duration = Duration::from_millis(50);
+const ENDING: [Signal; 4] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM];
+/// Stopping is left alone: the terminal stops the whole group, and the shell continues it.
+const OTHERS: [Signal; 9] = [
+    Signal::CHILD,
+    Signal::USR1,
+    Signal::USR2,
+    Signal::ALARM,
+    Signal::ABORT,
+    Signal::WINCH,
+    Signal::URG,
+    Signal::XCPU,
+    Signal::POWER,
+];
+
+static PIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
+
+/// Rust's runtime ignores SIGPIPE before `main`, so what was inherited is noted earlier still.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BEFORE_MAIN: extern "C" fn() = {
+    extern "C" fn note() {
+        PIPE_WAS_IGNORED.store(is_ignored(libc::SIGPIPE), Relaxed);
+    }
+    note
+};
+
+fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: with no new action it only fills the old one, for which zeros are a valid start.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+pub fn ends_a_process(signal: Signal) -> bool {
+    ENDING.contains(&signal)
+}
+
+fn set_of(signals: impl IntoIterator<Item = c_int>) -> sigset_t {
+    // SAFETY: the set is emptied before it is used, and a wrong number is refused.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sigemptyset(&mut set);
+        for signal in signals {
+            libc::sigaddset(&mut set, signal);
+        }
+        set
+    }
+}
+
+fn take(set: &sigset_t, limit: Option<Duration>) -> Option<Signal> {
+    let limit = limit.map(|limit| libc::timespec {
+        tv_sec: limit.as_secs().min(i32::MAX as u64) as _,
+        tv_nsec: limit.subsec_nanos().into(),
+    });
+    let limit = limit.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
+    // SAFETY: the set is valid, and the other two may be null.
+    Signal::from_named_raw(unsafe { libc::sigtimedwait(set, std::ptr::null_mut(), limit) })
+}
+
+/// Proof that the signals are blocked, and what the job is to inherit instead.
+#[derive(Clone, Copy)]
+pub struct Signals {
+    held: sigset_t,
+    inherited: sigset_t,
+    child_was_ignored: bool,
+}
+
+impl Signals {
+    /// It must be called before any thread starts, since threads inherit the mask.
+    pub fn hold() -> Self {
+        let held = set_of(ENDING.into_iter().chain(OTHERS).map(Signal::as_raw));
+        let (mut inherited, child_was_ignored) = (set_of([]), is_ignored(libc::SIGCHLD));
+        // SAFETY: both sets are valid. While SIGCHLD is ignored, the kernel drops exit statuses.
+        unsafe {
+            libc::pthread_sigmask(libc::SIG_BLOCK, &held, &mut inherited);
+            libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+        }
+        Self { held, inherited, child_was_ignored }
+    }
+
+    pub fn next(&self, limit: Option<Duration>) -> Option<Signal> {
+        take(&self.held, limit)
+    }
+
+    pub(super) fn restore_in(self, job: &mut Command) {
+        let ignored = [
+            (libc::SIGPIPE, PIPE_WAS_IGNORED.load(Relaxed)),
+            (libc::SIGCHLD, self.child_was_ignored),
+        ];
+        // SAFETY: between fork and exec it makes only calls that are safe in a signal handler.
+        unsafe {
+            job.pre_exec(move || {
+                for (signal, _) in ignored.iter().filter(|(_, was_ignored)| *was_ignored) {
+                    libc::signal(*signal, libc::SIG_IGN);
+                }
+                libc::pthread_sigmask(libc::SIG_SETMASK, &self.inherited, std::ptr::null_mut());
+                Ok(())
+            });
+        }
+    }
+}
+
+/// A process in our group that does nothing. A signal does not say whether it was sent to a process
+/// or to its group, but if the witness got it, so did the job; a second Ctrl-C would cut its
+/// clean-up short.
+pub struct Witness(Option<(ChildStdin, ChildStdout)>);
+
+impl Witness {
+    pub fn start(_blocked: &Signals) -> Self {
+        let child = super::helper(WITNESS_COMMAND, WITNESS_NAME)
+            .and_then(|mut helper| helper.stdin(Stdio::piped()).spawn());
+        Self(child.ok().and_then(|child| child.stdin.zip(child.stdout)))
+    }
+
+    pub(super) fn also_got(&mut self, signal: Signal) -> bool {
+        let mut answer = [0];
+        self.0.as_mut().is_some_and(|(questions, answers)| {
+            let asked = questions.write_all(&[signal.as_raw() as u8]);
+            asked.and_then(|()| answers.read_exact(&mut answer)).is_ok() && answer == [1]
+        })
+    }
+}
+
+/// The witness's whole life, which ends with gpuwhy's.
+pub fn serve_witness() -> io::Result<()> {
+    super::become_helper(WITNESS_NAME);
+    let mut answers = io::stdout().lock();
+    io::stdin().lock().bytes().try_for_each(|signal| {
+        let got = take(&set_of([signal?.into()]), Some(WITNESS_PATIENCE)).is_some();
+        answers.write_all(&[got.into()]).and_then(|()| answers.flush())
+    })
+}

@@ -1,0 +1,280 @@
+//! Samples the job's processes from /proc, and their cgroup.
+
+mod cgroup;
+pub mod procfs;
+mod tree;
+mod waiting;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use rustix::process::Pid;
+
+pub use cgroup::Cgroup;
+use cgroup::Counters;
+use procfs::Stat;
+use tree::{Process, Tree};
+use waiting::Wait;
+
+use super::launcher;
+use super::log::{Log, SharedLog};
+use super::timeline::{Host, Span};
+use crate::host::caches;
+
+const INTERVAL: Duration = Duration::from_millis(100);
+/// With thousands of threads the samples get rarer, so that they take a twentieth of a core at most.
+const REST_PER_WORK: u32 = 20;
+const MAX_REST: Duration = Duration::from_secs(2);
+const COMPILERS: [&str; 8] =
+    ["ptxas", "cicc", "nvcc", "cudafe++", "nvlink", "cc1", "cc1plus", "clang"];
+const MAX_FILES: usize = 4096;
+/// Slower reading than this is of settings and logs, not of a model.
+const WEIGHTS_BYTES_PER_SECOND: f64 = 20e6;
+/// A helper that has not run for this long is not waiting for the job's data, but for work.
+const DORMANT_SECONDS: f64 = 5.0;
+
+/// What the samples showed, apart from amounts over time.
+#[derive(Default)]
+pub struct Facts {
+    /// When each was last seen.
+    pub members: BTreeMap<u32, f64>,
+    /// Those that use CUDA now, and the most that ever did at once.
+    pub with_cuda: BTreeSet<u32>,
+    pub most_with_cuda: usize,
+    /// The programs and libraries that were loaded, with when each was first seen.
+    pub code_files: BTreeMap<String, f64>,
+    /// Those of the first process to use CUDA, or else of the first process.
+    pub variables: Option<BTreeMap<String, String>>,
+    /// Where compilers were told to keep their caches, which frameworks decide at run time.
+    pub cache_variables: BTreeMap<String, String>,
+    pub compilers: BTreeSet<String>,
+    pub launcher: Option<String>,
+    /// The seconds spent waiting for each.
+    pub slow_files: BTreeMap<String, f64>,
+    pub weight_files: BTreeSet<String>,
+    pub cores: u32,
+    pub shows_pressure: bool,
+    pub peak_resident_bytes: u64,
+}
+
+/// One look at the whole job. It is made without the log's lock, since /proc can block.
+#[derive(Default)]
+struct Sample {
+    levels: BTreeMap<Host, f64>,
+    found: Facts,
+}
+
+impl Sample {
+    fn add(&mut self, measure: Host, level: f64) {
+        *self.levels.entry(measure).or_default() += level;
+    }
+
+    fn raise(&mut self, measure: Host, level: f64) {
+        self.levels.insert(measure, self.level(measure).max(level));
+    }
+
+    fn level(&self, measure: Host) -> f64 {
+        self.levels.get(&measure).copied().unwrap_or(0.0)
+    }
+}
+
+struct Sampler {
+    tree: Tree,
+    cgroup: Cgroup,
+    counters: Counters,
+    has_cuda_variables: bool,
+}
+
+/// Runs until the log is taken.
+pub fn watch(root: u32, cgroup: Cgroup, log: &SharedLog) -> Option<()> {
+    let counters = cgroup.counters();
+    let mut sampler =
+        Sampler { tree: Tree::new(root), cgroup, counters, has_cuda_variables: false };
+    let mut last = 0.0;
+    loop {
+        let (now, traced) = log.with(|log| (log.now(), log.traces.pids()))?;
+        let started = Instant::now();
+        let sample = sampler.sample(last..now, &traced);
+        log.with(|log| record(sample, last..now, log))?;
+        last = now;
+        std::thread::sleep((started.elapsed() * REST_PER_WORK).clamp(INTERVAL, MAX_REST));
+    }
+}
+
+impl Sampler {
+    fn sample(&mut self, span: Span, traced: &BTreeSet<u32>) -> Sample {
+        let mut sample = Sample::default();
+        self.tree.refresh(span.end, traced);
+        // Counters say nothing until they have been read twice.
+        let seconds = if span.start == 0.0 { f64::INFINITY } else { span.end - span.start };
+        let knows_main = self.tree.processes.values().any(|process| process.uses_cuda);
+        for (&pid, process) in &mut self.tree.processes {
+            sample.found.members.insert(pid, span.end);
+            if process.stat.has_ended() {
+                continue;
+            }
+            let is_main = process.uses_cuda || !knows_main;
+            count_cpu(process, is_main, &span, seconds, &mut sample);
+            let is_waiting = count_threads(pid, process, is_main, &span, &mut sample);
+            note_program(pid, process, span.end, &mut sample);
+            count_reading(pid, process, is_waiting, seconds, &mut sample);
+            let is_leading =
+                if process.uses_cuda { true } else { pid == self.tree.root && process.is_fresh() };
+            if is_leading && !self.has_cuda_variables {
+                self.has_cuda_variables = process.uses_cuda;
+                sample.found.variables = Some(procfs::variables(pid)).filter(|all| !all.is_empty());
+                let cores = rustix::thread::sched_getaffinity(Pid::from_raw(pid as i32));
+                sample.found.cores = cores.map_or(0, |cores| cores.count());
+            }
+        }
+        // Behind a producer that computes, the wait for standard input is a wait for the CPU.
+        if sample.level(Host::WorkerCpu) > 0.5
+            && sample.found.slow_files.remove(waiting::STANDARD_INPUT).is_some()
+        {
+            sample.add(Host::IoWait, -1.0);
+        }
+        let before = std::mem::replace(&mut self.counters, self.cgroup.counters());
+        let now = self.counters;
+        let throttled = now.throttled_periods.saturating_sub(before.throttled_periods);
+        let periods = now.periods.saturating_sub(before.periods).max(1);
+        sample.add(Host::Throttled, throttled as f64 / periods as f64);
+        sample.add(Host::CpuPressure, (now.cpu_stall_seconds - before.cpu_stall_seconds) / seconds);
+        sample.add(Host::IoPressure, (now.io_stall_seconds - before.io_stall_seconds) / seconds);
+        sample
+    }
+}
+
+fn count_cpu(process: &mut Process, is_main: bool, span: &Span, seconds: f64, sample: &mut Sample) {
+    let (now, before) = (&process.stat, process.before.clone().unwrap_or_default());
+    let cores =
+        |ticks: u64| ticks as f64 / rustix::param::clock_ticks_per_second() as f64 / seconds;
+    let own_ticks = now.own_cpu_ticks.saturating_sub(before.own_cpu_ticks);
+    let own = cores(own_ticks);
+    // Children too brief to be seen show up here. Those that were seen do too, hence the limit.
+    let children = cores(now.cpu_ticks.saturating_sub(before.cpu_ticks + own_ticks)).min(1.0);
+    sample.add(Host::Cpu, own + children);
+    sample.raise(Host::WorkerCpu, children);
+    sample.raise(if is_main { Host::MainCpu } else { Host::WorkerCpu }, own.min(1.1));
+    sample.add(Host::BusyWorkers, f64::from(!is_main && own > 0.5));
+    sample.found.peak_resident_bytes = sample.found.peak_resident_bytes.max(now.resident_bytes);
+    if own_ticks > 0 {
+        process.last_ran = span.end;
+    }
+}
+
+/// Returns whether one of the threads waits for data.
+fn count_threads(
+    pid: u32,
+    process: &Process,
+    is_main: bool,
+    span: &Span,
+    sample: &mut Sample,
+) -> bool {
+    let is_active = span.end - process.last_ran < DORMANT_SECONDS;
+    let mut is_waiting = false;
+    for thread in procfs::ids(&format!("/proc/{pid}/task")) {
+        let state = Stat::of(format_args!("{pid}/task/{thread}")).map_or('X', |stat| stat.state);
+        sample.add(Host::Runnable, f64::from(state == 'R'));
+        if state != 'D' && !(state == 'S' && is_active || state == 'S' && is_main && thread == pid)
+        {
+            continue;
+        }
+        let is_first = thread == pid && (is_main || process.is_near_cuda);
+        match waiting::of(pid, thread, state) {
+            // Libraries keep threads that wait on a connection or a pipe all their life.
+            Wait::Io(place)
+                if is_first
+                    || state == 'D'
+                    || place.as_deref().is_some_and(|place| place.starts_with('/')) =>
+            {
+                is_waiting = true;
+                sample.add(Host::IoWait, 1.0);
+                sample.found.slow_files.extend(place.map(|place| (place, span.end - span.start)));
+            }
+            Wait::Sleep if is_first => sample.raise(Host::Sleep, 1.0),
+            Wait::Terminal if is_first => sample.raise(Host::Terminal, 1.0),
+            _ => {}
+        }
+    }
+    is_waiting
+}
+
+fn note_program(pid: u32, process: &mut Process, now: f64, sample: &mut Sample) {
+    let name = process.stat.name.clone();
+    let is_compiler = COMPILERS.contains(&name.as_str());
+    // torch.compile starts these as it begins, and keeps them when it is done.
+    let is_pool = process.is_fresh()
+        && !process.stat.is_fork
+        && procfs::arguments(pid).iter().take(3).any(|word| word.contains("/compile_worker/"));
+    if is_compiler || is_pool {
+        sample.raise(Host::Compiling, 1.0);
+        sample.found.compilers.extend(is_compiler.then_some(name));
+        if process.is_fresh() {
+            let all = procfs::variables(pid).into_iter();
+            let wanted = all.filter(|(name, _)| caches::variables().any(|known| known == name));
+            sample.found.cache_variables.extend(wanted);
+        }
+    } else if launcher::NAMES.contains(&name.as_str()) {
+        sample.found.launcher = Some(name);
+    } else if let Some(inspection) = process.inspect(pid, now) {
+        sample.raise(Host::Importing, f64::from(inspection.has_imported));
+        sample.found.code_files.extend(inspection.code_files.into_iter().map(|file| (file, now)));
+    }
+    sample.found.with_cuda.extend(process.uses_cuda.then_some(pid));
+}
+
+fn count_reading(
+    pid: u32,
+    process: &mut Process,
+    is_waiting: bool,
+    seconds: f64,
+    sample: &mut Sample,
+) {
+    let total = procfs::read_bytes(pid);
+    let read = total.saturating_sub(process.read_bytes.replace(total).unwrap_or(total));
+    sample.add(Host::ReadBytes, read as f64 / seconds);
+    // A mapped file is read by touching it, which shows as resident memory.
+    let before = process.before.as_ref().unwrap_or(&process.stat).resident_bytes;
+    let taken_in = read.max(process.stat.resident_bytes.saturating_sub(before)) as f64 / seconds;
+    if let Some(file) = &process.weight_file
+        && (is_waiting || taken_in > WEIGHTS_BYTES_PER_SECOND)
+    {
+        sample.raise(Host::ReadingWeights, 1.0);
+        sample.found.weight_files.insert(file.clone());
+    }
+}
+
+fn record(Sample { levels, found }: Sample, span: Span, log: &mut Log) {
+    /// NVML and the trace can mention a process a little after its end.
+    const REMEMBERED_SECONDS: f64 = 3.0;
+    for (measure, level) in levels {
+        log.timeline.hold(measure, span.clone(), level);
+    }
+    if found.with_cuda.iter().any(|pid| !log.traces.is_tracing(*pid)) {
+        log.timeline.hold(Host::Untraced, span.clone(), 1.0);
+    }
+    let facts = &mut log.facts;
+    facts.members.retain(|_, seen| span.end - *seen < REMEMBERED_SECONDS);
+    facts.members.extend(found.members);
+    facts.most_with_cuda = facts.most_with_cuda.max(found.with_cuda.len());
+    facts.with_cuda = found.with_cuda;
+    for (file, seen) in found.code_files {
+        if facts.code_files.len() < MAX_FILES {
+            facts.code_files.entry(file).or_insert(seen);
+        }
+    }
+    for (file, seconds) in found.slow_files {
+        if facts.slow_files.len() < MAX_FILES || facts.slow_files.contains_key(&file) {
+            *facts.slow_files.entry(file).or_default() += seconds;
+        }
+    }
+    let room = MAX_FILES.saturating_sub(facts.weight_files.len());
+    facts.weight_files.extend(found.weight_files.into_iter().take(room));
+    facts.variables = found.variables.or(facts.variables.take());
+    facts.cache_variables.extend(found.cache_variables);
+    facts.compilers.extend(found.compilers);
+    facts.launcher = found.launcher.or(facts.launcher.take());
+    facts.cores = if found.cores > 0 { found.cores } else { facts.cores };
+    facts.peak_resident_bytes = facts.peak_resident_bytes.max(found.peak_resident_bytes);
+    log.settle_traces(span.end, false);
+}

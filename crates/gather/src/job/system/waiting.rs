@@ -1,0 +1,87 @@
+//! What a thread is waiting for, from the system call that it is in.
+
+use std::os::unix::fs::FileTypeExt;
+
+use super::procfs;
+use crate::host::machine::read_text;
+
+pub const STANDARD_INPUT: &str = "standard input";
+pub const NETWORK: &str = "a network connection";
+
+pub enum Wait {
+    /// For data, with where it comes from or goes to when that is known.
+    Io(Option<String>),
+    Sleep,
+    Terminal,
+    Other,
+}
+
+const TRANSFERS: [i64; 11] = [
+    libc::SYS_read,
+    libc::SYS_pread64,
+    libc::SYS_readv,
+    libc::SYS_preadv,
+    libc::SYS_preadv2,
+    libc::SYS_recvfrom,
+    libc::SYS_recvmsg,
+    libc::SYS_write,
+    libc::SYS_pwrite64,
+    libc::SYS_fsync,
+    libc::SYS_fdatasync,
+];
+/// These wait uninterruptibly for the driver, for locks on memory or for a child, and not for storage.
+const NOT_STORAGE: [i64; 9] = [
+    libc::SYS_ioctl,
+    libc::SYS_mmap,
+    libc::SYS_munmap,
+    libc::SYS_mprotect,
+    libc::SYS_madvise,
+    libc::SYS_clone,
+    libc::SYS_clone3,
+    libc::SYS_close,
+    libc::SYS_exit_group,
+];
+
+/// `state` is `S` or `D`.
+pub fn of(pid: u32, thread: u32, state: char) -> Wait {
+    let text = read_text(format!("/proc/{pid}/task/{thread}/syscall").as_ref()).unwrap_or_default();
+    let mut words = text.split(' ');
+    let call = words.next().and_then(|word| word.parse::<i64>().ok());
+    let first = words.next().and_then(|word| u64::from_str_radix(word.get(2..)?, 16).ok());
+    match (call, first) {
+        (Some(call), Some(descriptor)) if TRANSFERS.contains(&call) => {
+            on_descriptor(pid, descriptor as u32, state).unwrap_or(Wait::Other)
+        }
+        (Some(libc::SYS_nanosleep | libc::SYS_clock_nanosleep), _)
+        | (Some(libc::SYS_pselect6), Some(0)) => Wait::Sleep,
+        (Some(call), _) if NOT_STORAGE.contains(&call) || is_vfork(call) => Wait::Other,
+        // Opening or listing a file, or touching a page of one.
+        _ if state == 'D' => Wait::Io(None),
+        _ => Wait::Other,
+    }
+}
+
+fn is_vfork(call: i64) -> bool {
+    cfg!(target_arch = "x86_64") && call == 58
+}
+
+fn on_descriptor(pid: u32, descriptor: u32, state: char) -> Option<Wait> {
+    let (target, link) =
+        (procfs::descriptor(pid, descriptor)?, format!("/proc/{pid}/fd/{descriptor}"));
+    Some(if target.starts_with("/dev/pts/") || target.starts_with("/dev/tty") {
+        if descriptor == 0 { Wait::Terminal } else { Wait::Other }
+    } else if target.starts_with("/dev/") {
+        let is_disk = std::fs::metadata(link).ok()?.file_type().is_block_device();
+        (is_disk || state == 'D' && !target.starts_with("/dev/nvidia"))
+            .then_some(Wait::Io(Some(target)))?
+    } else if target.starts_with('/') {
+        // FUSE and named pipes wait interruptibly, so the state is not asked.
+        Wait::Io(Some(target))
+    } else if descriptor == 0 {
+        Wait::Io(Some(STANDARD_INPUT.to_owned()))
+    } else {
+        let mut protocol = [0; 16];
+        rustix::fs::getxattr(link, "system.sockprotoname", &mut protocol).ok()?;
+        protocol.starts_with(b"TCP").then(|| Wait::Io(Some(NETWORK.to_owned())))?
+    })
+}

@@ -1,0 +1,345 @@
+//! Starts and stops the watching.
+
+use std::ffi::OsString;
+use std::io;
+use std::path::PathBuf;
+use std::time::{Duration, Instant, SystemTime};
+
+use gpuwhy_evidence::{Ending, Evidence, Job, Skipped, TraceMode, Tracing, redact};
+use gpuwhy_wire as wire;
+
+use super::gpu::injection::Injection;
+use super::gpu::monitor::Monitor;
+use super::gpu::{Devices, LAG_SECONDS};
+use super::log::{Log, SharedLog};
+use super::process::relay::Relay;
+use super::process::signals::{self, Signals, Witness};
+use super::process::{self, Child};
+use super::summary::{self, Remains};
+use super::system::procfs::{self, Stat};
+use super::system::{self, Cgroup};
+use super::{launcher, outputs, surroundings};
+use crate::host::kernel_log::Tail;
+use crate::host::{self, Machine, driver_child};
+
+/// The job waits this long at most for NVML's view of the GPUs without it.
+const FIRST_READING_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Options {
+    pub trace: TraceMode,
+    /// The injected library.
+    pub library: &'static [u8],
+    pub capture_stderr: bool,
+    pub output_files: Vec<PathBuf>,
+    /// Fills in which binaries need compiling, which is a judgement.
+    pub give_verdicts: fn(&mut Evidence),
+}
+
+pub struct Watcher {
+    machine: Machine,
+    options: Options,
+    signals: Signals,
+    log: SharedLog,
+    job: Job,
+    gaps: Vec<Skipped>,
+    pid: u32,
+    started: SystemTime,
+    /// Where its files are, if it is in another container.
+    root: Option<PathBuf>,
+    cgroup: Cgroup,
+    oom_kills_before: u64,
+    kernel_log: Tail,
+    monitor: Option<Monitor>,
+    injection: Option<Injection>,
+    relay: Option<Relay>,
+}
+
+impl Watcher {
+    /// It must be called before any thread starts. `process` is a pid, or `self`.
+    fn new(machine: &Machine, options: Options, process: &str, command: &[String]) -> Self {
+        let signals = Signals::hold();
+        let uses_mps = machine.variable("CUDA_MPS_PIPE_DIRECTORY").is_some()
+            || machine.path("/tmp/nvidia-mps/control").exists();
+        let devices = Devices::new(machine.is_real(), uses_mps);
+        let log = SharedLog::new(Log { is_attached: process != "self", devices, ..Log::default() });
+        let cgroup = Cgroup::of(machine, process);
+        Self {
+            machine: machine.clone(),
+            options,
+            signals,
+            log,
+            job: Job { command: redact::arguments(command), ..Job::default() },
+            gaps: Vec::new(),
+            pid: 0,
+            started: SystemTime::now(),
+            root: None,
+            oom_kills_before: cgroup.counters().oom_kills,
+            cgroup,
+            kernel_log: Tail::start(machine),
+            monitor: None,
+            injection: None,
+            relay: None,
+        }
+    }
+
+    /// The error is the command's own, as from exec, unless its kind is `Other`.
+    pub fn start(
+        machine: &Machine,
+        arguments: &[OsString],
+        options: Options,
+    ) -> io::Result<(Self, Child)> {
+        let words: Vec<String> =
+            arguments.iter().map(|word| word.to_string_lossy().into()).collect();
+        let mut watcher = Self::new(machine, options, "self", &words);
+        let executable = std::env::current_exe().unwrap_or_else(|_| "gpuwhy".into());
+        watcher.job.launcher = launcher::find(&watcher.job.command, &executable.to_string_lossy());
+        let (witness, mut command) =
+            (Witness::start(&watcher.signals), process::command(arguments));
+        if watcher.job.launcher.is_none() {
+            watcher.start_monitor();
+            match watcher.prepare_injection(&words) {
+                Ok(injection) => {
+                    command.env(wire::INJECTION_VARIABLE, injection.library());
+                    watcher.injection = Some(injection);
+                }
+                Err(reason) => watcher.job.tracing.fallback = Some(reason),
+            }
+        }
+        if watcher.options.capture_stderr {
+            watcher.relay = Some(Relay::attach(&mut command).map_err(io::Error::other)?);
+        }
+        watcher.await_reading(f64::NEG_INFINITY, FIRST_READING_PATIENCE);
+        watcher.set_origin();
+        let child = Child::spawn(command, watcher.signals, witness)?;
+        watcher.sample(child.pid);
+        Ok((watcher, child))
+    }
+
+    pub fn attach(machine: &Machine, pid: u32, options: Options) -> io::Result<Self> {
+        if Stat::of(pid).is_none_or(|stat| stat.has_ended()) {
+            return Err(io::Error::other("there is no such process"));
+        }
+        let mut watcher = Self::new(machine, options, &pid.to_string(), &procfs::arguments(pid));
+        watcher.job.attached = true;
+        watcher.job.tracing.fallback =
+            Some("nothing can be injected into a running job".to_owned());
+        match [pid.to_string(), "self".to_owned()]
+            .map(|id| procfs::link(&format!("/proc/{id}/ns/mnt")))
+        {
+            [Some(theirs), Some(ours)] if theirs != ours => {
+                watcher.root = Some(format!("/proc/{pid}/root").into())
+            }
+            [None, Some(_)] => watcher.gaps.extend(["jit-required", "slow-setting"].map(|check| {
+                Skipped::new(
+                    check,
+                    "the job is another user's; run gpuwhy as that user, or as root",
+                )
+            })),
+            _ => {}
+        }
+        watcher.start_monitor();
+        watcher.await_reading(f64::NEG_INFINITY, FIRST_READING_PATIENCE);
+        watcher.set_origin();
+        watcher.sample(pid);
+        Ok(watcher)
+    }
+
+    fn start_monitor(&mut self) {
+        // Another child would only stick beside the first.
+        if driver_child::stuck_child(&self.machine).is_none() {
+            self.monitor = Monitor::start(self.log.clone()).ok();
+        }
+    }
+
+    /// The error is the reason to show the user.
+    fn prepare_injection(&self, command: &[String]) -> Result<Injection, String> {
+        if self.options.trace == TraceMode::Off {
+            return Err("--trace off was given".to_owned());
+        }
+        if let Some(profiler) = launcher::profiler(command) {
+            return Err(format!("{profiler} needs CUPTI for itself"));
+        }
+        if self.machine.folder(wire::INJECTION_VARIABLE).is_some() {
+            return Err(format!("another tool has set {}", wire::INJECTION_VARIABLE));
+        }
+        let full = self.options.trace == TraceMode::Full;
+        Injection::prepare(&self.machine, self.options.library, full, self.log.clone()).map_err(
+            |error| format!("gpuwhy's library could not be written to a temporary folder: {error}"),
+        )
+    }
+
+    /// Waits for one of NVML's readings from after that time.
+    fn await_reading(&self, after: f64, patience: Duration) {
+        let deadline = Instant::now() + self.machine.time_allowed(patience);
+        let is_there = |log: &mut Log| {
+            let devices = &log.devices;
+            devices.has_monitor_ended
+                || devices.last_heard.is_some() && devices.last_reading > after
+        };
+        while self.monitor.is_some()
+            && self.log.with(is_there) == Some(false)
+            && Instant::now() < deadline
+        {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+
+    fn set_origin(&mut self) {
+        self.started = SystemTime::now();
+        let shows_pressure = self.cgroup.shows_pressure();
+        self.log.with(|log| {
+            (log.origin, log.facts.shows_pressure) = (Some(wire::now()), shows_pressure)
+        });
+    }
+
+    fn sample(&mut self, pid: u32) {
+        self.pid = pid;
+        let (cgroup, log) = (self.cgroup.clone(), self.log.clone());
+        // Without the thread there are fewer figures, and the job runs all the same.
+        drop(std::thread::Builder::new().spawn(move || system::watch(pid, cgroup, &log)));
+    }
+
+    /// For a job that gpuwhy did not start: until it ends, the time is up, or gpuwhy is interrupted.
+    pub fn follow(&self, limit: Option<Duration>) {
+        const INTERVAL: Duration = Duration::from_millis(50);
+        let (since, started) = (Instant::now(), Stat::of(self.pid).map(|stat| stat.started_ticks));
+        while limit.is_none_or(|limit| since.elapsed() < limit)
+            && Stat::of(self.pid)
+                .is_some_and(|now| Some(now.started_ticks) == started && !now.has_ended())
+            && !self.signals.next(Some(INTERVAL)).is_some_and(signals::ends_a_process)
+        {}
+    }
+
+    /// A job that has not ended goes on, and is no longer traced.
+    pub fn finish(mut self, ending: Option<Ending>) -> Evidence {
+        let mut job = std::mem::take(&mut self.job);
+        let period = self.started..SystemTime::now();
+        job.wall_seconds = self.log.with(|log| log.now()).unwrap_or_default();
+        job.ending = ending;
+        job.still_running =
+            ending.is_none() && Stat::of(self.pid).is_some_and(|stat| !stat.has_ended());
+        let mut log = self.stop(job.wall_seconds);
+        self.describe_watching(&mut job, &log);
+
+        let machine = surroundings::as_seen_by_job(&self.machine, &log);
+        let used: Vec<_> = log
+            .devices
+            .list
+            .iter()
+            .filter(|gpu| gpu.first_held.is_some())
+            .map(|gpu| gpu.index)
+            .collect();
+        let mut evidence = surroundings::gather(&machine, &job, used.len(), self.root.is_none());
+        let mut described = std::mem::take(&mut log.devices.described);
+        // What ails the other GPUs is not this job's trouble.
+        for gpu in described.gpus.iter_mut().filter(|gpu| !used.contains(&gpu.index)) {
+            (gpu.clocks, gpu.link, gpu.ecc) = (None, None, None);
+        }
+        evidence.merge(described);
+        let is_silent =
+            log.devices.last_heard.map_or(job.wall_seconds, |when| when.elapsed().as_secs_f64())
+                > self.machine.deadline().as_secs_f64();
+        if self.monitor.take().is_some() && is_silent && !log.devices.has_monitor_ended {
+            evidence.host.get_or_insert_default().hung_call = Some("NVML's queries".to_owned());
+        }
+
+        let root = self.root.take().unwrap_or_else(|| "/".into());
+        let mut remains = self.remains(&machine, &log, &job, (root.clone(), period), &evidence);
+        evidence.merge(std::mem::take(&mut remains.software));
+        evidence.host.get_or_insert_default().compile_caches = remains.written_caches();
+        (self.options.give_verdicts)(&mut evidence);
+        summary::fill(&mut job, log, remains, &root, &mut evidence);
+        // A file without code for the GPU matters if it was compiled, or if the job failed.
+        let was_compiled =
+            |path: &String| job.jit.iter().any(|jit| jit.library.as_ref() == Some(path));
+        evidence.binaries.retain(|binary| job.has_failed() || was_compiled(&binary.path));
+
+        job.cpu_quota_cores = self.cgroup.quota_cores();
+        job.memory.host_oom_kills =
+            self.cgroup.counters().oom_kills.saturating_sub(self.oom_kills_before);
+        job.outputs = self
+            .options
+            .output_files
+            .iter()
+            .map(|file| outputs::hash(file, &mut self.gaps))
+            .collect();
+        evidence.merge(self.kernel_log.finish(&machine));
+        for said in self.relay.map(Relay::finish).unwrap_or_default() {
+            // What the job says of the machine is second-hand, and may be of another one.
+            let is_here = job.launcher.is_none();
+            evidence.merge(match is_here {
+                true => Evidence {
+                    driver: Default::default(),
+                    gpus: Vec::new(),
+                    environment: Default::default(),
+                    ..said
+                },
+                false => said,
+            });
+        }
+        evidence.gaps.extend(self.gaps);
+        evidence.job = Some(job);
+        evidence
+    }
+
+    fn stop(&mut self, now: f64) -> Log {
+        let holds_gpu = |log: &mut Log| log.devices.list.iter().any(|gpu| gpu.first_held.is_some());
+        if self.log.with(holds_gpu) == Some(true) {
+            self.await_reading(now + LAG_SECONDS, Duration::from_millis(500));
+        }
+        self.injection.take().into_iter().for_each(Injection::finish);
+        let mut log = self.log.take();
+        log.settle_traces(now, true);
+        log.jit.give_up_on_unsaved();
+        log
+    }
+
+    fn describe_watching(&mut self, job: &mut Job, log: &Log) {
+        job.started_cuda = log.traces.first_started.is_some() || log.facts.most_with_cuda > 0;
+        job.gpus_watched = !log.devices.list.is_empty();
+        job.is_server =
+            job.still_running && log.facts.members.keys().any(|pid| procfs::listens(*pid));
+        if !job.started_cuda && job.launcher.is_none() {
+            job.launcher = log.facts.launcher.as_deref().map(launcher::in_general);
+        }
+        let unreached = (job.started_cuda && log.traces.first_started.is_none()).then(|| {
+            format!(
+                "the job lost {}, or cannot read gpuwhy's temporary folder",
+                wire::INJECTION_VARIABLE
+            )
+        });
+        job.tracing = Tracing {
+            mode: if log.traces.cupti.is_some() { self.options.trace } else { TraceMode::Off },
+            cupti: log.traces.cupti.clone(),
+            fallback: job.tracing.fallback.take().or(log.traces.fallback.clone()).or(unreached),
+            is_estimate: false,
+        };
+        let unsure = match &log.devices {
+            devices if devices.uses_mps => "under MPS, NVML cannot say whose work runs",
+            devices if devices.owners.is_ambiguous => {
+                "NVML gives the host's process ids here, so all on the GPU was taken for the job's"
+            }
+            _ => return,
+        };
+        self.gaps.push(Skipped::new("gpu-shared", unsure));
+    }
+
+    fn remains(
+        &mut self,
+        machine: &Machine,
+        log: &Log,
+        job: &Job,
+        (root, period): (PathBuf, std::ops::Range<SystemTime>),
+        evidence: &Evidence,
+    ) -> Remains {
+        let files: Vec<String> = log.facts.code_files.keys().cloned().collect();
+        let with_code = summary::may_have_compiled(log) || job.has_failed() && job.started_cuda;
+        let caches = evidence.host.clone().unwrap_or_default();
+        let read = move |_: &Machine| Remains::gather(&files, &root, &caches, &period, with_code);
+        host::start(machine, Instant::now() + machine.deadline(), read)().unwrap_or_else(|| {
+            let reason = "reading the job's libraries and caches did not finish in time";
+            self.gaps.push(Skipped::new("compile-cache-ephemeral", reason));
+            Remains::default()
+        })
+    }
+}

@@ -1,0 +1,286 @@
+//! A watched job's figures, laid out once for every format.
+
+use gpuwhy_diagnose::{Finding, Severity, job, start_up, words};
+use gpuwhy_evidence::{Ending, Evidence, Job, Kernel, Split, TraceMode};
+
+/// The labels that stand for several lines.
+pub const LISTS: [&str; 2] = ["JIT", "Kernels"];
+const WIDTH: usize = 66;
+const SHOWN_KERNELS: usize = 5;
+const KERNEL_NAME_CHARS: usize = 44;
+const COMMAND_CHARS: usize = 200;
+const LEVELS: [char; 9] = ['·', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+
+struct Part {
+    name: &'static str,
+    mark: char,
+    seconds: fn(&Split) -> f64,
+}
+
+const PARTS: [Part; 6] = [
+    Part { name: "before CUDA", mark: '░', seconds: |time| time.before_cuda_seconds },
+    Part { name: "context creation", mark: '▒', seconds: |time| time.context_seconds },
+    Part { name: "JIT compilation", mark: '▓', seconds: |time| time.jit_seconds },
+    Part { name: "GPU busy", mark: '█', seconds: |time| time.gpu_busy_seconds },
+    Part { name: "copies", mark: '═', seconds: |time| time.copy_seconds },
+    Part { name: "GPU idle", mark: '·', seconds: |time| time.gpu_idle_seconds },
+];
+
+pub struct JobView<'a> {
+    job: &'a Job,
+    pub lines: Vec<(&'static str, String)>,
+}
+
+impl<'a> JobView<'a> {
+    pub fn of(evidence: &'a Evidence) -> Option<Self> {
+        let job = job::watched(evidence)?;
+        let stages = start_up::of_job(job);
+        let mut lines = Vec::new();
+        if !stages.is_empty() {
+            lines.push(("Start-up", format!("about: {}", start_up::list(&stages, &job.compilers))));
+        }
+        lines.extend(job.jit.iter().filter(|jit| jit.seconds >= 0.02).map(|jit| {
+            let name = jit.library.as_ref().and_then(|path| path.rsplit('/').next());
+            let time = format!(
+                "{}{}",
+                if jit.is_estimate { "~" } else { "" },
+                words::seconds(jit.seconds)
+            );
+            ("JIT", format!("{}: {time}, {}", name.unwrap_or("other PTX"), job::modules(jit)))
+        }));
+        lines.push(("Memory", memory(job)));
+        let kernels = job.kernels.iter().take(SHOWN_KERNELS);
+        lines.extend(kernels.map(|kernel| ("Kernels", kernel_line(job, kernel))));
+        let loaded =
+            evidence.libraries.iter().filter(|library| library.path.is_some()).map(|library| {
+                let version = library.version.as_ref().map(|version| format!(" {version}"));
+                let name = library.stem().split('-').next().unwrap_or_default();
+                format!("{name}{}", version.unwrap_or_default())
+            });
+        lines.push(("Loaded", words::distinct(loaded).join(", ")));
+        lines.extend(job.outputs.iter().filter_map(|file| {
+            let hash: String = file.sha256.as_ref()?.chars().take(16).collect();
+            Some((
+                "Output",
+                format!("{}, {}, SHA-256 {hash}…", file.path, words::bytes(file.bytes?)),
+            ))
+        }));
+        lines.push(("Method", method(job)));
+        lines.retain(|(_, text)| !text.is_empty());
+        Some(Self { job, lines })
+    }
+
+    /// The bar, its table and the timelines, which need letters of one width.
+    pub fn pictures(&self) -> Vec<(String, String)> {
+        let job = self.job;
+        if job.gpus.is_empty() {
+            return Vec::new();
+        }
+        let row = |name: &str, whole: &str, share: &str, start: &str, steady: &str| {
+            (String::new(), format!("{name:19}{whole:>13}{share:>6}{start:>14}{steady:>14}"))
+        };
+        let mut lines =
+            vec![("Time".to_owned(), bar(job)), row("", "whole job", "", "start-up", "steady")];
+        for (number, Part { name, mark, seconds }) in PARTS.iter().enumerate() {
+            let is_estimate = match number {
+                2 => job.jit.iter().any(|jit| jit.is_estimate),
+                0 | 1 => job.tracing.mode == TraceMode::Off,
+                _ => job.tracing.is_estimate,
+            };
+            let cell = |time: &Split| match seconds(time) {
+                ..0.005 => "-".to_owned(),
+                some => format!("{}{}", if is_estimate { "~" } else { "" }, words::seconds(some)),
+            };
+            let share = words::percent(seconds(&job.time), job.wall_seconds);
+            let [whole, start, steady] =
+                [&job.time, &job.start_up.time, &job.steady.time].map(cell);
+            let is_unseen = job.tracing.mode == TraceMode::Off && [1, 4].contains(&number);
+            lines.push(match is_unseen {
+                true => row(&format!("{mark} {name}"), "not measured", "", "", ""),
+                false => row(&format!("{mark} {name}"), &whole, &share, &start, &steady),
+            });
+        }
+        let [whole, start, steady] =
+            [job.wall_seconds, job.start_up.seconds, job.steady.seconds].map(words::seconds);
+        lines.push(row("  in all", &whole, "", &start, &steady));
+        lines.push(Default::default());
+        lines
+            .extend(job.gpus.iter().map(|gpu| (job::label(gpu), sparkline(&gpu.timeline_percent))));
+        let end = words::seconds(job.wall_seconds);
+        lines.push((String::new(), format!("0 s{end:>0$}", WIDTH - 3)));
+        lines.push(Default::default());
+        lines
+    }
+}
+
+/// Rounding where each part ends keeps the width whole.
+fn bar(job: &Job) -> String {
+    let (mut bar, mut sum) = (Vec::new(), 0.0);
+    for part in &PARTS {
+        sum += (part.seconds)(&job.time);
+        let end = (sum / job.wall_seconds * WIDTH as f64).round() as usize;
+        bar.resize(end.clamp(bar.len(), WIDTH), part.mark);
+    }
+    bar.into_iter().collect()
+}
+
+fn sparkline(percents: &[u8]) -> String {
+    let column = |number: usize| {
+        let start = number * percents.len() / WIDTH;
+        let within = percents.get(start..((number + 1) * percents.len() / WIDTH).max(start + 1))?;
+        let sum: usize = within.iter().map(|percent| usize::from(*percent).min(100)).sum();
+        Some(LEVELS[(8 * sum).div_ceil(100 * within.len())])
+    };
+    (0..WIDTH).filter_map(column).collect()
+}
+
+fn memory(job: &Job) -> String {
+    let memory = &job.memory;
+    let host = format!("{} on the host, in its largest process", words::mib(memory.host_peak_mib));
+    let on =
+        if job.gpus.len() > 1 { words::count(job.gpus.len(), "GPU") } else { "the GPU".to_owned() };
+    match (memory.peak_mib, memory.fixed_mib.zip(memory.allocated_mib)) {
+        (Some(peak), Some((fixed, own))) => format!(
+            "peak {peak} MiB on {on}: {fixed} MiB fixed (context and libraries) and {own} MiB allocated by the job; {host}"
+        ),
+        (Some(peak), None) => format!("peak {peak} MiB on {on}; {host}"),
+        (None, _) if memory.host_peak_mib > 0 => format!("peak {host}"),
+        (None, _) => String::new(),
+    }
+}
+
+/// Without the template's arguments and the namespaces, which are in the JSON.
+fn short_name(kernel: &Kernel) -> String {
+    let plain = kernel.name.replace("(anonymous namespace)::", "");
+    let (outer, inner) = plain.split_once('<').unwrap_or((&plain, ""));
+    let last = |path: &str| path.rsplit("::").next().unwrap_or_default().to_owned();
+    // PyTorch's element-wise kernels differ only in the functor that they are given.
+    let functor = inner.split(['<', '>', ',', '(', ' ']).find(|word| word.contains("::"));
+    let name = functor
+        .map_or_else(|| last(outer), |functor| format!("{}<{}>", last(outer), last(functor)));
+    shortened(&name, KERNEL_NAME_CHARS)
+}
+
+fn shortened(text: &str, most: usize) -> String {
+    match text.char_indices().nth(most) {
+        Some(_) => text.chars().take(most - 1).chain(['…']).collect(),
+        None => text.to_owned(),
+    }
+}
+
+fn kernel_line(job: &Job, kernel: &Kernel) -> String {
+    let share = words::percent(kernel.seconds, job.time.gpu_busy_seconds);
+    let about = if job.tracing.is_estimate { "~" } else { "" };
+    format!(
+        "{about}{share} {}, {} each",
+        short_name(kernel),
+        words::microseconds(kernel.mean_microseconds)
+    )
+}
+
+fn method(job: &Job) -> String {
+    let tracing = &job.tracing;
+    let traced = words::percent(job.steady.traced.seconds, job.steady.seconds);
+    match (tracing.mode, &tracing.fallback) {
+        _ if job.gpus.is_empty() => String::new(),
+        (TraceMode::Off, reason) => {
+            format!(
+                "sampling only, since {}; ~ marks estimates",
+                reason.as_deref().unwrap_or("nothing was traced")
+            )
+        }
+        (_, Some(reason)) => {
+            format!("traced in part, and sampled where {reason}; ~ marks estimates")
+        }
+        _ if tracing.is_estimate => format!(
+            "{traced} of the steady state was traced, and the rest sampled; ~ marks estimates"
+        ),
+        _ => "traced with CUPTI".to_owned(),
+    }
+}
+
+fn command_line(words: &[String]) -> String {
+    words.iter().map(|word| words::shell(word)).collect::<Vec<_>>().join(" ")
+}
+
+fn ending(job: &Job) -> String {
+    let signal_names = [
+        (1, "HUP"),
+        (2, "INT"),
+        (3, "QUIT"),
+        (6, "ABRT"),
+        (7, "BUS"),
+        (9, "KILL"),
+        (11, "SEGV"),
+        (13, "PIPE"),
+        (15, "TERM"),
+    ];
+    match job.ending {
+        Some(Ending::ExitStatus(status)) => format!("exited with status {status}"),
+        Some(Ending::Signal(number)) => match signal_names.iter().find(|(own, _)| *own == number) {
+            Some((_, name)) => format!("was ended by SIG{name}"),
+            None => format!("was ended by signal {number}"),
+        },
+        None if job.still_running => "was still running".to_owned(),
+        None => "ended".to_owned(),
+    }
+}
+
+pub fn heading(job: &Job) -> String {
+    let command = shortened(&command_line(&job.command), COMMAND_CHARS);
+    let watching = if job.attached { " of watching" } else { "" };
+    format!("{command}: {} after {}{watching}", ending(job), words::seconds(job.wall_seconds))
+}
+
+pub fn inside_command(evidence: &Evidence) -> Option<String> {
+    Some(command_line(&evidence.job.as_ref()?.launcher.as_ref()?.command))
+}
+
+pub fn conclusion(job: &Job, findings: &[Finding]) -> String {
+    let working = job::working_seconds(&job.steady);
+    let first = findings.first();
+    let has_crashed = job.has_failed()
+        && !matches!(job.ending, Some(Ending::Signal(2 | 15) | Ending::ExitStatus(130 | 143)));
+    if let Some(launcher) = &job.launcher {
+        return format!(
+            "The real job runs where {} starts it, so gpuwhy must be installed and run there:",
+            launcher.name
+        );
+    }
+    let sentence = match first.filter(|finding| finding.severity > Severity::Note) {
+        Some(finding) if has_crashed && finding.severity < Severity::Error => {
+            format!("the job {}; before that, {}", ending(job), finding.summary)
+        }
+        Some(finding) => finding.summary.clone(),
+        None if has_crashed => {
+            format!(
+                "the job {}, and nothing that was seen says why; --capture-stderr reads its error output",
+                ending(job)
+            )
+        }
+        None if !job.gpus_watched => "there was no GPU to watch".to_owned(),
+        None if job.gpus.is_empty() => "the job was not seen to use the GPU".to_owned(),
+        None if working < job::MIN_SECONDS => format!(
+            "the job was nearly all start-up: its kernels ran for {} of {}",
+            words::seconds(job.time.gpu_busy_seconds),
+            words::seconds(job.wall_seconds)
+        ),
+        None => {
+            let busy = job.steady.time.gpu_busy_seconds;
+            let top = job.kernels.first().filter(|_| busy > working / 2.0);
+            let most = top
+                .map(|kernel| format!(", longest in {}", short_name(kernel)))
+                .unwrap_or_default();
+            let verdict = if busy > 0.8 * working {
+                "the GPU sets the pace"
+            } else {
+                "no one thing is at fault"
+            };
+            format!(
+                "{verdict}: kernels ran for {} of the steady state{most}",
+                words::percent(busy, working)
+            )
+        }
+    };
+    format!("In short: {sentence}.")
+}

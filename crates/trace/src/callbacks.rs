@@ -1,0 +1,188 @@
+//! The few driver calls that are watched: those that make contexts, and those that take and give
+//! back memory. Launches are not among them, and so cost nothing here.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+
+use gpuwhy_wire::{self as wire, Message, Time};
+
+use crate::cupti::{Cupti, Library, Pointer, Status, Subscription};
+use crate::{channel, contained, lock, session};
+
+const DRIVER_API: u32 = 1;
+const RESOURCE: u32 = 3;
+const CONTEXT_CREATED: u32 = 1;
+const INIT_FINISHED: u32 = 5;
+const OUT_OF_MEMORY: Status = 2;
+/// Retaining a context that exists takes microseconds, and some programs do it all the time.
+const MIN_SET_UP: Time = 1_000_000;
+const MAX_ALLOCATIONS: usize = 1 << 20;
+
+#[derive(Clone, Copy)]
+enum Call {
+    MakeContext,
+    /// The address is written through the first argument; the second is the size.
+    Allocate,
+    AllocatePitched,
+    Free,
+    /// Memory made this way is counted while it is mapped, which outlasts its handle.
+    Create,
+    Map,
+    Unmap,
+}
+
+/// The ids of cupti_driver_cbid.h.
+const CALLS: [(Call, &[u32]); 7] = [
+    (Call::MakeContext, &[235, 386, 645, 757]),
+    (Call::Allocate, &[243, 598, 599, 611, 612]),
+    (Call::AllocatePitched, &[244]),
+    (Call::Free, &[245, 600, 601]),
+    (Call::Create, &[549]),
+    (Call::Map, &[551]),
+    (Call::Unmap, &[552]),
+];
+
+/// The start of CUpti_CallbackData.
+#[repr(C)]
+struct CallData {
+    is_exit: u32,
+    name: Pointer,
+    arguments: *const u64,
+    status: *const Status,
+    symbol: Pointer,
+    context: Pointer,
+    context_id: u32,
+    /// Ours to use, from a call's entry to its exit.
+    scratch: *mut u64,
+}
+
+struct Seen {
+    init_since: Time,
+    unnamed_devices: Vec<u32>,
+    allocations: BTreeMap<u64, u64>,
+    bytes: u64,
+    /// The most since the last report; absent when nothing has changed.
+    peak_bytes: Option<u64>,
+}
+
+static SEEN: Mutex<Seen> = Mutex::new(Seen {
+    init_since: 0,
+    unnamed_devices: Vec::new(),
+    allocations: BTreeMap::new(),
+    bytes: 0,
+    peak_bytes: None,
+});
+
+pub fn enable(cupti: &Cupti, subscription: &Subscription, init_since: Time) {
+    lock(&SEEN).init_since = init_since;
+    for id in [CONTEXT_CREATED, INIT_FINISHED] {
+        cupti.enable_callback(subscription, RESOURCE, id);
+    }
+    for id in CALLS.iter().flat_map(|(_, ids)| *ids) {
+        cupti.enable_callback(subscription, DRIVER_API, *id);
+    }
+}
+
+pub unsafe extern "C" fn receive(_: Pointer, domain: u32, id: u32, data: *const u8) {
+    contained(|| match (domain, id) {
+        (RESOURCE, INIT_FINISHED) => {
+            let since = lock(&SEEN).init_since;
+            channel::send(Message::SetUp { since });
+        }
+        (RESOURCE, CONTEXT_CREATED) => {
+            // SAFETY: CUpti_ResourceData starts with the context that has just been made.
+            let device = |cupti: &Cupti| unsafe { cupti.device_of(*data.cast()) };
+            if let Some(device) = session::CUPTI.get().and_then(device) {
+                lock(&SEEN).unnamed_devices.push(device);
+                channel::send(Message::Context { device });
+            }
+        }
+        (DRIVER_API, _) => {
+            if let Some((call, _)) = CALLS.iter().find(|(_, ids)| ids.contains(&id)) {
+                // SAFETY: in this domain the data is a CUpti_CallbackData, for the call with this id.
+                unsafe { driver_call(*call, &*data.cast()) };
+            }
+        }
+        _ => {}
+    });
+}
+
+/// # Safety
+/// `data` must be CUPTI's, for a call of that kind.
+unsafe fn driver_call(call: Call, data: &CallData) {
+    // SAFETY: the arguments are laid out as in generated_cuda_meta.h, and those read are 8 bytes
+    // each. The status is there at an exit, and results are written when it is 0.
+    unsafe {
+        let argument = |position: usize| *data.arguments.add(position);
+        let result = |position: usize| *(argument(position) as *const u64);
+        if data.is_exit == 0 {
+            *data.scratch = wire::now();
+            // Once the call is made, another thread may be given the same address.
+            match call {
+                Call::Free => lock(&SEEN).release(argument(0), 1),
+                Call::Unmap => lock(&SEEN).release(argument(0), argument(1)),
+                _ => {}
+            }
+            return;
+        }
+        match (call, *data.status) {
+            (Call::MakeContext, 0) if wire::now().saturating_sub(*data.scratch) > MIN_SET_UP => {
+                channel::send(Message::SetUp { since: *data.scratch })
+            }
+            (Call::Allocate, 0) => lock(&SEEN).take(result(0), argument(1)),
+            (Call::AllocatePitched, 0) => lock(&SEEN).take(result(0), result(1) * argument(3)),
+            (Call::Map, 0) => lock(&SEEN).take(argument(0), argument(1)),
+            (_, OUT_OF_MEMORY) => {
+                let bytes = matches!(call, Call::Allocate | Call::Create).then(|| argument(1));
+                // The job may die of this before our thread next wakes.
+                report_memory();
+                channel::send(Message::OutOfMemory { bytes });
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Seen {
+    fn take(&mut self, address: u64, bytes: u64) {
+        if self.allocations.len() < MAX_ALLOCATIONS {
+            self.bytes += bytes;
+            self.bytes -= self.allocations.insert(address, bytes).unwrap_or(0);
+            self.peak_bytes = self.peak_bytes.max(Some(self.bytes));
+        }
+    }
+
+    fn release(&mut self, address: u64, length: u64) {
+        let range = address..address.saturating_add(length);
+        self.bytes -= self.allocations.extract_if(range, |_, _| true).map(|(_, n)| n).sum::<u64>();
+        self.peak_bytes = self.peak_bytes.max(Some(self.bytes));
+    }
+}
+
+fn report_memory() {
+    let mut seen = lock(&SEEN);
+    let (bytes, peak_bytes) = (seen.bytes, seen.peak_bytes.take());
+    drop(seen);
+    if let Some(peak_bytes) = peak_bytes {
+        channel::send(Message::Memory { bytes, peak_bytes });
+    }
+}
+
+/// Sends what has changed. It calls the driver, which a callback must not.
+pub fn report() {
+    let devices = std::mem::take(&mut lock(&SEEN).unnamed_devices);
+    for device in devices {
+        uuid_of(device).inspect(|uuid| channel::send(Message::Device { device, uuid: *uuid }));
+    }
+    report_memory();
+}
+
+fn uuid_of(device: u32) -> Option<[u8; 16]> {
+    type GetUuid = unsafe extern "C" fn(*mut [u8; 16], u32) -> Status;
+    let mut uuid = [0; 16];
+    // SAFETY: that is cuda.h's signature. Under MIG this first version names the whole GPU.
+    let status = unsafe {
+        Library::open("libcuda.so.1")?.function::<GetUuid>(c"cuDeviceGetUuid")?(&mut uuid, device)
+    };
+    (status == 0).then_some(uuid)
+}

@@ -1,0 +1,155 @@
+use std::ffi::OsString;
+use std::io;
+use std::panic::{self, AssertUnwindSafe};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use clap::{Args, ValueEnum};
+use gpuwhy_diagnose::code;
+use gpuwhy_evidence::{Ending, Evidence, TraceMode};
+use gpuwhy_gather::host::Machine;
+use gpuwhy_gather::job::{Options, Watcher};
+use gpuwhy_report::{Format, Report};
+
+use crate::output::{self, Coverage, Output, Status};
+
+const LIBRARY: &[u8] = include_bytes!(env!("GPUWHY_TRACE_LIBRARY"));
+/// As a shell and `env` have them.
+const NOT_STARTED: u8 = 125;
+const NOT_EXECUTABLE: u8 = 126;
+const NOT_FOUND: u8 = 127;
+const SIGNALLED: u8 = 128;
+
+const EXAMPLES: &str = "\
+Examples:
+  gpuwhy run -- python train.py
+  gpuwhy run --report run.json --output-file model.pt -- python train.py
+  gpuwhy run --duration 5m -- vllm serve MODEL
+  gpuwhy run --pid 4242 --duration 30s
+
+The report goes to standard error. The exit status is the job's: 128+N for a signal, 127 for a missing command, 125 if gpuwhy could not start it. --fail-on can turn a 0 into 1.";
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Trace {
+    /// Trace kernels and copies in short windows
+    Windows,
+    /// Trace them all, which slows a job with many small kernels
+    Full,
+    /// Inject nothing, and only sample
+    Off,
+}
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// The job, with its arguments
+    #[arg(trailing_var_arg = true, required_unless_present = "pid")]
+    command: Vec<OsString>,
+    /// How much to trace inside the job
+    #[arg(long, value_name = "MODE", default_value = "windows")]
+    trace: Trace,
+    /// Report after this long, such as 90, 30s or 5m, and let the job go on
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    duration: Option<Duration>,
+    /// Watch a job that is already running, by sampling, until it ends or Ctrl-C
+    #[arg(long, conflicts_with_all = ["command", "trace", "capture_stderr"])]
+    pid: Option<u32>,
+    /// Also explain the job's error output, which then is a pipe and no terminal
+    #[arg(long)]
+    capture_stderr: bool,
+    /// Record the hash of a file that the job writes; may be repeated
+    #[arg(long, value_name = "FILE")]
+    output_file: Vec<PathBuf>,
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    let in_seconds =
+        text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let found = in_seconds.or_else(|| humantime::parse_duration(text).ok());
+    found.filter(|time| !time.is_zero()).ok_or_else(|| "give a time such as 90, 30s or 5m".into())
+}
+
+/// Returns the exit status.
+pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
+    let machine = Machine::current();
+    let options = Options {
+        trace: match arguments.trace {
+            Trace::Windows => TraceMode::Windows,
+            Trace::Full => TraceMode::Full,
+            Trace::Off => TraceMode::Off,
+        },
+        library: LIBRARY,
+        capture_stderr: arguments.capture_stderr,
+        output_files: arguments.output_file.clone(),
+        give_verdicts: code::give_verdicts,
+    };
+    if let Some(pid) = arguments.pid {
+        output.validate_before_a_job(&arguments.output_file)?;
+        let watcher = Watcher::attach(&machine, pid, options)
+            .with_context(|| format!("cannot watch process {pid}"))?;
+        if arguments.duration.is_none() {
+            output::complain(&format!("watching process {pid} until it ends; Ctrl-C reports now"));
+        }
+        watcher.follow(arguments.duration);
+        return Ok(deliver(&machine, watcher.finish(None), output)? as u8);
+    }
+
+    if let Err(error) = validate(&arguments, output) {
+        output::complain(&format!("{error:#}"));
+        return Ok(NOT_STARTED);
+    }
+    let (watcher, mut job) = match Watcher::start(&machine, &arguments.command, options) {
+        Ok(started) => started,
+        Err(error) => return Ok(refuse(&arguments.command[0], &error)),
+    };
+    let ending = job.wait(arguments.duration);
+    // Whatever becomes of the report, the job is waited for and its status passed on.
+    let report = AssertUnwindSafe(|| deliver(&machine, watcher.finish(ending), output));
+    let reported = panic::catch_unwind(report).unwrap_or_else(|_| bail!("there is no report"));
+    let verdict = reported.unwrap_or_else(|error| {
+        output::complain(&format!("{error:#}"));
+        if output.is_gate() { Status::CouldNotWork } else { Status::Fine }
+    });
+    Ok(match job.wait(None) {
+        Some(Ending::ExitStatus(0)) => u8::from(verdict != Status::Fine),
+        Some(Ending::ExitStatus(status)) => status,
+        Some(Ending::Signal(signal)) => SIGNALLED + signal,
+        None => NOT_STARTED,
+    })
+}
+
+fn validate(arguments: &Arguments, output: &Output) -> anyhow::Result<()> {
+    if output.format() != Format::Text && !output.has_file() {
+        bail!("standard output is the job's, so that format needs a file: add --report FILE");
+    }
+    output.validate_before_a_job(&arguments.output_file)
+}
+
+fn refuse(program: &OsString, error: &io::Error) -> u8 {
+    let name = program.display();
+    let is_there =
+        program.as_encoded_bytes().contains(&b'/') && std::path::Path::new(program).exists();
+    let (status, reason) = match error.kind() {
+        io::ErrorKind::NotFound if is_there => {
+            (NOT_FOUND, "its interpreter was not found".to_owned())
+        }
+        io::ErrorKind::NotFound => (NOT_FOUND, "command not found".to_owned()),
+        io::ErrorKind::PermissionDenied | io::ErrorKind::NotADirectory => {
+            (NOT_EXECUTABLE, error.to_string())
+        }
+        _ => (NOT_STARTED, error.to_string()),
+    };
+    output::complain(&format!("cannot run {name}: {reason}"));
+    status
+}
+
+fn deliver(machine: &Machine, evidence: Evidence, output: &Output) -> anyhow::Result<Status> {
+    let coverage = match &evidence.job {
+        Some(job) if job.launcher.is_some() => Coverage::NothingToJudge("the job ran elsewhere"),
+        Some(job) if !job.gpus_watched => Coverage::NothingToJudge("no GPU answered"),
+        _ => Coverage::Looked,
+    };
+    let report = Report { node: machine.name(), ..Report::new("run", vec![evidence]) };
+    output.deliver_beside_a_job(report, coverage)
+}
