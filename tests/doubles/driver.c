@@ -1,5 +1,6 @@
 /* A stand-in for both libcuda and NVML, steered by FAKE_* variables. It proves gpuwhy's logic, and
    says nothing about real hardware. Functions that it lacks play those that old drivers lack. */
+#include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -40,12 +41,62 @@ int nvmlDeviceGetPersistenceMode(long device, unsigned *mode) { *mode = 1; retur
 int nvmlDeviceGetPerformanceState(long device, unsigned *state) { *state = 0; return 0; }
 int nvmlDeviceGetMaxPcieLinkWidth(long device, unsigned *lanes) { *lanes = 16; return 0; }
 int nvmlDeviceGetCurrPcieLinkWidth(long device, unsigned *lanes) { *lanes = setting("FAKE_LANES", 16); return 0; }
-int nvmlDeviceGetMemoryInfo(long device, unsigned long long *bytes) { bytes[0] = 45ull << 30; bytes[2] = 0; return 0; }
 int nvmlDeviceGetCurrentClocksThrottleReasons(long device, unsigned long long *mask) {
     *mask = setting("FAKE_THROTTLE", 1);
     return 0;
 }
 int nvmlDeviceGetTotalEccErrors(long device, int kind, int period, unsigned long long *count) {
     *count = setting("FAKE_ECC", 0);
+    return 0;
+}
+int nvmlDeviceGetClockInfo(long device, int clock, unsigned *mhz) { *mhz = setting("FAKE_MHZ", 2000); return 0; }
+int nvmlDeviceGetMaxClockInfo(long device, int clock, unsigned *mhz) { *mhz = 2000; return 0; }
+
+/* Each file in the folder FAKE_USERS is a process on a GPU: "device pid MiB percent". */
+struct user { long device, pid, mib, percent; };
+
+static unsigned users(long device, struct user *found) {
+    char pattern[4096];
+    glob_t files = {0};
+    unsigned count = 0;
+    snprintf(pattern, sizeof pattern, "%s/*", getenv("FAKE_USERS") ?: "/nonexistent");
+    glob(pattern, 0, NULL, &files);
+    for (size_t i = 0; i < files.gl_pathc && count < 8; i++) {
+        FILE *file = fopen(files.gl_pathv[i], "r");
+        struct user *user = &found[count];
+        if (!file) continue;
+        count += fscanf(file, "%ld %ld %ld %ld", &user->device, &user->pid, &user->mib, &user->percent) == 4 && user->device == device;
+        fclose(file);
+    }
+    globfree(&files);
+    return count;
+}
+
+int nvmlDeviceGetMemoryInfo(long device, unsigned long long *bytes) {
+    struct user all[8];
+    bytes[0] = 45ull << 30, bytes[2] = 0;
+    for (unsigned i = users(device, all); i--;) bytes[2] += all[i].mib << 20;
+    return 0;
+}
+int nvmlDeviceGetUtilizationRates(long device, unsigned *percent) {
+    struct user all[8];
+    fail_if_asked("nvmlDeviceGetUtilizationRates");
+    *percent = 0;
+    for (unsigned i = users(device, all); i--;) *percent += all[i].percent;
+    if (*percent > 100) *percent = 100;
+    return getenv("FAKE_USERS") ? 0 : 3;
+}
+int nvmlDeviceGetComputeRunningProcesses(long device, unsigned *count, unsigned long long (*list)[2]) {
+    struct user all[8];
+    *count = getenv("FAKE_UNLISTED") ? 0 : users(device, all);
+    for (unsigned i = 0; i < *count; i++) list[i][0] = all[i].pid, list[i][1] = all[i].mib << 20;
+    return 0;
+}
+int nvmlDeviceGetProcessUtilization(long device, unsigned long long (*list)[4], unsigned *count, long since) {
+    struct user all[8];
+    long total = 0;
+    *count = users(device, all);
+    for (unsigned i = 0; i < *count; i++) total += all[i].percent;
+    for (unsigned i = 0; i < *count; i++) list[i][0] = all[i].pid, list[i][2] = all[i].percent * 100 / (total > 100 ? total : 100);
     return 0;
 }

@@ -109,7 +109,7 @@ fn unwatched(job: &Job) -> Vec<(&'static [&'static str], String)> {
     }
     if job.steady.seconds < crate::job::MIN_SECONDS {
         all.push((&ALL[2..10], "the job had no steady state long enough to judge".to_owned()));
-    } else if job.tracing.mode == TraceMode::Off || job.steady.traced.seconds == 0.0 {
+    } else if job.steady.traced.seconds == 0.0 {
         all.push((&ALL[5..7], "the steady state was not traced".to_owned()));
     }
     if job.tracing.mode == TraceMode::Off && job.has_failed() {

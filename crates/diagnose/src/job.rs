@@ -123,7 +123,7 @@ pub fn busy_quote(job: &Job) -> Quote {
 
 pub fn cpu_quote(job: &Job, host: &HostActivity) -> Quote {
     let text = format!(
-        "while the GPU was idle the job used {:.1} of {} cores, and {:.1} threads wanted one",
+        "while the GPU was idle the job used {:.1} of {} cores, with {:.1} threads ready to run",
         host.cpu_cores, job.cpu_cores, host.runnable_threads
     );
     Quote::new("/proc", text)

@@ -23,8 +23,8 @@ const NETWORK_FILE_SYSTEMS: [&str; 12] = [
     "fuse.sshfs",
 ];
 
-/// A healthy PyTorch job spends a few hundredths of a second in the driver's compiler.
-pub const NOTICEABLE_JIT_SECONDS: f64 = 0.1;
+/// A healthy PyTorch job spends about a tenth of a second in the driver's compiler.
+const NOTICEABLE_JIT_SECONDS: f64 = 0.3;
 
 /// Whether the driver's compiling was a real part of a watched job.
 pub fn jit_was_costly(job: &Job) -> bool {

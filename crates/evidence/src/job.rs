@@ -169,6 +169,9 @@ pub struct Traced {
     pub copy_bytes: u64,
     pub copy_seconds: f64,
     pub copy_to_host_seconds: f64,
+    /// A job that launches very fast has its launches counted instead, for this long.
+    pub counted_seconds: f64,
+    pub counted_launches: u64,
 }
 
 /// Times are of the steady state.

@@ -37,7 +37,10 @@ impl<'a> JobView<'a> {
         let stages = start_up::of_job(job);
         let mut lines = Vec::new();
         if !stages.is_empty() {
-            lines.push(("Start-up", format!("about: {}", start_up::list(&stages, &job.compilers))));
+            lines.push((
+                "Start-up",
+                format!("roughly: {}", start_up::list(&stages, &job.compilers)),
+            ));
         }
         lines.extend(job.jit.iter().filter(|jit| jit.seconds >= 0.02).map(|jit| {
             let name = jit.library.as_ref().and_then(|path| path.rsplit('/').next());
@@ -49,7 +52,8 @@ impl<'a> JobView<'a> {
             ("JIT", format!("{}: {time}, {}", name.unwrap_or("other PTX"), job::modules(jit)))
         }));
         lines.push(("Memory", memory(job)));
-        let kernels = job.kernels.iter().take(SHOWN_KERNELS);
+        let is_notable = |kernel: &&Kernel| kernel.seconds >= job.time.gpu_busy_seconds / 100.0;
+        let kernels = job.kernels.iter().filter(is_notable).take(SHOWN_KERNELS);
         lines.extend(kernels.map(|kernel| ("Kernels", kernel_line(job, kernel))));
         let loaded =
             evidence.libraries.iter().filter(|library| library.path.is_some()).map(|library| {
@@ -154,6 +158,9 @@ fn short_name(kernel: &Kernel) -> String {
     let plain = kernel.name.replace("(anonymous namespace)::", "");
     let (outer, inner) = plain.split_once('<').unwrap_or((&plain, ""));
     let last = |path: &str| path.rsplit("::").next().unwrap_or_default().to_owned();
+    if outer.starts_with("cutlass::Kernel") && !inner.is_empty() {
+        return shortened(inner.trim_end_matches('>'), KERNEL_NAME_CHARS);
+    }
     // PyTorch's element-wise kernels differ only in the functor that they are given.
     let functor = inner.split(['<', '>', ',', '(', ' ']).find(|word| word.contains("::"));
     let name = functor

@@ -1,7 +1,10 @@
 //! The report for a terminal.
 
+use std::sync::LazyLock;
+
 use anstyle::{AnsiColor, Style};
 use gpuwhy_diagnose::{Finding, Reference, Severity};
+use regex::Regex;
 
 use crate::grid::Grid;
 use crate::job::{self, JobView};
@@ -12,12 +15,19 @@ const LABEL: usize = 11;
 pub const BOLD: Style = Style::new().bold();
 const DIM: Style = Style::new().dimmed();
 
+const NO_BREAK: char = '\u{202f}';
+static BEFORE_UNIT: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"([0-9]) ((?:s|ms|µs|MiB|GiB)(?-u:\b))").expect("a valid pattern")
+});
+
 /// Wraps at spaces only, so that paths and addresses can still be copied.
 pub fn paragraph(out: &mut String, first: &str, rest: &str, text: &str) {
     let options = textwrap::Options::new(WIDTH)
         .break_words(false)
         .word_splitter(textwrap::WordSplitter::NoHyphenation);
-    *out += &textwrap::fill(text, options.initial_indent(first).subsequent_indent(rest));
+    let joined = BEFORE_UNIT.replace_all(text, format!("${{1}}{NO_BREAK}${{2}}"));
+    let options = options.initial_indent(first).subsequent_indent(rest);
+    *out += &textwrap::fill(&joined, options).replace(NO_BREAK, " ");
     out.push('\n');
 }
 

@@ -1,5 +1,9 @@
 //! When to trace kernels and copies. Tracing costs microseconds for each of them, so a job that
 //! launches few is traced all the time, and one that launches many in short windows.
+//!
+//! CUPTI undoes the first window, which opens inside cuInit, completely. Once a second has opened,
+//! every launch stays about 0.6 µs slower for good. So a job gets one only if it launches slowly
+//! enough not to feel that. Until then its launches are just counted now and then.
 
 use std::time::Duration;
 
@@ -13,26 +17,72 @@ const LATE_RECORDS_PER_TICK: i64 = 25;
 /// A window opens with this much to spend. It may overspend as much; the rest is forgiven, so that
 /// even the busiest job is seen every few seconds.
 const WINDOW_RECORDS: i64 = 2000;
+/// At 40,000 launches a second, a second window would cost 2.4% for good.
+const FAST_LAUNCHES_PER_TICK: u64 = 2000;
+const CENSUS_TICKS: u32 = 4;
+/// One slow census may be a pause.
+const SLOW_CENSUSES: u32 = 2;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mode {
+    Trace,
+    Count,
+    Rest,
+}
 
 pub struct Budget {
     credit: i64,
     spent: u64,
     ticks: u64,
+    census_ticks: u32,
+    /// The most launches in one tick of the census.
+    census_peak: u64,
+    slow_censuses: u32,
 }
 
 impl Budget {
     pub const fn new() -> Self {
-        Self { credit: FIRST_RECORDS, spent: 0, ticks: 0 }
+        Self {
+            credit: FIRST_RECORDS,
+            spent: 0,
+            ticks: 0,
+            census_ticks: 0,
+            census_peak: 0,
+            slow_censuses: 0,
+        }
     }
 
-    /// Whether a window should be open for the next tick, given all the records made so far.
-    pub fn tick(&mut self, is_open: bool, records: u64) -> bool {
+    /// The mode for the next tick, given all the records so far and the launches of the last tick.
+    pub fn tick(&mut self, mode: Mode, records: u64, launches: u64) -> Mode {
         self.ticks += 1;
         let earned = if self.ticks < LATE_TICKS { RECORDS_PER_TICK } else { LATE_RECORDS_PER_TICK };
         let cost = records as i64 - self.spent as i64;
         self.spent = records;
         self.credit = (self.credit + earned - cost).clamp(-WINDOW_RECORDS, FIRST_RECORDS);
-        self.credit >= if is_open { 0 } else { WINDOW_RECORDS }
+        let may_trace = self.slow_censuses >= SLOW_CENSUSES;
+        match mode {
+            Mode::Trace if self.credit >= 0 => Mode::Trace,
+            Mode::Count => self.count(launches),
+            Mode::Trace if !may_trace => Mode::Count,
+            _ if self.credit < WINDOW_RECORDS => Mode::Rest,
+            _ if may_trace => Mode::Trace,
+            _ => Mode::Count,
+        }
+    }
+
+    fn count(&mut self, launches: u64) -> Mode {
+        self.census_peak = self.census_peak.max(launches);
+        self.census_ticks = (self.census_ticks + 1) % CENSUS_TICKS;
+        if self.census_ticks > 0 {
+            return Mode::Count;
+        }
+        match std::mem::take(&mut self.census_peak) {
+            // Counting nothing costs nothing, and says nothing.
+            0 => return Mode::Count,
+            FAST_LAUNCHES_PER_TICK.. => (self.slow_censuses, self.credit) = (0, -WINDOW_RECORDS),
+            _ => self.slow_censuses += 1,
+        }
+        if (1..SLOW_CENSUSES).contains(&self.slow_censuses) { Mode::Count } else { Mode::Rest }
     }
 }
 
@@ -40,27 +90,37 @@ impl Budget {
 mod tests {
     use super::*;
 
-    /// The share of a minute that is traced, and the number of windows.
-    fn traced(launches_per_second: u64) -> (f64, usize) {
-        let (mut budget, mut records, mut open) = (Budget::new(), 0, vec![true]);
+    /// For a minute: the number of windows, and the percentages of it traced and counted.
+    fn minute(launches_per_second: impl Fn(usize) -> u64, records_per_launch: u64) -> [usize; 3] {
+        let (mut budget, mut records, mut modes) = (Budget::new(), 0, vec![Mode::Trace]);
         for tick in 0..1200 {
-            records += u64::from(open[tick]) * launches_per_second / 20;
-            open.push(budget.tick(open[tick], records));
+            let launches = launches_per_second(tick / 20) / 20;
+            records += u64::from(modes[tick] == Mode::Trace) * launches * records_per_launch;
+            modes.push(budget.tick(modes[tick], records, launches));
         }
-        let windows = 1 + open.windows(2).filter(|pair| pair[1] && !pair[0]).count();
-        (open.iter().filter(|is_open| **is_open).count() as f64 / open.len() as f64, windows)
+        let opens = |pair: &&[Mode]| pair[0] != Mode::Trace && pair[1] == Mode::Trace;
+        let percent = |wanted| modes.iter().filter(|mode| **mode == wanted).count() / 12;
+        [1 + modes.windows(2).filter(opens).count(), percent(Mode::Trace), percent(Mode::Count)]
     }
 
     #[test]
     fn few_launches_are_all_traced() {
-        assert_eq!(traced(1000), (1.0, 1));
+        assert_eq!(minute(|_| 1000, 1), [1, 100, 0]);
     }
 
     #[test]
-    fn many_launches_are_traced_briefly_but_regularly() {
-        for (rate, most) in [(30_000, 0.08), (100_000, 0.03), (1_000_000, 0.03)] {
-            let (share, windows) = traced(rate);
-            assert!(share < most && windows >= 25, "{rate}: {share} in {windows} windows");
+    fn many_kernels_are_traced_briefly_but_regularly() {
+        for (launches, kernels_each, most) in [(30_000, 1, 8), (10_000, 100, 3)] {
+            let [windows, traced, _] = minute(|_| launches, kernels_each);
+            assert!(windows >= 25 && traced < most, "{launches}: {traced}% in {windows} windows");
         }
+    }
+
+    #[test]
+    fn a_fast_launcher_gets_no_second_window_until_it_slows_down() {
+        let with_pauses = |second| if second % 10 < 7 { 100_000 } else { 0 };
+        assert_eq!(minute(with_pauses, 1)[..2], [1, 0]);
+        assert!(minute(|_| 100_000, 1)[2] <= 10);
+        assert!(minute(|second| if second < 30 { 100_000 } else { 10_000 }, 1)[0] > 10);
     }
 }

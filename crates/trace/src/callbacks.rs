@@ -1,16 +1,15 @@
-//! The few driver calls that are watched: those that make contexts, and those that take and give
-//! back memory. Launches are not among them, and so cost nothing here.
+//! What is learnt from driver calls: when contexts are made, and what memory is taken and given back.
 
 use std::collections::BTreeMap;
+use std::ffi::{CStr, c_char};
 use std::sync::Mutex;
 
 use gpuwhy_wire::{self as wire, Message, Time};
 
-use crate::cupti::{Cupti, Library, Pointer, Status, Subscription};
-use crate::{channel, contained, lock, session};
+use crate::cupti::{DRIVER_API, Library, Pointer, RESOURCE, Status};
+use crate::session::{CLIENT, Client};
+use crate::{channel, contained, lock, traffic};
 
-const DRIVER_API: u32 = 1;
-const RESOURCE: u32 = 3;
 const CONTEXT_CREATED: u32 = 1;
 const INIT_FINISHED: u32 = 5;
 const OUT_OF_MEMORY: Status = 2;
@@ -46,7 +45,7 @@ const CALLS: [(Call, &[u32]); 7] = [
 #[repr(C)]
 struct CallData {
     is_exit: u32,
-    name: Pointer,
+    name: *const c_char,
     arguments: *const u64,
     status: *const Status,
     symbol: Pointer,
@@ -73,14 +72,20 @@ static SEEN: Mutex<Seen> = Mutex::new(Seen {
     peak_bytes: None,
 });
 
-pub fn enable(cupti: &Cupti, subscription: &Subscription, init_since: Time) {
+pub fn enable(Client { cupti, subscription }: &Client, init_since: Time) {
     lock(&SEEN).init_since = init_since;
     for id in [CONTEXT_CREATED, INIT_FINISHED] {
-        cupti.enable_callback(subscription, RESOURCE, id);
+        cupti.switch_callback(subscription, RESOURCE, id, true);
     }
-    for id in CALLS.iter().flat_map(|(_, ids)| *ids) {
-        cupti.enable_callback(subscription, DRIVER_API, *id);
-    }
+}
+
+fn call_of(id: u32) -> Option<Call> {
+    CALLS.iter().find(|(_, ids)| ids.contains(&id)).map(|(call, _)| *call)
+}
+
+/// Whether a function is watched also between windows.
+pub fn needs(id: u32) -> bool {
+    call_of(id).is_some()
 }
 
 pub unsafe extern "C" fn receive(_: Pointer, domain: u32, id: u32, data: *const u8) {
@@ -91,18 +96,23 @@ pub unsafe extern "C" fn receive(_: Pointer, domain: u32, id: u32, data: *const 
         }
         (RESOURCE, CONTEXT_CREATED) => {
             // SAFETY: CUpti_ResourceData starts with the context that has just been made.
-            let device = |cupti: &Cupti| unsafe { cupti.device_of(*data.cast()) };
-            if let Some(device) = session::CUPTI.get().and_then(device) {
+            let device = |client: &Client| unsafe { client.cupti.device_of(*data.cast()) };
+            if let Some(device) = CLIENT.get().and_then(device) {
                 lock(&SEEN).unnamed_devices.push(device);
                 channel::send(Message::Context { device });
             }
         }
-        (DRIVER_API, _) => {
-            if let Some((call, _)) = CALLS.iter().find(|(_, ids)| ids.contains(&id)) {
-                // SAFETY: in this domain the data is a CUpti_CallbackData, for the call with this id.
-                unsafe { driver_call(*call, &*data.cast()) };
+        // SAFETY: in this domain the data is a CUpti_CallbackData, for the call with this id.
+        (DRIVER_API, _) => unsafe {
+            let data: &CallData = &*data.cast();
+            let name = if data.name.is_null() { b"" } else { CStr::from_ptr(data.name).to_bytes() };
+            if data.is_exit == 0 {
+                traffic::enter(id, name);
+            } else if !traffic::exit(id, name) {
+                return;
             }
-        }
+            call_of(id).into_iter().for_each(|call| driver_call(call, data));
+        },
         _ => {}
     });
 }

@@ -3,6 +3,7 @@
 
 use std::ffi::{CStr, CString, c_void};
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use gpuwhy_wire::{self as wire, Time};
 
@@ -13,6 +14,9 @@ pub type Requested = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
 pub type Completed = unsafe extern "C" fn(Pointer, u32, *mut u8, usize, usize);
 
 pub const OTHER_SUBSCRIBER: Status = 39;
+/// The values of CUpti_CallbackDomain.
+pub const DRIVER_API: u32 = 1;
+pub const RESOURCE: u32 = 3;
 
 /// The values of CUpti_ActivityKind.
 pub mod kind {
@@ -64,7 +68,10 @@ pub struct Cupti {
     device_of: unsafe extern "C" fn(Pointer, *mut u32) -> Status,
 }
 
-pub struct Subscription(usize);
+pub struct Subscription {
+    handle: usize,
+    has_ended: AtomicBool,
+}
 
 fn check(status: Status) -> Result<(), Status> {
     if status == 0 { Ok(()) } else { Err(status) }
@@ -93,18 +100,21 @@ impl Cupti {
         let mut handle = 0;
         // SAFETY: it writes one handle, and the callback lives as long as the process.
         check(unsafe { (self.subscribe)(&mut handle, callback, null_mut()) })?;
-        Ok(Subscription(handle))
+        Ok(Subscription { handle, has_ended: AtomicBool::new(false) })
     }
 
-    pub fn unsubscribe(&self, subscription: Subscription) {
-        // SAFETY: the handle is CUPTI's, and is given up here.
-        unsafe { (self.unsubscribe)(subscription.0) };
+    pub fn unsubscribe(&self, subscription: &Subscription) {
+        subscription.has_ended.store(true, SeqCst);
+        // SAFETY: the handle is CUPTI's, and is not used again.
+        unsafe { (self.unsubscribe)(subscription.handle) };
     }
 
     /// A release that is older than the callback refuses it, which is fine.
-    pub fn enable_callback(&self, subscription: &Subscription, domain: u32, id: u32) {
-        // SAFETY: the handle is CUPTI's, and it checks the numbers.
-        unsafe { (self.enable_callback)(1, subscription.0, domain, id) };
+    pub fn switch_callback(&self, subscription: &Subscription, domain: u32, id: u32, on: bool) {
+        if !subscription.has_ended.load(SeqCst) {
+            // SAFETY: the handle is CUPTI's, and it checks the numbers.
+            unsafe { (self.enable_callback)(on.into(), subscription.handle, domain, id) };
+        }
     }
 
     pub fn register_buffers(&self, request: Requested, complete: Completed) -> Result<(), Status> {

@@ -12,7 +12,7 @@ use libc::{Elf64_Rela, Elf64_Sym, dl_phdr_info};
 
 use crate::cupti::{Library, Status};
 use crate::maps::{self, Mapping};
-use crate::{contained, locate, session};
+use crate::{contained, session};
 
 /// None of the functions takes more than four arguments, and all are integers or pointers.
 type Function = unsafe extern "C" fn(usize, usize, usize, usize) -> Status;
@@ -33,7 +33,7 @@ const ENTRANCES: [(&CStr, Function); 10] = [
 static ORIGINALS: [AtomicUsize; ENTRANCES.len()] = [const { AtomicUsize::new(0) }; ENTRANCES.len()];
 
 unsafe extern "C" fn give_way<const N: usize>(a: usize, b: usize, c: usize, d: usize) -> Status {
-    contained(|| session::stop(locate::PROFILER));
+    contained(session::give_way);
     // SAFETY: the address was stored before anything led here, and spare arguments are ignored.
     unsafe { std::mem::transmute::<usize, Function>(ORIGINALS[N].load(SeqCst))(a, b, c, d) }
 }

@@ -13,22 +13,41 @@ mod locate;
 mod maps;
 mod records;
 mod session;
+mod traffic;
 
 use std::ffi::c_int;
 use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use gpuwhy_wire::{self as wire, Message, Settings};
 
-/// The process that the library was started in. A forked child has neither our thread nor CUDA.
-static OWNER: AtomicU32 = AtomicU32::new(0);
+static HAS_STARTED: AtomicBool = AtomicBool::new(false);
+/// A forked child has neither our thread nor CUDA, and may have our locks for ever.
+static IS_FORKED_CHILD: AtomicBool = AtomicBool::new(false);
 static HAS_PANICKED: AtomicBool = AtomicBool::new(false);
+
+type Handler = Option<extern "C" fn()>;
+
+unsafe extern "C" {
+    // Plain pthread_atfork is not in the shared C library.
+    fn __register_atfork(
+        before: Handler,
+        parent: Handler,
+        child: Handler,
+        library: cupti::Pointer,
+    ) -> c_int;
+}
 
 /// The driver's entry point. 1 is success, and nothing here is the job's failure.
 #[unsafe(no_mangle)]
 pub extern "C" fn InitializeInjection() -> c_int {
-    if OWNER.compare_exchange(0, std::process::id(), Relaxed, Relaxed).is_ok() {
+    extern "C" fn in_child() {
+        IS_FORKED_CHILD.store(true, Relaxed);
+    }
+    if !HAS_STARTED.swap(true, Relaxed) {
+        // SAFETY: the handler only sets a flag, and the library is never unloaded.
+        unsafe { __register_atfork(None, None, Some(in_child), std::ptr::null_mut()) };
         // The hook belongs to this library's own copy of the standard library.
         panic::set_hook(Box::new(|_| {}));
         contained(|| start().unwrap_or_default());
@@ -62,13 +81,9 @@ fn start() -> Option<()> {
 
 /// Every way into the library leads through here.
 fn contained(work: impl FnOnce()) {
-    if !is_forked_child() && panic::catch_unwind(AssertUnwindSafe(work)).is_err() {
+    if !IS_FORKED_CHILD.load(Relaxed) && panic::catch_unwind(AssertUnwindSafe(work)).is_err() {
         HAS_PANICKED.store(true, Relaxed);
     }
-}
-
-fn is_forked_child() -> bool {
-    OWNER.load(Relaxed) != std::process::id()
 }
 
 /// Goes on after a panic that held the lock, since stopping needs the same locks.
@@ -86,7 +101,6 @@ mod tests {
             contained(|| panic!("a fault of ours"));
             1
         }
-        OWNER.store(std::process::id(), Relaxed);
         assert_eq!(called_by_the_driver(), 1);
         assert!(HAS_PANICKED.load(Relaxed));
     }

@@ -20,7 +20,12 @@ const CLOCK_SLACK: Time = 1_000_000_000;
 
 /// What completed buffers held, and the whole of those that are still out.
 static USED_BYTES: AtomicU64 = AtomicU64::new(0);
+static WINDOW_OPENED: AtomicU64 = AtomicU64::new(0);
 static KEEPS_BUFFERS: AtomicBool = AtomicBool::new(false);
+
+pub fn open_window() {
+    WINDOW_OPENED.store(wire::now(), Relaxed);
+}
 
 pub fn made() -> u64 {
     USED_BYTES.load(Relaxed) / KERNEL_RECORD_BYTES
@@ -57,7 +62,7 @@ pub unsafe extern "C" fn completed(_: Pointer, _: u32, buffer: *mut u8, _: usize
 }
 
 fn forward(buffer: &[u8]) -> Option<()> {
-    let cupti = session::CUPTI.get()?;
+    let cupti = &session::CLIENT.get()?.cupti;
     let (clock_offset, mut batch) = (cupti.clock_offset()?, Batch::default());
     let latest = wire::now() + CLOCK_SLACK;
     for bytes in cupti.records(buffer) {
@@ -138,7 +143,9 @@ struct Batch {
 impl Batch {
     fn add(&mut self, record: &Record) -> Option<()> {
         const PAGEABLE: u8 = 1;
-        let (start, end) = record.span(16)?;
+        // A graph that is launched as a window opens or closes gets times from two windows.
+        let (start, end) =
+            record.span(16).filter(|(start, _)| *start >= WINDOW_OPENED.load(Relaxed))?;
         let (device_at, work) = match record.u32(0)? {
             // SAFETY: this is the name of every CUpti_ActivityKernel.
             kind::KERNEL => (40, self.kernel(unsafe { record.text(104) }.unwrap_or(b"(unnamed)"))),

@@ -78,6 +78,11 @@ pub enum Message {
     Window {
         is_open: bool,
     },
+    /// How many kernels were launched since then, while no window was open.
+    Launches {
+        since: Time,
+        count: u64,
+    },
     Operations {
         names: Vec<String>,
         operations: Vec<Operation>,

@@ -79,7 +79,7 @@ fn by_others(evidence: &Evidence, job: &Job, gpu: &JobGpu) -> Option<Draft> {
 
 fn by_own(job: &Job, gpu: &JobGpu) -> Option<Draft> {
     // Processes that leave gaps for each other fill a GPU better than one would.
-    let is_saturated = gpu.own_rivalry_seconds >= job::MIN_SECONDS.max(0.6 * job.steady.seconds);
+    let is_saturated = gpu.own_rivalry_seconds >= job::MIN_SECONDS.max(0.55 * job.steady.seconds);
     is_saturated.then_some(())?;
     let cost = gpu.own_rivalry_seconds * (1.0 - 1.0 / f64::from(gpu.own_rivals.max(2)));
     let summary = format!(

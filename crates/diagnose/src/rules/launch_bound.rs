@@ -34,21 +34,30 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let lost = Loss::Launches.of(evidence)?;
     let traced = &lost.job.steady.traced;
     let launches = traced.kernels.saturating_add(traced.copies);
-    let mean = (traced.kernel_seconds + traced.copy_seconds) / launches.max(1) as f64;
-    let summary = format!(
-        "the GPU waited between launches for {}, as its kernels last only {} on average",
-        lost.how_long(),
-        words::microseconds(mean * 1e6)
-    );
-    let counted = format!(
-        "{} and {} in {} of tracing",
-        words::count(traced.kernels, "kernel"),
-        words::count(traced.copies, "copy"),
-        words::seconds(traced.seconds)
-    );
+    let reason = match launches {
+        0 => "it is given its work in such small pieces".to_owned(),
+        _ => {
+            let mean = (traced.kernel_seconds + traced.copy_seconds) / launches as f64;
+            format!("its kernels last only {} on average", words::microseconds(mean * 1e6))
+        }
+    };
+    let summary = format!("the GPU waited between launches for {}, as {reason}", lost.how_long());
+    let seen = (launches > 0).then(|| {
+        let (kernels, copies) =
+            (words::count(traced.kernels, "kernel"), words::count(traced.copies, "copy"));
+        format!("{kernels} and {copies} in {} of tracing", words::seconds(traced.seconds))
+    });
+    let counted = (traced.counted_launches > 0).then(|| {
+        let rate = traced.counted_launches as f64 / traced.counted_seconds;
+        format!(
+            "{rate:.0} launches a second in {} of counting",
+            words::seconds(traced.counted_seconds)
+        )
+    });
+    let quotes = seen.into_iter().chain(counted).map(|text| Quote::new("CUPTI", text));
     let mut fix = job::advice(lost.job, &FEWER_LAUNCHES).to_owned();
     if traced.copies > launches / 10 && traced.copy_to_host_seconds > traced.copy_seconds / 3.0 {
         fix += " Each result that is read back, as by .item() or print, also makes the CPU wait; read them less often.";
     }
-    Some(lost.draft(Likely, summary).quote(&Quote::new("CUPTI", counted)).fix(fix))
+    Some(lost.draft(Likely, summary).quotes(quotes).fix(fix))
 }

@@ -37,5 +37,6 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         .into_iter()
         .flat_map(|(name, version)| bugs::exposures(evidence, name, version))
         .collect();
-    bugs::draft(&exposures)
+    // `check` lists the bugs that show no sign of themselves; after every run they would be noise.
+    bugs::draft(&exposures).filter(|draft| evidence.job.is_none() || draft.finding.severity > Note)
 }

@@ -15,6 +15,8 @@ const MAX_LATER_SLICES: usize = 2048;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Host {
     Cpu,
+    /// The part of `Cpu` that was spent in the kernel.
+    SystemCpu,
     MainCpu,
     WorkerCpu,
     BusyWorkers,
@@ -46,6 +48,9 @@ pub enum Gpu {
     OwnRivalry,
     /// A window was closed.
     Untraced,
+    /// Launches were counted, and how many there were.
+    Counted,
+    Launches,
     /// At least one kernel ran.
     Kernels,
     KernelsOrPageable,

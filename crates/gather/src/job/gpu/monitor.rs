@@ -19,7 +19,7 @@ const INTERVAL: Duration = Duration::from_millis(100);
 /// NVML's calls take locks that the job's own calls want, so they get a tenth of the time at most.
 const REST_PER_WORK: u32 = 10;
 const MAX_REST: Duration = Duration::from_secs(1);
-const SHARES_INTERVAL: Duration = Duration::from_secs(1);
+const SHARES_INTERVAL: Duration = Duration::from_millis(500);
 pub const BUSY_PERCENT: u32 = 50;
 
 #[derive(Serialize, Deserialize)]

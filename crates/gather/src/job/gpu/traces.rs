@@ -31,7 +31,6 @@ pub struct Traces {
 
 #[derive(Default)]
 struct Process {
-    started: f64,
     last_heard: f64,
     is_tracing: bool,
     has_finished: bool,
@@ -87,8 +86,7 @@ impl Log {
             // The same id again means that the process has started another program.
             self.end_trace(pid, now);
         }
-        let fresh = || Process { started: now, ..Process::default() };
-        let mut process = self.traces.processes.remove(&pid).unwrap_or_else(fresh);
+        let mut process = self.traces.processes.remove(&pid).unwrap_or_default();
         process.last_heard = now;
         match message {
             Message::Started { variables } => {
@@ -115,6 +113,19 @@ impl Log {
             }
             Message::Window { is_open: false } => process.window.closed = Some(now),
             Message::Window { is_open: true } => self.next_window(&mut process, now),
+            Message::Launches { since, count } => {
+                let working: Vec<_> =
+                    process.devices.iter().filter(|(_, own)| own.has_worked).collect();
+                for (number, device) in &working {
+                    let (track, span) = (self.track_of(**number, device), self.seconds(since)..now);
+                    self.timeline.hold((track, Gpu::Counted), span.clone(), 1.0);
+                    self.timeline.spread(
+                        (track, Gpu::Launches),
+                        span,
+                        count as f64 / working.len() as f64,
+                    );
+                }
+            }
             Message::Operations { names, operations } => {
                 self.add_operations(&mut process, &names, &operations)
             }
@@ -146,9 +157,6 @@ impl Log {
         let mut totals = vec![(0, 0.0); names.len()];
         for &wire::Operation { device, start, end, in_graph, work } in batch {
             let span = self.seconds(start)..self.seconds(end);
-            if span.start < process.started {
-                continue;
-            }
             let mut is_collective = false;
             if let Work::Kernel { name } = work
                 && let Some((launches, seconds)) = totals.get_mut(name as usize)

@@ -12,6 +12,9 @@ const REACHES: [usize; 2] = [25, 300];
 /// NVML counts about this much more than a kernel's own time. Measured on an H200.
 const NVML_SECONDS_PER_KERNEL: f64 = 1e-6;
 
+/// Where launches were only counted, a thread that makes one this often does little else.
+const MAX_SECONDS_PER_LAUNCH: f64 = 25e-6;
+
 /// Seconds, which never overlap.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Activity {
@@ -106,7 +109,7 @@ impl Track<'_> {
     fn is_whole(&self, index: usize) -> bool {
         // A kernel that has not ended is in no record, and records can be lost.
         let nearby = self.around(index, 10, 10);
-        let has_missed = self.sum(Gpu::AnyWork, &nearby) == 0.0
+        let has_missed = self.sum(Gpu::AnyWork, &nearby) + self.sum(Gpu::Others, &nearby) == 0.0
             && self.utilization(&nearby).is_some_and(|share| share > 0.1);
         self.was_traced
             && self.untraced_seconds(&self.around(index, QUEUE_SLICES, 0)) == 0.0
@@ -118,12 +121,26 @@ impl Track<'_> {
         // The last moments of a job are not sampled.
         let utilization =
             [0, 3].into_iter().find_map(|back| self.utilization(&self.around(index, back, 0)));
-        let has_work = |indices: &Range<usize>| self.sum(Gpu::AnyWork, indices) > 0.0;
-        let windows =
-            REACHES.map(|reach| self.around(index, reach, reach)).into_iter().find(has_work);
-        let Some(windows) = windows.filter(|_| utilization != Some(0.0)) else {
-            let kernels = utilization.unwrap_or(0.0) * seconds;
-            return Activity { kernels, is_estimate: true, ..Activity::default() };
+        let nearest = |measure| {
+            let mut reaches = REACHES.into_iter().map(|reach| self.around(index, reach, reach));
+            reaches
+                .find(|indices| self.sum(measure, indices) > 0.0)
+                .filter(|_| utilization != Some(0.0))
+        };
+        let busy = utilization.unwrap_or(0.0) * seconds;
+        let windows = match (nearest(Gpu::AnyWork), nearest(Gpu::Launches)) {
+            (Some(windows), None) => windows,
+            (Some(windows), Some(counted)) if windows.len() <= counted.len() => windows,
+            (_, Some(counted)) => {
+                let launches =
+                    seconds * self.sum(Gpu::Launches, &counted) / self.sum(Gpu::Counted, &counted);
+                let kernels = busy - (launches * NVML_SECONDS_PER_KERNEL).min(busy / 2.0);
+                let launch_gaps = launches * MAX_SECONDS_PER_LAUNCH;
+                return Activity { kernels, launch_gaps, is_estimate: true, ..Activity::default() };
+            }
+            (None, None) => {
+                return Activity { kernels: busy, is_estimate: true, ..Activity::default() };
+            }
         };
         let seen = self.traced(&windows);
         let by_time = seconds / self.traced_seconds(&windows).max(seen.busy() + seen.launch_gaps);

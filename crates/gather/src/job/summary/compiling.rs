@@ -23,6 +23,7 @@ const MAX_SECONDS_PER_PTX_BYTE: f64 = 6e-6;
 const KEY_SLACK_BYTES: u64 = 96;
 /// Less is a kernel that does nothing, of which many libraries have one.
 const TELLING_PTX_BYTES: u64 = 512;
+const UNIQUE_PTX_BYTES: u64 = 64 << 10;
 const MAX_CACHE_FILES: usize = 200_000;
 
 /// When a file was written, if that was during the job.
@@ -145,9 +146,12 @@ pub fn by_library(
         total.is_estimate |= part.is_estimate || is_guess;
     };
     for (bytes, part) in modules {
+        let size = bytes.unwrap_or(0);
         let distance = |(binary, sizes): &(&Binary, Vec<u64>)| {
-            let distance = sizes.iter().map(|size| size.abs_diff(bytes.unwrap_or(0))).min()?;
-            Some((distance, std::cmp::Reverse(jit_bytes(binary))))
+            let distance = sizes.iter().map(|own| own.abs_diff(size)).min()?;
+            // Among the thousands of modules of a library with machine code, some size is always near.
+            let is_telling = jit_bytes(binary) > 0 || distance <= 8 && size > UNIQUE_PTX_BYTES;
+            is_telling.then_some((distance, std::cmp::Reverse(jit_bytes(binary))))
         };
         if bytes.is_some() {
             let near = sizes.iter().filter_map(|library| Some((distance(library)?, library.0)));

@@ -131,7 +131,11 @@ pub fn fill(job: &mut Job, mut log: Log, remains: Remains, root: &Path, evidence
     let was_running = job.attached && first_context.is_some_and(|since| since < 1.0);
     let cuda_start = log.traces.first_started.into_iter().chain(first_context).reduce(f64::min);
     let cuda_start = if was_running { 0.0 } else { cuda_start.unwrap_or(job.wall_seconds) };
-    let moments = Moments::new(&log.timeline, &slices, &activity, cuda_start);
+    let traces_first = remains
+        .cache_writes
+        .iter()
+        .any(|(cache, _)| ["torch.compile", "vLLM"].contains(&cache.owner.as_str()));
+    let moments = Moments::new(&log.timeline, &slices, &activity, cuda_start, traces_first);
     let start =
         first_context.filter(|_| !was_running).map_or(0, |since| moments.start_up_end(since));
     let has_exited = first_context.is_some() && !job.still_running;
@@ -196,6 +200,8 @@ fn traced(tracks: &[Track], indices: &Range<usize>) -> Traced {
         copy_bytes: sum(Gpu::CopyBytes).round() as u64,
         copy_seconds: sum(Gpu::CopyTotal),
         copy_to_host_seconds: sum(Gpu::CopyToHostTotal),
+        counted_seconds: sum(Gpu::Counted) / tracks.len().max(1) as f64,
+        counted_launches: sum(Gpu::Launches).round() as u64,
     }
 }
 

@@ -14,8 +14,10 @@ const COMPILE_GAP_SECONDS: f64 = 20.0;
 const IMPORT_GAP_SECONDS: f64 = 3.0;
 /// A GPU that works less than this is not at the job's real work.
 const QUIET_SHARE: f64 = 0.03;
-/// Tearing down Python and a context takes a second or two.
-const EXIT_SECONDS: f64 = 3.0;
+/// Tearing down Python and a context takes a second or two, and longer when more was set up.
+const EXIT_SECONDS: Range<f64> = 3.0..10.0;
+const EXIT_PER_START_UP: f64 = 0.25;
+const OFTEN_BLOCKED_SHARE: f64 = 0.15;
 const MIN_STEADY_SECONDS: f64 = 1.0;
 
 pub struct Moments<'a> {
@@ -27,14 +29,19 @@ pub struct Moments<'a> {
 }
 
 impl<'a> Moments<'a> {
+    /// `traces_first` is for a compiler that begins by running the model in Python.
     pub fn new(
         timeline: &'a Timeline,
         slices: &'a [Span],
         activity: &'a [Activity],
         cuda_start: f64,
+        traces_first: bool,
     ) -> Self {
         let mut moments = Self { timeline, slices, activity, parts: Vec::new() };
-        let compiling = moments.bridged(Host::Compiling, COMPILE_GAP_SECONDS);
+        let mut compiling = moments.bridged(Host::Compiling, COMPILE_GAP_SECONDS);
+        if traces_first {
+            moments.add_tracing(&mut compiling);
+        }
         let importing = moments.bridged(Host::Importing, IMPORT_GAP_SECONDS);
         for (index, (slice, gpu)) in slices.iter().zip(activity).enumerate() {
             let take = |left: &mut f64, wanted: f64| {
@@ -94,6 +101,23 @@ impl<'a> Moments<'a> {
         seconds
     }
 
+    /// That first stage leaves no trace. It is taken to be the computing just before, since the GPU
+    /// last worked, and no longer than the rest.
+    fn add_tracing(&self, compiling: &mut [f64]) {
+        let first = compiling.iter().position(|seconds| *seconds > 0.0).unwrap_or(0);
+        let mut left: f64 = compiling.iter().sum();
+        for index in (0..first).rev() {
+            let seconds = length(&self.slices[index]);
+            let is_computing =
+                self.timeline.sum(Host::Cpu, index.saturating_sub(4)..index + 1) > seconds;
+            if left <= 0.0 || !is_computing || self.activity[index].busy() > 0.0 {
+                break;
+            }
+            compiling[index] = seconds - self.timeline.at(Host::Importing, index);
+            left -= seconds;
+        }
+    }
+
     /// `earliest` is when the job had its context.
     pub fn start_up_end(&self, earliest: f64) -> usize {
         let first = self.timeline.index(earliest).min(self.slices.len());
@@ -148,7 +172,8 @@ impl<'a> Moments<'a> {
         let all = self.slices.len();
         let is_work = |index: &usize| self.activity[*index].busy() > 0.0;
         let start = (steady_start..all).rfind(is_work).map_or(steady_start, |last| last + 1);
-        if self.seconds(&(start..all)) <= EXIT_SECONDS { start } else { all }
+        let longest = EXIT_SECONDS.start + EXIT_PER_START_UP * self.seconds(&(0..steady_start));
+        if self.seconds(&(start..all)) <= longest.min(EXIT_SECONDS.end) { start } else { all }
     }
 
     pub fn split(&self, indices: Range<usize>) -> Split {
@@ -210,9 +235,19 @@ impl<'a> Moments<'a> {
                 if idle > 0.0 { cpu.max(0.0) } else { 0.0 }
             })
         };
-        let io = total(&|index, part, idle| {
-            if idle > part.seconds / 10.0 { self.timeline.at(Host::IoWait, index) } else { 0.0 }
-        });
+        let while_idle = |measure: Host| {
+            total(&|index, part, idle| {
+                if idle > part.seconds / 10.0 { self.timeline.at(measure, index) } else { 0.0 }
+            })
+        };
+        let (blocked, work) = (while_idle(Host::IoWait), beyond_spinning(Host::Cpu));
+        // A job that is often blocked spends its time in the kernel on those same reads.
+        let issuing = if blocked > OFTEN_BLOCKED_SHARE * seconds {
+            while_idle(Host::SystemCpu).min(work).min(blocked)
+        } else {
+            0.0
+        };
+        let io = blocked + issuing;
         HostActivity {
             seconds,
             cpu_cores: mean(Host::Cpu),
@@ -221,7 +256,7 @@ impl<'a> Moments<'a> {
             worker_cpu_share: mean(Host::WorkerCpu).min(1.0),
             busy_workers: mean(Host::BusyWorkers),
             // Eight workers that each wait a tenth of their time are not bound by it.
-            io_wait_share: of_all(io).min(io / (io + beyond_spinning(Host::Cpu)).max(FINE_SECONDS)),
+            io_wait_share: of_all(io).min(io / (blocked + work).max(FINE_SECONDS)),
             read_bytes_per_second: mean(Host::ReadBytes),
             sleep_share: mean(Host::Sleep),
             terminal_share: mean(Host::Terminal),

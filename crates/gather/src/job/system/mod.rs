@@ -30,6 +30,8 @@ const COMPILERS: [&str; 8] =
 const MAX_FILES: usize = 4096;
 /// Slower reading than this is of settings and logs, not of a model.
 const WEIGHTS_BYTES_PER_SECOND: f64 = 20e6;
+/// Modules of pure Python show only as reading, which is taken for them this long after a library.
+const IMPORT_TAIL_SECONDS: f64 = 5.0;
 /// A helper that has not run for this long is not waiting for the job's data, but for work.
 const DORMANT_SECONDS: f64 = 5.0;
 
@@ -117,7 +119,7 @@ impl Sampler {
             count_cpu(process, is_main, &span, seconds, &mut sample);
             let is_waiting = count_threads(pid, process, is_main, &span, &mut sample);
             note_program(pid, process, span.end, &mut sample);
-            count_reading(pid, process, is_waiting, seconds, &mut sample);
+            count_reading(pid, process, is_waiting, span.end, seconds, &mut sample);
             let is_leading =
                 if process.uses_cuda { true } else { pid == self.tree.root && process.is_fresh() };
             if is_leading && !self.has_cuda_variables {
@@ -153,6 +155,7 @@ fn count_cpu(process: &mut Process, is_main: bool, span: &Span, seconds: f64, sa
     // Children too brief to be seen show up here. Those that were seen do too, hence the limit.
     let children = cores(now.cpu_ticks.saturating_sub(before.cpu_ticks + own_ticks)).min(1.0);
     sample.add(Host::Cpu, own + children);
+    sample.add(Host::SystemCpu, cores(now.system_ticks.saturating_sub(before.system_ticks)));
     sample.raise(Host::WorkerCpu, children);
     sample.raise(if is_main { Host::MainCpu } else { Host::WorkerCpu }, own.min(1.1));
     sample.add(Host::BusyWorkers, f64::from(!is_main && own > 0.5));
@@ -216,9 +219,9 @@ fn note_program(pid: u32, process: &mut Process, now: f64, sample: &mut Sample) 
         }
     } else if launcher::NAMES.contains(&name.as_str()) {
         sample.found.launcher = Some(name);
-    } else if let Some(inspection) = process.inspect(pid, now) {
-        sample.raise(Host::Importing, f64::from(inspection.has_imported));
-        sample.found.code_files.extend(inspection.code_files.into_iter().map(|file| (file, now)));
+    } else if let Some(code_files) = process.inspect(pid, now) {
+        sample.raise(Host::Importing, f64::from(process.last_import == Some(now)));
+        sample.found.code_files.extend(code_files.into_iter().map(|file| (file, now)));
     }
     sample.found.with_cuda.extend(process.uses_cuda.then_some(pid));
 }
@@ -227,12 +230,15 @@ fn count_reading(
     pid: u32,
     process: &mut Process,
     is_waiting: bool,
+    now: f64,
     seconds: f64,
     sample: &mut Sample,
 ) {
     let total = procfs::read_bytes(pid);
     let read = total.saturating_sub(process.read_bytes.replace(total).unwrap_or(total));
     sample.add(Host::ReadBytes, read as f64 / seconds);
+    let follows_import = process.last_import.is_some_and(|last| now - last < IMPORT_TAIL_SECONDS);
+    sample.raise(Host::Importing, f64::from(read > 0 && follows_import && !process.uses_cuda));
     // A mapped file is read by touching it, which shows as resident memory.
     let before = process.before.as_ref().unwrap_or(&process.stat).resident_bytes;
     let taken_in = read.max(process.stat.resident_bytes.saturating_sub(before)) as f64 / seconds;

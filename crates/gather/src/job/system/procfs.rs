@@ -18,6 +18,7 @@ pub struct Stat {
     /// With that of the children that it has waited for.
     pub cpu_ticks: u64,
     pub own_cpu_ticks: u64,
+    pub system_ticks: u64,
     pub threads: u64,
     pub started_ticks: u64,
     pub virtual_bytes: u64,
@@ -44,6 +45,7 @@ impl Stat {
             is_fork: number(6)? & FORKED_WITHOUT_EXEC != 0,
             cpu_ticks: own_cpu_ticks.saturating_add(number(13)?).saturating_add(number(14)?),
             own_cpu_ticks,
+            system_ticks: number(12)?,
             threads: number(17)?,
             started_ticks: number(19)?,
             virtual_bytes: number(20)?,

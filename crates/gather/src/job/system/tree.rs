@@ -39,18 +39,14 @@ pub struct Process {
     pub is_near_cuda: bool,
     pub weight_file: Option<String>,
     pub last_ran: f64,
+    /// When it was last seen to have loaded another of Python's libraries.
+    pub last_import: Option<f64>,
     mapped_weight_file: Option<String>,
+    has_driver: bool,
     born: f64,
     inspected: Option<f64>,
     inspected_bytes: u64,
-    python_libraries: usize,
-}
-
-/// What a closer look at a process showed.
-#[derive(Default)]
-pub struct Inspection {
-    pub code_files: Vec<String>,
-    pub has_imported: bool,
+    python_libraries: Option<usize>,
 }
 
 impl Process {
@@ -61,7 +57,8 @@ impl Process {
         })
     }
 
-    pub fn inspect(&mut self, pid: u32, now: f64) -> Option<Inspection> {
+    /// Takes a closer look if one is due. Returns its program and libraries, if they may have changed.
+    pub fn inspect(&mut self, pid: u32, now: f64) -> Option<Vec<String>> {
         // A loader's worker has its parent's libraries and descriptors, but cannot use its CUDA.
         if self.stat.is_fork && self.is_near_cuda && !self.uses_cuda {
             return None;
@@ -70,7 +67,7 @@ impl Process {
         self.inspected.is_none_or(|last| now - last >= interval).then_some(())?;
         self.inspected = Some(now);
         let is_weights = |name: &str| WEIGHT_SUFFIXES.iter().any(|suffix| name.ends_with(suffix));
-        let mut inspection = Inspection::default();
+        let mut code_files = None;
         if std::mem::replace(&mut self.inspected_bytes, self.stat.virtual_bytes)
             != self.stat.virtual_bytes
         {
@@ -78,18 +75,24 @@ impl Process {
             let (code, data): (Vec<_>, Vec<_>) = mappings(&maps).partition(|file| file.is_code);
             self.mapped_weight_file =
                 data.iter().find(|file| is_weights(file.name)).map(|file| file.name.to_owned());
+            self.has_driver = code.iter().any(|file| file.name.contains("/libcuda.so"));
             // NVIDIA's libraries load their parts when they are first used, which is no import.
             let is_python = |name: &str| name.contains("/python3") && !name.contains("/nvidia/");
             let count = code.iter().filter(|file| is_python(file.name)).count();
-            inspection.has_imported = std::mem::replace(&mut self.python_libraries, count) < count;
-            inspection.code_files = code.iter().map(|file| file.name.to_owned()).collect();
+            // What a running job had loaded before the first look is no import of now.
+            let before = self.python_libraries.replace(count);
+            if before.map_or(count > 0 && self.stat.own_cpu_ticks < 50, |before| before < count) {
+                self.last_import = Some(now);
+            }
+            code_files = Some(code.iter().map(|file| file.name.to_owned()).collect());
         }
         let open = procfs::open_files(pid);
-        self.uses_cuda |=
-            open.iter().any(|file| CUDA_DEVICES.iter().any(|own| file.ends_with(own)));
+        // A program that the job starts may inherit the device, but not the library.
+        self.uses_cuda |= self.has_driver
+            && open.iter().any(|file| CUDA_DEVICES.iter().any(|own| file.ends_with(own)));
         self.weight_file =
             open.into_iter().find(|file| is_weights(file)).or(self.mapped_weight_file.clone());
-        Some(inspection)
+        code_files
     }
 }
 
