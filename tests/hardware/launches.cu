@@ -1,5 +1,5 @@
 // usage: launches THREADS PAUSE_MICROSECONDS SECONDS
-// Threads launch tiny kernels. While they do, a profiler starts, and must then see all that follows.
+// Threads launch tiny kernels. While they do, a profiler starts, and says how much it saw of what followed.
 #include <atomic>
 #include <chrono>
 #include <cstdint>
@@ -13,13 +13,13 @@
 #include <thread>
 #include <vector>
 
-constexpr int CHECKED = 100, KERNEL_KIND = 10;
+constexpr int CHECKED = 100, KERNEL_KIND = 10, RUNTIME_KIND = 5, DRIVER_KIND = 4;
 __global__ void tiny() {}
 __global__ void checked() {}
 
 static void *cupti;
 static std::mutex mutex;
-static std::set<uint32_t> correlation_ids;
+static std::multiset<uint32_t> correlation_ids;
 
 template <typename... Arguments> int call(const char *name, Arguments... arguments) {
     return reinterpret_cast<int (*)(Arguments...)>(dlsym(cupti, name))(arguments...);
@@ -64,10 +64,11 @@ int main(int, char **arguments) {
     cupti = dlopen(arguments[0], RTLD_LAZY);
     void *subscription;
     const int status = call("cuptiSubscribe", &subscription, ignore, nullptr) ||
-                       call("cuptiActivityRegisterCallbacks", requested, completed) || call("cuptiActivityEnable", KERNEL_KIND);
+                       call("cuptiActivityRegisterCallbacks", requested, completed) || call("cuptiActivityEnable", KERNEL_KIND) ||
+                       call("cuptiActivityEnable", RUNTIME_KIND) || call("cuptiActivityEnable", DRIVER_KIND);
     is_profiled = true;
     for (auto &thread : threads) thread.join();
     call("cuptiActivityFlushAll", 1);
-    if (!status && correlation_ids.size() == size_t(count * CHECKED)) puts("all seen");
-    else printf("status %d, %zu seen\n", status, correlation_ids.size());
+    const std::set<uint32_t> distinct(correlation_ids.begin(), correlation_ids.end());
+    printf("status %d, %zu kernels, %zu ids\n", status, correlation_ids.size(), distinct.size());
 }

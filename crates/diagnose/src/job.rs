@@ -26,6 +26,22 @@ pub fn on_gpu(evidence: &Evidence) -> Option<&Job> {
     watched(evidence).filter(|job| !job.gpus.is_empty())
 }
 
+/// These foretell a failure from versions and files, so a job that ran without one disproves them.
+pub fn has_disproved(evidence: &Evidence, id: &str) -> bool {
+    const FORETOLD: [&str; 7] = [
+        "driver-too-old",
+        "driver-library-mismatch",
+        "forward-compat-unsupported",
+        "ptx-too-new",
+        "no-kernel-image",
+        "toolkit-lacks-arch",
+        "gpu-not-visible",
+    ];
+    FORETOLD.contains(&id)
+        && on_gpu(evidence).is_some_and(|job| !job.has_crashed())
+        && evidence.current_errors().next().is_none()
+}
+
 pub fn device<'a>(evidence: &'a Evidence, used: &JobGpu) -> Option<&'a Gpu> {
     evidence.gpus.iter().find(|gpu| gpu.index == used.index)
 }

@@ -34,7 +34,8 @@ pub struct Diagnosis {
 }
 
 pub fn diagnose(evidence: &Evidence) -> Diagnosis {
-    let drafts = RULES.iter().filter_map(|rule| Some((*rule, (rule.check)(evidence)?))).collect();
+    let rules = RULES.iter().filter(|rule| !job::has_disproved(evidence, rule.id));
+    let drafts = rules.filter_map(|rule| Some((*rule, (rule.check)(evidence)?))).collect();
     let findings = ranking::rank(drafts);
     Diagnosis { skipped: coverage::skipped(evidence, &findings), findings }
 }

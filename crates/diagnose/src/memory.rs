@@ -13,10 +13,7 @@ pub fn ran_out(evidence: &Evidence) -> bool {
 pub fn last_straw(job: &Job) -> Option<&FailedAllocation> {
     /// Printing a traceback, and ending the other ranks.
     const DYING_SECONDS: f64 = 30.0;
-    let was_stopped = matches!(
-        job.ending,
-        None | Some(Ending::Signal(1 | 2 | 9 | 15) | Ending::ExitStatus(130 | 143))
-    );
+    let was_stopped = job.was_stopped() || matches!(job.ending, None | Some(Ending::Signal(9)));
     job.memory.failed_allocation.as_ref().filter(|failed| {
         !was_stopped
             && failed.busy_afterwards_seconds < 0.1

@@ -56,6 +56,18 @@ impl Job {
         self.ending.is_some_and(|ending| ending != Ending::ExitStatus(0))
     }
 
+    /// Whether it was told to end, by SIGHUP, SIGINT or SIGTERM, itself or through a shell.
+    pub fn was_stopped(&self) -> bool {
+        matches!(
+            self.ending,
+            Some(Ending::Signal(1 | 2 | 15) | Ending::ExitStatus(129 | 130 | 143))
+        )
+    }
+
+    pub fn has_crashed(&self) -> bool {
+        self.has_failed() && !self.was_stopped()
+    }
+
     pub fn uses(&self, framework: &str) -> bool {
         self.frameworks.iter().any(|name| name == framework)
     }

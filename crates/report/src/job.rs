@@ -246,8 +246,7 @@ pub fn inside_command(evidence: &Evidence) -> Option<String> {
 pub fn conclusion(job: &Job, findings: &[Finding]) -> String {
     let working = job::working_seconds(&job.steady);
     let first = findings.first();
-    let has_crashed = job.has_failed()
-        && !matches!(job.ending, Some(Ending::Signal(2 | 15) | Ending::ExitStatus(130 | 143)));
+    let has_crashed = job.has_crashed();
     if let Some(launcher) = &job.launcher {
         return format!(
             "The real job runs where {} starts it, so gpuwhy must be installed and run there:",

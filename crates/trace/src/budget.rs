@@ -10,7 +10,7 @@ use std::time::Duration;
 pub const TICK: Duration = Duration::from_millis(50);
 /// Enough to see all of a short job.
 const FIRST_RECORDS: i64 = 10_000;
-const RECORDS_PER_TICK: i64 = 100;
+const RECORDS_PER_TICK: i64 = 60;
 /// After two minutes there is less to learn.
 const LATE_TICKS: u64 = 2400;
 const LATE_RECORDS_PER_TICK: i64 = 25;
@@ -110,9 +110,9 @@ mod tests {
 
     #[test]
     fn many_kernels_are_traced_briefly_but_regularly() {
-        for (launches, kernels_each, most) in [(30_000, 1, 8), (10_000, 100, 3)] {
+        for (launches, kernels_each, most) in [(30_000, 1, 6), (10_000, 100, 3)] {
             let [windows, traced, _] = minute(|_| launches, kernels_each);
-            assert!(windows >= 25 && traced < most, "{launches}: {traced}% in {windows} windows");
+            assert!(windows >= 15 && traced < most, "{launches}: {traced}% in {windows} windows");
         }
     }
 
@@ -121,6 +121,6 @@ mod tests {
         let with_pauses = |second| if second % 10 < 7 { 100_000 } else { 0 };
         assert_eq!(minute(with_pauses, 1)[..2], [1, 0]);
         assert!(minute(|_| 100_000, 1)[2] <= 10);
-        assert!(minute(|second| if second < 30 { 100_000 } else { 10_000 }, 1)[0] > 10);
+        assert!(minute(|second| if second < 30 { 100_000 } else { 10_000 }, 1)[0] > 5);
     }
 }

@@ -17,6 +17,7 @@ const KERNEL_RECORD_BYTES: u64 = 216;
 const MAX_NAME_BYTES: usize = 4 << 10;
 /// CUPTI estimates the GPU's clock, so work can seem to end a little in the future.
 const CLOCK_SLACK: Time = 1_000_000_000;
+const MAX_OVERLAP: Time = 1_000_000;
 
 /// What completed buffers held, and the whole of those that are still out.
 static USED_BYTES: AtomicU64 = AtomicU64::new(0);
@@ -138,6 +139,8 @@ struct Batch {
     names: BTreeMap<Vec<u8>, u32>,
     name_bytes: usize,
     operations: Vec<Operation>,
+    /// The stream and the end of the last record, if it was of a graph's node.
+    last_node: Option<(u32, Time)>,
 }
 
 impl Batch {
@@ -166,6 +169,16 @@ impl Batch {
         };
         let in_graph = record.u32(0)? == kind::KERNEL && record.u64(144)? != 0;
         let device = record.u32(device_at)?;
+        // Those times can also lie within the window. Then nodes of one stream overlap for long.
+        let node = in_graph.then_some((record.u32(48)?, end));
+        let before = std::mem::replace(&mut self.last_node, node);
+        let overlaps = |((stream, end), (own, _)): ((u32, Time), _)| {
+            stream == own && end > start + MAX_OVERLAP
+        };
+        if before.zip(node).is_some_and(overlaps) {
+            self.operations.pop_if(|last| last.in_graph && last.end > start + MAX_OVERLAP);
+            return None;
+        }
         self.operations.push(Operation { device, start, end, in_graph, work });
         if self.name_bytes + 48 * self.operations.len() > wire::MAX_DATAGRAM_BYTES / 2 {
             std::mem::take(self).send();

@@ -1,4 +1,4 @@
-use gpuwhy_evidence::{Jit, Job, Verdict};
+use gpuwhy_evidence::{Jit, Job};
 
 use super::prelude::*;
 use crate::knowledge::architectures::{self, machine_code_runs, ptx_compiles};
@@ -62,7 +62,9 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
     let is_lacking = |jit: &&Jit| {
         let file = evidence.binaries.iter().find(|file| Some(&file.path) == jit.library.as_ref());
-        file.is_some_and(|file| file.verdicts.values().any(|verdict| *verdict == Verdict::Jit))
+        file.is_some_and(|file| {
+            file.coverage.values().any(|on_gpu| on_gpu.compile_seconds.is_some())
+        })
     };
     let (seconds, is_costly) = (job.time.jit_seconds, storage::jit_was_costly(job));
     let main: Vec<&Jit> = job.jit.iter().filter(|jit| jit.seconds >= seconds / 20.0).collect();

@@ -70,7 +70,7 @@ fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
         // These take nearly all memory whatever they need.
         let reserves = ["vllm", "jax", "tensorflow"].iter().any(|name| job.uses(name));
         let peak = job.gpus.iter().filter_map(|gpu| gpu.peak_memory_mib).max()?;
-        let is_suspect = job.has_failed() && job.tracing.fallback.is_some() && !reserves;
+        let is_suspect = job.has_crashed() && job.tracing.fallback.is_some() && !reserves;
         let summary = format!("the job failed after it had taken {}{of_total}", words::mib(peak));
         return (is_suspect && peak > total_mib? / 20 * 19)
             .then(|| Draft::new(Warning, Possible, summary).fix(job::advice(job, &USE_LESS)));

@@ -63,12 +63,16 @@ impl Watcher {
         let devices = Devices::new(machine.is_real(), uses_mps);
         let log = SharedLog::new(Log { is_attached: process != "self", devices, ..Log::default() });
         let cgroup = Cgroup::of(machine, process);
+        let on_one_line = |word: &String| word.replace(['\n', '\t'], " ");
         Self {
             machine: machine.clone(),
             options,
             signals,
             log,
-            job: Job { command: redact::arguments(command), ..Job::default() },
+            job: Job {
+                command: redact::arguments(command).iter().map(on_one_line).collect(),
+                ..Job::default()
+            },
             gaps: Vec::new(),
             pid: 0,
             started: SystemTime::now(),
@@ -92,7 +96,8 @@ impl Watcher {
             arguments.iter().map(|word| word.to_string_lossy().into()).collect();
         let mut watcher = Self::new(machine, options, "self", &words);
         let executable = std::env::current_exe().unwrap_or_else(|_| "gpuwhy".into());
-        watcher.job.launcher = launcher::find(&watcher.job.command, &executable.to_string_lossy());
+        watcher.job.launcher =
+            launcher::find(&redact::arguments(&words), &executable.to_string_lossy());
         let (witness, mut command) =
             (Witness::start(&watcher.signals), process::command(arguments));
         if watcher.job.launcher.is_none() {
@@ -252,7 +257,7 @@ impl Watcher {
         // A file without code for the GPU matters if it was compiled, or if the job failed.
         let was_compiled =
             |path: &String| job.jit.iter().any(|jit| jit.library.as_ref() == Some(path));
-        evidence.binaries.retain(|binary| job.has_failed() || was_compiled(&binary.path));
+        evidence.binaries.retain(|binary| job.has_crashed() || was_compiled(&binary.path));
 
         job.cpu_quota_cores = self.cgroup.quota_cores();
         job.memory.host_oom_kills =
@@ -333,7 +338,7 @@ impl Watcher {
         evidence: &Evidence,
     ) -> Remains {
         let files: Vec<String> = log.facts.code_files.keys().cloned().collect();
-        let with_code = summary::may_have_compiled(log) || job.has_failed() && job.started_cuda;
+        let with_code = summary::may_have_compiled(log) || job.has_crashed() && job.started_cuda;
         let caches = evidence.host.clone().unwrap_or_default();
         let read = move |_: &Machine| Remains::gather(&files, &root, &caches, &period, with_code);
         host::start(machine, Instant::now() + machine.deadline(), read)().unwrap_or_else(|| {

@@ -84,8 +84,12 @@ impl Track<'_> {
     }
 
     pub fn traced_seconds(&self, indices: &Range<usize>) -> f64 {
-        let all: f64 = self.slices[indices.clone()].iter().map(length).sum();
-        if self.was_traced { (all - self.untraced_seconds(indices)).max(0.0) } else { 0.0 }
+        let in_slice =
+            |index: usize| length(&self.slices[index]) - self.untraced_seconds(&(index..index + 1));
+        indices
+            .clone()
+            .filter(|_| self.was_traced)
+            .fold(0.0, |sum, index| sum + in_slice(index).max(0.0))
     }
 
     fn traced(&self, indices: &Range<usize>) -> Activity {

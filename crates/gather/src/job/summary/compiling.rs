@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use gpuwhy_evidence::{Binary, Directory, Jit, Verdict};
+use gpuwhy_evidence::{Binary, Directory, Jit};
 use gpuwhy_fatbin::{Kind, Positioned};
 
 use super::activity::{Activity, length};
@@ -53,9 +53,10 @@ pub fn compiler_loaded(log: &Log) -> Option<f64> {
     log.facts.code_files.iter().find(|(file, _)| file.contains(JIT_COMPILER)).map(|(_, seen)| *seen)
 }
 
+/// Its PTX for the GPU, if that is what it mostly has.
 fn jit_bytes(binary: &Binary) -> u64 {
-    let needed = binary.verdicts.iter().filter(|(_, verdict)| **verdict == Verdict::Jit);
-    needed.filter_map(|(gpu, _)| Some(binary.coverage.get(gpu)?.ptx_bytes)).max().unwrap_or(0)
+    let needed = binary.coverage.values().filter(|on_gpu| on_gpu.compile_seconds.is_some());
+    needed.map(|on_gpu| on_gpu.ptx_bytes).max().unwrap_or(0)
 }
 
 /// Adds the compilation that the trace has not seen. Each new cache entry marks the end of one.
