@@ -123,8 +123,12 @@ impl FakeMachine {
 
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut command = gpuwhy(arguments);
-        command.env("GPUWHY_TEST_ROOT", self.root.path()).envs(self.variables.clone());
+        command.envs(self.variables());
         command
+    }
+
+    pub fn variables(&self) -> Vec<(String, String)> {
+        [&self.variables[..], &[("GPUWHY_TEST_ROOT".to_owned(), self.text(""))]].concat()
     }
 
     pub fn run(&self, arguments: &[&str]) -> Run {

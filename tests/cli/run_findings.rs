@@ -231,6 +231,17 @@ fn a_refused_allocation_is_an_error_only_if_the_job_dies_of_it() {
 }
 
 #[test]
+fn a_kill_by_the_cgroup_is_seen() {
+    let machine = FakeMachine::for_jobs(1);
+    machine.write("proc/self/cgroup", "0::/job");
+    machine.write("sys/fs/cgroup/job/memory.events", "oom 4\noom_kill 4\n");
+    machine.write("later", "oom 5\noom_kill 5\n");
+    let job = machine
+        .job(&[], "init context:0 shell:cat\tlater>sys/fs/cgroup/job/memory.events signal:9");
+    job.assert_first("out-of-memory", "killed 1 process for lack of host memory");
+}
+
+#[test]
 fn a_job_without_a_gpu_is_told_why() {
     FakeMachine::for_jobs(1).job(&[], "init sleep:1.2").assert_first("gpu-idle", "made no context");
     let job = FakeMachine::for_jobs(1).job(&[], "set:CUDA_VISIBLE_DEVICES:-1 init sleep:1.2");
@@ -253,9 +264,8 @@ fn only_new_lines_of_the_kernel_log_count() {
 #[test]
 fn a_running_job_is_sampled_and_left_alone() {
     let machine = FakeMachine::for_jobs(1);
-    let environment = machine.command(&[]);
     let mut job = std::process::Command::new(crate::fake_job::BUILT.join("job"));
-    job.envs(environment.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    job.envs(machine.variables());
     let mut job = job
         .env("CUDA_LAUNCH_BLOCKING", "1")
         .args(["init", "context:0", "kernels:1900:100:60"])

@@ -70,9 +70,7 @@ fn the_job_inherits_signal_settings_descriptors_and_variables_unchanged() {
         for job in [SIGNAL_SETTINGS, "ls /proc/self/fd", "env"] {
             let seen = |prefix: &str| {
                 let mut command = Command::new("/bin/sh");
-                command.env_clear().envs(
-                    machine.command(&[]).get_envs().map(|(name, value)| (name, value.unwrap())),
-                );
+                command.env_clear().envs(machine.variables());
                 let done = run(
                     command.args(["-c", &format!("exec 7</dev/null env {ignored} {prefix} {job}")]),
                     b"",
@@ -305,6 +303,25 @@ fn a_launcher_gets_the_command_to_run_inside() {
     assert!(job.alarms().is_empty() && job.skips("gpu-idle"));
     let job = machine.finish(&mut shell(&machine, &[], "./docker 1.2; true"));
     assert!(job.alarms().is_empty() && job.get("launcher/name") == "docker", "{}", job.stderr);
+}
+
+#[test]
+fn as_process_1_it_reaps_orphans_and_passes_signals_on() {
+    let machine = FakeMachine::for_jobs(1);
+    let script = "(sleep 0.1 &); sleep 0.5; ! grep -qs '(sleep) Z' /proc/*/stat && kill -TERM 1; exec sleep 20";
+    let inner = shell(&machine, &[], script);
+    let contained = || {
+        let mut command = Command::new("unshare");
+        command.args(["--map-root-user", "--pid", "--fork", "--mount-proc"]);
+        command
+    };
+    if !contained().arg("true").status().is_ok_and(|status| status.success()) {
+        return eprintln!("not tested: this machine allows no namespaces");
+    }
+    let mut command = contained();
+    command.arg(inner.get_program()).args(inner.get_args());
+    let job = machine.finish(command.envs(machine.variables()));
+    assert_eq!((job.status, job.get("ending/signal")), (143, json!(15)));
 }
 
 #[test]

@@ -8,3 +8,9 @@ pub mod text;
 mod variables;
 
 pub use snapshots::Snapshots;
+
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(2026);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..Default::default() }
+}

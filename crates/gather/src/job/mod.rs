@@ -1,15 +1,15 @@
 //! Runs a job, or finds one that runs, and watches it. docs/run.md describes the method.
 //!
 //! Three threads fill one `Log`: from /proc, from NVML's child process, and from the library that
-//! the driver loads into the job. `summary` then makes evidence of it.
+//! the driver loads into the job. `recording` and `summary` then make evidence of it.
 
 mod gpu;
 mod launcher;
 mod log;
 mod outputs;
 mod process;
+mod recording;
 mod summary;
-mod surroundings;
 mod system;
 mod timeline;
 mod watcher;

@@ -15,12 +15,12 @@ use super::log::{Log, SharedLog};
 use super::process::relay::Relay;
 use super::process::signals::{self, Signals, Witness};
 use super::process::{self, Child};
-use super::summary::{self, Remains};
+use super::recording::Recording;
 use super::system::procfs::{self, Stat};
 use super::system::{self, Cgroup};
-use super::{launcher, outputs, surroundings};
+use super::{launcher, outputs};
 use crate::host::kernel_log::Tail;
-use crate::host::{self, Machine, driver_child};
+use crate::host::{Machine, driver_child};
 
 /// The job waits this long at most for NVML's view of the GPUs without it.
 const FIRST_READING_PATIENCE: Duration = Duration::from_secs(2);
@@ -223,67 +223,34 @@ impl Watcher {
         job.ending = ending;
         job.still_running =
             ending.is_none() && Stat::of(self.pid).is_some_and(|stat| !stat.has_ended());
-        let mut log = self.stop(job.wall_seconds);
+        let log = self.stop(job.wall_seconds);
+        let silence =
+            log.devices.last_heard.map_or(job.wall_seconds, |when| when.elapsed().as_secs_f64());
+        let driver_hangs = self.monitor.take().is_some()
+            && !log.devices.has_monitor_ended
+            && silence > self.machine.deadline().as_secs_f64();
         self.describe_watching(&mut job, &log);
-
-        let machine = surroundings::as_seen_by_job(&self.machine, &log);
-        let used: Vec<_> = log
-            .devices
-            .list
-            .iter()
-            .filter(|gpu| gpu.first_held.is_some())
-            .map(|gpu| gpu.index)
-            .collect();
-        let mut evidence = surroundings::gather(&machine, &job, used.len(), self.root.is_none());
-        let mut described = std::mem::take(&mut log.devices.described);
-        // What ails the other GPUs is not this job's trouble.
-        for gpu in described.gpus.iter_mut().filter(|gpu| !used.contains(&gpu.index)) {
-            (gpu.clocks, gpu.link, gpu.ecc) = (None, None, None);
-        }
-        evidence.merge(described);
-        let is_silent =
-            log.devices.last_heard.map_or(job.wall_seconds, |when| when.elapsed().as_secs_f64())
-                > self.machine.deadline().as_secs_f64();
-        if self.monitor.take().is_some() && is_silent && !log.devices.has_monitor_ended {
-            evidence.host.get_or_insert_default().hung_call = Some("NVML's queries".to_owned());
-        }
-
-        let root = self.root.take().unwrap_or_else(|| "/".into());
-        let mut remains = self.remains(&machine, &log, &job, (root.clone(), period), &evidence);
-        evidence.merge(std::mem::take(&mut remains.software));
-        evidence.host.get_or_insert_default().compile_caches = remains.written_caches();
-        (self.options.give_verdicts)(&mut evidence);
-        summary::fill(&mut job, log, remains, &root, &mut evidence);
-        // A file without code for the GPU matters if it was compiled, or if the job failed.
-        let was_compiled =
-            |path: &String| job.jit.iter().any(|jit| jit.library.as_ref() == Some(path));
-        evidence.binaries.retain(|binary| job.has_crashed() || was_compiled(&binary.path));
-
         job.cpu_quota_cores = self.cgroup.quota_cores();
         job.memory.host_oom_kills =
             self.cgroup.counters().oom_kills.saturating_sub(self.oom_kills_before);
-        job.outputs = self
-            .options
-            .output_files
-            .iter()
-            .map(|file| outputs::hash(file, &mut self.gaps))
-            .collect();
-        evidence.merge(self.kernel_log.finish(&machine));
-        for said in self.relay.map(Relay::finish).unwrap_or_default() {
-            // What the job says of the machine is second-hand, and may be of another one.
+        let files = self.options.output_files.iter();
+        job.outputs = files.map(|file| outputs::hash(file, &mut self.gaps)).collect();
+
+        let mut said = self.kernel_log.finish(&self.machine);
+        for output in self.relay.map(Relay::finish).unwrap_or_default() {
+            // What the job says of the machine is second-hand, unless it ran somewhere else.
+            let (driver, gpus, environment) = Default::default();
             let is_here = job.launcher.is_none();
-            evidence.merge(match is_here {
-                true => Evidence {
-                    driver: Default::default(),
-                    gpus: Vec::new(),
-                    environment: Default::default(),
-                    ..said
-                },
-                false => said,
+            said.merge(if is_here {
+                Evidence { driver, gpus, environment, ..output }
+            } else {
+                output
             });
         }
-        evidence.gaps.extend(self.gaps);
-        evidence.job = Some(job);
+        said.gaps.extend(self.gaps);
+        let recording = Recording { job, log, period, root: self.root, driver_hangs };
+        let mut evidence = recording.into_evidence(&self.machine, self.options.give_verdicts);
+        evidence.merge(said);
         evidence
     }
 
@@ -327,24 +294,5 @@ impl Watcher {
             _ => return,
         };
         self.gaps.push(Skipped::new("gpu-shared", unsure));
-    }
-
-    fn remains(
-        &mut self,
-        machine: &Machine,
-        log: &Log,
-        job: &Job,
-        (root, period): (PathBuf, std::ops::Range<SystemTime>),
-        evidence: &Evidence,
-    ) -> Remains {
-        let files: Vec<String> = log.facts.code_files.keys().cloned().collect();
-        let with_code = summary::may_have_compiled(log) || job.has_crashed() && job.started_cuda;
-        let caches = evidence.host.clone().unwrap_or_default();
-        let read = move |_: &Machine| Remains::gather(&files, &root, &caches, &period, with_code);
-        host::start(machine, Instant::now() + machine.deadline(), read)().unwrap_or_else(|| {
-            let reason = "reading the job's libraries and caches did not finish in time";
-            self.gaps.push(Skipped::new("compile-cache-ephemeral", reason));
-            Remains::default()
-        })
     }
 }

@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use gpuwhy_evidence::{Directory, Evidence, Host as Machine, Job, JobGpu, Traced};
+use gpuwhy_evidence::{Directory, Evidence, Host as Machine, Job, JobGpu, JobMemory, Traced};
 
 use activity::{Activity, Track, length};
 use phases::Moments;
@@ -171,8 +171,11 @@ pub fn fill(job: &mut Job, mut log: Log, remains: Remains, root: &Path, evidence
         job.compilers = log.facts.compilers.iter().cloned().collect();
     }
     job.frameworks = remains.frameworks;
-    job.memory = log.memory.summary(log.traces.cupti.is_some() && log.traces.fallback.is_none());
-    job.memory.host_peak_mib = log.facts.peak_resident_bytes >> 20;
+    job.memory = JobMemory {
+        host_peak_mib: log.facts.peak_resident_bytes >> 20,
+        host_oom_kills: job.memory.host_oom_kills,
+        ..log.memory.summary(log.traces.cupti.is_some() && log.traces.fallback.is_none())
+    };
     if let Some(failed) = &mut job.memory.failed_allocation {
         let later = activity.iter().skip(log.timeline.index(failed.at_seconds) + 2);
         failed.busy_afterwards_seconds = later.fold(0.0, |sum, slice| sum + slice.busy());

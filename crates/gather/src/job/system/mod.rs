@@ -1,6 +1,7 @@
 //! Samples the job's processes from /proc, and their cgroup.
 
 mod cgroup;
+mod facts;
 pub mod procfs;
 mod tree;
 mod waiting;
@@ -12,6 +13,7 @@ use rustix::process::Pid;
 
 pub use cgroup::Cgroup;
 use cgroup::Counters;
+pub use facts::Facts;
 use procfs::Stat;
 use tree::{Process, Tree};
 use waiting::Wait;
@@ -27,37 +29,12 @@ const REST_PER_WORK: u32 = 20;
 const MAX_REST: Duration = Duration::from_secs(2);
 const COMPILERS: [&str; 8] =
     ["ptxas", "cicc", "nvcc", "cudafe++", "nvlink", "cc1", "cc1plus", "clang"];
-const MAX_FILES: usize = 4096;
 /// Slower reading than this is of settings and logs, not of a model.
 const WEIGHTS_BYTES_PER_SECOND: f64 = 20e6;
 /// Modules of pure Python show only as reading, which is taken for them this long after a library.
 const IMPORT_TAIL_SECONDS: f64 = 5.0;
 /// A helper that has not run for this long is not waiting for the job's data, but for work.
 const DORMANT_SECONDS: f64 = 5.0;
-
-/// What the samples showed, apart from amounts over time.
-#[derive(Default)]
-pub struct Facts {
-    /// When each was last seen.
-    pub members: BTreeMap<u32, f64>,
-    /// Those that use CUDA now, and the most that ever did at once.
-    pub with_cuda: BTreeSet<u32>,
-    pub most_with_cuda: usize,
-    /// The programs and libraries that were loaded, with when each was first seen.
-    pub code_files: BTreeMap<String, f64>,
-    /// Those of the first process to use CUDA, or else of the first process.
-    pub variables: Option<BTreeMap<String, String>>,
-    /// Where compilers were told to keep their caches, which frameworks decide at run time.
-    pub cache_variables: BTreeMap<String, String>,
-    pub compilers: BTreeSet<String>,
-    pub launcher: Option<String>,
-    /// The seconds spent waiting for each.
-    pub slow_files: BTreeMap<String, f64>,
-    pub weight_files: BTreeSet<String>,
-    pub cores: u32,
-    pub shows_pressure: bool,
-    pub peak_resident_bytes: u64,
-}
 
 /// One look at the whole job. It is made without the log's lock, since /proc can block.
 #[derive(Default)]
@@ -251,36 +228,12 @@ fn count_reading(
 }
 
 fn record(Sample { levels, found }: Sample, span: Span, log: &mut Log) {
-    /// NVML and the trace can mention a process a little after its end.
-    const REMEMBERED_SECONDS: f64 = 3.0;
     for (measure, level) in levels {
         log.timeline.hold(measure, span.clone(), level);
     }
     if found.with_cuda.iter().any(|pid| !log.traces.is_tracing(*pid)) {
         log.timeline.hold(Host::Untraced, span.clone(), 1.0);
     }
-    let facts = &mut log.facts;
-    facts.members.retain(|_, seen| span.end - *seen < REMEMBERED_SECONDS);
-    facts.members.extend(found.members);
-    facts.most_with_cuda = facts.most_with_cuda.max(found.with_cuda.len());
-    facts.with_cuda = found.with_cuda;
-    for (file, seen) in found.code_files {
-        if facts.code_files.len() < MAX_FILES {
-            facts.code_files.entry(file).or_insert(seen);
-        }
-    }
-    for (file, seconds) in found.slow_files {
-        if facts.slow_files.len() < MAX_FILES || facts.slow_files.contains_key(&file) {
-            *facts.slow_files.entry(file).or_default() += seconds;
-        }
-    }
-    let room = MAX_FILES.saturating_sub(facts.weight_files.len());
-    facts.weight_files.extend(found.weight_files.into_iter().take(room));
-    facts.variables = found.variables.or(facts.variables.take());
-    facts.cache_variables.extend(found.cache_variables);
-    facts.compilers.extend(found.compilers);
-    facts.launcher = found.launcher.or(facts.launcher.take());
-    facts.cores = if found.cores > 0 { found.cores } else { facts.cores };
-    facts.peak_resident_bytes = facts.peak_resident_bytes.max(found.peak_resident_bytes);
+    log.facts.absorb(found, span.end);
     log.settle_traces(span.end, false);
 }

@@ -121,11 +121,7 @@ mod tests {
     const REST: &str = "S 7 7 7 0 -1 4194368 1 0 0 0 10 5 100 50 20 0 3 0 999 4096 0 1 2";
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(2026),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
+        #![proptest_config(crate::seeded())]
 
         #[test]
         fn a_name_cannot_pose_as_a_field(name in "[ ()0-9RZ\né]{0,15}", cut in 0..REST.len()) {
