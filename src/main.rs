@@ -66,7 +66,7 @@ enum Command {
     #[command(name = job::RELAY_COMMAND, hide = true)]
     Relay,
     #[command(name = job::WITNESS_COMMAND, hide = true)]
-    Witness,
+    Witness { job: Vec<std::ffi::OsString> },
 }
 
 fn run(Arguments { command, output }: Arguments) -> anyhow::Result<u8> {
@@ -85,7 +85,7 @@ fn run(Arguments { command, output }: Arguments) -> anyhow::Result<u8> {
         }
         Command::Monitor => helper(job::serve_monitor()),
         Command::Relay => helper(job::serve_relay()),
-        Command::Witness => helper(job::serve_witness()),
+        Command::Witness { .. } => helper(job::serve_witness()),
     };
     Ok(status? as u8)
 }

@@ -9,7 +9,7 @@ use clap::{Args, ValueEnum};
 use gpuwhy_diagnose::code;
 use gpuwhy_evidence::{Ending, Evidence, TraceMode};
 use gpuwhy_gather::host::Machine;
-use gpuwhy_gather::job::{Options, Watcher};
+use gpuwhy_gather::job::{self, Options, Watcher};
 use gpuwhy_report::{Format, Report};
 
 use crate::output::{self, Coverage, Output, Status};
@@ -20,6 +20,7 @@ const NOT_STARTED: u8 = 125;
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 const SIGNALLED: u8 = 128;
+const INTERRUPT: u8 = 2;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -114,7 +115,12 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
     Ok(match job.wait(None) {
         Some(Ending::ExitStatus(0)) => u8::from(verdict != Status::Fine),
         Some(Ending::ExitStatus(status)) => status,
-        Some(Ending::Signal(signal)) => SIGNALLED + signal,
+        Some(Ending::Signal(signal)) => {
+            if signal == INTERRUPT {
+                job::repeat_interrupt_for_a_shell();
+            }
+            SIGNALLED + signal
+        }
         None => NOT_STARTED,
     })
 }

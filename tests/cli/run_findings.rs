@@ -64,6 +64,33 @@ fn tiny_kernels_are_launch_bound_and_get_one_window() {
 }
 
 #[test]
+fn kernels_that_were_seen_only_at_first_are_said_to_be() {
+    let _turn = alone();
+    let job = FakeMachine::for_jobs(1)
+        .job(&[], "init context:0 kernels:9:1:0.5:early kernels:9:1:5:late");
+    let is_honest = job.get("kernels/0/name") == "late"
+        || job.stderr.contains(" only:") && !job.stderr.contains("longest in");
+    assert!(is_honest, "{}", job.stderr);
+}
+
+#[test]
+fn copies_after_the_first_window_are_seen() {
+    let job =
+        FakeMachine::for_jobs(1).job(&[], "init context:0 kernels:20:2:0.5 copies:pageable:8");
+    job.assert_first("transfer-bound", "pageable");
+}
+
+#[test]
+fn a_filter_that_waits_for_its_input_is_not_slow_storage() {
+    let _turn = alone();
+    let machine = FakeMachine::for_jobs(1);
+    let steps = format!("init context:0{}", " compute:0.25 kernels:900:100:0.02 say:x".repeat(12));
+    let script = format!("{}/job {steps} | cat", crate::fake_job::BUILT.display());
+    let job = machine.finish(&mut machine.watch(&["sh", "-c", &script]));
+    assert!(job.alarms() == ["cpu-bound"] && job.get("slow_files") == json!([]), "{}", job.stderr);
+}
+
+#[test]
 fn many_kernels_that_fill_the_gpu_are_seen_in_windows() {
     let job = FakeMachine::for_jobs(1).job(&[], "init context:0 kernels:95:5:5 windows");
     assert!(

@@ -129,10 +129,9 @@ fn a_job_that_cannot_start_has_the_shells_status() {
 #[test]
 fn each_signal_reaches_the_job_once_and_there_is_a_report() {
     // It counts what arrives until its input ends.
-    const COUNTER: &str = "import signal, sys
-seen = []
+    const COUNTER: &str = "import os, signal, sys
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
-    signal.signal(number, lambda number, _: print(number, flush=True))
+    signal.signal(number, lambda number, _: os.write(1, b'%d\\n' % number))
 print('ready', flush=True)
 sys.stdin.read()";
     let machine = FakeMachine::for_jobs(1).with("PATH", &std::env::var("PATH").unwrap());
@@ -156,6 +155,44 @@ sys.stdin.read()";
     kill_process_group(Pid::from_child(&started.0), Signal::INT).unwrap();
     let job = machine.watched(finish(started));
     assert!(job.status == 130 && job.number("time/gpu_busy_seconds") > 0.9, "{}", job.stderr);
+}
+
+#[test]
+fn ctrl_c_ends_a_shells_loop() {
+    let machine = FakeMachine::for_jobs(1);
+    let job = "sh -c 'echo started; exec sleep 5'";
+    let script = format!("for i in 1 2; do {} run -- {job}; done", env!("CARGO_BIN_EXE_gpuwhy"));
+    let mut shell = Command::new("bash");
+    shell.args(["-c", &script]).envs(machine.variables());
+    let started = start(shell);
+    kill_process_group(Pid::from_child(&started.0), Signal::INT).unwrap();
+    let ended = finish(started);
+    assert!(ended.stdout.is_empty() && ended.stderr.contains("SIGINT"), "{}", ended.stdout);
+}
+
+#[test]
+fn time_for_which_the_job_was_stopped_is_nobodys_fault() {
+    let machine = FakeMachine::for_jobs(1);
+    let started =
+        start(machine.watch_job(
+            &[],
+            "init context:0 kernels:1900:100:1.5 say:half await kernels:1900:100:1.5",
+        ));
+    kill_process_group(Pid::from_child(&started.0), Signal::STOP).unwrap();
+    std::thread::sleep(Duration::from_secs(4));
+    kill_process_group(Pid::from_child(&started.0), Signal::CONT).unwrap();
+    let job = machine.watched(finish(started));
+    assert!(job.alarms().is_empty(), "{}", job.stderr);
+    assert!(job.number("steady/stopped_seconds") + job.number("start_up/stopped_seconds") > 3.0);
+}
+
+#[test]
+fn a_slow_reader_gets_all_error_output_before_the_report() {
+    let machine = FakeMachine::for_jobs(1);
+    let started = start(shell(&machine, &["--capture-stderr"], "seq 18000 >&2; echo done"));
+    std::thread::sleep(Duration::from_secs(2));
+    let expected: String = (1..=18000).map(|number| format!("{number}\n")).collect();
+    assert!(finish(started).stderr.starts_with(&(expected + "\nJob ")));
 }
 
 #[test]
@@ -303,6 +340,9 @@ fn a_launcher_gets_the_command_to_run_inside() {
     assert!(job.alarms().is_empty() && job.skips("gpu-idle"));
     let job = machine.finish(&mut shell(&machine, &[], "./docker 1.2; true"));
     assert!(job.alarms().is_empty() && job.get("launcher/name") == "docker", "{}", job.stderr);
+    machine
+        .finish(&mut shell(&machine, &[], "./docker 0.3; sleep 1.5"))
+        .assert_first("gpu-idle", "never used");
 }
 
 #[test]
@@ -321,7 +361,7 @@ fn as_process_1_it_reaps_orphans_and_passes_signals_on() {
     let mut command = contained();
     command.arg(inner.get_program()).args(inner.get_args());
     let job = machine.finish(command.envs(machine.variables()));
-    assert_eq!((job.status, job.get("ending/signal")), (143, json!(15)));
+    assert_eq!((job.status, job.get("ending/signal")), (143, json!(15)), "{}", job.stderr);
 }
 
 #[test]

@@ -79,6 +79,13 @@ fn the_dearer_of_two_causes_leads() {
 fn small_losses_idle_servers_and_usual_starts_are_no_alarm() {
     let mut server = idle(json!({}));
     overlay(&mut server, json!({"is_server": true, "still_running": true, "ending": null}));
+    assert_only(server.clone(), &["gpu-idle"]);
+    overlay(
+        &mut server,
+        json!({"steady": {"pause_seconds": 55.0}, "start_up": {"host": {"seconds": 60.0}}}),
+    );
+    let mut polling = server.clone();
+    overlay(&mut polling, json!({"steady": {"host": {"main_cpu_share": 1.0, "cpu_cores": 1.0}}}));
     for changes in [
         json!({}),
         json!({"steady": {"launch_gap_seconds": 20.0}}),
@@ -87,6 +94,7 @@ fn small_losses_idle_servers_and_usual_starts_are_no_alarm() {
         json!({"time": {"jit_seconds": 0.12}, "jit": [{"seconds": 0.12, "misses": 1}]}),
         idle(json!({"terminal_share": 1.0})),
         server,
+        polling,
     ] {
         assert_eq!(alarms(changes.clone()), [""; 0], "{changes}");
     }
@@ -105,6 +113,8 @@ fn waiting_in_nccl_is_not_work() {
     let gpus = |waiting: f64| json!({"gpus": [{"index": 0, "busy_seconds": 94.0, "collective_seconds": 4.0}, {"index": 1, "busy_seconds": 94.0, "collective_seconds": waiting}]});
     assert_only(gpus(70.0), &["gpu-imbalance", "GPU 1 for 25%"]);
     assert!(alarms(gpus(10.0)).is_empty());
+    let waiting = json!({"busy_seconds": 94.0, "collective_seconds": 80.0});
+    assert_only(json!({"gpus": [waiting, waiting]}), &["communication-bound", "80.0 s"]);
 }
 
 #[test]

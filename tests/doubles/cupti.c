@@ -36,6 +36,10 @@ CUptiResult cuptiEnableCallback(uint32_t on, CUpti_SubscriberHandle handle, CUpt
     callbacks[domain][id] = on;
     return 0;
 }
+CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t id, const char **name) {
+    *name = id == CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel ? "cuLaunchKernel" : id == CUPTI_DRIVER_TRACE_CBID_cuMemcpyAsync ? "cuMemcpyAsync" : "cuOther";
+    return 0;
+}
 CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc requested, CUpti_BuffersCallbackCompleteFunc completed) {
     forbid(buffer != NULL, "a client would get another's buffer");
     request = requested, complete = completed;
@@ -115,7 +119,7 @@ void fake_kernel(int device, const char *name, uint64_t start, uint64_t end) {
 void fake_copy(int is_pageable, uint64_t bytes, uint64_t start, uint64_t end) {
     COPY record = {.kind = CUPTI_ACTIVITY_KIND_MEMCPY, .copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_HTOD, .bytes = bytes, .start = start, .end = end,
                    .srcKind = is_pageable ? CUPTI_ACTIVITY_MEMORY_KIND_PAGEABLE : CUPTI_ACTIVITY_MEMORY_KIND_PINNED};
-    add(&record, sizeof record);
+    CALL(cuMemcpyAsync, NULL, 0, add(&record, sizeof record));
 }
 /* With an entry it is a store, and without one a compilation. */
 void fake_jit(const char *entry, uint64_t start, uint64_t end) {

@@ -6,7 +6,7 @@ use crate::finding::{Confidence, Draft, Severity};
 use crate::words::{count, percent, seconds};
 
 /// A job is bound by something when the GPU loses this much to it.
-const BOUND_SHARE: f64 = 0.35;
+pub const BOUND_SHARE: f64 = 0.35;
 /// Or when the GPU loses this much in all, and most to that. 80% busy is commonly called healthy.
 const LOST_SHARE: f64 = 0.4;
 const NOTED_SHARE: f64 = 0.15;
@@ -50,14 +50,20 @@ pub fn label(used: &JobGpu) -> String {
     Gpu { index: used.index, ..Gpu::default() }.label()
 }
 
-/// A phase without its compiling, which has findings of its own.
+/// A phase without its compiling, which has findings of its own, and the time that it was stopped.
 pub fn working_seconds(phase: &Phase) -> f64 {
-    (phase.seconds - phase.time.jit_seconds - phase.compiling_seconds).max(0.0)
+    (phase.seconds - phase.time.jit_seconds - phase.compiling_seconds - phase.stopped_seconds)
+        .max(0.0)
 }
 
 /// Threads stood in line for a core that others had.
 pub fn is_starved(host: &HostActivity) -> bool {
     host.runnable_threads > 1.5 * host.cpu_cores + 0.2
+}
+
+/// Whether the idle time is that of a server without requests, which may poll for them all the while.
+pub fn awaits_requests(job: &Job, phase: &Phase) -> bool {
+    job.is_server && phase.pause_seconds > phase.host.seconds / 2.0
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -97,7 +103,10 @@ impl Loss {
             && all.iter().sum::<f64>() >= LOST_SHARE * working;
         let is_bound = (is_main || cost >= BOUND_SHARE * working)
             && cost >= MIN_SECONDS.max(MIN_WALL_SHARE * job.wall_seconds);
-        let severity = if is_bound { Severity::Warning } else { Severity::Note };
+        let is_excused = matches!(self, Self::Cpu | Self::Waiting)
+            && awaits_requests(job, &job.steady)
+            || self == Self::Waiting && job.steady.host.terminal_share > 0.5;
+        let severity = if is_bound && !is_excused { Severity::Warning } else { Severity::Note };
         (is_bound || cost >= MIN_SECONDS.max(NOTED_SHARE * working)).then_some(Lost {
             job,
             severity,

@@ -62,6 +62,8 @@ pub fn compiling_seconds(job: &Job) -> f64 {
 /// The longest first.
 pub fn of_job(job: &Job) -> Vec<(Stage, f64)> {
     let start = &job.start_up;
+    // The wait for a first request, or for something to be typed, is not the job's doing.
+    let awaits_user = job.is_server || start.host.terminal_share > 0.5;
     longest_first(vec![
         (Stage::Compiling, compiling_seconds(job)),
         (Stage::Weights, start.reading_weights_seconds),
@@ -70,7 +72,7 @@ pub fn of_job(job: &Job) -> Vec<(Stage, f64)> {
         (Stage::Copying, start.time.copy_seconds),
         (Stage::Context, start.time.context_seconds),
         (Stage::OwnCode, Loss::Cpu.seconds(start) + start.launch_gap_seconds),
-        (Stage::Waiting, Loss::Waiting.seconds(start)),
+        (Stage::Waiting, if awaits_user { 0.0 } else { Loss::Waiting.seconds(start) }),
     ])
 }
 

@@ -38,6 +38,8 @@ pub struct Job {
     pub compilers: Vec<String>,
     /// The kernels that took longest.
     pub kernels: Vec<Kernel>,
+    /// Present when most of its work came after the last window: `kernels` are of this long only.
+    pub kernels_until_seconds: Option<f64>,
     /// Such as `torch`, by the libraries that it loaded.
     pub frameworks: Vec<String>,
     /// The cores that it may run on.
@@ -46,7 +48,7 @@ pub struct Job {
     /// What it waited longest to read or write.
     pub slow_files: Vec<String>,
     pub weight_files: Vec<String>,
-    /// It listens for connections.
+    /// It listens for connections, and did not end by itself.
     pub is_server: bool,
     pub outputs: Vec<OutputFile>,
 }
@@ -133,13 +135,17 @@ pub struct Phase {
     pub time: Split,
     /// A part of `copy_seconds`.
     pub pageable_copy_seconds: f64,
-    /// This, the next three and `host.seconds` are estimates that add up to the time before CUDA
+    /// This, the next four and `host.seconds` are estimates that add up to the time before CUDA
     /// and the GPU's idle time.
     pub compiling_seconds: f64,
     pub importing_seconds: f64,
     pub reading_weights_seconds: f64,
     /// Idle for microseconds at a time, between one launch and the next.
     pub launch_gap_seconds: f64,
+    /// As by Ctrl-Z.
+    pub stopped_seconds: f64,
+    /// The time in unbroken stretches of seconds without any work on the GPU.
+    pub pause_seconds: f64,
     pub host: HostActivity,
     pub traced: Traced,
 }
@@ -194,7 +200,7 @@ pub struct JobGpu {
     /// As in `gpus`.
     pub index: Option<u32>,
     pub busy_seconds: f64,
-    /// The part of that in NCCL's kernels, which also run while they wait for another GPU.
+    /// The part of that with only NCCL's kernels, which also run while they wait for another GPU.
     pub collective_seconds: f64,
     /// How long other jobs' work ran.
     pub others_seconds: f64,

@@ -42,6 +42,13 @@ impl<'a> JobView<'a> {
                 format!("roughly: {}", start_up::list(&stages, &job.compilers)),
             ));
         }
+        if job.exit_seconds >= 0.5 {
+            let time = words::seconds(job.exit_seconds);
+            lines.push((
+                "Exit",
+                format!("{time} after its last work on the GPU, which is in neither phase"),
+            ));
+        }
         lines.extend(job.jit.iter().filter(|jit| jit.seconds >= 0.02).map(|jit| {
             let name = jit.library.as_ref().and_then(|path| path.rsplit('/').next());
             let time = format!(
@@ -52,9 +59,13 @@ impl<'a> JobView<'a> {
             ("JIT", format!("{}: {time}, {}", name.unwrap_or("other PTX"), job::modules(jit)))
         }));
         lines.push(("Memory", memory(job)));
-        let is_notable = |kernel: &&Kernel| kernel.seconds >= job.time.gpu_busy_seconds / 100.0;
-        let kernels = job.kernels.iter().filter(is_notable).take(SHOWN_KERNELS);
-        lines.extend(kernels.map(|kernel| ("Kernels", kernel_line(job, kernel))));
+        let all: f64 = job.kernels.iter().map(|kernel| kernel.seconds).sum();
+        let all = if job.kernels_until_seconds.is_some() { all } else { job.time.gpu_busy_seconds };
+        let until = job.kernels_until_seconds.map(words::seconds);
+        lines.extend(until.map(|until| ("Kernels", format!("in the first {until} only:"))));
+        let kernels =
+            job.kernels.iter().filter(|kernel| kernel.seconds >= all / 100.0).take(SHOWN_KERNELS);
+        lines.extend(kernels.map(|kernel| ("Kernels", kernel_line(job, kernel, all))));
         let loaded =
             evidence.libraries.iter().filter(|library| library.path.is_some()).map(|library| {
                 let version = library.version.as_ref().map(|version| format!(" {version}"));
@@ -175,8 +186,8 @@ fn shortened(text: &str, most: usize) -> String {
     }
 }
 
-fn kernel_line(job: &Job, kernel: &Kernel) -> String {
-    let share = words::percent(kernel.seconds, job.time.gpu_busy_seconds);
+fn kernel_line(job: &Job, kernel: &Kernel, all_seconds: f64) -> String {
+    let share = words::percent(kernel.seconds, all_seconds);
     let about = if job.tracing.is_estimate { "~" } else { "" };
     format!(
         "{about}{share} {}, {} each",
@@ -273,7 +284,10 @@ pub fn conclusion(job: &Job, findings: &[Finding]) -> String {
         ),
         None => {
             let busy = job.steady.time.gpu_busy_seconds;
-            let top = job.kernels.first().filter(|_| busy > working / 2.0);
+            let top = job
+                .kernels
+                .first()
+                .filter(|_| busy > working / 2.0 && job.kernels_until_seconds.is_none());
             let most = top
                 .map(|kernel| format!(", longest in {}", short_name(kernel)))
                 .unwrap_or_default();

@@ -1,7 +1,6 @@
 //! What is learnt from driver calls: when contexts are made, and what memory is taken and given back.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, c_char};
 use std::sync::Mutex;
 
 use gpuwhy_wire::{self as wire, Message, Time};
@@ -45,7 +44,7 @@ const CALLS: [(Call, &[u32]); 7] = [
 #[repr(C)]
 struct CallData {
     is_exit: u32,
-    name: *const c_char,
+    name: Pointer,
     arguments: *const u64,
     status: *const Status,
     symbol: Pointer,
@@ -105,10 +104,9 @@ pub unsafe extern "C" fn receive(_: Pointer, domain: u32, id: u32, data: *const 
         // SAFETY: in this domain the data is a CUpti_CallbackData, for the call with this id.
         (DRIVER_API, _) => unsafe {
             let data: &CallData = &*data.cast();
-            let name = if data.name.is_null() { b"" } else { CStr::from_ptr(data.name).to_bytes() };
             if data.is_exit == 0 {
-                traffic::enter(id, name);
-            } else if !traffic::exit(id, name) {
+                traffic::enter(id);
+            } else if !traffic::exit(id) {
                 return;
             }
             call_of(id).into_iter().for_each(|call| driver_call(call, data));

@@ -1,7 +1,7 @@
 //! The functions of CUPTI that are alike from CUDA 11 to 13. cuptiFinalize is not among them: it
 //! crashes jobs with CUDA graphs before 12.6.
 
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
@@ -59,6 +59,7 @@ pub struct Cupti {
     subscribe: unsafe extern "C" fn(*mut usize, Callback, Pointer) -> Status,
     unsubscribe: unsafe extern "C" fn(usize) -> Status,
     enable_callback: unsafe extern "C" fn(u32, usize, u32, u32) -> Status,
+    callback_name: unsafe extern "C" fn(u32, u32, *mut *const c_char) -> Status,
     register_buffers: unsafe extern "C" fn(Requested, Completed) -> Status,
     enable: unsafe extern "C" fn(u32) -> Status,
     disable: unsafe extern "C" fn(u32) -> Status,
@@ -85,6 +86,7 @@ impl Cupti {
                 subscribe: library.function(c"cuptiSubscribe")?,
                 unsubscribe: library.function(c"cuptiUnsubscribe")?,
                 enable_callback: library.function(c"cuptiEnableCallback")?,
+                callback_name: library.function(c"cuptiGetCallbackName")?,
                 register_buffers: library.function(c"cuptiActivityRegisterCallbacks")?,
                 enable: library.function(c"cuptiActivityEnable")?,
                 disable: library.function(c"cuptiActivityDisable")?,
@@ -114,6 +116,15 @@ impl Cupti {
         if !subscription.has_ended.load(SeqCst) {
             // SAFETY: the handle is CUPTI's, and it checks the numbers.
             unsafe { (self.enable_callback)(on.into(), subscription.handle, domain, id) };
+        }
+    }
+
+    pub fn function_name(&self, id: u32) -> Option<&'static [u8]> {
+        let mut name = std::ptr::null();
+        // SAFETY: it writes the address of a constant string, in a library that is never unloaded.
+        unsafe {
+            check((self.callback_name)(DRIVER_API, id, &mut name)).ok()?;
+            (!name.is_null()).then(|| CStr::from_ptr(name).to_bytes())
         }
     }
 

@@ -1,8 +1,9 @@
 //! Which CUPTI to use. A process can have only one at work, so the job's own comes first.
 
+use std::collections::BTreeSet;
 use std::ffi::c_void;
 
-use crate::maps::Mapping;
+use crate::maps::{self, Mapping};
 
 pub const PROFILER: &str = "the job uses a profiler of its own";
 const SONAMES: [&str; 11] = [
@@ -23,6 +24,9 @@ const SONAMES: [&str; 11] = [
 const NEARBY: [&str; 4] =
     [".", "../../cuda_cupti/lib", "../extras/CUPTI/lib64", "../../../extras/CUPTI/lib64"];
 
+/// From a folder of Python packages: the wheels since CUDA 13, older ones, and conda's own.
+const IN_SITE: [&str; 3] = ["nvidia/cu13/lib", "nvidia/cuda_cupti/lib", "../.."];
+
 /// The files to try, best first.
 pub fn candidates(mappings: &[Mapping], fallbacks: &[String]) -> Result<Vec<String>, String> {
     if let Some(loaded) = mappings.iter().find(|mapping| mapping.is_library("libcupti")) {
@@ -35,15 +39,37 @@ pub fn candidates(mappings: &[Mapping], fallbacks: &[String]) -> Result<Vec<Stri
         return Err("this PyTorch may have CUPTI built in, and a second would break its profiler"
             .to_owned());
     }
-    let mut folders: Vec<&str> = ["libcudart.so", "libcublas.so", "libnvrtc.so"]
+    let beside_cuda = ["libcudart.so", "libcublas.so", "libnvrtc.so"]
         .iter()
         .filter_map(|name| mappings.iter().find(|mapping| mapping.is_library(name)))
         .filter_map(|mapping| Some(mapping.path.rsplit_once('/')?.0))
-        .collect();
-    folders.dedup();
-    let nearby = folders.iter().flat_map(|folder| NEARBY.map(|way| format!("{folder}/{way}")));
-    let own = nearby.flat_map(|folder| SONAMES.map(|name| format!("{folder}/{name}")));
+        .flat_map(|folder| NEARBY.map(|way| format!("{folder}/{way}")));
+    // A framework that is imported later gets whichever file of that name is loaded, and may fail
+    // with an older one. So the wheels that it would use come before a toolkit.
+    let (wheels, toolkit): (Vec<_>, Vec<_>) =
+        beside_cuda.partition(|folder| folder.contains("-packages/"));
+    let sites = site_folders(mappings);
+    let in_sites = sites.iter().flat_map(|site| IN_SITE.map(|way| format!("{site}/{way}")));
+    let folders = wheels.into_iter().chain(in_sites).chain(toolkit);
+    let own = folders.flat_map(|folder| SONAMES.map(|name| format!("{folder}/{name}")));
     Ok(own.chain(fallbacks.iter().cloned()).collect())
+}
+
+/// Where a Python job has its packages, by those that it has loaded and by its interpreter.
+fn site_folders(mappings: &[Mapping]) -> BTreeSet<String> {
+    let paths = || mappings.iter().map(|mapping| mapping.path.as_str());
+    let loaded =
+        paths().filter_map(|path| Some(format!("{}-packages", path.split_once("-packages/")?.0)));
+    let minor = paths().find_map(|path| path.split_once("/lib/python3.")?.1.split('/').next());
+    let command = maps::read("/proc/self/cmdline".as_ref()).unwrap_or_default();
+    let command = String::from_utf8_lossy(&command);
+    let interpreter =
+        command.split('\0').next().and_then(|path| Some(path.rsplit_once("bin/")?.0.to_owned()));
+    let prefixes =
+        interpreter.into_iter().chain(std::env::var("VIRTUAL_ENV").map(|prefix| prefix + "/"));
+    let implied =
+        prefixes.filter_map(|prefix| Some(format!("{prefix}lib/python3.{}/site-packages", minor?)));
+    loaded.chain(implied).collect()
 }
 
 /// Whether cuInit was called by CUPTI itself, on behalf of a profiler that is just starting.
@@ -55,4 +81,27 @@ fn is_called_from(mappings: &[Mapping], library: &str) -> bool {
     own.into_iter().any(|mapping| {
         frames.iter().take(count as usize).any(|frame| mapping.addresses.contains(&frame.addr()))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn position(paths: &[&str], wanted: &str) -> usize {
+        let mapping =
+            |path: &&str| Mapping { addresses: 0..0, protection: 0, path: path.to_string() };
+        let all =
+            candidates(&paths.iter().map(mapping).collect::<Vec<_>>(), &["/system".to_owned()]);
+        all.unwrap().iter().position(|file| file == wanted).unwrap()
+    }
+
+    #[test]
+    fn the_jobs_wheels_come_before_a_toolkit_and_the_system() {
+        let loaded =
+            ["/cuda/lib64/libcudart.so.12", "/v/lib/python3.12/site-packages/cupy/core.so"];
+        let wheel = "/v/lib/python3.12/site-packages/nvidia/cuda_cupti/lib/libcupti.so.12";
+        let order = [wheel, "/cuda/lib64/../extras/CUPTI/lib64/libcupti.so.12", "/system"];
+        assert!(order.map(|file| position(&loaded, file)).is_sorted());
+        assert_eq!(position(&[loaded[0], "/own/libcupti.so.12"], "/own/libcupti.so.12"), 0);
+    }
 }

@@ -19,7 +19,7 @@ const TICKS_PER_FLUSH: u64 = 4;
 /// How long an exiting job waits for our thread to come out of CUPTI.
 const EXIT_PATIENCE: Duration = Duration::from_secs(1);
 /// How often a profiler waits for a gap in the job's work, before it is given way without one.
-const HANDOVER_ATTEMPTS: usize = 25;
+const HANDOVER_ATTEMPTS: usize = 250;
 
 pub struct Client {
     pub cupti: Cupti,
@@ -124,7 +124,7 @@ impl Session {
         self.mode = mode;
         traffic::watch(|id| match mode {
             Mode::Trace => true,
-            Mode::Count => callbacks::needs(id) || traffic::LAUNCHES.contains(&id),
+            Mode::Count => callbacks::needs(id) || traffic::is_work(id),
             Mode::Rest => callbacks::needs(id),
         });
         (_, self.last_tick) = (traffic::take_launches(), wire::now());

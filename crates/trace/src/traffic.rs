@@ -6,7 +6,7 @@
 //! of closing, and each function's callback is then retired at one of its own exits.
 
 use std::cell::Cell;
-use std::sync::{Condvar, Mutex};
+use std::sync::{Condvar, LazyLock, Mutex};
 use std::time::Duration;
 
 use crate::cupti::DRIVER_API;
@@ -14,10 +14,8 @@ use crate::{lock, session};
 
 /// More than the ids of cupti_driver_cbid.h.
 const FUNCTIONS: usize = 1536;
-/// cuLaunchKernel and cuLaunchKernelEx, each for both kinds of default stream.
-pub const LAUNCHES: [u32; 4] = [307, 442, 652, 653];
 /// How long closing waits for work that is being submitted, and how long new work waits for it.
-const DRAIN_PATIENCE: Duration = Duration::from_millis(20);
+const DRAIN_PATIENCE: Duration = Duration::from_millis(2);
 const HOLD_PATIENCE: Duration = Duration::from_millis(100);
 /// A function that several threads are calling stays watched, as one may be entering it unseen.
 const CALLS_BY_ONE_THREAD: u32 = 16;
@@ -33,7 +31,6 @@ struct Function {
 
 struct Traffic {
     functions: [Function; FUNCTIONS],
-    /// Launches, copies and memsets.
     work_under_way: u32,
     is_held: bool,
     launches: u64,
@@ -75,13 +72,19 @@ pub fn watch(is_wanted: impl Fn(u32) -> bool) {
     }
 }
 
-fn is_work(name: &[u8]) -> bool {
-    [&b"cuLaunch"[..], b"cuGraphLaunch", b"cuMemcpy", b"cuMemset"]
-        .iter()
-        .any(|start| name.starts_with(start))
+/// Launches, copies and memsets, in all their forms.
+pub fn is_work(id: u32) -> bool {
+    static IS_WORK: LazyLock<Vec<bool>> = LazyLock::new(|| {
+        let starts = [&b"cuLaunch"[..], b"cuGraphLaunch", b"cuMemcpy", b"cuMemset"];
+        let name = |id| session::CLIENT.get()?.cupti.function_name(id);
+        let is_work =
+            |id| name(id).is_some_and(|name| starts.iter().any(|start| name.starts_with(start)));
+        (0..FUNCTIONS as u32).map(is_work).collect()
+    });
+    IS_WORK.get(id as usize) == Some(&true)
 }
 
-pub fn enter(id: u32, name: &[u8]) {
+pub fn enter(id: u32) {
     let thread = ENTERED.with(|own| std::ptr::from_ref(own).addr());
     let mut traffic = lock(&TRAFFIC);
     let Some(function) = traffic.functions.get_mut(id as usize) else { return };
@@ -94,21 +97,21 @@ pub fn enter(id: u32, name: &[u8]) {
     function.streak =
         if function.last_thread == thread { function.streak.saturating_add(1) } else { 0 };
     function.last_thread = thread;
-    traffic.launches += u64::from(LAUNCHES.contains(&id));
-    if is_work(name) {
+    if is_work(id) {
+        traffic.launches += 1;
         let waited = CHANGED.wait_timeout_while(traffic, HOLD_PATIENCE, |traffic| traffic.is_held);
         waited.unwrap_or_else(|poisoned| poisoned.into_inner()).0.work_under_way += 1;
     }
 }
 
 /// Returns whether the call's entry was seen.
-pub fn exit(id: u32, name: &[u8]) -> bool {
+pub fn exit(id: u32) -> bool {
     if ENTERED.get() as u16 as u32 != id {
         return false;
     }
     ENTERED.set(ENTERED.get() >> 16);
     let mut traffic = lock(&TRAFFIC);
-    traffic.work_under_way -= u32::from(is_work(name));
+    traffic.work_under_way -= u32::from(is_work(id));
     if traffic.is_held {
         CHANGED.notify_all();
     }

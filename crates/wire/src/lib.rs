@@ -78,7 +78,7 @@ pub enum Message {
     Window {
         is_open: bool,
     },
-    /// How many kernels were launched since then, while no window was open.
+    /// How many kernels, graphs and copies were launched since then, while no window was open.
     Launches {
         since: Time,
         count: u64,

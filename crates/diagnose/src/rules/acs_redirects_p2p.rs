@@ -11,7 +11,7 @@ pub const RULE: Rule = Rule {
     ),
     fix: "Find out whether those bridges lie between the GPUs. If so, turn ACS off in the firmware; the kernel turns it on again while an IOMMU is enabled. Risk: devices are less isolated from each other.\n$ sudo lspci -vvv | gpuwhy explain -",
     sources: &[sources::NCCL_TROUBLESHOOTING, sources::ACS_CASE],
-    causes: &["p2p-slow", "p2p-corrupts", "soft-lockup", "xid-error"],
+    causes: &["communication-bound", "p2p-slow", "p2p-corrupts", "soft-lockup", "xid-error"],
     check,
 };
 

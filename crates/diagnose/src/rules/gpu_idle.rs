@@ -41,7 +41,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 }
 
 fn never_used(evidence: &Evidence, job: &Job) -> Option<Draft> {
-    job.gpus_watched.then_some(())?;
+    (job.gpus_watched && !evidence.gaps.iter().any(|gap| gap.check == RULE.id)).then_some(())?;
     let cpu_build = evidence.message(Sign::BuiltWithoutCuda);
     let did = if job.still_running { "has not used" } else { "never used" };
     let how = match (cpu_build, job.started_cuda) {
@@ -79,7 +79,7 @@ fn never_used(evidence: &Evidence, job: &Job) -> Option<Draft> {
 }
 
 fn by_waiting(evidence: &Evidence) -> Option<Draft> {
-    let mut lost = Loss::Waiting.of(evidence)?;
+    let lost = Loss::Waiting.of(evidence)?;
     let (job, host) = (lost.job, &lost.job.steady.host);
     let where_it_waits = match job.uses("python") {
         true => "See where it waits, with `py-spy dump --subprocesses --pid PID`.",
@@ -91,10 +91,8 @@ fn by_waiting(evidence: &Evidence) -> Option<Draft> {
         ""
     };
     let (what, fix) = if host.terminal_share > 0.5 {
-        lost.severity = Note;
         ("waited for something to be typed", "Nothing, for an interactive program.".to_owned())
-    } else if job.is_server && host.sleep_share < 0.5 {
-        lost.severity = Note;
+    } else if job::awaits_requests(job, &job.steady) {
         ("listened for connections", "If it is a server, watch it again under load.".to_owned())
     } else if host.sleep_share > 0.5 {
         ("slept", format!("{where_it_waits}{workers}"))

@@ -11,7 +11,14 @@ pub const RULE: Rule = Rule {
     ),
     fix: "Add iommu=pt to the kernel's command line, or turn the IOMMU (VT-d, AMD-Vi) off in the firmware, and reboot. Risk: devices can then reach all memory, and with it off, virtual machines cannot be given devices.",
     sources: &[sources::MULTI_GPU, sources::NCCL_TROUBLESHOOTING],
-    causes: &["p2p-slow", "p2p-corrupts", "xid-error", "soft-lockup", "gpu-not-visible"],
+    causes: &[
+        "communication-bound",
+        "p2p-slow",
+        "p2p-corrupts",
+        "xid-error",
+        "soft-lockup",
+        "gpu-not-visible",
+    ],
     check,
 };
 

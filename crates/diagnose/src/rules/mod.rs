@@ -2,6 +2,7 @@
 
 mod acs_redirects_p2p;
 mod blas_unoptimized;
+mod communication_bound;
 mod compile_cache_ephemeral;
 mod compute_mode_exclusive;
 mod cpu_bound;
@@ -107,6 +108,7 @@ pub static RULES: &[&Rule] = &[
     &blas_unoptimized::RULE,
     &slow_setting::RULE,
     &gpu_imbalance::RULE,
+    &communication_bound::RULE,
     &io_bound::RULE,
     &cpu_bound::RULE,
     &transfer_bound::RULE,

@@ -8,7 +8,7 @@ pub const RULE: Rule = Rule {
     example: Example::Pasted("Device=0 CANNOT Access Peer Device=1"),
     fix: "Nothing, for GeForce cards. Otherwise see with `nvidia-smi topo -m` whether the GPUs share a socket, and whether MIG or a virtual machine is in the way.",
     sources: &[sources::MULTI_GPU],
-    causes: &[],
+    causes: &["communication-bound"],
     check,
 };
 

@@ -85,7 +85,16 @@ pub fn find(command: &[String], executable: &str) -> Option<Launcher> {
             program = executable;
             SLURM.operand(command, at + 1)
         }
-        "ssh" => SSH.operand(command, SSH.operand(command, at + 1) + 1),
+        "ssh" => {
+            let job_at = SSH.operand(command, SSH.operand(command, at + 1) + 1);
+            // The far shell parses the words again, and all of them are to run under gpuwhy.
+            let remote = command[job_at..].join(" ");
+            if remote.contains([';', '&', '|', '=', '(', '\n']) {
+                let quoted = format!("'{}'", remote.replace('\'', r"'\''"));
+                rewritten.splice(job_at.., ["sh".to_owned(), "-c".to_owned(), quoted]);
+            }
+            job_at
+        }
         "kubectl" | "oc" => match command.iter().position(|argument| argument == "--") {
             Some(dashes) => dashes + 1,
             None => return Some(in_general(name)),
@@ -99,6 +108,13 @@ pub fn find(command: &[String], executable: &str) -> Option<Launcher> {
             let image = CONTAINER.operand(command, verb + 1);
             if command[verb] == "run" && image < command.len() {
                 rewritten.splice(image..image, ["-v".into(), format!("{executable}:{INSIDE}:ro")]);
+                // Without a command, the image's own entry point is the job.
+                if command.get(image + 1).is_none_or(|first| first.starts_with('-')) {
+                    let own =
+                        ["--entrypoint", "gpuwhy", &command[image], "run", "--", "ENTRYPOINT"];
+                    rewritten.splice(image + 2..image + 3, own.map(str::to_owned));
+                    return Some(Launcher { name: name.to_owned(), command: rewritten });
+                }
             }
             (image + 1).min(command.len()) + rewritten.len() - command.len()
         }
@@ -136,7 +152,11 @@ mod tests {
                     "sudo docker run --rm -it --gpus all -e A=1 {mount} img gpuwhy run -- python -u a.py"
                 ),
             ),
-            ("podman run img", format!("podman run {mount} img gpuwhy run -- COMMAND")),
+            (
+                "podman run img --model m",
+                format!("podman run {mount} --entrypoint gpuwhy img run -- ENTRYPOINT --model m"),
+            ),
+            ("ssh box cd it's && a", r"ssh box gpuwhy run -- sh -c 'cd it'\''s && a'".into()),
             ("docker exec -u me box ./a", "docker exec -u me box gpuwhy run -- ./a".into()),
             (
                 "srun -N2 -p gpu --gres=gpu:1 --mem 4G --pty a -x",
@@ -165,7 +185,7 @@ mod tests {
         fn any_arguments_give_a_command(
             command in "(env )?(docker|srun|ssh|kubectl)( (run|exec|--|-|-e|-é|--rm|--mem|x)){0,6}"
         ) {
-            prop_assert!(rewrite(&command).unwrap().contains("gpuwhy run -- "));
+            prop_assert!(rewrite(&command).unwrap().contains(" run -- "));
         }
     }
 }

@@ -17,5 +17,5 @@ mod watcher;
 pub use gpu::monitor::{MONITOR_COMMAND, serve_monitor};
 pub use process::Child;
 pub use process::relay::{RELAY_COMMAND, serve_relay};
-pub use process::signals::{WITNESS_COMMAND, serve_witness};
+pub use process::signals::{WITNESS_COMMAND, repeat_interrupt_for_a_shell, serve_witness};
 pub use watcher::{Options, Watcher};

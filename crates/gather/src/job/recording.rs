@@ -10,6 +10,7 @@ use gpuwhy_evidence::{Evidence, Job, Skipped};
 use super::gpu::injection;
 use super::log::Log;
 use super::summary::{self, Remains};
+use super::timeline::Host;
 use crate::host::{self, Machine, Observed, caches, pci, system};
 
 pub struct Recording {
@@ -101,8 +102,11 @@ impl Recording {
         let files: Vec<String> = self.log.facts.code_files.keys().cloned().collect();
         let with_code = summary::may_have_compiled(&self.log)
             || self.job.has_crashed() && self.job.started_cuda;
+        let saw_compiler = !self.log.timeline.cells(Host::Compiling).is_empty();
         let (caches, period) = (evidence.host.clone().unwrap_or_default(), self.period.clone());
-        let read = move |_: &Machine| Remains::gather(&files, &root, &caches, &period, with_code);
+        let read = move |_: &Machine| {
+            Remains::gather(&files, &root, &caches, &period, with_code, saw_compiler)
+        };
         host::start(machine, Instant::now() + machine.deadline(), read)().unwrap_or_else(|| {
             let reason = "reading the job's libraries and caches did not finish in time";
             evidence.gaps.push(Skipped::new("compile-cache-ephemeral", reason));

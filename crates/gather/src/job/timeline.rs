@@ -31,6 +31,9 @@ pub enum Host {
     Importing,
     Compiling,
     ReadingWeights,
+    Stopped,
+    /// A command such as docker was running.
+    Launcher,
     SetUp,
     Jit,
     /// A process that uses CUDA was not being traced.
@@ -56,7 +59,8 @@ pub enum Gpu {
     KernelsOrPageable,
     AnyWork,
     LaunchGaps,
-    Collectives,
+    /// At least one kernel ran that was not NCCL's.
+    Computing,
     KernelCount,
     /// Unlike `Kernels`, it counts those that overlap in full.
     KernelTotal,

@@ -18,6 +18,7 @@ use super::process::{self, Child};
 use super::recording::Recording;
 use super::system::procfs::{self, Stat};
 use super::system::{self, Cgroup};
+use super::timeline::Host;
 use super::{launcher, outputs};
 use crate::host::kernel_log::Tail;
 use crate::host::{Machine, driver_child};
@@ -99,7 +100,7 @@ impl Watcher {
         watcher.job.launcher =
             launcher::find(&redact::arguments(&words), &executable.to_string_lossy());
         let (witness, mut command) =
-            (Witness::start(&watcher.signals), process::command(arguments));
+            (Witness::start(&watcher.signals, arguments), process::command(arguments));
         if watcher.job.launcher.is_none() {
             watcher.start_monitor();
             match watcher.prepare_injection(&words) {
@@ -134,12 +135,14 @@ impl Watcher {
             [Some(theirs), Some(ours)] if theirs != ours => {
                 watcher.root = Some(format!("/proc/{pid}/root").into())
             }
-            [None, Some(_)] => watcher.gaps.extend(["jit-required", "slow-setting"].map(|check| {
-                Skipped::new(
-                    check,
-                    "the job is another user's; run gpuwhy as that user, or as root",
-                )
-            })),
+            [None, Some(_)] => {
+                watcher.gaps.extend(["gpu-idle", "jit-required", "slow-setting"].map(|check| {
+                    Skipped::new(
+                        check,
+                        "the job is another user's; run gpuwhy as that user, or as root",
+                    )
+                }))
+            }
             _ => {}
         }
         watcher.start_monitor();
@@ -269,9 +272,10 @@ impl Watcher {
     fn describe_watching(&mut self, job: &mut Job, log: &Log) {
         job.started_cuda = log.traces.first_started.is_some() || log.facts.most_with_cuda > 0;
         job.gpus_watched = !log.devices.list.is_empty();
-        job.is_server =
-            job.still_running && log.facts.members.keys().any(|pid| procfs::listens(*pid));
-        if !job.started_cuda && job.launcher.is_none() {
+        // The ranks of a training job listen too, but they come to an end by themselves.
+        job.is_server = log.facts.listens && (job.still_running || job.was_stopped());
+        let launching: f64 = log.timeline.cells(Host::Launcher).iter().sum();
+        if !job.started_cuda && job.launcher.is_none() && launching > job.wall_seconds / 2.0 {
             job.launcher = log.facts.launcher.as_deref().map(launcher::in_general);
         }
         let unreached = (job.started_cuda && log.traces.first_started.is_none()).then(|| {

@@ -13,6 +13,8 @@ use crate::job::timeline::{Gpu, Span};
 
 /// A reading is of the driver's last whole period of 0.2 s, which on average ended 0.1 s ago.
 pub const LAG_SECONDS: f64 = 0.15;
+/// After a longer silence, a reading says nothing about the time before.
+const LONGEST_READING_SECONDS: f64 = 1.5;
 /// Less than any context takes.
 const CONTEXT_BYTES: u64 = 64 << 20;
 const ACTIVE_PERCENT: u32 = 10;
@@ -77,7 +79,8 @@ impl Log {
             Event::Readings(time, readings) => (time, readings),
         };
         let now = self.seconds(time);
-        let span = std::mem::replace(&mut self.devices.last_reading, now)..now;
+        let before = std::mem::replace(&mut self.devices.last_reading, now);
+        let span = before.max(now - LONGEST_READING_SECONDS)..now;
         let present = readings.iter().flat_map(|gpu| &gpu.processes).map(|(pid, _)| *pid).collect();
         self.devices.owners.update(&present, now, &self.facts, self.is_attached);
         let held =

@@ -12,7 +12,9 @@ pub struct MemoryLog {
     allocated_bytes: u64,
     peak_allocated_bytes: u64,
     changed: f64,
-    fixed_bytes: Option<u64>,
+    /// The most that was allocated at such a time, and what NVML counted beyond it. With less
+    /// allocated, a pool may be keeping what was freed.
+    settled: Option<(u64, u64)>,
     failed: Option<FailedAllocation>,
 }
 
@@ -21,7 +23,8 @@ impl MemoryLog {
         if std::mem::replace(&mut self.held_bytes, held_bytes) != held_bytes {
             self.changed = now;
         } else if held_bytes > 0 && now - self.changed > SETTLED_SECONDS {
-            self.fixed_bytes = self.fixed_bytes.max(held_bytes.checked_sub(self.allocated_bytes));
+            let beyond = held_bytes.checked_sub(self.allocated_bytes);
+            self.settled = self.settled.max(beyond.map(|beyond| (self.allocated_bytes, beyond)));
         }
         self.peak_held_bytes = self.peak_held_bytes.max(held_bytes);
     }
@@ -41,11 +44,19 @@ impl MemoryLog {
 
     /// The split is known only if every allocation was seen.
     pub fn summary(&self, saw_everything: bool) -> JobMemory {
-        let by_peaks = self.peak_held_bytes.checked_sub(self.peak_allocated_bytes);
-        let fixed = self.fixed_bytes.or(by_peaks).filter(|bytes| saw_everything && *bytes > 0);
-        // NVML misses a peak that falls between two readings.
-        let by_trace = self.peak_allocated_bytes.saturating_add(fixed.unwrap_or(0));
-        let peak_mib = Some(self.peak_held_bytes.max(by_trace) >> 20).filter(|mib| *mib > 0);
+        let (held, allocated) = (self.peak_held_bytes, self.peak_allocated_bytes);
+        // If NVML counted less than was allocated, the peak fell between two of its readings.
+        let by_peaks = held.checked_sub(allocated).filter(|_| held > 0);
+        let fixed = match (self.settled, by_peaks) {
+            (Some((then, beyond)), Some(by_peaks)) if then < allocated => {
+                Some(beyond.min(by_peaks))
+            }
+            (Some((_, beyond)), _) => Some(beyond),
+            (None, by_peaks) => by_peaks,
+        };
+        let fixed = fixed.filter(|bytes| saw_everything && *bytes > 0);
+        let peak_mib = Some(held.max(allocated.saturating_add(fixed.unwrap_or(0))) >> 20)
+            .filter(|mib| *mib > 0);
         let fixed_mib = fixed.map(|bytes| bytes >> 20);
         JobMemory {
             peak_mib,
@@ -60,6 +71,17 @@ impl MemoryLog {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn what_a_pool_keeps_is_not_fixed() {
+        let mut log = MemoryLog::default();
+        log.add_change(0, 9000 << 20, 0, 0.0);
+        [0.1, 0.2, 0.4].into_iter().for_each(|now| log.add_reading(9600 << 20, now));
+        assert_eq!(
+            (log.summary(true).peak_mib, log.summary(true).fixed_mib),
+            (Some(9600), Some(600))
+        );
+    }
 
     #[test]
     fn a_peak_between_two_readings_does_not_shrink_the_fixed_cost() {

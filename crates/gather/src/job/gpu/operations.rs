@@ -28,7 +28,7 @@ pub fn add(operations: &[Operation], track: usize, timeline: &mut Timeline) {
     };
     cover(Gpu::Kernels, &is_kernel);
     cover(Gpu::KernelsOrPageable, &|one| !is_direct(one));
-    cover(Gpu::Collectives, &|one| one.is_collective);
+    cover(Gpu::Computing, &|one| is_kernel(one) && !one.is_collective);
     for pair in cover(Gpu::AnyWork, &|_| true).windows(2) {
         if pair[1].start - pair[0].end < LAUNCH_GAP_SECONDS {
             timeline.hold((track, Gpu::LaunchGaps), pair[0].end..pair[1].start, 1.0);

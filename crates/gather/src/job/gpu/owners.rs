@@ -44,7 +44,9 @@ impl Owners {
     /// Times before the job's start are negative.
     pub fn update(&mut self, present: &BTreeSet<u32>, now: f64, job: &Facts, is_attached: bool) {
         self.known.retain(|pid, _| present.contains(pid));
-        self.ids_match |= !present.is_disjoint(&job.with_cuda);
+        // Of another user's process it cannot be seen whether it uses CUDA.
+        self.ids_match |= !present.is_disjoint(&job.with_cuda)
+            || is_attached && present.iter().any(|pid| job.members.contains_key(pid));
         let claimed = self.known.values().filter(|owner| **owner == Owner::Job).count();
         let mut unclaimed = job.with_cuda.len().saturating_sub(claimed);
         for pid in present {

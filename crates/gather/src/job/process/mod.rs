@@ -4,7 +4,7 @@ pub mod relay;
 pub mod signals;
 
 use std::ffi::OsString;
-use std::io;
+use std::io::{self, IsTerminal};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
@@ -78,7 +78,16 @@ pub fn command(arguments: &[OsString]) -> Command {
 fn supervise(job: Pid, signals: Signals, mut witness: Witness) -> Ending {
     loop {
         // As process 1 of a container, gpuwhy inherits every orphan, and reaps them all.
-        while let Ok(Some((pid, status))) = system::wait(WaitOptions::NOHANG) {
+        while let Ok(Some((pid, status))) =
+            system::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)
+        {
+            // The shell takes its terminal back only when it sees gpuwhy stop as well.
+            if pid == job
+                && status.stopping_signal() == Some(Signal::TSTP.as_raw())
+                && io::stdin().is_terminal()
+            {
+                let _ = system::kill_process(system::getpid(), Signal::TSTP);
+            }
             let signal = status.terminating_signal().map(|signal| Ending::Signal(signal as u8));
             let exit = status.exit_status().map(|code| Ending::ExitStatus(code as u8));
             if let Some(ending) = signal.or(exit).filter(|_| pid == job) {
@@ -88,8 +97,7 @@ fn supervise(job: Pid, signals: Signals, mut witness: Witness) -> Ending {
         let Some(signal) = signals.next(None).filter(|signal| *signal != Signal::CHILD) else {
             continue;
         };
-        let shares_group = system::getpgid(Some(job)).ok() == system::getpgid(None).ok();
-        if !(witness.also_got(signal) && shares_group) {
+        if !(witness.also_got(signal) && signals::is_in_our_group(job)) {
             let _ = system::kill_process(job, signal);
         }
     }

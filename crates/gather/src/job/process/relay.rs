@@ -1,28 +1,28 @@
 //! Reads the job's error output on its way. The copying is done by a process of its own, so that
 //! the job, and any daemon that it leaves, can still write when gpuwhy is gone.
 
+use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::process::{ChildStdout, Command, Stdio};
-use std::sync::{Arc, OnceLock};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::process::{Command, Stdio};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
 
 use gpuwhy_evidence::Evidence;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
 
 use crate::{Snapshots, text};
 
 pub const RELAY_COMMAND: &str = "__stderr-relay";
 const RELAY_NAME: &str = "stderr-relay";
-/// The stream has no end while a daemon holds it. Then it counts as over after this much silence,
-/// or after the longer time in any case.
-const SILENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
-const LAST_WORDS: Duration = Duration::from_secs(1);
+/// The stream has no end while a daemon holds it, so gpuwhy writes this into it instead. The relay
+/// takes it out, and stops copying to gpuwhy when all before it has been passed on.
+const END_MARK: &[u8] = b"\0\xffgpuwhy: end of the job's output\xfe\0";
+/// No pipe holds more, so a read never cuts the mark in two.
+const READ_BYTES: usize = 1 << 20;
 
 pub struct Relay {
-    stopped: Arc<OnceLock<Instant>>,
+    input: OwnedFd,
     reader: JoinHandle<Vec<Evidence>>,
 }
 
@@ -31,54 +31,44 @@ impl Relay {
         let mut helper = super::helper(RELAY_COMMAND, RELAY_NAME)?;
         let child = helper.stdin(Stdio::piped()).stderr(Stdio::inherit()).spawn()?;
         let (input, copy) = child.stdin.zip(child.stdout).ok_or(io::ErrorKind::BrokenPipe)?;
-        let stopped = Arc::<OnceLock<Instant>>::default();
-        let copy = Copy { pipe: copy, stopped: stopped.clone() };
+        let input = OwnedFd::from(input);
+        job.stderr(input.try_clone()?);
         let reader = std::thread::Builder::new().spawn(move || {
             let mut snapshots = Snapshots::default();
             // What was read before an error is kept.
             drop(text::read("standard error", copy, &mut snapshots));
             snapshots.finish()
         })?;
-        job.stderr(input);
-        Ok(Self { stopped, reader })
+        Ok(Self { input, reader })
     }
 
     pub fn finish(self) -> Vec<Evidence> {
-        self.stopped.get_or_init(Instant::now);
+        // If this fails the relay is gone, which ends the copy too.
+        drop(write_all(self.input.as_fd(), END_MARK));
         self.reader.join().unwrap_or_default()
-    }
-}
-
-struct Copy {
-    pipe: ChildStdout,
-    stopped: Arc<OnceLock<Instant>>,
-}
-
-impl Read for Copy {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        loop {
-            let stopped = self.stopped.get();
-            let is_ready = poll(&mut [PollFd::new(&self.pipe, PollFlags::IN)], Some(&SILENCE))? > 0;
-            match stopped {
-                Some(when) if !is_ready || when.elapsed() > LAST_WORDS => return Ok(0),
-                _ if is_ready => return self.pipe.read(buffer),
-                _ => {}
-            }
-        }
     }
 }
 
 /// The relay's whole life. If the real stream fails it ends, and the job meets that failure.
 pub fn serve_relay() -> io::Result<()> {
     super::become_helper(RELAY_NAME);
-    let (mut buffer, mut is_heard) = (vec![0; 64 << 10], true);
+    let pass_on = |bytes: &[u8]| {
+        write_all(io::stderr().as_fd(), bytes)?;
+        // Gpuwhy may be gone.
+        write_all(io::stdout().as_fd(), bytes).or(io::Result::Ok(()))
+    };
+    let mut buffer = vec![0; READ_BYTES];
     loop {
         let length = io::stdin().read(&mut buffer)?;
-        if length == 0 {
-            return Ok(());
+        match memchr::memmem::find(&buffer[..length], END_MARK) {
+            None if length == 0 => return Ok(()),
+            None => pass_on(&buffer[..length])?,
+            Some(at) => {
+                pass_on(&buffer[..at])?;
+                rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
+                pass_on(&buffer[at + END_MARK.len()..length])?;
+            }
         }
-        write_all(io::stderr().as_fd(), &buffer[..length])?;
-        is_heard = is_heard && write_all(io::stdout().as_fd(), &buffer[..length]).is_ok();
     }
 }
 

@@ -1,6 +1,7 @@
 //! Passes each signal on to the job, unless the job has had it too.
 #![allow(unsafe_code, reason = "signal masks have no safe interface")]
 
+use std::ffi::OsString;
 use std::io::{self, Read, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{ChildStdin, ChildStdout, Command, Stdio};
@@ -8,7 +9,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use libc::{c_int, sigset_t};
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal};
+
+use crate::job::system::procfs::Stat;
 
 pub const WITNESS_COMMAND: &str = "__signal-witness";
 /// Without "gpuwhy" in it, so that `pkill gpuwhy` counts as a signal for gpuwhy alone.
@@ -52,6 +55,12 @@ fn is_ignored(signal: c_int) -> bool {
 
 pub fn ends_a_process(signal: Signal) -> bool {
     ENDING.contains(&signal)
+}
+
+/// In a container a group can have the id 0, which rustix takes for impossible.
+pub fn is_in_our_group(process: Pid) -> bool {
+    // SAFETY: it takes a number and returns one.
+    unsafe { libc::getpgid(process.as_raw_pid()) == libc::getpgid(0) }
 }
 
 fn set_of(signals: impl IntoIterator<Item = c_int>) -> sigset_t {
@@ -119,15 +128,31 @@ impl Signals {
     }
 }
 
+/// A shell ends its loop or script only if the command really died of Ctrl-C, and then shows the same
+/// status. Any other parent is owed the status 130 itself.
+pub fn repeat_interrupt_for_a_shell() {
+    let parent = rustix::process::getppid().and_then(|pid| Stat::of(pid.as_raw_pid()));
+    if parent.is_some_and(|parent| {
+        ["sh", "bash", "dash", "zsh", "ksh", "fish"].contains(&parent.name.as_str())
+    }) {
+        // SAFETY: the set is valid, and the signal goes to this thread alone.
+        unsafe {
+            libc::pthread_sigmask(libc::SIG_UNBLOCK, &set_of([libc::SIGINT]), std::ptr::null_mut());
+            libc::raise(libc::SIGINT);
+        }
+    }
+}
+
 /// A process in our group that does nothing. A signal does not say whether it was sent to a process
 /// or to its group, but if the witness got it, so did the job; a second Ctrl-C would cut its
 /// clean-up short.
 pub struct Witness(Option<(ChildStdin, ChildStdout)>);
 
 impl Witness {
-    pub fn start(_blocked: &Signals) -> Self {
+    /// It shows the job's arguments, so that `pkill -f` of them reaches it as it reaches the job.
+    pub fn start(_blocked: &Signals, job: &[OsString]) -> Self {
         let child = super::helper(WITNESS_COMMAND, WITNESS_NAME)
-            .and_then(|mut helper| helper.stdin(Stdio::piped()).spawn());
+            .and_then(|mut helper| helper.arg("--").args(job).stdin(Stdio::piped()).spawn());
         Self(child.ok().and_then(|child| child.stdin.zip(child.stdout)))
     }
 

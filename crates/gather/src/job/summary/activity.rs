@@ -22,7 +22,7 @@ pub struct Activity {
     pub pageable_copies: f64,
     pub direct_copies: f64,
     pub launch_gaps: f64,
-    /// A part of `kernels`.
+    /// The part of `kernels` in which only NCCL's ran.
     pub collectives: f64,
     pub is_estimate: bool,
 }
@@ -100,7 +100,7 @@ impl Track<'_> {
             pageable_copies: with_pageable - kernels,
             direct_copies: any - with_pageable,
             launch_gaps: self.sum(Gpu::LaunchGaps, indices),
-            collectives: self.sum(Gpu::Collectives, indices),
+            collectives: kernels - self.sum(Gpu::Computing, indices),
             is_estimate: false,
         }
     }
@@ -170,7 +170,9 @@ impl Track<'_> {
         let of_slice = |(index, slice): (usize, &Span)| match () {
             () if self.is_whole(index) => self.traced(&(index..index + 1)).within(length(slice)),
             () if slice.end < held_since => Activity::default(),
-            () => self.estimate(index).within(length(slice)),
+            () => {
+                self.estimate(index).within(length(slice) - self.timeline.at(Host::Stopped, index))
+            }
         };
         self.slices.iter().enumerate().map(of_slice).collect()
     }

@@ -21,6 +21,8 @@ use crate::files::folder::Entry;
 use crate::files::{Progress, Scanner};
 
 const TIMELINE_STEPS: usize = 240;
+/// Longer than the usual time between two windows.
+const WINDOW_GAP_SECONDS: f64 = 4.0;
 const LISTED_FILES: usize = 3;
 /// With less of the GPU's work sampled than this, its time counts as measured.
 const ESTIMATED_SHARE: f64 = 0.02;
@@ -60,6 +62,7 @@ impl Remains {
         caches: &Machine,
         job: &Range<SystemTime>,
         with_code: bool,
+        saw_compiler: bool,
     ) -> Self {
         let mut remains = Self::default();
         let open = |file: &str| beneath(root, file);
@@ -83,10 +86,9 @@ impl Remains {
                 .filter_map(|(file, metadata)| Some((compiling::written(&metadata, job)?, file)))
                 .collect();
         }
-        // Another job may be writing to the same caches, so this one must be able to.
-        let can_compile = ["triton", "cupy", "jax", "torch"]
-            .iter()
-            .any(|name| remains.frameworks.iter().any(|own| own == name));
+        // Another job may be writing to the same caches. These two compile without a process to see.
+        let can_compile =
+            saw_compiler || remains.frameworks.iter().any(|name| name == "cupy" || name == "jax");
         let is_nested = |cache: &Directory| {
             let others = caches.compile_caches.iter().filter(|other| other.path != cache.path);
             others.into_iter().any(|other| Path::new(&cache.path).starts_with(&other.path))
@@ -157,7 +159,18 @@ pub fn fill(job: &mut Job, mut log: Log, remains: Remains, root: &Path, evidence
         .map(|(track, activity)| gpu(&log, track, activity, start..end, evidence))
         .collect();
 
-    job.kernels = log.traces.kernels.top(job.time.gpu_busy_seconds);
+    let traced_slices =
+        tracks.iter().map(|track| log.timeline.cells((track.number, Gpu::Kernels)).len()).max();
+    let (seen, unseen) = activity.split_at(traced_slices.unwrap_or(0).min(slices.len()));
+    let [seen_seconds, unseen_seconds] =
+        [seen, unseen].map(|part| part.iter().map(|slice| slice.kernels).sum::<f64>());
+    job.kernels_until_seconds =
+        (slices[..seen.len()].last().map(|slice| slice.end)).filter(|until| {
+            unseen_seconds > seen_seconds && job.wall_seconds - until > WINDOW_GAP_SECONDS
+        });
+    let covered =
+        if job.kernels_until_seconds.is_some() { seen_seconds } else { job.time.gpu_busy_seconds };
+    job.kernels = log.traces.kernels.top(covered);
     let open = |file: &str| beneath(root, file);
     job.jit = compiling::by_library(
         &log.jit.by_ptx_bytes,
@@ -182,7 +195,8 @@ pub fn fill(job: &mut Job, mut log: Log, remains: Remains, root: &Path, evidence
     }
     job.slow_files = longest(&log.facts.slow_files);
     job.weight_files = log.facts.weight_files.iter().take(LISTED_FILES).cloned().collect();
-    job.cpu_cores = log.facts.cores;
+    let own_cores = || std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
+    job.cpu_cores = Some(log.facts.cores).filter(|cores| *cores > 0).unwrap_or_else(own_cores);
 }
 
 fn track<'a>(log: &'a Log, slices: &'a [Span], number: usize) -> Track<'a> {

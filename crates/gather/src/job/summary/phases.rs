@@ -18,6 +18,8 @@ const QUIET_SHARE: f64 = 0.03;
 const EXIT_SECONDS: Range<f64> = 3.0..10.0;
 const EXIT_PER_START_UP: f64 = 0.25;
 const OFTEN_BLOCKED_SHARE: f64 = 0.15;
+/// Longer than a slow step of a loop.
+const PAUSE_SECONDS: f64 = 2.0;
 const MIN_STEADY_SECONDS: f64 = 1.0;
 
 pub struct Moments<'a> {
@@ -65,6 +67,7 @@ impl<'a> Moments<'a> {
                 seconds: length(slice),
                 time,
                 pageable_copy_seconds: gpu.pageable_copies,
+                stopped_seconds: take(left, timeline.at(Host::Stopped, index)),
                 launch_gap_seconds: take(left, gpu.launch_gaps),
                 compiling_seconds: take(left, compiling[index]),
                 reading_weights_seconds: take(left, timeline.at(Host::ReadingWeights, index)),
@@ -206,9 +209,19 @@ impl<'a> Moments<'a> {
             reading_weights_seconds: self
                 .sum(&indices, |part| part.reading_weights_seconds - weights(part)),
             launch_gap_seconds: sum(|part| part.launch_gap_seconds),
+            stopped_seconds: sum(|part| part.stopped_seconds),
+            pause_seconds: self.pauses(&indices),
             host: self.host(&indices, &unexplained, shows_pressure),
             ..Phase::default()
         }
+    }
+
+    fn pauses(&self, indices: &Range<usize>) -> f64 {
+        let all: Vec<usize> = indices.clone().collect();
+        let stretches = all.split(|index| self.activity[*index].busy() > 0.0);
+        let lengths = stretches
+            .map(|stretch| stretch.iter().map(|index| length(&self.slices[*index])).sum::<f64>());
+        lengths.filter(|seconds| *seconds >= PAUSE_SECONDS).fold(0.0, |sum, seconds| sum + seconds)
     }
 
     fn host(

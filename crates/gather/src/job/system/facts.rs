@@ -19,6 +19,8 @@ pub struct Facts {
     /// Where compilers were told to keep their caches, which frameworks decide at run time.
     pub cache_variables: BTreeMap<String, String>,
     pub compilers: BTreeSet<String>,
+    /// One of the processes has listened for connections.
+    pub listens: bool,
     pub launcher: Option<String>,
     /// The seconds spent waiting for each.
     pub slow_files: BTreeMap<String, f64>,
@@ -50,6 +52,7 @@ impl Facts {
         self.variables = found.variables.or(self.variables.take());
         self.cache_variables.extend(found.cache_variables);
         self.compilers.extend(found.compilers);
+        self.listens |= found.listens;
         self.launcher = found.launcher.or(self.launcher.take());
         self.cores = if found.cores > 0 { found.cores } else { self.cores };
         self.peak_resident_bytes = self.peak_resident_bytes.max(found.peak_resident_bytes);

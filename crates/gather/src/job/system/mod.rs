@@ -27,6 +27,7 @@ const INTERVAL: Duration = Duration::from_millis(100);
 /// With thousands of threads the samples get rarer, so that they take a twentieth of a core at most.
 const REST_PER_WORK: u32 = 20;
 const MAX_REST: Duration = Duration::from_secs(2);
+const STOPPED_SECONDS: f64 = 1.0;
 const COMPILERS: [&str; 8] =
     ["ptxas", "cicc", "nvcc", "cudafe++", "nvlink", "cc1", "cc1plus", "clang"];
 /// Slower reading than this is of settings and logs, not of a model.
@@ -41,6 +42,9 @@ const DORMANT_SECONDS: f64 = 5.0;
 struct Sample {
     levels: BTreeMap<Host, f64>,
     found: Facts,
+    /// What each blocked thread waits for, and whether it is the first thread of a CUDA process.
+    waits: Vec<(Option<String>, bool)>,
+    is_driver_running: bool,
 }
 
 impl Sample {
@@ -69,14 +73,24 @@ pub fn watch(root: u32, cgroup: Cgroup, log: &SharedLog) -> Option<()> {
     let counters = cgroup.counters();
     let mut sampler =
         Sampler { tree: Tree::new(root), cgroup, counters, has_cuda_variables: false };
-    let mut last = 0.0;
+    let (mut last, mut due) = (0.0, 0.0);
     loop {
         let (now, traced) = log.with(|log| (log.now(), log.traces.pids()))?;
+        // Waking that late means that the whole group was stopped, as by Ctrl-Z.
+        if now - due > STOPPED_SECONDS {
+            log.with(|log| log.timeline.hold(Host::Stopped, due..now, 1.0))?;
+            last += now - due;
+        }
         let started = Instant::now();
         let sample = sampler.sample(last..now, &traced);
-        log.with(|log| record(sample, last..now, log))?;
+        let rest = (started.elapsed() * REST_PER_WORK).clamp(INTERVAL, MAX_REST);
+        due = rest.as_secs_f64()
+            + log.with(|log| {
+                record(sample, last..now, log);
+                log.now()
+            })?;
         last = now;
-        std::thread::sleep((started.elapsed() * REST_PER_WORK).clamp(INTERVAL, MAX_REST));
+        std::thread::sleep(rest);
     }
 }
 
@@ -106,11 +120,15 @@ impl Sampler {
                 sample.found.cores = cores.map_or(0, |cores| cores.count());
             }
         }
-        // Behind a producer that computes, the wait for standard input is a wait for the CPU.
-        if sample.level(Host::WorkerCpu) > 0.5
-            && sample.found.slow_files.remove(waiting::STANDARD_INPUT).is_some()
-        {
-            sample.add(Host::IoWait, -1.0);
+        // What others wait for holds up nothing while the thread that drives the GPU is at work.
+        for (place, is_drivers) in std::mem::take(&mut sample.waits) {
+            // Behind a producer that computes, the wait for standard input is a wait for the CPU.
+            let is_for_cpu = place.as_deref() == Some(waiting::STANDARD_INPUT)
+                && sample.level(Host::WorkerCpu) > 0.5;
+            if (is_drivers || !sample.is_driver_running) && !is_for_cpu {
+                sample.add(Host::IoWait, 1.0);
+                sample.found.slow_files.extend(place.map(|place| (place, span.end - span.start)));
+            }
         }
         let before = std::mem::replace(&mut self.counters, self.cgroup.counters());
         let now = self.counters;
@@ -154,22 +172,24 @@ fn count_threads(
     let mut is_waiting = false;
     for thread in procfs::ids(&format!("/proc/{pid}/task")) {
         let state = Stat::of(format_args!("{pid}/task/{thread}")).map_or('X', |stat| stat.state);
+        let is_drivers = thread == pid && process.uses_cuda;
         sample.add(Host::Runnable, f64::from(state == 'R'));
-        if state != 'D' && !(state == 'S' && is_active || state == 'S' && is_main && thread == pid)
-        {
+        sample.is_driver_running |= is_drivers && state == 'R';
+        sample.raise(Host::Stopped, f64::from(is_drivers && state == 'T'));
+        if !(state == 'D' || state == 'S' && (is_active || is_main && thread == pid)) {
             continue;
         }
         let is_first = thread == pid && (is_main || process.is_near_cuda);
+        // Filters wait for their input all their life, and libraries' threads for a connection.
+        let is_for_data = |place: &Option<String>| match place.as_deref() {
+            Some(waiting::STANDARD_INPUT) => is_drivers,
+            Some(waiting::NETWORK) => is_first,
+            _ => true,
+        };
         match waiting::of(pid, thread, state) {
-            // Libraries keep threads that wait on a connection or a pipe all their life.
-            Wait::Io(place)
-                if is_first
-                    || state == 'D'
-                    || place.as_deref().is_some_and(|place| place.starts_with('/')) =>
-            {
+            Wait::Io(place) if is_for_data(&place) => {
                 is_waiting = true;
-                sample.add(Host::IoWait, 1.0);
-                sample.found.slow_files.extend(place.map(|place| (place, span.end - span.start)));
+                sample.waits.push((place, is_drivers));
             }
             Wait::Sleep if is_first => sample.raise(Host::Sleep, 1.0),
             Wait::Terminal if is_first => sample.raise(Host::Terminal, 1.0),
@@ -196,10 +216,12 @@ fn note_program(pid: u32, process: &mut Process, now: f64, sample: &mut Sample) 
         }
     } else if launcher::NAMES.contains(&name.as_str()) {
         sample.found.launcher = Some(name);
+        sample.raise(Host::Launcher, 1.0);
     } else if let Some(code_files) = process.inspect(pid, now) {
         sample.raise(Host::Importing, f64::from(process.last_import == Some(now)));
         sample.found.code_files.extend(code_files.into_iter().map(|file| (file, now)));
     }
+    sample.found.listens |= process.listens;
     sample.found.with_cuda.extend(process.uses_cuda.then_some(pid));
 }
 
@@ -227,7 +249,7 @@ fn count_reading(
     }
 }
 
-fn record(Sample { levels, found }: Sample, span: Span, log: &mut Log) {
+fn record(Sample { levels, found, .. }: Sample, span: Span, log: &mut Log) {
     for (measure, level) in levels {
         log.timeline.hold(measure, span.clone(), level);
     }

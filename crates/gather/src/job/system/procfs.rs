@@ -101,9 +101,8 @@ pub fn read_bytes(pid: u32) -> u64 {
 }
 
 /// Whether it listens for TCP connections.
-pub fn listens(pid: u32) -> bool {
+pub fn listens(pid: u32, open: &[String]) -> bool {
     const LISTENING: &str = "0A";
-    let open = open_files(pid);
     let tables = ["tcp", "tcp6"].map(|name| read_text(format!("/proc/{pid}/net/{name}").as_ref()));
     tables.iter().flatten().flat_map(|table| table.lines()).any(|row| {
         let cells: Vec<&str> = row.split_whitespace().collect();

@@ -38,6 +38,8 @@ pub struct Process {
     /// It is a process that uses CUDA, or below one.
     pub is_near_cuda: bool,
     pub weight_file: Option<String>,
+    pub listens: bool,
+    sockets: usize,
     pub last_ran: f64,
     /// When it was last seen to have loaded another of Python's libraries.
     pub last_import: Option<f64>,
@@ -90,6 +92,11 @@ impl Process {
         // A program that the job starts may inherit the device, but not the library.
         self.uses_cuda |= self.has_driver
             && open.iter().any(|file| CUDA_DEVICES.iter().any(|own| file.ends_with(own)));
+        // The kernel's table of connections can be long, so it is read only for a new socket.
+        let sockets = open.iter().filter(|file| file.starts_with("socket:")).count();
+        if sockets > self.sockets && !self.listens {
+            (self.sockets, self.listens) = (sockets, procfs::listens(pid, &open));
+        }
         self.weight_file =
             open.into_iter().find(|file| is_weights(file)).or(self.mapped_weight_file.clone());
         code_files
