@@ -12,6 +12,7 @@ use crate::support::{Run, run};
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// A folder with `job`, and with `11/` and `13/`, each holding a double of that CUPTI.
+/// `named-11.so` has only the soname of the older.
 pub static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("fake-job");
     let cc = |arguments: String| {
@@ -33,6 +34,7 @@ pub static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
              -DKERNEL=CUpti_ActivityKernel{kernel} -DCOPY=CUpti_ActivityMemcpy{copy} -DJIT=CUpti_ActivityJit{jit}"
         ));
     }
+    cc("-shared -x c /dev/null -Wl,-soname,libcupti.so.11.8 -o named-11.so".to_owned());
     cc(format!("{ROOT}/tests/doubles/job.c -o job -Wl,-z,now,-z,relro 13/libcupti.so.13 -ldl"));
     folder
 });

@@ -230,6 +230,24 @@ fn another_job_on_the_gpu_is_found_whatever_ids_nvml_gives() {
 }
 
 #[test]
+fn two_processes_of_one_job_are_seen_to_take_turns() {
+    let one = format!("{}/job init context:0 kernels:1900:100:5", crate::fake_job::BUILT.display());
+    for mode in ["windows", "off"] {
+        let machine = FakeMachine::for_jobs(1).with("FAKE_TURNS", "1");
+        let mut command =
+            machine.watch(&["--trace", mode, "sh", "-c", &format!("{one} & {one}; wait")]);
+        machine.finish(&mut command).assert_first("gpu-shared", "2 of the job's processes");
+    }
+}
+
+#[test]
+fn a_burst_at_the_exit_does_not_make_the_rest_start_up() {
+    let job = FakeMachine::for_jobs(1)
+        .job(&["--trace", "off"], "init context:0 kernels:30:970:4 kernels:900:100:0.4");
+    assert!(job.number("steady/seconds") > 3.0, "{}", job.stderr);
+}
+
+#[test]
 fn only_the_gpus_of_the_job_are_judged() {
     let machine = FakeMachine::for_jobs(2);
     machine.write("users/other", "1 4999999 9000 100");

@@ -263,7 +263,9 @@ fn a_profiler_is_given_way_whenever_it_starts() {
 
 #[test]
 fn without_a_working_cupti_the_job_is_sampled_and_told_why() {
+    let old = crate::fake_job::BUILT.join("named-11.so");
     for (variable, value, reason) in [
+        ("LD_PRELOAD", old.to_str().unwrap(), "CUPTI 11"),
         ("FAKE_CUPTI_STATUS", "35", "CUPTI error 35"),
         ("CUDA_INJECTION64_PATH", "/other.so", "another tool"),
     ] {

@@ -3,6 +3,7 @@ use serde_json::{Value, json};
 use crate::support::*;
 
 const CHECK_REPORT: &str = include_str!("../fixtures/check-report-1.json");
+const RUN_REPORT: &str = include_str!("../fixtures/run-report-1.json");
 const SCAN_REPORT: &str = include_str!("../fixtures/scan-report-1.json");
 
 fn saved() -> Run {
@@ -117,4 +118,15 @@ fn reports_of_format_1_open_whole() {
         }
         assert_eq!(again.alarms(), [alarm]);
     }
+}
+
+#[test]
+fn a_run_report_of_format_1_opens_whole() {
+    let saved: Value = serde_json::from_str(RUN_REPORT).unwrap();
+    let run = explain(RUN_REPORT, &["--json"]);
+    let (before, after) = (&saved["evidence"]["job"], &run.json()["evidence"]["job"]);
+    for (key, value) in before.as_object().unwrap() {
+        assert_eq!(&after[key], value, "{key}");
+    }
+    assert_eq!(run.alarms(), ["cpu-bound"]);
 }

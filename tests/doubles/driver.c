@@ -98,5 +98,9 @@ int nvmlDeviceGetProcessUtilization(long device, unsigned long long (*list)[4], 
     *count = users(device, all);
     for (unsigned i = 0; i < *count; i++) total += all[i].percent;
     for (unsigned i = 0; i < *count; i++) list[i][0] = all[i].pid, list[i][2] = all[i].percent * 100 / (total > 100 ? total : 100);
+    /* As if each reading had caught one process's turn. */
+    static unsigned turn;
+    turn++;
+    for (unsigned i = 0; i < *count && getenv("FAKE_TURNS"); i++) list[i][2] = i == turn % *count ? 100 : 0;
     return 0;
 }

@@ -44,7 +44,7 @@ impl Stage {
     /// framework from a cold disk takes a quarter of a minute on a healthy machine.
     pub fn is_costly(self, seconds: f64, wall_seconds: f64) -> bool {
         let (least, share) = match self {
-            Self::Compiling => (3.0, 0.15),
+            Self::Compiling => (3.0, 0.1),
             Self::Weights | Self::Copying => (5.0, 0.25),
             Self::Reading | Self::Context => (10.0, 0.3),
             Self::Imports => (30.0, 0.3),

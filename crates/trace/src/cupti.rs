@@ -34,9 +34,18 @@ pub struct Library(usize);
 
 impl Library {
     pub fn open(file: &str) -> Option<Self> {
+        Self::open_with(file, 0)
+    }
+
+    pub fn is_loaded(soname: &str) -> bool {
+        Self::open_with(soname, libc::RTLD_NOLOAD).is_some()
+    }
+
+    fn open_with(file: &str, flags: i32) -> Option<Self> {
         let file = CString::new(file).ok()?;
         // SAFETY: the name is a C string, and the libraries are NVIDIA's, made to be loaded so.
-        let handle = unsafe { libc::dlopen(file.as_ptr(), libc::RTLD_LAZY | libc::RTLD_LOCAL) };
+        let handle =
+            unsafe { libc::dlopen(file.as_ptr(), libc::RTLD_LAZY | libc::RTLD_LOCAL | flags) };
         (!handle.is_null()).then(|| Self(handle.expose_provenance()))
     }
 

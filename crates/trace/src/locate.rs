@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::ffi::c_void;
 
+use crate::cupti::Library;
 use crate::maps::{self, Mapping};
 
 pub const PROFILER: &str = "the job uses a profiler of its own";
@@ -53,6 +54,12 @@ pub fn candidates(mappings: &[Mapping], fallbacks: &[String]) -> Result<Vec<Stri
     let folders = wheels.into_iter().chain(in_sites).chain(toolkit);
     let own = folders.flat_map(|folder| SONAMES.map(|name| format!("{folder}/{name}")));
     Ok(own.chain(fallbacks.iter().cloned()).collect())
+}
+
+/// After a handover, CUPTI 11.8 gives a thread's every launch the same correlation id, which
+/// torch.profiler does not survive. A job that has loaded CUPTI itself may well use it.
+pub fn has_loaded_cupti_11() -> bool {
+    SONAMES.iter().any(|name| name.contains(".so.11.") && Library::is_loaded(name))
 }
 
 /// Where a Python job has its packages, by those that it has loaded and by its interpreter.

@@ -81,10 +81,11 @@ fn by_own(job: &Job, gpu: &JobGpu) -> Option<Draft> {
     // Processes that leave gaps for each other fill a GPU better than one would.
     let is_saturated = gpu.own_rivalry_seconds >= job::MIN_SECONDS.max(0.55 * job.steady.seconds);
     is_saturated.then_some(())?;
-    let cost = gpu.own_rivalry_seconds * (1.0 - 1.0 / f64::from(gpu.own_rivals.max(2)));
+    let rivals = gpu.own_rivals.max(2);
+    let cost = gpu.own_rivalry_seconds * (1.0 - 1.0 / f64::from(rivals));
     let summary = format!(
         "{} of the job's processes took turns on {}, so each waited for about {}",
-        gpu.own_rivals,
+        rivals,
         job::label(gpu),
         words::seconds(cost)
     );

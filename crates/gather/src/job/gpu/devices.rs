@@ -18,6 +18,8 @@ const LONGEST_READING_SECONDS: f64 = 1.5;
 /// Less than any context takes.
 const CONTEXT_BYTES: u64 = 64 << 20;
 const ACTIVE_PERCENT: u32 = 10;
+/// Of two processes that take turns, one reading often shows only one.
+const ACTIVE_SECONDS: f64 = 2.5;
 /// A reason that holds the clock down for less of the busy time is a blip.
 const LASTING_SHARE: f64 = 0.1;
 const MAX_OTHERS: usize = 16;
@@ -45,6 +47,8 @@ pub struct Device {
     pub others: BTreeMap<u32, Process>,
     pub others_peak_bytes: u64,
     pub own_rivals: u32,
+    /// When each of the job's processes was last seen at work.
+    last_active: BTreeMap<u32, f64>,
     /// The last reading from before the job's context.
     before: Reading,
     /// For each set of reasons, the busy seconds and the clock's cycles in them.
@@ -135,13 +139,18 @@ impl Log {
         let has_others = of(Owner::Other).next().is_some() || others_bytes > CONTEXT_BYTES;
         let others = match shares(Owner::Other) {
             _ if *uses_mps || !has_others => 0,
-            Some(shares) => shares.iter().sum(),
+            Some(shares) => shares.values().sum(),
             // Two that want all of a GPU get half of it each.
             None => device.before.utilization_percent.unwrap_or(0).min(all / 2),
         };
         let own_shares = shares(Owner::Job).unwrap_or_default();
-        let rivals = own_shares.iter().filter(|share| **share >= ACTIVE_PERCENT).count() as u32;
-        let own = all.saturating_sub(others).max(own_shares.iter().sum::<u32>().min(all));
+        let active = own_shares.iter().filter(|(_, share)| **share >= ACTIVE_PERCENT);
+        device.last_active.extend(active.map(|(pid, _)| (*pid, span.end)));
+        device
+            .last_active
+            .retain(|pid, when| span.end - *when < ACTIVE_SECONDS && owners.of(*pid).is_some());
+        let rivals = device.last_active.len() as u32;
+        let own = all.saturating_sub(others).max(own_shares.values().sum::<u32>().min(all));
         let period = span.start - LAG_SECONDS..span.end - LAG_SECONDS;
         for (measure, percent) in [
             (Gpu::Sampled, 100),
@@ -162,13 +171,13 @@ impl Log {
 }
 
 /// Some drivers give one sample for each process, and others several.
-fn mean_shares(samples: &[(u32, u32)], is_wanted: impl Fn(u32) -> bool) -> Vec<u32> {
+fn mean_shares(samples: &[(u32, u32)], is_wanted: impl Fn(u32) -> bool) -> BTreeMap<u32, u32> {
     let mut sums: BTreeMap<u32, (u32, u32)> = BTreeMap::new();
     for (pid, percent) in samples.iter().filter(|(pid, _)| is_wanted(*pid)) {
         let (sum, count) = sums.entry(*pid).or_default();
         (*sum, *count) = (*sum + percent.min(&100), *count + 1);
     }
-    sums.values().map(|(sum, count)| sum / count).collect()
+    sums.into_iter().map(|(pid, (sum, count))| (pid, sum / count)).collect()
 }
 
 impl Device {

@@ -92,6 +92,18 @@ impl Track<'_> {
             .fold(0.0, |sum, index| sum + in_slice(index).max(0.0))
     }
 
+    /// Each process's work is traced by itself, so where they took turns it adds up to over the time.
+    pub fn overlap(&self, indices: &Range<usize>) -> f64 {
+        let is_overfull = |index: &usize| {
+            self.timeline.at((self.number, Gpu::Kernels), *index)
+                > 1.5 * length(&self.slices[*index])
+        };
+        indices
+            .clone()
+            .filter(is_overfull)
+            .fold(0.0, |sum, index| sum + length(&self.slices[index]))
+    }
+
     fn traced(&self, indices: &Range<usize>) -> Activity {
         let [kernels, with_pageable, any] = [Gpu::Kernels, Gpu::KernelsOrPageable, Gpu::AnyWork]
             .map(|kind| self.sum(kind, indices));

@@ -241,7 +241,7 @@ fn gpu(
         others_seconds: track.sum(Gpu::Others, &steady),
         other_processes: device.others.values().cloned().collect(),
         others_memory_mib: device.others_peak_bytes >> 20,
-        own_rivalry_seconds: track.sum(Gpu::OwnRivalry, &steady),
+        own_rivalry_seconds: track.sum(Gpu::OwnRivalry, &steady).max(track.overlap(&steady)),
         own_rivals: device.own_rivals,
         held_down_seconds: (described.and_then(|gpu| gpu.clocks.as_mut()))
             .map_or(0.0, |clocks| device.describe_clocks(clocks)),

@@ -20,6 +20,7 @@ const EXIT_PER_START_UP: f64 = 0.25;
 const OFTEN_BLOCKED_SHARE: f64 = 0.15;
 /// Longer than a slow step of a loop.
 const PAUSE_SECONDS: f64 = 2.0;
+const TEARDOWN_SECONDS: f64 = 1.0;
 const MIN_STEADY_SECONDS: f64 = 1.0;
 
 pub struct Moments<'a> {
@@ -152,9 +153,15 @@ impl<'a> Moments<'a> {
     fn pace_reached(&self, first: usize) -> usize {
         // Copies count only in a job that hardly runs kernels, since loading a model is all copies.
         let has_kernels = self.activity.iter().filter(|slice| slice.kernels > 0.0).count() >= 10;
-        let work = |slice: &Activity| if has_kernels { slice.kernels } else { slice.busy() };
+        let end = self.slices.last().map_or(0.0, |last| last.end);
+        let work = |(slice, span): (&Activity, &Span)| match () {
+            // NVML can show a burst as a job that held much memory ends.
+            () if slice.is_estimate && end - span.start < TEARDOWN_SECONDS => 0.0,
+            () if has_kernels => slice.kernels,
+            () => slice.busy(),
+        };
         let done: Vec<f64> = std::iter::once(0.0)
-            .chain(self.activity.iter().scan(0.0, |sum, slice| {
+            .chain(self.activity.iter().zip(self.slices).scan(0.0, |sum, slice| {
                 *sum += work(slice);
                 Some(*sum)
             }))
