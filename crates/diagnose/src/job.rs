@@ -140,7 +140,7 @@ impl Lost<'_> {
     }
 }
 
-pub fn busy_quote(job: &Job) -> Quote {
+fn busy_quote(job: &Job) -> Quote {
     let share = percent(job.steady.time.gpu_busy_seconds, working_seconds(&job.steady));
     let source = if job.tracing.is_estimate { "estimated from samples" } else { "CUPTI" };
     Quote::new(source, format!("kernels ran for {share} of the steady state"))

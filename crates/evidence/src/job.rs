@@ -263,6 +263,13 @@ pub struct Jit {
     pub is_estimate: bool,
 }
 
+impl Jit {
+    /// The library's file name, without its folder.
+    pub fn library_name(&self) -> Option<&str> {
+        self.library.as_ref()?.rsplit('/').next()
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Kernel {

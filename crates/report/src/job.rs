@@ -50,7 +50,7 @@ impl<'a> JobView<'a> {
             ));
         }
         lines.extend(job.jit.iter().filter(|jit| jit.seconds >= 0.02).map(|jit| {
-            let name = jit.library.as_ref().and_then(|path| path.rsplit('/').next());
+            let name = jit.library_name();
             let time = format!(
                 "{}{}",
                 if jit.is_estimate { "~" } else { "" },

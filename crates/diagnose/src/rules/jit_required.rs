@@ -69,8 +69,7 @@ fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
     let (seconds, is_costly) = (job.time.jit_seconds, storage::jit_was_costly(job));
     let main: Vec<&Jit> = job.jit.iter().filter(|jit| jit.seconds >= seconds / 20.0).collect();
     (is_costly || main.iter().any(is_lacking)).then_some(())?;
-    let names: Vec<&str> =
-        main.iter().filter_map(|jit| jit.library.as_ref()?.rsplit('/').next()).collect();
+    let names: Vec<&str> = main.iter().filter_map(|jit| jit.library_name()).collect();
     let target =
         stack::archs(evidence).find(|(gpu, _)| job.gpus.iter().any(|used| used.index == gpu.index));
     let gpu =

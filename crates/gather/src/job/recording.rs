@@ -29,9 +29,7 @@ impl Recording {
         give_verdicts: fn(&mut Evidence),
     ) -> Evidence {
         let machine = self.as_seen_by_job(machine);
-        let devices = self.log.devices.list.iter();
-        let used: Vec<_> =
-            devices.filter(|gpu| gpu.first_held.is_some()).map(|gpu| gpu.index).collect();
+        let used: Vec<_> = self.log.devices.held().map(|(_, _, gpu)| gpu.index).collect();
         let mut evidence = self.surroundings(&machine, used.len());
         let mut described = std::mem::take(&mut self.log.devices.described);
         // What ails the other GPUs is not this job's trouble.

@@ -258,7 +258,7 @@ impl Watcher {
     }
 
     fn stop(&mut self, now: f64) -> Log {
-        let holds_gpu = |log: &mut Log| log.devices.list.iter().any(|gpu| gpu.first_held.is_some());
+        let holds_gpu = |log: &mut Log| log.devices.held().next().is_some();
         if self.log.with(holds_gpu) == Some(true) {
             self.await_reading(now + LAG_SECONDS, Duration::from_millis(500));
         }

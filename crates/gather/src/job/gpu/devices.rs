@@ -60,6 +60,12 @@ impl Devices {
         Self { owners: Owners::new(may_be_on_host), uses_mps, ..Self::default() }
     }
 
+    /// Each GPU on which the job has had a context: its track, since when, and the GPU.
+    pub fn held(&self) -> impl Iterator<Item = (usize, f64, &Device)> {
+        let tracks = self.list.iter().enumerate();
+        tracks.filter_map(|(track, device)| Some((track, device.first_held?, device)))
+    }
+
     /// NVML has the index, and the trace may have only the UUID.
     pub fn track(&mut self, uuid: Option<&str>, index: Option<u32>) -> usize {
         let is_same = |device: &Device| match device.uuid.as_deref().zip(uuid) {

@@ -108,9 +108,8 @@ impl Remains {
 /// Fills in the job's figures. `evidence` has the GPUs, and the binaries with their verdicts.
 pub fn fill(job: &mut Job, mut log: Log, remains: Remains, root: &Path, evidence: &mut Evidence) {
     let slices = log.timeline.slices(job.wall_seconds);
-    let held: Vec<(usize, f64)> = (log.devices.list.iter().enumerate())
-        .filter_map(|(number, device)| Some((number, device.first_held?)))
-        .collect();
+    let held: Vec<(usize, f64)> =
+        log.devices.held().map(|(number, since, _)| (number, since)).collect();
     let each: Vec<Vec<Activity>> =
         held.iter().map(|(number, since)| track(&log, &slices, *number).activity(*since)).collect();
     let activity = activity::combine(&each, &slices, log.facts.most_with_cuda <= 1);
