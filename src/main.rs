@@ -4,7 +4,9 @@ mod bake;
 mod blas;
 mod cache;
 mod check;
+mod compare;
 mod explain;
+mod inputs;
 mod job;
 mod output;
 mod probe;
@@ -29,6 +31,7 @@ Examples:
   sudo dmesg | gpuwhy explain -    Explain another command's output
   gpuwhy scan .venv --gpu H100     Has everything here code for an H100?
   gpuwhy run -- python train.py    See where a job's time and memory go
+  gpuwhy compare a.json b.json     What got worse, and what changed with it?
   gpuwhy probe                     Test each GPU and each pair of them
   gpuwhy cache warm ./train        Pay for JIT compilation once, on all cores
   gpuwhy bake lib.so --in-place    Never pay for it
@@ -63,6 +66,8 @@ enum Command {
     Scan(scan::Arguments),
     /// Where does this job's time and memory go?
     Run(run::Arguments),
+    /// What got worse, and what changed with it?
+    Compare(compare::Arguments),
     /// Does each GPU, and each pair, work as fast as it should?
     Probe(probe::Arguments),
     /// Pay for JIT compilation once: see, fill and move the driver's cache
@@ -94,6 +99,8 @@ enum Command {
     Stopwatch { cpu_library: PathBuf, contender: PathBuf },
     #[command(name = gpuwhy_gather::probe::WORKER_COMMAND, hide = true)]
     ProbeWorker,
+    #[command(name = gpuwhy_gather::experiment::ATTEMPT_COMMAND, hide = true)]
+    Attempt(run::Attempt),
     #[command(name = helpers::MONITOR_COMMAND, hide = true)]
     Monitor,
     #[command(name = helpers::RELAY_COMMAND, hide = true)]
@@ -107,6 +114,7 @@ fn run(Arguments { command, output }: Arguments) -> anyhow::Result<u8> {
     let helper = |_: std::io::Result<()>| Ok(Status::Fine);
     let status = match command.unwrap_or(Command::Check) {
         Command::Run(arguments) => return run::run(arguments, &output),
+        Command::Compare(arguments) => return compare::run(arguments, &output),
         Command::Blas(arguments) => return blas::run(arguments, &output),
         Command::Probe(arguments) => return probe::run(arguments, &output),
         Command::Check => check::run(&output),
@@ -130,6 +138,7 @@ fn run(Arguments { command, output }: Arguments) -> anyhow::Result<u8> {
             helper(gpuwhy_gather::blas::serve_stopwatch(&cpu_library, &contender))
         }
         Command::ProbeWorker => helper(gpuwhy_gather::probe::serve()),
+        Command::Attempt(arguments) => run::attempt(&arguments),
         Command::Monitor => helper(helpers::serve_monitor()),
         Command::Relay => helper(helpers::serve_relay()),
         Command::Witness { .. } => helper(helpers::serve_witness()),

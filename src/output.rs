@@ -36,6 +36,7 @@ enum FormatName {
     Text,
     Json,
     Markdown,
+    Html,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -54,7 +55,7 @@ pub struct Output {
     /// Short for --format json
     #[arg(long, global = true, conflicts_with = "format")]
     json: bool,
-    /// Also write the report to a file, as .txt, .json or .md
+    /// Also write the report to a file, as .txt, .json, .md or .html
     #[arg(long, global = true, value_name = "FILE")]
     report: Option<PathBuf>,
     /// Exit with 1 for a finding this grave. When given, finding nothing to judge exits with 2
@@ -64,7 +65,7 @@ pub struct Output {
     /// Leave these findings out
     #[arg(long, global = true, value_name = "ID,...", value_delimiter = ',')]
     ignore: Vec<String>,
-    /// Keep user and host names, serial numbers and UUIDs in Markdown
+    /// Keep user and host names, serial numbers and UUIDs in Markdown and HTML
     #[arg(long, global = true)]
     identify: bool,
 }
@@ -74,6 +75,7 @@ impl Output {
         match self.format {
             Some(FormatName::Json) => Format::Json,
             Some(FormatName::Markdown) => Format::Markdown,
+            Some(FormatName::Html) => Format::Html,
             _ if self.json => Format::Json,
             _ => Format::Text,
         }
@@ -110,8 +112,9 @@ impl Output {
             "json" => Format::Json,
             "md" | "markdown" => Format::Markdown,
             "txt" => Format::Text,
-            "html" | "htm" | "prom" => {
-                bail!("this release cannot write .{extension}; use .txt, .json or .md")
+            "html" | "htm" => Format::Html,
+            "prom" => {
+                bail!("this release cannot write .{extension}; use .txt, .json, .md or .html")
             }
             _ => self.format(),
         })

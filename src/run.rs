@@ -25,13 +25,29 @@ Examples:
 The report goes to standard error. The exit status is the job's: 128+N for a signal, 127 for a missing command, 125 if gpuwhy could not start it. --fail-on can turn a 0 into 1.";
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Trace {
+pub enum Trace {
     /// Trace kernels and copies in short windows
     Windows,
     /// Trace them all, which slows a job with many small kernels
     Full,
     /// Inject nothing, and only sample
     Off,
+}
+
+impl Trace {
+    pub fn name(self) -> String {
+        self.to_possible_value().map(|own| own.get_name().to_owned()).unwrap_or_default()
+    }
+}
+
+/// One run for `compare`.
+#[derive(Args)]
+pub struct Attempt {
+    evidence_file: PathBuf,
+    #[arg(long)]
+    trace: Trace,
+    #[arg(last = true)]
+    command: Vec<OsString>,
 }
 
 #[derive(Args)]
@@ -64,20 +80,34 @@ fn duration(text: &str) -> Result<Duration, String> {
     found.filter(|time| !time.is_zero()).ok_or_else(|| "give a time such as 90, 30s or 5m".into())
 }
 
+fn options(trace: Trace, capture_stderr: bool, output_files: Vec<PathBuf>) -> Options {
+    let trace = match trace {
+        Trace::Windows => TraceMode::Windows,
+        Trace::Full => TraceMode::Full,
+        Trace::Off => TraceMode::Off,
+    };
+    Options {
+        trace,
+        library: LIBRARY,
+        capture_stderr,
+        output_files,
+        give_verdicts: code::give_verdicts,
+    }
+}
+
+pub fn attempt(Attempt { evidence_file, trace, command }: &Attempt) -> anyhow::Result<Status> {
+    gpuwhy_gather::experiment::serve_attempt(evidence_file, || {
+        let (watcher, mut job) =
+            Watcher::start(&Machine::current(), command, options(*trace, true, Vec::new()))?;
+        Ok(watcher.finish(job.wait(None)))
+    })?;
+    Ok(Status::Fine)
+}
+
 /// Returns the exit status.
 pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
     let machine = Machine::current();
-    let options = Options {
-        trace: match arguments.trace {
-            Trace::Windows => TraceMode::Windows,
-            Trace::Full => TraceMode::Full,
-            Trace::Off => TraceMode::Off,
-        },
-        library: LIBRARY,
-        capture_stderr: arguments.capture_stderr,
-        output_files: arguments.output_file.clone(),
-        give_verdicts: code::give_verdicts,
-    };
+    let options = options(arguments.trace, arguments.capture_stderr, arguments.output_file.clone());
     if let Some(pid) = arguments.pid {
         output.validate_before_long_work(&arguments.output_file)?;
         let watcher = Watcher::attach(&machine, pid, options)

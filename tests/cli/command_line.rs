@@ -58,7 +58,9 @@ fn an_unreadable_input_is_named_with_its_cause() {
 #[test]
 fn a_report_file_takes_its_format_from_its_extension() {
     let folder = tempfile::tempdir().unwrap();
-    for (name, start) in [("r.json", "{"), ("r.md", "# gpuwhy"), ("r.txt", "Read")] {
+    for (name, start) in
+        [("r.json", "{"), ("r.md", "# gpuwhy"), ("r.txt", "Read"), ("r.HTML", "<!DOCTYPE")]
+    {
         let file = folder.path().join(name);
         let run = explain(ERROR, &["--report", file.to_str().unwrap()]);
         let saved = std::fs::read_to_string(file).unwrap();

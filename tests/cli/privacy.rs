@@ -3,7 +3,7 @@ use crate::support::*;
 #[test]
 fn every_format_masks_secrets() {
     let log = "HF_TOKEN=hunter2hunter2 https://ada:hunter2@example.org/a CUDA error: out of memory\nAWS_SECRET_ACCESS_KEY=hunter2";
-    for format in ["text", "json", "markdown"] {
+    for format in ["text", "json", "markdown", "html"] {
         let report = explain(log, &["--format", format]).stdout;
         assert!(report.contains("[masked]") && !report.contains("hunter2"), "{report}");
     }
@@ -22,18 +22,14 @@ fn shortening_a_line_does_not_uncover_a_secret() {
 }
 
 #[test]
-fn markdown_names_nobody_unless_asked() {
+fn markdown_and_html_name_nobody_unless_asked() {
     let log = "lovelace:12:13 [0] /home/ada/a.py /scratch/ada/b GPU-12345678-1234-1234-1234-123456789abc CUDA error: out of memory";
-    let (anonymous, named) = (
-        explain(log, &["--format", "markdown"]),
-        explain(log, &["--format", "markdown", "--identify"]),
-    );
-    for name in ["lovelace", "ada/", "123456789abc"] {
-        assert!(
-            !anonymous.stdout.contains(name) && named.stdout.contains(name),
-            "{name}: {}",
-            anonymous.stdout
-        );
+    for format in ["markdown", "html"] {
+        let anonymous = explain(log, &["--format", format]).stdout;
+        let named = explain(log, &["--format", format, "--identify"]).stdout;
+        for name in ["lovelace", "ada/", "123456789abc"] {
+            assert!(!anonymous.contains(name) && named.contains(name), "{name}: {anonymous}");
+        }
     }
 }
 

@@ -1,11 +1,12 @@
 //! Matches versions against the table of known bugs, for the driver and for libraries alike.
 
-use gpuwhy_evidence::{Api, Evidence, Fact, Quote, Version};
+use gpuwhy_evidence::{Api, Evidence, Fact, Quote, ToolkitRole, Version};
 
-use crate::finding::{Confidence, Draft, Severity};
-use crate::knowledge::bugs::{self, Bug, Gpus, Symptom};
+use crate::finding::{Confidence, Draft, Finding, Reference, Severity};
+use crate::knowledge::bugs::{self, Bug, Gpus, Harm, Symptom};
 use crate::knowledge::gpus;
-use crate::{stack, words};
+use crate::rules::{driver_known_bug, library_known_bug};
+use crate::{ranking, stack, words};
 
 pub struct Exposure {
     bug: &'static Bug,
@@ -14,7 +15,85 @@ pub struct Exposure {
     symptom: Option<Option<Quote>>,
 }
 
-pub fn exposures(
+impl Exposure {
+    /// `driver 331.89`.
+    pub fn subject(&self) -> String {
+        match &self.version {
+            Some(version) => format!("{} {}", self.bug.component, version.value),
+            None => format!("the {}", self.bug.component),
+        }
+    }
+
+    pub fn effect(&self) -> &'static str {
+        self.bug.effect
+    }
+
+    pub fn harm(&self) -> Option<Harm> {
+        self.bug.harm
+    }
+
+    pub fn source(&self) -> Reference {
+        self.bug.source.clone()
+    }
+}
+
+pub fn of_driver(evidence: &Evidence) -> Vec<Exposure> {
+    exposures(evidence, "driver", stack::driver(evidence))
+}
+
+pub fn of_libraries(evidence: &Evidence) -> Vec<Exposure> {
+    if stack::has_no_gpu(evidence) {
+        return Vec::new();
+    }
+    let compiler = evidence.toolkits.iter().find(|toolkit| toolkit.role == ToolkitRole::Compiler);
+    let compiler =
+        compiler.map(|toolkit| Fact::new(toolkit.version.clone(), toolkit.quote.clone()));
+    let version = |name: &str| evidence.versions.get(name);
+    // PyTorch 2.9's slow path is its detour around the older cuDNN.
+    let torch = version("torch")
+        .filter(|_| version("cudnn").is_some_and(|cudnn| cudnn.value < Version::new(&[9, 15])));
+    let components = [
+        ("NCCL", version("nccl")),
+        ("cuDNN", version("cudnn")),
+        ("PyTorch", torch),
+        ("cuBLAS", version("cublas")),
+        ("nvcc", compiler.as_ref()),
+    ];
+    let assemblers: Vec<_> = (evidence.bake.iter().flat_map(|bake| &bake.assemblers))
+        .map(|own| {
+            Fact::new(own.version.clone(), Quote::new(&own.path, format!("ptxas {}", own.version)))
+        })
+        .collect();
+    components
+        .into_iter()
+        .chain(assemblers.iter().map(|version| ("nvcc", Some(version))))
+        .flat_map(|(name, version)| exposures(evidence, name, version))
+        .collect()
+}
+
+/// The bugs that `after` is exposed to, or shows the symptom of, and `before` is or does not.
+pub fn gained(before: &Evidence, after: &Evidence) -> Vec<Exposure> {
+    let all = |evidence| of_driver(evidence).into_iter().chain(of_libraries(evidence));
+    let old: Vec<Exposure> = all(before).collect();
+    let is_old = |new: &Exposure| {
+        old.iter().any(|own| {
+            std::ptr::eq(own.bug, new.bug) && own.symptom.is_some() >= new.symptom.is_some()
+        })
+    };
+    all(after).filter(|own| !is_old(own)).collect()
+}
+
+/// One for the driver's bugs, and one for the libraries'.
+pub fn findings(exposures: Vec<Exposure>) -> Vec<Finding> {
+    let (driver, libraries): (Vec<_>, Vec<_>) =
+        exposures.into_iter().partition(|own| own.bug.component == "driver");
+    let both = [(&driver_known_bug::RULE, driver), (&library_known_bug::RULE, libraries)];
+    both.iter()
+        .filter_map(|(rule, own)| Some(ranking::complete(rule, draft(own)?.finding)))
+        .collect()
+}
+
+fn exposures(
     evidence: &Evidence,
     component: &str,
     version: Option<&Fact<Version>>,
@@ -74,19 +153,16 @@ fn has_gpus(evidence: &Evidence, bug: &Bug, has_symptom: bool) -> bool {
     }
 }
 
-fn subject(exposure: &Exposure) -> String {
-    match &exposure.version {
-        Some(version) => format!("{} {}", exposure.bug.component, version.value),
-        None => format!("the {}", exposure.bug.component),
-    }
-}
-
 /// A version match shows exposure, not cause, so it is a note until the symptom is there too.
 pub fn draft(exposures: &[Exposure]) -> Option<Draft> {
     if let Some(hit) = exposures.iter().find(|exposure| exposure.symptom.is_some()) {
         let confidence =
             if hit.version.is_some() { Confidence::Likely } else { Confidence::Possible };
         let fix = match hit.bug.fixed_in {
+            Some(fixed) if fixed.parse::<Version>().is_ok() => format!(
+                "Upgrade {} to {fixed} or later. Whoever administers the machine can check that against the source below.",
+                hit.subject()
+            ),
             Some(fixed) => format!(
                 "The fix is {fixed}. Whoever administers the machine can check that against the source below."
             ),
@@ -98,7 +174,7 @@ pub fn draft(exposures: &[Exposure]) -> Option<Draft> {
         let draft = Draft::new(
             Severity::Warning,
             confidence,
-            format!("{} has a known bug: {}", subject(hit), hit.bug.effect),
+            format!("{} has a known bug: {}", hit.subject(), hit.bug.effect),
         );
         let quotes = hit
             .version
@@ -106,16 +182,16 @@ pub fn draft(exposures: &[Exposure]) -> Option<Draft> {
             .map(|version| version.quote.clone())
             .chain(hit.symptom.clone().flatten());
         return Some(
-            draft.subjects([subject(hit)]).quotes(quotes).fix(fix).cite(hit.bug.source.clone()),
+            draft.subjects([hit.subject()]).quotes(quotes).fix(fix).cite(hit.bug.source.clone()),
         );
     }
     let summary = match exposures {
         [] => return None,
-        [only] => format!("{} has a known bug, of which there is no sign here", subject(only)),
+        [only] => format!("{} has a known bug, of which there is no sign here", only.subject()),
         _ => format!(
             "{} known bugs apply to {}; there is no sign of them here",
             exposures.len(),
-            words::list(exposures.iter().map(subject))
+            words::list(exposures.iter().map(Exposure::subject))
         ),
     };
     let quote = |exposure: &Exposure| {
@@ -123,12 +199,12 @@ pub fn draft(exposures: &[Exposure]) -> Option<Draft> {
             exposure.bug.fixed_in.map(|fixed| format!("; fixed in {fixed}")).unwrap_or_default();
         Some(exposure.version.as_ref()?.quote.saying(format!(
             "{}: {}{fixed}",
-            subject(exposure),
+            exposure.subject(),
             exposure.bug.effect
         )))
     };
     let draft = Draft::new(Severity::Note, Confidence::Possible, summary)
-        .subjects(exposures.iter().map(subject))
+        .subjects(exposures.iter().map(Exposure::subject))
         .quotes(exposures.iter().filter_map(quote))
         .fix("Nothing, unless you see one of these symptoms. Then upgrade to the version named.");
     Some(exposures.iter().fold(draft, |draft, exposure| draft.cite(exposure.bug.source.clone())))

@@ -1,9 +1,11 @@
-//! Judges evidence. Each rule is a pure function of one `Evidence`.
+//! Judges evidence. Each rule is a pure function of one `Evidence`, or of several set side by side.
 
 pub mod assembler;
 mod bugs;
 mod build_advice;
 pub mod code;
+mod command;
+pub mod compare;
 mod coverage;
 mod finding;
 mod image;
@@ -12,19 +14,23 @@ pub mod job;
 pub mod knowledge;
 mod memory;
 pub mod probe;
+mod quantities;
 mod ranking;
 mod rule;
 mod rules;
 mod shortfall;
 pub mod stack;
 pub mod start_up;
+mod statistics;
 pub mod storage;
-mod topology;
+pub mod topology;
+mod traits;
 pub mod words;
 
 use gpuwhy_evidence::{Evidence, Skipped};
 
 pub use finding::{Confidence, Finding, Reference, Severity, SourceKind};
+pub use quantities::Unit;
 pub use rule::{Example, Rule};
 pub use rules::RULES;
 pub use shortfall::{has_alternatives, in_use};

@@ -52,7 +52,7 @@ fn root_cause(drafts: &[Ranked]) -> usize {
     position
 }
 
-fn complete(rule: &Rule, mut finding: Finding) -> Finding {
+pub(crate) fn complete(rule: &Rule, mut finding: Finding) -> Finding {
     finding.id = rule.id.to_owned();
     if finding.fix.is_empty() {
         finding.fix = rule.fix.to_owned();
@@ -61,4 +61,10 @@ fn complete(rule: &Rule, mut finding: Finding) -> Finding {
         finding.references = rule.sources.to_vec();
     }
     finding
+}
+
+/// For a rule whose sources are only examples, which say nothing about the cause at hand.
+pub(crate) fn uncited(rule: &Rule, draft: Draft) -> Finding {
+    let references = draft.finding.references.clone();
+    Finding { references, ..complete(rule, draft.finding) }
 }

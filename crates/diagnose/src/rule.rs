@@ -23,3 +23,8 @@ pub enum Example {
     /// A situation that pasted text cannot show.
     Live(&'static str),
 }
+
+/// The `check` of a rule about several sides or nodes, which `compare` or `fleet` calls by itself.
+pub(crate) fn needs_several(_: &Evidence) -> Option<Draft> {
+    None
+}

@@ -1,9 +1,10 @@
 //! Wording that rules and reports share.
 
-use gpuwhy_evidence::{Gpu, redact};
+use gpuwhy_evidence::{Ending, Gpu, redact};
 
 /// Lists longer than this end in "and N more".
 const MAX_LISTED: usize = 8;
+const KERNEL_NAME_CHARS: usize = 44;
 
 pub fn distinct(items: impl IntoIterator<Item = impl ToString>) -> Vec<String> {
     let mut seen = std::collections::HashSet::new();
@@ -124,6 +125,69 @@ pub fn gpus<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> String {
         _ => count(gpus.len(), "GPU"),
     };
     if models.is_empty() { which } else { format!("{which} ({models})") }
+}
+
+/// A kernel's name without the template's arguments and the namespaces, which are in the JSON.
+pub fn kernel(name: &str) -> String {
+    let plain = name.replace("(anonymous namespace)::", "");
+    let (outer, inner) = plain.split_once('<').unwrap_or((&plain, ""));
+    let last = |path: &str| path.rsplit("::").next().unwrap_or_default().to_owned();
+    if outer.starts_with("cutlass::Kernel") && !inner.is_empty() {
+        return shortened(inner.trim_end_matches('>'), KERNEL_NAME_CHARS);
+    }
+    // PyTorch's element-wise kernels differ only in the functor that they are given.
+    let functor = inner.split(['<', '>', ',', '(', ' ']).find(|word| word.contains("::"));
+    let name = functor
+        .map_or_else(|| last(outer), |functor| format!("{}<{}>", last(outer), last(functor)));
+    shortened(&name, KERNEL_NAME_CHARS)
+}
+
+pub fn shortened(text: &str, most: usize) -> String {
+    match text.char_indices().nth(most) {
+        Some(_) => text.chars().take(most - 1).chain(['…']).collect(),
+        None => text.to_owned(),
+    }
+}
+
+pub fn ending(ending: Option<Ending>) -> String {
+    let signal_names = [
+        (1, "HUP"),
+        (2, "INT"),
+        (3, "QUIT"),
+        (6, "ABRT"),
+        (7, "BUS"),
+        (9, "KILL"),
+        (11, "SEGV"),
+        (13, "PIPE"),
+        (15, "TERM"),
+    ];
+    match ending {
+        Some(Ending::ExitStatus(status)) => format!("exited with status {status}"),
+        Some(Ending::Signal(number)) => match signal_names.iter().find(|(own, _)| *own == number) {
+            Some((_, name)) => format!("was ended by SIG{name}"),
+            None => format!("was ended by signal {number}"),
+        },
+        None => "ended".to_owned(),
+    }
+}
+
+/// `+28%`, `-0.4%`.
+pub fn change(percent: f64) -> String {
+    match percent.abs() {
+        ..0.05 => "0%".to_owned(),
+        ..9.95 => format!("{percent:+.1}%"),
+        _ => format!("{percent:+.0}%"),
+    }
+}
+
+pub fn capitalised(text: &str) -> String {
+    let mut chars = text.chars();
+    chars.next().into_iter().flat_map(char::to_uppercase).chain(chars).collect()
+}
+
+pub fn is_variable_name(text: &str) -> bool {
+    text.starts_with(|c: char| !c.is_ascii_digit())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
 }
 
 /// Makes a user's text one word of a shell command.

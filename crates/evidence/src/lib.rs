@@ -17,6 +17,7 @@ mod peers;
 mod probe;
 mod quote;
 pub mod redact;
+mod repeats;
 mod software;
 pub mod table;
 mod version;
@@ -52,6 +53,7 @@ pub use probe::{
     ProbedPair, Risk, Route, Start, Trial, TriedLibrary, Unfinished, WrongData, Yardstick,
 };
 pub use quote::{Fact, Quote};
+pub use repeats::{FailedRun, Repeats, Run, Varied};
 pub use software::{Driver, Library, Toolkit, ToolkitRole};
 pub use version::Version;
 
@@ -90,6 +92,8 @@ pub struct Evidence {
     pub host: Option<Host>,
     /// Present only when gpuwhy watched a job.
     pub job: Option<Job>,
+    /// Present when `job` is the median of several runs, or the one of them that failed.
+    pub repeats: Option<Repeats>,
     /// Present only after `bake`.
     pub bake: Option<Bake>,
     /// Present only after a `cache` command.

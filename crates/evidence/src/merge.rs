@@ -257,6 +257,7 @@ impl Evidence {
             images,
             host,
             job,
+            repeats,
             bake,
             cache,
             blas,
@@ -274,7 +275,9 @@ impl Evidence {
         self.versions.extend(versions);
         self.environment.extend(environment);
         overwrite(&mut self.host, host);
-        overwrite(&mut self.job, job);
+        if job.is_some() {
+            (self.job, self.repeats) = (job, repeats);
+        }
         overwrite(&mut self.bake, bake);
         overwrite(&mut self.blas, blas);
         overwrite(&mut self.nvblas, nvblas);

@@ -1,6 +1,7 @@
 //! Observes, and never judges: pasted text, files, the live machine, a job and tests all become `Evidence`.
 
 pub mod blas;
+pub mod experiment;
 pub mod files;
 pub mod host;
 pub mod job;

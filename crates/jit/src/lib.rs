@@ -20,8 +20,7 @@ use sha2::{Digest, Sha256};
 
 pub use need::{Targets, arch_of};
 pub use queue::{Limits, Progress};
-use scratch::Scratch;
-pub use scratch::{SCRATCH_COMMAND, serve_scratch};
+pub use scratch::{SCRATCH_COMMAND, Scratch, serve_scratch};
 pub use spool::Spool;
 
 /// Copies all of `from`, and gives its length and its checksum in hex.

@@ -47,7 +47,7 @@ impl Scratch {
         Ok(scratch)
     }
 
-    pub(crate) fn temporary() -> Result<Self> {
+    pub fn temporary() -> Result<Self> {
         Self::inside(&std::env::temp_dir()).context("set TMPDIR to a folder for temporary files")
     }
 
@@ -56,7 +56,7 @@ impl Scratch {
         Self::inside(folder_of(target))
     }
 
-    pub(crate) fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
         self.path.join(name)
     }
 }

@@ -86,7 +86,7 @@ fn warmed(file: &WarmedFile) -> String {
 }
 
 fn packed(entry: &PackedEntry) -> String {
-    let kernel = entry.kernel.as_deref().map(crate::job::short_name);
+    let kernel = entry.kernel.as_deref().map(words::kernel);
     let file = entry.file.as_ref().map(|path| format!("of {}", Binary::file_name_of(path)));
     let target = entry.target.map(|arch| arch.to_string());
     let parts = [Some(entry.name.clone()), Some(bytes(entry.size_bytes)), target, file, kernel];

@@ -1,21 +1,22 @@
 //! A watched job's figures, laid out once for every format.
 
 use gpuwhy_diagnose::{Finding, Severity, job, start_up, words};
-use gpuwhy_evidence::{Ending, Evidence, Job, Kernel, Split, TraceMode};
+use gpuwhy_evidence::{Evidence, Job, Kernel, Split, TraceMode};
 
 const WIDTH: usize = 66;
 const SHOWN_KERNELS: usize = 5;
-const KERNEL_NAME_CHARS: usize = 44;
 const COMMAND_CHARS: usize = 200;
 const LEVELS: [char; 9] = ['·', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
-struct Part {
-    name: &'static str,
+pub const SPLIT_HEADINGS: [&str; 5] = ["", "whole job", "", "start-up", "steady"];
+
+pub struct Part {
+    pub name: &'static str,
     mark: char,
-    seconds: fn(&Split) -> f64,
+    pub seconds: fn(&Split) -> f64,
 }
 
-const PARTS: [Part; 6] = [
+pub const PARTS: [Part; 6] = [
     Part { name: "before CUDA", mark: '░', seconds: |time| time.before_cuda_seconds },
     Part { name: "context creation", mark: '▒', seconds: |time| time.context_seconds },
     Part { name: "JIT compilation", mark: '▓', seconds: |time| time.jit_seconds },
@@ -25,7 +26,7 @@ const PARTS: [Part; 6] = [
 ];
 
 pub struct JobView<'a> {
-    job: &'a Job,
+    pub job: &'a Job,
     pub lines: Vec<(&'static str, String)>,
 }
 
@@ -89,33 +90,13 @@ impl<'a> JobView<'a> {
         if job.gpus.is_empty() {
             return Vec::new();
         }
-        let row = |name: &str, whole: &str, share: &str, start: &str, steady: &str| {
-            (String::new(), format!("{name:19}{whole:>13}{share:>6}{start:>14}{steady:>14}"))
+        let row = |mark: char, [name, whole, share, start, steady]: [String; 5]| {
+            (String::new(), format!("{mark} {name:17}{whole:>13}{share:>6}{start:>14}{steady:>14}"))
         };
         let mut lines =
-            vec![("Time".to_owned(), bar(job)), row("", "whole job", "", "start-up", "steady")];
-        for (number, Part { name, mark, seconds }) in PARTS.iter().enumerate() {
-            let is_estimate = match number {
-                2 => job.jit.iter().any(|jit| jit.is_estimate),
-                0 | 1 => job.tracing.mode == TraceMode::Off,
-                _ => job.tracing.is_estimate,
-            };
-            let cell = |time: &Split| match seconds(time) {
-                ..0.005 => "-".to_owned(),
-                some => format!("{}{}", if is_estimate { "~" } else { "" }, words::seconds(some)),
-            };
-            let share = words::percent(seconds(&job.time), job.wall_seconds);
-            let [whole, start, steady] =
-                [&job.time, &job.start_up.time, &job.steady.time].map(cell);
-            let is_unseen = job.tracing.mode == TraceMode::Off && [1, 4].contains(&number);
-            lines.push(match is_unseen {
-                true => row(&format!("{mark} {name}"), "not measured", "", "", ""),
-                false => row(&format!("{mark} {name}"), &whole, &share, &start, &steady),
-            });
-        }
-        let [whole, start, steady] =
-            [job.wall_seconds, job.start_up.seconds, job.steady.seconds].map(words::seconds);
-        lines.push(row("  in all", &whole, "", &start, &steady));
+            vec![("Time".to_owned(), bar(job)), row(' ', SPLIT_HEADINGS.map(str::to_owned))];
+        let marks = PARTS.iter().map(|part| part.mark).chain([' ']);
+        lines.extend(marks.zip(split(job)).map(|(mark, cells)| row(mark, cells)));
         lines.push(Default::default());
         lines
             .extend(job.gpus.iter().map(|gpu| (job::label(gpu), sparkline(&gpu.timeline_percent))));
@@ -124,6 +105,36 @@ impl<'a> JobView<'a> {
         lines.push(Default::default());
         lines
     }
+}
+
+/// A row for each part, and one for them all.
+pub fn split(job: &Job) -> Vec<[String; 5]> {
+    let row = |(number, Part { name, seconds, .. }): (usize, &Part)| {
+        if job.tracing.mode == TraceMode::Off && [1, 4].contains(&number) {
+            return [name, "not measured", "", "", ""].map(str::to_owned);
+        }
+        let is_estimate = match number {
+            2 => job.jit.iter().any(|jit| jit.is_estimate),
+            0 | 1 => job.tracing.mode == TraceMode::Off,
+            _ => job.tracing.is_estimate,
+        };
+        let cell = |time: &Split| match seconds(time) {
+            ..0.005 => "-".to_owned(),
+            some => format!("{}{}", if is_estimate { "~" } else { "" }, words::seconds(some)),
+        };
+        let [whole, start, steady] = [&job.time, &job.start_up.time, &job.steady.time].map(cell);
+        [
+            name.to_string(),
+            whole,
+            words::percent(seconds(&job.time), job.wall_seconds),
+            start,
+            steady,
+        ]
+    };
+    let [whole, start, steady] =
+        [job.wall_seconds, job.start_up.seconds, job.steady.seconds].map(words::seconds);
+    let all = ["in all".to_owned(), whole, String::new(), start, steady];
+    PARTS.iter().enumerate().map(row).chain([all]).collect()
 }
 
 /// Rounding where each part ends keeps the width whole.
@@ -162,34 +173,12 @@ fn memory(job: &Job) -> String {
     }
 }
 
-/// Without the template's arguments and the namespaces, which are in the JSON.
-pub fn short_name(kernel: &str) -> String {
-    let plain = kernel.replace("(anonymous namespace)::", "");
-    let (outer, inner) = plain.split_once('<').unwrap_or((&plain, ""));
-    let last = |path: &str| path.rsplit("::").next().unwrap_or_default().to_owned();
-    if outer.starts_with("cutlass::Kernel") && !inner.is_empty() {
-        return shortened(inner.trim_end_matches('>'), KERNEL_NAME_CHARS);
-    }
-    // PyTorch's element-wise kernels differ only in the functor that they are given.
-    let functor = inner.split(['<', '>', ',', '(', ' ']).find(|word| word.contains("::"));
-    let name = functor
-        .map_or_else(|| last(outer), |functor| format!("{}<{}>", last(outer), last(functor)));
-    shortened(&name, KERNEL_NAME_CHARS)
-}
-
-fn shortened(text: &str, most: usize) -> String {
-    match text.char_indices().nth(most) {
-        Some(_) => text.chars().take(most - 1).chain(['…']).collect(),
-        None => text.to_owned(),
-    }
-}
-
 fn kernel_line(job: &Job, kernel: &Kernel, all_seconds: f64) -> String {
     let share = words::percent(kernel.seconds, all_seconds);
     let about = if job.tracing.is_estimate { "~" } else { "" };
     format!(
         "{about}{share} {}, {} each",
-        short_name(&kernel.name),
+        words::kernel(&kernel.name),
         words::microseconds(kernel.mean_microseconds)
     )
 }
@@ -222,29 +211,7 @@ fn command_line(words: &[String]) -> String {
 fn ending(job: &Job) -> String {
     match job.ending {
         None if job.still_running => "was still running".to_owned(),
-        end => ending_of(end),
-    }
-}
-
-pub fn ending_of(ending: Option<Ending>) -> String {
-    let signal_names = [
-        (1, "HUP"),
-        (2, "INT"),
-        (3, "QUIT"),
-        (6, "ABRT"),
-        (7, "BUS"),
-        (9, "KILL"),
-        (11, "SEGV"),
-        (13, "PIPE"),
-        (15, "TERM"),
-    ];
-    match ending {
-        Some(Ending::ExitStatus(status)) => format!("exited with status {status}"),
-        Some(Ending::Signal(number)) => match signal_names.iter().find(|(own, _)| *own == number) {
-            Some((_, name)) => format!("was ended by SIG{name}"),
-            None => format!("was ended by signal {number}"),
-        },
-        None => "ended".to_owned(),
+        end => words::ending(end),
     }
 }
 
@@ -254,7 +221,7 @@ pub fn heading(job: &Job) -> String {
 }
 
 pub fn heading_of(command: &[String], ending: &str, seconds: f64) -> String {
-    let command = shortened(&command_line(command), COMMAND_CHARS);
+    let command = words::shortened(&command_line(command), COMMAND_CHARS);
     format!("{command}: {ending} after {}", words::seconds(seconds))
 }
 
@@ -297,7 +264,7 @@ pub fn conclusion(job: &Job, findings: &[Finding]) -> String {
                 .first()
                 .filter(|_| busy > working / 2.0 && job.kernels_until_seconds.is_none());
             let most = top
-                .map(|kernel| format!(", longest in {}", short_name(&kernel.name)))
+                .map(|kernel| format!(", longest in {}", words::kernel(&kernel.name)))
                 .unwrap_or_default();
             let verdict = if busy > 0.8 * working {
                 "the GPU sets the pace"

@@ -3,11 +3,14 @@
 mod bake;
 mod blas;
 mod cache;
+mod comparison;
 mod grid;
+mod html;
 mod inventory;
 mod job;
 pub mod manual;
 mod markdown;
+mod pairs;
 mod privacy;
 mod probe;
 pub mod saved;
@@ -16,6 +19,7 @@ mod text;
 
 use std::time::SystemTime;
 
+use gpuwhy_diagnose::compare::Comparison;
 use gpuwhy_diagnose::{Finding, Severity, diagnose, words};
 use gpuwhy_evidence::{Evidence, Probe, Skipped};
 use schemars::JsonSchema;
@@ -31,6 +35,7 @@ pub enum Format {
     Text,
     Json,
     Markdown,
+    Html,
 }
 
 /// What gpuwhy found. Readers must tolerate keys and finding ids that they do not know.
@@ -49,6 +54,9 @@ pub struct Report {
     pub findings: Vec<Finding>,
     /// What could not be looked at.
     pub skipped: Vec<Skipped>,
+    /// Present after `compare`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub comparison: Option<Comparison>,
     pub evidence: Evidence,
     /// The second and later machines, when the input showed several. No rule joins them.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -56,17 +64,21 @@ pub struct Report {
 }
 
 impl Report {
-    /// Judges each snapshot by itself.
-    pub fn new(command: &str, mut snapshots: Vec<Evidence>) -> Self {
-        snapshots.iter_mut().for_each(gpuwhy_diagnose::code::give_verdicts);
-        snapshots.iter_mut().for_each(gpuwhy_diagnose::probe::give_grades);
-        let mut report = Self {
+    fn empty(command: &str) -> Self {
+        Self {
             schema: SCHEMA,
             tool_version: env!("CARGO_PKG_VERSION").to_owned(),
             command: command.to_owned(),
             time: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
             ..Self::default()
-        };
+        }
+    }
+
+    /// Judges each snapshot by itself.
+    pub fn new(command: &str, mut snapshots: Vec<Evidence>) -> Self {
+        snapshots.iter_mut().for_each(gpuwhy_diagnose::code::give_verdicts);
+        snapshots.iter_mut().for_each(gpuwhy_diagnose::probe::give_grades);
+        let mut report = Self::empty(command);
         let several = snapshots.len() > 1;
         for (number, evidence) in (1..).zip(&snapshots) {
             let diagnosis = diagnose(evidence);
@@ -78,7 +90,7 @@ impl Report {
         }
         if several {
             let reason = format!(
-                "the input shows {} machines, or one at different times, so each was judged by itself; setting them side by side is the job of `gpuwhy compare`, which this release does not have yet",
+                "the input shows {} machines, or one at different times, so each was judged by itself; `gpuwhy compare` sets them side by side",
                 snapshots.len()
             );
             report.add_skipped([Skipped::new("compare", reason)]);
@@ -102,19 +114,31 @@ impl Report {
         }
     }
 
+    /// Whether it sets several machines or jobs side by side.
+    pub fn is_of_several(&self) -> bool {
+        self.comparison.is_some()
+    }
+
+    /// Why a gate cannot pass on such a report.
+    pub fn shortfall(&self) -> Option<&'static str> {
+        self.comparison.as_ref()?.shortfall()
+    }
+
     pub fn snapshots(&self) -> impl Iterator<Item = &Evidence> {
         std::iter::once(&self.evidence).chain(&self.other_snapshots)
     }
 
-    /// Text has colour codes, for the caller to keep or strip. Markdown names users, hosts and
-    /// devices only with `identify`.
+    /// Text has colour codes, for the caller to keep or strip. Markdown and HTML name users,
+    /// hosts and devices only with `identify`.
     pub fn render(&self, format: Format, identify: bool) -> serde_json::Result<String> {
         let safe = privacy::without_secrets(self)?;
+        let shared =
+            || if identify { Ok(safe.clone()) } else { privacy::without_identities(&safe) };
         Ok(match format {
             Format::Text => text::render(&safe),
             Format::Json => serde_json::to_string_pretty(&safe)? + "\n",
-            Format::Markdown if identify => markdown::render(&safe),
-            Format::Markdown => markdown::render(&privacy::without_identities(&safe)?),
+            Format::Markdown => markdown::render(&shared()?),
+            Format::Html => html::render(&shared()?),
         })
     }
 
@@ -146,7 +170,7 @@ impl Report {
     /// What to type after the conclusion.
     fn next_command(&self) -> Option<String> {
         let all = [job::inside_command, bake::next_command, blas::next_command];
-        all.iter().find_map(|command| command(&self.evidence))
+        all.iter().find_map(|command| command(&self.evidence)).filter(|_| self.comparison.is_none())
     }
 
     /// The closing sentence.
@@ -158,7 +182,16 @@ impl Report {
                 (count > 0).then(|| words::count(count, &severity.to_string()))
             },
         );
-        match words::list(counts) {
+        let counts = words::list(counts);
+        if let Some(comparison) = &self.comparison {
+            let has_alarm = self.findings.iter().any(|finding| finding.severity > Severity::Note);
+            let sentences = [
+                (!has_alarm).then(|| comparison::all_clear(comparison)),
+                (!counts.is_empty()).then(|| format!("{counts}.")),
+            ];
+            return sentences.into_iter().flatten().collect::<Vec<_>>().join(" ");
+        }
+        match counts {
             counts if !counts.is_empty() => format!("{counts}."),
             _ if self.command == "scan" && grid::Grid::of(&self.evidence).is_none() => {
                 "No GPU code was found.".to_owned()
@@ -199,6 +232,11 @@ fn steps(fix: &str) -> impl Iterator<Item = Step<'_>> {
     fix.lines().map(|line| line.strip_prefix("$ ").map_or(Step::Prose(line), Step::Command))
 }
 
+/// A saved report can hold anything as a source.
+fn is_link(url: &str) -> bool {
+    url.starts_with("https://") && !url.contains([' ', '<', '>'])
+}
+
 fn quote_line(quote: &gpuwhy_evidence::Quote) -> String {
     match quote.line {
         Some(line) => format!(
@@ -211,9 +249,9 @@ fn quote_line(quote: &gpuwhy_evidence::Quote) -> String {
 }
 
 /// `certain`, with what it costs, and where the finding is from when that is not plain.
-fn qualifiers(finding: &Finding) -> String {
-    let snapshot =
-        finding.snapshot.map(|number| format!(", snapshot {number}")).unwrap_or_default();
+fn qualifiers(finding: &Finding, report: &Report) -> String {
+    let snapshot = finding.snapshot.filter(|_| report.comparison.is_none());
+    let snapshot = snapshot.map(|number| format!(", snapshot {number}")).unwrap_or_default();
     let saved =
         finding.saved_in.as_ref().map(|file| format!(", as saved in {file}")).unwrap_or_default();
     let cost = (finding.cost_seconds.filter(|seconds| *seconds >= 0.01))

@@ -4,7 +4,7 @@ use gpuwhy_diagnose::{Example, RULES, Rule};
 use serde_json::json;
 
 use crate::text::{self, BOLD, paragraph};
-use crate::{Format, markdown};
+use crate::{Format, html, markdown};
 
 /// One rule's page, or with `None` all of them: as a list in text, and whole otherwise.
 pub fn render(rule: Option<&'static Rule>, format: Format) -> String {
@@ -26,6 +26,9 @@ pub fn render(rule: Option<&'static Rule>, format: Format) -> String {
                 rules.iter().map(|rule| format!("| [`{0}`](#{0}) | {1} |\n", rule.id, rule.title)),
             );
             out + &rules.iter().map(|rule| format!("\n{}", markdown_page(rule))).collect::<String>()
+        }
+        (Format::Html, _) => {
+            html::page("gpuwhy findings", maud::html! { @for rule in rules { (html_page(rule)) } })
         }
         (Format::Json, _) => {
             let page = |rule: &&Rule| {
@@ -74,4 +77,19 @@ fn markdown_page(rule: &Rule) -> String {
     markdown::fix(&mut out, rule.fix);
     markdown::sources(&mut out, rule.sources);
     out.trim_end().to_owned() + "\n"
+}
+
+fn html_page(rule: &Rule) -> maud::Markup {
+    maud::html! {
+        h2 id=(rule.id) { (rule.id) }
+        p.lead { (rule.title) }
+        p { b { "What is detected: " } (html::prose(rule.detects)) }
+        p { b { "Why it matters: " } (html::prose(rule.matters)) }
+        @match rule.example {
+            Example::Pasted(text) => { b { "Example:" } pre { (text) } },
+            Example::Live(text) => p { b { "Example: " } (html::prose(text)) },
+        }
+        (html::fix(rule.fix))
+        (html::sources(rule.sources))
+    }
 }

@@ -1,11 +1,12 @@
 //! The report for an issue or an administrator. Whatever came from the input stays text.
 
+use gpuwhy_diagnose::compare::Comparison;
 use gpuwhy_diagnose::{Finding, Reference};
 
 use crate::grid::Grid;
 use crate::job::JobView;
 use crate::table::Table;
-use crate::{Report, Step, inventory, qualifiers, quote_line, steps};
+use crate::{Report, Step, comparison, inventory, is_link, qualifiers, quote_line, steps};
 
 fn escape(text: &str) -> String {
     let mut escaped = String::new();
@@ -58,22 +59,14 @@ pub fn render(report: &Report) -> String {
     );
     out.extend(report.conclusion().map(|sentence| format!("**{}**\n\n", escape(&sentence))));
     out.extend(report.next_command().map(|command| code_block("sh", &command)));
-    report.findings.iter().for_each(|one| finding(&mut out, one));
-    for (number, evidence) in (1..).zip(report.snapshots()) {
-        let lines = inventory::lines(evidence, report.node.as_deref());
-        if !lines.is_empty() {
-            out += &if report.other_snapshots.is_empty() {
-                "## What was seen\n\n".to_owned()
-            } else {
-                format!("## Snapshot {number}\n\n")
-            };
-            labelled(&mut out, &lines);
-        }
-        match JobView::of(evidence) {
-            Some(view) => job(&mut out, &view),
-            None => Grid::of(evidence).iter().for_each(|found| grid(&mut out, found)),
-        }
-        crate::table::of(evidence).iter().for_each(|found| table(&mut out, found));
+    report
+        .comparison
+        .iter()
+        .for_each(|found| labelled(&mut out, &comparison::sides(report, found)));
+    report.findings.iter().for_each(|one| finding(&mut out, one, report));
+    match &report.comparison {
+        Some(found) => compared(&mut out, report, found),
+        None => snapshots(&mut out, report),
     }
     if !report.skipped.is_empty() {
         out += "## Not checked\n\n";
@@ -87,8 +80,47 @@ pub fn render(report: &Report) -> String {
     out.trim_end().to_owned() + "\n"
 }
 
-fn labelled(out: &mut String, lines: &[(&str, String)]) {
-    out.extend(lines.iter().map(|(label, text)| format!("- **{label}:** {}\n", escape(text))));
+fn snapshots(out: &mut String, report: &Report) {
+    for (number, evidence) in (1..).zip(report.snapshots()) {
+        let lines = inventory::lines(evidence, report.node.as_deref());
+        if !lines.is_empty() {
+            *out += &if report.other_snapshots.is_empty() {
+                "## What was seen\n\n".to_owned()
+            } else {
+                format!("## Snapshot {number}\n\n")
+            };
+            labelled(out, &lines);
+        }
+        match JobView::of(evidence) {
+            Some(view) => job(out, &view),
+            None => Grid::of(evidence).iter().for_each(|found| grid(out, found)),
+        }
+        crate::table::of(evidence).iter().for_each(|found| table(out, found));
+    }
+}
+
+fn compared(out: &mut String, report: &Report, found: &Comparison) {
+    *out += "## What was measured\n\n";
+    comparison::table(found).iter().for_each(|own| table(out, own));
+    labelled(
+        out,
+        &[comparison::difference_lines(found), comparison::notes(report, found)].concat(),
+    );
+    for (side, evidence) in found.sides.iter().zip(report.snapshots()) {
+        let lines = inventory::lines(evidence, side.node.as_deref());
+        if !lines.is_empty() {
+            *out += &format!("## Side {}\n\n", escape(&side.label));
+            labelled(out, &lines);
+        }
+    }
+}
+
+fn labelled(out: &mut String, lines: &[(impl AsRef<str>, String)]) {
+    out.extend(
+        lines
+            .iter()
+            .map(|(label, text)| format!("- **{}:** {}\n", escape(label.as_ref()), escape(text))),
+    );
     out.push('\n');
 }
 
@@ -129,6 +161,10 @@ fn table(out: &mut String, table: &Table) {
     let headings: Vec<&str> = table.headings.iter().map(String::as_str).chain(details).collect();
     *out += &format!("| {} |\n|{}\n", headings.join(" | "), "---|".repeat(headings.len()));
     for row in &table.rows {
+        if let Some(heading) = row.as_heading() {
+            *out += &format!("| **{}** |{}\n", escape(heading), " |".repeat(headings.len() - 1));
+            continue;
+        }
         let cells = row.cells.iter().cloned().chain(details.map(|_| row.details.join("; ")));
         *out +=
             &format!("| {} |\n", cells.map(|cell| escape(&cell)).collect::<Vec<_>>().join(" | "));
@@ -136,15 +172,16 @@ fn table(out: &mut String, table: &Table) {
     out.push('\n');
 }
 
-fn finding(out: &mut String, finding: &Finding) {
+fn finding(out: &mut String, finding: &Finding, report: &Report) {
     *out += &format!(
-        "## {}: {} ({})\n\n{}\n\n",
+        "## {}: {} ({})\n\n**What was found:** {}\n\n",
         finding.severity,
         escape(&finding.id),
-        escape(&qualifiers(finding)),
+        escape(&qualifiers(finding, report)),
         escape(&finding.summary)
     );
     if !finding.evidence.is_empty() {
+        *out += "**Evidence:**\n\n";
         *out += &code_block(
             "text",
             &finding.evidence.iter().map(quote_line).collect::<Vec<_>>().join("\n"),
@@ -157,8 +194,8 @@ fn finding(out: &mut String, finding: &Finding) {
 pub fn fix(out: &mut String, fix: &str) {
     let mut steps = steps(fix).peekable();
     *out += match steps.peek() {
-        Some(Step::Prose(_)) => "**Fix:** ",
-        Some(Step::Command(_)) => "**Fix:**\n\n",
+        Some(Step::Prose(_)) => "**What to do:** ",
+        Some(Step::Command(_)) => "**What to do:**\n\n",
         None => "",
     };
     let mut commands = Vec::new();
@@ -175,11 +212,9 @@ pub fn fix(out: &mut String, fix: &str) {
 
 pub fn sources(out: &mut String, references: &[Reference]) {
     for Reference { url, kind } in references {
-        // A saved report can hold anything here.
-        let is_link = url.starts_with("https://") && !url.contains([' ', '<', '>']);
         *out += &format!(
             "- Source ({kind}): {}\n",
-            if is_link { format!("<{url}>") } else { escape(url) }
+            if is_link(url) { format!("<{url}>") } else { escape(url) }
         );
     }
     *out += if references.is_empty() { "" } else { "\n" };

@@ -92,7 +92,12 @@ pub fn without_identities(report: &Report) -> serde_json::Result<Report> {
             .collect()
     };
     let users = found(&USERS).into_iter().chain(std::env::var("USER")).map(|name| (name, "[user]"));
-    let hosts = found(&HOSTS).into_iter().chain(report.node.clone()).map(|name| (name, "[host]"));
+    let of_sides = report.comparison.iter().flat_map(|own| &own.sides).map(|side| &side.node);
+    let nodes = of_sides.chain([&report.node]).flatten();
+    // A file is often named after the first part of a host's name.
+    let nodes = nodes.flat_map(|node| [node.as_str(), node.split('.').next().unwrap_or_default()]);
+    let hosts =
+        found(&HOSTS).into_iter().chain(nodes.map(str::to_owned)).map(|name| (name, "[host]"));
     let mut names: Vec<(String, &str)> = users
         .chain(hosts)
         .filter(|(name, _)| name.len() > 1 && !COMMON_NAMES.contains(&name.as_str()))
@@ -117,6 +122,8 @@ pub fn without_identities(report: &Report) -> serde_json::Result<Report> {
             "value",
             "compute_capability",
             "action",
+            "verdict",
+            "unit",
         ]
         .contains(&key)
         {
@@ -128,6 +135,11 @@ pub fn without_identities(report: &Report) -> serde_json::Result<Report> {
         names.iter().fold(text, |text, (name, mask)| replace_word(&text, name, mask))
     })?;
     anonymous.node = None;
+    anonymous
+        .comparison
+        .iter_mut()
+        .flat_map(|own| &mut own.sides)
+        .for_each(|side| side.node = None);
     Ok(anonymous)
 }
 

@@ -7,7 +7,8 @@ use gpuwhy_evidence::{
     ProbedPair, Start, Trial,
 };
 
-use crate::table::{Row, Table};
+use crate::pairs::{Cell, Matrix};
+use crate::table::{self, Row, Table};
 
 /// Each figure's label, and its heading in the table.
 const FIGURES: [(Metric, &str, &str); 8] = [
@@ -214,48 +215,76 @@ fn path(pair: &ProbedPair) -> String {
     }
 }
 
+/// In nvidia-smi's order.
+fn ordered(probe: &Probe) -> Vec<&ProbedGpu> {
+    let mut gpus: Vec<&ProbedGpu> = probe.gpus.iter().collect();
+    gpus.sort_by_key(|gpu| (gpu.index, gpu.cuda_index));
+    gpus
+}
+
+fn matrix(probe: &Probe, title: &str, show: impl Fn(&ProbedPair) -> Cell) -> Matrix {
+    let gpus = ordered(probe);
+    let between = |from: &ProbedGpu, to: &ProbedGpu| {
+        let ends = (from.cuda_index, to.cuda_index);
+        let pair = probe.pairs.iter().find(|own| (own.from_cuda_index, own.to_cuda_index) == ends);
+        pair.map_or(Cell::plain("."), &show)
+    };
+    let number = |gpu: &ProbedGpu| gpu.index.map_or(gpu.cuda_index, |index| index as usize);
+    Matrix {
+        title: title.to_owned(),
+        gpus: gpus.iter().map(|gpu| (number(gpu).to_string(), gpu.label())).collect(),
+        cells: gpus.iter().map(|from| gpus.iter().map(|to| between(from, to)).collect()).collect(),
+    }
+}
+
+/// Each GPU's figures, and the paths between them.
 pub fn tables(evidence: &Evidence) -> Vec<Table> {
     let Some(probe) = evidence.probe.as_ref().filter(|probe| probe.gpus.len() > 1) else {
         return Vec::new();
     };
-    let mut gpus: Vec<&ProbedGpu> = probe.gpus.iter().collect();
-    gpus.sort_by_key(|gpu| (gpu.index, gpu.cuda_index));
-    let table = |title: &str, headings: Vec<String>, cells: &dyn Fn(&ProbedGpu) -> Vec<String>| {
-        let row = |gpu: &&ProbedGpu| Row {
-            cells: [vec![gpu.label()], cells(gpu)].concat(),
-            details: Vec::new(),
-        };
-        let headings = [vec![String::new()], headings].concat();
-        Table { title: Some(title.to_owned()), headings, rows: gpus.iter().map(row).collect() }
+    let row = |gpu: &ProbedGpu| Row {
+        cells: [gpu.label()]
+            .into_iter()
+            .chain(FIGURES.map(|(metric, ..)| cell(&gpu.tests, metric)))
+            .collect(),
+        details: Vec::new(),
     };
-    let matrix = |title: &str, show: &dyn Fn(&ProbedPair) -> String| {
-        let number =
-            |gpu: &&ProbedGpu| gpu.index.map_or(gpu.cuda_index, |index| index as usize).to_string();
-        table(title, gpus.iter().map(number).collect(), &|from| {
-            let between = |to: &&ProbedGpu| {
-                let ends = (from.cuda_index, to.cuda_index);
-                let pair =
-                    probe.pairs.iter().find(|own| (own.from_cuda_index, own.to_cuda_index) == ends);
-                pair.map_or(".".to_owned(), show)
-            };
-            gpus.iter().map(between).collect()
+    let each_gpu = (!probe.tested_nothing()).then(|| Table {
+        title: Some(
+            "In GB/s, TFLOPS and µs. A ! marks what is slow, and a - what was not tested."
+                .to_owned(),
+        ),
+        headings: table::headings([""].into_iter().chain(FIGURES.map(|(.., heading)| heading))),
+        rows: ordered(probe).into_iter().map(row).collect(),
+    });
+    let title = "Paths: NVLinks, a PCIe switch, the host bridge, or across sockets";
+    each_gpu
+        .into_iter()
+        .chain([matrix(probe, title, |pair| Cell::plain(path(pair))).into_table()])
+        .collect()
+}
+
+/// Of each way of copying that was tried.
+pub fn rates(evidence: &Evidence) -> Vec<Matrix> {
+    let Some(probe) = &evidence.probe else { return Vec::new() };
+    let ways = [
+        ("Direct copies from row to column, in GB/s", true),
+        ("Copies staged through the host, in GB/s", false),
+    ];
+    let was_tried = |(_, direct): &(&str, bool)| {
+        probe.pairs.iter().any(|pair| !["-", "none"].contains(&rate(pair, *direct).as_str()))
+    };
+    let of_way = |(title, direct)| {
+        matrix(probe, title, |pair| {
+            let own = trial(pair, direct);
+            let figure = own.figures.get(&Metric::PeerGbPerSecond);
+            let is_slow = figure.is_some_and(|figure| figure.grade == Some(Grade::Slow));
+            Cell {
+                text: rate(pair, direct),
+                rate: figure.map(|figure| figure.value),
+                is_faulty: is_slow || !own.wrong.is_empty() || own.failure.is_some(),
+            }
         })
     };
-    let was_tried = |direct| {
-        probe.pairs.iter().any(|pair| !["-", "none"].contains(&rate(pair, direct).as_str()))
-    };
-    let each_gpu = || {
-        let headings = FIGURES.map(|(.., heading)| heading.to_owned()).to_vec();
-        let title = "In GB/s, TFLOPS and µs. A ! marks what is slow, and a - what was not tested.";
-        table(title, headings, &|gpu| FIGURES.map(|(metric, ..)| cell(&gpu.tests, metric)).to_vec())
-    };
-    let all = [
-        gpus.iter().any(|gpu| gpu.tests.skipped.is_none()).then(each_gpu),
-        Some(matrix("Paths: NVLinks, a PCIe switch, the host bridge, or across sockets", &path)),
-        was_tried(true)
-            .then(|| matrix("Direct copies from row to column, in GB/s", &|pair| rate(pair, true))),
-        was_tried(false)
-            .then(|| matrix("Copies staged through the host, in GB/s", &|pair| rate(pair, false))),
-    ];
-    all.into_iter().flatten().collect()
+    ways.into_iter().filter(was_tried).map(of_way).collect()
 }

@@ -2,6 +2,8 @@
 
 use gpuwhy_evidence::Evidence;
 
+use crate::pairs::Matrix;
+
 pub struct Table {
     pub title: Option<String>,
     pub headings: Vec<String>,
@@ -15,9 +17,25 @@ pub struct Row {
 }
 
 pub fn of(evidence: &Evidence) -> Vec<Table> {
-    crate::blas::tables(evidence).into_iter().chain(crate::probe::tables(evidence)).collect()
+    let rates = crate::probe::rates(evidence).into_iter().map(Matrix::into_table);
+    crate::blas::tables(evidence)
+        .into_iter()
+        .chain(crate::probe::tables(evidence))
+        .chain(rates)
+        .collect()
 }
 
 pub fn headings<'a>(all: impl IntoIterator<Item = &'a str>) -> Vec<String> {
     all.into_iter().map(str::to_owned).collect()
+}
+
+impl Row {
+    /// It names the rows below it.
+    pub fn heading(text: String) -> Self {
+        Self { cells: vec![text], details: Vec::new() }
+    }
+
+    pub fn as_heading(&self) -> Option<&str> {
+        self.cells.first().filter(|_| self.cells.len() == 1).map(String::as_str)
+    }
 }

@@ -3,18 +3,20 @@
 use std::sync::LazyLock;
 
 use anstyle::{AnsiColor, Style};
+use gpuwhy_diagnose::compare::Comparison;
 use gpuwhy_diagnose::{Finding, Reference, Severity};
 use regex::Regex;
 
 use crate::grid::Grid;
 use crate::job::JobView;
 use crate::table::Table;
-use crate::{Report, Step, inventory, qualifiers, quote_line, steps};
+use crate::{Report, Step, comparison, inventory, qualifiers, quote_line, steps};
 
 const WIDTH: usize = 80;
 const LABEL: usize = 11;
 /// These are long, and have their label once.
-const LISTS: [&str; 7] = ["CPU BLAS", "Stored", "JIT", "Kernels", "Entries", "Warmed", "Packed"];
+const LISTS: [&str; 9] =
+    ["Differs", "Only some", "CPU BLAS", "Stored", "JIT", "Kernels", "Entries", "Warmed", "Packed"];
 pub const BOLD: Style = Style::new().bold();
 const DIM: Style = Style::new().dimmed();
 
@@ -36,20 +38,11 @@ pub fn paragraph(out: &mut String, first: &str, rest: &str, text: &str) {
 
 pub fn render(report: &Report) -> String {
     let mut out = String::new();
-    for (number, evidence) in (1..).zip(report.snapshots()) {
-        if !report.other_snapshots.is_empty() {
-            out += &format!("{BOLD}Snapshot {number}{BOLD:#}\n");
-        }
-        let lines = inventory::lines(evidence, report.node.as_deref());
-        labelled(&mut out, &lines);
-        out += if lines.is_empty() { "" } else { "\n" };
-        match JobView::of(evidence) {
-            Some(view) => job(&mut out, &view),
-            None => Grid::of(evidence).iter().for_each(|found| grid(&mut out, found)),
-        }
-        crate::table::of(evidence).iter().for_each(|found| table(&mut out, found));
+    match &report.comparison {
+        Some(found) => compared(&mut out, report, found),
+        None => snapshots(&mut out, report),
     }
-    report.findings.iter().for_each(|one| finding(&mut out, one));
+    report.findings.iter().for_each(|one| finding(&mut out, one, report));
     if !report.skipped.is_empty() {
         out += &format!("{BOLD}Not checked{BOLD:#}\n");
         for (checks, reason) in report.skipped_by_reason() {
@@ -76,11 +69,38 @@ pub fn render(report: &Report) -> String {
     out
 }
 
-fn labelled(out: &mut String, lines: &[(&str, String)]) {
+fn snapshots(out: &mut String, report: &Report) {
+    for (number, evidence) in (1..).zip(report.snapshots()) {
+        if !report.other_snapshots.is_empty() {
+            *out += &format!("{BOLD}Snapshot {number}{BOLD:#}\n");
+        }
+        let lines = inventory::lines(evidence, report.node.as_deref());
+        labelled(out, &lines);
+        *out += if lines.is_empty() { "" } else { "\n" };
+        match JobView::of(evidence) {
+            Some(view) => job(out, &view),
+            None => Grid::of(evidence).iter().for_each(|found| grid(out, found)),
+        }
+        crate::table::of(evidence).iter().for_each(|found| table(out, found));
+    }
+}
+
+fn compared(out: &mut String, report: &Report, found: &Comparison) {
+    labelled(out, &comparison::sides(report, found));
+    out.push('\n');
+    comparison::table(found).iter().for_each(|own| table(out, own));
+    let lines = [comparison::difference_lines(found), comparison::notes(report, found)].concat();
+    labelled(out, &lines);
+    *out += if lines.is_empty() { "" } else { "\n" };
+}
+
+fn labelled(out: &mut String, lines: &[(impl AsRef<str>, String)]) {
     let mut last = "";
     for (label, text) in lines {
-        let is_list = LISTS.contains(label) || crate::probe::is_label(label);
-        let shown = if *label == last && is_list { "" } else { label };
+        let label = label.as_ref();
+        let is_list =
+            LISTS.contains(&label) || label.ends_with(" said") || crate::probe::is_label(label);
+        let shown = if label == last && is_list { "" } else { label };
         paragraph(out, &format!("{shown:LABEL$}"), &" ".repeat(LABEL), text);
         last = label;
     }
@@ -136,22 +156,26 @@ fn table(out: &mut String, table: &Table) {
     table.title.iter().for_each(|title| paragraph(out, "", "", title));
     let line = |cells: &[String]| {
         let cell = |(column, text): (usize, &String)| {
-            let all = table.rows.iter().map(|row| &row.cells).chain([&table.headings]);
+            let rows = table.rows.iter().filter(|row| row.as_heading().is_none());
+            let all = rows.map(|row| &row.cells).chain([&table.headings]);
             let widths = all.filter_map(|cells| Some(cells.get(column)?.chars().count()));
             let width = widths.max().unwrap_or(0);
             if column == 0 { format!("{text:width$}") } else { format!("  {text:>width$}") }
         };
-        cells.iter().enumerate().map(cell).collect::<String>()
+        cells.iter().enumerate().map(cell).collect::<String>().trim_end().to_owned()
     };
     *out += &format!("{BOLD}{}{BOLD:#}\n", line(&table.headings));
     for row in &table.rows {
-        *out += &(line(&row.cells) + "\n");
+        match row.as_heading() {
+            Some(heading) => paragraph(out, "", "", heading),
+            None => *out += &(line(&row.cells) + "\n"),
+        }
         row.details.iter().for_each(|detail| paragraph(out, "    ", "      ", detail));
     }
     out.push('\n');
 }
 
-fn finding(out: &mut String, finding: &Finding) {
+fn finding(out: &mut String, finding: &Finding, report: &Report) {
     let colour = match finding.severity {
         Severity::Error => AnsiColor::Red,
         Severity::Warning => AnsiColor::Yellow,
@@ -162,7 +186,7 @@ fn finding(out: &mut String, finding: &Finding) {
         "{style}{}{style:#}: {BOLD}{}{BOLD:#} ({})\n",
         finding.severity,
         finding.id,
-        qualifiers(finding)
+        qualifiers(finding, report)
     );
     paragraph(out, "  ", "  ", &finding.summary);
     for quote in &finding.evidence {

@@ -21,6 +21,13 @@ pub enum Symptom {
     Message(Sign),
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Harm {
+    Speed,
+    Memory,
+    Results,
+}
+
 pub struct Bug {
     pub component: &'static str,
     from: Version,
@@ -29,6 +36,7 @@ pub struct Bug {
     pub symptoms: Vec<Symptom>,
     pub needs_symptom: bool,
     pub effect: &'static str,
+    pub harm: Option<Harm>,
     pub fixed_in: Option<&'static str>,
     pub source: Reference,
 }
@@ -57,33 +65,42 @@ fn symptom(text: &str) -> Symptom {
 pub fn all() -> &'static [Bug] {
     static BUGS: LazyLock<Vec<Bug>> = LazyLock::new(|| {
         table::rows(include_str!("../../data/known-bugs.tsv"))
-            .map(|[component, from, before, gpus, symptoms, effect, fixed_in, kind, url]| Bug {
-                component,
-                from: table::required(from),
-                before: table::required(before),
-                gpus: match gpus {
-                    "-" => Gpus::Any,
-                    "several" => Gpus::Several,
-                    names => Gpus::Only(names.split('|').collect()),
-                },
-                symptoms: symptoms
-                    .trim_start_matches('!')
-                    .split('|')
-                    .filter(|text| *text != "-")
-                    .map(symptom)
-                    .collect(),
-                needs_symptom: symptoms.starts_with('!'),
-                effect,
-                fixed_in: (fixed_in != "-").then_some(fixed_in),
-                source: Reference {
-                    url: url.into(),
-                    kind: match kind {
-                        "vendor" => SourceKind::Vendor,
-                        "relayed" => SourceKind::Relayed,
-                        "community" => SourceKind::Community,
-                        _ => panic!("unknown kind of source {kind:?} in known-bugs.tsv"),
+            .map(|[component, from, before, gpus, symptoms, effect, harm, fixed_in, kind, url]| {
+                Bug {
+                    component,
+                    from: table::required(from),
+                    before: table::required(before),
+                    gpus: match gpus {
+                        "-" => Gpus::Any,
+                        "several" => Gpus::Several,
+                        names => Gpus::Only(names.split('|').collect()),
                     },
-                },
+                    symptoms: symptoms
+                        .trim_start_matches('!')
+                        .split('|')
+                        .filter(|text| *text != "-")
+                        .map(symptom)
+                        .collect(),
+                    needs_symptom: symptoms.starts_with('!'),
+                    effect,
+                    harm: match harm {
+                        "speed" => Some(Harm::Speed),
+                        "memory" => Some(Harm::Memory),
+                        "results" => Some(Harm::Results),
+                        "-" => None,
+                        _ => panic!("unknown harm {harm:?} in known-bugs.tsv"),
+                    },
+                    fixed_in: (fixed_in != "-").then_some(fixed_in),
+                    source: Reference {
+                        url: url.into(),
+                        kind: match kind {
+                            "vendor" => SourceKind::Vendor,
+                            "relayed" => SourceKind::Relayed,
+                            "community" => SourceKind::Community,
+                            _ => panic!("unknown kind of source {kind:?} in known-bugs.tsv"),
+                        },
+                    },
+                }
             })
             .collect()
     });

@@ -75,3 +75,8 @@ pub const NVBLAS_UNUSED_CASE: Reference = community("https://github.com/rocker-o
 pub const NVBLAS_NO_GAIN_CASE: Reference =
     community("https://github.com/rocker-org/rocker-versioned2/issues/582");
 pub const PRESCOTT_CASE: Reference = vendor("https://github.com/OpenMathLib/OpenBLAS/pull/4268");
+pub const REPRODUCIBILITY: Reference =
+    vendor("https://pytorch.org/docs/2.4/_sources/notes/randomness.rst.txt");
+pub const SLOW_MACHINE_CASE: Reference = community("https://github.com/BVLC/caffe/issues/687");
+pub const UPGRADE_CASE: Reference =
+    community("https://github.com/jcjohnson/neural-style/issues/429");

@@ -16,5 +16,5 @@ pub const RULE: Rule = Rule {
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    bugs::draft(&bugs::exposures(evidence, "driver", stack::driver(evidence)))
+    bugs::draft(&bugs::of_driver(evidence))
 }

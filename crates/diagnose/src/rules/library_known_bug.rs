@@ -1,6 +1,4 @@
 use super::prelude::*;
-use gpuwhy_evidence::Fact;
-
 use crate::bugs;
 
 pub const RULE: Rule = Rule {
@@ -18,31 +16,7 @@ pub const RULE: Rule = Rule {
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    (!stack::has_no_gpu(evidence)).then_some(())?;
-    let compiler = evidence.toolkits.iter().find(|toolkit| toolkit.role == ToolkitRole::Compiler);
-    let compiler =
-        compiler.map(|toolkit| Fact::new(toolkit.version.clone(), toolkit.quote.clone()));
-    let version = |name: &str| evidence.versions.get(name);
-    // PyTorch 2.9's slow path is its detour around the older cuDNN.
-    let torch = version("torch")
-        .filter(|_| version("cudnn").is_some_and(|cudnn| cudnn.value < Version::new(&[9, 15])));
-    let components = [
-        ("NCCL", version("nccl")),
-        ("cuDNN", version("cudnn")),
-        ("PyTorch", torch),
-        ("cuBLAS", version("cublas")),
-        ("nvcc", compiler.as_ref()),
-    ];
-    let assemblers: Vec<_> = (evidence.bake.iter().flat_map(|bake| &bake.assemblers))
-        .map(|own| {
-            Fact::new(own.version.clone(), Quote::new(&own.path, format!("ptxas {}", own.version)))
-        })
-        .collect();
-    let exposures: Vec<_> = components
-        .into_iter()
-        .chain(assemblers.iter().map(|version| ("nvcc", Some(version))))
-        .flat_map(|(name, version)| bugs::exposures(evidence, name, version))
-        .collect();
     // `check` lists the bugs that show no sign of themselves; after every run they would be noise.
-    bugs::draft(&exposures).filter(|draft| evidence.job.is_none() || draft.finding.severity > Note)
+    bugs::draft(&bugs::of_libraries(evidence))
+        .filter(|draft| evidence.job.is_none() || draft.finding.severity > Note)
 }

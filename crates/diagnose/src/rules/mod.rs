@@ -8,7 +8,7 @@ mod communication_bound;
 mod compile_cache_ephemeral;
 mod compute_mode_exclusive;
 mod cpu_bound;
-mod driver_known_bug;
+pub(crate) mod driver_known_bug;
 mod driver_library_mismatch;
 mod driver_not_loaded;
 mod driver_too_old;
@@ -35,12 +35,14 @@ mod jit_required;
 mod launch_bound;
 mod library_conflict;
 mod library_init_failed;
-mod library_known_bug;
+pub(crate) mod library_known_bug;
 mod library_missing;
+pub(crate) mod more_memory;
 mod nccl_socket_fallback;
 mod no_kernel_image;
 mod nvblas_misconfigured;
 mod out_of_memory;
+pub(crate) mod output_differs;
 mod p2p_corrupts;
 mod p2p_slow;
 mod p2p_unavailable;
@@ -51,6 +53,7 @@ mod ptx_too_new;
 mod shm_too_small;
 mod slow_setting;
 mod slow_start;
+pub(crate) mod slower;
 mod soft_lockup;
 mod stub_library;
 mod toolkit_lacks_arch;
@@ -119,6 +122,9 @@ pub static RULES: &[&Rule] = &[
     &launch_bound::RULE,
     &gpu_idle::RULE,
     &persistence_off::RULE,
+    &slower::RULE,
+    &more_memory::RULE,
+    &output_differs::RULE,
 ];
 
 /// What nearly every rule uses.

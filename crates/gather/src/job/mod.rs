@@ -6,7 +6,7 @@
 mod gpu;
 pub(crate) mod launcher;
 mod log;
-mod outputs;
+pub(crate) mod outputs;
 pub(crate) mod process;
 mod recording;
 mod summary;

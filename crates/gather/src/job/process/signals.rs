@@ -116,7 +116,13 @@ impl Signals {
         take(&set_of(heeded), Some(Duration::ZERO)).map(Signal::as_raw)
     }
 
-    pub(super) fn restore_in(self, job: &mut Command) {
+    /// Waits that long for such a signal, or until a child ends.
+    pub fn next_request_to_end(&self, limit: Duration) -> Option<Signal> {
+        self.next(Some(limit))
+            .filter(|signal| ends_a_process(*signal) && !is_ignored(signal.as_raw()))
+    }
+
+    pub(crate) fn restore_in(self, job: &mut Command) {
         let ignored = [
             (libc::SIGPIPE, PIPE_WAS_IGNORED.load(Relaxed)),
             (libc::SIGCHLD, self.child_was_ignored),

@@ -1,0 +1,120 @@
+//! Each figure that a baseline shares with another side, with its change.
+
+use gpuwhy_evidence::Quote;
+
+use super::verdict::{Test, Threshold};
+use super::{Change, ComparedFigure, Measured, Side, label};
+use crate::quantities::{self, Quantity, Reading, Weight};
+use crate::statistics;
+
+/// A part of a job that changes by less than this share of the whole is not worth a word.
+const PART_SHARE: f64 = 0.02;
+const MAX_KERNELS: usize = 6;
+
+pub struct Judged {
+    pub quantity: &'static Quantity,
+    pub record: ComparedFigure,
+    /// The position of each of the record's sides, and where its figure was read.
+    pub sides: Vec<usize>,
+    pub quotes: Vec<Option<Quote>>,
+}
+
+impl Judged {
+    pub fn of(&self, side: usize) -> Option<&Measured> {
+        self.record.sides.get(self.sides.iter().position(|own| *own == side)?)
+    }
+
+    pub fn sides_that_are(&self, wanted: &[Change]) -> Vec<usize> {
+        let is_wanted = |own: &Measured| own.verdict.is_some_and(|own| wanted.contains(&own));
+        let all = self.sides.iter().zip(&self.record.sides);
+        all.filter(|(_, own)| is_wanted(own)).map(|(side, _)| *side).collect()
+    }
+}
+
+fn measured(side: usize, reading: &Reading) -> Measured {
+    Measured {
+        side: label(side),
+        median: statistics::median(reading.values.clone()).unwrap_or_default(),
+        interval: statistics::median_interval(&reading.values),
+        runs: reading.values.len(),
+        outliers: statistics::outliers(&reading.values),
+        place: reading.place.clone(),
+        ..Measured::default()
+    }
+}
+
+/// A kernel that the baseline does not run takes no time there. The others are compared by launch.
+fn with_new_kernels(mut baseline: Vec<Reading>, others: &[Vec<Reading>]) -> Vec<Reading> {
+    let is_total = |own: &Reading| *own.quantity == quantities::NEW_KERNEL;
+    let runs = baseline.iter().filter(|own| is_total(own)).map(|own| own.values.len()).max();
+    let mut new: Vec<Reading> = Vec::new();
+    for own in others.iter().flatten().filter(|own| is_total(own)) {
+        if let Some(runs) =
+            runs.filter(|_| !baseline.iter().chain(&new).any(|old| old.is_like(own)))
+        {
+            let (subject, values) = (own.subject.clone(), vec![0.0; runs]);
+            new.push(Reading { quantity: own.quantity, subject, values, place: None, quote: None });
+        }
+    }
+    baseline.retain(|own| !is_total(own));
+    baseline.extend(new);
+    baseline
+}
+
+pub fn judge(sides: &[Side], group: &[usize], threshold: Threshold) -> Vec<Judged> {
+    let evidence = |side: usize| &sides[side].evidence;
+    let beside_pastes = group.iter().any(|side| evidence(*side).host.is_none());
+    let read = |side: &usize| quantities::of(evidence(*side), beside_pastes);
+    let others: Vec<Vec<Reading>> = group[1..].iter().map(read).collect();
+    let baseline = with_new_kernels(read(&group[0]), &others);
+    let wall = baseline.iter().find(|own| *own.quantity == quantities::WALL);
+    let wall = wall.and_then(|own| statistics::median(own.values.clone())).unwrap_or_default();
+    let experiment = |side: usize| evidence(side).repeats.as_ref()?.experiment.as_ref();
+
+    let judge = |base: &Reading| {
+        let quantity = base.quantity;
+        let first = measured(group[0], base);
+        let percent = |difference: f64| {
+            (first.median > quantity.floor).then(|| 100.0 * difference / first.median)
+        };
+        let is_part = quantity.unit == crate::Unit::Seconds && quantity.weight != Weight::Decides;
+        let floor = quantity.floor.max(if is_part { PART_SHARE * wall } else { 0.0 });
+        let mut all = vec![(group[0], (first.clone(), base.quote.clone()))];
+        for (side, readings) in group[1..].iter().zip(&others) {
+            let Some(own) = readings.iter().find(|own| own.is_like(base)) else { continue };
+            let is_paired =
+                experiment(*side).is_some() && experiment(*side) == experiment(group[0]);
+            let test = Test { quantity, threshold, floor, is_paired, rivals: others.len() };
+            let (shift, change) = test.judge(&base.values, &own.values);
+            let changed = Measured {
+                difference: Some(shift.estimate),
+                change_percent: percent(shift.estimate),
+                change_interval_percent: (shift.interval)
+                    .and_then(|[low, high]| Some([percent(low)?, percent(high)?])),
+                verdict: Some(change),
+                ..measured(*side, own)
+            };
+            all.push((*side, (changed, own.quote.clone())));
+        }
+        let (positions, (records, quotes)): (Vec<_>, (Vec<_>, Vec<_>)) = all.into_iter().unzip();
+        let record = ComparedFigure {
+            name: quantity.key.to_owned(),
+            title: quantity.title.to_owned(),
+            unit: quantity.unit,
+            subject: base.subject.clone(),
+            condition: sides[group[0]].condition(),
+            sides: records,
+        };
+        (positions.len() > 1).then_some(Judged { quantity, record, sides: positions, quotes })
+    };
+    let mut kernels = 0;
+    let is_shown = |own: &Judged| {
+        if ![&quantities::KERNEL, &quantities::NEW_KERNEL].contains(&own.quantity) {
+            return true;
+        }
+        let has_changed = !own.sides_that_are(&[Change::Worse, Change::Better]).is_empty();
+        kernels += usize::from(has_changed);
+        has_changed && kernels <= MAX_KERNELS
+    };
+    baseline.iter().filter_map(judge).filter(is_shown).collect()
+}

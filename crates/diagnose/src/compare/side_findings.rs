@@ -1,0 +1,98 @@
+//! Findings that one side has and another lacks.
+
+use super::{Change, SharedFinding, Side, Study, label};
+use crate::quantities::WALL;
+use crate::{Finding, Severity, bugs, words};
+
+fn find<'a>(side: &'a Side, id: &str) -> Option<&'a Finding> {
+    side.findings.iter().find(|finding| finding.id == id)
+}
+
+pub fn table(sides: &[Side]) -> Vec<SharedFinding> {
+    let all = || sides.iter().flat_map(|side| &side.findings);
+    let those = |test: &dyn Fn(&Side) -> bool| {
+        (0..sides.len()).filter(|position| test(&sides[*position])).map(label).collect()
+    };
+    let shared = |id: String| SharedFinding {
+        severity: all()
+            .filter(|own| own.id == id)
+            .map(|own| own.severity)
+            .max()
+            .unwrap_or_default(),
+        sides: those(&|side| find(side, &id).is_some()),
+        unchecked: those(&|side| {
+            find(side, &id).is_none() && side.skipped.iter().any(|own| own.check == id)
+        }),
+        id,
+    };
+    words::distinct(all().map(|own| &own.id)).into_iter().map(shared).collect()
+}
+
+/// What `side` has, and `other` lacks or has more mildly.
+fn beyond(side: &Side, other: &Side) -> Vec<Finding> {
+    let is_new = |own: &&Finding| {
+        !own.id.ends_with("known-bug")
+            && find(other, &own.id).is_none_or(|old| old.severity < own.severity)
+    };
+    let mut all = bugs::findings(bugs::gained(&other.evidence, &side.evidence));
+    all.extend(side.findings.iter().filter(is_new).cloned());
+    all
+}
+
+/// Each id once for what is new, and once, as a note, for what only a baseline has.
+pub fn unshared(study: &Study) -> Vec<Finding> {
+    let mut all: Vec<(bool, Finding, Vec<usize>)> = Vec::new();
+    let mut add = |is_new: bool, finding: Finding, side: usize| {
+        let is_same = |(kind, known, _): &&mut (bool, Finding, _)| {
+            *kind == is_new
+                && known.id == finding.id
+                && known.severity == finding.severity
+                && (!known.id.ends_with("known-bug") || known.subjects == finding.subjects)
+        };
+        match all.iter_mut().find(is_same) {
+            Some((.., sides)) => sides.push(side),
+            None => all.push((is_new, finding, vec![side])),
+        }
+    };
+    for group in &study.groups {
+        let baseline = &study.sides[group[0]];
+        for position in group[1..].iter().copied().filter(|own| study.has_common_ground(*own)) {
+            let side = &study.sides[position];
+            let mut wall = study.figures.iter().filter(|own| *own.quantity == WALL);
+            let wall = wall.find_map(|own| own.of(position)?.verdict);
+            for mut finding in beyond(side, baseline) {
+                // These come and go near their limits, and count only as news about a slower job.
+                let is_about_time =
+                    finding.cost_seconds.is_some() && finding.severity < Severity::Error;
+                let is_unchecked = baseline.skipped.iter().any(|own| own.check == finding.id);
+                if is_about_time && wall.is_some_and(|own| own != Change::Worse || is_unchecked) {
+                    finding.severity = Severity::Note;
+                }
+                add(true, finding, position);
+            }
+            for finding in
+                beyond(baseline, side).into_iter().filter(|own| own.severity > Severity::Note)
+            {
+                add(false, Finding { severity: Severity::Note, ..finding }, group[0]);
+            }
+        }
+    }
+    all.sort_by_key(|(is_new, ..)| !is_new);
+    let placed = |(is_new, finding, sides): (bool, Finding, Vec<usize>)| {
+        let whose = words::list(sides.iter().copied().map(label));
+        let is_unchecked = study.baseline_of(sides[0]).is_some_and(|baseline| {
+            study.sides[baseline].skipped.iter().any(|own| own.check == finding.id)
+        });
+        let summary = match (is_new, is_unchecked) {
+            (true, true) => {
+                format!("in {whose}, and not checked in the baseline: {}", finding.summary)
+            }
+            (true, false) => format!("new in {whose}: {}", finding.summary),
+            (false, _) => {
+                format!("in the baseline {whose}, and not in every other side: {}", finding.summary)
+            }
+        };
+        Finding { summary, snapshot: Some(sides[0] + 1), saved_in: None, ..finding }
+    };
+    all.into_iter().map(placed).collect()
+}

@@ -1,0 +1,76 @@
+//! The one run that tells most about a list of suspects.
+
+use super::{MACHINE, Row, Step, state};
+use crate::compare::{Study, label};
+use crate::traits::{self, Layer};
+use crate::words;
+
+pub(super) fn propose(study: &Study, step: &Step) -> String {
+    let [good, bad] = [step.good, step.bad].map(label);
+    let unseen = || {
+        let one_sided = |row: &&Row| row.of(step.good).is_some() != row.of(step.bad).is_some();
+        match words::list(study.rows.iter().filter(one_sided).map(|row| &row.name)) {
+            names if names.is_empty() => names,
+            names => format!(" Only one of {good} and {bad} shows {names}, which may differ too."),
+        }
+    };
+    match step.suspects.as_slice() {
+        [] => "Look for what gpuwhy does not record: the code, the data, the cooling, and other users of the machine.".to_owned() + &unseen(),
+        [only] if only.name == MACHINE => "Test both machines, and compare the two reports.\n$ gpuwhy probe --report \"$(hostname).json\"".to_owned(),
+        [only] if only.layer == Layer::Command => format!("The cause lies in what the command of {bad} does differently."),
+        [only] => format!("Go back to {}, unless you need the change.{}", state(only, step.good), unseen()),
+        all if step.is_joint => format!("Undo any one of {}.", step.states(all)),
+        all => separate(study, step, all) + &unseen(),
+    }
+}
+
+/// Halves the suspects, between two layers where it can.
+fn separate(study: &Study, step: &Step, all: &[&Row]) -> String {
+    let boundaries = (1..all.len()).filter(|at| all[at - 1].layer != all[*at].layer);
+    let cut = match all[0].layer {
+        Layer::Machine => boundaries.min(),
+        _ => boundaries.min_by_key(|at| at.abs_diff(all.len() / 2)),
+    };
+    // A machine's hardware cannot be exchanged in parts, but its driver can.
+    let cut = cut.or((all[0].name == traits::DRIVER).then_some(1));
+    let (lower, upper) = all.split_at(cut.unwrap_or(all.len() / 2));
+    if lower.iter().any(|row| row.layer == Layer::Machine && row.name != traits::DRIVER)
+        && upper[0].layer == Layer::Machine
+    {
+        return "To narrow it down, test both machines, and compare the two reports.\n$ gpuwhy probe --report \"$(hostname).json\"".to_owned();
+    }
+    // A new driver runs old software, but not the other way round.
+    let is_downgrade = lower
+        .iter()
+        .any(|row| row.name == traits::DRIVER && row.version(step.bad) < row.version(step.good));
+    let (kept, undone) = if is_downgrade { (upper, lower) } else { (lower, upper) };
+    let names = |rows: &[&Row]| words::list(rows.iter().map(|row| &row.name));
+    let mut text = format!(
+        "To separate them, run it once more with {} and {}. If it is then like {}, the cause is the {}; if like {}, the {}.",
+        step.states(kept),
+        words::list(undone.iter().map(|row| state(row, step.good))),
+        label(step.bad),
+        names(kept),
+        label(step.good),
+        names(undone),
+    );
+    let job = study.sides[step.bad].evidence.job.as_ref();
+    let is_direct = study.sides[step.bad].evidence.repeats.is_none();
+    if let Some(job) =
+        job.filter(|_| is_direct && all.iter().all(|row| row.layer == Layer::Variable))
+    {
+        let mut settings: Vec<(&Row, usize)> = kept.iter().map(|row| (*row, step.bad)).collect();
+        settings.extend(undone.iter().map(|row| (*row, step.good)));
+        // `env` takes its options first.
+        settings.sort_by_key(|(row, side)| row.of(*side) != Some(traits::UNSET));
+        let setting = |(row, side): &(&Row, usize)| match row.of(*side).unwrap_or_default() {
+            traits::UNSET => format!("-u {}", words::shell(&row.name)),
+            value => words::shell(&format!("{}={value}", row.name)),
+        };
+        let own = job.command.iter().skip_while(|word| *word == "env" || word.contains('='));
+        let parts: Vec<String> =
+            settings.iter().map(setting).chain(own.map(|word| words::shell(word))).collect();
+        text += &format!("\n$ gpuwhy run --report third.json -- env {}", parts.join(" "));
+    }
+    text
+}

@@ -1,0 +1,152 @@
+//! Which commands are run, and which is held against which.
+
+use gpuwhy_evidence::{Varied, redact};
+
+use super::template;
+
+pub const MAX_SIDES: usize = 64;
+
+/// A `--vary`.
+#[derive(Clone)]
+pub struct Variable {
+    pub name: String,
+    pub values: Vec<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PlanError {
+    #[error("there is nothing to compare: give --run twice, or --vary with several values")]
+    OneSide,
+    #[error("that makes more than {MAX_SIDES} commands; vary less at a time")]
+    TooMany,
+    #[error("a --run is empty")]
+    Empty,
+    #[error("--vary {0} is given twice")]
+    Twice(String),
+    #[error("--vary {0} is not in the commands, though it is in other capitals")]
+    Misspelt(String),
+}
+
+/// One command with one value for each variable.
+pub struct Contender {
+    pub command: String,
+    pub varied: Vec<Varied>,
+    /// These two are for the report.
+    pub masked_template: String,
+    pub masked: Vec<Varied>,
+    pub output_files: Vec<String>,
+    /// The position of the contender that it is held against, which may be its own.
+    pub baseline: usize,
+}
+
+impl Contender {
+    /// As one would type it, with its secrets masked.
+    pub fn name(&self) -> String {
+        let exported = self.masked.iter().filter(|own| own.is_exported);
+        let mut words: Vec<String> =
+            exported.map(|own| format!("{}={}", own.name, own.text)).collect();
+        words.push(template::fill(&self.masked_template, &self.masked));
+        words.join(" ")
+    }
+}
+
+fn masked_command(command: &str) -> String {
+    redact::secrets(&command.replace(['\n', '\t'], " ")).into_owned()
+}
+
+/// A value is a secret by its name, by its form, or by its place in a command. Its number keeps it
+/// apart from the others.
+fn masked_value(own: &Varied, variables: &[Variable], commands: &[String]) -> Varied {
+    let assignment = [format!("{}={}", own.name, own.text)];
+    let hides = |command: &String| {
+        template::has(command, &own.name) && !template::has(&masked_command(command), &own.name)
+    };
+    if redact::arguments(&assignment) == assignment && !commands.iter().any(hides) {
+        return own.clone();
+    }
+    let values =
+        variables.iter().filter(|other| other.name == own.name).flat_map(|other| &other.values);
+    let number = values.take_while(|text| **text != own.text).count() + 1;
+    Varied { text: format!("[masked]{number}"), ..own.clone() }
+}
+
+/// Every choice of one value for each variable.
+fn combinations(variables: &[Vec<Varied>]) -> Vec<Vec<Varied>> {
+    variables.iter().fold(vec![Vec::new()], |all, values| {
+        let extend = |known: &Vec<Varied>| {
+            values
+                .iter()
+                .map(|own| [&known[..], std::slice::from_ref(own)].concat())
+                .collect::<Vec<_>>()
+        };
+        all.iter().flat_map(extend).collect()
+    })
+}
+
+/// Several commands are compared with each other, under each choice of values. A single one is
+/// compared across the first variable that is not all numbers, since those are usually sizes.
+pub fn plan(
+    commands: &[String],
+    variables: &[Variable],
+    output_files: &[String],
+) -> Result<Vec<Contender>, PlanError> {
+    if commands.iter().any(|command| command.trim().is_empty()) {
+        return Err(PlanError::Empty);
+    }
+    if variables.iter().fold(commands.len(), |all, own| all.saturating_mul(own.values.len()))
+        > MAX_SIDES
+    {
+        return Err(PlanError::TooMany);
+    }
+    let choices = || {
+        variables.iter().enumerate().filter(|(_, own)| commands.len() == 1 && own.values.len() > 1)
+    };
+    let is_words =
+        |(_, own): &(usize, &Variable)| own.values.iter().any(|text| text.parse::<f64>().is_err());
+    let compared = choices().find(is_words).or(choices().next()).map(|(position, _)| position);
+    let rivals = compared.map_or(commands.len(), |position| variables[position].values.len());
+    if rivals < 2 {
+        return Err(PlanError::OneSide);
+    }
+    let mut values = Vec::new();
+    for (position, Variable { name, values: texts }) in variables.iter().enumerate() {
+        let is_exported = !commands.iter().any(|command| template::has(command, name));
+        if variables[..position].iter().any(|other| other.name == *name) {
+            return Err(PlanError::Twice(name.clone()));
+        }
+        let in_lower_case =
+            |command: &String| template::has(&command.to_lowercase(), &name.to_lowercase());
+        if is_exported && commands.iter().any(in_lower_case) {
+            return Err(PlanError::Misspelt(name.clone()));
+        }
+        let is_condition = compared != Some(position);
+        let varied = |text: &String| Varied {
+            name: name.clone(),
+            text: text.clone(),
+            is_exported,
+            is_condition,
+        };
+        values.push(texts.iter().map(varied).collect::<Vec<_>>());
+    }
+    // The last one changes fastest, which keeps rivals together.
+    values.sort_by_key(|own| own.iter().any(|value| !value.is_condition));
+    let mut all = Vec::new();
+    for varied in combinations(&values) {
+        for text in commands {
+            let fill = |file: &String| {
+                varied.iter().fold(file.clone(), |file, own| {
+                    file.replace(&format!("{{{}}}", own.name), &own.text)
+                })
+            };
+            all.push(Contender {
+                masked_template: masked_command(text),
+                masked: varied.iter().map(|own| masked_value(own, variables, commands)).collect(),
+                command: template::fill(text, &varied),
+                output_files: output_files.iter().map(fill).collect(),
+                varied: varied.clone(),
+                baseline: all.len() / rivals * rivals,
+            });
+        }
+    }
+    Ok(all)
+}

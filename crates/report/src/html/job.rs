@@ -1,0 +1,56 @@
+//! Where a job's time went, and when its GPUs were busy.
+
+use gpuwhy_diagnose::{job, words};
+use gpuwhy_evidence::{Job, JobGpu};
+use maud::{Markup, html};
+
+use crate::job::{PARTS, SPLIT_HEADINGS, split};
+
+pub fn pictures(job: &Job) -> Markup {
+    let colour = |part: usize| format!("background:var(--part-{part})");
+    html! {
+        @if !job.gpus.is_empty() {
+            figure {
+                figcaption { "Where the time went" }
+                div.bar role="img" aria-label="The parts of the job's time, as in the table below" {
+                    @for (number, part) in PARTS.iter().enumerate() {
+                        @let share = 100.0 * (part.seconds)(&job.time) / job.wall_seconds;
+                        div title=(part.name) style={ (colour(number)) (format!(";width:{share:.2}%")) } {}
+                    }
+                }
+                div.wide { table {
+                    tr { @for heading in SPLIT_HEADINGS { th scope="col" { (heading) } } }
+                    @for (number, [name, cells @ ..]) in split(job).iter().enumerate() {
+                        tr {
+                            td { @if number < PARTS.len() { span.key style=(colour(number)) {} } (name) }
+                            @for cell in cells { td { (cell) } }
+                        }
+                    }
+                } }
+            }
+            @for gpu in job.gpus.iter().filter(|own| !own.timeline_percent.is_empty()) { (timeline(job, gpu)) }
+        }
+    }
+}
+
+fn timeline(job: &Job, gpu: &JobGpu) -> Markup {
+    let steps = gpu.timeline_percent.len();
+    let heights =
+        gpu.timeline_percent.iter().map(|percent| format!("V{}h1", 100u8.saturating_sub(*percent)));
+    let outline = format!("M0 100{}V100z", heights.collect::<String>());
+    let steady_from = format!("{:.2}", steps as f64 * job.start_up.seconds / job.wall_seconds);
+    let caption = format!(
+        "How busy {} was, from 0 to 100%. Start-up ends at the dashed line.",
+        job::label(gpu)
+    );
+    html! {
+        figure {
+            figcaption { (caption) }
+            svg.timeline role="img" aria-label=(caption) viewBox={ "0 0 " (steps) " 100" } preserveAspectRatio="none" {
+                path d=(outline) {}
+                line x1=(steady_from) x2=(steady_from) y1="0" y2="100" {}
+            }
+            div.ends { span { "0 s" } span { (words::seconds(job.wall_seconds)) } }
+        }
+    }
+}

@@ -1,0 +1,135 @@
+mod sides;
+
+use std::io::{self, IsTerminal};
+use std::path::PathBuf;
+
+use anyhow::bail;
+use clap::{Args, value_parser};
+use gpuwhy_diagnose::compare::{self, Side};
+use gpuwhy_diagnose::words;
+use gpuwhy_gather::experiment::{self, Contender, MAX_SIDES, Schedule, Variable};
+use gpuwhy_gather::host::Machine;
+use gpuwhy_report::Report;
+
+use crate::output::{self, Coverage, Output};
+use crate::run::Trace;
+use crate::{inputs, job, progress};
+
+const EXAMPLES: &str = "\
+Examples:
+  gpuwhy compare before.json after.json
+  gpuwhy compare fast-machine.txt slow-machine.txt --report report.md
+  gpuwhy compare --run 'old/bin/python a.py' --run 'new/bin/python a.py'
+  gpuwhy compare --run './old {SIZE}' --run './new {SIZE}' --vary SIZE=256,1024
+  gpuwhy compare --run 'python a.py' --vary CUDA_MODULE_LOADING=LAZY,EAGER
+
+With --fail-on warning it exits with 1 for a regression. A command that fails gives 2.";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// Saved reports or pasted text, the baseline first. A folder is one side; `-` is standard input
+    #[arg(value_name = "SIDE", required_unless_present = "run", conflicts_with_all = ["run", "vary", "runs", "warmup", "output_file", "trace"])]
+    sides: Vec<PathBuf>,
+    /// A shell command to run and watch, the baseline first; may be repeated
+    #[arg(long, value_name = "COMMAND", allow_hyphen_values = true)]
+    run: Vec<String>,
+    /// Put each value in place of {NAME}, or without one set it as a variable; may be repeated
+    #[arg(long, value_name = "NAME=V1,V2,...", value_parser = variable)]
+    vary: Vec<Variable>,
+    /// How often to time each command
+    #[arg(long, value_name = "N", default_value = "10", value_parser = value_parser!(u32).range(1..=500))]
+    runs: u32,
+    /// How often to run each command before that
+    #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u32).range(0..=500))]
+    warmup: u32,
+    /// Also compare a file that the commands write; may be repeated
+    #[arg(long, value_name = "FILE")]
+    output_file: Vec<String>,
+    /// How much to trace inside the jobs
+    #[arg(long, value_name = "MODE", default_value = "windows")]
+    trace: Trace,
+    /// How much worse a figure must be to count [default: 5%]
+    #[arg(long, value_name = "PERCENT", value_parser = percent)]
+    threshold: Option<f64>,
+}
+
+fn variable(text: &str) -> Result<Variable, String> {
+    let (name, values) = (text.split_once('=').filter(|(name, _)| words::is_variable_name(name)))
+        .ok_or("give a name and its values, such as SIZE=256,1024")?;
+    let values = words::distinct(values.split(',').map(str::trim));
+    Ok(Variable { name: name.to_owned(), values })
+}
+
+fn percent(text: &str) -> Result<f64, String> {
+    let number = text.trim_end_matches('%').trim().parse().ok();
+    number
+        .filter(|own| (0.0..=1e4).contains(own))
+        .ok_or_else(|| "give a percentage, such as 5 or 5%".into())
+}
+
+/// Returns the exit status.
+pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
+    let (sides, interruption) = match arguments.run.is_empty() {
+        true => (read(&arguments.sides, output)?, None),
+        false => measure(&arguments, output)?,
+    };
+    let has_failed = !arguments.run.is_empty() && sides.iter().any(has_failed);
+    let report = Report::of_comparison(sides, arguments.threshold);
+    let coverage = match report.shortfall() {
+        _ if has_failed => Coverage::Failed,
+        Some(reason) => Coverage::NothingToJudge(reason),
+        None => Coverage::Looked,
+    };
+    let status = output.deliver(report, coverage)?;
+    if has_failed {
+        output::complain("a command failed, and was not timed");
+    }
+    Ok(interruption.map_or(status as u8, |signal| job::end_as_by(signal as u8)))
+}
+
+fn has_failed(side: &Side) -> bool {
+    side.evidence.repeats.as_ref().is_some_and(|own| own.failure.is_some())
+}
+
+fn read(paths: &[PathBuf], output: &Output) -> anyhow::Result<Vec<Side>> {
+    output.validate(&paths.iter().cloned().flat_map(inputs::files_in).collect::<Vec<_>>())?;
+    let mut all = Vec::new();
+    for path in paths {
+        all.extend(sides::read(path)?);
+        if all.len() > MAX_SIDES {
+            bail!("that is more than {MAX_SIDES} sides; for many machines there is `gpuwhy fleet`");
+        }
+    }
+    if all.len() < 2 {
+        bail!("there is only one side: name the baseline, and then what to compare with it");
+    }
+    Ok(all)
+}
+
+fn measure(arguments: &Arguments, output: &Output) -> anyhow::Result<(Vec<Side>, Option<i32>)> {
+    let contenders = experiment::plan(&arguments.run, &arguments.vary, &arguments.output_file)?;
+    let written = contenders.iter().flat_map(|own| &own.output_files).map(PathBuf::from);
+    output.validate_before_long_work(&written.collect::<Vec<_>>())?;
+    let (warm_ups, runs) = (arguments.warmup, arguments.runs);
+    let schedule = Schedule { warm_ups, runs, flags: &["--trace", &arguments.trace.name()] };
+    let conduct = experiment::prepare();
+    let outcome = progress::of_steps(|show| {
+        conduct(&contenders, &schedule, &|round, position| {
+            let step = match round.checked_sub(warm_ups) {
+                Some(timed) => format!("run {} of {runs}", timed + 1),
+                None => "warm-up".to_owned(),
+            };
+            if !io::stderr().is_terminal() && position == 0 {
+                output::complain(&step);
+            }
+            show(format!("{step}: {}", compare::label(position)));
+        })
+    })?;
+    let node = Machine::current().name();
+    let side = |(own, evidence): (&Contender, _)| {
+        Report::new("run", vec![evidence]).into_sides(&own.name())
+    };
+    let sides = contenders.iter().zip(outcome.sides).flat_map(side);
+    Ok((sides.map(|side| Side { node: node.clone(), ..side }).collect(), outcome.interruption))
+}

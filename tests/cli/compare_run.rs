@@ -1,0 +1,180 @@
+//! `compare --run`. Nothing here depends on how long a command takes.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::{Value, json};
+
+use crate::fake_job::{BUILT, alone};
+use crate::fake_machine::FakeMachine;
+use crate::support::*;
+
+fn command(machine: &FakeMachine, commands: &[&str], flags: &str) -> Command {
+    let mut command = machine.command(&["compare", "--json", "--ignore", "slower"]);
+    command.args(commands.iter().flat_map(|own| ["--run", own])).args(flags.split_whitespace());
+    command.env("PATH", "/usr/bin:/bin").current_dir(machine.path(""));
+    command
+}
+
+/// With what the commands appended to `log`.
+fn try_out(commands: &[&str], flags: &str) -> (Run, String) {
+    let machine = FakeMachine::empty();
+    let run = run(&mut command(&machine, commands, flags), b"");
+    (run, std::fs::read_to_string(machine.path("log")).unwrap_or_default().replace('\n', " "))
+}
+
+fn comparison(run: &Run, key: &str) -> Value {
+    run.json()["comparison"][key].take()
+}
+
+#[test]
+fn commands_take_turns_after_a_warm_up() {
+    let (run, log) = try_out(&["echo a >> log", "echo b >> log"], "--runs 3 --fail-on warning");
+    assert_eq!((run.status, log.as_str()), (0, "a b b a a b b a "), "{}", run.stderr);
+    let repeats = run.json()["evidence"]["repeats"].take();
+    assert!(
+        repeats["first"]["wall_seconds"].is_f64() && repeats["runs"].as_array().unwrap().len() == 3
+    );
+}
+
+#[test]
+fn a_value_fills_its_place_or_becomes_a_variable() {
+    let once = "--runs 1 --warmup 0";
+    let (run, log) =
+        try_out(&["echo {N}-${MODE} >> log"], &format!("{once} --vary N=1,2 --vary MODE=x,y;z"));
+    assert_eq!(log, "1-x 1-y;z 2-x 2-y;z ");
+    let baselines: Vec<Value> = comparison(&run, "sides")
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|own| own["baseline"].clone())
+        .collect();
+    assert_eq!(json!(baselines), json!([null, "A", null, "C"]));
+    assert_eq!(
+        try_out(&["echo {V} >> log"], &format!("{once} --vary V=$(id),;ls")).1,
+        "$(id) ;ls "
+    );
+}
+
+#[test]
+fn a_repeatable_difference_is_told_from_a_job_that_varies() {
+    let varying = "date +%N";
+    for (commands, severity, words) in [
+        (["printf 'loss\\n1.0'", "printf 'loss\\n1.1'"], "warning", "each is repeatable"),
+        (["echo 1", varying], "warning", "from run to run in B, and is repeatable in A"),
+        ([varying, varying], "note", "from run to run in A and B"),
+    ] {
+        let run = try_out(&commands, "--runs 4 --warmup 0").0;
+        let found = run.finding("output-differs");
+        assert!(
+            found["severity"] == severity && run.says("output-differs", "summary", words),
+            "{found}"
+        );
+        if commands[0].starts_with("printf") {
+            assert_eq!(
+                found["evidence"][1],
+                json!({ "source": "line 2 of this output", "text": "1.1" })
+            );
+        }
+    }
+}
+
+#[test]
+fn a_file_left_by_another_run_is_not_taken_for_this_one_s() {
+    let flags = "--runs 2 --warmup 0 --fail-on warning --output-file out";
+    let differing = try_out(&["echo 1 > out", "echo 2 > out"], flags).0;
+    assert_eq!(
+        (differing.status, differing.subjects("output-differs")),
+        (1, vec!["arguments".into(), "out".into()])
+    );
+    let forgetful = try_out(&["echo 1 > out", "true"], flags).0;
+    assert!(forgetful.status == 2 && forgetful.skips_because("not every run of B wrote out"));
+    assert_eq!(
+        try_out(&["echo 1 > out", "echo 1 > new"], &format!("{flags} --output-file new")).0.status,
+        0
+    );
+}
+
+#[test]
+fn a_failing_command_is_reported_and_never_timed() {
+    let late = "echo c >> log; [ -e once ] && { echo 'CUDA error: out of memory' >&2; exit 3; }; touch once";
+    let (run, log) = try_out(&["echo a >> log", "echo b >> log", late], "--runs 2");
+    assert_eq!((run.status, log.as_str()), (2, "a b c b c a a b "));
+    assert_eq!(comparison(&run, "sides")[2]["untimed"], "run 2 exited with status 3");
+    assert_eq!(comparison(&run, "figures")[0]["sides"].as_array().unwrap().len(), 2);
+    assert!(run.says("out-of-memory", "summary", "in C"));
+
+    let (run, log) = try_out(&["no-such-program", "echo b >> log"], "");
+    assert_eq!((run.status, log.as_str(), comparison(&run, "figures")), (2, "b ", json!([])));
+    assert!(
+        run.json()["evidence"]["repeats"]["failure"]["last_lines"]
+            .to_string()
+            .contains("not found")
+    );
+}
+
+#[test]
+fn wrong_requests_are_refused_before_anything_runs() {
+    let many = format!("--vary N={}", (0..70).map(|n| n.to_string()).collect::<Vec<_>>().join(","));
+    for (flags, cause) in [
+        ("", "nothing to compare"),
+        ("--vary N=1,1", "nothing to compare"),
+        ("--vary n=1,2", "other capitals"),
+        ("--vary N=1,2 --vary N=3,4", "twice"),
+        ("--vary N", "such as SIZE"),
+        (&many, "more than 64"),
+        ("--vary N=1,2 --runs 0", "1..=500"),
+        ("--vary N=1,2 --threshold nan", "a percentage"),
+        ("--vary N=1,2 --report /nonexistent/a.json", "cannot write"),
+        ("--vary N=1,2 a.json", "cannot be used with"),
+    ] {
+        let (run, log) = try_out(&["echo {N} >> log"], flags);
+        assert!(
+            run.status == 2 && run.stderr.contains(cause) && log.is_empty(),
+            "{flags}: {}",
+            run.stderr
+        );
+    }
+}
+
+#[test]
+fn secrets_in_commands_and_values_are_masked() {
+    let commands = ["HF_TOKEN=hunter2a true --api-key {K}", "echo password=hunter2b"];
+    let run =
+        try_out(&commands, "--runs 1 --warmup 0 --vary K=hunter2c --vary MY_SECRET=hunter2d").0;
+    assert!(run.stdout.contains("[masked]") && !run.stdout.contains("hunter2"), "{}", run.stdout);
+}
+
+#[test]
+fn an_interruption_ends_the_job_and_keeps_the_finished_runs() {
+    let machine = FakeMachine::empty();
+    let stuck = "[ -e once ] && { sleep 1000 & echo $! > pid; mv pid started; wait; }; touch once";
+    let mut command = command(&machine, &["true", stuck], "--warmup 0");
+    let child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    eventually(|| machine.path("started").exists());
+    kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
+    let output = child.wait_with_output().unwrap();
+    assert_eq!((output.status.code(), output.status.signal()), (Some(143), None));
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(report["comparison"]["figures"][0]["sides"][1]["runs"], 1);
+    let stat =
+        format!("/proc/{}/stat", std::fs::read_to_string(machine.path("started")).unwrap().trim());
+    eventually(|| std::fs::read_to_string(&stat).map_or(true, |text| text.contains(") Z ")));
+}
+
+#[test]
+fn memory_that_grows_with_the_size_is_told_from_a_constant() {
+    let (machine, _turn) = (FakeMachine::for_jobs(1), alone());
+    let job = |steps: &str| {
+        format!("{}/job init context:0 allocate:{{SIZE}} {steps} sleep:0.7", BUILT.display())
+    };
+    for (extra, words) in [
+        ("allocate:300", "fixed amount, whatever the input: +300"),
+        ("allocate:{SIZE}", "grows with the input: +200 MiB at SIZE=200 and +800"),
+    ] {
+        let flags = "--runs 1 --warmup 0 --vary SIZE=800,200";
+        let run = run(&mut command(&machine, &[&job(""), &job(extra)], flags), b"");
+        run.assert_says("more-memory", "summary", &[words]);
+    }
+}
