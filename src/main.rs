@@ -6,6 +6,7 @@ mod cache;
 mod check;
 mod compare;
 mod explain;
+mod fleet;
 mod inputs;
 mod job;
 mod output;
@@ -33,6 +34,7 @@ Examples:
   gpuwhy run -- python train.py    See where a job's time and memory go
   gpuwhy compare a.json b.json     What got worse, and what changed with it?
   gpuwhy probe                     Test each GPU and each pair of them
+  gpuwhy fleet --slurm             Find the odd node in a cluster
   gpuwhy cache warm ./train        Pay for JIT compilation once, on all cores
   gpuwhy bake lib.so --in-place    Never pay for it
   gpuwhy blas run -- Rscript a.R   Run large matrix work on the GPU
@@ -54,7 +56,11 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// What is wrong with this machine or container? (the default)
-    Check,
+    Check {
+        /// Judge only the present state, and not what was logged earlier, such as Xids
+        #[arg(long)]
+        no_kernel_log: bool,
+    },
     /// What do these logs and pasted outputs mean?
     Explain {
         /// Text, gzip or saved JSON reports about one machine; `-` is standard input, and a folder
@@ -70,6 +76,8 @@ enum Command {
     Compare(compare::Arguments),
     /// Does each GPU, and each pair, work as fast as it should?
     Probe(probe::Arguments),
+    /// Which node is the odd one?
+    Fleet(fleet::Arguments),
     /// Pay for JIT compilation once: see, fill and move the driver's cache
     Cache(cache::Arguments),
     /// Never pay for it: compile a file's PTX now, and add the machine code to it
@@ -112,12 +120,13 @@ enum Command {
 fn run(Arguments { command, output }: Arguments) -> anyhow::Result<u8> {
     // A helper ends when its pipe does, which is no news to anyone.
     let helper = |_: std::io::Result<()>| Ok(Status::Fine);
-    let status = match command.unwrap_or(Command::Check) {
+    let status = match command.unwrap_or(Command::Check { no_kernel_log: false }) {
         Command::Run(arguments) => return run::run(arguments, &output),
         Command::Compare(arguments) => return compare::run(arguments, &output),
+        Command::Fleet(arguments) => return fleet::run(arguments, &output),
         Command::Blas(arguments) => return blas::run(arguments, &output),
         Command::Probe(arguments) => return probe::run(arguments, &output),
-        Command::Check => check::run(&output),
+        Command::Check { no_kernel_log } => check::run(no_kernel_log, &output),
         Command::Explain { inputs } => explain::run(inputs, &output),
         Command::Scan(arguments) => scan::run(&arguments, &output),
         Command::Cache(arguments) => cache::run(arguments, &output),

@@ -37,6 +37,7 @@ enum FormatName {
     Json,
     Markdown,
     Html,
+    Prometheus,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -55,7 +56,7 @@ pub struct Output {
     /// Short for --format json
     #[arg(long, global = true, conflicts_with = "format")]
     json: bool,
-    /// Also write the report to a file, as .txt, .json, .md or .html
+    /// Also write the report to a file, as .txt, .json, .md, .html or .prom
     #[arg(long, global = true, value_name = "FILE")]
     report: Option<PathBuf>,
     /// Exit with 1 for a finding this grave. When given, finding nothing to judge exits with 2
@@ -76,6 +77,7 @@ impl Output {
             Some(FormatName::Json) => Format::Json,
             Some(FormatName::Markdown) => Format::Markdown,
             Some(FormatName::Html) => Format::Html,
+            Some(FormatName::Prometheus) => Format::Prometheus,
             _ if self.json => Format::Json,
             _ => Format::Text,
         }
@@ -89,7 +91,6 @@ impl Output {
             ));
         }
         let Some(file) = &self.report else { return Ok(()) };
-        self.file_format(file)?;
         let identity = |path: &Path| {
             path.metadata()
                 .ok()
@@ -106,18 +107,16 @@ impl Output {
         Ok(())
     }
 
-    fn file_format(&self, file: &Path) -> anyhow::Result<Format> {
+    fn file_format(&self, file: &Path) -> Format {
         let extension = file.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-        Ok(match extension.as_str() {
+        match extension.as_str() {
             "json" => Format::Json,
             "md" | "markdown" => Format::Markdown,
             "txt" => Format::Text,
             "html" | "htm" => Format::Html,
-            "prom" => {
-                bail!("this release cannot write .{extension}; use .txt, .json, .md or .html")
-            }
+            "prom" => Format::Prometheus,
             _ => self.format(),
-        })
+        }
     }
 
     pub fn has_file(&self) -> bool {
@@ -172,14 +171,19 @@ impl Output {
         self.fail_on.is_some_and(|severity| severity != FailOn::Never)
     }
 
-    fn without_ignored(&self, mut report: Report) -> Report {
-        report.findings.retain(|finding| !self.ignore.iter().any(|id| id.trim() == finding.id));
+    pub fn ignored(&self) -> Vec<String> {
+        self.ignore.iter().map(|id| id.trim().to_owned()).collect()
+    }
+
+    pub fn without_ignored(&self, mut report: Report) -> Report {
+        let ignored = self.ignored();
+        report.findings.retain(|finding| !ignored.contains(&finding.id));
         report
     }
 
     fn write_file(&self, report: &Report) -> anyhow::Result<()> {
         let Some(file) = &self.report else { return Ok(()) };
-        let text = report.render(self.file_format(file)?, self.identify)?;
+        let text = report.render(self.file_format(file), self.identify)?;
         save(file, &anstream::adapter::strip_str(&text).to_string())
             .with_context(|| format!("cannot write {}", file.display()))
     }

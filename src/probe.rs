@@ -16,6 +16,7 @@ Examples:
   gpuwhy probe --load 120            Look for throttling once the GPUs are hot
 
 It exits with 2 when no GPU could be tested.";
+pub const DEFAULT_LOAD_SECONDS: f64 = 0.2;
 const MAX_LOAD_SECONDS: f64 = 3600.0;
 
 #[derive(clap::Args)]
@@ -33,7 +34,7 @@ pub struct Arguments {
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
     /// How long each GPU computes before its clocks and link are read
-    #[arg(long, value_name = "SECONDS", default_value = "0.2", value_parser = seconds)]
+    #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_LOAD_SECONDS, value_parser = seconds)]
     load: f64,
     /// Where to note each test before it starts. It must outlast a reboot [default: /var/tmp]
     #[arg(long, value_name = "DIR")]

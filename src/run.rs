@@ -73,7 +73,7 @@ pub struct Arguments {
     output_file: Vec<PathBuf>,
 }
 
-fn duration(text: &str) -> Result<Duration, String> {
+pub fn duration(text: &str) -> Result<Duration, String> {
     let in_seconds =
         text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     let found = in_seconds.or_else(|| humantime::parse_duration(text).ok());

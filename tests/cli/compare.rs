@@ -27,12 +27,7 @@ pub fn saved_run(changes: &[(&str, Value)]) -> String {
     let mut report: Value =
         serde_json::from_str(include_str!("../fixtures/run-report-1.json")).unwrap();
     report["findings"] = json!([]);
-    for (path, value) in changes {
-        *path.split('/').fold(&mut report["evidence"], |at, key| match key.parse::<usize>() {
-            Ok(index) => &mut at[index],
-            Err(_) => &mut at[key],
-        }) = value.clone();
-    }
+    changes.iter().for_each(|(path, value)| put(&mut report["evidence"], path, value));
     format!("{report:#}")
 }
 
@@ -300,7 +295,11 @@ fn bad_sides_get_their_cause() {
         ("Dear all, it is slow.", 0, "nothing was recognised in B"),
         ("NCCL version 2.25.1+cuda12.8\n", 0, "nothing in common"),
         ("", 2, "side-1: it is empty"),
-        (r#"{"schema": 7, "tool_version": "3.1.0", "findings": []}"#, 2, "format 7"),
+        (
+            r#"{"schema": 7, "tool_version": "3.1.0", "findings": []}"#,
+            2,
+            "format 7, and this release reads format 1: it needs gpuwhy 3.1.0",
+        ),
         (&taking(1.0)[..5000], 2, "damaged"),
     ] {
         let sides = [good.clone(), other.to_owned()];

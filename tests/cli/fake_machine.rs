@@ -97,6 +97,16 @@ impl FakeMachine {
         self.link(soname, &self.path(&file));
     }
 
+    pub fn with_driver(self, version: &str) -> Self {
+        self.write(
+            "proc/driver/nvidia/version",
+            format!("NVRM version: NVIDIA UNIX x86_64 Kernel Module  {version}\n"),
+        );
+        self.library("driver/libcuda.so.1", version);
+        self.library("driver/libnvidia-ml.so.1", version);
+        self.with("FAKE_DRIVER", version)
+    }
+
     pub fn port(index: u8) -> String {
         format!("{SWITCH}/0000:03:0{index}.0")
     }

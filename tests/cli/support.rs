@@ -148,3 +148,11 @@ pub fn eventually(is_so: impl Fn() -> bool) {
         std::thread::sleep(std::time::Duration::from_millis(20));
     }
 }
+
+/// `path` has keys and positions, as in `gpus/0/name`.
+pub fn put(into: &mut Value, path: &str, value: &Value) {
+    *path.split('/').fold(into, |at, key| match key.parse::<usize>() {
+        Ok(index) => &mut at[index],
+        Err(_) => &mut at[key],
+    }) = value.clone();
+}

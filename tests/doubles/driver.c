@@ -31,7 +31,7 @@ int nvmlInit_v2(void) {
     fflush(stdout);
     return setting("FAKE_NVML_STATUS", 0);
 }
-int nvmlSystemGetDriverVersion(char *text, unsigned length) { snprintf(text, length, "570.86.15"); return 0; }
+int nvmlSystemGetDriverVersion(char *text, unsigned length) { snprintf(text, length, "%s", getenv("FAKE_DRIVER") ?: "570.86.15"); return 0; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = setting("FAKE_GPUS", 1); return 0; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *device) { *device = index; return 0; }
 int nvmlDeviceGetName(long device, char *text, unsigned length) { snprintf(text, length, "NVIDIA L40S"); return 0; }

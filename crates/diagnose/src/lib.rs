@@ -8,6 +8,7 @@ mod command;
 pub mod compare;
 mod coverage;
 mod finding;
+pub mod fleet;
 mod image;
 mod jit_advice;
 pub mod job;

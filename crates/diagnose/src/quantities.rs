@@ -191,7 +191,7 @@ fn worst<T>(
 pub(crate) fn of_hardware(evidence: &Evidence) -> Vec<Reading> {
     let mut all = Vec::new();
     if let Some(probe) = &evidence.probe {
-        let idle = || probe.gpus.iter().filter(|gpu| gpu.busy.is_none());
+        let idle = || probe.gpus.iter().filter(|gpu| gpu.busy.is_none() && !gpu.partial);
         all.extend(OF_GPUS.iter().filter_map(|(metric, quantity)| {
             let values = idle().filter_map(|gpu| Some((gpu, gpu.tests.value(*metric)?)));
             worst(quantity, values, |gpu| Some(gpu.label()))

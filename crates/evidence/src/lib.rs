@@ -1,6 +1,7 @@
 //! What was observed, as plain data. Every source fills the same [`Evidence`], so a rule written
 //! once works on a live machine, a paste and a saved report.
 
+mod absence;
 mod arch;
 mod blas;
 mod code;
@@ -27,6 +28,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use absence::Absence;
 pub use arch::{Arch, Suffix};
 pub use blas::{
     Blas, BlasAction, BlasCalibration, BlasCurve, BlasGpu, BlasInstallation, BlasJob, BlasLibrary,

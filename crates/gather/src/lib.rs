@@ -3,6 +3,7 @@
 pub mod blas;
 pub mod experiment;
 pub mod files;
+pub mod fleet;
 pub mod host;
 pub mod job;
 pub mod probe;

@@ -4,6 +4,7 @@ mod bake;
 mod blas;
 mod cache;
 mod comparison;
+mod fleet;
 mod grid;
 mod html;
 mod inventory;
@@ -13,6 +14,8 @@ mod markdown;
 mod pairs;
 mod privacy;
 mod probe;
+mod prometheus;
+mod pseudonyms;
 pub mod saved;
 mod table;
 mod text;
@@ -20,6 +23,7 @@ mod text;
 use std::time::SystemTime;
 
 use gpuwhy_diagnose::compare::Comparison;
+use gpuwhy_diagnose::fleet::Fleet;
 use gpuwhy_diagnose::{Finding, Severity, diagnose, words};
 use gpuwhy_evidence::{Evidence, Probe, Skipped};
 use schemars::JsonSchema;
@@ -36,6 +40,7 @@ pub enum Format {
     Json,
     Markdown,
     Html,
+    Prometheus,
 }
 
 /// What gpuwhy found. Readers must tolerate keys and finding ids that they do not know.
@@ -57,6 +62,9 @@ pub struct Report {
     /// Present after `compare`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub comparison: Option<Comparison>,
+    /// Present after `fleet`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fleet: Option<Fleet>,
     pub evidence: Evidence,
     /// The second and later machines, when the input showed several. No rule joins them.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -116,12 +124,14 @@ impl Report {
 
     /// Whether it sets several machines or jobs side by side.
     pub fn is_of_several(&self) -> bool {
-        self.comparison.is_some()
+        self.comparison.is_some() || self.fleet.is_some()
     }
 
     /// Why a gate cannot pass on such a report.
     pub fn shortfall(&self) -> Option<&'static str> {
-        self.comparison.as_ref()?.shortfall()
+        self.comparison
+            .as_ref()
+            .map_or_else(|| self.fleet.as_ref()?.shortfall(), Comparison::shortfall)
     }
 
     pub fn snapshots(&self) -> impl Iterator<Item = &Evidence> {
@@ -139,7 +149,13 @@ impl Report {
             Format::Json => serde_json::to_string_pretty(&safe)? + "\n",
             Format::Markdown => markdown::render(&shared()?),
             Format::Html => html::render(&shared()?),
+            Format::Prometheus => prometheus::render(&safe),
         })
+    }
+
+    /// JSON that stays whole when many nodes write to one stream.
+    pub fn on_one_line(&self) -> serde_json::Result<String> {
+        Ok(serde_json::to_string(&privacy::without_secrets(self)?)? + "\n")
     }
 
     /// Each reason once, with the checks that it kept from running.
@@ -190,6 +206,10 @@ impl Report {
                 (!counts.is_empty()).then(|| format!("{counts}.")),
             ];
             return sentences.into_iter().flatten().collect::<Vec<_>>().join(" ");
+        }
+        if let Some(found) = &self.fleet {
+            let counts = if counts.is_empty() { counts } else { format!(" {counts}.") };
+            return fleet::summary(found) + &counts;
         }
         match counts {
             counts if !counts.is_empty() => format!("{counts}."),

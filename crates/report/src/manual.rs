@@ -30,6 +30,7 @@ pub fn render(rule: Option<&'static Rule>, format: Format) -> String {
         (Format::Html, _) => {
             html::page("gpuwhy findings", maud::html! { @for rule in rules { (html_page(rule)) } })
         }
+        (Format::Prometheus, _) => crate::prometheus::rules(&rules),
         (Format::Json, _) => {
             let page = |rule: &&Rule| {
                 let (Example::Pasted(example) | Example::Live(example)) = rule.example;

@@ -6,7 +6,7 @@ use gpuwhy_diagnose::{Finding, Reference};
 use crate::grid::Grid;
 use crate::job::JobView;
 use crate::table::Table;
-use crate::{Report, Step, comparison, inventory, is_link, qualifiers, quote_line, steps};
+use crate::{Report, Step, comparison, fleet, inventory, is_link, qualifiers, quote_line, steps};
 
 fn escape(text: &str) -> String {
     let mut escaped = String::new();
@@ -67,6 +67,10 @@ pub fn render(report: &Report) -> String {
     match &report.comparison {
         Some(found) => compared(&mut out, report, found),
         None => snapshots(&mut out, report),
+    }
+    for group in report.fleet.iter().flat_map(|own| &own.groups) {
+        out += &format!("## {}\n\n", escape(&fleet::heading(group)));
+        labelled(&mut out, &fleet::lines(group));
     }
     if !report.skipped.is_empty() {
         out += "## Not checked\n\n";

@@ -1,10 +1,11 @@
 //! Passes over every string of a report, so that no field added later can be forgotten.
 
-use gpuwhy_evidence::redact;
+use gpuwhy_evidence::{Skipped, redact};
 use regex::Regex;
 use serde_json::Value;
 
 use crate::Report;
+use crate::pseudonyms::Pseudonyms;
 
 /// The first group is a user's name, or a host's.
 const USERS: [&str; 3] = [
@@ -107,6 +108,7 @@ pub fn without_identities(report: &Report) -> serde_json::Result<Report> {
     let identifiers: Vec<_> =
         IDENTIFIERS.iter().filter_map(|(pattern, mask)| Some((compile(pattern)?, *mask))).collect();
 
+    let pseudonyms = report.fleet.as_ref().map(Pseudonyms::of);
     let mut anonymous = rewrite(report, &|key, text| {
         // These are gpuwhy's own words, or parsed back into numbers.
         if [
@@ -129,12 +131,16 @@ pub fn without_identities(report: &Report) -> serde_json::Result<Report> {
         {
             return text.to_owned();
         }
-        let text = identifiers.iter().fold(text.to_owned(), |text, (pattern, mask)| {
-            pattern.replace_all(&text, *mask).into_owned()
-        });
+        let text = pseudonyms.as_ref().map_or(text.to_owned(), |own| own.apply(text));
+        let text = identifiers
+            .iter()
+            .fold(text, |text, (pattern, mask)| pattern.replace_all(&text, *mask).into_owned());
         names.iter().fold(text, |text, (name, mask)| replace_word(&text, name, mask))
     })?;
     anonymous.node = None;
+    anonymous.skipped.extend(pseudonyms.map(|_| {
+        Skipped::new("node names", "only their numbers are shown; --identify keeps them")
+    }));
     anonymous
         .comparison
         .iter_mut()
@@ -143,7 +149,7 @@ pub fn without_identities(report: &Report) -> serde_json::Result<Report> {
     Ok(anonymous)
 }
 
-fn replace_word(text: &str, word: &str, mask: &str) -> String {
+pub fn replace_word(text: &str, word: &str, mask: &str) -> String {
     let (mut out, mut copied) = (String::new(), 0);
     for (start, _) in text.match_indices(word) {
         let end = start + word.len();

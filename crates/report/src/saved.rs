@@ -16,10 +16,16 @@ const LONG_KEYS: [&str; 4] = ["\"evidence\"", "\"findings\"", "\"skipped\"", "\"
 pub enum SavedError {
     #[error("it is a gpuwhy report, but damaged: {0}")]
     Damaged(#[from] serde_json::Error),
-    #[error(
-        "it is a gpuwhy report in format {0}, and this release reads format {SCHEMA}: upgrade gpuwhy"
-    )]
-    TooNew(u64),
+    #[error("it is a gpuwhy report in format {schema}, and this release reads format {SCHEMA}: it needs {}", needed(.tool_version))]
+    TooNew { schema: u64, tool_version: Option<String> },
+    #[error("it is JSON, but no gpuwhy report")]
+    NoReport,
+}
+
+fn needed(tool_version: &Option<String>) -> String {
+    tool_version.as_ref().map_or("a newer gpuwhy".to_owned(), |own| {
+        format!("gpuwhy {own}, which wrote it, or later")
+    })
 }
 
 /// Where a report begins in the start of a text, which may have a message or a code fence around it.
@@ -42,18 +48,49 @@ fn is_report(value: &Value) -> bool {
         || value["tool_version"].is_string() && value["evidence"].is_object()
 }
 
+fn from_value(value: Value) -> Result<Report, SavedError> {
+    match value["schema"].as_u64() {
+        _ if !is_report(&value) => Err(SavedError::NoReport),
+        Some(schema) if schema > SCHEMA.into() => Err(SavedError::TooNew {
+            schema,
+            tool_version: value["tool_version"].as_str().map(str::to_owned),
+        }),
+        _ => Ok(serde_json::from_value(value)?),
+    }
+}
+
+/// The values in a text that starts with one; they may be those of an array. A sound report goes
+/// straight into its types, which is several times as fast as through `Value`.
+pub fn parse_quickly(text: &[u8]) -> Vec<Result<Report, SavedError>> {
+    let text = String::from_utf8_lossy(text);
+    let (mut all, mut rest) = (Vec::new(), &*text);
+    while rest.starts_with('{') {
+        let mut reports = serde_json::Deserializer::from_str(rest).into_iter::<Report>();
+        let mut values = serde_json::Deserializer::from_str(rest).into_iter::<Value>();
+        let (found, length) = match reports.next() {
+            Some(Ok(report)) if report.schema == SCHEMA && !report.tool_version.is_empty() => {
+                (Ok(report), reports.byte_offset())
+            }
+            _ => match values.next().transpose() {
+                Ok(value) => (from_value(value.unwrap_or_default()), values.byte_offset()),
+                Err(error) => (Err(error.into()), rest.len()),
+            },
+        };
+        all.push(found);
+        rest = rest[length..].trim_start_matches([',', ' ', '\t', '\r', '\n']);
+    }
+    all
+}
+
 /// The reports at the start of `text`, one after another, and the text that follows them.
 pub fn parse(text: &[u8]) -> Result<(Vec<Report>, &[u8]), SavedError> {
     let (mut reports, mut rest) = (Vec::new(), text);
     while rest.trim_ascii_start().starts_with(b"{") {
         let mut values = serde_json::Deserializer::from_slice(rest).into_iter::<Value>();
         let Some(value) = values.next().transpose()? else { break };
-        if !is_report(&value) {
-            break;
-        }
-        match value["schema"].as_u64() {
-            Some(schema) if schema > SCHEMA.into() => return Err(SavedError::TooNew(schema)),
-            _ => reports.push(serde_json::from_value(value)?),
+        match from_value(value) {
+            Err(SavedError::NoReport) => break,
+            report => reports.push(report?),
         }
         rest = &rest[values.byte_offset()..];
     }

@@ -10,13 +10,23 @@ use regex::Regex;
 use crate::grid::Grid;
 use crate::job::JobView;
 use crate::table::Table;
-use crate::{Report, Step, comparison, inventory, qualifiers, quote_line, steps};
+use crate::{Report, Step, comparison, fleet, inventory, qualifiers, quote_line, steps};
 
 const WIDTH: usize = 80;
 const LABEL: usize = 11;
 /// These are long, and have their label once.
-const LISTS: [&str; 9] =
-    ["Differs", "Only some", "CPU BLAS", "Stored", "JIT", "Kernels", "Entries", "Warmed", "Packed"];
+const LISTS: [&str; 10] = [
+    "Odd",
+    "Differs",
+    "Only some",
+    "CPU BLAS",
+    "Stored",
+    "JIT",
+    "Kernels",
+    "Entries",
+    "Warmed",
+    "Packed",
+];
 pub const BOLD: Style = Style::new().bold();
 const DIM: Style = Style::new().dimmed();
 
@@ -41,6 +51,11 @@ pub fn render(report: &Report) -> String {
     match &report.comparison {
         Some(found) => compared(&mut out, report, found),
         None => snapshots(&mut out, report),
+    }
+    for group in report.fleet.iter().flat_map(|own| &own.groups) {
+        out += &format!("{BOLD}{}{BOLD:#}\n", fleet::heading(group));
+        labelled(&mut out, &fleet::lines(group));
+        out.push('\n');
     }
     report.findings.iter().for_each(|one| finding(&mut out, one, report));
     if !report.skipped.is_empty() {

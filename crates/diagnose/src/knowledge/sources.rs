@@ -80,3 +80,4 @@ pub const REPRODUCIBILITY: Reference =
 pub const SLOW_MACHINE_CASE: Reference = community("https://github.com/BVLC/caffe/issues/687");
 pub const UPGRADE_CASE: Reference =
     community("https://github.com/jcjohnson/neural-style/issues/429");
+pub const SINFO: Reference = vendor("https://slurm.schedmd.com/sinfo.html");

@@ -40,7 +40,9 @@ mod library_missing;
 pub(crate) mod more_memory;
 mod nccl_socket_fallback;
 mod no_kernel_image;
+pub(crate) mod node_unreachable;
 mod nvblas_misconfigured;
+pub(crate) mod odd_node;
 mod out_of_memory;
 pub(crate) mod output_differs;
 mod p2p_corrupts;
@@ -125,6 +127,8 @@ pub static RULES: &[&Rule] = &[
     &slower::RULE,
     &more_memory::RULE,
     &output_differs::RULE,
+    &odd_node::RULE,
+    &node_unreachable::RULE,
 ];
 
 /// What nearly every rule uses.

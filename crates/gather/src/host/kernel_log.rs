@@ -12,6 +12,9 @@ use crate::{Snapshots, text};
 const MAX_LOG_BYTES: usize = 32 << 20;
 
 pub fn gather(machine: &Machine) -> Evidence {
+    if !machine.has_kernel_log {
+        return unread("--no-kernel-log was given");
+    }
     parse(machine, open(machine).and_then(|log| read_records(&log)))
 }
 
@@ -40,6 +43,11 @@ impl Tail {
     }
 }
 
+fn unread(reason: &str) -> Evidence {
+    let gaps = ["xid-error", "soft-lockup"].map(|check| Skipped::new(check, reason));
+    Evidence { gaps: gaps.into(), ..Evidence::default() }
+}
+
 fn parse(machine: &Machine, records: io::Result<String>) -> Evidence {
     let records = match records {
         Ok(records) => records,
@@ -48,8 +56,7 @@ fn parse(machine: &Machine, records: io::Result<String>) -> Evidence {
                 "the kernel log cannot be read here ({}); run `sudo dmesg | gpuwhy explain -` on the host",
                 error.kind()
             );
-            let gaps = ["xid-error", "soft-lockup"].map(|check| Skipped::new(check, &reason));
-            return Evidence { gaps: gaps.into(), ..Evidence::default() };
+            return unread(&reason);
         }
     };
     let entries: Vec<(f64, &str)> = records.lines().filter_map(entry).collect();

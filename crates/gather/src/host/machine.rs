@@ -17,16 +17,21 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 pub struct Machine {
     root: PathBuf,
     job_variables: Option<Arc<BTreeMap<String, String>>>,
+    pub(super) has_kernel_log: bool,
 }
 
 impl Machine {
     pub fn current() -> Self {
         let root = std::env::var_os(ROOT_VARIABLE).map_or_else(|| "/".into(), PathBuf::from);
-        Self { root, job_variables: None }
+        Self { root, job_variables: None, has_kernel_log: true }
+    }
+
+    pub fn with_kernel_log(self, has_kernel_log: bool) -> Self {
+        Self { has_kernel_log, ..self }
     }
 
     pub(crate) fn as_seen_with(&self, variables: BTreeMap<String, String>) -> Self {
-        Self { root: self.root.clone(), job_variables: Some(Arc::new(variables)) }
+        Self { job_variables: Some(Arc::new(variables)), ..self.clone() }
     }
 
     pub fn name(&self) -> Option<String> {

@@ -14,7 +14,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use crate::grid::Grid;
 use crate::job::JobView;
-use crate::{Report, comparison, inventory, pairs, qualifiers, quote_line};
+use crate::{Report, comparison, fleet, inventory, pairs, qualifiers, quote_line};
 pub use parts::{fix, prose, sources};
 
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
@@ -55,6 +55,9 @@ pub fn render(report: &Report) -> String {
                 @if !report.other_snapshots.is_empty() { h2 { "Snapshot " (number) } }
                 (snapshot(report, evidence, number))
             }
+        }
+        @for group in report.fleet.iter().flat_map(|own| &own.groups) {
+            (section(&fleet::heading(group), parts::labelled(&fleet::lines(group))))
         }
         @if !report.skipped.is_empty() {
             h2 { "Not checked" }

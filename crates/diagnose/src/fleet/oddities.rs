@@ -1,0 +1,192 @@
+//! What is usual in one group, and who departs from it.
+
+use std::cmp::Reverse;
+
+use gpuwhy_evidence::Version;
+
+use super::{Group, Member, Oddity, Usual, UsualFigure, grouped, hostlist, names};
+use crate::probe::wording;
+use crate::quantities::{HOST_NOISE, Reading, TEST_NOISE};
+use crate::traits::{self, Layer, Trait};
+use crate::{Severity, statistics, words};
+
+/// Healthy nodes differ in these, or do on purpose.
+const HARMLESS: [&str; 3] = [traits::KERNEL, "persistence", "MIG"];
+const NOT_FOUND: &str = "not found";
+/// With fewer nodes, all values can differ and still mean something.
+const MANY_NODES: usize = 8;
+/// How often chance alone may put some figure of a group beyond the limit.
+const FALSE_ALARM_RATE: f64 = 0.01;
+
+pub fn of(members: &[Member]) -> Group {
+    let usual = members[0].1;
+    let mut group = Group {
+        model: usual.model.clone(),
+        gpus: usual.gpus,
+        nodes: names(members),
+        ..Group::default()
+    };
+    group.nodes.sort_by(|a, b| hostlist::order(a).cmp(&hostlist::order(b)));
+    // Nodes that name no GPU need not be of one kind.
+    if usual.gpus > 0 {
+        missing_gpus(members, &mut group);
+        stacks(members, &mut group);
+        findings(members, &mut group);
+        figures(members, &mut group);
+    }
+    group
+}
+
+fn missing_gpus(members: &[Member], group: &mut Group) {
+    let fewer = members.iter().copied().filter(|(_, node)| node.gpus < group.gpus);
+    for alike in grouped(fewer, |(_, node)| node.gpus) {
+        let count = alike[0].1.gpus;
+        group.oddities.push(Oddity {
+            nodes: names(&alike),
+            name: traits::GPU_COUNT.to_owned(),
+            description: format!("{}, where {} is usual", words::count(count, "GPU"), group.gpus),
+            // Half as many may be a smaller machine.
+            severity: if 2 * count > group.gpus { Severity::Warning } else { Severity::Note },
+            is_tie: false,
+            advice: "Unless it was built so, look there for a lost GPU.\n$ sudo gpuwhy check"
+                .to_owned(),
+        });
+    }
+}
+
+fn stacks(members: &[Member], group: &mut Group) {
+    let all = members
+        .iter()
+        .enumerate()
+        .flat_map(|(at, (_, node))| node.traits.iter().map(move |own| (at, own)));
+    for having in grouped(all, |(_, own)| &own.name) {
+        let Trait { name, layer, .. } = having[0].1;
+        let absent = match layer {
+            Layer::Variable => Some(traits::UNSET),
+            Layer::Library | Layer::Toolkit => Some(NOT_FOUND),
+            _ => None,
+        };
+        let mut values: Vec<Option<&str>> =
+            members.iter().map(|(_, node)| absent.filter(|_| node.is_whole)).collect();
+        having.iter().for_each(|(at, own)| values[*at] = Some(&own.value));
+        let known = members
+            .iter()
+            .copied()
+            .zip(values)
+            .filter_map(|(member, value)| Some((member, value?)));
+        let mut by_value = grouped(known, |(_, value)| *value);
+        by_value.sort_by_cached_key(|all| {
+            Reverse((all.len(), all[0].1 != NOT_FOUND, all[0].1.parse::<Version>().ok()))
+        });
+        let shown: usize = by_value.iter().map(Vec::len).sum();
+        if shown >= MANY_NODES && 2 * by_value.len() > shown {
+            continue;
+        }
+        let (usual, count) = (by_value[0][0].1, by_value[0].len());
+        if Some(usual) != absent {
+            group.stack.push(Usual { name: name.clone(), usual: usual.to_owned(), nodes: count });
+        }
+        for odd in &by_value[1..] {
+            let is_harmless = HARMLESS.contains(&name.as_str()) || traits::is_route(name);
+            let [own, usual] = [odd[0].1, usual].map(|value| words::shortened(value, 120));
+            let others = if count == 1 {
+                format!("{} has", by_value[0][0].0.0)
+            } else {
+                format!("{count} others have")
+            };
+            group.oddities.push(Oddity {
+                nodes: odd.iter().map(|((node, _), _)| (*node).clone()).collect(),
+                name: name.clone(),
+                description: format!(
+                    "{name} {own}, where {others} {}",
+                    if Some(&*usual) == absent { "none" } else { &usual }
+                ),
+                severity: if is_harmless { Severity::Note } else { Severity::Warning },
+                is_tie: odd.len() == count,
+                advice: "Unless the difference is meant, make these nodes like the others."
+                    .to_owned(),
+            });
+        }
+    }
+}
+
+fn findings(members: &[Member], group: &mut Group) {
+    let all =
+        members.iter().flat_map(|member| member.1.findings.iter().map(move |own| (*member, own)));
+    for having in grouped(all.filter(|(_, own)| own.severity > Severity::Note), |(_, own)| &own.id)
+    {
+        let id = &having[0].1.id;
+        let is_clear = |(_, node): &&Member| {
+            node.findings.iter().all(|own| own.id != *id || own.severity == Severity::Note)
+                && node.skipped.iter().all(|own| own.check != *id)
+        };
+        let (nodes, clear) = (
+            words::distinct(having.iter().map(|((name, _), _)| name)),
+            members.iter().filter(is_clear).count(),
+        );
+        if nodes.len() <= clear {
+            group.oddities.push(Oddity {
+                nodes,
+                name: id.clone(),
+                description: format!(
+                    "{id}, which {} not",
+                    if clear == 1 {
+                        "the other has".to_owned()
+                    } else {
+                        format!("{clear} others have")
+                    }
+                ),
+                severity: Severity::Warning,
+                is_tie: false,
+                advice: format!("See {id} above."),
+            });
+        }
+    }
+}
+
+fn figures(members: &[Member], group: &mut Group) {
+    let all =
+        members.iter().flat_map(|(name, node)| node.readings.iter().map(move |own| (*name, own)));
+    let kinds = grouped(all, |(_, own)| own.quantity.key);
+    let tries: usize = kinds.iter().map(Vec::len).sum();
+    // The normal tail beyond this is smaller than the rate, shared among all those tries.
+    let deviations = (2.0 * (tries as f64 / FALSE_ALARM_RATE).ln()).sqrt();
+    for all in kinds {
+        let quantity = all[0].1.quantity;
+        let (unit, sign) = (quantity.unit, quantity.unit.harm());
+        let mut values: Vec<f64> = all.iter().map(|(_, own)| own.values[0]).collect();
+        // Of two middle nodes the better one, so that half of a small group can be odd.
+        values.sort_by(|a, b| (sign * a).total_cmp(&(sign * b)));
+        let median = values[(values.len() - 1) / 2];
+        let (name, title) = (quantity.key.to_owned(), quantity.title.to_owned());
+        group.figures.push(UsualFigure { name, title, unit, median });
+        let least = if quantity.noise < HOST_NOISE { TEST_NOISE } else { quantity.noise };
+        let limit = (least * median)
+            .max(deviations * statistics::spread(&values, median))
+            .max(quantity.floor);
+        let harm = |own: &Reading| sign * (own.values[0] - median);
+        let odd = all.iter().filter(|(_, own)| harm(own) > limit);
+        // What a busy host could explain is only a note.
+        let is_grave =
+            |own: &Reading| harm(own) > quantity.noise * median && quantity.noise < HOST_NOISE;
+        for alike in grouped(odd, |(_, own)| is_grave(own)) {
+            let range = wording::range(alike.iter().map(|(_, own)| own.values[0]), |value| {
+                unit.number(value)
+            });
+            let place = alike[0]
+                .1
+                .place
+                .as_ref()
+                .filter(|_| alike.iter().all(|(_, own)| own.place == alike[0].1.place));
+            let place = place.map(|place| format!(" ({place})")).unwrap_or_default();
+            group.oddities.push(Oddity {
+                nodes: alike.iter().map(|(name, _)| (*name).clone()).collect(),
+                name: quantity.key.to_owned(),
+                description: format!("{} of {range} {}{place}, where {} is usual", quantity.title, unit.symbol(), unit.number(median)),
+                severity: if is_grave(alike[0].1) { Severity::Warning } else { Severity::Note },
+                is_tie: false,
+                advice: "Test it again while it is idle, as root, who can see more causes.\n$ sudo gpuwhy probe --load 60".to_owned(),
+            });
+        }
+    }
+}
