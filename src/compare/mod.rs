@@ -7,7 +7,7 @@ use anyhow::bail;
 use clap::{Args, value_parser};
 use gpuwhy_diagnose::compare::{self, Side};
 use gpuwhy_diagnose::words;
-use gpuwhy_gather::experiment::{self, Contender, MAX_SIDES, Schedule, Variable};
+use gpuwhy_gather::experiment::{self, Contender, Experiment, MAX_SIDES, Schedule, Variable};
 use gpuwhy_gather::host::Machine;
 use gpuwhy_report::Report;
 
@@ -57,7 +57,13 @@ pub struct Arguments {
 fn variable(text: &str) -> Result<Variable, String> {
     let (name, values) = (text.split_once('=').filter(|(name, _)| words::is_variable_name(name)))
         .ok_or("give a name and its values, such as SIZE=256,1024")?;
-    let values = words::distinct(values.split(',').map(str::trim));
+    // A value with a comma stands between double quotes.
+    let mut is_quoted = false;
+    let values = values.split(|c| {
+        is_quoted ^= c == '"';
+        c == ',' && !is_quoted
+    });
+    let values = words::distinct(values.map(|own| own.trim().trim_matches('"')));
     Ok(Variable { name: name.to_owned(), values })
 }
 
@@ -113,9 +119,9 @@ fn measure(arguments: &Arguments, output: &Output) -> anyhow::Result<(Vec<Side>,
     output.validate_before_long_work(&written.collect::<Vec<_>>())?;
     let (warm_ups, runs) = (arguments.warmup, arguments.runs);
     let schedule = Schedule { warm_ups, runs, flags: &["--trace", &arguments.trace.name()] };
-    let conduct = experiment::prepare();
+    let experiment = Experiment::prepare();
     let outcome = progress::of_steps(|show| {
-        conduct(&contenders, &schedule, &|round, position| {
+        experiment.conduct(&contenders, &schedule, |round, position| {
             let step = match round.checked_sub(warm_ups) {
                 Some(timed) => format!("run {} of {runs}", timed + 1),
                 None => "warm-up".to_owned(),

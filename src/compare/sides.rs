@@ -3,33 +3,47 @@
 use std::path::Path;
 
 use anyhow::Context;
-use gpuwhy_diagnose::compare::Side;
-use gpuwhy_evidence::{Job, Repeats};
+use gpuwhy_diagnose::compare::{self, Side};
+use gpuwhy_evidence::Repeats;
 use gpuwhy_report::Report;
 
 use crate::explain::Inputs;
 use crate::inputs;
 
-fn single_job(report: &Report) -> Option<&Job> {
-    let is_single = report.other_snapshots.is_empty() && report.evidence.repeats.is_none();
-    report.evidence.job.as_ref().filter(|_| is_single)
-}
-
-/// Reports of one command under one driver are repeats of it. Any other job is a side of its own.
-fn of_jobs(reports: Vec<(String, Report)>, name: &str) -> Vec<(String, Report)> {
-    let key = |report: &Report| {
-        let job = single_job(report).filter(|job| job.ending.is_some() && !job.has_failed())?;
-        let driver = report.evidence.driver.version.as_ref().map(|own| own.value.clone());
-        Some((job.command.clone(), driver, job.launcher.is_none().then_some(())?))
+/// Reports of one command on one stack are repeats of it. Any other job is a side of its own.
+fn joined(reports: Vec<(String, Report)>, name: &str) -> Vec<(String, Report)> {
+    let stack = |report: &Report| {
+        let is_single = report.other_snapshots.is_empty() && report.evidence.repeats.is_none();
+        let job = report
+            .evidence
+            .job
+            .as_ref()
+            .filter(|job| job.has_succeeded() && job.launcher.is_none());
+        (is_single && job.is_some()).then(|| compare::stack_of(&report.evidence))
     };
-    let first = reports.first().and_then(|(_, report)| key(report));
-    if reports.len() < 2 || first.is_none() || reports.iter().any(|(_, own)| key(own) != first) {
-        return reports;
+    let mut groups: Vec<(_, Vec<(String, Report)>)> = Vec::new();
+    for own in reports {
+        let key = stack(&own.1);
+        match groups.iter_mut().find(|(other, _)| key.is_some() && *other == key) {
+            Some((_, group)) => group.push(own),
+            None => groups.push((key, vec![own])),
+        }
     }
-    let node = reports[0].1.node.clone();
-    let runs = reports.into_iter().map(|(_, report)| report.evidence).collect();
-    let joined = Report::new("run", vec![Repeats::default().with_runs(runs)]);
-    vec![(name.to_owned(), Report { node, ..joined })]
+    let is_one = groups.len() == 1;
+    let join = |(_, mut all): (_, Vec<(String, Report)>)| {
+        if all.len() == 1 {
+            return all.remove(0);
+        }
+        let name = if is_one {
+            name.to_owned()
+        } else {
+            format!("{} and {} more", all[0].0, all.len() - 1)
+        };
+        let node = all[0].1.node.clone();
+        let runs = all.into_iter().map(|(_, report)| report.evidence).collect();
+        (name, Report { node, ..Report::new("run", vec![Repeats::default().with_runs(runs)]) })
+    };
+    groups.into_iter().map(join).collect()
 }
 
 pub fn read(path: &Path) -> anyhow::Result<Vec<Side>> {
@@ -45,7 +59,7 @@ pub fn read(path: &Path) -> anyhow::Result<Vec<Side>> {
         };
         rest.read(&file, set_aside).with_context(|| format!("cannot read {own}"))?;
     }
-    let mut jobs = of_jobs(jobs, &name);
+    let mut jobs = joined(jobs, &name);
     // A job's report beside other files, such as its log, describes one machine with them.
     if let Some((own, report)) = jobs.pop_if(|_| rest.progress() > 0) {
         rest.add_report(report, &own);

@@ -57,7 +57,11 @@ pub fn write(arguments: &Arguments, with_probe: bool) -> String {
     let terms: Vec<String> =
         terms.iter().map(|term| format!("- matchExpressions: [{term}]")).collect();
     let class = arguments.runtime_class.as_deref().or(arguments.gpus.is_none().then_some("nvidia"));
-    let all_gpus = "- {name: NVIDIA_VISIBLE_DEVICES, value: all}".to_owned();
+    let access = match arguments.gpus {
+        // GKE's device plug-in puts the driver there.
+        Some(_) => "- {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}",
+        None => "- {name: NVIDIA_VISIBLE_DEVICES, value: all}",
+    };
     let lines = |place: &str| match place {
         "NODES" => terms.clone(),
         "IMAGE" => vec![format!("image: \"{image}\"")],
@@ -65,7 +69,7 @@ pub fn write(arguments: &Arguments, with_probe: bool) -> String {
             class.filter(|own| *own != "none").map(|own| format!("runtimeClassName: \"{own}\"")),
         ),
         "PROBE" => Vec::from_iter(with_probe.then(|| "- --probe".to_owned())),
-        "ALL_GPUS" => Vec::from_iter(arguments.gpus.is_none().then(|| all_gpus.clone())),
+        "ACCESS" => vec![access.to_owned()],
         _ => Vec::from_iter(arguments.gpus.map(|count| format!("nvidia.com/gpu: {count}"))),
     };
     let fill = |line: &str| match line.split_once("%") {

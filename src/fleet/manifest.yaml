@@ -2,7 +2,7 @@
 #   printf 'FROM debian:stable-slim\nCOPY gpuwhy /usr/local/bin/\n' | docker build -t IMAGE -f - .
 # Apply this, wait for the pods to report, and then:
 #   kubectl logs -l app=gpuwhy --prefix --tail=-1 --ignore-errors |
-#     gpuwhy fleet - --expect "$(kubectl get pods -l app=gpuwhy -o jsonpath='{..nodeName}')"
+#     gpuwhy fleet - --expect "$(kubectl get pods -l app=gpuwhy -o jsonpath='{..matchFields[*].values[*]}')"
 #   kubectl delete daemonset gpuwhy
 apiVersion: apps/v1
 kind: DaemonSet
@@ -22,7 +22,8 @@ spec:
             nodeSelectorTerms:
               %NODES
       tolerations:
-        - {key: nvidia.com/gpu, operator: Exists}
+        # A node that is tainted or not ready must not go unnoticed.
+        - {operator: Exists}
       %RUNTIME
       automountServiceAccountToken: false
       enableServiceLinks: false
@@ -45,7 +46,7 @@ spec:
           env:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
-            %ALL_GPUS
+            %ACCESS
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: "compute,utility"}
             - {name: HOME, value: /var/tmp}
           resources:

@@ -1,16 +1,17 @@
 mod manifest;
 mod this_node;
 
+use std::collections::HashSet;
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::bail;
 use clap::{ArgGroup, Args, value_parser};
 use gpuwhy_diagnose::fleet::{Node, hostlist};
 use gpuwhy_evidence::{Absence, Skipped};
 use gpuwhy_gather::fleet::slurm::{self, Survey};
-use gpuwhy_gather::fleet::{self, Collected, Parsed};
+use gpuwhy_gather::fleet::{self, Collected, Parsed, Source};
 use gpuwhy_report::Report;
 use gpuwhy_report::saved::{self, SavedError};
 
@@ -25,8 +26,8 @@ Examples:
   gpuwhy fleet reports/                      Reports saved on each node
   gpuwhy fleet --kubernetes-manifest --image IMAGE | kubectl apply -f -
   kubectl logs -l app=gpuwhy --prefix --tail=-1 | gpuwhy fleet -";
-/// What gpuwhy writes beside its JSON, and what people keep with it.
-const NOT_REPORTS: [&str; 6] = ["md", "html", "prom", "txt", "sh", "err"];
+/// What gpuwhy writes beside its JSON.
+const NOT_REPORTS: [&str; 3] = ["md", "html", "prom"];
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
@@ -45,7 +46,7 @@ pub struct Arguments {
     /// Run gpuwhy on each node through srun
     #[arg(long, help_heading = "Slurm")]
     slurm: bool,
-    /// How long a node may take once it has left the queue [default: 1m, or 5m with --probe]
+    /// How long a job may take to start, and then to finish [default: 2m, or 5m with --probe]
     #[arg(long, value_name = "TIME", value_parser = duration, requires = "slurm", help_heading = "Slurm")]
     deadline: Option<Duration>,
     /// How long to wait for a busy node before skipping it
@@ -95,7 +96,12 @@ fn parse(bytes: &[u8], ignored: &[String]) -> Vec<Parsed<Saved>> {
         }
         Ok(Report { node, command, time, evidence, mut findings, skipped, .. }) => {
             findings.retain(|own| !ignored.contains(&own.id));
-            let name = node.filter(|name| !name.trim().is_empty());
+            let name =
+                node.filter(|name| !["", "localhost"].contains(&hostlist::short(name.trim())));
+            let time = humantime::parse_rfc3339_weak(&time)
+                .ok()
+                .and_then(|own| own.duration_since(UNIX_EPOCH).ok());
+            let time = time.unwrap_or_default().as_secs();
             Parsed::Report(
                 name,
                 Saved::Node(Node::new(command, time, &evidence, findings, skipped)),
@@ -133,15 +139,29 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
         }
         false => fleet::read(&files(&arguments.reports, output)?, parse)?,
     };
-    let missing = match collected.interruption {
-        Some(_) => Absence::excused("gpuwhy was interrupted first"),
-        None => Absence::unreachable("it was expected, and is not in the input"),
-    };
-    let expected = arguments.expect.into_iter().flat_map(|own| own.0);
-    collected.absent.extend(expected.map(|name| (name, missing.clone())));
+    arguments.expect.into_iter().for_each(|expected| add_missing(expected, &mut collected));
     let interruption = collected.interruption;
     let status = deliver(collected, output)?;
     Ok(interruption.map_or(status as u8, |signal| job::end_as_by(signal as u8)))
+}
+
+/// A node may be there under its prefix or its file's name, and with or without its domain.
+fn add_missing(NodeList(mut expected): NodeList, collected: &mut Collected<Saved>) {
+    let named =
+        collected.reports.iter().map(|own| &own.0).chain(collected.absent.iter().map(|own| &own.0));
+    let seen: HashSet<&str> =
+        named.chain(&collected.aliases).map(|name| hostlist::short(name)).collect();
+    expected.retain(|name| !seen.contains(hostlist::short(name)));
+    let absence = match collected.interruption {
+        Some(_) => Absence::excused("gpuwhy was interrupted first"),
+        None => Absence::unreachable("it was expected, and has no report in the input"),
+    };
+    // Those pods are on these nodes, which must not be counted twice.
+    let pods = collected
+        .absent
+        .extract_if(.., |(name, _)| name.starts_with("pod/") && !expected.is_empty());
+    collected.strays.extend(pods.map(|(name, own)| (name, own.reason)));
+    collected.absent.extend(expected.into_iter().map(|name| (name, absence.clone())));
 }
 
 fn slurm_options(arguments: &Arguments) -> slurm::Options {
@@ -152,14 +172,14 @@ fn slurm_options(arguments: &Arguments) -> slurm::Options {
         deadline: arguments.deadline.unwrap_or(Duration::from_secs(if arguments.probe {
             300
         } else {
-            60
+            120
         })),
         wait: arguments.wait,
         parallel: arguments.parallel.into(),
     }
 }
 
-fn files(paths: &[PathBuf], output: &Output) -> anyhow::Result<Vec<PathBuf>> {
+fn files(paths: &[PathBuf], output: &Output) -> anyhow::Result<Vec<Source>> {
     if paths.is_empty() && io::stdin().is_terminal() {
         bail!(
             "fleet needs saved reports, --slurm or --kubernetes-manifest; see `gpuwhy fleet --help`"
@@ -186,22 +206,30 @@ fn files(paths: &[PathBuf], output: &Output) -> anyhow::Result<Vec<PathBuf>> {
         }
     }
     output.validate(&all)?;
-    Ok(all)
+    let named: HashSet<&PathBuf> = paths.iter().collect();
+    let source = |path: PathBuf| {
+        let is_json = path.file_name().is_some_and(|name| name.to_string_lossy().contains(".json"));
+        Source { may_be_stray: !is_json && !named.contains(&path), path }
+    };
+    Ok(all.into_iter().map(source).collect())
 }
 
 fn deliver(collected: Collected<Saved>, output: &Output) -> anyhow::Result<Status> {
-    let Collected { reports, absent, unreadable, .. } = collected;
+    let Collected { reports, absent, unreadable, strays, listed_gpus, .. } = collected;
     let (mut nodes, mut several) = (Vec::new(), Vec::new());
     for (name, saved) in reports {
         match saved {
-            Saved::Node(node) => nodes.push((name, node)),
+            Saved::Node(mut node) => {
+                node.listed_gpus = listed_gpus.get(&name).map_or(0, |count| *count as usize);
+                nodes.push((name, node));
+            }
             Saved::Several(report) => several.push((name, report)),
         }
     }
     unreadable
         .iter()
         .for_each(|(name, reason)| output::complain(&format!("cannot read {name}: {reason}")));
-    if nodes.len() + several.len() + absent.len() == 0 {
+    if nodes.len() + several.len() + absent.len() + strays.len() == 0 {
         return Ok(Status::CouldNotWork);
     }
     let is_alone = several.len() == 1 && nodes.len() + absent.len() == 0;
@@ -210,6 +238,7 @@ fn deliver(collected: Collected<Saved>, output: &Output) -> anyhow::Result<Statu
     report.add_skipped(several.into_iter().map(|(name, _)| {
         Skipped::new(name, "it is about several machines; `gpuwhy explain` shows it")
     }));
+    report.skipped.extend(strays.into_iter().map(|(name, reason)| Skipped::new(name, reason)));
     let has_failed =
         !unreadable.is_empty() || report.fleet.as_ref().is_some_and(|own| own.answered() == 0);
     report.add_skipped(

@@ -139,8 +139,8 @@ fn what_only_one_side_shows_is_no_suspect() {
 fn other_programs_and_small_steps_are_no_regression() {
     let before = paste("535.154", "12.2.140", 2000, "");
     let other = paste("535.154.05", "12.2.140", 9000, "").replace("train", "serve");
-    for after in
-        [other, paste("535.154", "12.2.140", 2090, ""), paste("535.154", "12.2.140", 900, "")]
+    assert_eq!(judged(&[before.clone(), other]).json()["findings"], json!([]));
+    for after in [paste("535.154.05", "12.2.140", 2090, ""), paste("535.154", "12.2.140", 900, "")]
     {
         let run = judged(&[before.clone(), after]);
         assert_eq!((run.status, run.json()["comparison"]["differences"].take()), (0, json!([])));
@@ -315,7 +315,7 @@ fn bad_sides_get_their_cause() {
 fn a_saved_comparison_opens_again() {
     let saved = include_str!("../fixtures/compare-report-1.json");
     let stored: Value = serde_json::from_str(saved).unwrap();
-    assert_eq!(explain(saved, &["--json"]).json()["comparison"], stored["comparison"]);
+    assert!(holds(&explain(saved, &["--json"]).json(), &stored));
     let again = judged(&[saved.to_owned()]);
     assert_eq!(again.json()["comparison"]["sides"], stored["comparison"]["sides"]);
     again.assert_says("more-memory", "summary", &["is a fixed cost", "CUDA_MODULE_LOADING=EAGER"]);
@@ -330,4 +330,124 @@ fn shared_formats_name_no_side_s_host() {
         assert!(page.contains("slower") && !page.contains("curie") && !page.contains("noether"));
         assert!(compare(&sides, &["--format", format, "--identify"]).stdout.contains("noether"));
     }
+}
+
+#[test]
+fn a_path_that_changed_with_a_library_is_still_mentioned() {
+    let after = |path: &'static str, value: Value| {
+        saved_run(&[
+            ("versions/cudnn/value", json!("9.20")),
+            ("job/wall_seconds", json!(30.0)),
+            (path, value),
+        ])
+    };
+    let run = judged(&[
+        taking(10.0),
+        after("environment/LD_LIBRARY_PATH", json!({ "value": "/opt/a\n$ touch b" })),
+    ]);
+    run.assert_says(
+        "slower",
+        "summary",
+        &["It goes with cudnn 9.20. The LD_LIBRARY_PATH changed too"],
+    );
+    let other = judged(&[taking(10.0), after("job/command/0", json!("./train\n$ touch b"))]);
+    assert_eq!(other.suspects("slower"), json!([[["cudnn", "program"], []]]));
+    assert!(!other.says("slower", "fix", "\n$ touch"));
+}
+
+#[test]
+fn a_job_that_no_longer_uses_the_gpu_is_said_to_and_passes_no_gate() {
+    let on_cpu = |seconds: f64| {
+        saved_run(&[
+            ("job/gpus", json!([])),
+            ("job/memory", json!({})),
+            ("versions", json!({})),
+            ("job/wall_seconds", json!(seconds)),
+        ])
+    };
+    judged(&[taking(10.0), on_cpu(200.0)]).assert_says(
+        "slower",
+        "summary",
+        &["B did not use a GPU at all"],
+    );
+    let as_fast = judged(&[taking(10.0), on_cpu(10.0)]);
+    assert!(
+        as_fast.status == 2 && as_fast.skips_because("B does not show GPU time and GPU memory")
+    );
+}
+
+#[test]
+fn no_gate_passes_when_the_baseline_s_figures_or_outputs_are_not_matched() {
+    let hashed = saved_run(&[("job/outputs", json!([{ "path": "a", "bytes": 1, "sha256": "1" }]))]);
+    let probed = include_str!("../fixtures/probe-report-1.json").to_owned();
+    for sides in [[taking(10.0), probed], [taking(10.0), taking(0.0)], [hashed, taking(11.4)]] {
+        assert_eq!(judged(&sides).status, 2);
+    }
+}
+
+#[test]
+fn what_pastes_do_not_show_is_said_and_a_new_fault_comes_first() {
+    let matrix = |rate: &str| {
+        let rows =
+            |own: &str| format!("   D\\D     0      1\n     0 700.00 {own}\n     1 {own} 700.00\n");
+        format!(
+            "Unidirectional P2P=Disabled Bandwidth Matrix (GB/s)\n{}Unidirectional P2P=Enabled Bandwidth (P2P Writes) Matrix (GB/s)\n{}",
+            rows("17.00"),
+            rows(rate)
+        )
+    };
+    let run = judged(&[matrix("24.00"), matrix("0.60")]);
+    run.assert_says("slower", "summary", &["driver and GPU may differ too", "B also has p2p-slow"]);
+    run.assert_says("slower", "fix", &["Mend p2p-slow first"]);
+
+    let elsewhere = paste("535.154", "12.2.140", 9000, "").replace("Tesla T4", "Tesla P4");
+    assert_eq!(
+        judged(&[paste("535.154", "12.2.140", 2000, ""), elsewhere]).notes(),
+        ["more-memory"]
+    );
+    // Nothing else is shared, but the error is still shown.
+    let failed =
+        judged(&[paste("535.154", "12.2.140", 2000, ""), "CUDA error: out of memory".to_owned()]);
+    assert_eq!((failed.status, failed.alarms()), (1, vec!["out-of-memory".to_owned()]));
+}
+
+#[test]
+fn one_odd_run_does_not_hide_a_changed_output() {
+    let runs = |hashes: &str| {
+        let run = |hash: char| {
+            saved_run(&[(
+                "job/outputs",
+                json!([{ "path": "a", "bytes": 1, "sha256": hash.to_string() }]),
+            )])
+        };
+        hashes.chars().map(run).collect::<String>()
+    };
+    assert_eq!(judged(&[runs("aaaa"), runs("bbbc")]).alarms(), ["output-differs"]);
+    assert_eq!(judged(&[runs("aaaa"), runs("aaac")]).notes(), ["output-differs"]);
+}
+
+#[test]
+fn runs_on_different_stacks_are_never_repeats() {
+    let upgraded =
+        saved_run(&[("versions/cudnn/value", json!("9.20")), ("job/wall_seconds", json!(20.0))]);
+    let run = judged(&[[taking(10.0), upgraded.clone(), taking(10.1), upgraded].concat()]);
+    assert_eq!(run.suspects("slower"), json!([[["cudnn"], []]]));
+    assert_eq!(run.json()["comparison"]["figures"][0]["sides"][1]["runs"], 2);
+}
+
+#[test]
+fn masked_identifiers_stay_apart_and_whole() {
+    let uuid = |digit: &str| {
+        format!("GPU-{}", [8, 4, 4, 4, 12].map(|length| digit.repeat(length)).join("-"))
+    };
+    let on = |seconds: f64, digits: [&str; 2]| {
+        let value = json!({ "value": digits.map(uuid).join(",") });
+        saved_run(&[
+            ("environment/CUDA_VISIBLE_DEVICES", value),
+            ("job/wall_seconds", json!(seconds)),
+        ])
+    };
+    let page = compare(&[on(10.0, ["a", "b"]), on(20.0, ["c", "d"])], &["--format", "html"]).stdout;
+    assert!(page.contains("[uuid 1]") && page.contains("[uuid 3]"));
+    assert!(["aaaa", "bbbb", "cccc", "dddd"].iter().all(|digits| !page.contains(digits)), "{page}");
 }

@@ -41,6 +41,7 @@ fn commands_take_turns_after_a_warm_up() {
 #[test]
 fn a_value_fills_its_place_or_becomes_a_variable() {
     let once = "--runs 1 --warmup 0";
+    assert_eq!(try_out(&["echo $V >> log"], &format!("{once} --vary V=\"0,1\",2")).1, "0,1 2 ");
     let (run, log) =
         try_out(&["echo {N}-${MODE} >> log"], &format!("{once} --vary N=1,2 --vary MODE=x,y;z"));
     assert_eq!(log, "1-x 1-y;z 2-x 2-y;z ");
@@ -105,7 +106,7 @@ fn a_failing_command_is_reported_and_never_timed() {
     assert_eq!(comparison(&run, "figures")[0]["sides"].as_array().unwrap().len(), 2);
     assert!(run.says("out-of-memory", "summary", "in C"));
 
-    let (run, log) = try_out(&["no-such-program", "echo b >> log"], "");
+    let (run, log) = try_out(&["no-such-program | cat", "echo b >> log"], "");
     assert_eq!((run.status, log.as_str(), comparison(&run, "figures")), (2, "b ", json!([])));
     assert!(
         run.json()["evidence"]["repeats"]["failure"]["last_lines"]
@@ -120,7 +121,8 @@ fn wrong_requests_are_refused_before_anything_runs() {
     for (flags, cause) in [
         ("", "nothing to compare"),
         ("--vary N=1,1", "nothing to compare"),
-        ("--vary n=1,2", "other capitals"),
+        ("--vary n=1,2", "misspelt"),
+        ("--vary SIZE=1,2", "misspelt"),
         ("--vary N=1,2 --vary N=3,4", "twice"),
         ("--vary N", "such as SIZE"),
         (&many, "more than 64"),
@@ -140,7 +142,8 @@ fn wrong_requests_are_refused_before_anything_runs() {
 
 #[test]
 fn secrets_in_commands_and_values_are_masked() {
-    let commands = ["HF_TOKEN=hunter2a true --api-key {K}", "echo password=hunter2b"];
+    let commands =
+        ["HF_TOKEN=hunter2a true --api-key {K} --password 'a hunter2'", "echo password=hunter2b"];
     let run =
         try_out(&commands, "--runs 1 --warmup 0 --vary K=hunter2c --vary MY_SECRET=hunter2d").0;
     assert!(run.stdout.contains("[masked]") && !run.stdout.contains("hunter2"), "{}", run.stdout);

@@ -193,7 +193,7 @@ fn nodes_that_return_rubbish_or_nothing_are_unreachable() {
         ("cut.json", node("n3", &[])[..900].into()),
         ("text.json", "ssh: no route to host".into()),
         ("other.json", "{\"a\": 1}".into()),
-        ("README.md", "These are our reports.".into()),
+        ("README", "These are our reports.".into()),
     ] {
         folder.write(&format!("reports/{name}"), bytes);
     }
@@ -266,11 +266,14 @@ fn shared_formats_keep_only_the_numbers_of_nodes() {
     let names =
         ["curie1.lab.org", "curie2.lab.org", "curie3.lab.org", "noether", "<i>ada lovelace7"];
     let stream = names.map(|name| node(name, &[])).concat();
-    let stream = stream + &node("curie4.lab.org", &older_driver());
+    let path = [("environment/CUDA_HOME", json!({ "value": "/on/CURIE2-ib0/bastion.lab.org" }))];
+    let stream = stream + &node("curie4.lab.org", &[&older_driver()[..], &path].concat());
     for format in ["markdown", "html"] {
         let page = fleet(&stream, &["--format", format]).stdout;
         assert!(
-            ["curie", "lab.org", "noether", "lovelace"].iter().all(|name| !page.contains(name)),
+            ["curie", "CURIE", "lab.org", "noether", "lovelace"]
+                .iter()
+                .all(|name| !page.contains(name)),
             "{page}"
         );
         assert!(page.contains("4 has driver") && page.contains("[1-4"), "{page}");
@@ -288,10 +291,7 @@ fn a_saved_fleet_opens_again() {
     let saved = include_str!("../fixtures/fleet-report-1.json");
     let stored: Value = serde_json::from_str(saved).unwrap();
     for again in [explain(saved, &["--json"]), fleet(saved, &["--json"])] {
-        assert_eq!(
-            [&again.json()["fleet"], &again.json()["findings"]],
-            [&stored["fleet"], &stored["findings"]]
-        );
+        assert!(holds(&again.json(), &stored) && stored["fleet"].is_object());
     }
 }
 
@@ -340,5 +340,63 @@ fn nothing_can_be_added_to_the_manifest_through_a_flag() {
             && text.contains(r#"key: "pool""#)
             && !text.contains("VISIBLE")
             && !text.contains('%')
+    );
+}
+
+#[test]
+fn an_expected_node_is_found_under_any_of_its_names() {
+    let newer = r#"{"schema": 2, "tool_version": "3.0.0", "node": "n4", "findings": []}"#;
+    let stream = format!(
+        "n1: {}n2: {}n3: {}{newer}\npdsh@login: n5: ssh exited with exit code 255\n[pod/a/c] exec format error\n",
+        node("n1.example.org", &[]),
+        node("ip-10-0-0-7", &[]),
+        node("localhost", &[])
+    );
+    let run = fleet(&stream, &["--json", "--expect", "n[1-6]"]);
+    assert_eq!(run.subjects("node-unreachable"), ["n5", "n6"]);
+    assert_eq!(answered(&run), json!(["ip-10-0-0-7", "n3", "n1.example.org"]));
+}
+
+#[test]
+fn lost_gpus_are_found_whatever_is_left() {
+    let with = |count: usize| {
+        [(
+            "gpus",
+            (0..count).map(|index| json!({ "name": "H100", "index": index })).collect::<Value>(),
+        )]
+    };
+    for (usual, many, left, few) in [(8, 10, 0, 1), (8, 4, 6, 2), (2, 20, 1, 1)] {
+        let stream = nodes(0..many, &with(usual))
+            + &nodes(many..many + few, &with(left))
+            + &node("login1", &with(0));
+        let run = judged(&stream);
+        assert_eq!(
+            (run.alarms().len(), run.subjects("odd-node").len()),
+            (1, few as usize),
+            "{left} of {usual}"
+        );
+    }
+}
+
+#[test]
+fn a_small_or_varied_group_does_not_hide_its_odd_nodes() {
+    for factors in [&[1.0, 0.97, 0.8][..], &[1.0, 0.95, 0.9, 1.05, 1.1, 0.92, 1.08, 1.0, 0.5]] {
+        let last = factors.len() - 1;
+        let stream: String = factors
+            .iter()
+            .enumerate()
+            .map(|(at, own)| node(&format!("n{at}"), &[scaled(MEMORY, *own)]))
+            .collect();
+        assert_eq!(judged(&stream).subjects("odd-node"), [format!("n{last}")]);
+    }
+    let own_driver = |at: u32| {
+        node(
+            &format!("n{at}"),
+            &[("driver", json!({ "version": { "value": format!("55{at}.1") } }))],
+        )
+    };
+    assert_eq!(
+        judged(&(nodes(0..4, &[]) + &(0..4).map(own_driver).collect::<String>())).alarms().len(),
+        4
     );
 }

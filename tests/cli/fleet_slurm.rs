@@ -109,6 +109,14 @@ fn each_kind_of_silence_is_told_apart_and_the_rest_is_kept() {
     );
     assert_eq!(cut.json()["fleet"]["groups"][0]["nodes"], serde_json::json!(["fine"]));
 
+    let labelled = run(&mut cluster.fleet("-- --label"), b"");
+    assert!(labelled.status == 2 && labelled.stderr.contains("--label cannot be used"));
+    cluster.folder.write("hosts", "fine\nabsent # gone\n");
+    cluster.slurm("scontrol create PartitionName=closed Nodes=fine MaxTime=1 AllowGroups=nogroup");
+    let mut listed = cluster.fleet(&format!("{program} -- -w ./hosts"));
+    let listed = run(listed.env("SLURM_LABELIO", "1").env("SINFO_PARTITION", "none"), b"");
+    assert!(listed.status == 0 && listed.skips("absent"), "{}{}", listed.stdout, listed.stderr);
+
     let queued = run(&mut cluster.fleet(&format!("{program} --wait 1 -- -w busy")), b"");
     assert!(
         queued.alarms().is_empty() && queued.skips_because("still waiting in the queue"),
@@ -127,7 +135,7 @@ fn inside_an_allocation_its_own_nodes_are_probed() {
         ("n1", server(1, "")),
         ("n2", server(1, "slow-gpu 0")),
         ("n3", server(1, "")),
-        ("other", healthy()),
+        ("other", FakeMachine::empty()),
     ];
     let cluster = Cluster::start(machines, &[]);
     let stdout = cluster.slurm(&format!(
@@ -136,6 +144,12 @@ fn inside_an_allocation_its_own_nodes_are_probed() {
     let run = Run { status: 0, stdout, stderr: String::new() };
     assert_eq!(run.json()["fleet"]["groups"][0]["nodes"], serde_json::json!(["n1", "n2", "n3"]));
     run.assert_says("odd-node", "summary", &["n2 has", "FP32"]);
+
+    let outside = crate::support::run(
+        &mut cluster.fleet(&format!("--node-gpuwhy {GPUWHY} -- -w other")),
+        b"",
+    );
+    outside.assert_says("odd-node", "summary", &["other has 0 GPUs, where Slurm lists 1"]);
 }
 
 #[test]

@@ -40,7 +40,7 @@ fn the_plug_in_fails_only_for_a_listed_fault_that_is_present_now() {
         (broken().with("GPUWHY_BOOT_SECONDS", "999999999"), 2, "just booted"),
         (broken().with("GPUWHY", "/nonexistent"), 2, "could not be made"),
         (node().with("GPUWHY", "/bin/false"), 2, "could not be made"),
-        (node().with("GPUWHY_TEXTFILE", "/nonexistent/a.prom"), 2, "could not be made"),
+        (broken().with("GPUWHY_TEXTFILE", "/nonexistent/a.prom"), 1, "ecc-errors"),
     ] {
         let run = run(
             Command::new(format!("{RECIPES}/gpuwhy-health")).env_clear().envs(machine.variables()),
@@ -52,6 +52,9 @@ fn the_plug_in_fails_only_for_a_listed_fault_that_is_present_now() {
             run.stdout
         );
     }
+    let writing = node().with_path("GPUWHY_TEXTFILE", "a.prom");
+    run(Command::new(format!("{RECIPES}/gpuwhy-health")).envs(writing.variables()), b"");
+    assert!(std::fs::read_to_string(writing.path("a.prom")).unwrap().contains("gpuwhy_gpus{"));
     let settings: serde_json::Value =
         serde_json::from_str(include_str!("../../examples/health/node-problem-detector.json"))
             .unwrap();

@@ -156,3 +156,14 @@ pub fn put(into: &mut Value, path: &str, value: &Value) {
         Err(_) => &mut at[key],
     }) = value.clone();
 }
+
+/// Whether all of `stored` is in `now`, which may have gained keys.
+pub fn holds(now: &Value, stored: &Value) -> bool {
+    match (now, stored) {
+        (_, Value::Object(all)) => all.iter().all(|(key, own)| holds(&now[key], own)),
+        (Value::Array(a), Value::Array(b)) => {
+            a.len() == b.len() && a.iter().zip(b).all(|(a, b)| holds(a, b))
+        }
+        _ => now == stored,
+    }
+}

@@ -45,6 +45,12 @@ pub fn of_libraries(evidence: &Evidence) -> Vec<Exposure> {
     if stack::has_no_gpu(evidence) {
         return Vec::new();
     }
+    let all = libraries(evidence);
+    all.iter().flat_map(|(name, version)| exposures(evidence, name, version.as_ref())).collect()
+}
+
+/// Each component of the table, with its version where that is known.
+fn libraries(evidence: &Evidence) -> Vec<(&'static str, Option<Fact<Version>>)> {
     let compiler = evidence.toolkits.iter().find(|toolkit| toolkit.role == ToolkitRole::Compiler);
     let compiler =
         compiler.map(|toolkit| Fact::new(toolkit.version.clone(), toolkit.quote.clone()));
@@ -59,16 +65,25 @@ pub fn of_libraries(evidence: &Evidence) -> Vec<Exposure> {
         ("cuBLAS", version("cublas")),
         ("nvcc", compiler.as_ref()),
     ];
-    let assemblers: Vec<_> = (evidence.bake.iter().flat_map(|bake| &bake.assemblers))
-        .map(|own| {
-            Fact::new(own.version.clone(), Quote::new(&own.path, format!("ptxas {}", own.version)))
-        })
-        .collect();
+    let assemblers = evidence.bake.iter().flat_map(|bake| &bake.assemblers).map(|own| {
+        let quote = Quote::new(&own.path, format!("ptxas {}", own.version));
+        ("nvcc", Some(Fact::new(own.version.clone(), quote)))
+    });
     components
         .into_iter()
-        .chain(assemblers.iter().map(|version| ("nvcc", Some(version))))
-        .flat_map(|(name, version)| exposures(evidence, name, version))
+        .map(|(name, version)| (name, version.cloned()))
+        .chain(assemblers)
         .collect()
+}
+
+fn shows_version(evidence: &Evidence, component: &str) -> bool {
+    match component {
+        "driver" => stack::driver(evidence).is_some(),
+        "PyTorch" => evidence.versions.contains_key("torch"),
+        _ => libraries(evidence)
+            .iter()
+            .any(|(name, version)| *name == component && version.is_some()),
+    }
 }
 
 /// The bugs that `after` is exposed to, or shows the symptom of, and `before` is or does not.
@@ -80,7 +95,10 @@ pub fn gained(before: &Evidence, after: &Evidence) -> Vec<Exposure> {
             std::ptr::eq(own.bug, new.bug) && own.symptom.is_some() >= new.symptom.is_some()
         })
     };
-    all(after).filter(|own| !is_old(own)).collect()
+    // A version that `before` does not show may be the same.
+    let is_news =
+        |own: &Exposure| own.symptom.is_some() || shows_version(before, own.bug.component);
+    all(after).filter(|own| is_news(own) && !is_old(own)).collect()
 }
 
 /// One for the driver's bugs, and one for the libraries'.

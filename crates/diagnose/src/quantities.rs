@@ -112,7 +112,7 @@ pub(crate) static ALLOCATED: Quantity =
 pub(crate) static PROCESS: Quantity = memory("process_mib", "GPU memory of", Weight::Decides);
 static IN_USE: Quantity = memory("used_mib", "memory in use on a busy GPU", Weight::Detail);
 /// It is sampled, and a short peak can be missed.
-static HOST: Quantity = Quantity {
+pub(crate) static HOST: Quantity = Quantity {
     noise: HOST_NOISE,
     floor: 64.0,
     ..memory("host_peak_mib", "host memory", Weight::Part)
@@ -227,7 +227,7 @@ pub(crate) fn runs(evidence: &Evidence) -> Vec<Run> {
     if let Some(repeats) = &evidence.repeats {
         return if repeats.failure.is_some() { Vec::new() } else { repeats.runs.clone() };
     }
-    let whole = job::watched(evidence).filter(|job| job.ending.is_some() && !job.has_failed());
+    let whole = job::watched(evidence).filter(|job| job.has_succeeded());
     let of_blas = (evidence.blas.iter().filter_map(|blas| blas.job.as_ref()))
         .filter(|job| job.ending == Some(gpuwhy_evidence::Ending::ExitStatus(0)))
         .map(|job| Run { wall_seconds: job.seconds, ..Run::default() });
@@ -237,7 +237,7 @@ pub(crate) fn runs(evidence: &Evidence) -> Vec<Run> {
 fn of_runs(runs: &[Run]) -> Vec<Reading> {
     type Figure = fn(&Run) -> Option<f64>;
     let figures: [(&Quantity, Figure); 8] = [
-        (&WALL, |run| Some(run.wall_seconds)),
+        (&WALL, |run| Some(run.wall_seconds).filter(|seconds| *seconds > 0.0)),
         (&START_UP, |run| run.start_up_seconds),
         (&JIT, |run| run.jit_seconds),
         (&GPU_TIME, |run| run.gpu_seconds),
@@ -261,7 +261,7 @@ fn of_runs(runs: &[Run]) -> Vec<Reading> {
 }
 
 /// `python` for `/opt/bin/python3.12`, also as Windows and a table cut short show it.
-fn program_name(path: &str) -> &str {
+pub(crate) fn program_name(path: &str) -> &str {
     let name = path.rsplit(['/', '\\']).next().unwrap_or_default().trim_end_matches(".exe");
     name.trim_matches(|c: char| c.is_ascii_digit() || c == '.')
 }

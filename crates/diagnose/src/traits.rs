@@ -1,6 +1,6 @@
 //! A stack as a list of names and values, so that two can be set side by side.
 
-use gpuwhy_evidence::{ComputeMode, Evidence, Gpu, Library, PciKind, ToolkitRole};
+use gpuwhy_evidence::{ComputeMode, Evidence, Gpu, Library, PciKind, ToolkitRole, redact};
 
 use crate::{command, job, stack, words};
 
@@ -8,11 +8,13 @@ pub const ARGUMENTS: &str = "arguments";
 pub const DRIVER: &str = "driver";
 pub const GPU: &str = "GPU";
 pub const GPU_COUNT: &str = "number of GPUs";
+pub const GPUS_USED: &str = "number of GPUs used";
+pub const PROGRAM: &str = "program";
 pub const KERNEL: &str = "Linux kernel";
 pub const UNSET: &str = "unset";
 /// These choose the libraries.
 const ROUTES: [&str; 6] =
-    ["LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_VERSION", "PATH", "PYTHONPATH", "program"];
+    ["LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_VERSION", "PATH", "PYTHONPATH", PROGRAM];
 
 /// From what is hardest to change to what is easiest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,8 +53,8 @@ impl Traits {
     /// The first value of a name stands.
     fn add(&mut self, layer: Layer, name: &str, value: Option<impl ToString>) {
         let is_new = self.0.iter().all(|own| own.name != name);
-        let value = value.map(|value| value.to_string()).filter(|_| is_new);
-        self.0.extend(value.map(|value| Trait { name: name.to_owned(), layer, value }));
+        let value = value.map(|value| redact::printable(&value.to_string())).filter(|_| is_new);
+        self.0.extend(value.map(|value| Trait { name: redact::printable(name), layer, value }));
     }
 }
 
@@ -67,7 +69,7 @@ pub fn of(evidence: &Evidence) -> Vec<Trait> {
         for (name, value) in &command.variables {
             all.add(Layer::Variable, name, Some(value));
         }
-        all.add(Layer::Command, "program", command.program);
+        all.add(Layer::Command, PROGRAM, command.program);
         all.add(Layer::Command, ARGUMENTS, Some(command.arguments));
         for (name, value) in &command.placeholders {
             all.add(Layer::Command, name, Some(value));
@@ -118,6 +120,7 @@ fn machine(evidence: &Evidence, all: &mut Traits) {
     if let Some(job) = job::watched(evidence) {
         let cores = job.cpu_quota_cores.unwrap_or(f64::MAX).min(job.cpu_cores.into());
         add("CPU cores", Some(cores.to_string()));
+        add(GPUS_USED, job.gpus_watched.then(|| job.gpus.len().to_string()));
     }
 }
 
@@ -159,7 +162,7 @@ fn software(evidence: &Evidence, all: &mut Traits) {
     );
     for binary in evidence.binaries.iter().filter(|_| evidence.host.is_none()) {
         for (arch, verdict) in &binary.verdicts {
-            let name = format!("{} on {arch}", binary.file_name());
+            let name = format!("{} on {arch}", redact::printable(binary.file_name()));
             // A scan can have thousands, which `add` would search each time.
             let value = format!("{verdict:?}").to_lowercase();
             all.0.push(Trait { name, layer: Layer::Toolkit, value });

@@ -54,6 +54,10 @@ pub struct Job {
 }
 
 impl Job {
+    pub fn has_succeeded(&self) -> bool {
+        self.ending == Some(Ending::ExitStatus(0))
+    }
+
     pub fn has_failed(&self) -> bool {
         self.ending.is_some_and(|ending| ending != Ending::ExitStatus(0))
     }

@@ -9,13 +9,14 @@ use regex::Regex;
 const SECRETS: [&str; 5] = [
     r"([a-zA-Z]://)[^/@ ]+(?<after>@)",
     r#"((?i:\b(?:bearer|authorization["']? ?[:=] ?["']?(?:basic|token)) ))[\w.~+/=-]{8,}"#,
-    r#"((?i:(?:token|secret|passw(?:or)?d|api[_-]?key|access[_-]?key(?:_id)?|credentials?|signature|\bsig|_key|\bpass|_pass)["']? ?[=:] ?))(?:"[^"]*"|'[^']*'|\[masked\]|[^ &"',;]+)"#,
+    r#"((?i:(?:token|secret|passw(?:or)?d|api[_-]?key|access[_-]?key(?:_id)?|credentials?|signature|\bsig|_key|\bpass|_pass|_pwd)["']? ?[=:] ?))(?:"[^"]*"|'[^']*'|\[masked\]|[^ &"',;]+)"#,
     r"((?i:--[\w-]*(?:token|secret|password|key) ))[^ -][^ ]*",
     r"(\b)(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|nvapi-|xox[abp]-|AKIA|eyJ)[\w.-]{16,}",
 ];
 
 /// A secret needs one of these nearby. Looking for them first spares compiling the patterns.
-const HINTS: [&str; 18] = [
+const HINTS: [&str; 19] = [
+    "_pwd",
     "@",
     "bearer",
     "authoriz",
@@ -106,6 +107,7 @@ mod tests {
             "serve --api-key hunter2hunter2 --port 1",
             r#"{"password": "a hunter2 b"}"#,
             "GET /m?X-Amz-Signature=hunter2&x=1",
+            "MYSQL_PWD=hunter2 mysql",
             "login hf_hunter2hunter2hunter2",
         ] {
             let masked = secrets(text);

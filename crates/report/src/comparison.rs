@@ -185,13 +185,8 @@ pub fn difference_lines(comparison: &Comparison) -> Lines {
 /// The runs, the outputs, and which side has which finding.
 pub fn notes(report: &Report, comparison: &Comparison) -> Lines {
     let mut lines = Vec::new();
-    let wall = || {
-        comparison
-            .figures
-            .iter()
-            .filter(|own| own.name == "wall_seconds")
-            .flat_map(|own| &own.sides)
-    };
+    let wall =
+        || comparison.figures.iter().filter(|own| own.is_wall_time()).flat_map(|own| &own.sides);
     if wall().any(|own| own.runs > 1) {
         lines.push(("Runs", by_value(wall().map(|own| (&own.side, own.runs.to_string())))));
     }
@@ -245,17 +240,18 @@ pub fn notes(report: &Report, comparison: &Comparison) -> Lines {
 
 /// For a report without a warning.
 pub fn all_clear(comparison: &Comparison) -> String {
-    let verdicts =
-        || comparison.figures.iter().flat_map(|own| &own.sides).filter_map(|own| own.verdict);
-    let is_wall_unclear = (comparison.figures.iter().filter(|own| own.name == "wall_seconds"))
-        .any(|figure| figure.sides.iter().any(|own| own.verdict == Some(Change::Unclear)));
+    let verdicts: Vec<Change> =
+        shown(comparison).flat_map(|own| &own.sides).filter_map(|own| own.verdict).collect();
     match comparison.shortfall() {
         Some(reason) => format!("{}.", words::capitalised(reason)),
-        None if verdicts().next().is_none() => {
+        None if verdicts.is_empty() => {
             "The sides share no figure, so only their stacks and findings were compared.".to_owned()
         }
-        None if is_wall_unclear => {
-            "No regression was shown, but the runs vary too much to rule one out.".to_owned()
+        None if verdicts.contains(&Change::Worse) => {
+            "What is marked worse is not enough for a warning.".to_owned()
+        }
+        None if verdicts.contains(&Change::Unclear) => {
+            "No regression was shown, but what is marked unclear could be one.".to_owned()
         }
         None => {
             format!("Nothing was found to be more than {}% worse.", comparison.threshold_percent)

@@ -21,19 +21,6 @@ impl Report {
     }
 }
 
-/// `8 x H100 80GB HBM3`.
-fn hardware(group: &Group) -> String {
-    match (group.gpus, group.model.as_str()) {
-        (0, _) => "no GPU that answers".to_owned(),
-        (count, "") => words::count(count, "unnamed GPU"),
-        (count, model) => format!("{count} x {model}"),
-    }
-}
-
-pub fn heading(group: &Group) -> String {
-    format!("{} with {}", words::count(group.nodes.len(), "node"), hardware(group))
-}
-
 pub fn lines(group: &Group) -> Vec<(&'static str, String)> {
     let stack = group.stack.iter().map(|own| {
         let share = if own.nodes < group.nodes.len() {
@@ -78,13 +65,15 @@ pub fn counts(fleet: &Fleet) -> [(&'static str, usize); 3] {
     ]
 }
 
-pub fn summary(fleet: &Fleet) -> String {
+pub fn summary(fleet: &Fleet, has_alarm: bool) -> String {
     let others = counts(fleet).into_iter().filter(|(_, count)| *count > 0);
     let others = words::list(others.map(|(state, count)| {
         format!("{count} {} {state}", if count == 1 { "is" } else { "are" })
     }));
     let rest = match others.as_str() {
-        "" if fleet.groups.iter().any(|group| group.gpus > 0 && group.nodes.len() > 1) => {
+        "" if !has_alarm
+            && fleet.groups.iter().any(|group| group.gpus > 0 && group.nodes.len() > 1) =>
+        {
             ", and none is odd".to_owned()
         }
         "" => others,

@@ -199,8 +199,8 @@ impl Report {
             },
         );
         let counts = words::list(counts);
+        let has_alarm = self.findings.iter().any(|finding| finding.severity > Severity::Note);
         if let Some(comparison) = &self.comparison {
-            let has_alarm = self.findings.iter().any(|finding| finding.severity > Severity::Note);
             let sentences = [
                 (!has_alarm).then(|| comparison::all_clear(comparison)),
                 (!counts.is_empty()).then(|| format!("{counts}.")),
@@ -209,7 +209,7 @@ impl Report {
         }
         if let Some(found) = &self.fleet {
             let counts = if counts.is_empty() { counts } else { format!(" {counts}.") };
-            return fleet::summary(found) + &counts;
+            return fleet::summary(found, has_alarm) + &counts;
         }
         match counts {
             counts if !counts.is_empty() => format!("{counts}."),

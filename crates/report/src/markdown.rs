@@ -20,6 +20,7 @@ fn escape(text: &str) -> String {
             // Inside a word, as in CUDA_CACHE_PATH, it has no effect.
             '_' => !(is_word(position.wrapping_sub(1)) && is_word(position + 1)),
             '-' | '+' | '=' => position == 0,
+            '.' => chars[..position].ends_with(&['w'; 3]),
             ':' => chars.get(position + 1) == Some(&'/'),
             _ => false,
         };
@@ -69,7 +70,7 @@ pub fn render(report: &Report) -> String {
         None => snapshots(&mut out, report),
     }
     for group in report.fleet.iter().flat_map(|own| &own.groups) {
-        out += &format!("## {}\n\n", escape(&fleet::heading(group)));
+        out += &format!("## {}\n\n", escape(&group.describe()));
         labelled(&mut out, &fleet::lines(group));
     }
     if !report.skipped.is_empty() {

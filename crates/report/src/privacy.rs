@@ -1,5 +1,6 @@
 //! Passes over every string of a report, so that no field added later can be forgotten.
 
+use gpuwhy_diagnose::words;
 use gpuwhy_evidence::{Skipped, redact};
 use regex::Regex;
 use serde_json::Value;
@@ -20,8 +21,11 @@ const HOSTS: [&str; 5] = [
     r"(?i:host ?name|node name|for host)[:=] ?([\w.-]+)",
     r"Pid [0-9]+ on ([\w.-]+)",
 ];
-const IDENTIFIERS: [(&str, &str); 3] = [
-    (r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}", "[uuid]"),
+const UUID: &str = r"([0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12})";
+const IDENTIFIERS: [(&str, &str); 4] = [
+    (UUID, "[uuid]"),
+    // One that was cut short to fit a sentence.
+    (r"(GPU-|MIG-)[0-9a-fA-F-]+…", "${1}[uuid]…"),
     (r"((?i:serial(?: number)?) ?[:=] ?)[\w-]+", "${1}[serial]"),
     (r"(Using \[[0-9]\][\w.-]+:)[0-9a-f.:]+", "${1}[address]"),
 ];
@@ -39,6 +43,24 @@ const COMMON_NAMES: [&str; 12] = [
     "localhost",
     "server",
     "python",
+];
+
+/// The values of these keys are gpuwhy's own words, or parsed back into numbers.
+const NOT_PROSE: [&str; 14] = [
+    "id",
+    "url",
+    "kind",
+    "severity",
+    "confidence",
+    "role",
+    "api",
+    "address",
+    "version",
+    "value",
+    "compute_capability",
+    "action",
+    "verdict",
+    "unit",
 ];
 
 fn rewrite(report: &Report, change: &dyn Fn(&str, &str) -> String) -> serde_json::Result<Report> {
@@ -92,46 +114,40 @@ pub fn without_identities(report: &Report) -> serde_json::Result<Report> {
             })
             .collect()
     };
-    let users = found(&USERS).into_iter().chain(std::env::var("USER")).map(|name| (name, "[user]"));
+    let users = found(&USERS)
+        .into_iter()
+        .chain(std::env::var("USER"))
+        .map(|name| (name, "[user]".to_owned()));
+    let hosts = found(&HOSTS).into_iter().map(|name| (name, "[host]".to_owned()));
+    // What tells the sides of a comparison apart must still do so.
+    let is_comparison = report.comparison.is_some();
     let of_sides = report.comparison.iter().flat_map(|own| &own.sides).map(|side| &side.node);
-    let nodes = of_sides.chain([&report.node]).flatten();
-    // A file is often named after the first part of a host's name.
-    let nodes = nodes.flat_map(|node| [node.as_str(), node.split('.').next().unwrap_or_default()]);
-    let hosts =
-        found(&HOSTS).into_iter().chain(nodes.map(str::to_owned)).map(|name| (name, "[host]"));
-    let mut names: Vec<(String, &str)> = users
+    let nodes = (1..).zip(words::distinct(of_sides.chain([&report.node]).flatten())).flat_map(
+        |(number, node)| {
+            let mask = if is_comparison { format!("[host {number}]") } else { "[host]".to_owned() };
+            // A file is often named after the first part of a host's name.
+            [(node.split('.').next().unwrap_or_default().to_owned(), mask.clone()), (node, mask)]
+        },
+    );
+    let uuids = (1..).zip(words::distinct(found(&[UUID]))).filter(|_| is_comparison);
+    let uuids: Vec<_> = uuids.map(|(number, uuid)| (uuid, format!("[uuid {number}]"))).collect();
+    let mut names: Vec<(String, String)> = nodes
+        .chain(users)
         .chain(hosts)
         .filter(|(name, _)| name.len() > 1 && !COMMON_NAMES.contains(&name.as_str()))
         .collect();
     names.sort_by(|(a, _), (b, _)| (b.len(), b).cmp(&(a.len(), a)));
-    names.dedup();
+    names.dedup_by(|(a, _), (b, _)| a == b);
     let identifiers: Vec<_> =
         IDENTIFIERS.iter().filter_map(|(pattern, mask)| Some((compile(pattern)?, *mask))).collect();
 
     let pseudonyms = report.fleet.as_ref().map(Pseudonyms::of);
     let mut anonymous = rewrite(report, &|key, text| {
-        // These are gpuwhy's own words, or parsed back into numbers.
-        if [
-            "id",
-            "url",
-            "kind",
-            "severity",
-            "confidence",
-            "role",
-            "api",
-            "address",
-            "version",
-            "value",
-            "compute_capability",
-            "action",
-            "verdict",
-            "unit",
-        ]
-        .contains(&key)
-        {
+        if NOT_PROSE.contains(&key) {
             return text.to_owned();
         }
         let text = pseudonyms.as_ref().map_or(text.to_owned(), |own| own.apply(text));
+        let text = uuids.iter().fold(text, |text, (uuid, mask)| text.replace(uuid, mask));
         let text = identifiers
             .iter()
             .fold(text, |text, (pattern, mask)| pattern.replace_all(&text, *mask).into_owned());

@@ -1,7 +1,7 @@
 //! Other names for a fleet's nodes. They keep their numbers, so that ranges still mean something:
 //! `gpu[01-08].example.org` becomes `hosta[01-08]`.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::LazyLock;
 
 use gpuwhy_diagnose::compare::label;
@@ -21,8 +21,10 @@ static NAME: LazyLock<Regex> = LazyLock::new(|| {
 pub struct Pseudonyms {
     /// By what stands before and after the number.
     families: HashMap<(String, String), String>,
-    /// Also without its domain.
+    /// In lower case, and also without the domain.
     names: HashMap<String, String>,
+    /// With their leading dot. Any other host in one of them is masked whole.
+    domains: HashSet<String>,
     /// The parts of names that have other characters, which must be searched for one by one.
     irregular: Vec<String>,
 }
@@ -36,7 +38,19 @@ impl Pseudonyms {
             .map(|own| &own.nodes)
             .chain(fleet.absent.iter().map(|own| &own.nodes));
         // A bare number or letter names nobody, and stands in other places too.
-        for name in all.flatten().filter(|name| name.len() > 1 && name.parse::<u64>().is_err()) {
+        let is_model = |name: &str| {
+            fleet.groups.iter().any(|own| own.model.split(' ').any(|word| word == name))
+        };
+        let mut domains = HashSet::new();
+        for name in all
+            .flatten()
+            .filter(|name| name.len() > 1 && name.parse::<u64>().is_err() && !is_model(name))
+        {
+            domains.extend(
+                name.find('.')
+                    .map(|at| name[at..].to_lowercase())
+                    .filter(|own| own.contains(char::is_alphabetic)),
+            );
             let (prefix, digits, suffix) = hostlist::parts(name).unwrap_or((name, "", ""));
             let fresh = format!("host{}", label(families.len()).to_lowercase());
             let family = families.entry((prefix.to_owned(), suffix.to_owned())).or_insert(fresh);
@@ -45,7 +59,7 @@ impl Pseudonyms {
                 .next()
                 .filter(|own| own.contains(char::is_alphabetic) && own.len() > 1);
             for own in short.into_iter().chain([name.as_str()]) {
-                names.entry(own.to_owned()).or_insert_with(|| format!("{family}{digits}"));
+                names.entry(own.to_lowercase()).or_insert_with(|| format!("{family}{digits}"));
             }
             if NAME.find(name).is_none_or(|found| found.as_str() != name || name.contains('[')) {
                 irregular.extend(
@@ -58,7 +72,20 @@ impl Pseudonyms {
         }
         irregular.sort_by(|a, b| (b.len(), b).cmp(&(a.len(), a)));
         irregular.dedup();
-        Self { families, names, irregular }
+        Self { families, names, domains, irregular }
+    }
+
+    /// Also for a name with something after it, such as a domain, `-ib0` or `.log`.
+    fn of_word(&self, word: &str) -> Option<String> {
+        let word = word.to_lowercase();
+        let ends =
+            [word.len()].into_iter().chain(word.rmatch_indices(['.', '-', '_']).map(|(at, _)| at));
+        let known = ends.into_iter().find_map(|end| self.names.get(&word[..end])).cloned();
+        let is_ours = || {
+            !word.contains('[')
+                && word.match_indices('.').any(|(at, _)| self.domains.contains(&word[at..]))
+        };
+        known.or_else(|| is_ours().then(|| "[host]".to_owned()))
     }
 
     pub fn apply(&self, text: &str) -> String {
@@ -75,7 +102,7 @@ impl Pseudonyms {
                     found.get(2)?.as_str()
                 ))
             };
-            self.names.get(&found[0]).cloned().or_else(of_range).unwrap_or_else(|| part(0))
+            of_range().or_else(|| self.of_word(&found[0])).unwrap_or_else(|| part(0))
         };
         NAME.replace_all(&text, rename).into_owned()
     }

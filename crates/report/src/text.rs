@@ -53,7 +53,7 @@ pub fn render(report: &Report) -> String {
         None => snapshots(&mut out, report),
     }
     for group in report.fleet.iter().flat_map(|own| &own.groups) {
-        out += &format!("{BOLD}{}{BOLD:#}\n", fleet::heading(group));
+        out += &format!("{BOLD}{}{BOLD:#}\n", group.describe());
         labelled(&mut out, &fleet::lines(group));
         out.push('\n');
     }

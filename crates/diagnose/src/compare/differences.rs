@@ -73,7 +73,7 @@ impl Row {
 pub fn rows(sides: &[Side]) -> Vec<Row> {
     let (mut rows, mut places) = (Vec::<Row>::new(), HashMap::new());
     for (position, side) in sides.iter().enumerate() {
-        let node = side.node.clone();
+        let node = side.node.as_deref().map(gpuwhy_evidence::redact::printable);
         let node =
             node.map(|value| Trait { name: MACHINE.to_owned(), layer: Layer::Machine, value });
         // A container has a new name each time.

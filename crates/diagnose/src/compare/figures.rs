@@ -9,6 +9,8 @@ use crate::statistics;
 
 /// A part of a job that changes by less than this share of the whole is not worth a word.
 const PART_SHARE: f64 = 0.02;
+/// Any one run can be held up this long by something else on the machine.
+const HICCUP_SECONDS: f64 = 0.1;
 const MAX_KERNELS: usize = 6;
 
 pub struct Judged {
@@ -79,12 +81,21 @@ pub fn judge(sides: &[Side], group: &[usize], threshold: Threshold) -> Vec<Judge
         };
         let is_part = quantity.unit == crate::Unit::Seconds && quantity.weight != Weight::Decides;
         let floor = quantity.floor.max(if is_part { PART_SHARE * wall } else { 0.0 });
+        let untested_floor =
+            if wall > 0.0 && quantity.unit == crate::Unit::Seconds { HICCUP_SECONDS } else { 0.0 };
         let mut all = vec![(group[0], (first.clone(), base.quote.clone()))];
         for (side, readings) in group[1..].iter().zip(&others) {
             let Some(own) = readings.iter().find(|own| own.is_like(base)) else { continue };
             let is_paired =
                 experiment(*side).is_some() && experiment(*side) == experiment(group[0]);
-            let test = Test { quantity, threshold, floor, is_paired, rivals: others.len() };
+            let test = Test {
+                quantity,
+                threshold,
+                floor,
+                untested_floor,
+                is_paired,
+                rivals: others.len(),
+            };
             let (shift, change) = test.judge(&base.values, &own.values);
             let changed = Measured {
                 difference: Some(shift.estimate),

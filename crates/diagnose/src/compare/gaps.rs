@@ -1,9 +1,9 @@
 //! What a comparison could not look at.
 
-use gpuwhy_evidence::{Ending, Evidence, Skipped};
+use gpuwhy_evidence::{Ending, Evidence, Run, Skipped};
 
 use super::{Change, Study, label, outputs};
-use crate::quantities::{self, WALL};
+use crate::quantities::{self, Reading, Weight};
 use crate::{Unit, words};
 
 /// Why the figures of a side's job do not count.
@@ -28,78 +28,135 @@ pub fn untimed(evidence: &Evidence) -> Option<String> {
     }
 }
 
-pub fn unwritten(study: &Study, side: usize) -> Option<String> {
-    let runs = quantities::runs(&study.sides[side].evidence);
-    let own = outputs::written(&runs);
-    let asked = words::distinct(runs.iter().flat_map(|run| &run.outputs).map(|own| &own.path));
-    let group = study.groups.iter().find(|group| group.contains(&side))?;
+/// The outputs that were asked of a side or of its baseline, and that it cannot answer with.
+fn unwritten(study: &Study, side: usize) -> String {
+    let runs = |side: usize| quantities::runs(&study.sides[side].evidence);
+    let (own, group) =
+        (outputs::written(&runs(side)), study.groups.iter().find(|own| own.contains(&side)));
     let is_matched = |path: &&String| {
-        group.iter().any(|other| {
-            let theirs = outputs::written(&quantities::runs(&study.sides[*other].evidence));
+        group.into_iter().flatten().any(|other| {
+            let theirs = outputs::written(&runs(*other));
             theirs.contains(path) && outputs::counterpart(path, &theirs, &own).is_some()
         })
     };
-    let missing = words::list(asked.iter().filter(|path| !is_matched(path)));
-    (!missing.is_empty()).then(|| format!("not every run of {} wrote {missing}", label(side)))
+    let all = runs(side).into_iter().chain(study.baseline_of(side).into_iter().flat_map(runs));
+    let asked = words::distinct(all.flat_map(|run| run.outputs).map(|own| own.path));
+    words::list(
+        asked.iter().filter(|path| *path != Run::STANDARD_OUTPUT).filter(|path| !is_matched(path)),
+    )
+}
+
+/// The baseline's main figures that a side lacks. Those of another kind of report count only if the
+/// two share none.
+fn unmeasured(study: &Study, side: usize, baseline: usize) -> Vec<Reading> {
+    let [theirs, own] = [baseline, side].map(|at| &study.sides[at].evidence);
+    let shared: Vec<_> = study
+        .figures
+        .iter()
+        .filter(|figure| figure.sides.contains(&side))
+        .map(|figure| figure.quantity)
+        .collect();
+    let is_alike =
+        theirs.job.is_some() && own.job.is_some() || theirs.probe.is_some() && own.probe.is_some();
+    let is_main = |own: &Reading| {
+        own.quantity.weight == Weight::Decides || *own.quantity == quantities::GPU_TIME
+    };
+    let mut all = quantities::of(theirs, false);
+    all.retain(|own| {
+        (is_alike || shared.is_empty()) && is_main(own) && !shared.contains(&own.quantity)
+    });
+    all
+}
+
+/// What a side that ran lacks, and so cannot pass a gate with.
+pub fn lacking(study: &Study, side: usize) -> Vec<Skipped> {
+    let (own, mut all) = (label(side), Vec::new());
+    if untimed(&study.sides[side].evidence).is_some() {
+        return all;
+    }
+    if let Some(baseline) = study.baseline_of(side) {
+        let missing = unmeasured(study, side, baseline);
+        let titles =
+            words::list(missing.iter().map(|own| own.quantity.title.trim_end_matches(" of")));
+        let reason = format!("{own} does not show {titles}, as {} does", label(baseline));
+        let check =
+            |own: &Reading| if own.quantity.unit == Unit::Mib { "more-memory" } else { "slower" };
+        all.extend(missing.iter().map(|own| Skipped::new(check(own), &reason)));
+    }
+    let files = unwritten(study, side);
+    all.extend(
+        (!files.is_empty()).then(|| {
+            Skipped::new("output-differs", format!("not every run of {own} wrote {files}"))
+        }),
+    );
+    all
+}
+
+/// Why a side cannot be compared at all.
+fn obstacle(study: &Study, side: usize) -> Option<String> {
+    if let Some(reason) = untimed(&study.sides[side].evidence) {
+        return Some(format!("{} is not measured, since {reason}", label(side)));
+    }
+    let baseline = study.baseline_of(side).filter(|_| !study.has_common_ground(side))?;
+    Some(
+        match [baseline, side].into_iter().find(|own| !study.sides[*own].evidence.is_informative())
+        {
+            Some(blank) => format!(
+                "nothing was recognised in {}; give the output of `nvidia-smi`, or a saved report",
+                label(blank)
+            ),
+            None => format!("{} shows nothing that {} shows too", label(side), label(baseline)),
+        },
+    )
+}
+
+fn doubts(study: &Study, side: usize) -> Vec<Skipped> {
+    let job = study.sides[side].evidence.job.as_ref();
+    let elsewhere = job.and_then(|job| job.launcher.as_ref()).map(|own| {
+        Skipped::new(
+            "more-memory",
+            format!("{} starts the job where its GPU cannot be watched", own.name),
+        )
+    });
+    let wall =
+        study.wall_time(side).filter(|own| own.verdict == Some(Change::Unclear) && own.runs > 1);
+    let unclear = wall.map(|own| {
+        let most = own.change_interval_percent.map(|[_, high]| format!(" by up to {high:.0}%"));
+        Skipped::new(
+            "slower",
+            format!("{} may be slower{}; more runs would tell", own.side, most.unwrap_or_default()),
+        )
+    });
+    elsewhere.into_iter().chain(unclear).collect()
 }
 
 pub fn skipped(study: &Study) -> Vec<Skipped> {
-    let mut all = Vec::new();
-    let mut skip = |checks: &[&str], reason: String| {
-        all.extend(checks.iter().map(|check| Skipped::new(*check, &reason)));
-    };
     let everything = ["slower", "more-memory", "output-differs"];
-    let mut any_untimed = false;
-    for (position, side) in study.sides.iter().enumerate() {
-        let (own, baseline) = (label(position), study.baseline_of(position));
-        if let Some(reason) = untimed(&side.evidence) {
-            any_untimed = true;
-            skip(&everything, format!("{own} is not measured, since {reason}"));
-        } else if let Some(baseline) = baseline.filter(|_| !study.has_common_ground(position)) {
-            let blank = [baseline, position]
-                .into_iter()
-                .find(|own| !study.sides[*own].evidence.is_informative());
-            skip(
-                &everything,
-                match blank {
-                    Some(blank) => format!(
-                        "nothing was recognised in {}; give the output of `nvidia-smi`, or a saved report",
-                        label(blank)
-                    ),
-                    None => format!("{own} shows nothing that {} shows too", label(baseline)),
-                },
-            );
-        }
-        unwritten(study, position).into_iter().for_each(|reason| skip(&["output-differs"], reason));
-        if let Some(launcher) = side.evidence.job.as_ref().and_then(|job| job.launcher.as_ref()) {
-            let reason =
-                format!("{} starts the job where its GPU cannot be watched", launcher.name);
-            skip(&["more-memory"], reason);
+    let mut all = Vec::new();
+    for side in 0..study.sides.len() {
+        match obstacle(study, side) {
+            Some(reason) => all.extend(everything.map(|check| Skipped::new(check, &reason))),
+            None => all.extend([lacking(study, side), doubts(study, side)].concat()),
         }
     }
-    for figure in study.figures.iter().filter(|own| *own.quantity == WALL) {
-        for own in figure
-            .record
-            .sides
-            .iter()
-            .filter(|own| own.verdict == Some(Change::Unclear) && own.runs > 1)
-        {
-            let most = own.change_interval_percent.map(|[_, high]| format!(" by up to {high:.0}%"));
-            let reason = format!(
-                "{} may be slower{}; more --runs would tell",
-                own.side,
-                most.unwrap_or_default()
-            );
-            skip(&["slower"], reason);
+    let has = |is_memory| {
+        study.figures.iter().any(|own| {
+            (own.quantity.unit == Unit::Mib) == is_memory && *own.quantity != quantities::HOST
+        })
+    };
+    let has_run = study.sides.iter().all(|side| side.evidence.job.is_some());
+    for (check, is_seen) in
+        everything.into_iter().zip([has(false), has(true), !study.outputs.is_empty()])
+    {
+        let reason = match check {
+            "more-memory" if has_run => "no GPU memory was seen in use",
+            _ => {
+                "the sides share no such figure; save a report on each with `gpuwhy run --report FILE.json --output-file RESULT -- COMMAND`"
+            }
+        };
+        if !is_seen && all.iter().all(|own: &Skipped| own.check != check) {
+            all.push(Skipped::new(check, reason));
         }
-    }
-    let has =
-        |is_memory| study.figures.iter().any(|own| (own.quantity.unit == Unit::Mib) == is_memory);
-    if !any_untimed && (0..study.sides.len()).any(|side| study.has_common_ground(side)) {
-        let unseen = [!has(false), !has(true), study.outputs.is_empty()];
-        let checks: Vec<&str> =
-            everything.into_iter().zip(unseen).filter(|own| own.1).map(|own| own.0).collect();
-        skip(&checks, "the sides share no such figure; save a report on each with `gpuwhy run --report FILE.json --output-file RESULT -- COMMAND`".to_owned());
     }
     all
 }

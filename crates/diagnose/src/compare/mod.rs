@@ -41,6 +41,15 @@ pub(crate) struct Study<'a> {
     pub outputs: Vec<outputs::Judged>,
 }
 
+/// Runs are repeats of one another if this is equal.
+pub fn stack_of(evidence: &Evidence) -> Vec<(String, String)> {
+    // A scheduler gives each run other GPUs.
+    let all = crate::traits::of(evidence)
+        .into_iter()
+        .filter(|own| !own.name.ends_with("VISIBLE_DEVICES"));
+    all.map(|own| (own.name, own.value)).collect()
+}
+
 /// A, B, and after Z, AA.
 pub fn label(position: usize) -> String {
     let letter = char::from(b'A' + (position % 26) as u8);
@@ -100,7 +109,7 @@ pub fn compare(sides: &[Side], threshold_percent: Option<f64>) -> (Comparison, D
         has_common_ground: (0..sides.len()).any(|position| study.has_common_ground(position)),
         is_partial: (0..sides.len()).any(|side| {
             study.baseline_of(side).is_some() && !study.has_common_ground(side)
-                || gaps::unwritten(&study, side).is_some()
+                || !gaps::lacking(&study, side).is_empty()
         }),
     };
     (comparison, Diagnosis { findings, skipped: gaps::skipped(&study) })
@@ -110,6 +119,14 @@ impl Study<'_> {
     /// `None` for a baseline.
     pub fn baseline_of(&self, side: usize) -> Option<usize> {
         self.groups.iter().find(|group| group[1..].contains(&side)).map(|group| group[0])
+    }
+
+    pub fn wall_time(&self, side: usize) -> Option<&Measured> {
+        self.figures.iter().filter(|own| own.record.is_wall_time()).find_map(|own| own.of(side))
+    }
+
+    pub fn row(&self, name: &str) -> Option<&Row> {
+        self.rows.iter().find(|row| row.name == name)
     }
 
     /// For a quotation. The report lists the commands once.
@@ -126,6 +143,8 @@ impl Study<'_> {
         self.baseline_of(side).is_some_and(|baseline| {
             self.figures.iter().any(|figure| figure.sides.contains(&side))
                 || self.rows.iter().any(|row| row.both(baseline, side).is_some())
+                || (self.sides[side].findings.iter())
+                    .any(|own| side_findings::find(&self.sides[baseline], &own.id).is_some())
         })
     }
 

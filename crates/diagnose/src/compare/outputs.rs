@@ -1,6 +1,6 @@
 //! The hashes of what each run wrote.
 
-use gpuwhy_evidence::{OutputFile, Run};
+use gpuwhy_evidence::Run;
 
 use super::{ComparedOutput, Hashed, Side, label};
 use crate::{quantities, words};
@@ -15,6 +15,10 @@ impl Hashed {
     pub fn is_steady(&self) -> bool {
         self.equal_runs == self.runs
     }
+
+    pub(crate) fn is_mostly_steady(&self) -> bool {
+        self.equal_runs > self.runs / 2
+    }
 }
 
 /// The outputs that every run of a side wrote.
@@ -26,16 +30,21 @@ pub fn written(runs: &[Run]) -> Vec<String> {
     paths.into_iter().filter(|path| runs.iter().all(|run| has(run, path))).collect()
 }
 
-fn hashed(side: usize, runs: &[Run], path: &str) -> Option<Hashed> {
+fn hashes<'a>(runs: &'a [Run], path: &str) -> Vec<&'a String> {
     let named = runs.iter().flat_map(|run| &run.outputs).filter(|own| own.path == path);
-    let hashes: Vec<&String> = named.filter_map(|own: &OutputFile| own.sha256.as_ref()).collect();
-    let count = |hash: &String| hashes.iter().filter(|other| **other == hash).count();
-    let commonest = hashes.iter().max_by_key(|hash| count(hash))?;
+    named.filter_map(|own| own.sha256.as_ref()).collect()
+}
+
+fn hashed(side: usize, own: &[&String], baseline: &[&String]) -> Option<Hashed> {
+    let count = |hash: &String| own.iter().filter(|other| **other == hash).count();
+    let commonest = own.iter().max_by_key(|hash| count(hash))?;
     Some(Hashed {
         side: label(side),
         sha256: commonest.to_string(),
-        runs: hashes.len(),
+        runs: own.len(),
         equal_runs: count(commonest),
+        ever_matches: own.iter().any(|hash| baseline.contains(hash)),
+        path: None,
     })
 }
 
@@ -62,7 +71,8 @@ pub fn judge(sides: &[Side], group: &[usize]) -> Vec<Judged> {
     let judge = |path: &String| {
         let of_side = |at: usize| {
             let own = counterpart(path, &paths[0], &paths[at])?;
-            Some((group[at], hashed(group[at], &runs[at], own)?))
+            let found = hashed(group[at], &hashes(&runs[at], own), &hashes(&runs[0], path))?;
+            Some((group[at], Hashed { path: (own != path).then(|| own.clone()), ..found }))
         };
         let (positions, hashes): (Vec<_>, Vec<_>) = (0..group.len()).filter_map(of_side).unzip();
         let record = ComparedOutput {

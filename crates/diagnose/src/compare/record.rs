@@ -20,7 +20,7 @@ pub struct Comparison {
     pub suspects: Vec<Suspects>,
     /// Whether any side shows something that its baseline shows too.
     pub has_common_ground: bool,
-    /// Whether a side has nothing in common with its baseline, or lacks an output that was asked for.
+    /// Whether a side has nothing in common with its baseline, or lacks one of its main figures or outputs.
     pub is_partial: bool,
 }
 
@@ -68,6 +68,10 @@ pub struct ComparedFigure {
 }
 
 impl ComparedFigure {
+    pub fn is_wall_time(&self) -> bool {
+        self.name == crate::quantities::WALL.key
+    }
+
     /// `GPU memory of python`.
     pub fn describe(&self) -> String {
         let subject = self.subject.as_deref().map(words::kernel);
@@ -129,6 +133,11 @@ pub struct Hashed {
     pub runs: usize,
     /// How many of them gave that hash.
     pub equal_runs: usize,
+    /// Whether any run's hash is one of the baseline's.
+    pub ever_matches: bool,
+    /// Present when its file has another name than the baseline's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -6,7 +6,7 @@ use super::suspects::{self, Attribution};
 use super::{Change, Judged, Measured, Study, label};
 use crate::finding::{Confidence, Draft, Severity};
 use crate::quantities::{self, Weight};
-use crate::{Unit, words};
+use crate::{Unit, traits, words};
 
 /// One side's figure.
 #[derive(Clone, Copy)]
@@ -19,23 +19,29 @@ pub struct Regression<'a> {
 
 /// Start-up and the steady state trade time with each other, so it must show in the whole too.
 fn shows_in_the_whole(study: &Study, figure: &Judged, side: usize) -> bool {
-    let difference = |figure: &Judged| figure.of(side)?.difference;
-    let wall =
-        study.figures.iter().filter(|own| *own.quantity == quantities::WALL).find_map(difference);
+    let half = figure.of(side).and_then(|own| own.difference).map(|own| own / 2.0);
     ![&quantities::START_UP, &quantities::JIT].contains(&figure.quantity)
-        || wall > difference(figure).map(|own| own / 2.0)
+        || study.wall_time(side).and_then(|own| own.difference) > half
+}
+
+/// A process's name says little. On another kind of GPU, it is probably another job.
+fn may_be_another_job(study: &Study, figure: &Judged, side: usize) -> bool {
+    let gpus = study.row(traits::GPU).and_then(|row| row.both(figure.sides[0], side));
+    *figure.quantity == quantities::PROCESS && gpus.is_none_or(|(theirs, own)| theirs != own)
 }
 
 fn severity(study: &Study, figure: &Judged, side: usize, own: &Measured) -> Option<Severity> {
     let weight = figure.quantity.weight;
     match own.verdict? {
-        Change::Worse if weight == Weight::Detail => Some(Severity::Note),
+        Change::Worse if weight == Weight::Detail || may_be_another_job(study, figure, side) => {
+            Some(Severity::Note)
+        }
         Change::Worse => shows_in_the_whole(study, figure, side).then_some(Severity::Warning),
-        // Repeated runs have had their chance.
-        Change::Unclear
-            if weight == Weight::Decides && study.sides[side].evidence.repeats.is_none() =>
-        {
-            (figure.quantity.noise < quantities::HOST_NOISE).then_some(Severity::Note)
+        // Runs that were tested for significance have had their chance.
+        Change::Unclear if weight == Weight::Decides && own.change_interval_percent.is_none() => {
+            let is_larger =
+                own.difference.is_some_and(|own| own * figure.quantity.unit.harm() > 0.0);
+            (is_larger && figure.quantity.noise < quantities::HOST_NOISE).then_some(Severity::Note)
         }
         _ => None,
     }
@@ -111,10 +117,14 @@ impl<'a> Regression<'a> {
         };
         let is_tested = self.own.change_interval_percent.is_some();
         let is_unclear = self.own.verdict == Some(Change::Unclear);
-        let doubt =
-            if is_unclear { ", which single measurements cannot tell from noise" } else { "" };
+        let doubt = match *self.figure.quantity == quantities::PROCESS {
+            true => ", if it is the same job",
+            false if is_unclear => ", which so few measurements cannot tell from noise",
+            false => "",
+        };
         let noise = 100.0 * self.figure.quantity.noise;
         let confidence = match self.own.change_percent {
+            _ if may_be_another_job(study, self.figure, self.side) => Confidence::Possible,
             _ if is_tested => Confidence::Certain,
             Some(change) if is_unclear || change.abs() < 2.0 * noise => Confidence::Possible,
             _ => Confidence::Likely,
@@ -139,8 +149,8 @@ impl<'a> Regression<'a> {
     pub fn beside(&self, others: impl Iterator<Item = Self>) -> String {
         let is_news = |other: &Self| {
             other.own.verdict == Some(Change::Worse)
-                && other.figure.quantity != self.figure.quantity
-                || other.figure.record.subject != self.figure.record.subject
+                && (other.figure.quantity != self.figure.quantity
+                    || other.figure.record.subject != self.figure.record.subject)
         };
         let is_here = |other: &Self| other.figure.sides[0] == self.figure.sides[0];
         let mut seen = Vec::new();

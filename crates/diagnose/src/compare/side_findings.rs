@@ -1,10 +1,9 @@
 //! Findings that one side has and another lacks.
 
 use super::{Change, SharedFinding, Side, Study, label};
-use crate::quantities::WALL;
 use crate::{Finding, Severity, bugs, words};
 
-fn find<'a>(side: &'a Side, id: &str) -> Option<&'a Finding> {
+pub fn find<'a>(side: &'a Side, id: &str) -> Option<&'a Finding> {
     side.findings.iter().find(|finding| finding.id == id)
 }
 
@@ -29,7 +28,7 @@ pub fn table(sides: &[Side]) -> Vec<SharedFinding> {
 }
 
 /// What `side` has, and `other` lacks or has more mildly.
-fn beyond(side: &Side, other: &Side) -> Vec<Finding> {
+pub fn beyond(side: &Side, other: &Side) -> Vec<Finding> {
     let is_new = |own: &&Finding| {
         !own.id.ends_with("known-bug")
             && find(other, &own.id).is_none_or(|old| old.severity < own.severity)
@@ -56,10 +55,9 @@ pub fn unshared(study: &Study) -> Vec<Finding> {
     };
     for group in &study.groups {
         let baseline = &study.sides[group[0]];
-        for position in group[1..].iter().copied().filter(|own| study.has_common_ground(*own)) {
+        for position in group[1..].iter().copied().filter(|_| baseline.evidence.is_informative()) {
             let side = &study.sides[position];
-            let mut wall = study.figures.iter().filter(|own| *own.quantity == WALL);
-            let wall = wall.find_map(|own| own.of(position)?.verdict);
+            let wall = study.wall_time(position).and_then(|own| own.verdict);
             for mut finding in beyond(side, baseline) {
                 // These come and go near their limits, and count only as news about a slower job.
                 let is_about_time =
@@ -70,8 +68,9 @@ pub fn unshared(study: &Study) -> Vec<Finding> {
                 }
                 add(true, finding, position);
             }
-            for finding in
-                beyond(baseline, side).into_iter().filter(|own| own.severity > Severity::Note)
+            for finding in beyond(baseline, side)
+                .into_iter()
+                .filter(|own| own.severity > Severity::Note && side.evidence.is_informative())
             {
                 add(false, Finding { severity: Severity::Note, ..finding }, group[0]);
             }

@@ -1,14 +1,15 @@
 //! Which changes go with a regression, and which are cleared. It never picks one of several that
 //! came together.
 
-use super::differences::{MACHINE, Row};
+use super::differences::Row;
 use super::{Study, Suspects, label};
 use crate::finding::Draft;
 use crate::knowledge::bugs::Harm;
 use crate::traits::{self, Layer};
-use crate::{bugs, words};
+use crate::{bugs, quantities, words};
 
 mod experiment;
+mod wording;
 
 /// The smallest step from a good side to a bad one, and what it explains.
 struct Step<'a> {
@@ -24,6 +25,8 @@ pub struct Attribution<'a> {
     study: &'a Study<'a>,
     steps: Vec<Step<'a>>,
     cleared: Vec<&'a Row>,
+    /// The search paths that changed along with libraries.
+    routes: Vec<&'a Row>,
     /// Whether there are only two sides to go by.
     is_pair: bool,
 }
@@ -54,6 +57,12 @@ fn step<'a>(rows: &[&'a Row], good: &[usize], bad: &[usize]) -> Option<Step<'a>>
     };
     let widest = suspects.iter().map(|row| reach(row)).max();
     suspects.retain(|row| Some(reach(row)) == widest);
+    // Then its libraries are not loaded either, which is no cause.
+    if let Some(unused) =
+        suspects.iter().find(|row| row.name == traits::GPUS_USED && row.of(to) == Some("0"))
+    {
+        suspects = vec![unused];
+    }
     let is_joint = suspects.is_empty() && changed(from, to).next().is_some();
     let is_explained =
         |side: &usize| *side == to || suspects.iter().any(|row| is_only_bad(row, *side));
@@ -65,15 +74,21 @@ fn step<'a>(rows: &[&'a Row], good: &[usize], bad: &[usize]) -> Option<Step<'a>>
     Some(Step { good: from, bad: to, suspects, is_joint, explained })
 }
 
+/// A path matters mostly through the libraries that it brings. So does another copy of one program.
+fn is_route(row: &Row) -> bool {
+    let programs =
+        || words::distinct(row.values.iter().flatten().map(|own| quantities::program_name(own)));
+    traits::is_route(&row.name) && (row.name != traits::PROGRAM || programs().len() == 1)
+}
+
 /// `good` starts with the baseline.
 pub fn attribute<'a>(study: &'a Study, good: &[usize], bad: &[usize]) -> Attribution<'a> {
     let all = [good, bad].concat();
     let varies = |row: &&Row| all.iter().any(|a| all.iter().any(|b| row.differs(*a, *b)));
     let mut rows: Vec<&Row> = study.rows.iter().filter(varies).collect();
-    // A path matters through the libraries that it brings.
-    if rows.iter().any(|row| [Layer::Toolkit, Layer::Library].contains(&row.layer)) {
-        rows.retain(|row| !traits::is_route(&row.name));
-    }
+    let has_libraries =
+        rows.iter().any(|row| [Layer::Toolkit, Layer::Library].contains(&row.layer));
+    let routes = rows.extract_if(.., |row| has_libraries && is_route(row)).collect();
     let (mut steps, mut open) = (Vec::new(), bad.to_vec());
     while let Some(found) = step(&rows, good, &open) {
         open.retain(|side| !found.explained.contains(side));
@@ -83,76 +98,7 @@ pub fn attribute<'a>(study: &'a Study, good: &[usize], bad: &[usize]) -> Attribu
         |row: &Row| steps.iter().flat_map(|own| &own.suspects).any(|own| own.name == row.name);
     // Only sides that all show it can clear it.
     rows.retain(|row| !is_suspect(row) && all.iter().all(|side| row.of(*side).is_some()));
-    Attribution { study, steps, cleared: rows, is_pair: all.len() == 2 }
-}
-
-/// `driver 384.90`, `CUDA_MODULE_LOADING=EAGER`.
-fn state(row: &Row, side: usize) -> String {
-    match (row.layer, row.of(side).unwrap_or_default()) {
-        (Layer::Variable, traits::UNSET) => format!("{} unset", row.name),
-        (Layer::Variable, value) => format!("{}={}", row.name, words::shortened(value, 80)),
-        (Layer::Command, value) => format!("{} \"{}\"", row.name, words::shortened(value, 80)),
-        (_, value) => format!("{} {value}", row.name),
-    }
-}
-
-impl Step<'_> {
-    fn states(&self, rows: &[&Row]) -> String {
-        words::list(rows.iter().map(|row| state(row, self.bad)))
-    }
-
-    fn sentence(&self, is_pair: bool) -> String {
-        let all = self.states(&self.suspects);
-        let is_constant =
-            |row: &&Row| self.explained.iter().all(|side| !row.differs(self.bad, *side));
-        let (constant, moving): (Vec<&Row>, Vec<&Row>) =
-            self.suspects.iter().copied().partition(is_constant);
-        let mut text = match self.suspects.as_slice() {
-            [] => format!(
-                "Nothing that was seen differs between {} and {}.",
-                label(self.good),
-                label(self.bad)
-            ),
-            _ if self.is_joint => format!("No change does it alone; it takes {all} together."),
-            [only] if only.name == MACHINE => {
-                "It goes with the machine; nothing else that was seen differs.".to_owned()
-            }
-            [_] if is_pair => format!("It goes with {all}, the only change that was seen."),
-            [_] => format!("It goes with {all}."),
-            _ if !constant.is_empty() && !moving.is_empty() => format!(
-                "It goes with {}, but the data cannot separate that from {}, which came at the same time.",
-                self.states(&constant),
-                self.states(&moving)
-            ),
-            several => {
-                let change = |row: &&Row| {
-                    let (from, to) = row.both(self.good, self.bad).unwrap_or_default();
-                    format!(
-                        "{} ({} to {})",
-                        row.name,
-                        words::shortened(from, 40),
-                        words::shortened(to, 40)
-                    )
-                };
-                let how_many = if several.len() == 2 { "both" } else { "all" };
-                format!(
-                    "The {} {how_many} changed, and the data cannot separate them.",
-                    words::list(several.iter().map(change))
-                )
-            }
-        };
-        let later = moving.iter().flat_map(|row| {
-            let is_later = |side: &&usize| {
-                row.version(self.bad).is_some_and(|own| row.version(**side) > Some(own))
-            };
-            self.explained.iter().filter(is_later).map(|side| state(row, *side))
-        });
-        let later = words::list(later);
-        if !later.is_empty() {
-            text += &format!(" It was already there before {later}.");
-        }
-        text
-    }
+    Attribution { study, steps, cleared: rows, routes, is_pair: all.len() == 2 }
 }
 
 impl Attribution<'_> {
@@ -171,7 +117,14 @@ impl Attribution<'_> {
                 1 => String::new(),
                 _ => format!("{}: ", words::list(step.explained.iter().copied().map(label))),
             };
-            sentences.push(whose + &step.sentence(self.is_pair));
+            let routes = self
+                .routes
+                .iter()
+                .filter(|row| row.differs(step.good, step.bad))
+                .map(|row| &row.name);
+            let caveats = step.caveats(self.study, &words::list(routes));
+            sentences.push(whose + &step.sentence(self.is_pair && caveats.is_empty()));
+            sentences.extend(caveats);
             let [good, bad] = [step.good, step.bad].map(|side| &self.study.sides[side].evidence);
             for bug in bugs::gained(good, bad).iter().filter(|own| own.harm() == Some(harm)) {
                 sentences.push(format!(

@@ -15,6 +15,8 @@ pub struct Test {
     pub threshold: Threshold,
     /// A smaller difference never counts.
     pub floor: f64,
+    /// The same without a test of significance.
+    pub untested_floor: f64,
     /// Whether the runs took turns.
     pub is_paired: bool,
     /// How many sides are held against this baseline.
@@ -28,7 +30,9 @@ impl Test {
             .filter(|shift| shift.interval.is_some());
         let shift = paired.unwrap_or_else(|| statistics::unpaired(before, after, self.rivals));
         let base = statistics::median(before.to_vec()).unwrap_or_default();
-        let limit = (self.threshold.share * base).max(self.floor);
+        let floor =
+            if shift.interval.is_some() { self.floor } else { self.floor.max(self.untested_floor) };
+        let limit = (self.threshold.share * base).max(floor);
         let sign = self.quantity.unit.harm();
         let harm = sign * shift.estimate;
         let steps = after.iter().flat_map(|new| before.iter().map(move |old| new - old));

@@ -17,6 +17,11 @@ pub fn parts(name: &str) -> Option<(&str, &str, &str)> {
     (1..=18).contains(&digits.len()).then(|| (prefix, digits, &name[through.len()..]))
 }
 
+/// Without its domain.
+pub fn short(name: &str) -> &str {
+    name.split('.').next().filter(|own| own.contains(char::is_alphabetic)).unwrap_or(name)
+}
+
 /// Orders `gpu9` before `gpu10`.
 pub fn order(name: &str) -> (&str, &str, usize, &str) {
     parts(name).map_or((name, "", 0, ""), |(prefix, digits, suffix)| {

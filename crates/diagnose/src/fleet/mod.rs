@@ -18,8 +18,8 @@ pub use record::*;
 
 type Member<'a> = (&'a String, &'a Node);
 
-/// A few nodes with fewer GPUs than many others of the model have probably lost some.
-const FEW_SHARE: f64 = 0.25;
+/// With more reasons than this, those that differ only in numbers become one.
+const MAX_REASONS: usize = 30;
 
 fn names(members: &[Member]) -> Vec<String> {
     members.iter().map(|(name, _)| (*name).clone()).collect()
@@ -36,41 +36,63 @@ fn grouped<T, K: Ord>(all: impl IntoIterator<Item = T>, key: impl Fn(&T) -> K) -
     lists
 }
 
+/// Whether `few` have probably lost GPUs, and are no smaller kind of machine than `many`.
+fn have_lost_gpus(few: &[Member], many: &[Member]) -> bool {
+    let (own, usual) = (few[0].1, many[0].1);
+    let is_few = few.len() <= (many.len() / if 2 * own.gpus > usual.gpus { 2 } else { 4 }).max(1)
+        && many.len() > 1;
+    // Nobody builds a machine with seven.
+    let is_unbuilt = own.gpus > 1 && own.gpus % 2 == 1 && usual.gpus == own.gpus + 1;
+    // Without a GPU, only its name says what it should be.
+    let is_kin = usual.model == own.model
+        || own.gpus == 0 && many.iter().any(|(name, _)| family(name) == family(few[0].0));
+    is_kin && own.gpus < usual.gpus && (is_few || is_unbuilt)
+}
+
+/// `gpu` of `gpu17`.
+fn family(name: &str) -> &str {
+    hostlist::order(name).0
+}
+
 /// The first member of each has the usual number of GPUs.
 fn by_hardware<'a>(members: &[Member<'a>]) -> Vec<Vec<Member<'a>>> {
-    let mut kinds = grouped(members.iter().copied(), |(_, node)| (&node.model, node.gpus));
-    kinds.sort_by_key(|kind| Reverse((kind.len(), kind[0].1.gpus)));
-    let mut groups: Vec<Vec<Member>> = Vec::new();
+    let key = |(name, node): &Member<'a>| {
+        (&node.model, node.gpus, (node.gpus == 0).then(|| family(name)))
+    };
+    let mut kinds = grouped(members.iter().copied(), key);
+    kinds.sort_by_key(|kind| Reverse((kind[0].1.gpus > 0, kind.len(), kind[0].1.gpus)));
+    let (mut groups, mut without) = (Vec::<Vec<Member>>::new(), Vec::new());
     for kind in kinds {
-        let own = kind[0].1;
-        let takes_it = |group: &&mut Vec<Member>| {
-            let usual = group[0].1;
-            // Nobody builds a machine with seven.
-            let is_unbuilt = own.gpus > 1 && own.gpus % 2 == 1 && usual.gpus == own.gpus + 1;
-            let is_few =
-                kind.len() as f64 <= (FEW_SHARE * group.len() as f64).max(1.0) && group.len() > 1;
-            usual.model == own.model
-                && (1..usual.gpus).contains(&own.gpus)
-                && (is_few || is_unbuilt)
-        };
-        match groups.iter_mut().find(takes_it) {
+        match groups.iter_mut().find(|group| have_lost_gpus(&kind, group)) {
             Some(group) => group.extend(kind),
+            None if kind[0].1.gpus == 0 => without.extend(kind),
             None => groups.push(kind),
         }
     }
+    groups.extend((!without.is_empty()).then_some(without));
     groups
 }
 
+/// Of a node's several reasons, the first counts.
 fn absent(mut all: Vec<(String, Absence)>, nodes: &BTreeMap<String, Node>) -> Vec<AbsentNodes> {
     all.retain(|(name, _)| !nodes.contains_key(name));
     all.sort_by(|(a, _), (b, _)| hostlist::order(a).cmp(&hostlist::order(b)));
     all.dedup_by(|(a, _), (b, _)| a == b);
-    let alike = grouped(all, |(_, own)| (own.is_unreachable, shared::without_numbers(&own.reason)));
-    let joined = |all: Vec<(String, Absence)>| AbsentNodes {
-        absence: all[0].1.clone(),
-        nodes: all.into_iter().map(|(name, _)| name).collect(),
+    let are_many = words::distinct(all.iter().map(|(_, own)| &own.reason)).len() > MAX_REASONS;
+    let key = |(_, own): &(String, Absence)| {
+        (
+            own.is_unreachable,
+            if are_many { shared::without_numbers(&own.reason) } else { own.reason.clone() },
+        )
     };
-    alike.into_iter().map(joined).collect()
+    let joined = |all: Vec<(String, Absence)>| {
+        let (first, mut absence) = all[0].clone();
+        if all.iter().any(|(_, own)| *own != absence) {
+            absence.reason = format!("for example on {first}, {}", absence.reason);
+        }
+        AbsentNodes { absence, nodes: all.into_iter().map(|(name, _)| name).collect() }
+    };
+    grouped(all, key).into_iter().map(joined).collect()
 }
 
 pub fn judge(reports: Vec<(String, Node)>, silent: Vec<(String, Absence)>) -> (Fleet, Diagnosis) {

@@ -1,6 +1,7 @@
 //! The little that is kept of each report, so that ten thousand fit in memory.
 
-use std::collections::BTreeMap;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use gpuwhy_evidence::{Evidence, Skipped};
 
@@ -9,13 +10,26 @@ use crate::quantities::{self, Reading};
 use crate::traits::{self, Layer, Trait};
 
 /// These belong to the job or the container in which the report was made.
-const NOT_THE_NODES: [&str; 5] =
-    ["CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "CUDA_CACHE_PATH", "CPU cores", "container"];
+const NOT_THE_NODES: [&str; 6] = [
+    traits::GPUS_USED,
+    "CUDA_VISIBLE_DEVICES",
+    "NVIDIA_VISIBLE_DEVICES",
+    "CUDA_CACHE_PATH",
+    "CPU cores",
+    "container",
+];
+
+/// A report that is so much older than the node's newest says nothing about it now.
+const STALE_SECONDS: u64 = 7 * 24 * 3600;
+/// These look at the whole machine.
+const OF_MACHINES: [&str; 2] = ["check", "probe"];
 
 pub struct Node {
     pub command: String,
-    /// In RFC 3339 and UTC, so that text order is time order.
-    pub time: String,
+    /// When its report was made, in seconds since 1970.
+    pub time: u64,
+    /// How many GPUs the scheduler says that it has.
+    pub listed_gpus: usize,
     pub findings: Vec<Finding>,
     pub(super) skipped: Vec<Skipped>,
     pub(super) model: String,
@@ -29,7 +43,7 @@ pub struct Node {
 impl Node {
     pub fn new(
         command: String,
-        time: String,
+        time: u64,
         evidence: &Evidence,
         findings: Vec<Finding>,
         skipped: Vec<Skipped>,
@@ -44,13 +58,14 @@ impl Node {
         });
         let is_late = evidence.gaps.iter().any(|gap| gap.check == "library-conflict");
         Self {
-            is_whole: ["check", "probe"].contains(&command.as_str())
+            is_whole: OF_MACHINES.contains(&command.as_str())
                 && evidence.host.is_some()
                 && !is_late,
             readings: quantities::of_hardware(evidence),
             gpus: evidence.gpus.len(),
             command,
             time,
+            listed_gpus: 0,
             findings,
             skipped,
             model,
@@ -60,8 +75,7 @@ impl Node {
 
     /// Takes from an older report of another command what this one did not look at.
     fn complete_with(&mut self, older: Self) {
-        let is_unseen =
-            |id: &str| self.skipped.iter().any(|own| own.check == id) || older.command == "run";
+        let is_unseen = |id: &str| self.skipped.iter().any(|own| own.check == id);
         let lacks_figures = self.readings.is_empty() && !older.readings.is_empty();
         let is_kept = |own: &Finding| {
             let is_of_tests =
@@ -81,12 +95,20 @@ impl Node {
 
 /// One node for each name, and how many reports were passed over for newer ones.
 pub(super) fn newest(mut all: Vec<(String, Node)>) -> (BTreeMap<String, Node>, usize) {
-    // What looked at the whole machine leads, however old.
-    all.sort_by(|(_, a), (_, b)| (b.is_whole, &b.time).cmp(&(a.is_whole, &a.time)));
+    let mut latest = HashMap::new();
+    for (name, node) in &all {
+        latest
+            .entry(name.clone())
+            .and_modify(|time: &mut u64| *time = node.time.max(*time))
+            .or_insert(node.time);
+    }
+    all.sort_by_key(|(_, node)| Reverse((OF_MACHINES.contains(&node.command.as_str()), node.time)));
     let (mut nodes, mut seen, mut passed_over) =
-        (BTreeMap::<String, Node>::new(), std::collections::HashSet::new(), 0);
+        (BTreeMap::<String, Node>::new(), HashSet::new(), 0);
     for (name, node) in all {
-        match (seen.insert((name.clone(), node.command.clone())), nodes.get_mut(&name)) {
+        let counts = latest[&name] - node.time <= STALE_SECONDS
+            && seen.insert((name.clone(), node.command.clone()));
+        match (counts, nodes.get_mut(&name)) {
             (false, _) => passed_over += 1,
             (true, Some(known)) => known.complete_with(node),
             (true, None) => drop(nodes.insert(name, node)),

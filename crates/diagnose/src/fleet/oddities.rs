@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use gpuwhy_evidence::Version;
 
-use super::{Group, Member, Oddity, Usual, UsualFigure, grouped, hostlist, names};
+use super::{Group, Member, Node, Oddity, Usual, UsualFigure, grouped, hostlist, names};
 use crate::probe::wording;
 use crate::quantities::{HOST_NOISE, Reading, TEST_NOISE};
 use crate::traits::{self, Layer, Trait};
@@ -13,8 +13,10 @@ use crate::{Severity, statistics, words};
 /// Healthy nodes differ in these, or do on purpose.
 const HARMLESS: [&str; 3] = [traits::KERNEL, "persistence", "MIG"];
 const NOT_FOUND: &str = "not found";
-/// With fewer nodes, all values can differ and still mean something.
+/// Fewer nodes say nothing about how much healthy ones vary.
 const MANY_NODES: usize = 8;
+/// However much a group varies, this much worse is odd.
+const ALWAYS_ODD: f64 = 0.3;
 /// How often chance alone may put some figure of a group beyond the limit.
 const FALSE_ALARM_RATE: f64 = 0.01;
 
@@ -27,26 +29,36 @@ pub fn of(members: &[Member]) -> Group {
         ..Group::default()
     };
     group.nodes.sort_by(|a, b| hostlist::order(a).cmp(&hostlist::order(b)));
-    // Nodes that name no GPU need not be of one kind.
-    if usual.gpus > 0 {
-        missing_gpus(members, &mut group);
-        stacks(members, &mut group);
-        findings(members, &mut group);
-        figures(members, &mut group);
-    }
+    missing_gpus(members, &mut group);
+    // One without a GPU differs in everything, and those need not be of one kind.
+    let members: Vec<Member> = members.iter().copied().filter(|(_, node)| node.gpus > 0).collect();
+    stacks(&members, &mut group);
+    findings(&members, &mut group);
+    figures(&members, &mut group);
     group
 }
 
 fn missing_gpus(members: &[Member], group: &mut Group) {
-    let fewer = members.iter().copied().filter(|(_, node)| node.gpus < group.gpus);
-    for alike in grouped(fewer, |(_, node)| node.gpus) {
-        let count = alike[0].1.gpus;
+    let usual = group.gpus;
+    // MIG instances are listed one by one, so only none at all says something.
+    let listed = |node: &Node| {
+        let has_mig = node.traits.iter().any(|own| own.name == "MIG" && own.value != "off");
+        Some(node.listed_gpus).filter(|count| *count > node.gpus && !has_mig)
+    };
+    let fewer =
+        members.iter().copied().filter(|(_, node)| node.gpus < usual || listed(node).is_some());
+    for alike in grouped(fewer, |(_, node)| (node.gpus, listed(node))) {
+        let (count, listed) = (alike[0].1.gpus, listed(alike[0].1));
+        let against =
+            listed.map_or(format!("{usual} is usual"), |own| format!("Slurm lists {own}"));
+        // Half as many may be a smaller machine, unless it is rare.
+        let is_doubtful =
+            listed.is_none() && count > 0 && 2 * count <= usual && 10 * alike.len() > members.len();
         group.oddities.push(Oddity {
             nodes: names(&alike),
             name: traits::GPU_COUNT.to_owned(),
-            description: format!("{}, where {} is usual", words::count(count, "GPU"), group.gpus),
-            // Half as many may be a smaller machine.
-            severity: if 2 * count > group.gpus { Severity::Warning } else { Severity::Note },
+            description: format!("{}, where {against}", words::count(count, "GPU")),
+            severity: if is_doubtful { Severity::Note } else { Severity::Warning },
             is_tie: false,
             advice: "Unless it was built so, look there for a lost GPU.\n$ sudo gpuwhy check"
                 .to_owned(),
@@ -79,7 +91,8 @@ fn stacks(members: &[Member], group: &mut Group) {
             Reverse((all.len(), all[0].1 != NOT_FOUND, all[0].1.parse::<Version>().ok()))
         });
         let shown: usize = by_value.iter().map(Vec::len).sum();
-        if shown >= MANY_NODES && 2 * by_value.len() > shown {
+        // Such a variable holds something of the node's own, such as its name.
+        if *layer == Layer::Variable && shown >= MANY_NODES && 2 * by_value.len() > shown {
             continue;
         }
         let (usual, count) = (by_value[0][0].1, by_value[0].len());
@@ -161,9 +174,10 @@ fn figures(members: &[Member], group: &mut Group) {
         let (name, title) = (quantity.key.to_owned(), quantity.title.to_owned());
         group.figures.push(UsualFigure { name, title, unit, median });
         let least = if quantity.noise < HOST_NOISE { TEST_NOISE } else { quantity.noise };
-        let limit = (least * median)
-            .max(deviations * statistics::spread(&values, median))
-            .max(quantity.floor);
+        let spread =
+            if values.len() < MANY_NODES { 0.0 } else { statistics::spread(&values, median) };
+        let limit =
+            (deviations * spread).min(ALWAYS_ODD * median).max(least * median).max(quantity.floor);
         let harm = |own: &Reading| sign * (own.values[0] - median);
         let odd = all.iter().filter(|(_, own)| harm(own) > limit);
         // What a busy host could explain is only a note.

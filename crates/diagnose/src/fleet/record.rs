@@ -4,7 +4,7 @@ use gpuwhy_evidence::Absence;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Severity, Unit};
+use crate::{Severity, Unit, words};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
@@ -41,6 +41,18 @@ pub struct Group {
     pub stack: Vec<Usual>,
     pub figures: Vec<UsualFigure>,
     pub oddities: Vec<Oddity>,
+}
+
+impl Group {
+    /// `12 nodes with 8 x H100 80GB HBM3`.
+    pub fn describe(&self) -> String {
+        let hardware = match (self.gpus, self.model.as_str()) {
+            (0, _) => "no GPU that answers".to_owned(),
+            (count, "") => words::count(count, "unnamed GPU"),
+            (count, model) => format!("{count} x {model}"),
+        };
+        format!("{} with {hardware}", words::count(self.nodes.len(), "node"))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

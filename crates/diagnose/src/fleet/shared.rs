@@ -68,7 +68,12 @@ pub fn skipped(members: &[Member]) -> Vec<Skipped> {
         } else {
             hostlist::brief(&nodes)
         };
-        Skipped::new(&all[0].1.check, format!("on {whose}, {}", all[0].1.reason))
+        let example = if all.iter().all(|(_, own)| own.reason == all[0].1.reason) {
+            ""
+        } else {
+            "for example "
+        };
+        Skipped::new(&all[0].1.check, format!("on {whose}, {example}{}", all[0].1.reason))
     };
     let more = alike.len().checked_sub(MAX_KINDS).filter(|more| *more > 0);
     let more = more.map(|more| {

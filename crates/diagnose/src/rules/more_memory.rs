@@ -36,9 +36,9 @@ fn split(study: &Study, lead: &Regression) -> Option<String> {
     let [all, fixed, own] = [&quantities::PEAK, &quantities::FIXED, &quantities::ALLOCATED]
         .map(|quantity| extra(study, quantity, lead.side));
     let (all, fixed, own) = (all?, fixed?, own?);
-    Some(if is_equal(all, fixed) {
+    Some(if (all - fixed).abs() <= EQUAL_MIB {
         format!("The extra {all:.0} MiB is a fixed cost, in the context and the libraries")
-    } else if is_equal(all, own) {
+    } else if (all - own).abs() <= EQUAL_MIB {
         format!("The extra {all:.0} MiB is allocated by the job")
     } else {
         format!(

@@ -31,13 +31,7 @@ fn draft(group: &Group, all: &[&Oddity]) -> Draft {
     let is_tie = all.iter().all(|own| own.is_tie);
     let tie = if is_tie { "; either could be the odd one" } else { "" };
     let summary = format!("{} {verb} {}{tie}", hostlist::brief(nodes), descriptions.join("; "));
-    let peers = format!(
-        "{} of {} with {} x {}",
-        nodes.len(),
-        words::count(group.nodes.len(), "node"),
-        group.gpus,
-        group.model
-    );
+    let peers = format!("{} of {}", nodes.len(), group.describe());
     Draft::new(gravest, if is_tie { Possible } else { Likely }, summary)
         .subjects(nodes)
         .quote(&Quote::new("gpuwhy fleet", peers))

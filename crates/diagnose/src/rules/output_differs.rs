@@ -30,8 +30,11 @@ enum Kind {
 
 fn kind(baseline: &Hashed, own: &Hashed) -> Option<Kind> {
     match (baseline.is_steady(), own.is_steady()) {
+        _ if baseline.is_mostly_steady() && own.is_mostly_steady() && !own.ever_matches => {
+            Some(Kind::Different)
+        }
         (true, true) => (baseline.sha256 != own.sha256).then_some(Kind::Different),
-        (true, false) if baseline.runs >= 4 && 2 * own.equal_runs <= own.runs => {
+        (true, false) if baseline.runs >= 4 && !own.is_mostly_steady() => {
             Some(Kind::NoLongerSteady)
         }
         _ => Some(Kind::Unsteady),
@@ -70,8 +73,13 @@ pub fn check(study: &Study, records: &mut Vec<Suspects>) -> Option<Draft> {
         |wanted| study.outputs.iter().filter(move |own| !those(own, Some(wanted)).is_empty());
     let (gravest, output) = kinds.into_iter().find_map(|own| Some((own, having(own).next()?)))?;
     let paths = words::distinct(having(gravest).map(|own| &own.record.path));
-    let what =
-        format!("{} {}", words::list(&paths), if paths.len() == 1 { "differs" } else { "differ" });
+    let renamed = words::list(output.record.sides.iter().filter_map(|own| own.path.as_ref()));
+    let renamed = if renamed.is_empty() { renamed } else { format!(", compared with {renamed},") };
+    let what = format!(
+        "{}{renamed} {}",
+        words::list(&paths),
+        if paths.len() == 1 { "differs" } else { "differ" }
+    );
     let mut bad = those(output, Some(gravest));
     if gravest == Kind::Unsteady {
         let all = output.sides.iter().zip(&output.record.sides);
@@ -90,6 +98,12 @@ pub fn check(study: &Study, records: &mut Vec<Suspects>) -> Option<Draft> {
                 format!("{what} from run to run in {sides}, and is repeatable in {baseline}");
             Draft::new(Warning, Likely, summary).fix(MAKE_REPEATABLE)
         }
+        Kind::Different if !output.record.sides.iter().all(Hashed::is_steady) => {
+            let summary = format!(
+                "{what} in {sides} from {baseline} in every run, although each mostly repeats itself"
+            );
+            Draft::new(Warning, Likely, summary).fix(RULE.fix)
+        }
         Kind::Different if is_repeated => {
             let summary = format!(
                 "{what} in {sides} from {baseline}, although each is repeatable from run to run"
@@ -107,7 +121,9 @@ pub fn check(study: &Study, records: &mut Vec<Suspects>) -> Option<Draft> {
     if gravest == Kind::Unsteady {
         return Some(draft);
     }
-    let attribution = suspects::attribute(study, &those(output, None), &bad);
+    let mut good = those(output, None);
+    good.extend(good.is_empty().then_some(output.sides[0]));
+    let attribution = suspects::attribute(study, &good, &bad);
     Some(attribution.complete(
         RULE.id,
         Harm::Results,

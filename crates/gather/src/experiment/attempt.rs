@@ -26,6 +26,14 @@ pub struct Attempt {
     pub last_error_lines: Vec<String>,
 }
 
+/// Without pipefail, `job | tee log` would succeed whatever became of the job.
+fn shell() -> &'static [&'static str] {
+    match std::path::Path::new("/bin/bash").exists() {
+        true => &["/bin/bash", "-o", "pipefail"],
+        false => &["/bin/sh"],
+    }
+}
+
 /// It changes whenever a file is written.
 fn stamp(file: &String) -> Option<(u64, i64, i64)> {
     std::fs::metadata(file).ok().map(|own| (own.ino(), own.ctime(), own.ctime_nsec()))
@@ -72,7 +80,7 @@ pub fn make(
     let [saved, output, errors] = paths;
     let before: Vec<_> = contender.output_files.iter().map(stamp).collect();
     let mut command = process::helper(ATTEMPT_COMMAND, "gpuwhy")?;
-    command.arg(&saved).args(flags).args(["--", "/bin/sh", "-c", &contender.command]);
+    command.arg(&saved).args(flags).arg("--").args(shell()).args(["-c", &contender.command]);
     command.envs(
         contender.varied.iter().filter(|own| own.is_exported).map(|own| (&own.name, &own.text)),
     );

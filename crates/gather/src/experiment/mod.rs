@@ -60,9 +60,7 @@ fn first_difference(outputs: [(&str, &[u8]); 2]) -> Vec<Quote> {
 impl Tally {
     fn add(&mut self, number: u32, is_timed: bool, attempt: Attempt) {
         let Attempt { evidence, output_start, last_error_lines: last_lines } = attempt;
-        let Some(job) =
-            evidence.job.as_ref().filter(|job| job.ending.is_some() && !job.has_failed())
-        else {
+        let Some(job) = evidence.job.as_ref().filter(|job| job.has_succeeded()) else {
             let ending = evidence.job.as_ref().and_then(|job| job.ending);
             self.repeats.failure = Some(FailedRun { number, ending, last_lines });
             self.failed = Some(evidence);
@@ -96,60 +94,67 @@ fn order(contenders: &[Contender], round: u32) -> Vec<usize> {
     all
 }
 
-/// It must be called before any thread starts. The result is told each round and contender.
-pub fn prepare() -> impl FnOnce(&[Contender], &Schedule, &dyn Fn(u32, usize)) -> io::Result<Outcome>
-{
-    let signals = Signals::hold();
-    move |contenders, schedule, show| conduct(contenders, schedule, &signals, show)
-}
+/// Proof that the signals which would end gpuwhy are held.
+pub struct Experiment(Signals);
 
-fn conduct(
-    contenders: &[Contender],
-    schedule: &Schedule,
-    signals: &Signals,
-    show: &dyn Fn(u32, usize),
-) -> io::Result<Outcome> {
-    let scratch = Scratch::temporary().map_err(|error| io::Error::other(format!("{error:#}")))?;
-    let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().to_string();
-    let tally = |own: &Contender| {
-        let (template, experiment) = (Some(own.masked_template.clone()), Some(started.clone()));
-        Tally {
-            repeats: Repeats {
-                template,
-                varied: own.masked.clone(),
-                experiment,
-                ..Repeats::default()
-            },
-            ..Tally::default()
-        }
-    };
-    let mut tallies: Vec<Tally> = contenders.iter().map(tally).collect();
-    let mut interruption = None;
-    'rounds: for round in 0..schedule.warm_ups + schedule.runs {
-        for position in order(contenders, round) {
-            let own = &contenders[position];
-            let works = |other: usize| tallies[other].failed.is_none();
-            let rivals = (0..tallies.len())
-                .filter(|other| contenders[*other].baseline == own.baseline && works(*other));
-            // Each is tried once, so that every broken command is reported at once.
-            if round > 0 && !(works(position) && works(own.baseline) && rivals.count() > 1) {
-                continue;
+impl Experiment {
+    /// It must be called before any thread starts.
+    pub fn prepare() -> Self {
+        Self(Signals::hold())
+    }
+
+    /// `show` is told each round and contender.
+    pub fn conduct(
+        &self,
+        contenders: &[Contender],
+        schedule: &Schedule,
+        show: impl Fn(u32, usize),
+    ) -> io::Result<Outcome> {
+        let scratch =
+            Scratch::temporary().map_err(|error| io::Error::other(format!("{error:#}")))?;
+        let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().to_string();
+        let tally = |own: &Contender| {
+            let (template, experiment) = (Some(own.masked_template.clone()), Some(started.clone()));
+            Tally {
+                repeats: Repeats {
+                    template,
+                    varied: own.masked.clone(),
+                    experiment,
+                    ..Repeats::default()
+                },
+                ..Tally::default()
             }
-            show(round, position);
-            match attempt::make(own, schedule.flags, &scratch, signals)? {
-                Ok(made) => tallies[position].add(round + 1, round >= schedule.warm_ups, made),
-                Err(signal) => {
-                    interruption = Some(signal);
-                    break 'rounds;
+        };
+        let mut tallies: Vec<Tally> = contenders.iter().map(tally).collect();
+        let mut interruption = None;
+        'rounds: for round in 0..schedule.warm_ups + schedule.runs {
+            for position in order(contenders, round) {
+                let own = &contenders[position];
+                let works = |other: usize| tallies[other].failed.is_none();
+                let rivals = (0..tallies.len())
+                    .filter(|other| contenders[*other].baseline == own.baseline && works(*other));
+                // Each is tried once, so that every broken command is reported at once.
+                if round > 0 && !(works(position) && works(own.baseline) && rivals.count() > 1) {
+                    continue;
+                }
+                show(round, position);
+                match attempt::make(own, schedule.flags, &scratch, &self.0)? {
+                    Ok(made) => tallies[position].add(round + 1, round >= schedule.warm_ups, made),
+                    Err(signal) => {
+                        interruption = Some(signal);
+                        break 'rounds;
+                    }
                 }
             }
         }
-    }
-    for (position, own) in contenders.iter().enumerate() {
-        if let [Some(theirs), Some(ours)] = [own.baseline, position].map(|at| &tallies[at].output) {
-            tallies[position].repeats.unlike_baseline =
-                first_difference([("the baseline's output", theirs), ("this output", ours)]);
+        for (position, own) in contenders.iter().enumerate() {
+            if let [Some(theirs), Some(ours)] =
+                [own.baseline, position].map(|at| &tallies[at].output)
+            {
+                tallies[position].repeats.unlike_baseline =
+                    first_difference([("the baseline's output", theirs), ("this output", ours)]);
+            }
         }
+        Ok(Outcome { sides: tallies.into_iter().map(Tally::into_evidence).collect(), interruption })
     }
-    Ok(Outcome { sides: tallies.into_iter().map(Tally::into_evidence).collect(), interruption })
 }

@@ -23,8 +23,8 @@ pub enum PlanError {
     Empty,
     #[error("--vary {0} is given twice")]
     Twice(String),
-    #[error("--vary {0} is not in the commands, though it is in other capitals")]
-    Misspelt(String),
+    #[error("the commands have no {{{0}}}, but they have {{{1}}}; is that misspelt?")]
+    Misspelt(String, String),
 }
 
 /// One command with one value for each variable.
@@ -50,8 +50,19 @@ impl Contender {
     }
 }
 
+/// Word by word, since a secret in quotes can have spaces.
 fn masked_command(command: &str) -> String {
-    redact::secrets(&command.replace(['\n', '\t'], " ")).into_owned()
+    let command = command.replace(['\n', '\t'], " ");
+    let words = shlex::split(&command).unwrap_or_default();
+    let masked = redact::arguments(&words);
+    if masked == words {
+        return redact::secrets(&command).into_owned();
+    }
+    let quoted = |word: &String| match word.contains([' ', '\'', '"']) {
+        true => format!("'{}'", word.replace('\'', r"'\''")),
+        false => word.clone(),
+    };
+    masked.iter().map(quoted).collect::<Vec<_>>().join(" ")
 }
 
 /// A value is a secret by its name, by its form, or by its place in a command. Its number keeps it
@@ -114,10 +125,18 @@ pub fn plan(
         if variables[..position].iter().any(|other| other.name == *name) {
             return Err(PlanError::Twice(name.clone()));
         }
-        let in_lower_case =
-            |command: &String| template::has(&command.to_lowercase(), &name.to_lowercase());
-        if is_exported && commands.iter().any(in_lower_case) {
-            return Err(PlanError::Misspelt(name.clone()));
+        let is_alike = |place: &&str| {
+            let [a, b] = [place, name.as_str()].map(str::to_lowercase);
+            variables.iter().all(|own| own.name != *place)
+                && (a.starts_with(&b) || b.starts_with(&a) || place.to_uppercase() == *place)
+        };
+        if let Some(place) = commands
+            .iter()
+            .flat_map(|own| template::places(own))
+            .find(is_alike)
+            .filter(|_| is_exported)
+        {
+            return Err(PlanError::Misspelt(name.clone(), place.to_owned()));
         }
         let is_condition = compared != Some(position);
         let varied = |text: &String| Varied {

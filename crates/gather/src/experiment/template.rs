@@ -2,9 +2,18 @@
 
 use gpuwhy_evidence::Varied;
 
-/// `${NAME}` is the shell's own.
+/// The names between braces. `${NAME}` is the shell's own.
+pub fn places(command: &str) -> impl Iterator<Item = &str> {
+    let opening = command.match_indices('{').filter(|(at, _)| !command[..*at].ends_with('$'));
+    let names = opening.filter_map(|(at, _)| Some(command[at + 1..].split_once('}')?.0));
+    names.filter(|name| {
+        name.starts_with(|c: char| !c.is_ascii_digit())
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    })
+}
+
 pub fn has(command: &str, name: &str) -> bool {
-    command.match_indices(&format!("{{{name}}}")).any(|(at, _)| !command[..at].ends_with('$'))
+    places(command).any(|own| own == name)
 }
 
 /// `open` is the quotation mark that the place is inside.

@@ -1,15 +1,17 @@
 //! Collects many nodes' reports: from files, from a stream, or through Slurm. What a report means
 //! is for the caller's `parse` to say.
 
+mod input;
 mod saved;
 pub mod slurm;
 mod stream;
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use gpuwhy_evidence::{Absence, redact};
 
-pub use saved::read;
+pub use saved::{Source, read};
 
 /// What a node prints before its work, so that one that never finishes is known by name.
 pub const GREETING: &str = "gpuwhy: looking at node ";
@@ -31,13 +33,20 @@ pub struct Collected<T> {
     pub absent: Vec<(String, Absence)>,
     /// The inputs that could not be read, with the reason.
     pub unreadable: Vec<(String, String)>,
+    /// Files and pods that hold no report, and may be no node.
+    pub strays: Vec<(String, String)>,
+    /// Other names of the nodes above: their prefixes in a stream, and their files.
+    pub aliases: Vec<String>,
+    /// How many GPUs the scheduler gave on each.
+    pub listed_gpus: BTreeMap<String, u32>,
     /// The signal that ended it early.
     pub interruption: Option<i32>,
 }
 
 impl<T> Default for Collected<T> {
     fn default() -> Self {
-        Self { reports: Vec::new(), absent: Vec::new(), unreadable: Vec::new(), interruption: None }
+        let (reports, absent, unreadable, strays, aliases, listed_gpus) = Default::default();
+        Self { reports, absent, unreadable, strays, aliases, listed_gpus, interruption: None }
     }
 }
 

@@ -3,6 +3,9 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, BufRead, Read};
+use std::sync::LazyLock;
+
+use memchr::memmem::Finder;
 
 use super::{GREETING, MAX_REPORT_BYTES};
 
@@ -52,6 +55,9 @@ fn labelled(line: &str) -> (Option<String>, &str) {
     let line = line.trim_start();
     let of_pod =
         || line.strip_prefix('[')?.split_once("] ").filter(|(label, _)| label.starts_with("pod/"));
+    // pdsh's own words about a node.
+    let line =
+        line.strip_prefix("pdsh@").and_then(|rest| rest.split_once(": ")).map_or(line, |own| own.1);
     let is_name = |label: &str| {
         label.contains(|c: char| c.is_ascii_digit())
             && label.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
@@ -134,6 +140,28 @@ impl<R: BufRead> Splitter<R> {
         }
     }
 
+    /// Most of an indented report needs no look at each line, which would take as long as parsing.
+    fn take_indented_lines(&mut self) {
+        static ENDS: LazyLock<[Finder; 2]> = LazyLock::new(|| [b"\n}", b"\n{"].map(Finder::new));
+        let [open] = self.open.as_mut_slice() else { return };
+        if !open.prefix.is_empty() || open.bytes.len() > MAX_REPORT_BYTES {
+            return;
+        }
+        match self.input.fill_buf() {
+            Ok(buffer @ [b' ', ..]) => {
+                let whole = memchr::memrchr(b'\n', buffer).map_or(0, |at| at + 1);
+                let length = ENDS
+                    .iter()
+                    .fold(whole, |end, own| own.find(&buffer[..end]).map_or(end, |at| at + 1));
+                open.bytes.extend_from_slice(&buffer[..length]);
+                self.open_bytes += length;
+                self.input.consume(length);
+            }
+            Ok(_) => {}
+            Err(error) => self.end(Some(error)),
+        }
+    }
+
     fn end(&mut self, error: Option<io::Error>) {
         self.has_ended = true;
         self.ready.extend(self.open.drain(..).map(piece));
@@ -149,6 +177,7 @@ impl<R: BufRead> Iterator for Splitter<R> {
     fn next(&mut self) -> Option<Self::Item> {
         let mut line = std::mem::take(&mut self.line);
         while self.ready.is_empty() && !self.has_ended {
+            self.take_indented_lines();
             line.clear();
             match self.input.by_ref().take(MAX_REPORT_BYTES as u64).read_until(b'\n', &mut line) {
                 Ok(0) => self.end(None),

@@ -9,7 +9,7 @@ use crate::job::{PARTS, SPLIT_HEADINGS, split};
 pub fn pictures(job: &Job) -> Markup {
     let colour = |part: usize| format!("background:var(--part-{part})");
     html! {
-        @if !job.gpus.is_empty() {
+        @if !job.gpus.is_empty() && job.wall_seconds > 0.0 {
             figure {
                 figcaption { "Where the time went" }
                 div.bar role="img" aria-label="The parts of the job's time, as in the table below" {

@@ -57,7 +57,7 @@ pub fn render(report: &Report) -> String {
             }
         }
         @for group in report.fleet.iter().flat_map(|own| &own.groups) {
-            (section(&fleet::heading(group), parts::labelled(&fleet::lines(group))))
+            (section(&group.describe(), parts::labelled(&fleet::lines(group))))
         }
         @if !report.skipped.is_empty() {
             h2 { "Not checked" }

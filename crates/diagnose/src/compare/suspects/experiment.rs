@@ -1,9 +1,19 @@
 //! The one run that tells most about a list of suspects.
 
-use super::{MACHINE, Row, Step, state};
+use super::wording::state;
+use super::{Row, Step};
+use crate::compare::differences::MACHINE;
 use crate::compare::{Study, label};
 use crate::traits::{self, Layer};
 use crate::words;
+
+const TEST_BOTH: &str = "To narrow it down, test both machines, and compare the two reports.\n$ gpuwhy probe --report \"$(hostname).json\"";
+/// Nobody can go back on these.
+const HARDWARE: [&str; 4] = [MACHINE, traits::GPU, traits::GPU_COUNT, "PCIe generation"];
+
+fn is_hardware(row: &Row) -> bool {
+    HARDWARE.contains(&row.name.as_str())
+}
 
 pub(super) fn propose(study: &Study, step: &Step) -> String {
     let [good, bad] = [step.good, step.bad].map(label);
@@ -14,18 +24,21 @@ pub(super) fn propose(study: &Study, step: &Step) -> String {
             names => format!(" Only one of {good} and {bad} shows {names}, which may differ too."),
         }
     };
+    let faults = step.new_faults(study);
     match step.suspects.as_slice() {
+        all if !faults.is_empty() && all.iter().all(|row| is_hardware(row)) => format!("Mend {faults} first, and compare again."),
         [] => "Look for what gpuwhy does not record: the code, the data, the cooling, and other users of the machine.".to_owned() + &unseen(),
-        [only] if only.name == MACHINE => "Test both machines, and compare the two reports.\n$ gpuwhy probe --report \"$(hostname).json\"".to_owned(),
+        all if all.iter().all(|row| is_hardware(row)) => TEST_BOTH.to_owned(),
+        [only] if only.name == traits::GPUS_USED => format!("See why, in the environment of {bad}.\n$ gpuwhy check"),
         [only] if only.layer == Layer::Command => format!("The cause lies in what the command of {bad} does differently."),
         [only] => format!("Go back to {}, unless you need the change.{}", state(only, step.good), unseen()),
         all if step.is_joint => format!("Undo any one of {}.", step.states(all)),
-        all => separate(study, step, all) + &unseen(),
+        all => separate(study, step, all, &unseen()),
     }
 }
 
 /// Halves the suspects, between two layers where it can.
-fn separate(study: &Study, step: &Step, all: &[&Row]) -> String {
+fn separate(study: &Study, step: &Step, all: &[&Row], unseen: &str) -> String {
     let boundaries = (1..all.len()).filter(|at| all[at - 1].layer != all[*at].layer);
     let cut = match all[0].layer {
         Layer::Machine => boundaries.min(),
@@ -37,7 +50,7 @@ fn separate(study: &Study, step: &Step, all: &[&Row]) -> String {
     if lower.iter().any(|row| row.layer == Layer::Machine && row.name != traits::DRIVER)
         && upper[0].layer == Layer::Machine
     {
-        return "To narrow it down, test both machines, and compare the two reports.\n$ gpuwhy probe --report \"$(hostname).json\"".to_owned();
+        return TEST_BOTH.to_owned();
     }
     // A new driver runs old software, but not the other way round.
     let is_downgrade = lower
@@ -46,7 +59,7 @@ fn separate(study: &Study, step: &Step, all: &[&Row]) -> String {
     let (kept, undone) = if is_downgrade { (upper, lower) } else { (lower, upper) };
     let names = |rows: &[&Row]| words::list(rows.iter().map(|row| &row.name));
     let mut text = format!(
-        "To separate them, run it once more with {} and {}. If it is then like {}, the cause is the {}; if like {}, the {}.",
+        "To separate them, run it once more with {} and {}. If it is then like {}, the cause is the {}; if like {}, the {}.{unseen}",
         step.states(kept),
         words::list(undone.iter().map(|row| state(row, step.good))),
         label(step.bad),

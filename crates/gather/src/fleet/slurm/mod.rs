@@ -23,7 +23,7 @@ pub struct Options {
     pub node_flags: Vec<String>,
     /// The path of gpuwhy on the nodes. Without it, this executable is sent.
     pub installed: Option<String>,
-    /// For a node to answer, from when it leaves the queue.
+    /// For a job that has left the queue to start, and again for it to finish.
     pub deadline: Duration,
     /// For it to leave the queue.
     pub wait: Duration,
@@ -86,6 +86,7 @@ impl Survey {
     ) -> Collected<T> {
         let Self { options, targets, signals } = self;
         let (all, mut found, mut steps) = (targets.len(), Collected::default(), Vec::<Step>::new());
+        found.listed_gpus = targets.iter().map(|own| (own.name.clone(), own.gpus)).collect();
         let mut waiting = targets.into_iter().enumerate().peekable();
         let interrupted = || Absence::excused("gpuwhy was interrupted first");
         while waiting.len() + steps.len() > 0 {

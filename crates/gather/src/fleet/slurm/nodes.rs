@@ -11,6 +11,8 @@ pub struct Target {
     /// For srun, after the user's own.
     pub flags: Vec<String>,
     pub is_busy: bool,
+    /// How many are asked for, if those are all that it has.
+    pub gpus: u32,
     /// Why it is not worth asking.
     pub absence: Option<Absence>,
 }
@@ -24,6 +26,16 @@ struct Line {
     gpus: u32,
     reason: String,
 }
+
+/// These would take the node's input or answer away, or hide that its job waits.
+const RESERVED: [(&str, &str); 6] = [
+    ("-l", "--label"),
+    ("-Q", "--quiet"),
+    ("-i", "--input"),
+    ("-o", "--output"),
+    ("-e", "--error"),
+    ("--pty", "--pty"),
+];
 
 /// The value of an option among srun's arguments, in any of its four forms. The last one counts.
 fn option(arguments: &[String], short: &str, long: &str) -> Option<String> {
@@ -62,23 +74,33 @@ fn line(text: &str) -> Option<Line> {
     })
 }
 
-fn sinfo(filters: &[String]) -> io::Result<Vec<Line>> {
-    let mut command = Command::new("sinfo");
-    command
-        .args(["--noheader", "--Node", "--format=%N|%P|%a|%T|%G|%E"])
-        .args(filters)
-        .stdin(Stdio::null());
+fn ask(program: &str, arguments: &[&str]) -> io::Result<String> {
+    let mut command = Command::new(program);
+    // That is a preference for looking, and would hide nodes here.
+    command.args(arguments).env_remove("SINFO_PARTITION").stdin(Stdio::null());
     let output = command
         .output()
-        .map_err(|error| io::Error::other(format!("cannot run Slurm's sinfo: {error}")))?;
+        .map_err(|error| io::Error::other(format!("cannot run Slurm's {program}: {error}")))?;
     if !output.status.success() {
         let said = String::from_utf8_lossy(&output.stderr);
         return Err(io::Error::other(format!(
-            "sinfo failed: {}",
+            "{program} failed: {}",
             said.lines().last().unwrap_or_default()
         )));
     }
-    Ok(String::from_utf8_lossy(&output.stdout).lines().filter_map(line).collect())
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// As for srun, a list with a slash is a file.
+fn host_names(list: String) -> io::Result<BTreeSet<String>> {
+    let list = match list.contains('/') {
+        true => std::fs::read_to_string(&list)
+            .map_err(|error| io::Error::other(format!("cannot read {list}: {error}")))?,
+        false => list,
+    };
+    let lines = list.lines().map(|line| line.split('#').next().unwrap_or_default());
+    let list = lines.flat_map(str::split_whitespace).collect::<Vec<_>>().join(",");
+    Ok(ask("scontrol", &["show", "hostnames", &list])?.lines().map(str::to_owned).collect())
 }
 
 /// A state is a word and some marks: `*` for no response, `~` for powered down, and others.
@@ -96,11 +118,13 @@ fn absence(line: &Line, is_ours: bool, is_named: bool) -> Option<Absence> {
         _ if line.state.contains(['~', '%', '!']) && word != "down" => {
             (!is_named).then(|| Absence::excused(format!("it is powered down; {said}")))
         }
-        "down" | "fail" | "failing" | "inval" | "unknown" => Some(Absence::unreachable(said)),
+        "down" | "inval" | "unknown" => Some(Absence::unreachable(said)),
         _ if line.state.contains('*') => {
             Some(Absence::unreachable(format!("it is not responding; {said}")))
         }
-        "drained" | "draining" | "maint" | "reserved" | "reboot" if !is_ours => {
+        "drained" | "draining" | "fail" | "failing" | "maint" | "reserved" | "reboot"
+            if !is_ours =>
+        {
             Some(Absence::excused(said))
         }
         _ => None,
@@ -113,53 +137,78 @@ pub fn allocation() -> Option<String> {
     std::env::var("SLURM_JOB_NODELIST").ok()
 }
 
-/// The nodes with GPUs, or if Slurm knows of none, all; the idle ones first. `arguments` are the user's for srun.
-pub fn list(arguments: &[String]) -> io::Result<Vec<Target>> {
-    let allocation = allocation();
-    let named = option(arguments, "-w", "--nodelist").or(allocation.clone());
+/// Each node that the user's arguments allow, with a line for each of its partitions. One that was
+/// named and does not exist has none.
+fn chosen(
+    arguments: &[String],
+    named: Option<&BTreeSet<String>>,
+) -> io::Result<BTreeMap<String, Vec<Line>>> {
     let partition =
         option(arguments, "-p", "--partition").or(std::env::var("SLURM_PARTITION").ok());
-    let filters = [
-        named.as_ref().map(|own| format!("--nodes={own}")),
-        partition.as_ref().map(|own| format!("--partition={own}")),
-    ];
-    let mut lines = sinfo(&filters.into_iter().flatten().collect::<Vec<_>>())?;
-    if let Some(excluded) = option(arguments, "-x", "--exclude") {
-        let excluded: BTreeSet<String> =
-            sinfo(&[format!("--nodes={excluded}")])?.into_iter().map(|own| own.name).collect();
-        lines.retain(|own| !excluded.contains(&own.name));
+    let partition = partition.map(|own| format!("--partition={own}"));
+    let flags = ["--noheader", "--Node", "--format=%N|%P|%a|%T|%G|%E"]
+        .into_iter()
+        .chain(partition.as_deref());
+    let lines: Vec<Line> =
+        ask("sinfo", &flags.collect::<Vec<_>>())?.lines().filter_map(line).collect();
+    let knows_gpus = lines.iter().any(|own| own.gpus > 0);
+    let is_wanted =
+        |own: &Line| named.map_or(own.gpus > 0 || !knows_gpus, |all| all.contains(&own.name));
+    let mut nodes: BTreeMap<_, Vec<Line>> =
+        named.into_iter().flatten().map(|name| (name.clone(), Vec::new())).collect();
+    lines
+        .into_iter()
+        .filter(is_wanted)
+        .for_each(|own| nodes.entry(own.name.clone()).or_default().push(own));
+    let excluded =
+        option(arguments, "-x", "--exclude").map(host_names).transpose()?.unwrap_or_default();
+    nodes.retain(|name, _| !excluded.contains(name));
+    Ok(nodes)
+}
+
+/// The nodes with GPUs, or if Slurm knows of none, all; the idle ones first.
+pub fn list(arguments: &[String]) -> io::Result<Vec<Target>> {
+    let has = |start: &str| arguments.iter().any(|word| word.starts_with(start));
+    if let Some((_, long)) = RESERVED.iter().find(|(short, long)| has(short) || has(long)) {
+        return Err(io::Error::other(format!(
+            "srun's {long} cannot be used here, since gpuwhy talks to the nodes through its streams"
+        )));
     }
-    if named.is_none() && lines.iter().any(|own| own.gpus > 0) {
-        lines.retain(|own| own.gpus > 0);
-    }
-    // Of a node's partitions, an open one, and the default if it can.
-    lines.sort_by_key(|own| (own.is_open, own.partition.ends_with('*')));
-    let nodes: BTreeMap<String, Line> =
-        lines.into_iter().map(|own| (own.name.clone(), own)).collect();
-    let asks_for_gpus = arguments.iter().any(|word| {
-        ["--gres=", "--gpus", "-G"].iter().any(|start| word.starts_with(start)) || word == "--gres"
-    });
-    let is_ours =
-        allocation.is_some() || arguments.iter().any(|word| word.starts_with("--reservation"));
-    let target = |line: Line| {
-        let mut flags = vec![format!("--nodelist={}", line.name)];
-        if allocation.is_some() {
-            flags.push("--overlap".to_owned());
+    let allocation = allocation();
+    let named =
+        option(arguments, "-w", "--nodelist").or(allocation.clone()).map(host_names).transpose()?;
+    let asks_for_gpus = ["--gres=", "--gpus", "-G"].into_iter().any(has)
+        || arguments.iter().any(|word| word == "--gres");
+    let is_ours = allocation.is_some() || has("--reservation");
+    let target = |(name, lines): (String, Vec<Line>)| {
+        let mut flags = vec![format!("--nodelist={name}")];
+        let open: Vec<&str> = lines
+            .iter()
+            .filter(|own| own.is_open)
+            .map(|own| own.partition.trim_end_matches('*'))
+            .collect();
+        let gpus = lines
+            .first()
+            .filter(|_| allocation.is_none() && !asks_for_gpus)
+            .map_or(0, |own| own.gpus);
+        flags.push(if allocation.is_some() {
+            "--overlap".to_owned()
         } else {
-            flags.push(format!("--partition={}", line.partition.trim_end_matches('*')));
-            flags.extend(
-                (line.gpus > 0 && !asks_for_gpus).then(|| format!("--gres=gpu:{}", line.gpus)),
-            );
-        }
-        let is_busy = allocation.is_none() && !line.state.starts_with("idle");
-        Target {
-            absence: absence(&line, is_ours, named.is_some()),
-            is_busy,
-            name: line.name,
-            flags,
-        }
+            format!("--partition={}", open.join(","))
+        });
+        flags.extend((gpus > 0).then(|| format!("--gres=gpu:{gpus}")));
+        let is_closed = open.is_empty() && allocation.is_none();
+        let absence = match lines.first() {
+            Some(own) => absence(own, is_ours, named.is_some())
+                .or_else(|| is_closed.then(|| Absence::excused("its partitions are not up"))),
+            None => Some(Absence::excused("sinfo lists no such node")),
+        };
+        let is_busy =
+            allocation.is_none() && lines.iter().any(|own| !own.state.starts_with("idle"));
+        Target { name, flags, is_busy, gpus, absence }
     };
-    let mut targets: Vec<Target> = nodes.into_values().map(target).collect();
+    let mut targets: Vec<Target> =
+        chosen(arguments, named.as_ref())?.into_iter().map(target).collect();
     targets.sort_by_key(|own| own.is_busy);
     Ok(targets)
 }
@@ -196,7 +245,7 @@ mod tests {
                 .map(|own| own.is_unreachable)
         };
         assert_eq!(["idle", "mixed-", "allocated+", "completing", "idle#"].map(of), [None; 5]);
-        assert_eq!(["down", "down*", "idle*", "drained*", "fail"].map(of), [Some(true); 5]);
+        assert_eq!(["down", "down*", "idle*", "drained*", "inval"].map(of), [Some(true); 5]);
         assert_eq!(["drained", "idle~", "maint", "reserved", "future"].map(of), [Some(false); 5]);
     }
 }

@@ -38,8 +38,9 @@ pub struct Step {
     output: File,
     errors: File,
     asked: Instant,
-    /// When it was last seen in the queue.
-    queued: Instant,
+    /// When it was last seen in the queue, and then when it started.
+    since: Instant,
+    has_started: bool,
     /// Why and when it was given up, and how many of the `ENDINGS` it has had.
     given_up: Option<(Absence, Instant, usize)>,
 }
@@ -67,7 +68,13 @@ impl Step {
         let mut command = Command::new("srun");
         // Slurm ends the job even if gpuwhy is killed. The user's own limit comes later, and wins.
         let minutes = options.deadline.as_secs().div_ceil(60) + 1;
-        command.args(nodes::allocation().is_none().then(|| format!("--time={minutes}")));
+        if nodes::allocation().is_none() {
+            command.args([&format!("--time={minutes}"), "--time-min=1"]);
+        }
+        for variable in ["SLURM_LABELIO", "SLURM_STDINMODE", "SLURM_STDOUTMODE", "SLURM_STDERRMODE"]
+        {
+            command.env_remove(variable);
+        }
         command.arg("--chdir=/tmp").args(&options.srun_arguments).args(&target.flags);
         command
             .args(["--nodes=1", "--ntasks=1"])
@@ -96,7 +103,8 @@ impl Step {
             output,
             errors,
             asked,
-            queued: asked,
+            since: asked,
+            has_started: false,
             given_up: None,
         })
     }
@@ -128,18 +136,24 @@ impl Step {
             return true;
         }
         let limit = |time: Duration| format!("{:.0} s", time.as_secs_f64().ceil());
+        if !self.has_started && length(&self.output) > 0 {
+            (self.has_started, self.since) = (true, Instant::now());
+        }
         if self.is_queued() {
-            self.queued = Instant::now();
+            self.since = Instant::now();
             if self.asked.elapsed() > options.wait {
                 self.give_up(Absence::excused(format!(
                     "still waiting in the queue after {}; --wait allows longer",
                     limit(options.wait)
                 )));
             }
-        } else if self.queued.elapsed() > options.deadline {
-            let stage = if length(&self.output) == 0 { "start the job" } else { "finish" };
+        } else if self.since.elapsed() > options.deadline {
+            let (stage, hint) = match self.has_started {
+                true => ("finish", ""),
+                false => ("start the job", "; a slow prolog needs a longer --deadline"),
+            };
             self.give_up(Absence::unreachable(format!(
-                "it did not {stage} within {}",
+                "it did not {stage} within {}{hint}",
                 limit(options.deadline)
             )));
         } else if length(&self.output).max(length(&self.errors)) > MAX_REPORT_BYTES as u64 {

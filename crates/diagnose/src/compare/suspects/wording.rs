@@ -1,0 +1,110 @@
+//! Suspects in words.
+
+use super::{Row, Step};
+use crate::compare::differences::MACHINE;
+use crate::compare::{Study, label, side_findings};
+use crate::traits::{self, Layer};
+use crate::{Severity, words};
+
+/// `driver 384.90`, `CUDA_MODULE_LOADING=EAGER`.
+pub(super) fn state(row: &Row, side: usize) -> String {
+    match (row.layer, row.of(side).unwrap_or_default()) {
+        (Layer::Variable, traits::UNSET) => format!("{} unset", row.name),
+        (Layer::Variable, value) => format!("{}={}", row.name, words::shortened(value, 80)),
+        (Layer::Command, value) => format!("{} \"{}\"", row.name, words::shortened(value, 80)),
+        (_, value) => format!("{} {value}", row.name),
+    }
+}
+
+impl Step<'_> {
+    /// The warnings and errors that came with it.
+    pub fn new_faults(&self, study: &Study) -> String {
+        let all = side_findings::beyond(&study.sides[self.bad], &study.sides[self.good]);
+        let faults = all
+            .iter()
+            .filter(|own| own.severity > Severity::Note && !own.id.ends_with("known-bug"));
+        words::list(faults.map(|own| &own.id))
+    }
+
+    /// Why the suspects may not be the whole story.
+    pub fn caveats(&self, study: &Study, routes: &str) -> Vec<String> {
+        let is_unseen =
+            |name: &&str| study.row(name).is_none_or(|row| row.both(self.good, self.bad).is_none());
+        let is_pasted =
+            [self.good, self.bad].iter().any(|side| study.sides[*side].evidence.host.is_none());
+        let unseen = words::list(
+            [traits::DRIVER, traits::GPU].into_iter().filter(|_| is_pasted).filter(is_unseen),
+        );
+        let faults = self.new_faults(study);
+        let all = [
+            (!routes.is_empty())
+                .then(|| format!("The {routes} changed too, and may have brought more than that.")),
+            (!unseen.is_empty())
+                .then(|| format!("The {unseen} may differ too, since not both sides say.")),
+            (!faults.is_empty())
+                .then(|| format!("{} also has {faults}, which may be the cause.", label(self.bad))),
+        ];
+        all.into_iter().flatten().collect()
+    }
+
+    pub fn states(&self, rows: &[&Row]) -> String {
+        words::list(rows.iter().map(|row| state(row, self.bad)))
+    }
+
+    pub fn sentence(&self, is_only: bool) -> String {
+        let all = self.states(&self.suspects);
+        let is_constant =
+            |row: &&Row| self.explained.iter().all(|side| !row.differs(self.bad, *side));
+        let (constant, moving): (Vec<&Row>, Vec<&Row>) =
+            self.suspects.iter().copied().partition(is_constant);
+        let mut text = match self.suspects.as_slice() {
+            [] => format!(
+                "Nothing that was seen differs between {} and {}.",
+                label(self.good),
+                label(self.bad)
+            ),
+            _ if self.is_joint => format!("No change does it alone; it takes {all} together."),
+            [only] if only.name == MACHINE => {
+                "It goes with the machine; nothing else that was seen differs.".to_owned()
+            }
+            [only] if only.name == traits::GPUS_USED && only.of(self.bad) == Some("0") => {
+                format!("{} did not use a GPU at all.", label(self.bad))
+            }
+            [_] if !moving.is_empty() => format!("It starts with {all}, in {}.", label(self.bad)),
+            [_] if is_only => format!("It goes with {all}, the only change that was seen."),
+            [_] => format!("It goes with {all}."),
+            _ if !constant.is_empty() && !moving.is_empty() => format!(
+                "It goes with {}, but the data cannot separate that from {}, which came at the same time.",
+                self.states(&constant),
+                self.states(&moving)
+            ),
+            several => {
+                let change = |row: &&Row| {
+                    let (from, to) = row.both(self.good, self.bad).unwrap_or_default();
+                    format!(
+                        "{} ({} to {})",
+                        row.name,
+                        words::shortened(from, 40),
+                        words::shortened(to, 40)
+                    )
+                };
+                let how_many = if several.len() == 2 { "both" } else { "all" };
+                format!(
+                    "The {} {how_many} changed, and the data cannot separate them.",
+                    words::list(several.iter().map(change))
+                )
+            }
+        };
+        let later = moving.iter().flat_map(|row| {
+            let is_later = |side: &&usize| {
+                row.version(self.bad).is_some_and(|own| row.version(**side) > Some(own))
+            };
+            self.explained.iter().filter(is_later).map(|side| state(row, *side))
+        });
+        let later = words::list(later);
+        if !later.is_empty() {
+            text += &format!(" It was already there before {later}.");
+        }
+        text
+    }
+}
