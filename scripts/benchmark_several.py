@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 PROBED = Path(__file__).parents[1] / "tests/fixtures/probe-report-1.json"
@@ -19,18 +20,20 @@ Measure = Callable[[list[str], int], tuple[float, float]]
 
 def compare(gpuwhy: str) -> None:
     """With the default number of runs. The commands have the same length, and no output."""
-    computing = shlex.join([sys.executable, "-S", "-c", "import sys; sum(range(int(sys.argv[1]) * 100_000))"])
-    jittery = shlex.join([sys.executable, "-S", "-c", "import sys, time, random; time.sleep(int(sys.argv[1]) * 0.003 * random.gauss(1, 0.05))"])
+    computing = shlex.join([sys.executable, "-S", "-c", "import sys; sum(range(int(sys.argv[1]) * 50_000))"])
+    jittery = shlex.join([sys.executable, "-S", "-c", "import sys, time, random; time.sleep(int(sys.argv[1]) * 0.002 * random.gauss(1, 0.05))"])
     for name, command in (("computing", computing), ("waiting, with 5% noise", jittery)):
         # The interpreter's start is not scaled, so a little more than 15% of the work is added.
         for label, work in (("itself", 100), ("15% slower", 116)):
-            slower, changes = 0, []
+            slower, changes, runs = 0, [], []
             for _ in range(TRIES):
                 run = subprocess.run([gpuwhy, "compare", "--json", "--run", f"{command} 100", "--run", f"{command} {work}"], capture_output=True, check=True)
                 report = json.loads(run.stdout)
                 slower += any(own["id"] == "slower" for own in report["findings"])
-                changes.append(report["comparison"]["figures"][0]["sides"][1]["change_percent"])
-            print(f"{name}, against {label}: slower in {slower} of {TRIES}; changes from {min(changes):+.1f}% to {max(changes):+.1f}%, mean {sum(changes) / TRIES:+.1f}%", flush=True)
+                wall = report["comparison"]["figures"][0]["sides"][1]
+                changes.append(wall["change_percent"])
+                runs.append(wall["runs"])
+            print(f"{name}, against {label}: slower in {slower} of {TRIES}; median change {median(changes):+.1f}%; {min(runs)} to {max(runs)} runs, median {median(runs):.0f}", flush=True)
 
 
 def eight_gpus() -> Any:

@@ -2,6 +2,7 @@ mod sides;
 
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::bail;
 use clap::{Args, value_parser};
@@ -12,7 +13,7 @@ use gpuwhy_gather::host::Machine;
 use gpuwhy_report::Report;
 
 use crate::output::{self, Coverage, Output};
-use crate::run::Trace;
+use crate::run::{Trace, duration};
 use crate::{inputs, job, progress};
 
 const EXAMPLES: &str = "\
@@ -25,11 +26,13 @@ Examples:
 
 With --fail-on warning it exits with 1 for a regression. A command that fails gives 2.";
 
+const STOPS: [u32; 5] = [10, 20, 40, 80, 160];
+
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// Saved reports or pasted text, the baseline first. A folder is one side; `-` is standard input
-    #[arg(value_name = "SIDE", required_unless_present = "run", conflicts_with_all = ["run", "vary", "runs", "warmup", "output_file", "trace"])]
+    #[arg(value_name = "SIDE", required_unless_present = "run", conflicts_with_all = ["run", "vary", "runs", "patience", "warmup", "output_file", "trace"])]
     sides: Vec<PathBuf>,
     /// A shell command to run and watch, the baseline first; may be repeated
     #[arg(long, value_name = "COMMAND", allow_hyphen_values = true)]
@@ -37,9 +40,12 @@ pub struct Arguments {
     /// Put each value in place of {NAME}, or without one set it as a variable; may be repeated
     #[arg(long, value_name = "NAME=V1,V2,...", value_parser = variable)]
     vary: Vec<Variable>,
-    /// How often to time each command
-    #[arg(long, value_name = "N", default_value = "10", value_parser = value_parser!(u32).range(1..=500))]
-    runs: u32,
+    /// How often to time each command [default: 10, and more while the result is unclear]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=500))]
+    runs: Option<u32>,
+    /// Without --runs, add no more runs after this long
+    #[arg(long, value_name = "TIME", default_value = "3m", value_parser = duration, conflicts_with = "runs")]
+    patience: Duration,
     /// How often to run each command before that
     #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u32).range(0..=500))]
     warmup: u32,
@@ -117,16 +123,32 @@ fn measure(arguments: &Arguments, output: &Output) -> anyhow::Result<(Vec<Side>,
     let contenders = experiment::plan(&arguments.run, &arguments.vary, &arguments.output_file)?;
     let written = contenders.iter().flat_map(|own| &own.output_files).map(PathBuf::from);
     output.validate_before_long_work(&written.collect::<Vec<_>>())?;
-    let (warm_ups, runs) = (arguments.warmup, arguments.runs);
-    let schedule = Schedule { warm_ups, runs, flags: &["--trace", &arguments.trace.name()] };
+    let (warm_ups, patience) = (arguments.warmup, arguments.patience);
+    let stops = if arguments.runs.is_some() { arguments.runs.as_slice() } else { &STOPS };
+    let is_unclear = &|before: &[f64], after: &[f64], tries| {
+        compare::is_unclear(before, after, tries, arguments.threshold)
+    };
+    let schedule = Schedule {
+        warm_ups,
+        stops,
+        patience,
+        is_unclear,
+        flags: &["--trace", &arguments.trace.name()],
+    };
     let experiment = Experiment::prepare();
     let outcome = progress::of_steps(|show| {
         experiment.conduct(&contenders, &schedule, |round, position| {
             let step = match round.checked_sub(warm_ups) {
-                Some(timed) => format!("run {} of {runs}", timed + 1),
+                Some(timed) => {
+                    let stop = stops.iter().find(|stop| timed < **stop).unwrap_or(&timed);
+                    format!("run {} of {stop}", timed + 1)
+                }
                 None => "warm-up".to_owned(),
             };
-            if !io::stderr().is_terminal() && position == 0 {
+            if !io::stderr().is_terminal()
+                && position == 0
+                && (round < warm_ups + STOPS[0] || (round - warm_ups).is_multiple_of(10))
+            {
                 output::complain(&step);
             }
             show(format!("{step}: {}", compare::label(position)));

@@ -318,7 +318,11 @@ fn a_saved_comparison_opens_again() {
     assert!(holds(&explain(saved, &["--json"]).json(), &stored));
     let again = judged(&[saved.to_owned()]);
     assert_eq!(again.json()["comparison"]["sides"], stored["comparison"]["sides"]);
-    again.assert_says("more-memory", "summary", &["is a fixed cost", "CUDA_MODULE_LOADING=EAGER"]);
+    again.assert_says(
+        "more-memory",
+        "summary",
+        &["is a fixed cost", "CUDA_MODULE_LOADING=EAGER, the only change"],
+    );
 }
 
 #[test]

@@ -181,3 +181,11 @@ fn memory_that_grows_with_the_size_is_told_from_a_constant() {
         run.assert_says("more-memory", "summary", &[words]);
     }
 }
+
+#[test]
+fn ten_runs_are_made_however_little_time_is_allowed() {
+    let runs = |commands: &[&str], flags| {
+        comparison(&try_out(commands, flags).0, "figures")[0]["sides"][1]["runs"].take()
+    };
+    assert_eq!(runs(&["true", "true"], "--patience 0.000001"), 10);
+}

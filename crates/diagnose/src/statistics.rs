@@ -72,12 +72,20 @@ pub fn unpaired(before: &[f64], after: &[f64], tests: usize) -> Shift {
 
 /// With the interval of Wilcoxon's signed-rank test, which takes six pairs. What slows both runs of
 /// a pair cancels out.
-pub fn paired(before: &[f64], after: &[f64], tests: usize) -> Shift {
+fn paired(before: &[f64], after: &[f64], tests: usize) -> Shift {
     let steps: Vec<f64> = after.iter().zip(before).map(|(new, old)| new - old).collect();
     let means = (steps.iter().enumerate())
         .flat_map(|(at, one)| steps[at..].iter().map(move |other| one.midpoint(*other)));
     let n = steps.len() as f64;
     shift(means.collect(), n * (n + 1.0) * (2.0 * n + 1.0) / 24.0, tests)
+}
+
+/// For runs that took turns. Pairing wins where a machine drifts, and loses where it jumps between
+/// speeds. An interval's width does not depend on the shift, so choosing by it is fair.
+pub fn in_turns(before: &[f64], after: &[f64], tests: usize) -> Shift {
+    let width = |own: &Shift| own.interval.map_or(f64::INFINITY, |[low, high]| high - low);
+    let [plain, paired] = [unpaired, paired].map(|test| test(before, after, tests));
+    if width(&paired) < width(&plain) { paired } else { plain }
 }
 
 #[cfg(test)]

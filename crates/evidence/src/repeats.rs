@@ -17,6 +17,8 @@ pub struct Repeats {
     pub varied: Vec<Varied>,
     /// Commands with the same value took turns, so that their runs can be paired.
     pub experiment: Option<String>,
+    /// How many chances the runs had to stop on a clear result, if they were not fixed in number.
+    pub looks: Option<u32>,
     /// The very first run, with whatever caches it had to fill.
     pub first: Option<Run>,
     /// The successful runs after the warm-up, in order.

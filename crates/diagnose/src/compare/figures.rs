@@ -71,6 +71,8 @@ pub fn judge(sides: &[Side], group: &[usize], threshold: Threshold) -> Vec<Judge
     let baseline = with_new_kernels(read(&group[0]), &others);
     let wall = baseline.iter().find(|own| *own.quantity == quantities::WALL);
     let wall = wall.and_then(|own| statistics::median(own.values.clone())).unwrap_or_default();
+    let looks = group.iter().filter_map(|side| evidence(*side).repeats.as_ref()?.looks).max();
+    let tries = others.len().saturating_mul(looks.unwrap_or(1) as usize);
     let experiment = |side: usize| evidence(side).repeats.as_ref()?.experiment.as_ref();
 
     let judge = |base: &Reading| {
@@ -88,14 +90,7 @@ pub fn judge(sides: &[Side], group: &[usize], threshold: Threshold) -> Vec<Judge
             let Some(own) = readings.iter().find(|own| own.is_like(base)) else { continue };
             let is_paired =
                 experiment(*side).is_some() && experiment(*side) == experiment(group[0]);
-            let test = Test {
-                quantity,
-                threshold,
-                floor,
-                untested_floor,
-                is_paired,
-                rivals: others.len(),
-            };
+            let test = Test { quantity, threshold, floor, untested_floor, is_paired, tries };
             let (shift, change) = test.judge(&base.values, &own.values);
             let changed = Measured {
                 difference: Some(shift.estimate),

@@ -18,6 +18,7 @@ use crate::{Diagnosis, Finding, Severity, ranking};
 use differences::Row;
 pub(crate) use figures::Judged;
 pub use record::*;
+pub use verdict::is_unclear;
 
 pub const DEFAULT_THRESHOLD_PERCENT: f64 = 5.0;
 
@@ -76,10 +77,7 @@ fn groups(sides: &[Side]) -> Vec<Vec<usize>> {
 /// A threshold that was given also replaces the allowance for the noise of single runs.
 pub fn compare(sides: &[Side], threshold_percent: Option<f64>) -> (Comparison, Diagnosis) {
     let groups = groups(sides);
-    let threshold = verdict::Threshold {
-        share: threshold_percent.unwrap_or(DEFAULT_THRESHOLD_PERCENT) / 100.0,
-        is_given: threshold_percent.is_some(),
-    };
+    let threshold = verdict::Threshold::new(threshold_percent);
     let study = Study {
         sides,
         rows: differences::rows(sides),

@@ -95,7 +95,10 @@ impl<'a> Regression<'a> {
         text.extend(own.place.iter().map(|place| format!(" on {place}")));
         text.extend((own.runs > 1).then(|| format!(", the median of {} runs", own.runs)));
         text.extend(own.change_interval_percent.map(|[low, high]| {
-            format!("; {} to {} at 95% confidence", words::change(low), words::change(high))
+            format!(
+                "; {} at 95% confidence",
+                words::distinct([low, high].map(words::change)).join(" to ")
+            )
         }));
         Quote::new(source, text)
     }

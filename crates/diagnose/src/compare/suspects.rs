@@ -112,6 +112,7 @@ impl Attribution<'_> {
     ) -> Draft {
         let names = |rows: &[&Row]| rows.iter().map(|row| row.name.clone()).collect::<Vec<_>>();
         let mut sentences = vec![format!("{}.", draft.finding.summary)];
+        let mut advice = Vec::new();
         for step in &self.steps {
             let whose = match self.steps.len() {
                 1 => String::new(),
@@ -122,7 +123,10 @@ impl Attribution<'_> {
                 .iter()
                 .filter(|row| row.differs(step.good, step.bad))
                 .map(|row| &row.name);
-            let caveats = step.caveats(self.study, &words::list(routes));
+            let faults =
+                if harm == Harm::Speed { step.new_faults(self.study) } else { String::new() };
+            advice.push(experiment::propose(self.study, step, &faults));
+            let caveats = step.caveats(self.study, &words::list(routes), &faults);
             sentences.push(whose + &step.sentence(self.is_pair && caveats.is_empty()));
             sentences.extend(caveats);
             let [good, bad] = [step.good, step.bad].map(|side| &self.study.sides[side].evidence);
@@ -146,7 +150,7 @@ impl Attribution<'_> {
             sentences.push(format!("Cleared: {}.", words::list(names(&self.cleared))));
         }
         draft.finding.summary = sentences.join(" ");
-        let advice = self.steps.iter().map(|step| experiment::propose(self.study, step));
+
         let fix = [draft.finding.fix.clone()].into_iter().chain(words::distinct(advice));
         let fix = fix.filter(|text| !text.is_empty()).collect::<Vec<_>>().join("\n");
         draft.fix(fix)

@@ -5,7 +5,7 @@ mod plan;
 mod template;
 
 use std::io;
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use gpuwhy_evidence::{Evidence, FailedRun, Quote, Repeats, Run};
 use gpuwhy_jit::Scratch;
@@ -19,7 +19,12 @@ const QUOTED_CHARS: usize = 160;
 
 pub struct Schedule<'a> {
     pub warm_ups: u32,
-    pub runs: u32,
+    /// The numbers of timed runs at which it may end. It goes on from one while `is_unclear`.
+    pub stops: &'a [u32],
+    /// After this long, the first of those is enough.
+    pub patience: Duration,
+    /// Of two commands' wall times, and how many tries chance has.
+    pub is_unclear: &'a dyn Fn(&[f64], &[f64], usize) -> bool,
     /// For the child that watches each run.
     pub flags: &'a [&'a str],
 }
@@ -77,6 +82,10 @@ impl Tally {
         }
     }
 
+    fn seconds(&self) -> Vec<f64> {
+        self.timed.iter().filter_map(|own| Some(own.job.as_ref()?.wall_seconds)).collect()
+    }
+
     fn into_evidence(self) -> Evidence {
         match self.failed {
             Some(evidence) => Evidence { repeats: Some(self.repeats), ..evidence },
@@ -85,13 +94,28 @@ impl Tally {
     }
 }
 
-/// Each round starts one further on, so that none always follows the same other.
-fn order(contenders: &[Contender], round: u32) -> Vec<usize> {
-    let mut all: Vec<usize> = (0..contenders.len()).collect();
-    for group in all.chunk_by_mut(|a, b| contenders[*a].baseline == contenders[*b].baseline) {
-        group.rotate_left(round as usize % group.len());
+/// The contenders that are held against each other, the baseline first.
+fn groups(contenders: &[Contender]) -> Vec<Vec<usize>> {
+    let all: Vec<usize> = (0..contenders.len()).collect();
+    all.chunk_by(|a, b| contenders[*a].baseline == contenders[*b].baseline).map(Vec::from).collect()
+}
+
+impl Schedule<'_> {
+    /// Whether a group has another round, after that many with the warm-up.
+    fn goes_on(&self, group: &[usize], tallies: &[Tally], rounds: u32, elapsed: Duration) -> bool {
+        let baseline = &tallies[group[0]];
+        let mut rivals =
+            group[1..].iter().map(|own| &tallies[*own]).filter(|own| own.failed.is_none());
+        let timed = rounds.saturating_sub(self.warm_ups);
+        let tries = (group.len() - 1) * self.stops.len();
+        baseline.failed.is_none()
+            && self.stops.iter().any(|stop| timed < *stop)
+            && (elapsed < self.patience || self.stops.iter().all(|stop| timed < *stop))
+            && rivals.any(|own| {
+                !self.stops.contains(&timed)
+                    || (self.is_unclear)(&baseline.seconds(), &own.seconds(), tries)
+            })
     }
-    all
 }
 
 /// Proof that the signals which would end gpuwhy are held.
@@ -120,23 +144,26 @@ impl Experiment {
                     template,
                     varied: own.masked.clone(),
                     experiment,
+                    looks: Some(schedule.stops.len() as u32).filter(|looks| *looks > 1),
                     ..Repeats::default()
                 },
                 ..Tally::default()
             }
         };
         let mut tallies: Vec<Tally> = contenders.iter().map(tally).collect();
-        let mut interruption = None;
-        'rounds: for round in 0..schedule.warm_ups + schedule.runs {
-            for position in order(contenders, round) {
+        let (mut open, began, mut interruption) = (groups(contenders), Instant::now(), None);
+        'rounds: for round in 0.. {
+            open.retain(|group| schedule.goes_on(group, &tallies, round, began.elapsed()));
+            if open.is_empty() {
+                break;
+            }
+            // Each round starts one further on, so that none always follows the same other.
+            let order =
+                open.iter().flat_map(|own| own.iter().cycle().skip(round as usize).take(own.len()));
+            let order: Vec<usize> =
+                order.copied().filter(|own| tallies[*own].failed.is_none()).collect();
+            for position in order {
                 let own = &contenders[position];
-                let works = |other: usize| tallies[other].failed.is_none();
-                let rivals = (0..tallies.len())
-                    .filter(|other| contenders[*other].baseline == own.baseline && works(*other));
-                // Each is tried once, so that every broken command is reported at once.
-                if round > 0 && !(works(position) && works(own.baseline) && rivals.count() > 1) {
-                    continue;
-                }
                 show(round, position);
                 match attempt::make(own, schedule.flags, &scratch, &self.0)? {
                     Ok(made) => tallies[position].add(round + 1, round >= schedule.warm_ups, made),
@@ -156,5 +183,29 @@ impl Experiment {
             }
         }
         Ok(Outcome { sides: tallies.into_iter().map(Tally::into_evidence).collect(), interruption })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_ends_at_a_stop_when_the_result_is_clear_and_anywhere_later_when_time_is_up() {
+        let last_round = |is_unclear: bool, seconds_allowed: u32| {
+            let schedule = Schedule {
+                warm_ups: 1,
+                stops: &[10, 20, 40],
+                patience: Duration::from_secs(seconds_allowed.into()),
+                is_unclear: &|_, _, tries| is_unclear && tries == 3,
+                flags: &[],
+            };
+            let tallies = [Tally::default(), Tally::default()];
+            (0..).find(|rounds| {
+                !schedule.goes_on(&[0, 1], &tallies, *rounds, Duration::from_secs((*rounds).into()))
+            })
+        };
+        let all = [(false, 99), (true, 99), (true, 15), (true, 2)].map(|(a, b)| last_round(a, b));
+        assert_eq!(all, [11, 41, 15, 11].map(Some));
     }
 }

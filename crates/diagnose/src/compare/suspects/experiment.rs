@@ -15,7 +15,7 @@ fn is_hardware(row: &Row) -> bool {
     HARDWARE.contains(&row.name.as_str())
 }
 
-pub(super) fn propose(study: &Study, step: &Step) -> String {
+pub(super) fn propose(study: &Study, step: &Step, faults: &str) -> String {
     let [good, bad] = [step.good, step.bad].map(label);
     let unseen = || {
         let one_sided = |row: &&Row| row.of(step.good).is_some() != row.of(step.bad).is_some();
@@ -24,7 +24,7 @@ pub(super) fn propose(study: &Study, step: &Step) -> String {
             names => format!(" Only one of {good} and {bad} shows {names}, which may differ too."),
         }
     };
-    let faults = step.new_faults(study);
+
     match step.suspects.as_slice() {
         all if !faults.is_empty() && all.iter().all(|row| is_hardware(row)) => format!("Mend {faults} first, and compare again."),
         [] => "Look for what gpuwhy does not record: the code, the data, the cooling, and other users of the machine.".to_owned() + &unseen(),

@@ -6,6 +6,17 @@ use crate::compare::{Study, label, side_findings};
 use crate::traits::{self, Layer};
 use crate::{Severity, words};
 
+/// These say where a slower job's time went, and not what changed.
+const SYMPTOMS: [&str; 7] = [
+    "slow-start",
+    "gpu-idle",
+    "cpu-bound",
+    "io-bound",
+    "transfer-bound",
+    "launch-bound",
+    "communication-bound",
+];
+
 /// `driver 384.90`, `CUDA_MODULE_LOADING=EAGER`.
 pub(super) fn state(row: &Row, side: usize) -> String {
     match (row.layer, row.of(side).unwrap_or_default()) {
@@ -20,14 +31,16 @@ impl Step<'_> {
     /// The warnings and errors that came with it.
     pub fn new_faults(&self, study: &Study) -> String {
         let all = side_findings::beyond(&study.sides[self.bad], &study.sides[self.good]);
-        let faults = all
-            .iter()
-            .filter(|own| own.severity > Severity::Note && !own.id.ends_with("known-bug"));
+        let faults = all.iter().filter(|own| {
+            own.severity > Severity::Note
+                && !own.id.ends_with("known-bug")
+                && !SYMPTOMS.contains(&own.id.as_str())
+        });
         words::list(faults.map(|own| &own.id))
     }
 
     /// Why the suspects may not be the whole story.
-    pub fn caveats(&self, study: &Study, routes: &str) -> Vec<String> {
+    pub fn caveats(&self, study: &Study, routes: &str, faults: &str) -> Vec<String> {
         let is_unseen =
             |name: &&str| study.row(name).is_none_or(|row| row.both(self.good, self.bad).is_none());
         let is_pasted =
@@ -35,7 +48,7 @@ impl Step<'_> {
         let unseen = words::list(
             [traits::DRIVER, traits::GPU].into_iter().filter(|_| is_pasted).filter(is_unseen),
         );
-        let faults = self.new_faults(study);
+
         let all = [
             (!routes.is_empty())
                 .then(|| format!("The {routes} changed too, and may have brought more than that.")),
