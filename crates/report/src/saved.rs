@@ -23,7 +23,7 @@ pub enum SavedError {
 }
 
 fn needed(tool_version: &Option<String>) -> String {
-    tool_version.as_ref().map_or("a newer gpuwhy".to_owned(), |own| {
+    tool_version.as_ref().map_or("a newer release, so upgrade gpuwhy".to_owned(), |own| {
         format!("gpuwhy {own}, which wrote it, or later")
     })
 }

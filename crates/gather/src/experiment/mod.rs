@@ -17,14 +17,16 @@ pub use plan::{Contender, MAX_SIDES, Variable, plan};
 
 const QUOTED_CHARS: usize = 160;
 
+/// It is given two commands' wall times, and how many tries chance has.
+type Judge<'a> = dyn Fn(&[f64], &[f64], usize) -> bool + 'a;
+
 pub struct Schedule<'a> {
     pub warm_ups: u32,
     /// The numbers of timed runs at which it may end. It goes on from one while `is_unclear`.
     pub stops: &'a [u32],
     /// After this long, the first of those is enough.
     pub patience: Duration,
-    /// Of two commands' wall times, and how many tries chance has.
-    pub is_unclear: &'a dyn Fn(&[f64], &[f64], usize) -> bool,
+    pub is_unclear: &'a Judge<'a>,
     /// For the child that watches each run.
     pub flags: &'a [&'a str],
 }
