@@ -3,18 +3,22 @@
 import copy
 import itertools
 import json
+import multiprocessing
+import os
 import random
 import shlex
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 PROBED = Path(__file__).parents[1] / "tests/fixtures/probe-report-1.json"
-TRIES, NODES, GPUS, NOISE = 20, 10_000, 8, 0.02
+TRIES, BURST_SECONDS = 20, 2
+NODES, GPUS, NOISE = 10_000, 8, 0.02
 Measure = Callable[[list[str], int], tuple[float, float]]
 
 
@@ -22,18 +26,39 @@ def compare(gpuwhy: str) -> None:
     """With the default number of runs. The commands have the same length, and no output."""
     computing = shlex.join([sys.executable, "-S", "-c", "import sys; sum(range(int(sys.argv[1]) * 50_000))"])
     jittery = shlex.join([sys.executable, "-S", "-c", "import sys, time, random; time.sleep(int(sys.argv[1]) * 0.002 * random.gauss(1, 0.05))"])
-    for name, command in (("computing", computing), ("waiting, with 5% noise", jittery)):
-        # The interpreter's start is not scaled, so a little more than 15% of the work is added.
-        for label, work in (("itself", 100), ("15% slower", 116)):
-            slower, changes, runs = 0, [], []
-            for _ in range(TRIES):
-                run = subprocess.run([gpuwhy, "compare", "--json", "--run", f"{command} 100", "--run", f"{command} {work}"], capture_output=True, check=True)
-                report = json.loads(run.stdout)
-                slower += any(own["id"] == "slower" for own in report["findings"])
-                wall = report["comparison"]["figures"][0]["sides"][1]
-                changes.append(wall["change_percent"])
-                runs.append(wall["runs"])
-            print(f"{name}, against {label}: slower in {slower} of {TRIES}; median change {median(changes):+.1f}%; {min(runs)} to {max(runs)} runs, median {median(runs):.0f}", flush=True)
+    judge_repeatedly(gpuwhy, "computing", computing)
+    judge_repeatedly(gpuwhy, "waiting, with 5% noise", jittery)
+    # They share a seed, and so come and go together.
+    neighbours = [multiprocessing.Process(target=compute_in_bursts, daemon=True) for _ in os.sched_getaffinity(0)]
+    for neighbour in neighbours:
+        neighbour.start()
+    judge_repeatedly(gpuwhy, "computing, beside bursts on every core", computing)
+    for neighbour in neighbours:
+        neighbour.terminate()
+
+
+def compute_in_bursts() -> None:
+    rng, until = random.Random(1), time.monotonic()
+    while True:
+        until += rng.expovariate(1 / BURST_SECONDS)
+        while time.monotonic() < until:
+            pass
+        until += rng.expovariate(1 / BURST_SECONDS)
+        time.sleep(max(0, until - time.monotonic()))
+
+
+def judge_repeatedly(gpuwhy: str, name: str, command: str) -> None:
+    # The interpreter's start is not scaled, so a little more than 15% of the work is added.
+    for label, work in (("itself", 100), ("15% slower", 116)):
+        slower, changes, runs = 0, [], []
+        for _ in range(TRIES):
+            run = subprocess.run([gpuwhy, "compare", "--json", "--run", f"{command} 100", "--run", f"{command} {work}"], capture_output=True, check=True)
+            report = json.loads(run.stdout)
+            slower += any(own["id"] == "slower" for own in report["findings"])
+            wall = report["comparison"]["figures"][0]["sides"][1]
+            changes.append(wall["change_percent"])
+            runs.append(wall["runs"])
+        print(f"{name}, against {label}: slower in {slower} of {TRIES}; median change {median(changes):+.1f}%; {min(runs)} to {max(runs)} runs, median {median(runs):.0f}", flush=True)
 
 
 def eight_gpus() -> Any:
