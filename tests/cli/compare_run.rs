@@ -116,6 +116,14 @@ fn a_failing_command_is_reported_and_never_timed() {
 }
 
 #[test]
+fn a_side_without_a_timed_run_is_not_said_to_lack_a_finding() {
+    let (run, _) = try_out(&["true", "echo 'CUDA error: out of memory' >&2; false"], "");
+    let findings = comparison(&run, "findings");
+    let own = findings.as_array().unwrap().iter().find(|own| own["id"] == "out-of-memory").unwrap();
+    assert_eq!((&own["sides"], &own["unchecked"]), (&json!(["B"]), &json!(["A"])));
+}
+
+#[test]
 fn wrong_requests_are_refused_before_anything_runs() {
     let many = format!("--vary N={}", (0..70).map(|n| n.to_string()).collect::<Vec<_>>().join(","));
     for (flags, cause) in [

@@ -20,7 +20,8 @@ pub fn table(sides: &[Side]) -> Vec<SharedFinding> {
             .unwrap_or_default(),
         sides: those(&|side| find(side, &id).is_some()),
         unchecked: those(&|side| {
-            find(side, &id).is_none() && side.skipped.iter().any(|own| own.check == id)
+            let is_skipped = side.skipped.iter().any(|own| own.check == id);
+            find(side, &id).is_none() && (is_skipped || !side.evidence.is_informative())
         }),
         id,
     };
