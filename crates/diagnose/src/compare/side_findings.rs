@@ -7,6 +7,11 @@ pub fn find<'a>(side: &'a Side, id: &str) -> Option<&'a Finding> {
     side.findings.iter().find(|finding| finding.id == id)
 }
 
+/// Whether the absence of this finding says nothing about the side.
+fn is_unchecked(side: &Side, id: &str) -> bool {
+    !side.evidence.is_informative() || side.skipped.iter().any(|own| own.check == id)
+}
+
 pub fn table(sides: &[Side]) -> Vec<SharedFinding> {
     let all = || sides.iter().flat_map(|side| &side.findings);
     let those = |test: &dyn Fn(&Side) -> bool| {
@@ -19,10 +24,7 @@ pub fn table(sides: &[Side]) -> Vec<SharedFinding> {
             .max()
             .unwrap_or_default(),
         sides: those(&|side| find(side, &id).is_some()),
-        unchecked: those(&|side| {
-            let is_skipped = side.skipped.iter().any(|own| own.check == id);
-            find(side, &id).is_none() && (is_skipped || !side.evidence.is_informative())
-        }),
+        unchecked: those(&|side| find(side, &id).is_none() && is_unchecked(side, &id)),
         id,
     };
     words::distinct(all().map(|own| &own.id)).into_iter().map(shared).collect()
@@ -63,7 +65,7 @@ pub fn unshared(study: &Study) -> Vec<Finding> {
                 // These come and go near their limits, and count only as news about a slower job.
                 let is_about_time =
                     finding.cost_seconds.is_some() && finding.severity < Severity::Error;
-                let is_unchecked = baseline.skipped.iter().any(|own| own.check == finding.id);
+                let is_unchecked = is_unchecked(baseline, &finding.id);
                 if is_about_time && wall.is_some_and(|own| own != Change::Worse || is_unchecked) {
                     finding.severity = Severity::Note;
                 }
@@ -80,9 +82,9 @@ pub fn unshared(study: &Study) -> Vec<Finding> {
     all.sort_by_key(|(is_new, ..)| !is_new);
     let placed = |(is_new, finding, sides): (bool, Finding, Vec<usize>)| {
         let whose = words::list(sides.iter().copied().map(label));
-        let is_unchecked = study.baseline_of(sides[0]).is_some_and(|baseline| {
-            study.sides[baseline].skipped.iter().any(|own| own.check == finding.id)
-        });
+        let is_unchecked = study
+            .baseline_of(sides[0])
+            .is_some_and(|baseline| is_unchecked(&study.sides[baseline], &finding.id));
         let summary = match (is_new, is_unchecked) {
             (true, true) => {
                 format!("in {whose}, and not checked in the baseline: {}", finding.summary)
