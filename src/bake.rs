@@ -35,7 +35,7 @@ pub struct Arguments {
     /// A program, a library, a fat binary, a wheel or a folder
     #[arg(value_name = "FILE")]
     input: PathBuf,
-    /// As sm_90, 9.0, H100 or "RTX 4090" [default: the GPUs present]
+    /// The GPUs to bake for, as sm_90, 9.0, H100 or "RTX 4090" [default: the GPUs present]
     #[arg(long, value_name = "GPU,...", value_delimiter = ',', value_parser = parse_gpu)]
     gpu: Vec<Gpu>,
     /// Write the result here

@@ -4,9 +4,24 @@ use gpuwhy_report::Report;
 
 use crate::output::{Coverage, Output, Status};
 
-pub fn run(no_kernel_log: bool, output: &Output) -> anyhow::Result<Status> {
+const EXAMPLES: &str = "\
+Examples:
+  gpuwhy check                       Check this machine or container
+  sudo gpuwhy check                  Root also sees ACS and the kernel log
+  gpuwhy check --report report.md    Also write a report to send to someone
+  gpuwhy check --fail-on warning     A gate, which fails without a GPU too";
+
+#[derive(clap::Args, Default)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// Judge only the present state, and not what was logged earlier, such as Xids
+    #[arg(long)]
+    no_kernel_log: bool,
+}
+
+pub fn run(arguments: &Arguments, output: &Output) -> anyhow::Result<Status> {
     output.validate(&[])?;
-    let machine = Machine::current().with_kernel_log(!no_kernel_log);
+    let machine = Machine::current().with_kernel_log(!arguments.no_kernel_log);
     let evidence = host::gather(&machine, code::worth_searching);
     let coverage =
         match stack::cuda_works(&evidence) || evidence.gpus.iter().any(|gpu| gpu.usage.is_some()) {

@@ -13,6 +13,21 @@ use crate::output::{self, Coverage, Output, Status};
 
 const WHAT_TO_PASTE: &str = "nothing was recognised; give the job's whole error output, and that of `nvidia-smi -q` and `sudo dmesg`, or run `gpuwhy check` on that machine";
 
+const EXAMPLES: &str = "\
+Examples:
+  gpuwhy explain train.log nvidia-smi.txt      Several files about one machine
+  sudo dmesg | gpuwhy explain -                The output of another command
+  gpuwhy explain run.json --report run.html    A saved report in another format";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// Text, gzip or saved JSON reports about one machine; `-` is standard input, and a folder
+    /// stands for the files in it
+    #[arg(value_name = "FILE")]
+    paths: Vec<PathBuf>,
+}
+
 /// Inputs about one machine.
 #[derive(Default)]
 pub struct Inputs {
@@ -27,7 +42,7 @@ struct Saved {
     nodes: BTreeSet<String>,
 }
 
-pub fn run(mut paths: Vec<PathBuf>, output: &Output) -> anyhow::Result<Status> {
+pub fn run(Arguments { mut paths }: Arguments, output: &Output) -> anyhow::Result<Status> {
     if paths.is_empty() {
         if io::stdin().is_terminal() {
             bail!("explain needs a file, or `-` to read what you paste (end it with Ctrl-D)");

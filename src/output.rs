@@ -2,7 +2,7 @@
 //! the exit status.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
@@ -11,6 +11,8 @@ use clap::{Args, ValueEnum};
 use gpuwhy_diagnose::Severity;
 use gpuwhy_evidence::redact;
 use gpuwhy_report::{Format, Report};
+
+pub const COLUMNS: usize = 80;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Status {
@@ -226,9 +228,16 @@ pub fn print(text: &str) -> anyhow::Result<()> {
     }
 }
 
+/// It is wrapped on a terminal. In a log it stays one line, so that a search finds all of it.
 pub fn complain(message: &str) {
+    let mut line = format!("gpuwhy: {}", redact::printable(message));
+    if io::stderr().is_terminal() {
+        let whole_words = (textwrap::Options::new(COLUMNS).break_words(false))
+            .word_splitter(textwrap::WordSplitter::NoHyphenation);
+        line = textwrap::fill(&line, whole_words.subsequent_indent("  "));
+    }
     // With standard error closed there is nobody to tell.
-    drop(writeln!(io::stderr(), "gpuwhy: {}", redact::printable(message)));
+    drop(writeln!(io::stderr(), "{line}"));
 }
 
 /// An error that comes with a fix, in which a line that starts with `$ ` is a command.

@@ -6,6 +6,7 @@ use gpuwhy_gather::probe::{self, Options, ProbeError};
 use gpuwhy_report::Report;
 
 use crate::output::{self, Coverage, Output};
+use crate::run::duration;
 use crate::{job, progress};
 
 const EXAMPLES: &str = "\
@@ -13,7 +14,7 @@ Examples:
   gpuwhy probe                       Test every idle GPU, and the safe pairs
   sudo gpuwhy probe                  Root can see ACS, and so which are safe
   gpuwhy probe --data /data/train    Also time the reading of training data
-  gpuwhy probe --load 120            Look for throttling once the GPUs are hot
+  gpuwhy probe --load 2m             Look for throttling once the GPUs are hot
 
 It exits with 2 when no GPU could be tested.";
 pub const DEFAULT_LOAD_SECONDS: f64 = 0.2;
@@ -33,8 +34,8 @@ pub struct Arguments {
     /// Also measure how fast the files in this folder can be read, bypassing the page cache
     #[arg(long, value_name = "DIR")]
     data: Option<PathBuf>,
-    /// How long each GPU computes before its clocks and link are read
-    #[arg(long, value_name = "SECONDS", default_value_t = DEFAULT_LOAD_SECONDS, value_parser = seconds)]
+    /// How long each GPU computes before its clocks and link are read, such as 30s or 5m
+    #[arg(long, value_name = "TIME", default_value_t = DEFAULT_LOAD_SECONDS, value_parser = seconds)]
     load: f64,
     /// Where to note each test before it starts. It must outlast a reboot [default: /var/tmp]
     #[arg(long, value_name = "DIR")]
@@ -42,8 +43,9 @@ pub struct Arguments {
 }
 
 fn seconds(text: &str) -> Result<f64, String> {
-    let number = text.parse().ok().filter(|number| (0.0..=MAX_LOAD_SECONDS).contains(number));
-    number.ok_or_else(|| format!("give a number from 0 to {MAX_LOAD_SECONDS}"))
+    let number = text.parse().ok().or_else(|| Some(duration(text).ok()?.as_secs_f64()));
+    (number.filter(|number| (0.0..=MAX_LOAD_SECONDS).contains(number)))
+        .ok_or_else(|| format!("give a time from 0 to {MAX_LOAD_SECONDS} s, such as 90, 30s or 5m"))
 }
 
 pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {

@@ -3,11 +3,23 @@ use gpuwhy_report::manual;
 
 use crate::output::{self, Output, Status};
 
-pub fn run(id: Option<&str>, output: &Output) -> anyhow::Result<Status> {
+const EXAMPLES: &str = "\
+Examples:
+  gpuwhy rules                 List every finding
+  gpuwhy rules jit-required    Read about one, with an example and sources";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Arguments {
+    /// A finding's id, as a report shows it [default: list them all]
+    id: Option<String>,
+}
+
+pub fn run(Arguments { id }: &Arguments, output: &Output) -> anyhow::Result<Status> {
     let find = |id| {
         gpuwhy_diagnose::rule(id)
             .ok_or_else(|| anyhow!("this release has no finding {id:?}; `gpuwhy rules` lists them"))
     };
-    output::print(&manual::render(id.map(find).transpose()?, output.format()))?;
+    output::print(&manual::render(id.as_deref().map(find).transpose()?, output.format()))?;
     Ok(Status::Fine)
 }

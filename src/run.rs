@@ -24,13 +24,12 @@ Examples:
 
 The report goes to standard error. The exit status is the job's: 128+N for a signal, 127 for a missing command, 125 if gpuwhy could not start it. --fail-on can turn a 0 into 1.";
 
+pub const TRACE_HELP: &str = "Trace kernels and copies in short windows, in full (which slows a job with many small kernels), or not at all";
+
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Trace {
-    /// Trace kernels and copies in short windows
     Windows,
-    /// Trace them all, which slows a job with many small kernels
     Full,
-    /// Inject nothing, and only sample
     Off,
 }
 
@@ -56,8 +55,7 @@ pub struct Arguments {
     /// The job, with its arguments
     #[arg(trailing_var_arg = true, required_unless_present = "pid")]
     command: Vec<OsString>,
-    /// How much to trace inside the job
-    #[arg(long, value_name = "MODE", default_value = "windows")]
+    #[arg(long, value_name = "MODE", default_value = "windows", help = TRACE_HELP)]
     trace: Trace,
     /// Report after this long, such as 90, 30s or 5m, and let the job go on
     #[arg(long, value_name = "TIME", value_parser = duration)]

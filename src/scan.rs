@@ -30,10 +30,10 @@ pub struct Arguments {
     /// Scan what a running process has loaded
     #[arg(long, value_delimiter = ',')]
     pid: Vec<u32>,
-    /// As sm_90, 9.0, H100 or "RTX 4090" [default: the GPUs present]
+    /// The GPUs to judge for, as sm_90, 9.0, H100 or "RTX 4090" [default: the GPUs present]
     #[arg(long, value_name = "GPU,...", value_delimiter = ',', value_parser = parse_gpu)]
     gpu: Vec<Gpu>,
-    /// As 550.54.15 or 550 [default: this machine's, unless --gpu is given]
+    /// Their driver, as 550.54.15 or 550 [default: this machine's, unless --gpu is given]
     #[arg(long, value_name = "VERSION", value_parser = parse_driver)]
     driver: Option<Version>,
 }

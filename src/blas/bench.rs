@@ -13,12 +13,18 @@ use crate::progress;
 
 const SIZES: &str = "16,64,128,256,512,1024,2048,4096,8192";
 
+const EXAMPLES: &str = "\
+Examples:
+  gpuwhy blas bench --report curves.html
+  gpuwhy blas bench --routine dgemm,dpotrf --sizes 512,4096 --no-nvblas";
+
 #[derive(Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// The CPU's BLAS or LAPACK [default: the system's, or else NumPy's]
     #[arg(long, value_name = "FILE")]
     library: Option<PathBuf>,
-    /// Such as dgemm, ssyrk or dpotrf
+    /// The routines to time, such as dgemm, ssyrk or dpotrf
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', default_value = "dgemm", value_parser = routine)]
     routine: Vec<Routine>,
     /// square, flat, thin, deep or tall; each has about the work of a square of the size

@@ -12,7 +12,15 @@ use super::LIBRARY;
 use crate::output::{self, Coverage, Output, Status};
 use crate::progress;
 
+const EXAMPLES: &str = "\
+Examples:
+  gpuwhy blas calibrate
+  gpuwhy blas calibrate --library /opt/blas/libopenblas.so.0 --force
+
+It takes most of a minute for each library, and needs an idle machine.";
+
 #[derive(Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
     /// A BLAS or LAPACK to measure; may be repeated [default: those of the system, of R and of the
     /// active Python environment]

@@ -27,9 +27,15 @@ const PROGRAMS: [(&str, &str); 7] = [
     ("octave-cli", ""),
 ];
 
+const EXAMPLES: &str = "\
+Examples:
+  gpuwhy blas install ~/gpu-blas
+  export PATH=~/gpu-blas/bin:$PATH    Then R, Rscript and python use the GPU";
+
 #[derive(Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// It gets bin/, lib/ and libexec/
+    /// Where to install; it gets bin/, lib/ and libexec/
     #[arg(value_name = "DIR")]
     folder: PathBuf,
     #[command(flatten)]

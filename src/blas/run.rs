@@ -19,11 +19,8 @@ The report goes to standard error. The exit status is the job's: 128+N for a sig
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Offload {
-    /// Those for which the GPU is expected to be faster
     Auto,
-    /// All that the GPU can take, however slow that is
     Always,
-    /// None: only count and time them
     Never,
 }
 
@@ -33,7 +30,8 @@ pub struct Arguments {
     /// The job, with its arguments
     #[arg(trailing_var_arg = true, required = true)]
     command: Vec<OsString>,
-    /// Which calls go to the GPU [default: auto]
+    /// Use the GPU where it should be faster, for all that it can take, or only count and time the
+    /// calls [default: auto]
     #[arg(long, value_name = "WHEN")]
     offload: Option<Offload>,
     #[command(flatten)]

@@ -28,6 +28,16 @@ Examples:
 
 The cache is the one that CUDA_CACHE_PATH names, or else ~/.nv/ComputeCache.";
 
+const STATUS_EXAMPLES: &str = "\
+Examples:
+  gpuwhy cache status
+  CUDA_CACHE_PATH=/cache gpuwhy cache status";
+
+const EXPORT_EXAMPLES: &str = "\
+Examples:
+  gpuwhy cache export cuda-cache.tar.gz
+  gpuwhy cache export cuda-cache.tar.gz --for ./train";
+
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
@@ -38,10 +48,12 @@ pub struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Where is it, what does it hold, and does it last? (the default)
+    #[command(after_help = STATUS_EXAMPLES)]
     Status,
     /// Have the driver compile all that these files need, without running them
     Warm(Warm),
     /// Pack the entries into one file, for machines with the same driver and GPU
+    #[command(after_help = EXPORT_EXAMPLES)]
     Export {
         /// The bundle to write, a gzipped tar archive
         file: PathBuf,

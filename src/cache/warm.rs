@@ -16,7 +16,15 @@ use crate::{progress, target};
 /// A context is slow to start on a large machine without persistence mode.
 const CONTEXT_PATIENCE: u32 = 15;
 
+const EXAMPLES: &str = "\
+Examples:
+  gpuwhy cache warm ./train                 A program and its libraries
+  CUDA_CACHE_PATH=/cache gpuwhy cache warm .venv
+
+It needs the GPU and the driver that the job will have.";
+
 #[derive(Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Warm {
     /// Programs, libraries, folders, wheels, archives or saved images; `-` is standard input
     #[arg(value_name = "PATH", required_unless_present = "pid")]

@@ -13,7 +13,7 @@ use gpuwhy_gather::host::Machine;
 use gpuwhy_report::Report;
 
 use crate::output::{self, Coverage, Output};
-use crate::run::{Trace, duration};
+use crate::run::{TRACE_HELP, Trace, duration};
 use crate::{inputs, job, progress};
 
 const EXAMPLES: &str = "\
@@ -52,8 +52,7 @@ pub struct Arguments {
     /// Also compare a file that the commands write; may be repeated
     #[arg(long, value_name = "FILE")]
     output_file: Vec<String>,
-    /// How much to trace inside the jobs
-    #[arg(long, value_name = "MODE", default_value = "windows")]
+    #[arg(long, value_name = "MODE", default_value = "windows", help = TRACE_HELP)]
     trace: Trace,
     /// How much worse a figure must be to count [default: 5%]
     #[arg(long, value_name = "PERCENT", value_parser = percent)]

@@ -85,14 +85,76 @@ fn a_report_never_replaces_its_input() {
 
 #[test]
 fn a_closed_pipe_ends_quietly() {
-    let (reader, writer) = std::io::pipe().unwrap();
-    drop(reader);
-    let output = gpuwhy(&["rules"]).stdout(writer).output().unwrap();
-    assert!(output.status.success() && output.stderr.is_empty());
+    let (paste, report) = ("examples/two-machines/fast.txt", "tests/fixtures/check-report-1.json");
+    let commands = format!(
+        "rules,schema,man,--help,completions bash,explain {paste},compare {paste} {paste},\
+         scan --gpu H100 examples,fleet --ignore odd-node {report},fleet --kubernetes-manifest --image a"
+    );
+    for command in commands.split(',') {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let words: Vec<&str> = command.split(' ').collect();
+        let output = gpuwhy(&words).stdout(writer).output().unwrap();
+        assert!(output.status.success() && output.stderr.is_empty(), "{command}: {output:?}");
+    }
 }
 
 #[test]
 fn rules_prints_a_page_or_says_that_there_is_none() {
     assert!(run(&mut gpuwhy(&["rules", "xid-error"]), b"").stdout.contains("fallen off the bus"));
     assert_eq!(run(&mut gpuwhy(&["rules", "no-such-id"]), b"").status, 2);
+}
+
+/// Each command that `--help` lists, such as `cache warm`.
+fn commands_below(parent: &[&str]) -> Vec<(String, String)> {
+    let help = run(gpuwhy(parent).arg("--help"), b"").stdout;
+    let listed = help.split("\nCommands:\n").nth(1).unwrap_or("").split("\n\n").next().unwrap();
+    let names = listed.lines().filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
+    let inner = names.filter(|name| !["", "help"].contains(name));
+    let below: Vec<_> = inner.flat_map(|name| commands_below(&[parent, &[name]].concat())).collect();
+    [vec![(parent.join(" "), help)], below].concat()
+}
+
+#[test]
+fn every_command_has_examples_the_shared_flags_and_a_place_in_the_manual() {
+    let printed = |arguments: &[&str]| run(&mut gpuwhy(arguments), b"").stdout;
+    let (manual, commands) = (printed(&["man"]), commands_below(&[]));
+    let completions = ["bash", "zsh", "fish"].map(|shell| printed(&["completions", shell]));
+    assert!(commands.len() > 20 && commands.iter().any(|(name, _)| name == "cache import"));
+    for (name, help) in &commands {
+        let examples = help.split("\nExamples:\n").nth(1).unwrap_or_else(|| panic!("{help}"));
+        assert!(examples.contains(&format!("gpuwhy {name}")) && help.contains("--fail-on"), "{help}");
+        assert!(help.lines().all(|line| line.chars().count() <= 80), "{help}");
+        assert!(name.is_empty() || manual.contains(&format!(".SH \"gpuwhy {name}\"")), "{name}");
+        let word = name.rsplit(' ').next().unwrap();
+        assert!(completions.iter().all(|script| script.contains(word)), "{name}");
+    }
+    let helper = gpuwhy_gather::probe::WORKER_COMMAND;
+    assert!(completions.iter().chain([&manual]).all(|text| !text.contains(helper)));
+}
+
+#[test]
+fn bash_completes_commands_and_flags() {
+    let script = r#"source <("$0" completions bash)
+        COMP_WORDS=(gpuwhy "$@") COMP_CWORD=$#
+        _gpuwhy gpuwhy "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"; echo "${COMPREPLY[*]}""#;
+    for (typed, offered) in [("ca", "cache\n"), ("cache w", "warm\n"), ("scan --dr", "--driver\n")] {
+        let mut bash = std::process::Command::new("bash");
+        bash.args(["-c", script, env!("CARGO_BIN_EXE_gpuwhy")]).args(typed.split(' '));
+        assert_eq!(run(&mut bash, b"").stdout, offered);
+    }
+}
+
+#[test]
+fn a_terminal_gets_colour_unless_told_not_to_and_wrapped_errors() {
+    let on_a_terminal = |variables: &str, arguments: &str| {
+        let line = format!("env -i TERM=xterm {variables} {} {arguments}", env!("CARGO_BIN_EXE_gpuwhy"));
+        run(std::process::Command::new("script").args(["-qc", &line, "/dev/null"]), b"").stdout
+    };
+    for arguments in [&format!("explain {EXAMPLE}"), "rules xid-error", "scan --help", "--wrong"] {
+        assert!(on_a_terminal("", arguments).contains("\x1b[1m"), "{arguments}");
+        assert!(!on_a_terminal("NO_COLOR=1", arguments).contains("\x1b["), "{arguments}");
+    }
+    let error = on_a_terminal("", "run --json -- true");
+    assert!(error.lines().count() == 2 && error.lines().all(|line| line.len() <= 80), "{error}");
 }

@@ -1,0 +1,89 @@
+//! Shell completions and the man page, made from the command line's own definition.
+
+use std::fmt::Write;
+
+use clap::{Args, Command};
+use clap_complete::Shell;
+use clap_mangen::Man;
+use clap_mangen::roff::{Roff, roman};
+
+const EXAMPLES: &str = "\
+Examples:
+  gpuwhy completions bash > ~/.local/share/bash-completion/completions/gpuwhy
+  gpuwhy completions fish > ~/.config/fish/completions/gpuwhy.fish
+  source <(gpuwhy completions zsh)";
+
+pub const MAN_EXAMPLES: &str = "\
+Examples:
+  gpuwhy man | man -l -
+  gpuwhy man > ~/.local/share/man/man1/gpuwhy.1";
+
+#[derive(Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Completions {
+    /// The shell that is to read them
+    shell: Shell,
+}
+
+impl Completions {
+    pub fn script(&self, mut definition: Command) -> anyhow::Result<String> {
+        let (name, mut script) = (definition.get_name().to_owned(), Vec::new());
+        clap_complete::generate(self.shell, &mut definition, name, &mut script);
+        Ok(String::from_utf8(script)?)
+    }
+}
+
+/// One page for all commands, so that one file installs it and one search covers it.
+pub fn man_page(definition: Command) -> anyhow::Result<String> {
+    let mut definition = definition.disable_help_subcommand(true);
+    definition.build();
+    let man = Man::new(definition.clone());
+    let mut page = rendered(|to| {
+        man.render_title(to)?;
+        man.render_name_section(to)?;
+        man.render_synopsis_section(to)?;
+        man.render_options_section(to)
+    })?;
+    page += ".SH DESCRIPTION\n";
+    page += &examples(&definition);
+    for command in definition.get_subcommands() {
+        describe(&mut page, command)?;
+    }
+    Ok(page)
+}
+
+fn describe(page: &mut String, command: &Command) -> anyhow::Result<()> {
+    let name = command.get_bin_name().unwrap_or_default();
+    writeln!(page, ".SH \"{name}\"")?;
+    *page += &paragraph(&command.get_about().unwrap_or_default().to_string());
+    // The flags that all commands share stand once, at the top.
+    let is_shared = |flag: &clap::Arg| flag.is_global_set() || flag.get_id() == "help";
+    let own = command.get_arguments().filter(|flag| !is_shared(flag)).cloned();
+    let alone = Command::new("").bin_name(name).disable_help_flag(true).args(own);
+    let man = Man::new(alone);
+    let sections = rendered(|to| {
+        man.render_synopsis_section(to)?;
+        man.render_options_section(to)
+    })?;
+    *page += &sections.replace(".SH ", ".SS ");
+    *page += &examples(command);
+    command.get_subcommands().try_for_each(|inner| describe(page, inner))
+}
+
+fn rendered(render: impl Fn(&mut Vec<u8>) -> std::io::Result<()>) -> anyhow::Result<String> {
+    let mut bytes = Vec::new();
+    render(&mut bytes)?;
+    Ok(String::from_utf8(bytes)?)
+}
+
+fn paragraph(text: &str) -> String {
+    Roff::new().control("PP", []).text([roman(text)]).render()
+}
+
+/// The first block of the help's last part is a table, whose lines must stay as they are.
+fn examples(command: &Command) -> String {
+    let text = command.get_after_help().unwrap_or_default().to_string();
+    let (table, remarks) = text.split_once("\n\n").unwrap_or((&text, ""));
+    let table = paragraph(&table.replace("\n  ", "\n").replacen("Examples:\n", "", 1));
+    format!(".SS EXAMPLES\n.nf\n{table}.fi\n{}", paragraph(remarks))
+}
