@@ -38,3 +38,4 @@ mod scan_containers;
 mod scan_damage;
 mod support;
 mod toolkit;
+mod unpacking;

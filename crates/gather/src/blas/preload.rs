@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -10,27 +10,26 @@ use gpuwhy_evidence::{Blas, BlasGpu, BlasLibrary, BlasRoutine, CpuCalls, CpuReas
 use gpuwhy_offload::calibration::CpuLibrary;
 use gpuwhy_offload::record::{Event, Outcome, Record};
 use gpuwhy_offload::{LIBRARY_FILE, Routine, fingerprint, settings};
-use tempfile::TempDir;
 
 use crate::host::Machine;
-use crate::host::scratch::{allows_code, in_a_private_folder};
+use crate::host::scratch::{PrivateFolder, allows_code, is_ours};
 
 /// The loader splits LD_PRELOAD at the first two, and expands the third.
 const UNFIT_IN_PRELOAD: [u8; 3] = *b" :$";
 const MAX_PROBLEMS: usize = 8;
 
 pub struct Preload {
-    pub(super) folder: TempDir,
+    pub(super) folder: PrivateFolder,
     pub(super) library: PathBuf,
     pub(super) record: Record,
 }
 
 impl Preload {
     pub fn new(machine: &Machine, library: &[u8]) -> io::Result<Self> {
-        in_a_private_folder(machine, |folder| {
+        PrivateFolder::anywhere(machine, |mut folder| {
             let library = cached(library).or_else(|_| {
-                let file = fit_for_preloading(folder.path())?.join(LIBRARY_FILE);
-                std::fs::write(&file, library).map(|()| file)
+                fit_for_preloading(folder.path())?;
+                folder.add_library(LIBRARY_FILE, library)
             })?;
             Ok(Self { record: Record::create(folder.path())?, library, folder })
         })
@@ -159,11 +158,13 @@ fn cached(library: &[u8]) -> io::Result<PathBuf> {
     let folder = std::path::absolute(cache.join("lib").join(fingerprint(library)))?;
     // Under sudo the home may be another user's, who must not choose root's code.
     let nearest = folder.ancestors().find_map(|own| own.metadata().ok());
-    if nearest.is_none_or(|found| found.uid() != rustix::process::geteuid().as_raw()) {
+    if nearest.is_none_or(|found| !is_ours(&found)) {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
-    std::fs::create_dir_all(fit_for_preloading(&folder)?)?;
-    allows_code(&folder)?;
+    std::fs::DirBuilder::new().recursive(true).mode(0o755).create(fit_for_preloading(&folder)?)?;
+    if !allows_code(&folder) {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
     let file = folder.join(LIBRARY_FILE);
     if !std::fs::read(&file).is_ok_and(|bytes| bytes == library) {
         let readable = PermissionsExt::from_mode(0o644);

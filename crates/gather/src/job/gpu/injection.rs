@@ -8,10 +8,9 @@ use std::thread::JoinHandle;
 
 use gpuwhy_wire::{self as wire, Datagram, JitStep, Message, Settings};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
-use tempfile::TempDir;
 
 use crate::host::libraries::toolkit_files;
-use crate::host::scratch::in_a_private_folder;
+use crate::host::scratch::PrivateFolder;
 use crate::host::{Machine, caches};
 use crate::job::log::SharedLog;
 
@@ -19,7 +18,7 @@ use crate::job::log::SharedLog;
 const PLACES: [&str; 4] = ["HOME", "TMPDIR", "USER", "LOGNAME"];
 
 pub struct Injection {
-    folder: TempDir,
+    folder: PrivateFolder,
     listener: JoinHandle<Option<()>>,
 }
 
@@ -41,7 +40,7 @@ impl Injection {
             files.filter_map(|file| file.into_os_string().into_string().ok()).collect();
         let settings = Settings { full, cupti_files, variables };
         let (folder, socket) =
-            in_a_private_folder(machine, |folder| lay_out(folder, library, &settings))?;
+            PrivateFolder::anywhere(machine, |folder| lay_out(folder, library, &settings))?;
         let listener = std::thread::Builder::new().spawn(move || listen(&socket, &log))?;
         Ok(Self { folder, listener })
     }
@@ -61,14 +60,14 @@ impl Injection {
 }
 
 fn lay_out(
-    folder: TempDir,
+    mut folder: PrivateFolder,
     library: &[u8],
     settings: &Settings,
-) -> io::Result<(TempDir, UnixDatagram)> {
+) -> io::Result<(PrivateFolder, UnixDatagram)> {
     let socket = UnixDatagram::bind(folder.path().join(wire::SOCKET_FILE))?;
     // The kernel then names each sender as our /proc does, also from another namespace.
     let _ = rustix::net::sockopt::set_socket_passcred(&socket, true);
-    std::fs::write(folder.path().join(wire::LIBRARY_FILE), library)?;
+    folder.add_library(wire::LIBRARY_FILE, library)?;
     std::fs::write(folder.path().join(wire::SETTINGS_FILE), wire::encode(settings))?;
     Ok((folder, socket))
 }

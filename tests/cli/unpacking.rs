@@ -1,0 +1,106 @@
+//! Where the two embedded libraries are put, on machines that make that hard.
+
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use crate::fake_gpu::{PROJECT, openblas, without_gpu};
+use crate::fake_job::BUILT;
+use crate::fake_machine::FakeMachine;
+use crate::support::*;
+
+/// Prints the path of each library once it is loaded. `$0` is gpuwhy.
+const LOAD_BOTH: &str = r#"
+"$0" blas run -- sh -c 'grep -q libgpuwhy_blas /proc/$$/maps && echo "$LD_PRELOAD"'
+"$0" run -- sh -c 'LD_PRELOAD=$CUDA_INJECTION64_PATH grep -q libgpuwhy_trace /proc/self/maps && echo "$CUDA_INJECTION64_PATH"'
+"#;
+
+fn load_both(machine: &FakeMachine) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-ec", LOAD_BOTH, env!("CARGO_BIN_EXE_gpuwhy")]);
+    command.env_clear().envs(machine.variables()).env("PATH", "/usr/bin:/bin");
+    command
+}
+
+/// Runs it where every shared place for temporary files is noexec, and the home is read-only. The
+/// project and the doubles stay loadable, wherever they are.
+fn locked_down(inner: &Command) -> Option<Command> {
+    let mounts = r#"
+        for own in "$GPUWHY_TEST_ROOT" "$0"; do mount --bind "$own" "$own"; done
+        for place in "$TMPDIR" /tmp /var/tmp /dev/shm; do
+            mount --rbind "$place" "$place"
+            mount -o remount,bind,noexec "$place"
+        done
+        mount -t tmpfs -o ro none "$HOME"
+        exec "$@""#;
+    let contained = || {
+        let mut command = Command::new("unshare");
+        command.args(["--map-root-user", "--mount"]);
+        command
+    };
+    if !contained().arg("true").status().is_ok_and(|status| status.success()) {
+        eprintln!("not tested: this machine allows no namespaces");
+        return None;
+    }
+    let mut command = contained();
+    command.args(["sh", "-ec", mounts, PROJECT]).arg(inner.get_program()).args(inner.get_args());
+    command.env_clear().envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    Some(command)
+}
+
+#[test]
+fn many_copies_that_start_at_once_all_load_them() {
+    let machine = FakeMachine::for_jobs(0);
+    let start = |_| load_both(&machine).stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
+    let copies: Vec<_> = (0..12).map(start).collect();
+    for copy in copies {
+        let done = copy.unwrap().wait_with_output().unwrap();
+        let paths = String::from_utf8(done.stdout).unwrap();
+        assert!(done.status.success() && paths.starts_with(&machine.text("home")), "{paths}");
+        let kept = Path::new(paths.lines().next().unwrap()).parent().unwrap();
+        assert_eq!(kept.read_dir().unwrap().count(), 1, "a half-written copy was left");
+    }
+    assert_eq!(machine.path("tmp").read_dir().unwrap().count(), 1, "only .empty stays");
+}
+
+#[test]
+fn no_other_user_can_take_a_path_that_a_job_still_names() {
+    let machine = FakeMachine::for_jobs(0);
+    let open_to_all = |name| {
+        std::fs::set_permissions(machine.path(name), PermissionsExt::from_mode(0o1777)).unwrap();
+    };
+    open_to_all("tmp");
+    let command = &mut load_both(&machine);
+    let paths = run(command.env("HOME", machine.path("tmp")), b"").stdout;
+    assert_eq!(paths.lines().count(), 2);
+    for path in paths.lines() {
+        let staying = Path::new(path).ancestors().find_map(|own| own.metadata().ok()).unwrap();
+        assert_eq!(staying.mode() & 0o777, 0o700, "{path}");
+    }
+
+    // A folder of that name that others could write to is not used.
+    let corner = Path::new(paths.lines().next().unwrap()).ancestors().nth(2).unwrap();
+    open_to_all(corner.to_str().unwrap().strip_prefix(&machine.text("")).unwrap());
+    let paths = run(command, b"").stdout;
+    assert!(paths.lines().count() == 2 && !paths.contains("gpuwhy-user-"), "{paths}");
+}
+
+#[test]
+fn a_job_is_traced_although_nothing_writable_allows_code() {
+    let machine = FakeMachine::for_jobs(1);
+    let mut job = machine.watch(&["--"]);
+    job.arg(BUILT.join("job")).args(["init", "context:0", "kernels:20:5:1"]);
+    let Some(mut command) = locked_down(&job) else { return };
+    let watched = machine.finish(&mut command);
+    assert_eq!(watched.get("kernels/0/name"), "step", "{}", watched.stderr);
+}
+
+#[test]
+fn blas_calls_are_intercepted_although_nothing_writable_allows_code() {
+    let folder = without_gpu();
+    let script = format!("python3 compare.py {} {{}}_ 3,3,3 dgemm", openblas());
+    let job = folder.blas_command(&script);
+    let Some(mut command) = locked_down(&job) else { return };
+    let watched = folder.watch(command.current_dir(folder.path("")), b"");
+    assert_eq!(watched.on_cpu(), "too-small 18", "{}", watched.report.stderr);
+}
