@@ -1,0 +1,197 @@
+"""`blas` on a real GPU."""
+
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from hardware.common import ARGUMENTS, GPUWHY, TESTS, Results, at_once, kept, sample
+
+BUNDLE: Path = ARGUMENTS.r_bundle or Path()
+OPENBLAS = str(BUNDLE / "lib/libopenblas.so.0")
+SCENARIOS = [sys.executable, str(TESTS / "blas/scenarios.py")]
+SIZE = "6144"
+# The routine inside each operation, whether the whole operation is judged, and the least gain.
+GOALS = {
+    "a@b": ("dgemm", True, 8),
+    "%*%": ("dgemm", True, 3),
+    "solve": ("dgesv", True, 3),
+    "crossprod": ("dsyrk", False, 5),
+    "determinant": ("dgetrf", False, 5),
+    "chol": ("dpotrf", False, 5),
+}
+ALL_SHAPES = [
+    ("dgemm", "4,40,200,500,1200,8192"),
+    ("sgemm zgemm", "64,600,4096"),
+    ("dsyrk dsymm dtrsm dgetrf dgesv dpotrf dpotri dgecon", "16,200,500,1000,2000,8192"),
+]
+SOME_SHAPES = [
+    ("dgemm", "40,500,2000"),
+    ("sgemm zgemm", "64,600"),
+    ("dsyrk dsymm dtrsm dgetrf dgesv dpotrf dpotri dgecon", "200,500,1000"),
+]
+
+
+def run(scratch: Path, *words: str, given: str = "", **variables: str) -> tuple[str, Any]:
+    """The job's output, and the evidence. A job that fails has its error output instead."""
+    path = f"{BUNDLE}/lib:{os.environ.get('LD_LIBRARY_PATH', '')}"
+    environment = os.environ | {"LD_LIBRARY_PATH": path, "GPUWHY_BLAS_CALIBRATIONS": str(scratch.parent / "calibrations")} | variables
+    file = Path(tempfile.mkdtemp(dir=scratch), "blas.json")
+    done = subprocess.run([GPUWHY, "--report", str(file), "blas", *words], input=given, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        print(done.stdout[-1500:], done.stderr[:3000], file=sys.stderr)
+    return "failed" if done.returncode else done.stdout, json.loads(file.read_text())["evidence"]["blas"]
+
+
+def forced(scratch: Path, *command: str, given: str = "", **variables: str) -> tuple[str, dict[str, int], dict[str, int]]:
+    """The output, each routine's GPU calls, and the CPU's calls by reason."""
+    text, blas = run(scratch, "run", "--offload", "always", "--", *command, given=given, **variables)
+    reasons: dict[str, int] = {}
+    for calls in (calls for routine in blas["routines"] for calls in routine["on_cpu"]):
+        reasons[calls["reason"]] = reasons.get(calls["reason"], 0) + calls["calls"]
+    return text, {own["name"]: own["gpu_calls"] for own in blas["routines"] if own["gpu_calls"]}, reasons
+
+
+def calibrate(scratch: Path, library: str = OPENBLAS) -> Results:
+    started = time.perf_counter()
+    calibration = run(scratch, "calibrate", "--library", library)[1]["calibrations"][0]
+    if not calibration["was_current"]:
+        yield f"calibrating {Path(library).name} took {time.perf_counter() - started:.0f} s"
+
+
+def blas_netlib(scratch: Path) -> Results:
+    text, on_gpu, reasons = forced(scratch, str(BUNDLE / "bin/blas3-tests"))
+    yield f"level 3: {sum(on_gpu.values())} calls on the GPU; on the CPU {reasons}"
+    yield "the eight level-3 programs", (text.count("ok "), len(on_gpu), set(reasons)), (8, 30, {"too-small", "invalid"})
+
+
+def blas_lapack(scratch: Path) -> Results:
+    # Its QR tests alone make two million tiny gemm and trmm calls.
+    given = (BUNDLE / "tests/dtest.in").read_text()
+    libraries = f"{BUNDLE}/lib/reference:{BUNDLE}/lib:{os.environ.get('LD_LIBRARY_PATH', '')}"
+    text, on_gpu, reasons = forced(scratch, str(BUNDLE / "tests/xlintstd"), given=given, GPUWHY_BLAS_DISABLE="dgemm,dtrmm", LD_LIBRARY_PATH=libraries)
+    yield f"LAPACK: on the GPU {on_gpu}; on the CPU {reasons}"
+    yield "LAPACK's linear-equation tests", (text.count("passed"), text.count("fail"), len(on_gpu), "failed" in reasons), (86, 0, 9, False)
+
+
+def blas_results(scratch: Path) -> Results:
+    compare = [sys.executable, str(TESTS / "blas/compare.py"), OPENBLAS, "{}_"]
+
+    def agree(sizes: str, every: str, memory: str) -> Results:
+        text, on_gpu, reasons = forced(scratch, *compare, sizes, COMPARE_EVERY=every, GPUWHY_BLAS_MEMORY_MIB=memory, OPENBLAS_NUM_THREADS="1")
+        yield f"every routine agrees with OpenBLAS at {sizes}, in {memory} MiB", (text.strip().isdigit(), len(on_gpu) >= 30, set(reasons) - {"no-room"}), (True, True, set())
+
+    yield from at_once(agree("601,530,300", "1", "9999"), agree("70,60,9000", "5", "9999"), agree("700,300,500", "5", "2"))
+    text, on_gpu, reasons = forced(scratch, *compare, "300,300,300", "sgemm", "dgemm", NVIDIA_TF32_OVERRIDE="1")
+    yield "TF32 is never used", (text, on_gpu, reasons), ("36\n", {"dgemm": 18}, {"precision": 18})
+    lost = forced(scratch, *SCENARIOS, "not_finite", SIZE="300")
+    yield "a NaN is left to the CPU's LAPACK", lost, ("", {"sgetrf": 1, "dgetrf": 1}, {"singular": 4})
+
+
+def blas_harmless(scratch: Path) -> Results:
+    scenarios: list[tuple[list[str], dict[str, int], dict[str, int]]] = [
+        (["forks"], {"dgemm": 2}, {"forked": 1}),
+        (["threads"], {"dgemm": 16}, {}),
+        (["uses_pytorch"], {"dgemm": 3}, {}),
+    ]
+    for words, expected, why in scenarios:
+        yield f"a program that {words[0]}", forced(scratch, *SCENARIOS, *words, SIZE="3000"), ("", expected, why)
+    yield "CUDA_VISIBLE_DEVICES is obeyed", forced(scratch, *SCENARIOS, "once", CUDA_VISIBLE_DEVICES=""), ("", {}, {"no-gpu": 1})
+
+
+def blas_alone_on_the_gpu(scratch: Path) -> Results:
+    yield "a program that fills the GPU", forced(scratch, *SCENARIOS, "fills_the_gpu", SIZE="3000"), ("", {"dgemm": 2}, {"no-room": 1})
+    used = "nvidia-smi --query-gpu=memory.used --format=csv,noheader,nounits"
+    text, on_gpu, _ = forced(scratch, *SCENARIOS, "rests", f"{used}; sleep 3; {used}; sleep 3; {used}", SIZE="6000", GPUWHY_BLAS_IDLE_SECONDS="4")
+    busy, resting, gone = map(int, text.split())
+    yield f"GPU memory in MiB: {busy} after a call, {resting} when idle, {gone} when the process has ended"
+    yield "memory is given back when idle", (busy - resting > 800, gone < 50, on_gpu), (True, True, {"dgemm": 2})
+    kill = "(sleep 0.$(shuf -i 1-9 -n 1); pkill -9 -x gpuwhy-blas) &"
+    loop = f"import os, sys; sys.argv[1:] = ['{OPENBLAS}', '{{}}_', '1500,1500,1500', 'dgesv', 'dtrsm']; import numpy as np; np.ones((9, 9)) @ np.ones((9, 9)).T.copy(); os.system('{kill}'); import runpy; runpy.run_path('{TESTS}/blas/compare.py', run_name='__main__')"
+    yield "results are right when the GPU process is killed", forced(scratch, sys.executable, "-c", loop)[0], "25\n"
+
+
+def blas_overhead(scratch: Path) -> Results:
+    library = run(scratch, "install", str(scratch / "installed"))[1]["installation"]["library"]
+    preloads = [{}, {"LD_PRELOAD": library}]
+    laps: list[list[float]] = [[], []]
+    for turn in range(600):
+        started = time.perf_counter()
+        os.waitpid(os.posix_spawn("/bin/true", ["true"], preloads[turn % 2]), 0)
+        laps[turn % 2].append(time.perf_counter() - started)
+    statuses = [subprocess.check_output(["/bin/cat", "/proc/self/status"], env=preload, text=True) for preload in preloads]
+    plain, loaded = (int(status.split("VmHWM:")[1].split()[0]) for status in statuses)
+    added = 1e3 * (statistics.median(laps[1]) - statistics.median(laps[0]))
+    yield f"preloading adds {added:.2f} ms and {loaded - plain} KiB", (added < 2, loaded - plain < 1950), (True, True)
+    program = str(scratch / "small_calls")
+    subprocess.run(["cc", "-O2", "-o", program, str(TESTS / "hardware/small_calls.c"), str(BUNDLE / "lib/libblas.so.3"), "-Wl,--allow-shlib-undefined"], check=True)
+    for how, unset in [("under a launcher", ["env", "-u", "GPUWHY_BLAS_RECORD"]), ("under blas run", [])]:
+        text = run(scratch, "run", "--", *unset, program)[0]
+        yield f"a small call {how} takes {text}ns more", max(map(int, text.split())) <= 50, True
+
+
+def blas_nvblas(scratch: Path) -> Results:
+    subprocess.run(["nvcc", "-o", str(scratch / "link"), str(TESTS / "hardware/link.cu")], check=True)
+    yield from calibrate(scratch)
+    text, blas = run(scratch, "bench", "--library", OPENBLAS, "--sizes", sample("2048,4096,8192", "128,256,512,1024,2048,4096,8192"))
+    kept(scratch, "nvblas.txt").write_text(text)
+    points = blas["curves"][0]["points"]
+    up, down, both = map(float, subprocess.check_output(scratch / "link").split())
+    for point in points:
+        times = [1e3 * point[f"{side}_seconds"] for side in ("cpu", "nvblas_default", "nvblas", "gpuwhy")]
+        yield "dgemm at {}: CPU {:.2f} ms, NVBLAS {:.2f} by default and {:.2f} at best, gpuwhy {:.2f}".format(point["size"], *times)
+        if point["size"] >= 2048:
+            yield f"dgemm at {point['size']} is {times[2] / times[3]:.1f} times as fast as NVBLAS", times[2] >= 5 * times[3], True
+    matrix, took = 8 * 8192**2, points[-1]["gpuwhy_seconds"]
+    floor = max(2 * matrix / up, 3 * matrix / both)
+    yield f"link in GB/s: {up / 1e9:.1f} up, {down / 1e9:.1f} down, {both / 1e9:.1f} both; the uploads alone take {2e3 * matrix / up:.1f} ms"
+    yield f"at 8192 it takes {took / floor:.2f} times the link's {1e3 * floor:.1f} ms", took <= 1.5 * floor, True
+
+
+def operations(scratch: Path, flags: list[str], repeats: int, **variables: str) -> dict[str, tuple[list[float], list[float]]]:
+    """For each operation, the times of the whole and of the routine inside it."""
+    found = {}
+    for job in ([sys.executable, str(TESTS / "blas/product.py")], [str(BUNDLE / "bin/Rscript"), str(TESTS / "blas/algebra.R")]):
+        log = scratch / "trace.log"
+        log.unlink(missing_ok=True)
+        text, _ = run(scratch, "run", *flags, "--", *job, SIZE, str(repeats), GPUWHY_BLAS_TRACE="1", GPUWHY_BLAS_LOG=str(log), **variables)
+        for name, *whole in map(str.split, text.splitlines()):
+            inside = re.findall(rf"{GOALS[name][0]}\[...\]: m={SIZE}, n={SIZE}, k={SIZE}, (\S+) s", log.read_text())
+            found[name] = ([float(own) for own in whole], [float(own) for own in inside])
+    return found
+
+
+def blas_programs(scratch: Path) -> Results:
+    yield from calibrate(scratch)
+    # Calls this large are offloaded without a calibration too.
+    if ARGUMENTS.thorough:
+        libraries = run(scratch, "run", "--", sys.executable, str(TESTS / "blas/product.py"), "9", "1")[1]["libraries"]
+        yield from calibrate(scratch, libraries[0]["path"])
+    on_cpu, ours = operations(scratch, ["--offload", "never"], 2), operations(scratch, [], 5)
+    for name, (_, is_whole, least) in GOALS.items():
+        cpu, gpu = [min(times) for times in on_cpu[name]], [statistics.median(times[2:]) for times in ours[name]]
+        yield f"{name}: whole {cpu[0]:.3f} to {gpu[0]:.3f} s, routine {cpu[1]:.3f} to {gpu[1]:.3f} s, first calls {ours[name][0][:2]}"
+        gain = cpu[not is_whole] / gpu[not is_whole]
+        yield f"{name} gains {gain:.1f} times", gain >= least, True
+    if ARGUMENTS.thorough:
+        huge = [operations(scratch, flags, repeats, GLIBC_TUNABLES="glibc.malloc.hugetlb=1") for flags, repeats in [(["--offload", "never"], 1), (["--reproducible"], 3)]]
+        yield "whole, with huge pages on both sides: " + " ".join(f"{name} {min(huge[0][name][0]):.3f} to {min(huge[1][name][0]):.3f} s;" for name in GOALS)
+
+
+def blas_never_slower(scratch: Path) -> Results:
+    yield from calibrate(scratch)
+    grid = [sys.executable, str(TESTS / "blas/grid.py"), OPENBLAS]
+    for routines, sizes in sample(SOME_SHAPES, ALL_SHAPES):
+        text, _ = run(scratch, "run", "--reproducible", "--", *grid, sizes, *routines.split())
+        if ARGUMENTS.keep:
+            (ARGUMENTS.keep / f"grid-{routines.split()[0]}.txt").write_text(text)
+        rows = [line.split() for line in text.splitlines()]
+        ratios = [float(row[3]) for row in rows]
+        yield f"{len(rows)} shapes: {sum(own < 0.8 for own in ratios)} gain a fifth or more, {sum(len(row) > 4 for row in rows)} were timed again"
+        yield f"no shape of {routines} is 5% slower than without gpuwhy", [row for row in rows if float(row[-1]) > 1.05], []

@@ -1,0 +1,76 @@
+"""The command line, and what every group of checks needs."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+ROOT = Path(__file__).resolve().parents[2]
+TESTS = ROOT / "tests"
+KERNELS = TESTS / "kernels"
+# A check's name with what it got and what it expected, or a figure that has no goal to meet.
+Result = tuple[str, object, object] | str
+Results = Iterator[Result]
+Size = TypeVar("Size")
+
+
+def place(name: str) -> Path:
+    return Path(name).resolve()
+
+
+PARSER = argparse.ArgumentParser(description="Tests and benchmarks gpuwhy on a healthy, idle GPU machine; see docs/testing.md.")
+PARSER.add_argument("gpuwhy", type=place)
+PARSER.add_argument("groups", nargs="*", help="only these, one after another")
+PARSER.add_argument("--thorough", action="store_true", help="take larger samples, one group at a time")
+PARSER.add_argument("--curand", type=place, help="libcurand.so.10 of nvidia-curand-cu11==10.2.10.91")
+PARSER.add_argument("--cupti", type=place, action="append", default=[], help="another release's libcupti to try")
+PARSER.add_argument("--runtime-11", type=place, help="libcudart.so.11.0, which a CUPTI 11 needs")
+PARSER.add_argument("--ptxas", type=place, help="of CUDA 11.8, which bakes that cuRAND without --driver")
+PARSER.add_argument("--r-bundle", type=place, help="a folder with R, OpenBLAS and the netlib tests")
+PARSER.add_argument("--wheel", type=place, help="PyTorch's, to scan; by default one is made of its main library")
+PARSER.add_argument("--keep", type=place, help="a folder for the reports")
+PARSER.add_argument("--child", nargs=2, metavar=("GROUP", "SCRATCH"), help=argparse.SUPPRESS)
+ARGUMENTS = PARSER.parse_intermixed_args()
+GPUWHY = str(ARGUMENTS.gpuwhy)
+
+
+def sample(usual: Size, thorough: Size) -> Size:
+    """How much to measure. The goals are the same either way."""
+    return thorough if ARGUMENTS.thorough else usual
+
+
+def at_once(*parts: Results) -> Results:
+    with ThreadPoolExecutor(len(parts)) as pool:
+        for results in pool.map(lambda part: [*part], parts):
+            yield from results
+
+
+def kept(scratch: Path, name: str) -> Path:
+    folder: Path = ARGUMENTS.keep or scratch
+    return folder / name
+
+
+def report(*arguments: str, **variables: str) -> Any:
+    run = subprocess.run([GPUWHY, "--json", *arguments], env=os.environ | variables, capture_output=True, check=False)
+    return json.loads(run.stdout)
+
+
+def alarms(*arguments: str, **variables: str) -> list[str]:
+    return [finding["id"] for finding in report(*arguments, **variables)["findings"] if finding["severity"] != "note"]
+
+
+def output(*command: str) -> str:
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def example(name: str, *arguments: str) -> list[str]:
+    return [sys.executable, str(ROOT / "examples/jobs" / f"{name}.py"), *arguments]
+
+
+def helper(name: str, *arguments: str) -> list[str]:
+    return [sys.executable, str(ROOT / "tests/hardware" / f"{name}.py"), *arguments]

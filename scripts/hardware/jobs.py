@@ -1,0 +1,169 @@
+"""`run` on real jobs."""
+
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from hardware.common import ARGUMENTS, GPUWHY, ROOT, Results, example, helper, kept, output
+
+
+class Watched:
+    """A job under `gpuwhy run`, which starts at once."""
+
+    def __init__(self, scratch: Path, name: str, *arguments: str | Path, **variables: str) -> None:
+        self.name, self.file = name, kept(scratch, f"{name.replace(' ', '-')}.json")
+        command = [GPUWHY, "run", "--report", self.file, *arguments]
+        self.process = subprocess.Popen(
+            command, cwd=scratch, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, process_group=0
+        )
+
+    @cached_property
+    def report(self) -> Any:
+        self.output, errors = self.process.communicate(timeout=300)
+        self.file.with_suffix(".txt").write_text(errors)
+        return json.loads(self.file.read_text())
+
+    @property
+    def job(self) -> Any:
+        return self.report["evidence"]["job"]
+
+    def finds(self, first: str | None, words: str = "", status: int = 0) -> tuple[str, object, object]:
+        found = [finding for finding in self.report["findings"] if finding["severity"] != "note"]
+        got = (found[0]["id"], words if words in found[0]["summary"] else found[0]["summary"]) if found else (None, "")
+        parts = abs(sum(self.job["time"].values()) - self.job["wall_seconds"]) < 1e-6
+        return f"run {self.name}: {first or 'nothing'}", (*got, self.process.returncode, parts), (first, words, status, True)
+
+
+def cold(scratch: Path, name: str, *arguments: str | Path, **variables: str) -> Watched:
+    return Watched(scratch, name, *arguments, CUDA_CACHE_PATH=str(scratch / name), **variables)
+
+
+def imports(_: Path) -> Results:
+    """Each later job then starts from compiled Python."""
+    yield output(sys.executable, "-c", "import torch, torchvision, jax; print('PyTorch', torch.__version__, 'and JAX', jax.__version__)").strip()
+
+
+def cold_compile(scratch: Path) -> Results:
+    caches = {"TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"), "TRITON_CACHE_DIR": str(scratch / "triton")}
+    yield Watched(scratch, "cold torch.compile", *example("cold_compile"), **caches).finds("slow-start", "torch.compile")
+
+
+def ptx_starts(scratch: Path) -> Results:
+    output("nvcc", "-gencode=arch=compute_75,code=compute_75", str(ROOT / "examples/jobs/ptx_only.cu"), "-o", str(scratch / "ptx_only"))
+    ptx = [
+        cold(scratch, "PTX only", "./ptx_only"),
+        cold(scratch, "PTX only by sampling", "--trace=off", "./ptx_only"),
+        cold(scratch, "PTX only without a cache", "./ptx_only", CUDA_CACHE_DISABLE="1"),
+        cold(scratch, "PTX only by sampling without a cache", "--trace=off", "./ptx_only", CUDA_CACHE_DISABLE="1"),
+        cold(scratch, "PTX only with a small cache", "./ptx_only", CUDA_CACHE_MAXSIZE="100000"),
+    ]
+    yield from (job.finds("jit-required", "ptx_only") for job in ptx)
+    yield "the small cache is named", ptx[-1].report["findings"][1]["id"], "jit-cache-too-small"
+
+
+def curand_starts(scratch: Path) -> Results:
+    command = helper("curand", str(ARGUMENTS.curand))
+    interrupted, sampled = cold(scratch, "cuRAND interrupted", "timeout", "5", *command), cold(scratch, "cuRAND by sampling", "--trace=off", *command)
+    first = cold(scratch, "cuRAND", *command)
+    yield first.finds("jit-required", "libcurand.so.10")
+    yield sampled.finds("jit-required", "libcurand.so.10")
+    yield interrupted.finds("jit-required", "libcurand.so.10", status=124)
+    for job in (first, sampled):
+        warm = Watched(scratch, f"{job.name} warm", *command, CUDA_CACHE_PATH=str(scratch / job.name))
+        yield warm.finds(None)
+        measured, difference = job.job["time"]["jit_seconds"], job.job["wall_seconds"] - warm.job["wall_seconds"]
+        yield f"{job.name}: JIT {measured:.2f} s, cold minus warm {difference:.2f} s", abs(measured / difference - 1) < 0.05, True
+
+
+def starved(scratch: Path) -> Results:
+    """These hardly use the GPU, and so run side by side."""
+    jobs = [
+        (Watched(scratch, "slow loader", *example("slow_loader")), "cpu-bound", "one thread"),
+        (Watched(scratch, "slow workers", *example("slow_loader", "2")), "cpu-bound", "2 worker"),
+        (Watched(scratch, "slow reads", *example("slow_reads")), "io-bound", ".samples"),
+        (Watched(scratch, "CPU only", *example("cpu_only")), "gpu-idle", "never used"),
+        (Watched(scratch, "torchrun", sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *example("slow_loader", "1")[1:]), "cpu-bound", ""),
+    ]
+    yield from (job.finds(first, words) for job, first, words in jobs)
+
+
+def workloads(scratch: Path) -> Results:
+    yield Watched(scratch, "ResNet-50", *example("resnet50")).finds(None)
+    yield Watched(scratch, "matrix product", *example("matrix_product")).finds(None)
+    yield Watched(scratch, "pageable copies", *example("pageable_copies")).finds("transfer-bound", "pageable")
+    yield Watched(scratch, "pinned copies", *example("pageable_copies", "pinned")).finds("transfer-bound", "pinned")
+    yield Watched(scratch, "tiny kernels", *example("tiny_kernels")).finds("launch-bound")
+
+
+def out_of_memory(scratch: Path) -> Results:
+    yield Watched(scratch, "out of memory", *example("out_of_memory")).finds("out-of-memory", "4 GiB", status=1)
+
+
+def frameworks(scratch: Path) -> Results:
+    yield Watched(scratch, "tiny JAX steps", *helper("jax_steps")).finds("launch-bound")
+    yield Watched(scratch, "text generation", *helper("generation")).finds("launch-bound")
+
+
+def sharing(scratch: Path) -> Results:
+    with subprocess.Popen(example("matrix_product", "60"), stdout=subprocess.PIPE) as other:
+        assert other.stdout and other.stdout.readline()
+        yield Watched(scratch, "a running job", "--pid", str(other.pid), "--duration=2").finds(None)
+        yield Watched(scratch, "beside another job", *example("matrix_product")).finds("gpu-shared", "another process")
+        other.kill()
+    one = shlex.join(example("matrix_product", "5"))
+    yield Watched(scratch, "two in one job", "sh", "-c", f"{one} & {one}; wait").finds("gpu-shared", "2 of the job's")
+
+
+def profilers(scratch: Path) -> Results:
+    graphs = Watched(scratch, "graphs and a late profiler", *helper("graphs_and_profiler", "late"))
+    early = Watched(scratch, "a profiler first", *helper("graphs_and_profiler", "first"))
+    memory = Watched(scratch, "memory", *helper("memory"))
+    yield graphs.name, ("profiler" in graphs.job["tracing"].get("fallback", ""), graphs.process.returncode), (True, 0)
+    node = graphs.job["kernels"][0]["mean_microseconds"]
+    yield f"a graph's node takes {node:.1f} us", node < 3, True
+    yield early.name, ("profiler" in early.job["tracing"].get("fallback", ""), early.process.returncode), (True, 0)
+    split = memory.job["memory"]
+    yield f"memory: {split.get('fixed_mib')} MiB fixed", abs(split.get("allocated_mib", 0) - int(memory.output)) <= 16, True
+
+
+def endings(scratch: Path) -> Results:
+    interrupted, orphaned = (Watched(scratch, name, *example("matrix_product", "3")) for name in ("Ctrl-C", "gpuwhy killed"))
+    assert interrupted.process.stdout and interrupted.process.stdout.readline() and orphaned.process.stdout and orphaned.process.stdout.readline()
+    time.sleep(1)
+    os.killpg(interrupted.process.pid, signal.SIGINT)
+    orphaned.process.kill()
+    since = time.time()
+    yield interrupted.name, (bool(interrupted.job["kernels"]), interrupted.process.returncode), (True, 130)
+    errors = orphaned.process.communicate()[1]
+    yield orphaned.name, (errors, time.time() - since > 1), ("", True)
+
+
+def handover(scratch: Path) -> Results:
+    """Whichever CUPTI is in use, a later profiler must see of every thread what it sees without gpuwhy."""
+    build = ["nvcc", "-arch=native", str(ROOT / "tests/hardware/launches.cu"), "-ldl", "-o"]
+    subprocess.run([*build, scratch / "launches"], check=True)
+    if ARGUMENTS.runtime_11:
+        runtime = ARGUMENTS.runtime_11
+        linking = f"-Xlinker={runtime},-rpath={runtime.parent},--defsym=__cudaGetKernel=0,--defsym=__cudaLaunchKernel=0"
+        subprocess.run([*build, scratch / "launches-11", "-DOLD_RUNTIME", "-cudart=none", linking], check=True)
+    for cupti in [None, *ARGUMENTS.cupti]:
+        program = scratch / ("launches-11" if cupti and ".so.11" in cupti.name else "launches")
+        variables = {"LD_PRELOAD": str(cupti)} if cupti else {}
+        unwatched: dict[str, str] = {}
+        for threads, pause, seconds in (("1", "0", "3"), ("4", "0", "1"), ("4", "200", "3"), ("4", "0", "0")):
+            name = f"{f'{cupti.parent.name} {cupti.name}' if cupti else 'default CUPTI'}, {threads} threads, {pause} us apart, for {seconds} s"
+            job = Watched(scratch, name, program, threads, pause, seconds, **variables)
+            tracing = job.job["tracing"]
+            if threads not in unwatched:
+                preloaded = os.environ | (variables or {"LD_PRELOAD": tracing["cupti"]})
+                unwatched[threads] = subprocess.check_output([program, threads, "0", "0"], env=preloaded, text=True)
+            yield f"{name}: {job.output.strip()}", ("profiler" in tracing.get("fallback", ""), job.output), (True, unwatched[threads])
+            if threads == "1":
+                yield job.finds("launch-bound")

@@ -1,0 +1,81 @@
+"""How much `run` slows a job."""
+
+import json
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+from hardware.common import GPUWHY, ROOT, Results, sample
+
+# Works for a turn whenever it is told to, and says how long a step took.
+WORKER = """
+import importlib, sys, time
+step = importlib.import_module(sys.argv[1]).step
+for line in sys.stdin:
+    start, steps = time.perf_counter(), 0
+    while time.perf_counter() - start < float(line):
+        step()
+        steps += 1
+    print((time.perf_counter() - start) / steps, flush=True)
+"""
+
+
+def overhead(scratch: Path, job: str, pairs: int, rounds: int, turn: float) -> Results:
+    """Copies of a job take turns, half of them under gpuwhy. Those that wait are stopped, with their gpuwhy."""
+    command = [sys.executable, "-c", WORKER, job]
+    pipe = subprocess.PIPE
+    workers = [
+        subprocess.Popen([*prefix, *command], cwd=ROOT / "examples/jobs", stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, bufsize=0, process_group=0)
+        for pair in range(pairs)
+        for prefix in ([], [GPUWHY, "run", "--report", f"{scratch}/{pair}.json", "--"])
+    ]
+
+    def begin(worker: subprocess.Popen[bytes], seconds: float) -> None:
+        assert worker.stdin
+        os.killpg(worker.pid, signal.SIGCONT)
+        worker.stdin.write(f"{seconds}\n".encode())
+
+    def end(worker: subprocess.Popen[bytes]) -> float:
+        assert worker.stdout
+        seconds = float(worker.stdout.readline())
+        os.killpg(worker.pid, signal.SIGSTOP)
+        return seconds
+
+    for worker in workers:
+        begin(worker, 2)
+    for worker in workers:
+        end(worker)
+    times: list[list[float]] = [[] for _ in workers]
+    for number in range(rounds):
+        for position in random.Random(number).sample(range(len(workers)), len(workers)):
+            begin(workers[position], turn)
+            times[position].append(end(workers[position]))
+    for worker in workers:
+        os.killpg(worker.pid, signal.SIGCONT)
+    for worker in workers:
+        worker.communicate()
+    # Processes differ among themselves, so each counts as one measurement. A mean keeps the windows in.
+    plain, watched = ([statistics.mean(own) for own in times[side::2]] for side in (0, 1))
+    base = statistics.mean(plain)
+    error = ((statistics.variance(plain) + statistics.variance(watched)) / pairs) ** 0.5
+    turns = statistics.stdev(seconds for own in times[::2] for seconds in own)
+    # Shows that the windows did open during the turns.
+    jobs = [json.loads(report.read_text())["evidence"]["job"] for report in scratch.iterdir()]
+    traced = statistics.mean(own["steady"]["traced"]["kernels"] for own in jobs)
+    yield (
+        f"{job}: {base * 1e3:.2f} ms a step, {statistics.mean(watched) / base - 1:+.1%} under gpuwhy, standard error {error / base:.1%} "
+        f"({pairs} processes a side, {rounds} turns of {turn} s each; unwatched turns vary by {turns / base:.1%}; "
+        f"{traced:.0f} kernels traced in each steady state)"
+    )
+
+
+def tiny_kernels_overhead(scratch: Path) -> Results:
+    yield from overhead(scratch, "tiny_kernels", 8, sample(5, 20), 0.2)
+
+
+def resnet50_overhead(scratch: Path) -> Results:
+    yield from overhead(scratch, "resnet50", 3, sample(4, 10), 0.6)

@@ -1,0 +1,52 @@
+"""Which groups of checks may share the machine. Their overlap is what keeps a whole run short."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from hardware import blas, compare, fleet, jit, jobs, machine, overhead, probe, reading
+from hardware.common import ARGUMENTS, Results
+
+Group = Callable[[Path], Results]
+
+
+class Steps:
+    def __init__(self, *steps: "Group | Steps") -> None:
+        self.steps = steps
+
+    def groups(self) -> list[Group]:
+        return [group for step in self.steps for group in (step.groups() if isinstance(step, Steps) else [step])]
+
+
+class InTurn(Steps):
+    pass
+
+
+class Together(Steps):
+    pass
+
+
+# Their findings depend on a GPU that is nearly idle.
+QUIET = Together(machine.agreement, machine.pasted, machine.planted_faults, InTurn(jobs.imports, jobs.starved), jobs.ptx_starts, jobs.curand_starts)
+# They only start short programs, and can run beside anything.
+LIGHT = Together(InTurn(machine.verdicts, jit.baking), jit.cache_sharing)
+# They use the GPU, and do not mind that others do.
+TOLERANT = Together(blas.blas_netlib, blas.blas_lapack, blas.blas_results, blas.blas_harmless, jobs.endings, compare.compare_module_loading, compare.compare_growth, jobs.cold_compile)
+# Each needs the GPU to itself, and a few cores. A context that only compiles does not disturb the first.
+BUSY = InTurn(jobs.workloads, jobs.frameworks, jobs.sharing)
+EXCLUSIVE = InTurn(jobs.profilers, jobs.handover, jobs.out_of_memory, compare.compare_gpu_time, probe.probe_two_contexts, probe.probe_manners, blas.blas_alone_on_the_gpu, overhead.resnet50_overhead)
+WITHOUT_GPU = Together(reading.explain_speed, reading.scan_speed, fleet.fleet_speed, compare.compare_errors)
+# Each needs the whole machine.
+ALONE = InTurn(reading.check_speed, overhead.tiny_kernels_overhead, probe.probe_ten_runs, blas.blas_overhead, blas.blas_nvblas, blas.blas_programs, blas.blas_never_slower)
+
+PLAN = InTurn(
+    Together(InTurn(QUIET, TOLERANT), LIGHT),
+    Together(BUSY, jit.curand_baking, jit.thrust_baking),
+    Together(EXCLUSIVE, WITHOUT_GPU),
+    ALONE,
+)
+
+
+def missing_flag(group: Group) -> str | None:
+    if group.__name__.startswith("blas_") and not ARGUMENTS.r_bundle:
+        return "--r-bundle"
+    return "--curand" if group.__name__.startswith("curand_") and not ARGUMENTS.curand else None

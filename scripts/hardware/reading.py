@@ -1,0 +1,118 @@
+"""How fast `check`, `explain` and `scan` are. They need no GPU."""
+
+import itertools
+import os
+import random
+import shutil
+import statistics
+import sys
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from hardware.common import ARGUMENTS, GPUWHY, ROOT, TESTS, Results, output, sample
+
+EXAMPLE = ROOT / "examples/four-gpu-server.txt"
+MEGABYTE = 1_000_000
+
+
+def measure(scratch: Path, command: list[str], runs: int) -> tuple[float, float]:
+    """The median wall time in seconds, and the greatest peak resident memory in MB."""
+    usage = str(scratch / "usage")
+    output("cc", str(TESTS / "hardware/usage.c"), "-o", usage)
+    times, peaks = zip(*(map(float, output(usage, *command).split()) for _ in range(runs)))
+    return statistics.median(times), max(peaks) * 1024 / MEGABYTE
+
+
+def training(rng: random.Random) -> Iterator[str]:
+    for step in itertools.count():
+        yield (
+            f"2026-03-04 05:06:{step % 60:02},{step % 1000:03} INFO [rank{step % 8}] epoch {step // 5000} | step {step} | "
+            f"loss {rng.random():.4f} | lr 3.0e-04 | GPU memory {rng.random() * 80:.1f} GiB | cuda:{step % 8}\n"
+        )
+
+
+def system(rng: random.Random) -> Iterator[str]:
+    lines = [
+        "systemd[1]: Started Session {} of User build.",
+        "kernel: [{}.104233] docker0: port 1(veth3c1f) entered forwarding state",
+        "sshd[{}]: Connection closed by 192.0.2.7 port 50022 [preauth]",
+        'kubelet[911]: I0304 05:06:07.{}    911 reconciler.go:224] "Volume detached" name="cache"',
+    ]
+    while True:
+        yield f"Mar  4 05:06:07 gpu-7 {rng.choice(lines).format(rng.randrange(99999))}\n"
+
+
+def nccl(rng: random.Random) -> Iterator[str]:
+    while True:
+        yield (
+            f"gpu-7:4242:4301 [3] NCCL INFO AllReduce: opCount {rng.randrange(1 << 20):x} sendbuff 0x7f{rng.randrange(1 << 40):x} "
+            f"count {rng.randrange(1 << 24)} datatype 7 op 0 root 0 comm 0x55d0 [nranks=8] stream 0x55e1\n"
+        )
+
+
+def xids(rng: random.Random) -> Iterator[str]:
+    while True:
+        yield (
+            f"[{rng.random() * 1e5:12.6f}] NVRM: Xid (PCI:0000:3b:00): 13, pid={rng.randrange(99999)}, name=python, "
+            "Graphics SM Warp Exception on (GPC 0, TPC 1, SM 0): Out Of Range Address\n"
+        )
+
+
+def monitoring(rng: random.Random) -> Iterator[str]:
+    yield "timestamp, index, name, driver_version, pstate, temperature.gpu, utilization.gpu [%], memory.used [MiB]\n"
+    for row in itertools.count():
+        yield (
+            f"2026/03/04 05:06:{row // 8 % 60:02}.120, {row % 8}, NVIDIA H100 80GB HBM3, 570.124.06, P0, "
+            f"{rng.randrange(40, 70)}, {rng.randrange(100)} %, {rng.randrange(80000)} MiB\n"
+        )
+
+
+def reports(_: random.Random) -> Iterator[str]:
+    return itertools.repeat(EXAMPLE.read_text())
+
+
+def explain_speed(scratch: Path) -> Results:
+    logs: dict[str, Callable[[random.Random], Iterator[str]]] = {
+        "training log": training,
+        "syslog": system,
+        "NCCL debug log": nccl,
+        "nothing but Xids": xids,
+        "--query-gpu in a loop": monitoring,
+        "nothing but reports": reports,
+    }
+    for name, lines in logs.items():
+        source, block = lines(random.Random(1)), bytearray()
+        while len(block) < 10 * MEGABYTE:
+            block += next(source).encode()
+        with tempfile.NamedTemporaryFile(dir=scratch) as log:
+            results = []
+            for blocks in (10, 90):
+                for _ in range(blocks):
+                    log.write(block)
+                log.flush()
+                results.append(measure(scratch, [GPUWHY, "explain", log.name], runs=sample(1, 3)))
+            (small, _), (large, peak) = results
+            yield f"{name}: 100 MB in {small:.2f} s, 1 GB in {large:.2f} s, {log.tell() / MEGABYTE / large:.0f} MB/s, {peak:.0f} MB"
+
+
+def check_speed(scratch: Path) -> Results:
+    seconds, _ = measure(scratch, [GPUWHY, "check"], runs=11)
+    yield f"check takes {seconds * 1000:.0f} ms", seconds < 1, True
+
+
+def scan_speed(scratch: Path) -> Results:
+    member, wheel = "torch/lib/libtorch_cuda.so", ARGUMENTS.wheel or scratch / "torch.whl"
+    if ARGUMENTS.wheel:
+        library = zipfile.ZipFile(wheel).extract(member, scratch)
+    else:
+        library = next(str(file) for folder in sys.path if (file := Path(folder, member)).exists())
+        with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            archive.write(library, member)
+    unzip = ["unzip", "-tq"] if shutil.which("unzip") else [sys.executable, "-m", "zipfile", "-t"]
+    for name, path, rival, gain, most in (("libtorch_cuda.so", library, ["cuobjdump", "-lelf", "-lptx"], 100, 64), ("the wheel", str(wheel), unzip, 1, 256)):
+        ours, our_peak = measure(scratch, [GPUWHY, "scan", "--gpu", "sm_90", path], runs=5)
+        theirs, their_peak = measure(scratch, [*rival, path], runs=sample(1, 3))
+        figures = f"gpuwhy {ours:.3f} s, {our_peak:.0f} MB; {Path(rival[0]).name} {theirs:.1f} s, {their_peak:.0f} MB"
+        yield f"{name} of {os.path.getsize(path) / MEGABYTE:.0f} MB: {figures}", (theirs > gain * ours, our_peak < most), (True, True)
