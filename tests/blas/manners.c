@@ -33,6 +33,7 @@ static void fail_inside_lapack(void) {
 
 int main(int count, char **words) {
     pthread_t thread;
+    if (!strcmp(words[1], "never-forks")) return pthread_atfork(abort, NULL, NULL), multiply(), 0;
     multiply();
     if (!strcmp(words[1], "jumps")) return fail_inside_lapack(), multiply(), 0;
     pthread_create(&thread, NULL, multiply_until_cancelled, NULL);

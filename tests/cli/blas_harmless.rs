@@ -129,7 +129,7 @@ fn small_calls_start_nothing_and_print_nothing() {
 fn threads_may_be_cancelled_or_fork_and_errors_may_jump_out_of_a_call() {
     let folder = with_gpu();
     folder.shell(&format!("cc -w -std=gnu11 manners.c -o manners -pthread -ldl {}", openblas()));
-    for scenario in ["cancels", "forks"] {
+    for scenario in ["cancels", "forks", "never-forks"] {
         assert_eq!(folder.forced(&format!("./manners {scenario}")).on_cpu(), "");
     }
     let jumps = folder.and("GPUWHY_BLAS_DISABLE", "dgecon").forced("./manners jumps");

@@ -15,6 +15,7 @@ mod link;
 mod log;
 mod model;
 mod settings;
+mod starter;
 mod transfer;
 mod workers;
 

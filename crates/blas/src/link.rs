@@ -3,10 +3,8 @@
 
 use std::io;
 use std::mem::ManuallyDrop;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU64};
@@ -17,6 +15,7 @@ use gpuwhy_offload::protocol::{self, Gpu, Hello, Reply, Request, Welcome};
 use gpuwhy_offload::{loader, settings as variables};
 
 use crate::settings::Settings;
+use crate::starter;
 use crate::transfer::Transfer;
 use crate::workers::Workers;
 
@@ -101,17 +100,15 @@ impl Link {
         // A clone is never 0, 1 or 2, which are free in a program that has closed its streams.
         let socket = ours.try_clone()?;
         drop(ours);
-        let mut starter = Command::new(&settings.server)
-            .args([protocol::SERVER_COMMAND, &protocol::VERSION.to_string()])
-            .env_remove("LD_PRELOAD")
-            .env_remove(variables::RECORD)
-            .process_group(0)
-            .stdin(OwnedFd::from(theirs.try_clone()?))
-            .stdout(memory.try_clone()?)
-            .stderr(Stdio::null())
-            .spawn()?;
+        let version = protocol::VERSION.to_string();
+        let command =
+            [settings.server.as_ref(), protocol::SERVER_COMMAND.as_ref(), version.as_ref()];
         // It starts the real one and ends, so that the program is left with no child to wait for.
-        drop(starter.wait());
+        starter::run(
+            command,
+            &["LD_PRELOAD", variables::RECORD],
+            [theirs.as_fd(), memory.as_fd()],
+        )?;
         INODE.store(inode(socket.as_raw_fd()).unwrap_or(0), Relaxed);
         DESCRIPTOR.store(socket.as_raw_fd(), Relaxed);
         Ok(Self { socket: ManuallyDrop::new(socket), workers: Workers::new(board, threads) })

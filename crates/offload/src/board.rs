@@ -5,10 +5,12 @@
 use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::fd::FromRawFd;
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use memmap2::{Advice, MmapRaw};
 
@@ -94,6 +96,42 @@ struct Header {
     seats: [Seat; SEATS],
 }
 
+/// glibc has a function for it only since 2.27, and the kernel the call since 3.17.
+fn file_in_memory() -> io::Result<File> {
+    // SAFETY: the call takes a C string and flags.
+    let descriptor = unsafe {
+        libc::syscall(libc::SYS_memfd_create, c"gpuwhy-blas".as_ptr(), libc::MFD_CLOEXEC)
+    };
+    if descriptor < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    let file = unsafe { File::from_raw_fd(descriptor as i32) };
+    file.set_len(BYTES as u64).map(|()| file)
+}
+
+/// Its room is taken at once, so that a full folder is an error here and no SIGBUS in the program.
+fn nameless_file_in(folder: &Path) -> io::Result<File> {
+    let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+    let path = folder.join(format!("gpuwhy-blas-{}-{now}", std::process::id()));
+    let create = || {
+        let file =
+            File::options().read(true).write(true).create_new(true).mode(0o600).open(&path)?;
+        std::fs::remove_file(&path)?;
+        loop {
+            // SAFETY: it takes numbers, and the descriptor is open.
+            match unsafe { libc::posix_fallocate(file.as_raw_fd(), 0, BYTES as libc::off_t) } {
+                0 => return Ok(file),
+                libc::EINTR => {}
+                code => return Err(io::Error::from_raw_os_error(code)),
+            }
+        }
+    };
+    create().map_err(|error| {
+        io::Error::other(format!("its buffers cannot be kept in {}: {error}", folder.display()))
+    })
+}
+
 pub struct Board(MmapRaw);
 
 impl Board {
@@ -109,14 +147,7 @@ impl Board {
                 "`ulimit -f` is under the {needed} MiB of its buffers"
             )));
         }
-        // SAFETY: the name is a C string.
-        let descriptor = unsafe { libc::memfd_create(c"gpuwhy-blas".as_ptr(), libc::MFD_CLOEXEC) };
-        if descriptor < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        // SAFETY: the descriptor is new, so nothing else owns it.
-        let file = unsafe { File::from_raw_fd(descriptor) };
-        file.set_len(BYTES as u64)?;
+        let file = file_in_memory().or_else(|_| nameless_file_in("/dev/shm".as_ref()))?;
         Ok((Self::open(&file)?, file))
     }
 
@@ -245,6 +276,14 @@ pub enum Listener {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_old_kernel_gets_a_file_that_leaves_no_name_behind() {
+        let file = nameless_file_in(&std::env::temp_dir()).unwrap();
+        Board::open(&file).unwrap().announce_answer();
+        assert_eq!(Board::open(&file).unwrap().answers(), 1);
+        assert_eq!(std::os::unix::fs::MetadataExt::nlink(&file.metadata().unwrap()), 0);
+    }
 
     #[test]
     fn a_sleeper_that_nobody_wakes_really_sleeps() {
