@@ -165,6 +165,15 @@ fn a_translating_iommu_matters_on_bare_metal_only() {
 }
 
 #[test]
+fn an_iommu_whose_mode_an_old_kernel_hides_is_not_taken_for_fine() {
+    let machine = FakeMachine::with_gpus(2);
+    machine.write(&format!("{}/iommu_group/devices", FakeMachine::gpu(0)), "");
+    assert!(machine.check().skips("iommu-translates-p2p"));
+    machine.write("proc/cmdline", "ro intel_iommu=on iommu=pt\n");
+    assert!(!machine.check().skips("iommu-translates-p2p"));
+}
+
+#[test]
 fn xids_are_weighed_by_origin_and_age() {
     for (seconds, code, severity) in
         [(199_000_u64, 31, "note"), (199_000, 79, "error"), (10, 79, "warning")]

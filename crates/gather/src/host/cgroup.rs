@@ -40,6 +40,9 @@ impl Cgroup {
             let Some((mount, path)) = named(controller).or_else(|| named("")) else {
                 return Vec::new();
             };
+            // Old kernels say "cpuacct,cpu" of the mount "cpu,cpuacct", which has a link for each.
+            let is_mounted = machine.path(&format!("/sys/fs/cgroup/{mount}")).exists();
+            let mount = if is_mounted { mount } else { controller };
             let folder =
                 |path: &Path| machine.path(&format!("/sys/fs/cgroup/{mount}{}", path.display()));
             Path::new(path).ancestors().map(folder).collect()
@@ -117,4 +120,19 @@ pub fn number_after(text: &str, name: &str) -> u64 {
     let mut words = text.split([' ', '\n', '=', ':']).filter(|word| !word.is_empty());
     words.by_ref().find(|word| *word == name);
     words.next().and_then(|word| word.parse().ok()).unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_quota_is_found_whichever_way_the_kernel_orders_the_controllers() {
+        let (_root, machine) = Machine::with_files(&[
+            ("/proc/self/cgroup", "4:cpuacct,cpu:/job"),
+            ("/sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "150000"),
+            ("/sys/fs/cgroup/cpu/job/cpu.cfs_period_us", "100000"),
+        ]);
+        assert_eq!(Cgroup::of(&machine, "self").quota_cores(), Some(1.5));
+    }
 }

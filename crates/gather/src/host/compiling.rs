@@ -43,7 +43,13 @@ pub fn cache_contents(machine: &Machine, evidence: &mut Evidence) {
 /// All cores that this process may use, and most of the memory that it can get.
 pub fn limits(machine: &Machine) -> Limits {
     let meminfo = machine.read("/proc/meminfo").unwrap_or_default();
-    let available = Some(number_after(&meminfo, "MemAvailable") << 10).filter(|bytes| *bytes > 0);
+    let bytes = |names: &[&str]| {
+        let kib: u64 = names.iter().map(|name| number_after(&meminfo, name)).sum();
+        Some(kib << 10).filter(|bytes| *bytes > 0)
+    };
+    // Kernels before 3.14 make no estimate of their own.
+    let available =
+        bytes(&["MemAvailable"]).or_else(|| bytes(&["MemFree", "Active(file)", "Inactive(file)"]));
     let room = available.into_iter().chain(Cgroup::of(machine, "self").memory_room_bytes()).min();
     Limits {
         jobs: std::thread::available_parallelism().map_or(1, usize::from),
@@ -75,4 +81,17 @@ pub fn assemblers(machine: &Machine) -> Vec<PathBuf> {
     let mut seen = std::collections::HashSet::new();
     let is_new = |file: &PathBuf| file.canonicalize().is_ok_and(|real| seen.insert(real));
     folders.map(|folder| folder.join("ptxas")).filter(is_new).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_old_kernels_free_memory_includes_its_page_cache() {
+        let meminfo =
+            "MemFree: 500 kB\nActive: 9000 kB\nActive(file): 300 kB\nInactive(file): 200 kB";
+        let (_root, machine) = Machine::with_files(&[("/proc/meminfo", meminfo)]);
+        assert_eq!(limits(&machine).memory_bytes, 900 << 10);
+    }
 }

@@ -163,10 +163,10 @@ pub fn describe(name: &str, file: &Path, found_by: &str) -> Library {
     }
 }
 
-/// The toolkit of CUDA_HOME, of the nvcc on the path, or in the usual place.
+/// The toolkit of the nvcc on the path, of CUDA_HOME, or in the usual place.
 fn installed_toolkit(machine: &Machine) -> Option<Toolkit> {
     let of_nvcc = || {
-        let path = std::env::var_os("PATH")?;
+        let path = machine.raw_variable("PATH")?;
         let nvcc = std::env::split_paths(&path)
             .find_map(|folder| folder.join("nvcc").canonicalize().ok())?;
         Some(nvcc.parent()?.parent()?.to_owned())

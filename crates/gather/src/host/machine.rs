@@ -26,6 +26,18 @@ impl Machine {
         Self { root, job_variables: None, has_kernel_log: true }
     }
 
+    /// It lasts as long as the folder.
+    #[cfg(test)]
+    pub(crate) fn with_files(files: &[(&str, &str)]) -> (tempfile::TempDir, Self) {
+        let root = tempfile::tempdir().unwrap();
+        let machine = Self { root: root.path().to_owned(), ..Self::current() };
+        for (name, text) in files {
+            std::fs::create_dir_all(machine.path(name).parent().unwrap()).unwrap();
+            std::fs::write(machine.path(name), text).unwrap();
+        }
+        (root, machine)
+    }
+
     pub fn with_kernel_log(self, has_kernel_log: bool) -> Self {
         Self { has_kernel_log, ..self }
     }

@@ -58,7 +58,20 @@ pub fn gather(machine: &Machine) -> Evidence {
         let reason = "reading PCI registers needs root, outside any container: sudo gpuwhy check";
         evidence.gaps.push(Skipped::new("acs-redirects-p2p", reason));
     }
+    let gpus: Vec<_> = devices.iter().filter(|(kind, _)| *kind == PciKind::NvidiaGpu).collect();
+    if gpus.len() > 1 && gpus.iter().any(|(_, path)| is_iommu_mode_hidden(machine, path)) {
+        let reason = "an IOMMU is on, and this kernel does not say whether it translates";
+        evidence.gaps.push(Skipped::new("iommu-translates-p2p", reason));
+    }
     evidence
+}
+
+/// Old kernels show the group, but not its type.
+fn is_iommu_mode_hidden(machine: &Machine, device: &Path) -> bool {
+    let options = || machine.read("/proc/cmdline").unwrap_or_default();
+    device.join("iommu_group").exists()
+        && !device.join("iommu_group/type").exists()
+        && !options().split(' ').any(|option| option == "iommu=pt")
 }
 
 fn endpoint(kind: PciKind, path: &Path) -> PciDevice {

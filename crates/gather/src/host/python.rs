@@ -19,7 +19,7 @@ pub struct Environment {
 impl Environment {
     pub fn active(machine: &Machine) -> Option<Self> {
         let on_path = || {
-            let path = std::env::var_os("PATH")?;
+            let path = machine.raw_variable("PATH")?;
             let bin =
                 std::env::split_paths(&path).find(|folder| folder.join("python3").exists())?;
             // pip installs the system Python's packages under /usr/local.

@@ -30,7 +30,7 @@ const TRANSFERS: [i64; 11] = [
     libc::SYS_fdatasync,
 ];
 /// These wait uninterruptibly for the driver, for locks on memory or for a child, and not for storage.
-const NOT_STORAGE: [i64; 9] = [
+const NOT_STORAGE: &[i64] = &[
     libc::SYS_ioctl,
     libc::SYS_mmap,
     libc::SYS_munmap,
@@ -38,13 +38,25 @@ const NOT_STORAGE: [i64; 9] = [
     libc::SYS_madvise,
     libc::SYS_clone,
     libc::SYS_clone3,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_vfork,
     libc::SYS_close,
     libc::SYS_exit_group,
+];
+/// Which of them `select` makes depends on the age of glibc.
+const SELECTS: &[i64] = &[
+    libc::SYS_pselect6,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_select,
 ];
 
 /// `state` is `S` or `D`.
 pub fn of(pid: u32, thread: u32, state: char) -> Wait {
     let text = read_text(format!("/proc/{pid}/task/{thread}/syscall").as_ref()).unwrap_or_default();
+    in_call(pid, &text, state)
+}
+
+fn in_call(pid: u32, text: &str, state: char) -> Wait {
     let mut words = text.split(' ');
     let call = words.next().and_then(|word| word.parse::<i64>().ok());
     let first = words.next().and_then(|word| u64::from_str_radix(word.get(2..)?, 16).ok());
@@ -52,17 +64,14 @@ pub fn of(pid: u32, thread: u32, state: char) -> Wait {
         (Some(call), Some(descriptor)) if TRANSFERS.contains(&call) => {
             on_descriptor(pid, descriptor as u32, state).unwrap_or(Wait::Other)
         }
-        (Some(libc::SYS_nanosleep | libc::SYS_clock_nanosleep), _)
-        | (Some(libc::SYS_pselect6), Some(0)) => Wait::Sleep,
-        (Some(call), _) if NOT_STORAGE.contains(&call) || is_vfork(call) => Wait::Other,
+        (Some(libc::SYS_nanosleep | libc::SYS_clock_nanosleep), _) => Wait::Sleep,
+        // Python before 3.11 sleeps by waiting for no descriptor.
+        (Some(call), Some(0)) if SELECTS.contains(&call) => Wait::Sleep,
+        (Some(call), _) if NOT_STORAGE.contains(&call) => Wait::Other,
         // Opening or listing a file, or touching a page of one.
         _ if state == 'D' => Wait::Io(None),
         _ => Wait::Other,
     }
-}
-
-fn is_vfork(call: i64) -> bool {
-    cfg!(target_arch = "x86_64") && call == 58
 }
 
 fn on_descriptor(pid: u32, descriptor: u32, state: char) -> Option<Wait> {
@@ -84,4 +93,15 @@ fn on_descriptor(pid: u32, descriptor: u32, state: char) -> Option<Wait> {
         rustix::fs::getxattr(link, "system.sockprotoname", &mut protocol).ok()?;
         protocol.starts_with(b"TCP").then(|| Wait::Io(Some(NETWORK.to_owned())))?
     })
+}
+
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_old_glibcs_select_is_a_sleep_only_without_descriptors() {
+        assert!(matches!(in_call(1, "23 0x0 0x0 0x0", 'S'), Wait::Sleep));
+        assert!(matches!(in_call(1, "23 0x4 0x7ffc0 0x0", 'S'), Wait::Other));
+    }
 }
