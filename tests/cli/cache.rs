@@ -147,7 +147,7 @@ fn status_says_whether_the_cache_outlives_the_container() {
     folder.0.write(".dockerenv", "");
     assert!(lasts() == false && folder.cache("status").notes() == ["jit-cache-ephemeral"]);
     // Entries from before the container's first process came with the image.
-    folder.0.write("proc/1/stat", format!("1 (sh) S{} 19990000 0", " 0".repeat(18)));
+    folder.0.write("proc/1/stat", format!("1 (sh) S{} 19990000 0 0", " 0".repeat(18)));
     folder.shell("touch -d yesterday cache/?/?/*");
     assert!(
         folder.cache("status").notes().is_empty()

@@ -1,9 +1,7 @@
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::ptr::null_mut;
 
-use crate::{Library, Result, call};
-
-type Handle = *mut c_void;
+use crate::{Handle, Library, Result, call, text};
 
 /// Numbered as in cuda.h.
 #[derive(Clone, Copy)]
@@ -65,7 +63,7 @@ impl Driver {
         unsafe {
             call!(self.0, &["cuDeviceGetName"], name.as_mut_ptr() => *mut u8, name.len() as c_int => c_int, device => c_uint)
         }?;
-        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+        Ok(text(&name))
     }
 
     /// A MIG instance has its own.

@@ -11,7 +11,7 @@ mod rig;
 mod streams;
 pub mod test_kernels;
 
-use std::ffi::c_uint;
+use std::ffi::{CStr, c_uint, c_void};
 use std::mem::ManuallyDrop;
 
 pub use driver::{Attribute, Context, Driver};
@@ -42,6 +42,8 @@ impl std::fmt::Display for Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+type Handle = *mut c_void;
+
 /// Never unloaded: the driver leaves threads and exit handlers behind.
 struct Library(ManuallyDrop<libloading::Library>);
 
@@ -70,6 +72,10 @@ impl Library {
 
 fn check(status: c_uint) -> Result<()> {
     if status == 0 { Ok(()) } else { Err(Error::Status(status)) }
+}
+
+fn text(buffer: &[u8]) -> String {
+    CStr::from_bytes_until_nul(buffer).unwrap_or_default().to_string_lossy().into_owned()
 }
 
 /// Calls a function that returns a status. Each argument is given with its C type.

@@ -1,11 +1,9 @@
 //! The part of NVML that gpuwhy reads. It has no function that changes a setting.
 
-use std::ffi::{CStr, c_uint, c_void};
+use std::ffi::c_uint;
 use std::time::SystemTime;
 
-use crate::{Error, Library, Result, call};
-
-type Handle = *mut c_void;
+use crate::{Error, Handle, Library, Result, call, text};
 
 const INSUFFICIENT_SIZE: u32 = 7;
 /// Longer than any of NVML's strings.
@@ -45,12 +43,6 @@ pub enum Reading {
 pub struct Memory {
     pub total_bytes: u64,
     pub used_bytes: u64,
-}
-
-fn text(buffer: &[u8]) -> String {
-    CStr::from_bytes_until_nul(buffer)
-        .map(|text| text.to_string_lossy().into_owned())
-        .unwrap_or_default()
 }
 
 impl Nvml {

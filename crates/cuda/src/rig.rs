@@ -1,13 +1,11 @@
 //! A context of its own on one GPU, in which copies and kernels are timed by the GPU's clock.
 //! Nothing in it is ever freed: it is for a process that ends after its tests.
 
-use std::ffi::{CStr, c_char, c_uint, c_void};
+use std::ffi::{CStr, c_char, c_uint};
 use std::ptr::null_mut;
 
 use crate::test_kernels::{self, BLOCK_THREADS};
-use crate::{Attribute, Context, Driver, Library, Result, call};
-
-type Handle = *mut c_void;
+use crate::{Attribute, Context, Driver, Handle, Library, Result, call};
 
 const WORD: usize = size_of::<u32>();
 /// Enough to fill a multiprocessor of any architecture.

@@ -1,11 +1,10 @@
 //! Device memory, and work that is queued for the GPU. Streams and events last as long as the process.
 
-use std::ffi::{c_uint, c_void};
+use std::ffi::c_uint;
 use std::ptr::null_mut;
 
-use crate::{Context, Error, Result, call};
+use crate::{Context, Error, Handle, Result, call};
 
-type Handle = *mut c_void;
 const NOT_READY: u32 = 600;
 
 #[derive(Clone, Copy)]

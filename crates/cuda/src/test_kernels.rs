@@ -1,6 +1,6 @@
 //! The kernels of `probe`, and the results that they must give.
 
-pub const BLOCK_THREADS: usize = 256;
+pub(crate) const BLOCK_THREADS: usize = 256;
 const CHAINS: u64 = 8;
 const STEPS_PER_LOOP: u64 = 32;
 /// More would take the sum of the chains past the integers that FP32 holds exactly.
@@ -27,7 +27,7 @@ const PATTERN: &str = "setp.ge.u32 %done, %i, %n;
     mul.wide.u32 %wide, %i, 4;
     add.u64 %at, %base, %wide;";
 
-pub fn ptx() -> String {
+pub(crate) fn ptx() -> String {
     let step = |n| format!("fma.rn.TYPE %x{0}, %x{0}, %one, %one;\n", n % CHAINS);
     let chains: String = (0..CHAINS * STEPS_PER_LOOP).map(step).collect();
     let arithmetic = include_str!("arithmetic.ptx").replace("CHAINS", &chains);

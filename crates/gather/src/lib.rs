@@ -9,6 +9,7 @@ pub mod job;
 pub mod probe;
 mod snapshots;
 pub mod text;
+mod timing;
 mod variables;
 
 pub use snapshots::Snapshots;

@@ -94,7 +94,7 @@ fn read_start(file: &Path, limit: u64) -> Option<Vec<u8>> {
 
 impl Calibration {
     /// One taken with more threads also serves: it only makes the CPU look faster than it is.
-    pub fn applies_to(&self, processor: &Processor, library: &CpuLibrary) -> bool {
+    fn applies_to(&self, processor: &Processor, library: &CpuLibrary) -> bool {
         let own = &self.library;
         self.processor == *processor
             && (&own.build, &own.configuration) == (&library.build, &library.configuration)

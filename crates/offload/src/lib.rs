@@ -23,7 +23,7 @@ pub use symbol::{Convention, Symbol};
 pub const LIBRARY_FILE: &str = "libgpuwhy_blas.so";
 /// In an installation, from the library's folder.
 pub const INSTALLED_SERVER: &str = "../libexec/gpuwhy";
-pub const INSTALLED_CALIBRATIONS: &str = "../share/gpuwhy/blas";
+const INSTALLED_CALIBRATIONS: &str = "../share/gpuwhy/blas";
 
 /// FNV-1a. It names stored files, so it must never change.
 pub fn fingerprint(bytes: &[u8]) -> String {

@@ -37,7 +37,7 @@ impl Config {
         Ok(Self::parse(&decode(&bytes)))
     }
 
-    pub fn parse(text: &str) -> Self {
+    fn parse(text: &str) -> Self {
         let mut config = Self::default();
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         for (number, line) in (1..).zip(text.split(['\n', '\r']).map(str::trim)) {

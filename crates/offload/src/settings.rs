@@ -13,7 +13,7 @@ pub const MEMORY_MIB: &str = "GPUWHY_BLAS_MEMORY_MIB";
 pub const IDLE_SECONDS: &str = "GPUWHY_BLAS_IDLE_SECONDS";
 pub const LOG: &str = "GPUWHY_BLAS_LOG";
 pub const TRACE: &str = "GPUWHY_BLAS_TRACE";
-pub const CALIBRATIONS: &str = "GPUWHY_BLAS_CALIBRATIONS";
+const CALIBRATIONS: &str = "GPUWHY_BLAS_CALIBRATIONS";
 pub const CUDA: &str = "GPUWHY_BLAS_CUDA";
 
 /// These two are set by the executable.

@@ -14,7 +14,7 @@ use gpuwhy_evidence::{Blas, BlasAction, Evidence};
 pub use bench::{Bench, bench};
 pub use calibrate::{Calibrator, outdated_libraries};
 pub use libraries::{cpu_libraries, cublas_files};
-pub use preload::Preload;
+use preload::Preload;
 pub use stopwatch::{STOPWATCH_COMMAND, serve_stopwatch};
 pub use watch::Watch;
 

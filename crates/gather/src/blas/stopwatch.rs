@@ -11,6 +11,7 @@ use gpuwhy_offload::{Call, Family, Routine, Symbol};
 use serde::{Deserialize, Serialize};
 
 use super::operands::Operands;
+use crate::timing::median;
 
 pub const STOPWATCH_COMMAND: &str = "__blas-stopwatch";
 /// Shorter calls are timed in batches.
@@ -39,14 +40,13 @@ pub struct Task {
 pub struct Laps {
     /// The first call's, which may include starting.
     pub first_seconds: f64,
-    /// Sorted.
     pub seconds: Vec<f64>,
     pub sample: Vec<f64>,
 }
 
 impl Laps {
     pub fn median(&self) -> f64 {
-        self.seconds.get(self.seconds.len() / 2).copied().unwrap_or(self.first_seconds)
+        median(self.seconds.clone()).unwrap_or(self.first_seconds)
     }
 
     pub fn best(&self) -> f64 {
@@ -129,7 +129,7 @@ fn race(
     let mut sides = if task.with_cpu { vec![0, 1] } else { vec![1] };
     for &side in &sides {
         operands.prepare(call, pivot_bytes);
-        // SAFETY: both functions were found under the routine's name.
+        // SAFETY: both functions were found under the name of the call just prepared.
         laps[side].first_seconds = unsafe { operands.time(functions[side], call, 1) };
         laps[side].sample = operands.sample(call.routine);
     }
@@ -143,7 +143,7 @@ fn race(
         let batch = (LEAST_BATCH_SECONDS / quickest).clamp(1.0, MAX_BATCH) as u32;
         for &side in &sides {
             operands.reset(call);
-            // SAFETY: the same.
+            // SAFETY: the same; `reset` keeps the sizes of what was prepared.
             let seconds = unsafe { operands.time(functions[side], call, batch) };
             laps[side].seconds.push(seconds);
             spent[side] += seconds * f64::from(batch);
@@ -155,6 +155,5 @@ fn race(
             turns < least || spent[side] < task.seconds && turns < MAX_TURNS
         });
     }
-    laps.iter_mut().for_each(|own| own.seconds.sort_by(f64::total_cmp));
     laps
 }

@@ -1,19 +1,17 @@
 //! Starts a stopwatch child, and gives it calls to time.
 
-use std::io::Write;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-use gpuwhy_jit::json_lines;
 use gpuwhy_offload::{Call, Routine, nvblas, settings};
 
 use super::Preload;
 use super::operands::Operands;
 use super::stopwatch::{Answer, Laps, Loaded, STOPWATCH_COMMAND, Task};
 use crate::host::{self, Machine};
-use crate::job::process::helper;
+use crate::job::process::{helper, messages, tell};
 
 /// Longer than the library waits for the GPU, so that its own account arrives first.
 const PATIENCE: Duration = Duration::from_secs(150);
@@ -52,13 +50,10 @@ impl Timer {
             command.envs(std::env::join_paths(folders).map(|path| ("LD_LIBRARY_PATH", path)));
             command.args([cpu_library, contender]).env_remove("LD_PRELOAD").stdin(Stdio::piped());
             prepare(&mut command)?;
-            command.spawn()
+            let mut child = command.spawn()?;
+            messages(&mut child).map(|answers| (child, answers))
         };
-        let mut child = spawn().map_err(|error| format!("cannot start a child: {error}"))?;
-        let (output, (sender, answers)) = (child.stdout.take(), mpsc::channel());
-        drop(std::thread::Builder::new().spawn(move || {
-            output.map(|own| json_lines::receive(own).all(|answer| sender.send(answer).is_ok()))
-        }));
+        let (child, answers) = spawn().map_err(|error| format!("cannot start a child: {error}"))?;
         let mut timer = Self { child, answers, loaded: Loaded::default() };
         match timer.answer(PATIENCE)? {
             Answer::Loaded(loaded) if !loaded.routines.is_empty() => timer.loaded = loaded,
@@ -83,9 +78,7 @@ impl Timer {
 
     /// The CPU's laps, then the contender's.
     pub fn time(&mut self, task: &Task) -> Result<[Laps; 2], String> {
-        let line = serde_json::to_string(task).unwrap_or_default() + "\n";
-        // If the child has gone, the missing answer says so.
-        drop(self.child.stdin.as_mut().map(|input| input.write_all(line.as_bytes())));
+        tell(&mut self.child, task);
         match self.answer(PATIENCE + Duration::from_secs_f64(task.call.flops() / SLOWEST_FLOPS))? {
             Answer::Timed { cpu, contender } => Ok([cpu, contender]),
             _ => Err("it gave no timing".to_owned()),

@@ -33,12 +33,10 @@ impl Watch {
         let mut command = process::command(arguments);
         command.envs(variables.iter().cloned()).env("LD_PRELOAD", preload.ld_preload(machine));
         preload.introduce(&mut command).map_err(io::Error::other)?;
-        let words: Vec<String> =
-            arguments.iter().map(|word| word.to_string_lossy().into()).collect();
         let witness = Witness::start(&signals, arguments);
         let watch = Self {
             preload,
-            command: redact::arguments(&words),
+            command: redact::arguments(&process::words(arguments)),
             started: Instant::now(),
             earlier_cpu_seconds: cpu_seconds_of_children(),
         };

@@ -9,6 +9,7 @@ use gpuwhy_jit::cache::{Entry, Stamp, entries, is_indexed};
 use rustix::fs::Access;
 
 use super::machine::Machine;
+use crate::job::system::procfs::Stat;
 
 /// The owner, its variable, and its place in the home folder.
 const COMPILE_CACHES: [(&str, &str, &str); 4] = [
@@ -124,9 +125,7 @@ pub fn contents(machine: &Machine, directory: Directory, most_opened: u64) -> Ji
 
 /// When the container started, or outside one the machine.
 fn first_process_start(machine: &Machine) -> Option<SystemTime> {
-    let stat = machine.read("/proc/1/stat")?;
-    let ticks: f64 = stat.rsplit_once(") ")?.1.split(' ').nth(19)?.parse().ok()?;
-    let age = machine.uptime_seconds()? - ticks / rustix::param::clock_ticks_per_second() as f64;
+    let age = Stat::on(machine, 1)?.age_seconds(machine)?;
     SystemTime::now().checked_sub(Duration::try_from_secs_f64(age).ok()?)
 }
 

@@ -10,9 +10,10 @@ use gpuwhy_evidence::{Evidence, Skipped};
 use gpuwhy_jit::json_lines;
 use serde::{Deserialize, Serialize};
 
-use super::machine::{Machine, list};
+use super::machine::Machine;
 use super::{DEADLINE, Observed, driver_query};
-use crate::job::system::procfs::Stat;
+use crate::job::process;
+use crate::job::system::procfs::{self, Stat};
 
 /// The hidden subcommand that the child runs.
 pub const CHILD_COMMAND: &str = "__driver-query";
@@ -76,11 +77,7 @@ fn listen(
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
         .spawn()?;
-    let output = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
-    let (sender, events) = mpsc::channel();
-    std::thread::Builder::new().spawn(move || {
-        json_lines::receive::<Event>(output).try_for_each(|event| sender.send(event).ok())
-    })?;
+    let events = process::messages(&mut child)?;
 
     let mut calls: BTreeMap<_, _> =
         libraries.iter().map(|library| (*library, "loading the driver".to_owned())).collect();
@@ -109,27 +106,22 @@ pub fn stuck_call(machine: &Machine) -> Option<String> {
 }
 
 /// A child of an earlier run that has outlived its deadline. Another would only stick beside it.
-pub fn stuck_child(machine: &Machine) -> Option<String> {
+pub fn stuck_child(machine: &Machine) -> Option<u32> {
     // Without a driver nothing can be stuck in it, and /proc can be long.
     machine.path("/proc/driver/nvidia").exists().then_some(())?;
-    let uptime = machine.uptime_seconds()?;
-    let is_stuck = |pid: &String| {
-        let stat = machine.read(&format!("/proc/{pid}/stat"))?;
-        let stat = Stat::parse(&stat).filter(|stat| stat.state != 'Z' || stat.threads > 1)?;
-        let age =
-            uptime - stat.started_ticks as f64 / rustix::param::clock_ticks_per_second() as f64;
+    let is_stuck = |pid: u32| {
+        let stat = Stat::on(machine, pid).filter(|stat| !stat.has_ended())?;
         match stat.name.as_str() {
-            CHILD_NAME => Some(age > DEADLINE.as_secs_f64()),
+            CHILD_NAME => Some(stat.age_seconds(machine)? > DEADLINE.as_secs_f64()),
             // It may rightly run for minutes, but not after it was killed.
             crate::probe::WORKER_NAME => has_been_killed(machine, pid),
             _ => None,
         }
     };
-    let pids = list(&machine.path("/proc")).into_iter().filter(|name| name.parse::<u32>().is_ok());
-    pids.into_iter().find(|pid| is_stuck(pid) == Some(true))
+    procfs::ids(machine.path("/proc")).into_iter().find(|pid| is_stuck(*pid) == Some(true))
 }
 
-fn has_been_killed(machine: &Machine, pid: &str) -> Option<bool> {
+fn has_been_killed(machine: &Machine, pid: u32) -> Option<bool> {
     let status = machine.read(&format!("/proc/{pid}/status"))?;
     let pending = status.lines().find_map(|line| line.strip_prefix("ShdPnd:"))?;
     Some(u64::from_str_radix(pending.trim(), 16).ok()? >> (libc::SIGKILL - 1) & 1 == 1)
@@ -137,8 +129,7 @@ fn has_been_killed(machine: &Machine, pid: &str) -> Option<bool> {
 
 /// The child's whole life.
 pub fn serve_driver_query(with_cuda: bool) {
-    close_inherited_descriptors();
-    drop(std::fs::write("/proc/self/comm", CHILD_NAME));
+    process::become_helper(CHILD_NAME);
     let (sender, finished) = mpsc::channel();
     let mut queries = vec![(Library::Nvml, driver_query::nvml as fn())];
     queries.extend(with_cuda.then_some((Library::Cuda, driver_query::cuda as fn())));
@@ -162,15 +153,16 @@ pub fn serve_driver_query(with_cuda: bool) {
 }
 
 /// Whoever reads a pipe that gpuwhy inherited would otherwise wait for as long as this child sticks.
-#[allow(unsafe_code)]
+/// It must be the first thing that a child does.
+#[allow(unsafe_code, reason = "an inherited descriptor has no owner to close it")]
 pub fn close_inherited_descriptors() {
-    let open =
-        list("/proc/self/fd".as_ref()).into_iter().filter_map(|name| name.parse::<i32>().ok());
-    for descriptor in open.filter(|descriptor| *descriptor > 2) {
+    for descriptor in procfs::ids("/proc/self/fd").into_iter().filter(|descriptor| *descriptor > 2)
+    {
         // The listing's own descriptor is in the list, and closed by now.
         if std::fs::read_link(format!("/proc/self/fd/{descriptor}")).is_ok() {
-            // SAFETY: it is open, and nothing owns it: this process has one thread and no files yet.
-            unsafe { rustix::io::close(descriptor) };
+            // SAFETY: it is open, and nothing owns it: every caller is a child that has just
+            // started, with one thread and no file of its own.
+            unsafe { rustix::io::close(descriptor as i32) };
         }
     }
 }

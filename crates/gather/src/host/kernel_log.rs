@@ -21,25 +21,29 @@ pub fn gather(machine: &Machine) -> Evidence {
 /// The lines that are logged from now on.
 pub struct Tail {
     log: io::Result<File>,
-    records: String,
+    bytes: usize,
+    found: Evidence,
 }
 
 impl Tail {
     pub fn start(machine: &Machine) -> Self {
         let log = open(machine).and_then(|mut log| log.seek(SeekFrom::End(0)).map(|_| log));
-        Self { log, records: String::new() }
+        Self { log, bytes: 0, found: Evidence::default() }
     }
 
-    /// What has been logged since the last call, if anything.
-    pub fn news(&mut self, machine: &Machine) -> Option<Evidence> {
-        let log = self.log.as_ref().ok().filter(|_| self.records.len() < MAX_LOG_BYTES)?;
-        let new = read_records(log).ok().filter(|new| !new.is_empty())?;
-        self.records += &new;
-        Some(parse(machine, Ok(new)))
+    pub fn so_far(&mut self, machine: &Machine) -> &Evidence {
+        let log = self.log.as_ref().ok().filter(|_| self.bytes < MAX_LOG_BYTES);
+        if let Some(new) = log.and_then(|log| read_records(log).ok()).filter(|new| !new.is_empty())
+        {
+            self.bytes += new.len();
+            self.found.merge(parse(machine, Ok(new)));
+        }
+        &self.found
     }
 
-    pub fn finish(self, machine: &Machine) -> Evidence {
-        parse(machine, self.log.and_then(|log| Ok(self.records + &read_records(&log)?)))
+    pub fn finish(mut self, machine: &Machine) -> Evidence {
+        self.found.merge(parse(machine, self.log.and_then(|log| read_records(&log))));
+        self.found
     }
 }
 

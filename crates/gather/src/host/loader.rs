@@ -145,7 +145,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(crate::seeded())]
         #[test]
         fn a_damaged_cache_yields_no_more_entries_than_fit(bytes in proptest::collection::vec(0u8..80, 0..300)) {
             prop_assert!(parse_cache(&[CACHE_MAGIC, &bytes].concat()).len() <= bytes.len() / CACHE_ENTRY_BYTES);

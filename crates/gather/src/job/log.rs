@@ -24,16 +24,12 @@ pub struct Log {
 impl Log {
     /// Seconds since the job started; negative before.
     pub fn seconds(&self, time: Time) -> f64 {
-        seconds_between(self.origin.unwrap_or(time + 1), time)
+        time.wrapping_sub(self.origin.unwrap_or(time + 1)) as i64 as f64 / 1e9
     }
 
     pub fn now(&self) -> f64 {
         self.seconds(wire::now())
     }
-}
-
-pub fn seconds_between(start: Time, end: Time) -> f64 {
-    end.wrapping_sub(start) as i64 as f64 / 1e9
 }
 
 #[derive(Clone)]

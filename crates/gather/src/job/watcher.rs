@@ -17,9 +17,9 @@ use super::process::signals::{self, Signals, Witness};
 use super::process::{self, Child};
 use super::recording::Recording;
 use super::system::procfs::{self, Stat};
-use super::system::{self, Cgroup};
 use super::timeline::Host;
-use super::{launcher, outputs};
+use super::{launcher, outputs, system};
+use crate::host::cgroup::Cgroup;
 use crate::host::kernel_log::Tail;
 use crate::host::{Machine, driver_child};
 
@@ -93,8 +93,7 @@ impl Watcher {
         arguments: &[OsString],
         options: Options,
     ) -> io::Result<(Self, Child)> {
-        let words: Vec<String> =
-            arguments.iter().map(|word| word.to_string_lossy().into()).collect();
+        let words = process::words(arguments);
         let mut watcher = Self::new(machine, options, "self", &words);
         let executable = std::env::current_exe().unwrap_or_else(|_| "gpuwhy".into());
         watcher.job.launcher =

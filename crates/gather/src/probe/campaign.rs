@@ -8,18 +8,17 @@ use gpuwhy_evidence::{
 use super::child::{Answer, Worker};
 use super::journal::Journal;
 use super::lookout::Lookout;
-use super::protocol::{Sight, Task};
+use super::protocol::{OUT_OF_MEMORY, Sight, Task};
 use super::{Options, ProbeError, caution, libraries};
 
 type Result<T> = std::result::Result<T, ProbeError>;
 
-const OUT_OF_MEMORY: u32 = 2;
 const KILLED: &str = "the process of the tests was killed, as when the host's memory runs out";
 
 pub struct Campaign<'a> {
     pub options: &'a Options,
     pub show: &'a dyn Fn(String),
-    /// Whether the kernel has logged a lockup since it was last asked.
+    /// Whether the kernel has logged a lockup since the probe began.
     pub has_locked_up: &'a mut dyn FnMut() -> bool,
     pub lookout: Lookout,
     pub worker: Worker,
@@ -149,7 +148,7 @@ impl Campaign<'_> {
     fn read_data(&mut self) -> Result<()> {
         let Some(folder) = &self.options.data else { return Ok(()) };
         (self.show)(format!("reading {}", folder.display()));
-        let answer = self.ask(&Task::read_data(folder.clone()))?;
+        let answer = self.ask(&Task::ReadData(folder.into()))?;
         self.worker.dismiss();
         let trial = self.record(answer, "the data", None);
         if let Some(cause) = trial.failure.map(|failure| failure.detail).or(trial.skipped) {

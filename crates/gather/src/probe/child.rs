@@ -1,19 +1,18 @@
 //! Has tasks done by a worker process, which is replaced when it hangs, crashes or fails.
 
 use std::ffi::OsString;
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, ExitStatus, Stdio};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use gpuwhy_evidence::{Failure, FailureKind, Figure, Trial, WrongData};
-use gpuwhy_jit::json_lines;
 
 use super::protocol::{Event, Sight, Task, WORKER_COMMAND, WORKER_NAME};
 use crate::host::Machine;
-use crate::job::process::helper;
 use crate::job::process::signals::Signals;
+use crate::job::process::{helper, messages, tell};
 
 /// A start may wake a GPU, read a gigabyte from a network disk, or compile a library's PTX.
 const START_PATIENCE: u32 = 4;
@@ -64,12 +63,7 @@ impl Worker {
         command.envs(self.library_path.iter().map(|path| ("LD_LIBRARY_PATH", path)));
         // In a group of its own, Ctrl-Z cannot stop it and make it look hung.
         let mut child = command.stdin(Stdio::piped()).process_group(0).spawn()?;
-        let output = child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
-        let (sender, events) = mpsc::channel();
-        std::thread::Builder::new().spawn(move || {
-            json_lines::receive::<Event>(output).try_for_each(|event| sender.send(event).ok())
-        })?;
-        Ok(Process { child, events })
+        Ok(Process { events: messages(&mut child)?, child })
     }
 
     pub fn is_running(&self) -> bool {
@@ -79,9 +73,7 @@ impl Worker {
     /// An error means that no worker could be started.
     pub fn ask(&mut self, task: &Task) -> io::Result<Answer> {
         let mut process = self.process.take().map_or_else(|| self.spawn(), Ok)?;
-        let line = serde_json::to_string(task)? + "\n";
-        // If the worker has died, its silence says so.
-        drop(process.child.stdin.as_mut().map(|input| input.write_all(line.as_bytes())));
+        tell(&mut process.child, task);
         let mut answer = Answer::default();
         let mut step =
             Failure { step: "its start".to_owned(), at_start: true, ..Failure::default() };

@@ -8,7 +8,7 @@ use gpuwhy_evidence::{Api, ApiError, Evidence, Library, Quote, TriedLibrary, err
 use crate::host::Machine;
 use crate::host::libraries::{BY_ENVIRONMENT, toolkit_files};
 
-pub const APIS: [Api; 3] = [Api::Cublas, Api::Curand, Api::Cudnn];
+const APIS: [Api; 3] = [Api::Cublas, Api::Curand, Api::Cudnn];
 
 /// Of several major versions, the Python environment's, or else the newest.
 pub fn installed(machine: &Machine, evidence: &Evidence) -> Vec<TriedLibrary> {

@@ -70,7 +70,7 @@ fn gather(
     });
     let libraries = if cuda_works { libraries::installed(machine, &evidence) } else { Vec::new() };
     let worker = Worker::new(machine, signals, libraries::search_path(machine, &libraries));
-    let has_locked_up = &mut || log.news(machine).is_some_and(|news| news.has(Sign::Lockup));
+    let has_locked_up = &mut || log.so_far(machine).has(Sign::Lockup);
     let (lookout, journal) = Default::default();
     let mut campaign =
         Campaign { options, show, has_locked_up, lookout, worker, journal, evidence, probe };

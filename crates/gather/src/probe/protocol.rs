@@ -1,7 +1,6 @@
 //! What `probe` and its worker say to each other. GPUs are given by CUDA's numbers.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 
 use gpuwhy_evidence::{DataRead, Gpu, Metric, PciAddress, ProbedGpu, Start, TriedLibrary};
 use serde::{Deserialize, Serialize};
@@ -9,6 +8,8 @@ use serde::{Deserialize, Serialize};
 /// The hidden subcommand that the worker runs.
 pub const WORKER_COMMAND: &str = "__probe-worker";
 pub const WORKER_NAME: &str = "gpuwhy-probe";
+/// CUDA's status, with which a test counts as skipped.
+pub const OUT_OF_MEMORY: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
 pub enum Task {
@@ -31,12 +32,6 @@ pub enum Task {
     },
     /// A path need not be UTF-8, which JSON is.
     ReadData(std::ffi::OsString),
-}
-
-impl Task {
-    pub fn read_data(folder: PathBuf) -> Self {
-        Self::ReadData(folder.into())
-    }
 }
 
 /// Each is sent at once, so that a later hang loses nothing.

@@ -4,14 +4,17 @@ pub mod relay;
 pub mod signals;
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use gpuwhy_evidence::Ending;
+use gpuwhy_jit::json_lines;
 use rustix::process::{self as system, Pid, Signal, WaitOptions};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use signals::{Signals, Witness};
 
@@ -30,6 +33,23 @@ pub fn helper(subcommand: &str, name: &str) -> io::Result<Command> {
 pub fn become_helper(name: &str) {
     crate::host::driver_child::close_inherited_descriptors();
     drop(std::fs::write("/proc/self/comm", name));
+}
+
+/// A helper's messages, which can then be waited for with a deadline.
+pub fn messages<T: DeserializeOwned + Send + 'static>(
+    helper: &mut std::process::Child,
+) -> io::Result<Receiver<T>> {
+    let output = helper.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
+    let (sender, messages) = mpsc::channel();
+    std::thread::Builder::new()
+        .spawn(move || json_lines::receive(output).all(|message| sender.send(message).is_ok()))?;
+    Ok(messages)
+}
+
+/// If the helper has died, its silence says so.
+pub fn tell(helper: &mut std::process::Child, message: &impl Serialize) {
+    let line = serde_json::to_string(message).unwrap_or_default() + "\n";
+    drop(helper.stdin.as_mut().map(|input| input.write_all(line.as_bytes())));
 }
 
 pub struct Child {
@@ -73,6 +93,10 @@ pub fn command(arguments: &[OsString]) -> Command {
     let mut command = Command::new(arguments.first().cloned().unwrap_or_default());
     command.args(arguments.iter().skip(1));
     command
+}
+
+pub fn words(arguments: &[OsString]) -> Vec<String> {
+    arguments.iter().map(|word| word.to_string_lossy().into()).collect()
 }
 
 fn supervise(job: Pid, signals: Signals, mut witness: Witness) -> Ending {

@@ -62,7 +62,7 @@ impl Remains {
     ) -> Self {
         let mut remains = Self::default();
         let open = |file: &str| beneath(root, file);
-        remains.frameworks = software::describe(files.iter(), open, &mut remains.software);
+        remains.frameworks = software::describe(files, open, &mut remains.software);
         if with_code {
             let entry = |name: &String| Entry { path: open(name), name: name.clone(), bytes: 0 };
             let is_drivers = |name: &&String| {

@@ -42,12 +42,11 @@ const FRAMEWORKS: [(&str, &str, &str); 10] = [
 ];
 
 /// Returns the frameworks. `open` says where a file of the job's is to be found.
-pub fn describe<'a>(
-    files: impl Iterator<Item = &'a String>,
+pub fn describe(
+    files: &[String],
     open: impl Fn(&str) -> PathBuf,
     evidence: &mut Evidence,
 ) -> Vec<String> {
-    let files: Vec<&String> = files.collect();
     let mut sites: BTreeMap<&Path, Environment> = BTreeMap::new();
     for site in files.iter().filter_map(|file| Environment::site_of(file.as_ref())) {
         let folder = || open(&site.to_string_lossy());
@@ -55,7 +54,7 @@ pub fn describe<'a>(
     }
     let site_of = |file: &str| sites.get(Environment::site_of(file.as_ref())?);
 
-    for file in &files {
+    for file in files {
         let name = file.rsplit('/').next().unwrap_or_default();
         let toolkit =
             TOOLKIT_LIBRARIES.iter().find(|(stem, _)| name.split(['.', '-']).next() == Some(stem));

@@ -10,8 +10,6 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Pid;
 
-pub use crate::host::cgroup::Cgroup;
-use crate::host::cgroup::Counters;
 pub use facts::Facts;
 use procfs::Stat;
 use tree::{Process, Tree};
@@ -21,6 +19,7 @@ use super::launcher;
 use super::log::{Log, SharedLog};
 use super::timeline::{Host, Span};
 use crate::host::caches;
+use crate::host::cgroup::{Cgroup, Counters};
 
 const INTERVAL: Duration = Duration::from_millis(100);
 /// With thousands of threads the samples get rarer, so that they take a twentieth of a core at most.
@@ -110,8 +109,7 @@ impl Sampler {
             let is_waiting = count_threads(pid, process, is_main, &span, &mut sample);
             note_program(pid, process, span.end, &mut sample);
             count_reading(pid, process, is_waiting, span.end, seconds, &mut sample);
-            let is_leading =
-                if process.uses_cuda { true } else { pid == self.tree.root && process.is_fresh() };
+            let is_leading = process.uses_cuda || pid == self.tree.root && process.is_fresh();
             if is_leading && !self.has_cuda_variables {
                 self.has_cuda_variables = process.uses_cuda;
                 sample.found.variables = Some(procfs::variables(pid)).filter(|all| !all.is_empty());
@@ -142,8 +140,7 @@ impl Sampler {
 
 fn count_cpu(process: &mut Process, is_main: bool, span: &Span, seconds: f64, sample: &mut Sample) {
     let (now, before) = (&process.stat, process.before.clone().unwrap_or_default());
-    let cores =
-        |ticks: u64| ticks as f64 / rustix::param::clock_ticks_per_second() as f64 / seconds;
+    let cores = |ticks: u64| procfs::seconds(ticks) / seconds;
     let own_ticks = now.own_cpu_ticks.saturating_sub(before.own_cpu_ticks);
     let own = cores(own_ticks);
     // Children too brief to be seen show up here. Those that were seen do too, hence the limit.
@@ -169,7 +166,7 @@ fn count_threads(
 ) -> bool {
     let is_active = span.end - process.last_ran < DORMANT_SECONDS;
     let mut is_waiting = false;
-    for thread in procfs::ids(&format!("/proc/{pid}/task")) {
+    for thread in procfs::ids(format!("/proc/{pid}/task")) {
         let state = Stat::of(format_args!("{pid}/task/{thread}")).map_or('X', |stat| stat.state);
         let is_drivers = thread == pid && process.uses_cuda;
         sample.add(Host::Runnable, f64::from(state == 'R'));

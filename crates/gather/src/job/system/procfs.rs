@@ -1,9 +1,9 @@
 //! What /proc says of one process. Any of it may vanish, or be another user's.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use crate::host::machine::{list, read_start, read_text};
+use crate::host::machine::{Machine, list, read_start, read_text};
 
 /// Past this many, a process's descriptors are data files and sockets.
 const MAX_DESCRIPTORS: usize = 512;
@@ -31,7 +31,12 @@ impl Stat {
         Self::parse(&read_text(format!("/proc/{task}/stat").as_ref())?)
     }
 
-    pub fn parse(text: &str) -> Option<Self> {
+    /// Of a process that is not the job's, and so may be a test's made-up one.
+    pub fn on(machine: &Machine, pid: u32) -> Option<Self> {
+        Self::parse(&machine.read(&format!("/proc/{pid}/stat"))?)
+    }
+
+    fn parse(text: &str) -> Option<Self> {
         const FORKED_WITHOUT_EXEC: u64 = 0x40;
         // The name may hold anything, brackets too.
         let (name, rest) = text.split_once(" (")?.1.rsplit_once(") ")?;
@@ -53,14 +58,22 @@ impl Stat {
         })
     }
 
+    pub fn age_seconds(&self, machine: &Machine) -> Option<f64> {
+        Some(machine.uptime_seconds()? - seconds(self.started_ticks))
+    }
+
     /// A first thread that has ended shows the same state while the others go on.
     pub fn has_ended(&self) -> bool {
         matches!(self.state, 'Z' | 'X') && self.threads <= 1
     }
 }
 
+pub fn seconds(ticks: u64) -> f64 {
+    ticks as f64 / rustix::param::clock_ticks_per_second() as f64
+}
+
 /// The numbers among the names in a folder.
-pub fn ids(folder: &str) -> Vec<u32> {
+pub fn ids(folder: impl AsRef<Path>) -> Vec<u32> {
     list(folder.as_ref()).iter().filter_map(|name| name.parse().ok()).collect()
 }
 
@@ -85,7 +98,7 @@ pub fn descriptor(pid: u32, number: u32) -> Option<String> {
 }
 
 pub fn open_files(pid: u32) -> Vec<String> {
-    let mut numbers = ids(&format!("/proc/{pid}/fd"));
+    let mut numbers = ids(format!("/proc/{pid}/fd"));
     numbers.sort_unstable();
     numbers.into_iter().take(MAX_DESCRIPTORS).filter_map(|number| descriptor(pid, number)).collect()
 }

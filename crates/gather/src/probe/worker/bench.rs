@@ -8,6 +8,7 @@ use gpuwhy_evidence::PciAddress;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use super::{Drivers, occupancy, start, step, survey, verified};
+use crate::probe::protocol::OUT_OF_MEMORY;
 
 const MIB_WORDS: usize = 1 << 18;
 /// Larger than any GPU's cache.
@@ -50,7 +51,6 @@ fn move_near(address: Option<PciAddress>) {
 
 impl Bench {
     pub fn new(drivers: &'static Drivers, gpu: usize) -> Result<Self> {
-        const OUT_OF_MEMORY: Error = Error::Status(2);
         let (device, address) = (drivers.device(gpu), survey::address(drivers, gpu));
         let in_nvml = survey::in_nvml(drivers, gpu);
         move_near(address);
@@ -59,8 +59,9 @@ impl Bench {
         start("kernels", || None, || rig.load_kernels())?;
         step("the allocation of buffers");
         let mib = (rig.free_bytes()? / SHARE_OF_FREE) >> 20;
-        let words =
-            Some(mib as usize * MIB_WORDS).filter(|words| *words > 0).ok_or(OUT_OF_MEMORY)?;
+        let words = Some(mib as usize * MIB_WORDS)
+            .filter(|words| *words > 0)
+            .ok_or(Error::Status(OUT_OF_MEMORY))?;
         let words = words.min(MOST_WORDS);
         let (source, target) = (rig.buffer(words)?, rig.buffer(words)?);
         // WSL and some containers allow little pinned memory.

@@ -11,6 +11,7 @@ use super::bench::{Bench, Pace};
 use super::{measured, step, verified};
 use crate::host::driver_query;
 use crate::probe::protocol::{Event, Sight};
+use crate::timing::median;
 
 /// Short enough for a desktop to stay usable.
 const KERNEL_SECONDS: f64 = 0.02;
@@ -149,15 +150,10 @@ fn pageable(bench: &Bench, words: usize) -> Result<()> {
     let (seeds, down): (Vec<u32>, Vec<f64>) = downloads.collect::<Result<_>>()?;
     let uploads =
         host.chunks(words).zip(seeds).map(|(piece, seed)| upload(bench, piece, "pageable", seed));
-    let rate = |seconds| 4.0 * words as f64 / median(seconds) / 1e9;
+    let rate = |all| median(all).map_or(0.0, |seconds| 4.0 * words as f64 / seconds / 1e9);
     measured(Metric::PageableUploadGbPerSecond, rate(uploads.collect::<Result<_>>()?));
     measured(Metric::PageableDownloadGbPerSecond, rate(down));
     Ok(())
-}
-
-fn median(mut seconds: Vec<f64>) -> f64 {
-    seconds.sort_by(f64::total_cmp);
-    seconds[seconds.len() / 2]
 }
 
 fn launches(bench: &Bench) -> Result<()> {
@@ -171,6 +167,6 @@ fn launches(bench: &Bench) -> Result<()> {
         bench.rig.run_empty_kernel()?;
         times.push(launched.elapsed().as_secs_f64());
     }
-    measured(Metric::LaunchMicroseconds, 1e6 * median(times));
+    measured(Metric::LaunchMicroseconds, 1e6 * median(times).unwrap_or_default());
     Ok(())
 }
