@@ -225,7 +225,7 @@ impl<'a> Arguments<'a> {
         else {
             return Some(Vec::new());
         };
-        // SAFETY: there is one for each row.
+        // SAFETY: getrs is given a pivot for each row, and the width is the library's own.
         let read = |row: usize| unsafe {
             match integer_bytes {
                 8 => (first as *const i64).add(row).read_unaligned(),
@@ -242,7 +242,8 @@ impl<'a> Arguments<'a> {
             let Some(first) = self.word(param) else { return };
             for (at, value) in values.iter().enumerate() {
                 let (from, to) = (&raw const *value as *const c_void, first + at * integer_bytes);
-                // SAFETY: the routine has that many there. Both machines put the low half first.
+                // SAFETY: the routine has room for `k` pivots and one `info`, of the library's own
+                // width. Both machines put the low half first.
                 unsafe { libc::memcpy(to as *mut c_void, from, integer_bytes) };
             }
         };
@@ -260,7 +261,7 @@ impl<'a> Arguments<'a> {
     /// potri reports a zero there, and that is left to the CPU.
     pub fn has_zero_on_diagonal(&self, call: &Call) -> bool {
         let Place { address, stride } = self.place(C);
-        // SAFETY: the result is a real matrix of order n.
+        // SAFETY: potri's matrix is real and of order n, and `call` has checked its stride.
         (0..call.n).map(|at| at * (stride + 1)).any(|at| unsafe {
             match call.routine.scalar.is_double() {
                 true => (address as *const f64).add(at).read_unaligned() == 0.0,

@@ -78,6 +78,7 @@ fn rounds_to_nearest() -> bool {
 /// A BLAS call is no cancellation point, but the waits in here would make it one.
 struct Uncancellable(libc::c_int);
 
+// SAFETY: the signature is pthread.h's.
 unsafe extern "C" {
     fn pthread_setcancelstate(state: libc::c_int, old: *mut libc::c_int) -> libc::c_int;
 }

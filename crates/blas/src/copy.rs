@@ -36,7 +36,7 @@ pub fn has_non_finite(numbers: &[u8], is_double: bool) -> bool {
 
 /// Streaming stores are not ordered by a later release.
 pub fn publish() {
-    // SAFETY: every x86-64 CPU has it.
+    // SAFETY: it needs only SSE, which every x86-64 CPU has.
     #[cfg(target_arch = "x86_64")]
     unsafe {
         std::arch::x86_64::_mm_sfence();

@@ -8,6 +8,8 @@ global_asm!(include_str!("x86_64.s"), dispatch = sym crate::dispatch::dispatch);
 #[cfg(target_arch = "aarch64")]
 global_asm!(include_str!("aarch64.s"), dispatch = sym crate::dispatch::dispatch);
 
+// SAFETY: each only loads a register that carries no argument, and jumps to the stub. Taking the
+// place of the BLAS's own name is the purpose.
 macro_rules! export {
     ($name:ident, $index:literal) => {
         #[unsafe(naked)]
@@ -59,7 +61,8 @@ impl Frame {
     #[inline]
     pub fn word(self, position: usize) -> usize {
         let offset = position % WORDS + usize::from(position >= REGISTERS);
-        // SAFETY: a word beyond the call's own is in its callers' frames, and is never used.
+        // SAFETY: the stack's arguments follow the return address. A word beyond the call's own lies
+        // in its callers' frames, which are mapped, and is at most passed on to be ignored.
         unsafe { (&raw const (*self.0).registers).cast::<usize>().add(offset).read_volatile() }
     }
 

@@ -38,6 +38,8 @@ static FILES_AT_START: AtomicUsize = AtomicUsize::new(0);
 static RECORD: OnceBox<Record> = OnceBox::new();
 static OWN_FILE: OnceBox<Object> = OnceBox::new();
 
+// SAFETY: the loader calls each entry of these two sections as a C function, which may ignore its
+// arguments.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static AT_LOAD: extern "C" fn() = at_load;
@@ -51,7 +53,7 @@ extern "C" fn at_load() {
         link::close_socket();
     }
     PROCESS.store(std::process::id(), Relaxed);
-    // SAFETY: the handler makes only calls that are safe after a fork.
+    // SAFETY: the handler calls only fstat and close, which are safe after a fork.
     unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
     loader::guard_forks();
     FILES_AT_START.store(loader::objects().len(), Relaxed);

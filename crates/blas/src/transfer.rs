@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use gpuwhy_offload::board::{Action, BUFFER_BYTES, Block, Piece};
+use gpuwhy_offload::board::{Action, BUFFER_BYTES, Block, Board, Piece};
 use gpuwhy_offload::{A, B, C, Call, Extent};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
@@ -70,8 +70,8 @@ impl Transfer {
     }
 
     /// `None` for a task that reaches outside its matrix or its buffer, or would write an input.
-    pub fn perform(&self, piece: &Piece, buffer: Option<*mut u8>) -> Option<()> {
-        let Piece { action, block, offset, .. } = piece;
+    pub fn perform(&self, piece: &Piece, board: &Board) -> Option<()> {
+        let Piece { seat, action, block, offset } = piece;
         self.has_begun.store(true, Relaxed);
         let extent = (*self.extents.get(block.matrix)?)?;
         if block.rows.end > extent.rows || block.columns.end > extent.columns {
@@ -83,13 +83,15 @@ impl Transfer {
         let [filling, draining] =
             [moved > CACHED_FILLING_BYTES, moved < STREAMED_DRAINING_BYTES].map(stores);
         let fits = offset + block.elements() <= BUFFER_BYTES / element;
-        let buffer = buffer.filter(|_| fits).map(|start| start.wrapping_add(offset * element));
+        let buffer =
+            board.buffer(*seat).filter(|_| fits).map(|start| start.wrapping_add(offset * element));
         match action {
             Action::Fill => {
                 // SAFETY: the block is inside its matrix, and that part of the buffer is this thread's.
                 unsafe { self.pack(block, buffer?, filling) };
                 if self.call.routine.family.is_lapack() {
-                    self.look_for_non_finite(block);
+                    // SAFETY: the block is inside its matrix.
+                    unsafe { self.look_for_non_finite(block) };
                 }
             }
             _ if !self.call.writes(block.matrix) => return None,
@@ -108,8 +110,11 @@ impl Transfer {
         self.has_non_finite.load(Relaxed)
     }
 
-    /// The block must be inside its matrix. It has just been read, so it is in the cache.
-    fn look_for_non_finite(&self, block: &Block) {
+    /// The block has just been read, so it is in the cache.
+    ///
+    /// # Safety
+    /// It must be inside its matrix.
+    unsafe fn look_for_non_finite(&self, block: &Block) {
         self.each_run(block, |start, _, bytes, _| {
             // SAFETY: the run is in the block, which nobody writes before it has been uploaded.
             let run = unsafe { std::slice::from_raw_parts(start.cast_const(), bytes) };
@@ -127,7 +132,8 @@ impl Transfer {
         journal.saved_bytes = Some(end).filter(|end| *end <= spare.len())?;
         journal.saved.push((block.clone(), start));
         drop(journal);
-        // SAFETY: the block has been checked, and that part of the spare memory is its own.
+        // SAFETY: every block comes from `perform`, which has found it inside its matrix, and that
+        // part of the spare memory is its own.
         unsafe { self.pack(block, spare.as_mut_ptr().add(start), Stores::Cached) };
         Some(())
     }

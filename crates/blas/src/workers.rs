@@ -99,7 +99,7 @@ impl Workers {
         let transfer = self.transfer.read().unwrap_or_else(PoisonError::into_inner);
         let Some(transfer) = transfer.as_ref() else { return false };
         let Some(piece) = self.board.take() else { return false };
-        match transfer.perform(&piece, self.board.buffer(piece.seat)) {
+        match transfer.perform(&piece, &self.board) {
             Some(()) => self.board.finish(&piece),
             None => self.has_refused.store(true, Relaxed),
         }

@@ -131,7 +131,8 @@ impl Context<'_> {
     /// Loads a fat binary or PTX as a program does, and unloads it. None of it runs.
     pub fn load(&self, code: &[u8]) -> Result<()> {
         let (image, mut module) = (aligned_and_terminated(code), null_mut());
-        // SAFETY: the image outlives the module, whose handle is the driver's own.
+        // SAFETY: the image is aligned, ends in a zero and outlives the module. The sizes inside it
+        // are not checked, so only a process that may crash is given a stranger's code.
         unsafe {
             call!(self.0, &["cuModuleLoadData"], &mut module => *mut Handle, image.as_ptr() => *const u64)?;
             call!(self.0, &["cuModuleUnload"], module => Handle)

@@ -15,7 +15,7 @@ use std::ffi::{CStr, c_uint, c_void};
 use std::mem::ManuallyDrop;
 
 pub use driver::{Attribute, Context, Driver};
-pub use math::MathLibrary;
+pub use math::{Create, MathLibrary};
 pub use nvml::{Device, Memory, Nvml, Reading, uuid_text};
 pub use rig::{Buffer, Precision, Rig};
 pub use streams::{Allocation, Direction, Event, Runs, Stream};

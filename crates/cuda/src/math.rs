@@ -4,6 +4,26 @@ use std::path::Path;
 
 use crate::{Library, Result, call};
 
+/// The functions that make a handle.
+#[derive(Clone, Copy)]
+pub enum Create {
+    Cublas,
+    Cudnn,
+    Cusolver,
+    CusolverParameters,
+}
+
+impl Create {
+    pub fn function(self) -> &'static str {
+        match self {
+            Self::Cublas => "cublasCreate_v2",
+            Self::Cudnn => "cudnnCreate",
+            Self::Cusolver => "cusolverDnCreate",
+            Self::CusolverParameters => "cusolverDnCreateParams",
+        }
+    }
+}
+
 pub struct MathLibrary(Library);
 
 impl MathLibrary {
@@ -11,11 +31,10 @@ impl MathLibrary {
         Library::open(file).map(Self)
     }
 
-    /// A handle, from a function such as `cublasCreate_v2`.
-    pub fn create(&self, function: &str) -> Result<usize> {
+    pub fn create(&self, what: Create) -> Result<usize> {
         let mut handle = 0;
-        // SAFETY: every `Create` of these libraries writes one handle.
-        unsafe { self.call(function, &[&raw mut handle as usize]) }?;
+        // SAFETY: the only argument of each of those functions is a handle to write.
+        unsafe { self.call(what.function(), &[&raw mut handle as usize]) }?;
         Ok(handle)
     }
 

@@ -53,7 +53,7 @@ impl<'a> Rig<'a> {
         let library = &driver.0;
         let multiprocessors = driver.attribute(device, Attribute::Multiprocessors)?;
         let [mut context, mut stream, mut began, mut ended] = [null_mut(); 4];
-        // SAFETY: each writes one handle.
+        // SAFETY: each writes one handle through its first argument, and the others are numbers.
         unsafe {
             call!(library, &["cuCtxCreate_v2"], &mut context => *mut Handle, 0 => c_uint, device => c_uint)?;
             call!(library, &["cuStreamCreate"], &mut stream => *mut Handle, 1 => c_uint)?;

@@ -96,7 +96,7 @@ impl Context<'_> {
 
     fn create(&self, function: &str, flags: c_uint) -> Result<Handle> {
         let mut handle = null_mut();
-        // SAFETY: both functions write one handle.
+        // SAFETY: both callers name a function that writes one handle, and takes flags.
         unsafe { call!(self.0, &[function], &mut handle => *mut Handle, flags => c_uint) }?;
         Ok(handle)
     }

@@ -35,7 +35,7 @@ impl<'a> Device<'a> {
         let lanes = [stream()?, stream()?];
         let blas = Blas::new(libraries::cublas(cublas_files, driver_major)?, &lanes)?;
         let first = board.buffer(0).ok_or("there are no buffers".to_owned())?;
-        // SAFETY: the board outlives the device.
+        // SAFETY: the buffers lie end to end in the board, which outlives all work on the device.
         unsafe { context.pin(first, BUFFERS * BUFFER_BYTES) }.named("cuMemHostRegister")?;
         let events = (0..BUFFERS).map(|_| context.event().named("cuEventCreate"));
         Ok(Self {

@@ -1,7 +1,7 @@
 //! Turns an `Op` into a call of cuBLAS or cuSOLVER.
 #![allow(unsafe_code, reason = "their arguments are addresses on the device")]
 
-use gpuwhy_cuda::{MathLibrary, Stream};
+use gpuwhy_cuda::{Create, MathLibrary, Stream};
 use gpuwhy_offload::{A, B, C, Call, Family, Param, Routine};
 
 use crate::libraries::{self, Cublas};
@@ -47,7 +47,7 @@ impl Blas {
     pub fn new(cublas: Cublas, lanes: &[Stream; LANES]) -> Result<Self, Failure> {
         let library = &cublas.library;
         let handle = |stream: &Stream| -> Result<usize, Failure> {
-            let handle = library.create("cublasCreate_v2").named("cublasCreate")?;
+            let handle = library.create(Create::Cublas).named("cublasCreate")?;
             // SAFETY: both handles are live.
             unsafe { run(library, "cublasSetStream_v2", &[handle, stream.address()]) }?;
             Ok(handle)
@@ -110,8 +110,8 @@ pub struct Solver {
 impl Solver {
     pub fn new(blas: &Blas, stream: Stream) -> Result<Self, Failure> {
         let library = libraries::cusolver(&blas.cublas.file)?;
-        let create = |function| library.create(function).named(function);
-        let (handle, parameters) = (create("cusolverDnCreate")?, create("cusolverDnCreateParams")?);
+        let create = |what: Create| library.create(what).named(what.function());
+        let (handle, parameters) = (create(Create::Cusolver)?, create(Create::CusolverParameters)?);
         // SAFETY: both handles are live.
         unsafe { run(&library, "cusolverDnSetStream", &[handle, stream.address()]) }?;
         Ok(Self { library, handle, parameters, host_workspace: Vec::new() })

@@ -51,12 +51,14 @@ pub fn guard_forks() {
         FORKS.store(0, SeqCst);
         WALKS.store(0, SeqCst);
     }
-    // SAFETY: the handlers make only calls that are safe around a fork.
+    // SAFETY: the handlers take no lock and allocate nothing, and their library is never unloaded.
     unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
 }
 
 /// In the order of their loading.
 pub fn objects() -> Vec<Object> {
+    /// # Safety
+    /// Only for `dl_iterate_phdr`, with a vector of objects as its data.
     unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, all: *mut c_void) -> c_int {
         // SAFETY: the loader passes a valid description, and `all` is the vector below.
         let (info, all) = unsafe { (&*info, &mut *all.cast::<Vec<Object>>()) };
@@ -138,9 +140,11 @@ impl Scope {
         names.iter().flatten().find_map(|name| self.find(name))
     }
 
-    fn ask<T>(&self, name: &str) -> Option<T> {
+    /// # Safety
+    /// The function must take no argument, and return a `T`.
+    unsafe fn ask<T>(&self, name: &str) -> Option<T> {
         let address = self.find_decorated(name)?;
-        // SAFETY: `describe` names only functions without arguments, and gives their result types.
+        // SAFETY: the caller's promise.
         Some(unsafe { transmute::<usize, extern "C" fn() -> T>(address) }())
     }
 }
@@ -159,7 +163,7 @@ pub fn next_definition(name: &str) -> Option<usize> {
 
 fn look_up(handle: *mut c_void, name: &str) -> Option<usize> {
     let name = CString::new(name).ok()?;
-    // SAFETY: the handle is open or one of the special ones.
+    // SAFETY: both callers pass an open handle or RTLD_NEXT, and the name is a C string.
     let address = unsafe { libc::dlsym(handle, name.as_ptr()) } as usize;
     // Taking the error keeps the program from finding it.
     if address == 0 { Err(last_error()) } else { Ok(address) }.ok()
@@ -185,12 +189,13 @@ pub fn describe(object: &Object) -> CpuLibrary {
     let file = object.path.canonicalize().unwrap_or_else(|_| object.path.clone());
     let scope = Scope::of(object);
     let text = |name: &str| {
-        // SAFETY: OpenBLAS returns a static C string.
+        // SAFETY: both of OpenBLAS's functions take nothing, and return a static C string.
         let bytes = unsafe { bytes_at(scope.as_ref()?.ask(name)?) };
         Some(String::from_utf8_lossy(bytes).trim().to_owned())
     };
     let counters = ["openblas_get_num_threads", "MKL_Get_Max_Threads", "flexiblas_get_num_threads"];
-    let threads = counters.iter().find_map(|name| scope.as_ref()?.ask::<c_int>(name));
+    // SAFETY: each takes nothing, and returns an int.
+    let threads = counters.iter().find_map(|name| unsafe { scope.as_ref()?.ask::<c_int>(name) });
     CpuLibrary {
         path: file.display().to_string(),
         build: build_of(&file).unwrap_or_else(|| "unknown".to_owned()),

@@ -87,6 +87,8 @@ pub fn needs(id: u32) -> bool {
     call_of(id).is_some()
 }
 
+/// # Safety
+/// Only for CUPTI to call, with the data of that domain and id.
 pub unsafe extern "C" fn receive(_: Pointer, domain: u32, id: u32, data: *const u8) {
     contained(|| match (domain, id) {
         (RESOURCE, INIT_FINISHED) => {

@@ -32,6 +32,8 @@ const ENTRANCES: [(&CStr, Function); 10] = [
 
 static ORIGINALS: [AtomicUsize; ENTRANCES.len()] = [const { AtomicUsize::new(0) }; ENTRANCES.len()];
 
+/// # Safety
+/// As for the function of CUPTI whose place it takes.
 unsafe extern "C" fn give_way<const N: usize>(a: usize, b: usize, c: usize, d: usize) -> Status {
     contained(session::give_way);
     // SAFETY: the address was stored before anything led here, and spare arguments are ignored.
@@ -56,11 +58,12 @@ pub fn install(cupti: Library) -> Option<()> {
         unsafe {
             let (mut place, mut symbol) = (std::mem::zeroed(), std::ptr::null_mut());
             libc::dladdr1(address, &mut place, &mut symbol, WANT_SYMBOL);
-            let symbol = symbol.cast::<Elf64_Sym>().as_ref()?;
+            // No reference to the entry is made, since it is about to be written.
+            let symbol = std::ptr::NonNull::new(symbol.cast::<Elf64_Sym>())?.as_ptr();
             (CStr::from_ptr(place.dli_sname) == name).then_some(())?;
-            patcher.cupti_base = address.addr().wrapping_sub(symbol.st_value as usize);
+            patcher.cupti_base = address.addr().wrapping_sub((*symbol).st_value as usize);
             let value = (hook as usize).wrapping_sub(patcher.cupti_base);
-            patcher.write((&raw const symbol.st_value).expose_provenance(), value)?;
+            patcher.write((&raw mut (*symbol).st_value).expose_provenance(), value)?;
         }
     }
     // SAFETY: the callback is given the patcher, which outlives the walk.
@@ -68,12 +71,14 @@ pub fn install(cupti: Library) -> Option<()> {
     (!patcher.has_failed).then_some(())
 }
 
+/// # Safety
+/// Only for `dl_iterate_phdr`, with a patcher as its data.
 unsafe extern "C" fn patch_object(object: *mut dl_phdr_info, _: usize, data: *mut c_void) -> c_int {
     // SAFETY: the loader describes a loaded object, and `data` is the patcher of `install`.
     let (object, patcher) = unsafe { (&*object, &mut *data.cast::<Patcher>()) };
     let base = object.dlpi_addr as usize;
     let originals = ORIGINALS.each_ref().map(|original| original.load(SeqCst));
-    // SAFETY: as above.
+    // SAFETY: the loader holds its lock during the walk, so the object stays loaded.
     let tables = unsafe { relocations(object) };
     for relocation in tables.into_iter().flatten().filter(|entry| holds_address(entry)) {
         let slot = base.wrapping_add(relocation.r_offset as usize);

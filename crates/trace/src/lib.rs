@@ -29,6 +29,7 @@ static HAS_PANICKED: AtomicBool = AtomicBool::new(false);
 
 type Handler = Option<extern "C" fn()>;
 
+// SAFETY: the signature is glibc's.
 unsafe extern "C" {
     // Plain pthread_atfork is not in the shared C library.
     fn __register_atfork(
@@ -40,6 +41,7 @@ unsafe extern "C" {
 }
 
 /// The driver's entry point. 1 is success, and nothing here is the job's failure.
+// SAFETY: the driver looks the name up in this file alone, and calls it without arguments.
 #[unsafe(no_mangle)]
 pub extern "C" fn InitializeInjection() -> c_int {
     extern "C" fn in_child() {
@@ -56,6 +58,7 @@ pub extern "C" fn InitializeInjection() -> c_int {
 }
 
 /// Stands in for the functions that old C libraries lack; see build.rs.
+// SAFETY: the name is ours alone, and a C function may ignore its arguments.
 #[unsafe(no_mangle)]
 extern "C" fn gpuwhy_unavailable() -> c_int {
     -1

@@ -38,6 +38,8 @@ pub fn flush_for_good(cupti: &Cupti) {
     cupti.flush(true);
 }
 
+/// # Safety
+/// Only for CUPTI to call.
 pub unsafe extern "C" fn requested(buffer: *mut *mut u8, size: *mut usize, records: *mut usize) {
     USED_BYTES.fetch_add(BUFFER_BYTES as u64, Relaxed);
     // SAFETY: CUPTI passes three places to write. To it, a null buffer means "drop the records".
@@ -47,6 +49,8 @@ pub unsafe extern "C" fn requested(buffer: *mut *mut u8, size: *mut usize, recor
     }
 }
 
+/// # Safety
+/// Only for CUPTI to call, once for each buffer from `requested`.
 pub unsafe extern "C" fn completed(_: Pointer, _: u32, buffer: *mut u8, _: usize, used: usize) {
     if buffer.is_null() {
         return;

@@ -41,6 +41,7 @@ struct Session {
     failure: Option<String>,
 }
 
+// SAFETY: the signature is that of the C++ ABI.
 unsafe extern "C" {
     // Plain atexit is not in the shared C library.
     fn __cxa_atexit(

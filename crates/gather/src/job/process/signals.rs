@@ -35,6 +35,7 @@ const OTHERS: [Signal; 9] = [
 static PIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
 
 /// Rust's runtime ignores SIGPIPE before `main`, so what was inherited is noted earlier still.
+// SAFETY: the C library calls each entry as a C function, and this one needs nothing of the runtime.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static BEFORE_MAIN: extern "C" fn() = {

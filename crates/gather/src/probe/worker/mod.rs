@@ -12,7 +12,7 @@ use std::io;
 use std::path::Path;
 use std::time::Instant;
 
-use gpuwhy_cuda::{Driver, Error, MathLibrary, Nvml, Result};
+use gpuwhy_cuda::{Create, Driver, Error, MathLibrary, Nvml, Result};
 use gpuwhy_evidence::{Api, Metric, Start, TriedLibrary};
 use rustix::process::Signal;
 
@@ -135,8 +135,8 @@ fn start_library(bench: &Bench, library: &TriedLibrary) -> Result<()> {
         bench.rig.enter()?;
         let loaded = MathLibrary::load(Path::new(&library.path))?;
         match library.api {
-            Api::Cublas => loaded.create("cublasCreate_v2").map(drop),
-            Api::Cudnn => loaded.create("cudnnCreate").map(drop),
+            Api::Cublas => loaded.create(Create::Cublas).map(drop),
+            Api::Cudnn => loaded.create(Create::Cudnn).map(drop),
             _ => loaded.seed_generator(),
         }
     };
