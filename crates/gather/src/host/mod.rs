@@ -10,7 +10,7 @@ pub(crate) mod kernel_log;
 pub(crate) mod libraries;
 pub(crate) mod loader;
 pub(crate) mod machine;
-pub(crate) mod nvblas;
+pub mod nvblas;
 pub(crate) mod pci;
 pub(crate) mod python;
 pub(crate) mod scratch;
