@@ -20,8 +20,9 @@ const KERNELS_KEPT: usize = 3;
 const FP64_SECONDS: f64 = 0.05;
 const LAUNCHES: usize = 201;
 const TURNS: usize = 8;
-/// Together they outgrow the cache of the CPU, which makes these copies.
-const PAGEABLE_PIECES: usize = 8;
+/// Together they outgrow the cache of the CPU, which makes these copies. The median of an even
+/// number would lean to the slow side.
+const PAGEABLE_PIECES: usize = 9;
 const MOST_PAGEABLE_WORDS: usize = 8 << 20;
 
 pub fn test(bench: &mut Bench, load_seconds: f64) -> Result<()> {
