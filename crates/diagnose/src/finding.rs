@@ -53,7 +53,17 @@ macro_rules! display_as_lowercase {
         }
     )*};
 }
-display_as_lowercase!(Severity, Confidence, SourceKind);
+display_as_lowercase!(Severity, Confidence);
+
+impl fmt::Display for SourceKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Vendor => "vendor",
+            Self::Relayed => "vendor, relayed by someone else",
+            Self::Community => "community",
+        })
+    }
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Reference {
@@ -81,6 +91,13 @@ pub struct Finding {
     pub snapshot: Option<usize>,
     /// Present when it was taken over from a saved report instead of being judged again.
     pub saved_in: Option<String>,
+}
+
+impl Finding {
+    /// Whether it comes from the table of bugs, where one id stands for many faults.
+    pub fn is_known_bug(&self) -> bool {
+        self.id.ends_with("known-bug")
+    }
 }
 
 /// A finding as its rule states it, before it is weighed against the others.

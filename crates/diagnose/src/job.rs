@@ -61,9 +61,11 @@ pub fn is_starved(host: &HostActivity) -> bool {
     host.runnable_threads > 1.5 * host.cpu_cores + 0.2
 }
 
-/// Whether the idle time is that of a server without requests, which may poll for them all the while.
-pub fn awaits_requests(job: &Job, phase: &Phase) -> bool {
-    job.is_server && phase.pause_seconds > phase.host.seconds / 2.0
+/// What a job rightly leaves the GPU idle for.
+#[derive(Clone, Copy)]
+pub enum Excuse {
+    Keyboard,
+    Requests,
 }
 
 pub fn awaits_keyboard(phase: &Phase) -> bool {
@@ -97,6 +99,17 @@ impl Loss {
         }
     }
 
+    fn excuse(self, job: &Job) -> Option<Excuse> {
+        let steady = &job.steady;
+        let lacks_requests = job.is_server && steady.pause_seconds > steady.host.seconds / 2.0;
+        match self {
+            Self::Waiting if awaits_keyboard(steady) => Some(Excuse::Keyboard),
+            // A server may poll for them all the while.
+            Self::Waiting | Self::Cpu if lacks_requests => Some(Excuse::Requests),
+            _ => None,
+        }
+    }
+
     /// How grave this loss is for the job's steady state, if it is worth a word.
     pub fn of(self, evidence: &Evidence) -> Option<Lost<'_>> {
         let job = on_gpu(evidence)?;
@@ -107,14 +120,14 @@ impl Loss {
             && all.iter().sum::<f64>() >= LOST_SHARE * working;
         let is_bound = (is_main || cost >= BOUND_SHARE * working)
             && cost >= MIN_SECONDS.max(MIN_WALL_SHARE * job.wall_seconds);
-        let is_excused = matches!(self, Self::Cpu | Self::Waiting)
-            && awaits_requests(job, &job.steady)
-            || self == Self::Waiting && awaits_keyboard(&job.steady);
-        let severity = if is_bound && !is_excused { Severity::Warning } else { Severity::Note };
+        let excuse = self.excuse(job);
+        let severity =
+            if is_bound && excuse.is_none() { Severity::Warning } else { Severity::Note };
         (is_bound || cost >= MIN_SECONDS.max(NOTED_SHARE * working)).then_some(Lost {
             job,
             severity,
             cost,
+            excuse,
         })
     }
 }
@@ -123,6 +136,7 @@ pub struct Lost<'a> {
     pub job: &'a Job,
     pub severity: Severity,
     pub cost: f64,
+    pub excuse: Option<Excuse>,
 }
 
 impl Lost<'_> {

@@ -44,10 +44,7 @@ pub struct Diagnosis {
 }
 
 pub fn diagnose(evidence: &Evidence) -> Diagnosis {
-    // The `cache` commands look at nothing else, and also serve where there is no GPU.
-    let is_seen = |id: &str| evidence.cache.is_none() || id.starts_with("jit-");
-    let rules =
-        RULES.iter().filter(|rule| is_seen(rule.id) && !job::has_disproved(evidence, rule.id));
+    let rules = RULES.iter().filter(|rule| coverage::applies(evidence, rule));
     let drafts = rules.filter_map(|rule| Some((*rule, (rule.check)(evidence)?))).collect();
     let findings = ranking::rank(drafts);
     Diagnosis { skipped: coverage::skipped(evidence, &findings), findings }

@@ -1,6 +1,8 @@
 //! The driver, toolkit and GPUs that a job would really use, out of all that was seen.
 
-use gpuwhy_evidence::{Api, Arch, Evidence, Fact, Gpu, Quote, Sign, Toolkit, ToolkitRole, Version};
+use gpuwhy_evidence::{
+    Api, Arch, Evidence, Fact, Gpu, Library, Quote, Sign, Toolkit, ToolkitRole, Version,
+};
 
 use crate::knowledge::{architectures, gpus, toolkits};
 
@@ -83,6 +85,16 @@ pub fn archs(evidence: &Evidence) -> impl Iterator<Item = (&Gpu, Arch)> {
 /// `the Tesla T4 (sm_75)`.
 pub fn describe(gpu: &Gpu, arch: Arch) -> String {
     format!("the {} ({arch})", gpu.model())
+}
+
+/// The same, or `this GPU` where the evidence does not say which.
+pub(crate) fn describe_any(target: Option<(&Gpu, Arch)>) -> String {
+    target.map_or_else(|| "this GPU".to_owned(), |(gpu, arch)| describe(gpu, arch))
+}
+
+/// The libcuda of a forward-compatibility package, when the loader picks that one.
+pub(crate) fn compat_libcuda(evidence: &Evidence) -> Option<&Library> {
+    evidence.libraries.iter().find(|library| library.name == "libcuda.so.1" && library.is_compat())
 }
 
 /// The architectures that the framework says it was built for: machine code, then PTX.

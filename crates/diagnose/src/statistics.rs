@@ -19,6 +19,12 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     Some(values[(values.len() - 1) / 2].midpoint(*above))
 }
 
+/// Of two middle values the larger, so that half of a small group can be held against it.
+pub fn upper_median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    let values = sorted(values);
+    values.get(values.len() / 2).copied()
+}
+
 /// A standard deviation that a minority of wild values does not change.
 pub fn spread(values: &[f64], centre: f64) -> f64 {
     let deviations = sorted(values.iter().map(|value| (value - centre).abs()));

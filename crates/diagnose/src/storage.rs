@@ -4,7 +4,7 @@ use gpuwhy_evidence::{CacheBuild, Directory, Evidence, JitCache, Job, Quote, Sig
 
 use crate::finding::{Draft, Severity};
 use crate::shortfall::{self, Trouble};
-use crate::{job, stack, words};
+use crate::{code, job, stack, words};
 
 /// A healthy PyTorch job leaves a few tiny entries. This much means that compiling took many seconds.
 const COSTLY_BYTES: u64 = 32 << 20;
@@ -68,7 +68,7 @@ pub fn severity(evidence: &Evidence) -> Severity {
         || shortfall::find(evidence, Trouble::Jit).is_some_and(|found| found.matters)
         || job::watched(evidence).is_some_and(jit_was_costly)
         || evidence.has(Sign::JitAnnounced)
-        || evidence.switch("CUDA_FORCE_PTX_JIT").is_some();
+        || evidence.switch(code::FORCE_JIT).is_some();
     if compiles { Severity::Warning } else { Severity::Note }
 }
 

@@ -93,6 +93,10 @@ pub fn has_no_peer_access(evidence: &Evidence) -> bool {
     !access.is_empty() && access.iter().all(|pair| !pair.possible)
 }
 
+pub(crate) fn has_rdma_adapter(evidence: &Evidence) -> bool {
+    evidence.pci.iter().any(|device| device.kind == PciKind::RdmaAdapter)
+}
+
 pub fn measured(evidence: &Evidence, measure: Measure) -> impl Iterator<Item = &Measurement> {
     evidence.peers.measurements.iter().filter(move |cell| cell.measure == measure)
 }

@@ -40,7 +40,7 @@ pub fn is_route(name: &str) -> bool {
 /// What it means that this evidence has no such trait. `None` if it only does not show it.
 pub fn when_absent(evidence: &Evidence, layer: Layer) -> Option<&'static str> {
     match layer {
-        Layer::Variable if evidence.host.is_some() && evidence.cache.is_none() => Some(UNSET),
+        Layer::Variable if evidence.host.is_some() && !evidence.is_of_cache_only() => Some(UNSET),
         Layer::Library if job::on_gpu(evidence).is_some() => Some("not loaded"),
         _ => None,
     }
@@ -114,7 +114,9 @@ fn machine(evidence: &Evidence, all: &mut Traits) {
     add("active NVLinks", of_gpus(&|gpu| Some(gpu.nvlinks.as_ref()?.active.to_string())));
     let mut cards = evidence.pci.iter().filter(|device| device.kind == PciKind::NvidiaGpu);
     add("IOMMU", cards.find_map(|card| card.iommu_domain.clone()));
-    let Some(host) = evidence.host.as_ref().filter(|_| evidence.cache.is_none()) else { return };
+    let Some(host) = evidence.host.as_ref().filter(|_| !evidence.is_of_cache_only()) else {
+        return;
+    };
     add(KERNEL, host.kernel.clone());
     add("container", Some(host.container.clone().unwrap_or_else(|| "none".to_owned())));
     if let Some(job) = job::watched(evidence) {
@@ -164,7 +166,7 @@ fn software(evidence: &Evidence, all: &mut Traits) {
         for (arch, verdict) in &binary.verdicts {
             let name = format!("{} on {arch}", redact::printable(binary.file_name()));
             // A scan can have thousands, which `add` would search each time.
-            let value = format!("{verdict:?}").to_lowercase();
+            let value = verdict.name().to_owned();
             all.0.push(Trait { name, layer: Layer::Toolkit, value });
         }
     }

@@ -28,6 +28,11 @@ pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
     }
 }
 
+/// `a, b`, of the parts that are present.
+pub fn joined<const N: usize>(parts: [Option<String>; N]) -> String {
+    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+}
+
 /// `1 GPU`, `2 GPUs`.
 pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
     let stem = noun.strip_suffix('y').filter(|stem| !stem.ends_with(['a', 'e', 'o', 'u']));
@@ -125,6 +130,11 @@ pub fn gpus<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> String {
         _ => count(gpus.len(), "GPU"),
     };
     if models.is_empty() { which } else { format!("{which} ({models})") }
+}
+
+/// `GPU 0 and GPU 1`, whichever way the data went.
+pub(crate) fn pair(from: u32, to: u32) -> String {
+    format!("GPU {} and GPU {}", from.min(to), from.max(to))
 }
 
 /// A kernel's name without the template's arguments and the namespaces, which are in the JSON.

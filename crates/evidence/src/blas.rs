@@ -228,6 +228,11 @@ impl Blas {
         self.routines.iter().map(|routine| routine.gpu_calls).fold(0, u64::saturating_add)
     }
 
+    /// Of all calls, wherever they ran.
+    pub fn seconds(&self) -> f64 {
+        self.routines.iter().map(|routine| routine.gpu_seconds + routine.cpu_seconds()).sum()
+    }
+
     /// The calls that stayed on the CPU for `reason`, and their seconds.
     pub fn on_cpu(&self, reason: CpuReason) -> (u64, f64) {
         let all = self.routines.iter().flat_map(|routine| &routine.on_cpu);

@@ -85,6 +85,18 @@ pub enum Verdict {
     Unknown,
 }
 
+impl Verdict {
+    /// As the JSON spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Native => "native",
+            Self::Jit => "jit",
+            Self::Fails => "fails",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
 /// How a file's modules fare on one GPU.
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

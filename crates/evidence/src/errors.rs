@@ -24,6 +24,18 @@ pub enum Api {
     Unknown,
 }
 
+impl Api {
+    pub const KNOWN: [Self; 7] = [
+        Self::Cuda,
+        Self::Cublas,
+        Self::Curand,
+        Self::Cudnn,
+        Self::Cusolver,
+        Self::Cusparse,
+        Self::Nvml,
+    ];
+}
+
 impl fmt::Display for Api {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
@@ -84,19 +96,13 @@ pub struct ErrorCode {
 
 pub fn error_codes() -> &'static [ErrorCode] {
     static CODES: LazyLock<Vec<ErrorCode>> = LazyLock::new(|| {
-        let apis = [
-            Api::Cuda,
-            Api::Cublas,
-            Api::Curand,
-            Api::Cudnn,
-            Api::Cusolver,
-            Api::Cusparse,
-            Api::Nvml,
-        ];
         let list = |cell: &'static str| cell.split('|').filter(|item| *item != "-").collect();
         table::rows(include_str!("../data/error-codes.tsv"))
             .map(|[api, code, old_code, names, messages, usual_cause]| ErrorCode {
-                api: *apis.iter().find(|known| known.to_string() == api).expect("a known library"),
+                api: *Api::KNOWN
+                    .iter()
+                    .find(|known| known.to_string() == api)
+                    .expect("a known library"),
                 code: table::required(code),
                 old_code: table::optional(old_code),
                 names: list(names),

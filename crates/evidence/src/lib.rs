@@ -146,6 +146,11 @@ impl Evidence {
             || !self.binaries.is_empty()
     }
 
+    /// The `cache` commands look at nothing but the cache, and also serve where there is no GPU.
+    pub fn is_of_cache_only(&self) -> bool {
+        self.cache.is_some()
+    }
+
     pub fn jit_cache(&self) -> Option<&JitCache> {
         self.host.as_ref()?.jit_cache.as_ref()
     }

@@ -19,8 +19,7 @@ pub fn lines(evidence: &Evidence) -> Vec<(&'static str, String)> {
         let preload = found.preload.as_ref().filter(|_| evidence.blas.is_none());
         let preload = preload.map(|entry| format!("preloaded by {}", entry.source));
         let file = found.file.as_ref().map(|file| format!("configured in {file}"));
-        lines
-            .push(("NVBLAS", [preload, file].into_iter().flatten().collect::<Vec<_>>().join(", ")));
+        lines.push(("NVBLAS", words::joined([preload, file])));
     }
     let Some(blas) = &evidence.blas else { return lines };
     lines.extend(blas.libraries.iter().map(|own| ("CPU BLAS", library(own))));
@@ -52,14 +51,13 @@ fn library(own: &BlasLibrary) -> String {
     let costs = |is_calibrated| {
         if is_calibrated { "calibrated" } else { "not calibrated, so cautious defaults apply" }
     };
-    let parts = [
+    words::joined([
         Some(own.path.clone()),
         release,
         own.kernels.as_ref().map(|name| format!("{name} kernels")),
         own.threads.map(|threads| count(threads, "thread")),
         own.calibrated.map(costs).map(str::to_owned),
-    ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    ])
 }
 
 /// With three digits, since a call may take anything from nanoseconds to minutes.
@@ -205,14 +203,13 @@ fn of_job(evidence: &Evidence, blas: &Blas) -> Option<String> {
     if blas.calls() == 0 {
         return Some("No call reached the GPU BLAS.".to_owned());
     }
-    let spent: f64 = blas.routines.iter().map(|own| own.gpu_seconds + own.cpu_seconds()).sum();
     let absent =
         if blas.gpu.is_none() && evidence.gpus.is_empty() { " No GPU was found." } else { "" };
     Some(format!(
         "{} of {} ran on the GPU. All calls together took {}, in a job of {}.{absent}",
         blas.gpu_calls(),
         count(blas.calls(), "call"),
-        seconds(spent),
+        seconds(blas.seconds()),
         seconds(blas.job.as_ref()?.seconds)
     ))
 }

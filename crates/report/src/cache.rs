@@ -89,8 +89,7 @@ fn packed(entry: &PackedEntry) -> String {
     let kernel = entry.kernel.as_deref().map(words::kernel);
     let file = entry.file.as_ref().map(|path| format!("of {}", Binary::file_name_of(path)));
     let target = entry.target.map(|arch| arch.to_string());
-    let parts = [Some(entry.name.clone()), Some(bytes(entry.size_bytes)), target, file, kernel];
-    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    words::joined([Some(entry.name.clone()), Some(bytes(entry.size_bytes)), target, file, kernel])
 }
 
 pub fn conclusion(evidence: &Evidence) -> Option<String> {

@@ -3,6 +3,7 @@
 use gpuwhy_diagnose::compare::{
     self, Change, ComparedFigure, Comparison, Difference, Measured, Side,
 };
+use gpuwhy_diagnose::probe::wording::range;
 use gpuwhy_diagnose::{Severity, Unit, words};
 use gpuwhy_evidence::Evidence;
 
@@ -66,10 +67,6 @@ pub fn sides(report: &Report, comparison: &Comparison) -> Lines {
         );
     }
     lines
-}
-
-fn range([low, high]: [f64; 2], show: impl Fn(f64) -> String) -> String {
-    words::distinct([show(low), show(high)]).join(" to ")
 }
 
 pub fn change(unit: Unit, own: &Measured) -> String {

@@ -56,10 +56,8 @@ impl Grid {
 /// Partial coverage is worth a line only for a GPU that was asked about.
 fn row(binary: &Binary, first: &Binary, is_asked: bool) -> Row {
     let verdicts = first.verdicts.keys().map(|arch| match binary.verdicts.get(arch) {
-        Some(Verdict::Native) => "native",
-        Some(Verdict::Jit) => "jit",
-        Some(Verdict::Fails) => "fails",
-        _ => "?",
+        Some(Verdict::Unknown) | None => "?",
+        Some(verdict) => verdict.name(),
     });
     let toolkit = binary.toolkit.as_ref().map_or("?".to_owned(), ToString::to_string);
     let driver = binary

@@ -1,6 +1,7 @@
 //! The few lines with which a report opens.
 
-use gpuwhy_diagnose::{stack, words};
+use gpuwhy_diagnose::stack;
+use gpuwhy_diagnose::words::{self, joined};
 use gpuwhy_evidence::{Binary, Evidence, Gpu, Host, PciKind, Sign, ToolkitRole, Verdict};
 
 /// Failures that no finding is about.
@@ -11,7 +12,7 @@ pub const UNJUDGED: [Sign; 3] =
 pub fn lines(evidence: &Evidence, node: Option<&str>) -> Vec<(&'static str, String)> {
     // These have their own accounts of code and caches.
     let host =
-        evidence.host.as_ref().filter(|_| evidence.job.is_none() && evidence.cache.is_none());
+        evidence.host.as_ref().filter(|_| evidence.job.is_none() && !evidence.is_of_cache_only());
     let mut lines = vec![
         ("Job", evidence.job.as_ref().map(crate::job::heading).unwrap_or_default()),
         ("Job", crate::blas::heading(evidence).unwrap_or_default()),
@@ -85,10 +86,6 @@ pub fn lines(evidence: &Evidence, node: Option<&str>) -> Vec<(&'static str, Stri
     lines.extend(earlier.map(|text| ("Earlier", format!("{text} (a successful start followed)"))));
     lines.retain(|(_, text)| !text.is_empty());
     lines
-}
-
-fn joined<const N: usize>(parts: [Option<String>; N]) -> String {
-    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
 /// Messages that any program might print are worth naming only when there was nothing else.

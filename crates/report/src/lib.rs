@@ -17,8 +17,10 @@ mod probe;
 mod prometheus;
 mod pseudonyms;
 pub mod saved;
+mod snapshot;
 mod table;
 mod text;
+mod wrap;
 
 use std::time::SystemTime;
 

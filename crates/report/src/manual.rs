@@ -3,7 +3,8 @@
 use gpuwhy_diagnose::{Example, RULES, Rule};
 use serde_json::json;
 
-use crate::text::{self, BOLD, paragraph};
+use crate::text::{self, BOLD};
+use crate::wrap::paragraph;
 use crate::{Format, html, markdown};
 
 /// One rule's page, or with `None` all of them: as a list in text, and whole otherwise.
@@ -53,11 +54,13 @@ fn text_page(rule: &Rule) -> String {
     }
     out += &format!("\n{BOLD}Example{BOLD:#}\n");
     match rule.example {
-        Example::Pasted(text) => out += &(textwrap::indent(text, "  | ") + "\n"),
+        Example::Pasted(text) => {
+            text.lines().for_each(|line| paragraph(&mut out, "  | ", "  |   ", line))
+        }
         Example::Live(text) => paragraph(&mut out, "  ", "  ", text),
     }
     out += &format!("\n{BOLD}What to do{BOLD:#}\n");
-    text::fix(&mut out, rule.fix);
+    text::advice(&mut out, "  ", rule.fix);
     text::sources(&mut out, rule.sources);
     out
 }

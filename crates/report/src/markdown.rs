@@ -5,6 +5,7 @@ use gpuwhy_diagnose::{Finding, Reference};
 
 use crate::grid::Grid;
 use crate::job::JobView;
+use crate::snapshot::Snapshot;
 use crate::table::Table;
 use crate::{Report, Step, comparison, fleet, inventory, is_link, qualifiers, quote_line, steps};
 
@@ -58,7 +59,7 @@ pub fn render(report: &Report) -> String {
         escape(&report.tool_version),
         escape(&report.time)
     );
-    out.extend(report.conclusion().map(|sentence| format!("**{}**\n\n", escape(&sentence))));
+    out.extend(report.conclusion().map(|sentence| format!("**{}**\n\n", prose(&sentence))));
     out.extend(report.next_command().map(|command| code_block("sh", &command)));
     report
         .comparison
@@ -67,7 +68,7 @@ pub fn render(report: &Report) -> String {
     report.findings.iter().for_each(|one| finding(&mut out, one, report));
     match &report.comparison {
         Some(found) => compared(&mut out, report, found),
-        None => snapshots(&mut out, report),
+        None => Snapshot::all(report).for_each(|own| snapshot(&mut out, &own)),
     }
     for group in report.fleet.iter().flat_map(|own| &own.groups) {
         out += &format!("## {}\n\n", escape(&group.describe()));
@@ -85,23 +86,17 @@ pub fn render(report: &Report) -> String {
     out.trim_end().to_owned() + "\n"
 }
 
-fn snapshots(out: &mut String, report: &Report) {
-    for (number, evidence) in (1..).zip(report.snapshots()) {
-        let lines = inventory::lines(evidence, report.node.as_deref());
-        if !lines.is_empty() {
-            *out += &if report.other_snapshots.is_empty() {
-                "## What was seen\n\n".to_owned()
-            } else {
-                format!("## Snapshot {number}\n\n")
-            };
-            labelled(out, &lines);
-        }
-        match JobView::of(evidence) {
-            Some(view) => job(out, &view),
-            None => Grid::of(evidence).iter().for_each(|found| grid(out, found)),
-        }
-        crate::table::of(evidence).iter().for_each(|found| table(out, found));
+fn snapshot(out: &mut String, snapshot: &Snapshot) {
+    if !snapshot.lines.is_empty() {
+        *out += &match snapshot.number {
+            Some(number) => format!("## Snapshot {number}\n\n"),
+            None => "## What was seen\n\n".to_owned(),
+        };
+        labelled(out, &snapshot.lines);
     }
+    snapshot.job.iter().for_each(|view| job(out, view));
+    snapshot.grid.iter().for_each(|found| grid(out, found));
+    snapshot.tables().iter().for_each(|found| table(out, found));
 }
 
 fn compared(out: &mut String, report: &Report, found: &Comparison) {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use gpuwhy_diagnose::compare::Comparison;
 use gpuwhy_diagnose::fleet::Fleet;
 use gpuwhy_diagnose::{Rule, Severity, Unit, stack};
-use gpuwhy_evidence::{Evidence, Job, Metric, Probe, Verdict};
+use gpuwhy_evidence::{Evidence, Job, Metric, Probe};
 
 use crate::Report;
 
@@ -115,13 +115,7 @@ fn machine(gauges: &mut Gauges, evidence: &Evidence) {
     gauges.set(("jit_cache_bytes", "The size of the driver's JIT cache."), &[], cache);
     let mut files: BTreeMap<(String, &str), f64> = BTreeMap::new();
     for (arch, verdict) in evidence.binaries.iter().flat_map(|binary| &binary.verdicts) {
-        let verdict = match verdict {
-            Verdict::Native => "native",
-            Verdict::Jit => "jit",
-            Verdict::Fails => "fails",
-            Verdict::Unknown => "unknown",
-        };
-        *files.entry((arch.to_string(), verdict)).or_default() += 1.0;
+        *files.entry((arch.to_string(), verdict.name())).or_default() += 1.0;
     }
     for ((arch, verdict), count) in files {
         gauges.set(

@@ -1,9 +1,5 @@
 //! A table that each format lays out in its own way.
 
-use gpuwhy_evidence::Evidence;
-
-use crate::pairs::Matrix;
-
 pub struct Table {
     pub title: Option<String>,
     pub headings: Vec<String>,
@@ -14,15 +10,6 @@ pub struct Row {
     pub cells: Vec<String>,
     /// Sentences under the row, or in a last column.
     pub details: Vec<String>,
-}
-
-pub fn of(evidence: &Evidence) -> Vec<Table> {
-    let rates = crate::probe::rates(evidence).into_iter().map(Matrix::into_table);
-    crate::blas::tables(evidence)
-        .into_iter()
-        .chain(crate::probe::tables(evidence))
-        .chain(rates)
-        .collect()
 }
 
 pub fn headings<'a>(all: impl IntoIterator<Item = &'a str>) -> Vec<String> {

@@ -1,18 +1,19 @@
 //! The report for a terminal.
 
-use std::sync::LazyLock;
+use std::ops::Range;
 
 use anstyle::{AnsiColor, Style};
 use gpuwhy_diagnose::compare::Comparison;
 use gpuwhy_diagnose::{Finding, Reference, Severity};
-use regex::Regex;
+use textwrap::core::display_width;
 
 use crate::grid::Grid;
 use crate::job::JobView;
+use crate::snapshot::Snapshot;
 use crate::table::Table;
-use crate::{Report, Step, comparison, fleet, inventory, qualifiers, quote_line, steps};
+use crate::wrap::{WIDTH, paragraph};
+use crate::{Report, Step, comparison, fleet, qualifiers, quote_line, steps};
 
-const WIDTH: usize = 80;
 const LABEL: usize = 11;
 /// These are long, and have their label once.
 const LISTS: [&str; 10] = [
@@ -30,30 +31,21 @@ const LISTS: [&str; 10] = [
 pub const BOLD: Style = Style::new().bold();
 const DIM: Style = Style::new().dimmed();
 
-const NO_BREAK: char = '\u{202f}';
-static BEFORE_UNIT: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"([0-9]) ((?:s|ms|µs|MiB|GiB)(?-u:\b))").expect("a valid pattern")
-});
-
-/// Wraps at spaces only, so that paths and addresses can still be copied.
-pub fn paragraph(out: &mut String, first: &str, rest: &str, text: &str) {
-    let options = textwrap::Options::new(WIDTH)
-        .break_words(false)
-        .word_splitter(textwrap::WordSplitter::NoHyphenation);
-    let joined = BEFORE_UNIT.replace_all(text, format!("${{1}}{NO_BREAK}${{2}}"));
-    let options = options.initial_indent(first).subsequent_indent(rest);
-    *out += &textwrap::fill(&joined, options).replace(NO_BREAK, " ");
-    out.push('\n');
+/// A paragraph in one style.
+fn styled(out: &mut String, style: Style, first: &str, rest: &str, text: &str) {
+    let mut lines = String::new();
+    paragraph(&mut lines, first, rest, text);
+    *out += &format!("{style}{}{style:#}\n", lines.trim_end());
 }
 
 pub fn render(report: &Report) -> String {
     let mut out = String::new();
     match &report.comparison {
         Some(found) => compared(&mut out, report, found),
-        None => snapshots(&mut out, report),
+        None => Snapshot::all(report).for_each(|own| snapshot(&mut out, &own)),
     }
     for group in report.fleet.iter().flat_map(|own| &own.groups) {
-        out += &format!("{BOLD}{}{BOLD:#}\n", group.describe());
+        styled(&mut out, BOLD, "", "", &group.describe());
         labelled(&mut out, &fleet::lines(group));
         out.push('\n');
     }
@@ -72,9 +64,7 @@ pub fn render(report: &Report) -> String {
             if !report.findings.is_empty() {
                 paragraph(&mut out, "", "", &(report.tally() + hint));
             }
-            let mut sentence = String::new();
-            paragraph(&mut sentence, "", "", &conclusion);
-            out += &format!("{BOLD}{}{BOLD:#}\n", sentence.trim_end());
+            styled(&mut out, BOLD, "", "", &conclusion);
             if let Some(command) = report.next_command() {
                 out += &format!("    {command}\n");
             }
@@ -84,20 +74,13 @@ pub fn render(report: &Report) -> String {
     out
 }
 
-fn snapshots(out: &mut String, report: &Report) {
-    for (number, evidence) in (1..).zip(report.snapshots()) {
-        if !report.other_snapshots.is_empty() {
-            *out += &format!("{BOLD}Snapshot {number}{BOLD:#}\n");
-        }
-        let lines = inventory::lines(evidence, report.node.as_deref());
-        labelled(out, &lines);
-        *out += if lines.is_empty() { "" } else { "\n" };
-        match JobView::of(evidence) {
-            Some(view) => job(out, &view),
-            None => Grid::of(evidence).iter().for_each(|found| grid(out, found)),
-        }
-        crate::table::of(evidence).iter().for_each(|found| table(out, found));
-    }
+fn snapshot(out: &mut String, snapshot: &Snapshot) {
+    out.extend(snapshot.number.map(|number| format!("{BOLD}Snapshot {number}{BOLD:#}\n")));
+    labelled(out, &snapshot.lines);
+    *out += if snapshot.lines.is_empty() { "" } else { "\n" };
+    snapshot.job.iter().for_each(|view| job(out, view));
+    snapshot.grid.iter().for_each(|found| grid(out, found));
+    snapshot.tables().iter().for_each(|found| table(out, found));
 }
 
 fn compared(out: &mut String, report: &Report, found: &Comparison) {
@@ -130,64 +113,105 @@ fn job(out: &mut String, view: &JobView) {
     out.push('\n');
 }
 
-fn grid(out: &mut String, grid: &Grid) {
-    const CELL: usize = 7;
-    let room = WIDTH.saturating_sub(CELL * grid.headings.len()).max(4);
-    let longest = grid.rows.iter().map(|row| row.name.chars().count()).max().unwrap_or(0);
-    let name_width = (longest.max(4) + 2).min(room);
-    let cells = |cells: &[String]| {
-        let cell = |text: &String| {
-            let style = match text.as_str() {
-                "jit" => AnsiColor::Yellow.on_default(),
-                "fails" => AnsiColor::Red.on_default(),
-                _ => Style::new(),
-            };
-            format!("{style}{text}{style:#}{}", " ".repeat(CELL.saturating_sub(text.len()).max(1)))
-        };
-        cells.iter().map(cell).collect::<String>().trim_end().to_owned()
-    };
-    *out += &format!("{BOLD}{:name_width$}{}{BOLD:#}\n", "File", cells(&grid.headings));
-    let mut folder = "";
-    for row in &grid.rows {
-        if row.folder != folder {
-            folder = &row.folder;
-            *out += &format!("{DIM}{folder}{DIM:#}\n");
+/// Splits columns of these widths into runs that each fit into `room`.
+fn blocks(widths: &[usize], room: usize) -> Vec<Range<usize>> {
+    let mut blocks: Vec<Range<usize>> = Vec::new();
+    for column in 0..widths.len() {
+        match blocks.last_mut() {
+            Some(last) if widths[last.start..=column].iter().sum::<usize>() <= room => {
+                last.end += 1
+            }
+            _ => blocks.push(column..column + 1),
         }
-        // A name too long for its column has a line to itself.
-        let own_line = if row.name.chars().count() < name_width {
-            String::new()
-        } else {
-            format!("\n{:name_width$}", "")
+    }
+    blocks
+}
+
+fn grid(out: &mut String, grid: &Grid) {
+    const LEAST_NAME: usize = 6;
+    let width = |column: usize| {
+        let cells = grid.rows.iter().map(|row| &row.cells).chain([&grid.headings]);
+        cells.map(|cells| display_width(&cells[column]) + 1).fold("native ".len(), usize::max)
+    };
+    let widths: Vec<usize> = (0..grid.headings.len()).map(width).collect();
+    let longest = grid.rows.iter().map(|row| display_width(&row.name) + 2);
+    let longest = longest.fold(LEAST_NAME, usize::max);
+    for block in blocks(&widths, WIDTH - LEAST_NAME) {
+        let name_width = longest.min(WIDTH.saturating_sub(widths[block.clone()].iter().sum()));
+        let cells = |cells: &[String]| {
+            let cell = |column: usize| {
+                let text = &cells[column];
+                let style = match text.as_str() {
+                    "jit" => AnsiColor::Yellow.on_default(),
+                    "fails" => AnsiColor::Red.on_default(),
+                    _ => Style::new(),
+                };
+                format!("{style}{text}{style:#}{}", padding(text, widths[column]))
+            };
+            block.clone().map(cell).collect::<String>().trim_end().to_owned()
         };
-        *out += &format!("{:name_width$}{own_line}{}\n", row.name, cells(&row.cells));
-        row.details.iter().for_each(|detail| paragraph(out, "    ", "      ", detail));
+        *out += if block.start > 0 { "\n" } else { "" };
+        *out += &format!("{BOLD}{:name_width$}{}{BOLD:#}\n", "File", cells(&grid.headings));
+        let mut folder = "";
+        for row in &grid.rows {
+            if row.folder != folder {
+                folder = &row.folder;
+                styled(out, DIM, "", "", folder);
+            }
+            // A name too long for its column has a line to itself.
+            let mut name = row.name.as_str();
+            if display_width(name) >= name_width {
+                paragraph(out, "", "  ", std::mem::take(&mut name));
+            }
+            *out += &format!("{name}{}{}\n", padding(name, name_width), cells(&row.cells));
+            if block.end == widths.len() {
+                details(out, &row.details);
+            }
+        }
     }
     grid.legend.iter().for_each(|line| paragraph(out, "", "", line));
     out.push('\n');
 }
 
-/// The first column is aligned left, and the others right.
+fn padding(text: &str, width: usize) -> String {
+    " ".repeat(width.saturating_sub(display_width(text)))
+}
+
+fn details(out: &mut String, sentences: &[String]) {
+    sentences.iter().for_each(|sentence| paragraph(out, "    ", "      ", sentence));
+}
+
+/// The first column is aligned left, and the others right. Those that do not fit follow below.
 fn table(out: &mut String, table: &Table) {
+    const GAP: usize = 2;
     table.title.iter().for_each(|title| paragraph(out, "", "", title));
-    let line = |cells: &[String]| {
-        let cell = |(column, text): (usize, &String)| {
-            let rows = table.rows.iter().filter(|row| row.as_heading().is_none());
-            let all = rows.map(|row| &row.cells).chain([&table.headings]);
-            let widths = all.filter_map(|cells| Some(cells.get(column)?.chars().count()));
-            let width = widths.max().unwrap_or(0);
-            if column == 0 { format!("{text:width$}") } else { format!("  {text:>width$}") }
-        };
-        cells.iter().enumerate().map(cell).collect::<String>().trim_end().to_owned()
+    let width = |column: usize| {
+        let rows = table.rows.iter().filter(|row| row.as_heading().is_none());
+        let all = rows.map(|row| &row.cells).chain([&table.headings]);
+        all.filter_map(|cells| Some(display_width(cells.get(column)?))).max().unwrap_or(0)
     };
-    *out += &format!("{BOLD}{}{BOLD:#}\n", line(&table.headings));
-    for row in &table.rows {
-        match row.as_heading() {
-            Some(heading) => paragraph(out, "", "", heading),
-            None => *out += &(line(&row.cells) + "\n"),
+    let first_width = width(0);
+    let widths: Vec<usize> = (1..table.headings.len()).map(|column| GAP + width(column)).collect();
+    for block in blocks(&widths, WIDTH.saturating_sub(first_width)) {
+        let line = |cells: &[String]| {
+            let mut line = cells[0].clone() + &padding(&cells[0], first_width);
+            for (text, width) in cells[1..].iter().zip(&widths).take(block.end).skip(block.start) {
+                line += &(padding(text, *width) + text);
+            }
+            line.trim_end().to_owned()
+        };
+        *out += &format!("{BOLD}{}{BOLD:#}\n", line(&table.headings));
+        for row in &table.rows {
+            match row.as_heading() {
+                Some(heading) => paragraph(out, "", "", heading),
+                None => *out += &(line(&row.cells) + "\n"),
+            }
+            if block.end == widths.len() {
+                details(out, &row.details);
+            }
         }
-        row.details.iter().for_each(|detail| paragraph(out, "    ", "      ", detail));
+        out.push('\n');
     }
-    out.push('\n');
 }
 
 fn finding(out: &mut String, finding: &Finding, report: &Report) {
@@ -197,37 +221,33 @@ fn finding(out: &mut String, finding: &Finding, report: &Report) {
         Severity::Note => AnsiColor::Cyan,
     };
     let style = colour.on_default().bold();
-    *out += &format!(
-        "{style}{}{style:#}: {BOLD}{}{BOLD:#} ({})\n",
-        finding.severity,
-        finding.id,
-        qualifiers(finding, report)
-    );
+    let Finding { severity, id, .. } = finding;
+    let heading = format!("{style}{severity}{style:#}: {BOLD}{id}{BOLD:#}");
+    paragraph(out, "", "    ", &format!("{heading} ({})", qualifiers(finding, report)));
     paragraph(out, "  ", "  ", &finding.summary);
     for quote in &finding.evidence {
-        let mut quoted = String::new();
-        paragraph(&mut quoted, "  | ", "  |   ", &quote_line(quote));
-        *out += &format!("{DIM}{}{DIM:#}\n", quoted.trim_end());
+        styled(out, DIM, "  | ", "  |   ", &quote_line(quote));
     }
     fix(out, &finding.fix);
     // A note's sources are in its manual page and in the other formats.
-    if finding.severity > Severity::Note || finding.id.ends_with("known-bug") {
+    if finding.severity > Severity::Note || finding.is_known_bug() {
         sources(out, &finding.references);
     }
     out.push('\n');
 }
 
 pub fn fix(out: &mut String, fix: &str) {
+    advice(out, "  Fix: ", fix);
+}
+
+/// Each command stays on one line, to be pasted.
+pub fn advice(out: &mut String, opening: &str, fix: &str) {
     for (position, step) in steps(fix).enumerate() {
+        let indent = |usual| if position == 0 { opening } else { usual };
         match step {
-            Step::Prose(text) => {
-                paragraph(out, if position == 0 { "  Fix: " } else { "  " }, "  ", text)
-            }
+            Step::Prose(text) => paragraph(out, indent("  "), "  ", text),
             Step::Command(command) => {
-                *out += &format!(
-                    "{} {BOLD}{command}{BOLD:#}\n",
-                    if position == 0 { "  Fix:" } else { "     " }
-                )
+                *out += &format!("{}{BOLD}{command}{BOLD:#}\n", indent("      "))
             }
         }
     }

@@ -5,6 +5,7 @@ use gpuwhy_evidence::Quote;
 use super::suspects::{self, Attribution};
 use super::{Change, Judged, Measured, Study, label};
 use crate::finding::{Confidence, Draft, Severity};
+use crate::probe::wording;
 use crate::quantities::{self, Weight};
 use crate::{Unit, traits, words};
 
@@ -94,12 +95,10 @@ impl<'a> Regression<'a> {
         let mut text = format!("{}: {}", own.side, unit.show(own.median));
         text.extend(own.place.iter().map(|place| format!(" on {place}")));
         text.extend((own.runs > 1).then(|| format!(", the median of {} runs", own.runs)));
-        text.extend(own.change_interval_percent.map(|[low, high]| {
-            format!(
-                "; {} at 95% confidence",
-                words::distinct([low, high].map(words::change)).join(" to ")
-            )
-        }));
+        text.extend(
+            own.change_interval_percent
+                .map(|ends| format!("; {} at 95% confidence", wording::range(ends, words::change))),
+        );
         Quote::new(source, text)
     }
 

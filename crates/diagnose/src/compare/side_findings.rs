@@ -33,8 +33,7 @@ pub fn table(sides: &[Side]) -> Vec<SharedFinding> {
 /// What `side` has, and `other` lacks or has more mildly.
 pub fn beyond(side: &Side, other: &Side) -> Vec<Finding> {
     let is_new = |own: &&Finding| {
-        !own.id.ends_with("known-bug")
-            && find(other, &own.id).is_none_or(|old| old.severity < own.severity)
+        !own.is_known_bug() && find(other, &own.id).is_none_or(|old| old.severity < own.severity)
     };
     let mut all = bugs::findings(bugs::gained(&other.evidence, &side.evidence));
     all.extend(side.findings.iter().filter(is_new).cloned());
@@ -49,7 +48,7 @@ pub fn unshared(study: &Study) -> Vec<Finding> {
             *kind == is_new
                 && known.id == finding.id
                 && known.severity == finding.severity
-                && (!known.id.ends_with("known-bug") || known.subjects == finding.subjects)
+                && (!finding.is_known_bug() || known.subjects == finding.subjects)
         };
         match all.iter_mut().find(is_same) {
             Some((.., sides)) => sides.push(side),

@@ -167,10 +167,10 @@ fn figures(members: &[Member], group: &mut Group) {
     for all in kinds {
         let quantity = all[0].1.quantity;
         let (unit, sign) = (quantity.unit, quantity.unit.harm());
-        let mut values: Vec<f64> = all.iter().map(|(_, own)| own.values[0]).collect();
-        // Of two middle nodes the better one, so that half of a small group can be odd.
-        values.sort_by(|a, b| (sign * a).total_cmp(&(sign * b)));
-        let median = values[(values.len() - 1) / 2];
+        let values: Vec<f64> = all.iter().map(|(_, own)| own.values[0]).collect();
+        // Of two middle nodes, the better one.
+        let merits = values.iter().map(|value| -sign * value);
+        let median = -sign * statistics::upper_median(merits).unwrap_or_default();
         let (name, title) = (quantity.key.to_owned(), quantity.title.to_owned());
         group.figures.push(UsualFigure { name, title, unit, median });
         let least = if quantity.noise < HOST_NOISE { TEST_NOISE } else { quantity.noise };

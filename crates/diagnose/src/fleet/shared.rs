@@ -19,7 +19,7 @@ pub fn without_numbers(text: &str) -> String {
 fn kind(finding: &Finding) -> String {
     match finding.id.as_str() {
         "xid-error" => finding.summary.split(" (").next().unwrap_or_default().to_owned(),
-        id if id.ends_with("known-bug") => finding.subjects.concat(),
+        _ if finding.is_known_bug() => finding.subjects.concat(),
         _ => without_numbers(finding.fix.lines().next().unwrap_or_default()),
     }
 }

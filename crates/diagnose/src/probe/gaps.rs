@@ -5,7 +5,8 @@ use gpuwhy_evidence::{Probe, ProbedPair, Skipped, Trial};
 use crate::words;
 
 pub fn skipped(probe: &Probe) -> Vec<Skipped> {
-    const GPU: &[&str] = &["gpu-underperforms", "gpu-corrupts"];
+    const SPEED: &str = "gpu-underperforms";
+    const GPU: &[&str] = &[SPEED, "gpu-corrupts"];
     const PAIR: &[&str] = &["p2p-slow", "p2p-corrupts"];
     let mut all = Vec::new();
     let mut skip = |checks: &[&str], reason: String| {
@@ -22,7 +23,7 @@ pub fn skipped(probe: &Probe) -> Vec<Skipped> {
     for gpu in probe.gpus.iter().filter(|gpu| !gpu.tests.figures.is_empty()) {
         let part = gpu.partial.then_some("it is only a part of a GPU");
         if let Some(why) = gpu.busy.as_deref().or(part) {
-            skip(&GPU[..1], format!("the speed of {} is not judged: {why}", gpu.label()));
+            skip(&[SPEED], format!("the speed of {} is not judged: {why}", gpu.label()));
         }
     }
     for trial in probe.gpus.iter().flat_map(|gpu| &gpu.libraries) {

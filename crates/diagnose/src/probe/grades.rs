@@ -6,6 +6,7 @@ use gpuwhy_evidence::{
 
 use super::described;
 use crate::knowledge::rates;
+use crate::statistics::upper_median;
 use crate::topology::{self, FLOOR_GB_PER_SECOND, SLOW_MICROSECONDS, SLOW_SHARE_OF_STAGED};
 use crate::words;
 
@@ -66,11 +67,6 @@ pub fn give_grades(evidence: &mut Evidence) {
 fn yardstick(name: impl Into<String>, value: f64) -> Option<Yardstick> {
     (value > 0.0 && value.is_finite())
         .then(|| Yardstick { name: name.into(), value: (value * 1e3).round() / 1e3 })
-}
-
-fn median(mut values: Vec<f64>) -> Option<f64> {
-    values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied()
 }
 
 fn graded(
@@ -180,7 +176,7 @@ fn of_gpu(
                 == (&gpu.name, gpu.hardware.memory_bus_bits)
     };
     let siblings = probe.gpus.iter().filter(is_like).filter_map(|other| other.tests.value(metric));
-    graded(value, reference, median(siblings.collect()), limits)
+    graded(value, reference, upper_median(siblings), limits)
 }
 
 fn has_slow_link(gpu: &ProbedGpu) -> bool {
@@ -224,9 +220,8 @@ fn of_pair(
                 == (pair.route.path, pair.route.nvlinks, names(pair))
     };
     let rate = |trial: &Trial| trial.value(Metric::PeerGbPerSecond);
-    let siblings = median(
-        probe.pairs.iter().filter(is_like).filter_map(|other| rate(&other.direct)).collect(),
-    );
+    let siblings =
+        upper_median(probe.pairs.iter().filter(is_like).filter_map(|other| rate(&other.direct)));
     let slower_of = |way: fn(&Evidence, &ProbedGpu) -> Option<Yardstick>| {
         Some(slower(way(evidence, from)?, way(evidence, to)?))
     };

@@ -22,7 +22,7 @@ fn small_seconds(routine: &BlasRoutine) -> f64 {
 fn check(evidence: &Evidence) -> Option<Draft> {
     let blas = evidence.blas.as_ref()?;
     let [small, early] = [CpuReason::TooSmall, CpuReason::StartUp].map(|own| blas.on_cpu(own));
-    let all: f64 = blas.routines.iter().map(|own| own.gpu_seconds + own.cpu_seconds()).sum();
+    let all = blas.seconds();
     // Once CUDA has started, the calls that paid for it were not too few.
     let could_start = !evidence.gpus.is_empty() && blas.on_cpu(CpuReason::NoGpu).0 == 0;
     let early = if could_start && blas.gpu.is_none() { early } else { (0, 0.0) };

@@ -14,10 +14,7 @@ pub const RULE: Rule = Rule {
 
 fn check(evidence: &Evidence) -> Option<Draft> {
     let driver = &evidence.driver;
-    let compat = evidence
-        .libraries
-        .iter()
-        .find(|library| library.name == "libcuda.so.1" && library.is_compat());
+    let compat = stack::compat_libcuda(evidence);
     let error = evidence.error(Api::Cuda, &[803]).or(evidence.error(Api::Nvml, &[18]));
     let differing = driver.version.as_ref().and_then(|module| {
         let is_forward = compat.is_some()

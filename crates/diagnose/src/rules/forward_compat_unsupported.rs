@@ -13,10 +13,7 @@ pub const RULE: Rule = Rule {
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    let compat = evidence
-        .libraries
-        .iter()
-        .find(|library| library.name == "libcuda.so.1" && library.is_compat());
+    let compat = stack::compat_libcuda(evidence);
     let geforce = evidence.gpus.iter().find(|gpu| stack::is_geforce(evidence, gpu));
     let error = evidence.error(Api::Cuda, &[804]);
     let predicted = compat.is_some() && geforce.is_some() && evidence.host.is_none();

@@ -1,7 +1,7 @@
 use gpuwhy_evidence::Job;
 
 use super::prelude::*;
-use crate::job::{self, Loss};
+use crate::job::{self, Excuse, Loss};
 
 pub const RULE: Rule = Rule {
     id: "gpu-idle",
@@ -90,17 +90,18 @@ fn by_waiting(evidence: &Evidence) -> Option<Draft> {
     } else {
         ""
     };
-    let (what, fix) = if job::awaits_keyboard(&job.steady) {
-        ("waited for something to be typed", "Nothing, for an interactive program.".to_owned())
-    } else if job::awaits_requests(job, &job.steady) {
-        ("listened for connections", "If it is a server, watch it again under load.".to_owned())
-    } else if host.sleep_share > 0.5 {
-        ("slept", format!("{where_it_waits}{workers}"))
-    } else {
-        (
-            "neither computed nor read, but waited: for another process, a lock or the network",
+    let (what, fix) = match lost.excuse {
+        Some(Excuse::Keyboard) => {
+            ("waited for something to be typed", "Nothing, for an interactive program.".to_owned())
+        }
+        Some(Excuse::Requests) => {
+            ("listened for connections", "If it is a server, watch it again under load.".to_owned())
+        }
+        None if host.sleep_share > 0.5 => ("slept", format!("{where_it_waits}{workers}")),
+        None => (
+            "waited for another process, a lock or the network",
             format!("{where_it_waits}{workers}"),
-        )
+        ),
     };
     let summary = format!("the GPU was idle for {} while the job {what}", lost.how_long());
     Some(lost.draft(Likely, summary).quote(&job::cpu_quote(job, host)).fix(fix))

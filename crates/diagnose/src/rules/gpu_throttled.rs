@@ -109,12 +109,11 @@ fn figures(gpu: &Gpu) -> String {
         .zip(clocks.default_power_limit_watts)
         .filter(|(limit, default)| limit < default);
     let heat = gpu.usage.as_ref().and_then(|usage| usage.temperature_celsius);
-    let parts = [
+    words::joined([
         speed,
         limit.map(|(limit, default)| format!("limit {limit} W of {default} W")),
         heat.map(|celsius| format!("{celsius} C")),
-    ];
-    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    ])
 }
 
 /// For a watched job, an upper bound: as if its kernels would have run at the highest clock.

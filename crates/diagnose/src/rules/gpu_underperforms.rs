@@ -1,5 +1,6 @@
 use super::prelude::*;
 use crate::probe::wording;
+use crate::statistics::upper_median;
 use gpuwhy_evidence::{Grade, Measure, Metric, Probe};
 
 pub const RULE: Rule = Rule {
@@ -84,7 +85,7 @@ fn by_uploads(evidence: &Evidence) -> Option<Draft> {
         .filter(|cell| uploads().all(|other| other.to != cell.to || other.value <= cell.value))
         .collect();
     best.sort_by(|a, b| a.value.total_cmp(&b.value));
-    let median = best.get(best.len() / 2).filter(|_| best.len() >= 3)?.value;
+    let median = upper_median(best.iter().map(|cell| cell.value)).filter(|_| best.len() >= 3)?;
     best.retain(|cell| cell.value < median * SLOW_SHARE);
     let summary = format!(
         "copies to GPU {} run at {} GB/s, against {median} GB/s to its siblings",

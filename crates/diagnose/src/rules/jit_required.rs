@@ -44,8 +44,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let (confidence, target, quote) = by_list(evidence)
         .or_else(|| by_announcement(evidence))
         .or_else(|| by_versions(evidence))?;
-    let gpu =
-        target.map_or_else(|| "this GPU".to_owned(), |(gpu, arch)| stack::describe(gpu, arch));
+    let gpu = stack::describe_any(target);
     let summary = format!(
         "the program has no machine code for {gpu}, so the driver compiles its PTX at start-up, which can take minutes"
     );
@@ -73,8 +72,7 @@ fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
     let names: Vec<&str> = main.iter().filter_map(|jit| jit.library_name()).collect();
     let target =
         stack::archs(evidence).find(|(gpu, _)| job.gpus.iter().any(|used| used.index == gpu.index));
-    let gpu =
-        target.map_or_else(|| "this GPU".to_owned(), |(gpu, arch)| stack::describe(gpu, arch));
+    let gpu = stack::describe_any(target);
     let is_estimate = main.iter().any(|jit| jit.is_estimate);
     let took = format!(
         "{}{} of {}",

@@ -47,6 +47,19 @@ fn is_failure_to_start(evidence: &Evidence, error: &ApiError) -> bool {
     }
 }
 
+fn usual_causes(error: &ApiError) -> String {
+    error
+        .definition()
+        .map(|known| format!("; usual causes: {}", known.usual_cause))
+        .unwrap_or_default()
+}
+
+/// A log's `Cublas` or `CUBLAS`, as NVIDIA spells it.
+fn proper_name(name: &str) -> String {
+    let mut known = Api::KNOWN.iter().map(Api::to_string);
+    known.find(|own| own.eq_ignore_ascii_case(name)).unwrap_or_else(|| name.to_owned())
+}
+
 fn check(evidence: &Evidence) -> Option<Draft> {
     by_probe(evidence).or_else(|| by_errors(evidence))
 }
@@ -69,11 +82,7 @@ fn by_probe(evidence: &Evidence) -> Option<Draft> {
     let alike = failed
         .iter()
         .filter(|(.., own)| (&own.step, &own.detail) == (&failure.step, &failure.detail));
-    let cause = failure
-        .error
-        .as_ref()
-        .and_then(ApiError::definition)
-        .map(|known| format!("; usual causes: {}", known.usual_cause));
+    let cause = failure.error.as_ref().map(usual_causes);
     let summary = format!(
         "{} {}{}",
         words::list(alike.map(|(label, ..)| label)),
@@ -128,14 +137,12 @@ fn by_errors(evidence: &Evidence) -> Option<Draft> {
         .collect();
     let summary = match (errors.first(), messages.first()) {
         (Some(error), _) => {
-            let cause = error
-                .definition()
-                .map(|known| format!("; usual causes: {}", known.usual_cause))
-                .unwrap_or_default();
-            format!("{} did not start: {error}{cause}", error.api)
+            format!("{} did not start: {error}{}", error.api, usual_causes(error))
         }
         (None, Some(_)) => {
-            match words::list(messages.iter().filter_map(|message| message.text("name"))) {
+            match words::list(
+                messages.iter().filter_map(|message| message.text("name")).map(proper_name),
+            ) {
                 names if names.is_empty() => {
                     "cuDNN did not start, and the log does not say why".to_owned()
                 }

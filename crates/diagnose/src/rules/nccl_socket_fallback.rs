@@ -35,7 +35,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let has_rdma = interface
         .and_then(|message| message.text("rest"))
         .is_some_and(|names| names.starts_with("ib") || names.contains("]ib"))
-        || evidence.pci.iter().any(|device| device.kind == PciKind::RdmaAdapter);
+        || topology::has_rdma_adapter(evidence);
     let (severity, confidence, why) = match () {
         () if evidence.has(Sign::RdmaFailed) => {
             (Warning, Certain, "because it could not open the RDMA device")

@@ -88,10 +88,7 @@ fn by_report(evidence: &Evidence) -> Option<Draft> {
     let only_kind =
         archs.first().copied().filter(|(_, first)| archs.iter().all(|(_, arch)| arch == first));
     let target = uncovered.or(only_kind);
-    let mut summary = format!(
-        "the program has no code for {}",
-        target.map_or_else(|| "this GPU".to_owned(), |(gpu, arch)| stack::describe(gpu, arch))
-    );
+    let mut summary = format!("the program has no code for {}", stack::describe_any(target));
     if let Some((machine_code, ..)) =
         built.as_ref().filter(|(machine_code, ..)| uncovered.is_some() && !machine_code.is_empty())
     {

@@ -76,7 +76,7 @@ fn by_staging(evidence: &Evidence) -> Option<Draft> {
 }
 
 fn pair(cell: &Measurement) -> String {
-    format!("GPU {} and GPU {}", cell.from.min(cell.to), cell.from.max(cell.to))
+    words::pair(cell.from, cell.to)
 }
 
 fn by_bandwidth(evidence: &Evidence) -> Option<Draft> {

@@ -29,10 +29,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     // With one GPU, the test is waived for want of a second.
     let waived = evidence.message(Sign::PeerTestWaived).filter(|_| evidence.gpus.len() != 1);
     (!refused.is_empty() || waived.is_some()).then_some(())?;
-    let pairs =
-        words::distinct(refused.iter().map(|pair| {
-            format!("GPU {} and GPU {}", pair.from.min(pair.to), pair.from.max(pair.to))
-        }));
+    let pairs = words::distinct(refused.iter().map(|pair| words::pair(pair.from, pair.to)));
     let which = match pairs.as_slice() {
         [] => "the GPUs".to_owned(),
         [only] => only.clone(),

@@ -16,7 +16,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     // Without a fast path to lose, switching it off costs nothing.
     let if_present = |present: bool| if present { Warning } else { Note };
     let has_peers = evidence.gpus.len() > 1 && topology::all_use_nvlink(evidence);
-    let has_rdma = evidence.pci.iter().any(|device| device.kind == PciKind::RdmaAdapter);
+    let has_rdma = topology::has_rdma_adapter(evidence);
     // Beside an error, it was set to find that error.
     let debugging = evidence.host.is_none() && !evidence.errors.is_empty();
     let settings = [

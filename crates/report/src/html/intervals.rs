@@ -6,8 +6,9 @@ use maud::{Markup, html};
 
 use crate::comparison;
 
-/// A figure that has grown tenfold must not squeeze the others into a dot.
-const MAX_PERCENT: f64 = 100.0;
+/// The scale is linear up to about here and logarithmic beyond, so that a figure that has grown
+/// tenfold does not squeeze the others into a dot.
+const LINEAR_PERCENT: f64 = 25.0;
 
 fn tone(own: &Measured) -> Option<&'static str> {
     match own.verdict? {
@@ -24,11 +25,13 @@ pub fn picture(found: &Comparison) -> Markup {
         own.change_interval_percent.into_iter().flatten().chain(own.change_percent)
     });
     let threshold = found.threshold_percent;
-    let reach = (2.0 * threshold).clamp(5.0, MAX_PERCENT);
+    let reach = (2.0 * threshold).max(5.0);
     let [low, high] = ends.fold([-reach, reach], |[low, high], own| [low.min(own), high.max(own)]);
-    let [low, high] = [low.max(-MAX_PERCENT), high.min(MAX_PERCENT)]
-        .map(|end| (end.abs() / 5.0).ceil() * 5.0 * end.signum());
-    let place = |percent: f64| 100.0 * (percent.clamp(low, high) - low) / (high - low);
+    let [low, high] =
+        [low.max(-100.0), high].map(|end| (end.abs() / 5.0).ceil() * 5.0 * end.signum());
+    let scaled = |percent: f64| (percent.clamp(low, high) / LINEAR_PERCENT).asinh();
+    let place =
+        |percent: f64| 100.0 * (scaled(percent) - scaled(low)) / (scaled(high) - scaled(low));
     let x = |percent: f64| format!("{:.2}%", place(percent));
     html! {
         @if changed().next().is_some() {
@@ -36,6 +39,7 @@ pub fn picture(found: &Comparison) -> Markup {
                 figcaption {
                     "Change from the baseline. The band is the threshold of " (threshold) "%"
                     @if changed().any(|own| own.change_interval_percent.is_some()) { ", and a line is a 95% interval" } "."
+                    @if high.max(-low) > LINEAR_PERCENT { " Large changes are on a logarithmic scale." }
                 }
                 div.intervals {
                     @for figure in comparison::shown(found) {
@@ -53,7 +57,7 @@ pub fn picture(found: &Comparison) -> Markup {
                         }
                     }
                     span {}
-                    div.ends { span { (format!("{low:+.0}%")) } span { (format!("{high:+.0}%")) @if high == MAX_PERCENT { " or more" } } }
+                    div.ends { span { (format!("{low:+.0}%")) } span { (format!("{high:+.0}%")) } }
                 }
             }
         }

@@ -9,11 +9,10 @@ mod pci;
 
 use gpuwhy_diagnose::compare::Comparison;
 use gpuwhy_diagnose::{Finding, words};
-use gpuwhy_evidence::Evidence;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use crate::grid::Grid;
 use crate::job::JobView;
+use crate::snapshot::Snapshot;
 use crate::{Report, comparison, fleet, inventory, pairs, qualifiers, quote_line};
 pub use parts::{fix, prose, sources};
 
@@ -51,10 +50,7 @@ pub fn render(report: &Report) -> String {
         @if let Some(found) = &report.comparison {
             (compared(report, found))
         } @else {
-            @for (number, evidence) in (1..).zip(report.snapshots()) {
-                @if !report.other_snapshots.is_empty() { h2 { "Snapshot " (number) } }
-                (snapshot(report, evidence, number))
-            }
+            @for own in Snapshot::all(report) { (snapshot(report, &own)) }
         }
         @for group in report.fleet.iter().flat_map(|own| &own.groups) {
             (section(&group.describe(), parts::labelled(&fleet::lines(group))))
@@ -88,22 +84,22 @@ fn section(heading: &str, content: Markup) -> Markup {
     html! { @if !content.0.is_empty() { h2 { (heading) } (content) } }
 }
 
-fn snapshot(report: &Report, evidence: &Evidence, number: usize) -> Markup {
-    let is_own = |finding: &&Finding| finding.snapshot.is_none_or(|own| own == number);
+fn snapshot(report: &Report, snapshot: &Snapshot) -> Markup {
+    let Snapshot { number, evidence, lines, job: view, grid } = snapshot;
+    let is_own = |finding: &&Finding| finding.snapshot.is_none_or(|own| own == number.unwrap_or(1));
     let findings: Vec<&Finding> = report.findings.iter().filter(is_own).collect();
-    let view = JobView::of(evidence);
-    let grid = Grid::of(evidence).filter(|_| view.is_none());
     let matrices = crate::probe::rates(evidence).into_iter().chain(pairs::pasted(evidence));
     html! {
-        (section("The job", html! { @if let Some(view) = &view { (job::pictures(view.job)) (parts::labelled(&view.lines)) } }))
-        (section("GPU code", html! { @if let Some(grid) = &grid { (parts::grid(grid)) } }))
+        @if let Some(number) = number { h2 { "Snapshot " (number) } }
+        (section("The job", html! { @if let Some(view) = view { (job::pictures(view.job)) (parts::labelled(&view.lines)) } }))
+        (section("GPU code", html! { @if let Some(grid) = grid { (parts::grid(grid)) } }))
         (section("Measurements", html! {
             @for matrix in matrices { (parts::heat_map(&matrix)) }
             @for own in evidence.blas.iter().flat_map(|blas| &blas.curves) { (curve::picture(own)) }
             @for table in crate::blas::tables(evidence).iter().chain(&crate::probe::tables(evidence)) { (parts::table(table)) }
         }))
         (section("PCIe", pci::tree(evidence, &findings)))
-        (section("What was seen", parts::labelled(&inventory::lines(evidence, report.node.as_deref()))))
+        (section("What was seen", parts::labelled(lines)))
     }
 }
 
@@ -121,7 +117,7 @@ fn differences(found: &Comparison) -> Markup {
                 }
             }
         } }
-        @if more > 0 { p.soft { (words::count(more, "more difference")) " are in the JSON." } }
+        @if more > 0 { p.soft { "The JSON has " (words::count(more, "more difference")) "." } }
     }
 }
 

@@ -33,7 +33,7 @@ impl Step<'_> {
         let all = side_findings::beyond(&study.sides[self.bad], &study.sides[self.good]);
         let faults = all.iter().filter(|own| {
             own.severity > Severity::Note
-                && !own.id.ends_with("known-bug")
+                && !own.is_known_bug()
                 && !SYMPTOMS.contains(&own.id.as_str())
         });
         words::list(faults.map(|own| &own.id))

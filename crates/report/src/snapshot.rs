@@ -1,0 +1,41 @@
+//! What a report shows of one machine, for each format to draw.
+
+use gpuwhy_evidence::Evidence;
+
+use crate::grid::Grid;
+use crate::job::JobView;
+use crate::pairs::Matrix;
+use crate::table::Table;
+use crate::{Report, blas, inventory, probe};
+
+pub struct Snapshot<'a> {
+    /// Counted from 1; present when the report has several.
+    pub number: Option<usize>,
+    pub evidence: &'a Evidence,
+    pub lines: Vec<(&'static str, String)>,
+    pub job: Option<JobView<'a>>,
+    /// A watched job has its own account of its files.
+    pub grid: Option<Grid>,
+}
+
+impl<'a> Snapshot<'a> {
+    pub fn all(report: &'a Report) -> impl Iterator<Item = Self> {
+        (1..).zip(report.snapshots()).map(|(number, evidence)| {
+            let job = JobView::of(evidence);
+            Self {
+                number: (!report.other_snapshots.is_empty()).then_some(number),
+                evidence,
+                lines: inventory::lines(evidence, report.node.as_deref()),
+                grid: if job.is_none() { Grid::of(evidence) } else { None },
+                job,
+            }
+        })
+    }
+
+    /// For the formats that cannot draw the rates between GPUs as a picture.
+    pub fn tables(&self) -> Vec<Table> {
+        let rates = probe::rates(self.evidence).into_iter().map(Matrix::into_table);
+        let tables = [blas::tables(self.evidence), probe::tables(self.evidence)];
+        tables.into_iter().flatten().chain(rates).collect()
+    }
+}
