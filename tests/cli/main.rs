@@ -37,5 +37,6 @@ mod scan;
 mod scan_containers;
 mod scan_damage;
 mod support;
+mod text_width;
 mod toolkit;
 mod unpacking;

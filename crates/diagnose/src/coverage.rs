@@ -136,7 +136,10 @@ fn of_job(job: &Job) -> Vec<Skipped> {
         return gaps;
     }
     if job.steady.seconds < job::MIN_SECONDS {
-        gaps.extend(each(&[SAMPLED, TRACED], "the job had no steady state long enough to judge"));
+        gaps.extend(each(
+            &[SAMPLED, TRACED],
+            "the job ran too briefly after its start-up to judge",
+        ));
     } else if job.steady.traced.seconds == 0.0 {
         gaps.extend(each(&[TRACED], "the steady state was not traced"));
     }

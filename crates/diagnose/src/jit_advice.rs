@@ -39,10 +39,14 @@ fn bake(evidence: &Evidence, files: &[&Binary], gpus: &[Arch]) -> Option<String>
     // With the driver known, whichever ptxas is at hand will usually do.
     let driver =
         stack::driver(evidence).map(|own| format!(" --driver {}", own.value)).unwrap_or_default();
-    let (place, backup) =
-        if is_in_image { (", in a RUN line of the Dockerfile", " --no-backup") } else { ("", "") };
+    let (place, undo, backup) = match is_in_image {
+        true => (", in a RUN line of the Dockerfile", "changes only the image", " --no-backup"),
+        false => ("", "keeps a backup", ""),
+    };
     let paths = words::distinct(found.iter().filter(|own| own.1 == is_in_image).map(|own| &own.0));
-    let mut fix = format!("Add the machine code, which needs neither source nor a GPU{place}:");
+    let mut fix = format!(
+        "Add the machine code to the file{place}. That needs neither source nor a GPU, and {undo}:"
+    );
     for path in paths.iter().take(MAX_FILES) {
         fix += &format!(
             "\n$ gpuwhy bake {} --gpu {gpus}{driver} --in-place{backup}",

@@ -140,10 +140,10 @@ pub struct Lost<'a> {
 }
 
 impl Lost<'_> {
-    /// `about 8.1 s of the steady 10.0 s`.
+    /// `about 8.1 s of the 10.0 s after start-up`.
     pub fn how_long(&self) -> String {
         format!(
-            "about {} of the steady {}",
+            "about {} of the {} after start-up",
             seconds(self.cost),
             seconds(working_seconds(&self.job.steady))
         )

@@ -159,7 +159,7 @@ pub fn is_unserved(evidence: &Evidence, gpu: Arch) -> bool {
 /// How to be rid of a variable, which an image sets with ENV.
 pub fn unset(evidence: &Evidence, name: &str) -> String {
     if evidence.images.is_empty() {
-        format!("$ unset {name}")
+        format!("Unset it, and take it out of the script or image that sets it.\n$ unset {name}")
     } else {
         format!("Take {name} out of the image's ENV.")
     }

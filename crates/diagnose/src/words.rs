@@ -209,6 +209,14 @@ pub fn shell(text: &str) -> String {
     format!("'{}'", redact::printable(text).replace('\'', r"'\''"))
 }
 
+/// ` -i 0,1`, with which nvidia-smi leaves the other GPUs alone; empty if these are not located.
+pub(crate) fn smi_selection<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> String {
+    let id =
+        |gpu: &Gpu| gpu.address.map(|own| own.to_string()).or(gpu.index.map(|own| own.to_string()));
+    let ids = distinct(gpus.into_iter().filter_map(id));
+    if ids.is_empty() { String::new() } else { format!(" -i {}", ids.join(",")) }
+}
+
 /// A path that starts with a dash would be taken for a flag.
 pub fn path_argument(path: &str) -> String {
     shell(&if path.starts_with('-') { format!("./{path}") } else { path.to_owned() })

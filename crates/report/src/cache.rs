@@ -28,7 +28,7 @@ pub fn lines(evidence: &Evidence) -> Vec<(&'static str, String)> {
         let effect = "the driver will delete all entries when it next compiles";
         lines.push((
             "Index",
-            format!("missing or damaged, so {effect}; a warm or an import mends it"),
+            format!("missing or damaged, so {effect}; `gpuwhy cache warm` or `import` repairs it"),
         ));
     }
     lines.extend(work.outlives_container.map(|outlives| {

@@ -174,7 +174,7 @@ pub fn difference_lines(comparison: &Comparison) -> Lines {
     let mut texts: Vec<String> = shown.iter().map(describe).collect();
     texts.extend((more > 0).then(|| format!("{more} more, which are in the JSON")));
     if texts.is_empty() && comparison.has_common_ground {
-        texts.push("nothing in the stacks, as far as they are shown".to_owned());
+        texts.push("nothing in the hardware, software or settings that the sides show".to_owned());
     }
     texts.into_iter().map(|text| ("Differs".to_owned(), text)).collect()
 }
@@ -242,7 +242,7 @@ pub fn all_clear(comparison: &Comparison) -> String {
     match comparison.shortfall() {
         Some(reason) => format!("{}.", words::capitalised(reason)),
         None if verdicts.is_empty() => {
-            "The sides share no figure, so only their stacks and findings were compared.".to_owned()
+            "The sides share no figure, so only their hardware, software and findings were compared.".to_owned()
         }
         None if verdicts.contains(&Change::Worse) => {
             "What is marked worse is not enough for a warning.".to_owned()

@@ -45,7 +45,9 @@ impl<'a> JobView<'a> {
             let time = words::seconds(job.exit_seconds);
             lines.push((
                 "Exit",
-                format!("{time} after its last work on the GPU, which is in neither phase"),
+                format!(
+                    "{time} after its last work on the GPU, counted in neither start-up nor steady"
+                ),
             ));
         }
         lines.extend(job.jit.iter().filter(|jit| jit.seconds >= 0.02).map(|jit| {
@@ -246,7 +248,7 @@ pub fn conclusion(job: &Job, findings: &[Finding]) -> String {
         Some(finding) => finding.summary.clone(),
         None if has_crashed => {
             format!(
-                "the job {}, and nothing that was seen says why; --capture-stderr reads its error output",
+                "the job {}, and nothing that was seen says why; run it again with --capture-stderr, to have its error output read",
                 ending(job)
             )
         }

@@ -85,7 +85,7 @@ fn rewrite(report: &Report, change: &dyn Fn(&str, &str) -> String) -> serde_json
 
 pub fn without_secrets(report: &Report) -> serde_json::Result<Report> {
     rewrite(report, &|key, text| match key {
-        "fix" => text
+        "fix" | "advice" => text
             .split('\n')
             .map(|line| redact::printable(&redact::secrets(line)))
             .collect::<Vec<_>>()

@@ -147,7 +147,7 @@ impl Attribution<'_> {
             });
         }
         if !self.cleared.is_empty() {
-            sentences.push(format!("Cleared: {}.", words::list(names(&self.cleared))));
+            sentences.push(format!("Ruled out: {}.", words::list(names(&self.cleared))));
         }
         draft.finding.summary = sentences.join(" ");
 

@@ -60,7 +60,7 @@ fn missing_gpus(members: &[Member], group: &mut Group) {
             description: format!("{}, where {against}", words::count(count, "GPU")),
             severity: if is_doubtful { Severity::Note } else { Severity::Warning },
             is_tie: false,
-            advice: "Unless it was built so, look there for a lost GPU.\n$ sudo gpuwhy check"
+            advice: "Unless it was built with fewer, look for a lost GPU on that node.\n$ sudo \"$(command -v gpuwhy)\" check"
                 .to_owned(),
         });
     }
@@ -116,7 +116,7 @@ fn stacks(members: &[Member], group: &mut Group) {
                 ),
                 severity: if is_harmless { Severity::Note } else { Severity::Warning },
                 is_tie: odd.len() == count,
-                advice: "Unless the difference is meant, make these nodes like the others."
+                advice: "Unless the difference is intended, make these nodes like the others; until then a job can behave differently there."
                     .to_owned(),
             });
         }
@@ -199,7 +199,7 @@ fn figures(members: &[Member], group: &mut Group) {
                 description: format!("{} of {range} {}{place}, where {} is usual", quantity.title, unit.symbol(), unit.number(median)),
                 severity: if is_grave(alike[0].1) { Severity::Warning } else { Severity::Note },
                 is_tie: false,
-                advice: "Test it again while it is idle, as root, who can see more causes.\n$ sudo gpuwhy probe --load 60".to_owned(),
+                advice: "Test it again while it is idle, and as root, so that more causes can be seen.\n$ sudo \"$(command -v gpuwhy)\" probe --load 60".to_owned(),
             });
         }
     }

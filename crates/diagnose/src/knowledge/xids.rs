@@ -25,8 +25,8 @@ pub struct Meaning {
     pub meaning: &'static str,
 }
 
-pub const RESET: &str = "Stop the jobs on that GPU and reset it, or reboot. If the error returns, send the hardware's vendor the file that nvidia-bug-report.sh writes.\n$ sudo nvidia-smi --gpu-reset -i GPU";
-pub const REPORT: &str = "Nothing, unless it repeats. Then try the newest driver of your branch, and send NVIDIA the file that nvidia-bug-report.sh writes.";
+const RESET: &str = "Stop the jobs on that GPU and reset it as root, or reboot. If the error returns, send the hardware's vendor the file that nvidia-bug-report.sh writes.\n$ sudo nvidia-smi --gpu-reset -i GPU_NUMBER";
+pub const REPORT: &str = "Nothing, unless it repeats. Then try the newest driver of the same series, and send NVIDIA the file that nvidia-bug-report.sh writes.";
 
 fn advice(action: &str) -> &'static str {
     match action {

@@ -116,7 +116,9 @@ fn workaround(faulty: &[Tested]) -> &'static str {
                 > own.pair.staged.value(Metric::PeerMicroseconds)
     };
     match faulty.iter().any(is_worse) {
-        true => "Until it is mended, keep NCCL off the direct path.\n$ export NCCL_P2P_DISABLE=1",
+        true => {
+            "Until it is fixed, have NCCL copy through the host's memory instead:\n$ export NCCL_P2P_DISABLE=1"
+        }
         false => "",
     }
 }
@@ -136,10 +138,13 @@ fn cause(evidence: &Evidence, faulty: &[Tested]) -> (String, String) {
         let is_all = faulty.iter().all(|own| !own.redirecting(evidence).is_empty());
         let whose = if is_all { "that traffic" } else { "the traffic within a switch" };
         let clause = format!("ACS redirects {whose} at {}", words::list(bridges));
-        (clause, format!("Turn the redirection off, as acs-redirects-p2p says. {avoid}"))
+        (
+            clause,
+            format!("Turn the redirection off, as the finding acs-redirects-p2p says. {avoid}"),
+        )
     } else if let Some(gpu) = common_gpu(evidence, faulty) {
         let clause = format!(
-            "every such pair has {}, and others on like paths do well, so suspect that GPU or its slot",
+            "every such pair has {}, and others on the same kind of path do well, so suspect that GPU or its slot",
             gpu.label()
         );
         (
@@ -151,7 +156,7 @@ fn cause(evidence: &Evidence, faulty: &[Tested]) -> (String, String) {
         )
     } else if faulty.iter().any(|own| own.is_translated(evidence)) {
         let clause = "the IOMMU translates that traffic".to_owned();
-        (clause, format!("Stop the translation, as iommu-translates-p2p says. {avoid}"))
+        (clause, format!("Stop the translation, as the finding iommu-translates-p2p says. {avoid}"))
     } else if evidence.in_virtual_machine() && over_pcie {
         let clause = "this is a virtual machine, whose host routes that traffic".to_owned();
         (
@@ -167,7 +172,7 @@ fn cause(evidence: &Evidence, faulty: &[Tested]) -> (String, String) {
         let advice = if !faulty.iter().any(|own| own.is_direct) {
             return ("that traffic passes only the host's memory".to_owned(), "Test the host's memory, and look for PCIe errors in the kernel log.\n$ sudo dmesg | gpuwhy explain -".to_owned());
         } else if unread {
-            "ACS is the usual cause, and only root can see it.\n$ sudo gpuwhy probe\n"
+            "PCIe access control (ACS) is the usual cause, and only root can see it.\n$ sudo \"$(command -v gpuwhy)\" probe\n"
         } else if !over_pcie {
             "Look for Xid 74 and SXids in the kernel log, and reboot. If it stays, tell the machine's vendor. "
         } else if evidence.gpus.iter().any(|gpu| stack::is_geforce(evidence, gpu)) {

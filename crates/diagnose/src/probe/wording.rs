@@ -58,7 +58,7 @@ pub fn figures(metric: Metric, figures: &[&Figure]) -> String {
     let outrun =
         |own: &&&Figure| own.grade == Some(Grade::Slow) && own.siblings > Some(1.25 * own.value);
     if let Some(usual) = figures.iter().find(outrun).and_then(|own| own.siblings) {
-        text += &format!(", where its siblings reach {}{}", number(usual), unit(metric));
+        text += &format!(", where others of its kind reach {}{}", number(usual), unit(metric));
     }
     text
 }
@@ -73,7 +73,7 @@ pub fn grade(grade: Option<Grade>) -> &'static str {
 }
 
 pub fn wrong(data: &WrongData) -> String {
-    format!("{} of {} wrong in {}", data.wrong_words, words::count(data.words, "word"), data.step)
+    format!("{} of {} wrong in {}", data.wrong_words, words::count(data.words, "value"), data.step)
 }
 
 pub fn path(path: PathKind) -> &'static str {

@@ -6,12 +6,12 @@ use gpuwhy_evidence::PciDevice;
 pub const RULE: Rule = Rule {
     id: "acs-redirects-p2p",
     title: "PCIe bridges send peer traffic up to the CPU",
-    detects: "The request, completion or egress bit of ACS on a bridge between two GPUs, or between a GPU and an RDMA adapter, that share a PCIe switch. Other bridges do not count, and neither does SrcValid alone. In a fragment with no topology, any such bit is a possible cause. It is a warning if `probe` finds the pairs fast and right all the same.",
-    matters: "Traffic that could cross the switch goes through the root complex instead. Multi-GPU jobs run many times slower, or hang.",
+    detects: "PCIe Access Control Services (ACS) set to redirect requests, completions or egress on a bridge between two GPUs, or between a GPU and an RDMA adapter, that share a PCIe switch. Other bridges do not count, and neither does SrcValid alone. In a fragment with no topology, any such bit is a possible cause. It is a warning if `probe` finds the pairs fast and right all the same.",
+    matters: "Traffic that could cross the switch goes through the CPU instead. Multi-GPU jobs run many times slower, or hang.",
     example: Example::Pasted(
         "ACSCtl: SrcValid+ TransBlk- ReqRedir+ CmpltRedir+ UpstreamFwd+ EgressCtrl- DirectTrans-",
     ),
-    fix: "Find out whether those bridges lie between the GPUs. If so, turn ACS off in the firmware; the kernel turns it on again while an IOMMU is enabled. Risk: devices are less isolated from each other.\n$ sudo lspci -vvv | gpuwhy explain -",
+    fix: "Find out whether those bridges lie between the GPUs:\n$ sudo lspci -vvv | gpuwhy explain -\nIf so, turn ACS off in the firmware; the kernel turns it on again while an IOMMU is enabled. Risk: devices are less isolated from each other.",
     sources: &[sources::NCCL_TROUBLESHOOTING, sources::ACS_CASE],
     causes: &["communication-bound", "p2p-slow", "p2p-corrupts", "soft-lockup", "xid-error"],
     check,
@@ -59,11 +59,18 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let (severity, between) = match (on_path(&between_gpus), on_path(&to_adapters)) {
         _ if !suffering.is_empty() => (Error, "between GPUs whose direct copies fail their tests"),
         // Pairs that run at once still share the way up.
-        (true, _) if over_pcie && is_borne => {
-            (Warning, "between GPUs that share a PCIe switch, though one pair at a time did well")
-        }
-        (true, _) if over_pcie => (Error, "between GPUs that share a PCIe switch"),
-        (_, true) => (Warning, "between GPUs and their network adapters"),
+        (true, _) if over_pcie && is_borne => (
+            Warning,
+            "between GPUs that share a PCIe switch, which can slow a job on several pairs, though one pair at a time did well",
+        ),
+        (true, _) if over_pcie => (
+            Error,
+            "between GPUs that share a PCIe switch, so a job on several GPUs can run many times slower, or hang",
+        ),
+        (_, true) => (
+            Warning,
+            "between GPUs and their network adapters, which can slow or hang a job on several nodes",
+        ),
         (true, false) => (Note, "between GPUs whose peer traffic does not use PCIe"),
         (false, false) => {
             let is_placed = !gpus.is_empty() && gpus.iter().all(|bridges| !bridges.is_empty());
@@ -78,11 +85,14 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     bridges.dedup_by_key(|bridge| bridge.address);
     let addresses = words::distinct(bridges.iter().filter_map(|bridge| bridge.address));
     let summary = format!(
-        "ACS redirects peer traffic on {} {between}",
+        "PCIe access control (ACS) redirects peer traffic through the CPU on {} {between}",
         words::count(addresses.len(), "bridge")
     );
     let draft = if evidence.in_virtual_machine() {
-        Draft::new(Note, Possible, summary).fix("This is a virtual machine, whose topology may be invented and whose host needs ACS. Ask the provider about peer traffic.")
+        Draft::new(Note, Possible, summary).fix("Change nothing here: a virtual machine's PCIe layout may not be the real one, and its host needs ACS. If jobs on several GPUs are slow, ask the provider.")
+    } else if severity == Note {
+        Draft::new(Note, Certain, summary)
+            .fix("Nothing, while these GPUs exchange data over NVLink or not at all.")
     } else {
         Draft::new(severity, Certain, summary).fix(fix(&addresses))
     };
@@ -95,9 +105,9 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 
 fn fix(addresses: &[String]) -> String {
     format!(
-        "Clear the redirect bits until the next reboot. Risk: these devices are no longer isolated from each other, so not on a host that passes them to virtual machines.\n\
+        "As root, turn the redirection off until the next reboot. Risk: these devices are then no longer isolated from each other, so do not do it on a host that passes them to virtual machines.\n\
          $ for b in {}; do sudo setpci -s $b ECAP_ACS+0x6.w=0000:002c; done\n\
-         To make it last, turn ACS off in the firmware, or boot with this option (in GRUB, escape each semicolon): pci=disable_acs_redir={}",
+         To make it last, turn ACS off in the firmware, or boot with this kernel option (in GRUB, escape each semicolon): `pci=disable_acs_redir={}`",
         addresses.join(" "),
         addresses.join(";")
     )
@@ -129,7 +139,7 @@ fn in_fragment(
     {
         return None;
     }
-    let summary = "ACS redirection is on in some PCIe bridges; the text does not show whether they lie between the GPUs";
+    let summary = "PCIe access control (ACS) redirects peer traffic on some bridges, which slows or hangs a job on several GPUs if they lie between them; the input does not show whether they do";
     let severity = if evidence.in_virtual_machine() { Note } else { Warning };
     let draft = Draft::new(severity, if has_symptom { Likely } else { Possible }, summary);
     Some(

@@ -6,7 +6,7 @@ pub const RULE: Rule = Rule {
     id: "blas-calls-too-small",
     title: "The job's matrices are too small for the GPU",
     detects: "A job under `gpuwhy blas run` whose BLAS time went mostly to calls that the CPU is expected to finish sooner, or that were too few to pay for starting CUDA.",
-    matters: "Each call's matrices cross the link and back, so a small or very skinny call is faster where it is. Nothing is lost, but the GPU adds nothing.",
+    matters: "Each call's matrices must be copied to the GPU and back, so a small or very skinny call is faster on the CPU. Nothing is lost, but the GPU adds nothing.",
     example: Example::Live("A loop multiplies 50 by 50 matrices a million times."),
     fix: "Combine many small products into one large one, or keep the data on the GPU with a library such as CuPy or R's torch. This shows where the GPU starts to win:\n$ gpuwhy blas bench",
     sources: &[sources::NVBLAS, sources::NVBLAS_NO_GAIN_CASE],
@@ -38,7 +38,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
             words::seconds(early.1)
         ),
         false => format!(
-            "{} of the BLAS's time went to {} too small to gain from the GPU",
+            "{} of the BLAS's time went to {} too small to gain from the GPU, which stayed on the CPU",
             words::percent(small.1, all),
             words::count(small.0, "call"),
         ),
@@ -49,7 +49,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         .subjects([name])
         .quote(&Quote::new("blas run", quote));
     Some(match is_guess {
-        true => draft.fix("That was judged by cautious defaults. With a calibration, smaller calls may go to the GPU."),
+        true => draft.fix("That was judged by cautious defaults. After `gpuwhy blas calibrate` has measured this machine, smaller calls may go to the GPU."),
         false if early.1 > small.1 => draft.fix("Nothing: a longer job starts the GPU by itself."),
         false => draft,
     })

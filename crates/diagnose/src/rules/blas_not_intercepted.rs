@@ -18,8 +18,8 @@ pub const RULE: Rule = Rule {
 
 /// A job that computed less than this had nothing to gain.
 const BUSY_CPU_SECONDS: f64 = 5.0;
-const R_FIX: &str = "R multiplies in a slow loop of its own if a matrix has an NA, NaN or Inf; options(matprod = \"blas\") turns that check off. qr, lm and cor use no level-3 routine; crossprod, solve and chol do.";
-const PYTHON_FIX: &str = "NumPy calls the BLAS only for float and complex arrays, and einsum only with optimize=True. NumPy 1 also skips it for strided views. The wheels' svd, eig and qr call it internally, where no preload reaches.";
+const R_FIX: &str = "R multiplies in a slow loop of its own if a matrix has an NA, NaN or Inf; options(matprod = \"blas\") turns that check off. qr, lm and cor make no call that can be offloaded; crossprod, solve and chol do.";
+const PYTHON_FIX: &str = "NumPy calls the BLAS only for float and complex arrays, and einsum only with optimize=True. NumPy 1 also skips it for strided views. In NumPy from pip, svd, eig and qr cannot be offloaded.";
 
 fn check(evidence: &Evidence) -> Option<Draft> {
     let blas = evidence.blas.as_ref().filter(|blas| blas.calls() == 0)?;
@@ -34,14 +34,15 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     }
     if job.processes == 0 {
         let summary = format!(
-            "{program} did not load the library: it is static, set-user-id, or not built for this system's C library"
+            "{program} did not load gpuwhy's BLAS, so nothing could go to the GPU: it is static, set-user-id, or not built for this system's C library"
         );
         return Some(Draft::new(Warning, Certain, summary).subjects([program]));
     }
     let severity = if job.cpu_seconds >= BUSY_CPU_SECONDS { Warning } else { Note };
     let used = words::seconds(job.cpu_seconds);
-    let summary =
-        format!("{program} used {used} of CPU time and made no call that can be offloaded");
+    let summary = format!(
+        "{program} used {used} of CPU time and made no call that can be offloaded to the GPU"
+    );
     if !job.bypassing.is_empty() {
         let names = || job.bypassing.iter().map(|path| Binary::file_name_of(path));
         let summary = format!(

@@ -56,7 +56,7 @@ fn of_blas_command(blas: &Blas) -> Option<Draft> {
         let fitting = if vectors == "AVX-512" { "SkylakeX" } else { "Haswell" };
         let fix = match configuration.contains("DYNAMIC_ARCH") {
             true => format!(
-                "Install a newer OpenBLAS, or name the kernels on machines with {vectors} (elsewhere the program would crash):\n$ export OPENBLAS_CORETYPE={fitting}"
+                "Install a newer OpenBLAS, or choose its kernels by hand. Risk: on a CPU without {vectors}, this setting crashes the program.\n$ export OPENBLAS_CORETYPE={fitting}"
             ),
             false => "Install an OpenBLAS that was built for this CPU, or with DYNAMIC_ARCH=1."
                 .to_owned(),
@@ -87,7 +87,9 @@ fn of_blas_command(blas: &Blas) -> Option<Draft> {
 }
 
 fn is_reference(severity: Severity, confidence: Confidence, path: &str, quote: &Quote) -> Draft {
-    let summary = format!("{path} is the reference BLAS, which uses one core");
+    let summary = format!(
+        "{path} is the reference BLAS, which uses one core and is many times slower than an optimised one"
+    );
     Draft::new(severity, confidence, summary).subjects([path]).quote(quote)
 }
 
@@ -98,7 +100,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     if let Some(message) = evidence.message(Sign::BlasAbsent) {
         let summary =
             "NumPy was built without a BLAS, so matrix products run in its own slow loops";
-        let fix = "Use the wheel, which brings OpenBLAS, or rebuild NumPy with OpenBLAS's headers installed.\n$ pip install --force-reinstall --only-binary=:all: numpy";
+        let fix = "Rebuild NumPy with OpenBLAS's headers installed, or install the wheel, which brings OpenBLAS. Risk: this takes the newest NumPy, unless you name a version.\n$ pip install --force-reinstall --only-binary=:all: numpy";
         return Some(
             Draft::new(Warning, Certain, summary)
                 .subjects(["NumPy"])
@@ -111,7 +113,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
             && message.text("path").is_some_and(|path| path.starts_with("/usr/lib"))
     };
     if let Some(message) = evidence.messages_of(Sign::BlasLibrary).find(is_generic) {
-        let summary = "NumPy found no optimised BLAS when it was built and uses the system's libblas, which by default is the reference one";
+        let summary = "NumPy found no optimised BLAS when it was built and uses the system's libblas, which by default is the slow reference one";
         return Some(
             Draft::new(Warning, Possible, summary).subjects(["NumPy"]).quote(&message.quote),
         );

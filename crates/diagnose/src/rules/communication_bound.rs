@@ -7,7 +7,7 @@ pub const RULE: Rule = Rule {
     detects: "A traced job in which every GPU runs nothing but NCCL's kernels for much of the steady state.",
     matters: "Those kernels run while they wait, so the GPUs look fully used. The cause is a slow path between them, a slow rank on another machine, or too little work for each exchange.",
     example: Example::Live("Data-parallel training across a PCIe switch with ACS on."),
-    fix: "Look at the path first: `sudo gpuwhy check` finds ACS and the IOMMU, and --capture-stderr with NCCL_DEBUG=INFO shows a fallback to sockets. Run gpuwhy on the other machines too. If all is well, exchange less often, with larger batches or gradient accumulation.",
+    fix: "Look for a slow path between the GPUs, on each machine of the job. The first command finds faults of PCIe, and the second a slow network.\n$ sudo \"$(command -v gpuwhy)\" check\n$ NCCL_DEBUG=INFO NCCL_DEBUG_FILE=/dev/stderr gpuwhy run --capture-stderr -- COMMAND\nIf all is well, exchange less often, with larger batches or gradient accumulation.",
     sources: &[sources::NCCL_TROUBLESHOOTING],
     causes: &[],
     check,
@@ -20,7 +20,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let least = job.gpus.iter().map(|gpu| gpu.collective_seconds).reduce(f64::min)?;
     (least >= job::MIN_SECONDS.max(job::BOUND_SHARE * steady)).then_some(())?;
     let summary = format!(
-        "the GPU did nothing but exchange data, or wait to, for about {} of the steady {}",
+        "the GPU did nothing but exchange data, or wait to, for about {} of the {} after start-up",
         words::seconds(least),
         words::seconds(steady)
     );

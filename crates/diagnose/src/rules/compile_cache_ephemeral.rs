@@ -8,7 +8,7 @@ pub const RULE: Rule = Rule {
     detects: "A non-empty cache of Triton, torch.compile, CuPy, vLLM or PyTorch's extensions in a container's own layer. It is a warning when a watched job spent long filling it. Also a vLLM log that shows a long compilation into the default folder of root, as in most containers.",
     matters: "Each new container compiles those kernels again, unless the cache came with the image.",
     example: Example::Live("A server that runs torch.compile at each start of its pod."),
-    fix: "Put the cache on a volume, with the variable that the finding names.",
+    fix: "Put the cache's folder on a volume, or point its variable, such as TRITON_CACHE_DIR, at one.",
     sources: &[sources::CONTAINER_CACHE_CASE],
     causes: &[],
     check,
@@ -29,7 +29,7 @@ fn by_log(evidence: &Evidence) -> Option<Draft> {
     (is_exposed && seconds >= LOGGED_SECONDS && !evidence.has(Sign::CompileCacheHit))
         .then_some(())?;
     let summary = format!(
-        "vLLM found nothing in {folder} and compiled for {}; in a container without a volume there, every start does",
+        "vLLM found nothing in {folder} and compiled for {}; in a container without a volume there, every start pays it again",
         words::seconds(seconds)
     );
     let fix = format!(
@@ -46,7 +46,7 @@ fn by_container(evidence: &Evidence) -> Option<Draft> {
         caches.iter().filter(|cache| storage::dies_with_container(evidence, cache)).collect();
     (!lost.is_empty()).then_some(())?;
     let summary = format!(
-        "kernels compiled by {} are cached inside the container, and are lost with it",
+        "kernels compiled by {} are cached inside the container, so each new container compiles them again",
         words::list(lost.iter().map(|cache| &cache.owner))
     );
     let fix = format!(

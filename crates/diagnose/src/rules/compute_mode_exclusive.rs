@@ -7,7 +7,7 @@ pub const RULE: Rule = Rule {
     detects: "A compute mode other than Default, or CUDA error 46. Exclusive mode without an error is a note.",
     matters: "A second process cannot use the GPU, and that includes a job's own workers.",
     example: Example::Pasted("CUDA error: all CUDA-capable devices are busy or unavailable"),
-    fix: "See which process holds the GPU and in which mode, with nvidia-smi. Give each process a GPU of its own, or ask the administrator for the default mode, which lets jobs disturb each other.\n$ sudo nvidia-smi --compute-mode=DEFAULT",
+    fix: "`nvidia-smi` shows the mode, and which process holds the GPU. Give each process a GPU of its own, or ask the administrator for the default mode. Risk: jobs can then share the GPU, and slow each other.\n$ sudo nvidia-smi --compute-mode=DEFAULT",
     sources: &[sources::NVIDIA_SMI],
     causes: &[],
     check,
@@ -33,7 +33,9 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         }
         (0, false, Some(_)) => (exclusive, Error, "exclusive, and a second process was refused"),
         // A display card is often set aside like this.
-        (count, _, None) if count < evidence.gpus.len() => (prohibited, Note, "Prohibited"),
+        (count, _, None) if count < evidence.gpus.len() => {
+            (prohibited, Note, "Prohibited, so CUDA programs must use the others")
+        }
         _ => (prohibited, Error, "Prohibited, so no CUDA program can start"),
     };
     let draft = Draft::new(
@@ -52,6 +54,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         draft
             .quotes(error.map(|error| error.quote.clone()))
             .quotes(quotes)
-            .subjects(gpus.iter().map(|gpu| gpu.label())),
+            .subjects(gpus.iter().map(|gpu| gpu.label()))
+            .fix(RULE.fix.to_owned() + &words::smi_selection(gpus.iter().copied())),
     )
 }

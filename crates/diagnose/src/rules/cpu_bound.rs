@@ -52,11 +52,11 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let (what, fix) = if let Some(quota) = quota {
         (
             format!(
-                "the job was held to its cgroup's quota of {} cores",
+                "the job was held to its CPU quota of {} cores",
                 (quota * 100.0).round() / 100.0
             ),
             format!(
-                "Raise the CPU limit: --cpus in Docker, resources.limits.cpu in Kubernetes. Libraries start a thread for each of the machine's cores, which spends a quota early, so also tell them:\n$ export OMP_NUM_THREADS={usable}"
+                "Raise the CPU limit: --cpus in Docker, resources.limits.cpu in Kubernetes. Libraries start a thread for each of the machine's cores, which uses the quota up early, so also limit their threads:\n$ export OMP_NUM_THREADS={usable}"
             ),
         )
     } else if host.cpu_cores >= ALL_CORES_SHARE * cores {
@@ -73,7 +73,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         )
     } else if job::is_starved(host) {
         (
-            "the job stood in line for cores that other programs had".to_owned(),
+            "the job waited for cores that other programs were using".to_owned(),
             "See with `top` what else runs here. Give each job cores of its own, with taskset or the scheduler, and limit its threads to those with OMP_NUM_THREADS.".to_owned(),
         )
     } else if host.worker_cpu_share > host.main_cpu_share {
@@ -92,7 +92,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
             fix,
         )
     } else if host.cpu_cores < ONE_THREAD_CORES {
-        (format!("one thread computed on the CPU, of {cores} cores"), parallelise)
+        (format!("one thread computed on the CPU, using 1 of {cores} cores"), parallelise)
     } else {
         (format!("the job computed on {:.1} of {cores} cores", host.cpu_cores), parallelise)
     };
@@ -115,7 +115,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let unsure =
         job.steady.traced.seconds == 0.0 && quota.is_none() && host.cpu_cores < ONE_THREAD_CORES;
     let fix = if unsure {
-        fix + " It may also be launching many tiny kernels, which only tracing shows."
+        fix + "\nThe job was not traced, so it may instead be launching many tiny kernels."
     } else {
         fix
     };

@@ -9,7 +9,7 @@ pub const RULE: Rule = Rule {
     example: Example::Pasted(
         "NVRM version: NVIDIA UNIX x86_64 Kernel Module 331.67\nGPU 0: Tesla K40c (UUID: GPU-0)",
     ),
-    fix: "Upgrade to the version that the finding names.",
+    fix: "Upgrade the driver to the version that the finding names, or send the finding to whoever administers the machine. Risk: every GPU job must stop for the upgrade.",
     sources: &[sources::RELEASE_NOTES],
     causes: &["xid-error", "p2p-corrupts", "uvm-unavailable", "probe-hung", "out-of-memory"],
     check,

@@ -6,7 +6,7 @@ pub const RULE: Rule = Rule {
     detects: "CUDA error 803, NVML's version mismatch, the kernel's API mismatch, or a libcuda or NVML library whose version is not the loaded module's. A forward-compatibility libcuda that is newer than the module is as it should be.",
     matters: "No new CUDA program can start, and many report it as a missing GPU. The usual cause is a package upgrade while the old module stayed loaded.",
     example: Example::Pasted("Failed to initialize NVML: Driver/library version mismatch"),
-    fix: "Reboot, so that the module that was installed with the libraries is loaded. If they still differ, two driver installations are mixed: remove one.",
+    fix: "Reboot, to load the kernel module that was installed with the libraries. That ends the jobs that are still running. If the versions differ afterwards, two driver installations are mixed: remove one.",
     sources: &[sources::FORWARD_COMPATIBILITY],
     causes: &["fabric-manager-not-ready"],
     check,
@@ -59,7 +59,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
             "the driver's libraries are version {library}, but the loaded kernel module is {module}"
         ),
         (None, Some(nvml)) => format!(
-            "the driver's libraries are version {}, but the loaded kernel module is not",
+            "the driver's libraries are version {}, but the loaded kernel module is another",
             nvml.value
         ),
         (None, None) => {
@@ -67,7 +67,8 @@ fn check(evidence: &Evidence) -> Option<Draft> {
                 .to_owned()
         }
     };
-    let draft = Draft::new(Error, Certain, summary).quotes(quotes);
+    let draft =
+        Draft::new(Error, Certain, summary + ", so no new CUDA program can start").quotes(quotes);
     Some(match compat.and_then(|library| library.path.as_ref()) {
         Some(path) => draft.subjects([path]).fix(format!(
             "{path} belongs to a forward-compatibility package that does not fit this driver. Take its folder off LD_LIBRARY_PATH and out of /etc/ld.so.conf.d."

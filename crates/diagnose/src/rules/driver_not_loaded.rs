@@ -8,7 +8,7 @@ pub const RULE: Rule = Rule {
     example: Example::Pasted(
         "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.",
     ),
-    fix: "Load the module and read why it fails. If it is not found, install the driver, or rebuild it for the running kernel (dkms status).\n$ sudo modprobe nvidia; sudo dmesg | tail -20",
+    fix: "As root, load the module and read why it fails:\n$ sudo modprobe nvidia; sudo dmesg | tail -20\nIf it is not found, install the driver, or rebuild it for the running kernel with `sudo dkms autoinstall`.",
     sources: &[sources::KERNEL_MODULES],
     causes: &["library-missing", "fabric-manager-not-ready"],
     check,
@@ -56,15 +56,18 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         None => return None,
     }
     let (cause, fix) = cause(evidence, nouveau.is_some());
-    let draft =
-        Draft::new(Error, confidence, format!("the NVIDIA kernel driver is not running{cause}"))
-            .quotes(quotes)
-            .quotes(
-                cards()
-                    .filter(|_| evidence.host.is_some() || nouveau.is_some())
-                    .map(|card| card.quote.clone()),
-            )
-            .fix(fix);
+    let draft = Draft::new(
+        Error,
+        confidence,
+        format!("the NVIDIA kernel driver is not running, so nothing can use the GPU{cause}"),
+    )
+    .quotes(quotes)
+    .quotes(
+        cards()
+            .filter(|_| evidence.host.is_some() || nouveau.is_some())
+            .map(|card| card.quote.clone()),
+    )
+    .fix(fix);
     Some(if confidence == Certain {
         draft.unless(&["stub-library"])
     } else {
@@ -85,8 +88,12 @@ fn is_seen_working(evidence: &Evidence) -> bool {
 
 /// Under WSL there is no module and no /proc/driver/nvidia, so only nvidia-smi's word counts.
 fn without_modules(evidence: &Evidence) -> Option<Draft> {
-    let draft = Draft::new(Error, Likely, "nvidia-smi cannot reach the Windows driver")
-        .quote(&evidence.message(Sign::DriverUnreachable)?.quote);
+    let draft = Draft::new(
+        Error,
+        Likely,
+        "nvidia-smi cannot reach the Windows driver, so nothing can use the GPU",
+    )
+    .quote(&evidence.message(Sign::DriverUnreachable)?.quote);
     Some(draft.fix("Install or repair the driver in Windows. Under WSL, remove any Linux driver package, and run `wsl --update`."))
 }
 

@@ -12,7 +12,7 @@ pub const RULE: Rule = Rule {
     example: Example::Pasted(
         "Driver Version: 470.82.01 CUDA Version: 11.4\nCUDA used to build PyTorch: 12.1",
     ),
-    fix: "Upgrade the driver, or use a build of the program for an older CUDA release.",
+    fix: "Upgrade the driver, which takes root and stops every GPU job, or use a build of the program for an older CUDA release.",
     sources: &[sources::RELEASE_NOTES],
     causes: &[],
     check,
@@ -71,7 +71,9 @@ fn upgrade(evidence: &Evidence, minimum: Option<Version>, needed: Match) -> Stri
         .map(|(gpu, last)| format!(" The last branch that supports the {} is {last}.", gpu.model()))
         .unwrap_or_default();
     let whose = if evidence.in_container() { "the host's" } else { "the" };
-    format!("Upgrade {whose} driver{target}, or use a build or image for {older}.{caveat}")
+    format!(
+        "Upgrade {whose} driver{target}, which takes root and stops every GPU job, or use a build or image for {older}.{caveat}"
+    )
 }
 
 fn by_versions(evidence: &Evidence) -> Option<Draft> {
@@ -85,9 +87,9 @@ fn by_versions(evidence: &Evidence) -> Option<Draft> {
     let (release, minimum) =
         (toolkit.version.release(), toolkits::minimum_driver(&toolkit.version));
     let what = if toolkit.role == ToolkitRole::Compiler {
-        "programs built with the installed toolkit need"
+        "programs built with the installed toolkit cannot use the GPU: they need"
     } else {
-        "the program needs"
+        "the program cannot use the GPU: it needs"
     };
     let summary = format!(
         "{what} CUDA {release}, but {} supports only up to CUDA {}",
@@ -137,7 +139,7 @@ fn newer_image(evidence: &Evidence, found: &Image, limit: &Version) -> Option<Dr
     let own = found.cuda_version.as_ref()?;
     (!toolkits::starts_on(own, limit) && !image::uses_compat(evidence, found)).then_some(())?;
     let summary = format!(
-        "{} is built on CUDA {own}, but {} supports only up to CUDA {limit}",
+        "{} is built on CUDA {own}, but {} supports only up to CUDA {limit}, so its programs cannot use the GPU",
         found.path,
         stack::the_driver(evidence)
     );
@@ -151,7 +153,7 @@ fn by_files(evidence: &Evidence) -> Option<Draft> {
     let newest = found.cases.iter().filter_map(|case| case.binary.toolkit.as_ref()).max()?;
     let limit = stack::driver_cuda(evidence)?.value;
     let summary = format!(
-        "{} built with CUDA {newest}, but {} supports only up to CUDA {limit}",
+        "{} built with CUDA {newest}, but {} supports only up to CUDA {limit} and cannot run such code",
         found.subject("was", "were"),
         stack::the_driver(evidence)
     );
@@ -169,7 +171,7 @@ fn by_target(evidence: &Evidence) -> Option<Draft> {
     let (gpu, arch, first) =
         stack::archs(evidence).find_map(|(gpu, arch)| Some((gpu, arch, first_toolkit(arch)?)))?;
     let summary = format!(
-        "{} is older than {}, which came with CUDA {first}",
+        "{} cannot run {}, which came later, with CUDA {first}",
         stack::the_driver(evidence),
         stack::describe(gpu, arch)
     );
@@ -191,7 +193,9 @@ fn by_requirement(evidence: &Evidence) -> Option<Draft> {
         let draft = Draft::new(
             Error,
             Certain,
-            format!("this ffmpeg needs a newer NVENC interface than {driver} has"),
+            format!(
+                "this ffmpeg needs a newer NVENC interface than {driver} has, so it cannot encode on the GPU"
+            ),
         );
         let draft = draft.quotes(
             evidence.messages_of(Sign::VideoApiTooOld).map(|message| message.quote.clone()),
@@ -205,7 +209,9 @@ fn by_requirement(evidence: &Evidence) -> Option<Draft> {
         .or_else(|| Some(toolkits::release(cuda.as_ref()?)?.paired_driver.clone()));
     let summary = match (cuda, stack::driver_cuda(evidence)) {
         (Some(cuda), _) => {
-            format!("the image requires CUDA {cuda}, which {driver} does not support")
+            format!(
+                "the container cannot start: its image requires CUDA {cuda}, which {driver} does not support"
+            )
         }
         (None, Some(limit)) => format!(
             "{driver} supports only up to CUDA {}, which is too old for this program",
@@ -223,8 +229,10 @@ fn by_error(evidence: &Evidence) -> Option<Draft> {
         .messages_of(Sign::UndefinedSymbol)
         .find(|message| message.text("symbol").is_some_and(is_driver_function))
     {
-        let summary =
-            format!("the program calls {}, which {driver} does not have", message.text("symbol")?);
+        let summary = format!(
+            "the program fails because it calls {}, which {driver} does not have",
+            message.text("symbol")?
+        );
         return Some(
             Draft::new(Error, Likely, summary)
                 .quote(&message.quote)
@@ -254,7 +262,7 @@ fn by_error(evidence: &Evidence) -> Option<Draft> {
     let draft = Draft::new(
         Error,
         Likely,
-        format!("{driver} is older than the program's CUDA runtime needs"),
+        format!("{driver} is older than the program's CUDA runtime needs, so CUDA cannot start"),
     );
     let fix = format!(
         "{} If nvidia-smi does not work where the program runs, the driver is missing instead.",

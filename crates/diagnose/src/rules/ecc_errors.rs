@@ -11,7 +11,7 @@ pub const RULE: Rule = Rule {
     example: Example::Pasted(
         "ECC Errors\n    Volatile\n        DRAM Correctable : 0\n        DRAM Uncorrectable : 3",
     ),
-    fix: "Stop the jobs on that GPU and reset it or reboot, which takes the bad memory out of use. If errors return, have the card replaced.\n$ sudo nvidia-smi --gpu-reset -i GPU",
+    fix: "Stop the jobs on that GPU and reset it or reboot, which takes the bad memory out of use. If errors return, have the card replaced.\n$ sudo nvidia-smi --gpu-reset -i GPU_NUMBER",
     sources: &[sources::XID_CATALOGUE],
     causes: &[],
     check,
@@ -20,7 +20,7 @@ pub const RULE: Rule = Rule {
 fn check(evidence: &Evidence) -> Option<Draft> {
     let error = evidence.error(Api::Cuda, &[214]);
     let reported = error.map(|error| {
-        Draft::new(Error, Certain, "the program met an uncorrectable error in GPU memory")
+        Draft::new(Error, Certain, "the program failed on an uncorrectable error in GPU memory")
             .quote(&error.quote)
     });
     let counted = by_counters(evidence);
@@ -57,20 +57,21 @@ fn by_counters(evidence: &Evidence) -> Option<Draft> {
     let mut states: Vec<_> = states.collect();
     let severity = states.iter().map(|(.., (severity, _))| *severity).max()?;
     states.retain(|(.., (own, _))| *own == severity);
+    let effect = if severity > Note { "; a job that uses the bad memory fails" } else { "" };
     let summary = match states.as_slice() {
-        [(gpu, _, (_, text))] => format!("{} has {text}", words::gpus([*gpu])),
+        [(gpu, _, (_, text))] => format!("{} has {text}{effect}", words::gpus([*gpu])),
         _ => format!(
-            "{} have had uncorrectable memory errors",
+            "{} have had uncorrectable memory errors{effect}",
             words::gpus(states.iter().map(|(gpu, ..)| *gpu))
         ),
     };
-    let fix = match (severity, states[0].0.address) {
+    let fix = match (severity, words::smi_selection(states.iter().map(|(gpu, ..)| *gpu))) {
         (Note, _) => "Nothing, unless the count grows.".to_owned(),
         _ if states.iter().any(|(_, ecc, _)| ecc.repair_failed == Some(true)) => {
             "Take the GPU out of service, and ask its vendor to replace it.".to_owned()
         }
-        (_, Some(address)) => RULE.fix.replace("-i GPU", &format!("-i {address}")),
-        (_, None) => RULE.fix.to_owned(),
+        (_, gpus) if gpus.is_empty() => RULE.fix.to_owned(),
+        (_, gpus) => RULE.fix.replace(" -i GPU_NUMBER", &gpus),
     };
     let quotes = states
         .iter()
@@ -91,8 +92,10 @@ fn by_xid(evidence: &Evidence) -> Option<Draft> {
         .iter()
         .filter(|xid| xids::find(xid).is_some_and(|known| known.origin == Origin::Memory))
         .collect();
-    let summary =
-        format!("Xid {} means that GPU memory had an uncorrectable error", memory.first()?.code);
+    let summary = format!(
+        "Xid {} means that GPU memory had an uncorrectable error, which kills the job that meets it",
+        memory.first()?.code
+    );
     Some(
         Draft::new(Error, Likely, summary)
             .subjects(memory.iter().filter_map(|xid| xid.address))

@@ -34,26 +34,25 @@ fn check(evidence: &Evidence) -> Option<Draft> {
             Error,
             Certain,
             format!(
-                "Fabric Manager is version {service} but the driver is {driver}, so it will not start"
+                "Fabric Manager is version {service} but the driver is {driver}, so it will not start, and CUDA cannot start without it"
             ),
         )
     } else if error.is_some() && has_no_board && evidence.host.is_none() {
-        let summary =
-            "CUDA is waiting for an NVSwitch fabric, although these GPUs do not seem to have one";
+        let summary = "CUDA cannot start: it is waiting for an NVSwitch fabric, although these GPUs do not seem to have one";
         let fix = "If the machine has no NVSwitch, reload the driver or reboot, and in a virtual machine ask the provider.";
         Draft::new(Error, Possible, summary).fix(fix)
     } else if error.is_some() {
         Draft::new(
             Error,
             Likely,
-            "CUDA is waiting for the NVSwitch fabric, which Fabric Manager has not set up",
+            "CUDA cannot start: it is waiting for the NVSwitch fabric, which Fabric Manager has not set up",
         )
     } else if outside().next().is_some() && !stack::cuda_works(evidence) {
         Draft::new(
             Error,
             Likely,
             format!(
-                "the NVSwitch fabric has not been joined by {}",
+                "CUDA cannot start on {}, for lack of a connection to the NVSwitch fabric",
                 words::gpus(outside().map(|(gpu, _)| gpu))
             ),
         )
@@ -62,7 +61,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
             Draft::new(
                 Warning,
                 Likely,
-                "the Fabric Manager service is not running; a machine with NVSwitches needs it",
+                "the Fabric Manager service is not running; on a machine with NVSwitches, CUDA cannot start without it",
             )
         })?
     };

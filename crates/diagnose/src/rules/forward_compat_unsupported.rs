@@ -6,7 +6,7 @@ pub const RULE: Rule = Rule {
     detects: "CUDA error 804, or a forward-compatibility libcuda that is picked on a GeForce card.",
     matters: "Forward compatibility runs a newer libcuda over an older kernel module, on data-centre GPUs and a few others only. Elsewhere CUDA does not start. CUDA images carry such a library.",
     example: Example::Pasted("Error 804: forward compatibility was attempted on non supported HW"),
-    fix: "Upgrade the host's driver, or use an image for a CUDA release that it supports, or remove /usr/local/cuda/compat from the image. Outside a container, a driver upgrade is waiting for a reboot.",
+    fix: "In a container, use an image for a CUDA release that the host's driver supports, or remove /usr/local/cuda/compat from the image, or upgrade that driver. Outside a container, reboot: the driver was upgraded, and the old one is still loaded.",
     sources: &[sources::FORWARD_COMPATIBILITY],
     causes: &["driver-too-old"],
     check,
@@ -20,7 +20,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     (error.is_some() || predicted).then_some(())?;
     let gpu = geforce.or(evidence.gpus.first()).map_or("GPU", Gpu::model);
     let summary = format!(
-        "a libcuda newer than {} was loaded, which the {gpu} does not support",
+        "CUDA cannot start: a libcuda newer than {} was loaded, which the {gpu} does not support",
         stack::the_driver(evidence)
     );
     let draft = Draft::new(Error, if error.is_some() { Certain } else { Likely }, summary)

@@ -25,7 +25,7 @@ fn by_probe(evidence: &Evidence) -> Option<Draft> {
     };
     let gpus = words::distinct(wrong().map(|(label, _)| label));
     let summary = format!(
-        "{} gave wrong data in {}",
+        "{} gave wrong data in {}, so a job's results there cannot be trusted",
         words::list(&gpus),
         words::list(wrong().map(|(_, data)| &data.step))
     );
@@ -49,7 +49,10 @@ fn by_burn_test(evidence: &Evidence) -> Option<Draft> {
     let draft = Draft::new(
         Error,
         Likely,
-        format!("{} failed a stress test that checks its results", words::list(&gpus)),
+        format!(
+            "{} gave wrong results in a stress test, so a job's results there cannot be trusted",
+            words::list(&gpus)
+        ),
     );
     (!gpus.is_empty())
         .then(|| draft.subjects(gpus).quotes(faulty().map(|message| message.quote.clone())))

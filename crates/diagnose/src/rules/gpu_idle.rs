@@ -46,7 +46,7 @@ fn never_used(evidence: &Evidence, job: &Job) -> Option<Draft> {
     let did = if job.still_running { "has not used" } else { "never used" };
     let how = match (cpu_build, job.started_cuda) {
         (Some(_), _) => "its PyTorch was built without CUDA",
-        (None, true) => "it started CUDA, but made no context",
+        (None, true) => "it started CUDA, but opened no GPU",
         (None, false) => "it did not even start CUDA",
     };
     let summary = format!("the job {did} the GPU in {}: {how}", words::seconds(job.wall_seconds));
@@ -86,7 +86,7 @@ fn by_waiting(evidence: &Evidence) -> Option<Draft> {
         false => "See where it waits, with a debugger's backtrace.",
     };
     let workers = if job.uses("torch") {
-        " If it is for data, more DataLoader workers wait side by side."
+        " If it waits for data, raise the DataLoader's num_workers."
     } else {
         ""
     };
@@ -116,7 +116,7 @@ fn by_snapshot(evidence: &Evidence) -> Option<Draft> {
                 Note,
                 "this environment's PyTorch was built without CUDA, so it will not use the GPU",
             ),
-            None => (Warning, "the program is not using the GPU at all"),
+            None => (Warning, "the program is running on the CPU, and not using the GPU at all"),
         };
         return Some(Draft::new(severity, Likely, summary).quote(&message.quote).fix(fix));
     }

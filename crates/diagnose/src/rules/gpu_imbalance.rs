@@ -7,9 +7,9 @@ pub const RULE: Rule = Rule {
     id: "gpu-imbalance",
     title: "Some of the job's GPUs do much less than others",
     detects: "A watched job with contexts on several GPUs, one of which is well used while another works less than half as long. Time in NCCL's kernels counts as waiting, although nvidia-smi shows it as work.",
-    matters: "The job goes at the pace of its busiest GPU, and the others are paid for in vain.",
+    matters: "The job goes at the pace of its busiest GPU, while the others wait.",
     example: Example::Live("Four ranks that all put their model on cuda:0."),
-    fix: "Give each GPU an equal part of the work, or hide the spare ones with CUDA_VISIBLE_DEVICES. If the parts are equal, the GPU that seems busiest is a slow one.",
+    fix: "Give each GPU an equal part of the work, or hide the spare ones with CUDA_VISIBLE_DEVICES. If the parts are already equal, the busiest GPU may be a slow one, which `gpuwhy probe` shows.",
     sources: &[sources::MULTI_GPU],
     causes: &[],
     check,
@@ -38,7 +38,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     (most >= job::MIN_SECONDS.max(WELL_USED_SHARE * steady) && !behind.is_empty()).then_some(())?;
     let mean = job.gpus.iter().map(work).sum::<f64>() / job.gpus.len() as f64;
     let summary = format!(
-        "{} worked for {} of the steady state, and {} for {} at most",
+        "{} worked for {} of the steady state, and {} for {} at most, so the job goes at the pace of the busiest",
         job::label(busiest),
         words::percent(most, steady),
         words::list(behind.iter().map(|gpu| job::label(gpu))),

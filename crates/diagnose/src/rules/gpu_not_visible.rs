@@ -89,7 +89,7 @@ fn by_variable(evidence: &Evidence) -> Option<Draft> {
         .subjects(["CUDA_VISIBLE_DEVICES"])
         .quote(&variable.quote)
         .quotes(symptoms(evidence))
-        .fix("Unset it, or list GPUs that exist. Under a scheduler, which sets it, ask for a GPU instead.\n$ unset CUDA_VISIBLE_DEVICES");
+        .fix("Under a scheduler such as Slurm, which sets this variable, ask it for a GPU. Otherwise list GPUs that exist, or unset it:\n$ unset CUDA_VISIBLE_DEVICES");
     Some(if confidence == Certain { draft } else { draft.unless(&DEEPER_CAUSES) })
 }
 
@@ -105,7 +105,7 @@ fn by_container(evidence: &Evidence) -> Option<Draft> {
             .any(|library| library.name == "libcuda.so.1" && library.path.is_none());
     let draft = if evidence.has(Sign::ContainerRuntimeMissing) {
         Draft::new(Error, Certain, "the container engine cannot hand out GPUs: the NVIDIA Container Toolkit is missing or not set up")
-            .fix("Install the NVIDIA Container Toolkit on the host, register it, and restart the engine, which stops its containers. For Docker:\n$ sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker")
+            .fix("Install the NVIDIA Container Toolkit on the host, register it, and restart the engine. Risk: the restart stops its containers. For Docker:\n$ sudo nvidia-ctk runtime configure --runtime=docker && sudo systemctl restart docker")
     } else if evidence.has(Sign::ContainerWithoutDriver)
         || evidence.in_container()
             && (has_no_nodes
@@ -118,7 +118,7 @@ fn by_container(evidence: &Evidence) -> Option<Draft> {
             .fix(CONTAINER_FIX)
             .quotes(symptoms(evidence))
     } else {
-        Draft::new(Error, Likely, "NVML cannot open the GPUs; in a container, this means that it has lost its devices")
+        Draft::new(Error, Likely, "nvidia-smi's library (NVML) cannot open the GPUs; in a container, this means that it has lost them, and new jobs cannot use them")
             .quote(&lost?.quote).unless(&["xid-error"])
             .fix("Restart the container. If it recurs when systemd reloads on the host, also pass the /dev/nvidia* nodes with --device, or use CDI.")
     };
@@ -145,7 +145,7 @@ const STATED_CAUSES: [(Sign, &str, &str); 4] = [
     (
         Sign::NoMigDevices,
         "the GPU is in MIG mode but has no instances, so CUDA has nothing to use",
-        "Create instances with `nvidia-smi mig -cgi PROFILE -C`, or have the administrator turn MIG mode off.",
+        "Ask the administrator to turn MIG mode off, or to create instances. `nvidia-smi mig -lgip` lists the profiles.\n$ sudo nvidia-smi mig -cgi PROFILE -C",
     ),
 ];
 

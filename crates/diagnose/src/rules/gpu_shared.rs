@@ -12,7 +12,7 @@ pub const RULE: Rule = Rule {
     example: Example::Pasted(
         "NCCL WARN Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 3b000",
     ),
-    fix: "Give each process a GPU of its own, with CUDA_VISIBLE_DEVICES or by its local rank, or stop those that should not be there. nvidia-smi lists them.",
+    fix: "Give each process a GPU of its own, with CUDA_VISIBLE_DEVICES or by its local rank, or stop those that should not be there. `nvidia-smi` lists them.",
     sources: &[sources::SHARED_GPU_CASE],
     causes: &["out-of-memory"],
     check,
@@ -57,7 +57,7 @@ fn by_others(evidence: &Evidence, job: &Job, gpu: &JobGpu) -> Option<Draft> {
         )
     } else if gpu.others_seconds >= job::MIN_SECONDS / 2.0 {
         let summary = format!(
-            "{who} had {label} for {} of the steady state, which cost the job about {}",
+            "{who} used {label} for {} of the steady state, which cost the job about {}",
             words::percent(gpu.others_seconds, steady),
             words::seconds(cost)
         );
@@ -73,7 +73,7 @@ fn by_others(evidence: &Evidence, job: &Job, gpu: &JobGpu) -> Option<Draft> {
             other.memory_mib.map(|mib| format!(" with {}", words::mib(mib))).unwrap_or_default();
         Quote::new("NVML", format!("process {}{name}{memory}", other.pid.unwrap_or_default()))
     });
-    let fix = "Pick a free GPU with CUDA_VISIBLE_DEVICES, or ask whoever runs the others. nvidia-smi on the host lists them.";
+    let fix = "Pick a free GPU with CUDA_VISIBLE_DEVICES, or ask whoever runs the others. `nvidia-smi` on the host lists them.";
     Some(draft.subjects([label]).quotes(quotes).fix(fix))
 }
 
@@ -100,13 +100,13 @@ fn by_own(job: &Job, gpu: &JobGpu) -> Option<Draft> {
 }
 
 fn by_ranks(evidence: &Evidence) -> Option<Draft> {
-    const FIX: &str = "Have each process pick the GPU of its local rank, and start no more of them on a node than it has GPUs. If all have rank 0, the program was built without MPI, or for another MPI than mpirun's.";
+    const FIX: &str = "Have each process pick the GPU of its local rank, and start no more of them on a node than it has GPUs. If all have rank 0, rebuild the program with the MPI that mpirun belongs to.";
     if let Some(message) = evidence.message(Sign::DuplicateGpu) {
         return Some(
             Draft::new(
                 Error,
                 Certain,
-                "two ranks of the job took the same GPU, which NCCL refuses",
+                "two processes of the job took the same GPU, which NCCL refuses, so the job fails at start",
             )
             .quote(&message.quote)
             .fix(FIX),
@@ -127,7 +127,10 @@ fn by_ranks(evidence: &Evidence) -> Option<Draft> {
     } else {
         String::new()
     };
-    let summary = format!("{} processes of the job took the same GPU{same_rank}", crowd.len());
+    let summary = format!(
+        "{} processes of the job took the same GPU{same_rank}, so they must take turns on it",
+        crowd.len()
+    );
     Some(
         Draft::new(Error, Certain, summary)
             .quotes(crowd.iter().take(3).map(|one| one.quote.clone()))
@@ -143,11 +146,11 @@ fn by_memory(evidence: &Evidence) -> Option<Draft> {
     let (share, holder) = if account.process.is_some() {
         (3, "by other processes")
     } else {
-        (2, "outside this job's allocator, most likely by other processes")
+        (2, "outside PyTorch, most likely by other processes")
     };
     (others > account.total / share && others > (3 * CONTEXT_MIB) << 20).then_some(())?;
     let summary = format!(
-        "about {} of the GPU's {} is held {holder}",
+        "about {} of the GPU's {} is held {holder}, which leaves too little for the job",
         words::bytes(others),
         words::bytes(account.total)
     );
@@ -182,7 +185,7 @@ fn by_processes(evidence: &Evidence) -> Option<Draft> {
     let another_is_free = evidence.gpus.iter().any(|gpu| is_free(gpu) && !gpu.processes.is_empty());
     let starved = memory::ran_out(evidence);
     let summary = format!(
-        "{}{most} compute processes share {}",
+        "{}{most} compute processes share {}, so they take turns and split the memory",
         if shared.len() > 1 { "up to " } else { "" },
         words::gpus(shared.iter().copied())
     );

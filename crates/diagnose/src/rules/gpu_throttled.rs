@@ -9,7 +9,7 @@ pub const RULE: Rule = Rule {
     example: Example::Pasted(
         "Clocks Event Reasons\n    HW Slowdown : Active\n        HW Thermal Slowdown : Active",
     ),
-    fix: "It depends on the reason: power supply, cooling, or a setting. The finding says which.",
+    fix: "Check the cooling or the power supply, or restore the setting, as the finding says. This shows the reasons while a job runs:\n$ nvidia-smi -q -d PERFORMANCE",
     sources: &[sources::NVIDIA_SMI],
     causes: &["gpu-underperforms"],
     check,
@@ -51,13 +51,13 @@ fn cause(gpu: &Gpu) -> Option<Cause> {
         .power_limit_watts
         .zip(clocks.default_power_limit_watts)
         .is_some_and(|(limit, default)| limit < default);
-    let limit_fix = "If nobody meant to lower it, restore the default, once you know that the power supply and cooling can take it.\n$ sudo nvidia-smi --power-limit=WATTS";
+    let limit_fix = "Ask the administrator whether the limit was lowered on purpose. If not, restore the default. Risk: the power supply and the cooling must be able to take it.\n$ sudo nvidia-smi --power-limit=WATTS{gpus}";
     if clocks.held_by(Throttle::PowerBrake) {
         found(
             Error,
             Certain,
             "an external power brake",
-            "The server, not the GPU, asserts this. Check its power supplies and cables, and the log and firmware of its management controller.",
+            "The server is telling the GPU to slow down, so the fault is not the GPU's. Check the server's power supplies and cables, and the log and firmware of its management controller (BMC).",
         )
     } else if clocks.held_by(Throttle::HardwareThermal) {
         found(Error, Certain, "overheating", COOLING)
@@ -65,15 +65,15 @@ fn cause(gpu: &Gpu) -> Option<Cause> {
         found(
             Error,
             Certain,
-            "a lasting hardware slowdown",
+            "lasting protection against heat or power faults (HW Slowdown)",
             "Check the cooling and the power supply.",
         )
     } else if clocks.held_by(Throttle::HardwareSlowdown) {
         found(
             Warning,
             Likely,
-            "a hardware slowdown",
-            "Look again under load, since it can blip while clocks change. If it stays, check the cooling and the power supply.",
+            "protection against heat or power faults (HW Slowdown)",
+            "Look again under load, since this also shows briefly while clocks change. If it stays, check the cooling and the power supply.",
         )
     } else if clocks.held_by(Throttle::SoftwareThermal) {
         // Notebooks show this reason while they are cold and idle.
@@ -85,7 +85,7 @@ fn cause(gpu: &Gpu) -> Option<Cause> {
             Warning,
             Likely,
             "an application clock setting",
-            "If nobody meant to set it, reset the clocks.\n$ sudo nvidia-smi --reset-applications-clocks",
+            "If nobody meant to set it, reset the clocks.\n$ sudo nvidia-smi --reset-applications-clocks{gpus}",
         )
     } else if is_slow && clocks.held_by(Throttle::PowerCap) {
         found(
@@ -102,7 +102,9 @@ fn cause(gpu: &Gpu) -> Option<Cause> {
 fn figures(gpu: &Gpu) -> String {
     let clocks = gpu.clocks.clone().unwrap_or_default();
     let speed = clocks.sm_mhz.map(|now| {
-        clocks.max_sm_mhz.map_or(format!("{now} MHz"), |max| format!("{now} of {max} MHz"))
+        clocks
+            .max_sm_mhz
+            .map_or(format!("clock {now} MHz"), |max| format!("clock {now} of {max} MHz"))
     });
     let limit = clocks
         .power_limit_watts
@@ -111,7 +113,7 @@ fn figures(gpu: &Gpu) -> String {
     let heat = gpu.usage.as_ref().and_then(|usage| usage.temperature_celsius);
     words::joined([
         speed,
-        limit.map(|(limit, default)| format!("limit {limit} W of {default} W")),
+        limit.map(|(limit, default)| format!("power limit {limit} W of {default} W")),
         heat.map(|celsius| format!("{celsius} C")),
     ])
 }
@@ -142,11 +144,10 @@ fn check(evidence: &Evidence) -> Option<Draft> {
                 .trim_end_matches([';', ' ']),
         )
     });
-    let default_watts = first
-        .clocks
-        .as_ref()
-        .and_then(|clocks| clocks.default_power_limit_watts)
-        .unwrap_or_default();
+    let default_watts = |gpu: &Gpu| gpu.clocks.as_ref()?.default_power_limit_watts;
+    let to_restore = alike.clone().filter(|gpu| default_watts(gpu) == default_watts(first));
+    let fix = worst.fix.replace("{gpus}", &words::smi_selection(to_restore));
+    let fix = fix.replace("WATTS", &default_watts(first).unwrap_or_default().to_string());
     let draft = Draft::new(
         worst.severity,
         worst.confidence,
@@ -157,6 +158,6 @@ fn check(evidence: &Evidence) -> Option<Draft> {
             .cost(cost(evidence, first))
             .quotes(quotes)
             .subjects(held.iter().map(|(gpu, _)| gpu.label()))
-            .fix(worst.fix.replace("WATTS", &default_watts.to_string())),
+            .fix(fix),
     )
 }

@@ -6,12 +6,12 @@ use gpuwhy_evidence::{Grade, Measure, Metric, Probe};
 pub const RULE: Rule = Rule {
     id: "gpu-underperforms",
     title: "A GPU is much slower than it should be",
-    detects: "A figure of `probe` that is far below what the hardware should give, or what like GPUs of the machine give; one that is merely weak is a note. Also a GPU whose upload bandwidth in nvbandwidth is under 60% of the median of three or more like GPUs.",
+    detects: "A figure of `probe` that is far below what the hardware should give, or below what the machine's other GPUs of that model give. One that is low, but no lower than on some healthy machines, is called weak and is a note. Also a GPU whose upload bandwidth in nvbandwidth is under 60% of the median of three or more of its model.",
     matters: "A job on several GPUs waits for the slowest at every step.",
     example: Example::Pasted(
         "memcpy CE CPU(row) -> GPU(column) bandwidth (GB/s)\n      0      1      2      3\n0 25.10  25.08   6.21  25.11",
     ),
-    fix: "Look at that GPU's link under load, and at which socket's memory the test used.\n$ nvidia-smi -q | gpuwhy explain -",
+    fix: "Check that GPU's PCIe link while a job runs on it, and whether the test used the memory of another CPU socket.\n$ nvidia-smi -q | gpuwhy explain -",
     sources: &[sources::NVIDIA_SMI],
     causes: &[],
     check,
@@ -88,7 +88,7 @@ fn by_uploads(evidence: &Evidence) -> Option<Draft> {
     let median = upper_median(best.iter().map(|cell| cell.value)).filter(|_| best.len() >= 3)?;
     best.retain(|cell| cell.value < median * SLOW_SHARE);
     let summary = format!(
-        "copies to GPU {} run at {} GB/s, against {median} GB/s to its siblings",
+        "copies to GPU {} run at {} GB/s, against {median} GB/s to the other GPUs",
         best.first()?.to,
         best.first()?.value
     );

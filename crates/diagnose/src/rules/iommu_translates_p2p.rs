@@ -10,7 +10,7 @@ pub const RULE: Rule = Rule {
     example: Example::Pasted(
         "nvidia 0000:21:00.0: AMD-Vi: Event logged [IO_PAGE_FAULT domain=0x0011 address=0xf0139000 flags=0x0020]",
     ),
-    fix: "Add iommu=pt to the kernel's command line, or turn the IOMMU (VT-d, AMD-Vi) off in the firmware, and reboot. Risk: devices can then reach all memory, and with it off, virtual machines cannot be given devices.",
+    fix: "Add iommu=pt to the kernel's command line, or turn the IOMMU (VT-d, AMD-Vi) off in the firmware, and reboot. Risk: devices can then reach all memory, and without the IOMMU none can be passed to a virtual machine.",
     sources: &[sources::MULTI_GPU, sources::NCCL_TROUBLESHOOTING],
     causes: &[
         "communication-bound",
@@ -75,14 +75,16 @@ fn by_faults(evidence: &Evidence) -> Option<Draft> {
         Draft::new(
             Error,
             Likely,
-            format!("the IOMMU blocked at least {transfers}{from}, which is GPU traffic"),
+            format!(
+                "the IOMMU blocked at least {transfers}{from}, which is GPU traffic, so jobs can hang or get wrong data"
+            ),
         )
     } else {
         Draft::new(
             Warning,
             Possible,
             format!(
-                "the IOMMU blocked at least {transfers}{from}; `lspci` shows whether that is a GPU"
+                "the IOMMU blocked at least {transfers}{from}; if lspci lists that device as a GPU, jobs on it can hang or get wrong data"
             ),
         )
     };
@@ -126,7 +128,7 @@ fn by_mode(evidence: &Evidence) -> Option<Draft> {
         || !offered && evidence.gpus.iter().all(|gpu| stack::is_geforce(evidence, gpu));
     let severity = if is_harmless && !evidence.has(Sign::PeerDataWrong) { Note } else { Warning };
     let summary = format!(
-        "the IOMMU translates addresses for {}, which is unsupported for peer traffic over PCIe",
+        "the IOMMU translates addresses for {}, which can slow, hang or corrupt direct copies between them over PCIe",
         words::gpus(&evidence.gpus)
     );
     Some(Draft::new(severity, Possible, summary).quote(&quote))

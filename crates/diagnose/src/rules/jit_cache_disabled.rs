@@ -7,7 +7,7 @@ pub const RULE: Rule = Rule {
     detects: "CUDA_CACHE_DISABLE=1, or a cache size of 0.",
     matters: "Whatever the driver must compile, it compiles again at every start.",
     example: Example::Pasted("export CUDA_CACHE_DISABLE=1"),
-    fix: "Unset it.",
+    fix: "Unset it, and take it out of the script or image that sets it.",
     sources: &[sources::VARIABLES],
     causes: &[],
     check: |evidence| storage::weigh(evidence, check(evidence)?),

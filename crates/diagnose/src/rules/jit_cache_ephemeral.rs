@@ -13,7 +13,7 @@ pub const RULE: Rule = Rule {
     example: Example::Live(
         "An image whose libraries have only PTX for the GPU, started with docker run --rm.",
     ),
-    fix: "Keep the cache on a volume.\n$ docker run -v cuda-cache:/cuda-cache -e CUDA_CACHE_PATH=/cuda-cache ...\nOr fill it once, and have the image or an init container run `gpuwhy cache import` on this:\n$ gpuwhy cache export cuda-cache.tar.gz",
+    fix: "Keep the cache on a volume.\n$ docker run -v cuda-cache:/cuda-cache -e CUDA_CACHE_PATH=/cuda-cache ...\nOr run the job once, export the cache, and import it in the image or an init container:\n$ gpuwhy cache export cuda-cache.tar.gz\n$ gpuwhy cache import cuda-cache.tar.gz",
     sources: &[sources::FAT_BINARIES, sources::CONTAINER_CACHE_CASE],
     causes: &[],
     check: |evidence| storage::weigh(evidence, check(evidence)?),

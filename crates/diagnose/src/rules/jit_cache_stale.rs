@@ -19,7 +19,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     older.peek()?;
     let bytes = older.fold(0, |total: u64, build| total.saturating_add(build.size_bytes));
     let summary = format!(
-        "{} of the JIT cache's {} was written by other drivers",
+        "{} of the JIT cache's {} was written by other drivers, and this one cannot use it",
         words::bytes(bytes),
         words::bytes(cache.size_bytes)
     );

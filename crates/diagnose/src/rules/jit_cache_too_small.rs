@@ -40,11 +40,11 @@ fn by_files(evidence: &Evidence) -> Option<Draft> {
         .filter(|found| found.matters && !code::fits_cache(evidence, found.ptx_bytes()))?;
     let (needed, limit) = (code::cache_bytes(found.ptx_bytes()), storage::limit_bytes(evidence));
     let summary = format!(
-        "compiling everything would fill about {}, and the JIT cache holds {}",
+        "compiling everything would fill about {}, but the JIT cache holds {}; what does not fit is compiled again at every start",
         words::bytes(needed),
         words::bytes(limit)
     );
-    (limit > 0).then(|| found.draft(Warning, summary, RULE.fix.to_owned()))
+    (limit > 0).then(|| found.draft(Warning, summary, fix(limit).to_owned()))
 }
 
 fn by_setting(evidence: &Evidence) -> Option<Draft> {
@@ -57,7 +57,7 @@ fn by_setting(evidence: &Evidence) -> Option<Draft> {
                 Warning,
                 Likely,
                 format!(
-                    "the JIT cache is limited to {}, less than one large library needs",
+                    "the JIT cache is limited to {}, less than one large library needs; what does not fit is compiled again at every start",
                     words::bytes(bytes)
                 ),
             ),
@@ -88,16 +88,21 @@ fn nearly_full(evidence: &Evidence) -> Option<Draft> {
     let (cache, limit) = (storage::jit_cache(evidence)?, storage::limit_bytes(evidence));
     (cache.size_bytes >= limit / 10 * 9).then_some(())?;
     let summary = format!(
-        "the JIT cache holds {} of its {}, so new entries push old ones out",
+        "the JIT cache holds {} of its {}, so new entries push out old ones, which must then be compiled again",
         words::bytes(cache.size_bytes),
         words::bytes(limit)
     );
     let draft = Draft::new(Warning, Likely, summary)
         .subjects([&cache.directory.path])
         .quote(&storage::quote(cache));
-    Some(if limit < storage::MAX_LIMIT_BYTES {
-        draft
-    } else {
-        draft.fix("It cannot be larger. Give each large program a CUDA_CACHE_PATH of its own.")
-    })
+    Some(draft.fix(fix(limit)))
+}
+
+fn fix(limit: u64) -> &'static str {
+    match limit < storage::MAX_LIMIT_BYTES {
+        true => RULE.fix,
+        false => {
+            "The driver allows no larger cache. Give each large program a CUDA_CACHE_PATH of its own, or add the machine code to its files with `gpuwhy bake`."
+        }
+    }
 }

@@ -18,10 +18,10 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let path = &cache.directory.path;
     let draft = if cache.entries > 0 && cache.is_index_read_only {
         let summary = format!(
-            "this user cannot write to the index of the JIT cache in {path}, so the driver uses none of its entries"
+            "this user cannot write to the index of the JIT cache in {path}, so the driver uses none of its entries and compiles again at every start"
         );
         Draft::new(Warning, Likely, summary)
-            .fix("Mount it writable, and give it to the user who runs the job.")
+            .fix("Mount that folder writable, and make the user who runs the job its owner.")
     } else {
         let severity = match (cache.entries, evidence.variable("CUDA_CACHE_PATH")) {
             (0, Some(_)) => Warning,

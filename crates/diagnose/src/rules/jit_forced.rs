@@ -6,7 +6,7 @@ pub const RULE: Rule = Rule {
     detects: "CUDA_FORCE_PTX_JIT=1, or its older name CUDA_FORCE_JIT=1.",
     matters: "It is meant for testing. Every library is compiled again, which takes minutes, and code without PTX fails.",
     example: Example::Pasted("export CUDA_FORCE_PTX_JIT=1"),
-    fix: "Unset it.",
+    fix: "Unset it, and take it out of the script or image that sets it.",
     sources: &[sources::VARIABLES],
     causes: &["jit-required", "no-kernel-image", "ptx-too-new"],
     check,
@@ -20,7 +20,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     };
     let variable = evidence.switch(name)?;
     let summary = format!(
-        "{name}=1 makes the driver compile every kernel from PTX, even where machine code exists"
+        "{name}=1 makes the driver compile every kernel from PTX, even where machine code exists, which can add minutes to a start"
     );
     Some(
         Draft::new(Warning, Certain, summary)

@@ -7,8 +7,8 @@ use crate::{build_advice, code, jit_advice, job, storage};
 pub const RULE: Rule = Rule {
     id: "jit-required",
     title: "The driver must compile the program's kernels before they run",
-    detects: "A program with PTX but no machine code for the GPU: by the contents of its files, its list of architectures, its framework's word, a toolkit older than the GPU, or CUDA error 223. For a watched job, the time that the driver really spent; it is a note when all came from the cache.",
-    matters: "The first start stalls in silence for seconds to half an hour, and so does every start whose JIT cache is lost, full or off.",
+    detects: "A program with PTX but no machine code for the GPU: by the contents of its files, its list of architectures, its framework's warning, a toolkit older than the GPU, or CUDA error 223. For a watched job, the time that the driver really spent; it is a note when all came from the cache.",
+    matters: "PTX is GPU code that the driver must first compile (JIT compilation), whereas machine code runs as it is. The first start stalls in silence for seconds to half an hour, and so does every start whose JIT cache is lost, full or off.",
     example: Example::Pasted(
         "TensorFlow was not built with CUDA kernel binaries compatible with compute capability 9.0.",
     ),
@@ -29,7 +29,8 @@ const FIND_FILES: &str = "\nFailing that, this finds the files, and prints the c
 
 fn check(evidence: &Evidence) -> Option<Draft> {
     if let Some(error) = evidence.error(Api::Cuda, &[223]) {
-        let summary = "the program has only PTX for this GPU, and JIT compilation is switched off";
+        let summary =
+            "the program fails: it has only PTX for this GPU, and JIT compilation is switched off";
         let fix = "Install a build that covers this GPU, or allow the compilation:\n$ unset CUDA_DISABLE_PTX_JIT CUDA_DISABLE_JIT";
         return Some(Draft::new(Error, Certain, summary).quote(&error.quote).fix(fix));
     }
@@ -81,7 +82,7 @@ fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
         words::seconds(job.wall_seconds)
     );
     let lack = match names.len() {
-        0 => "the job hands the driver PTX that is in none of its libraries".to_owned(),
+        0 => "the job gave the driver PTX to compile that is in none of its libraries, as code made at run time is".to_owned(),
         _ if evidence.switch(code::FORCE_JIT).is_some() => {
             format!("the PTX of {} was used", words::list(&names))
         }
@@ -90,7 +91,9 @@ fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
     };
     let summary = match main.iter().any(|jit| jit.misses > 0) {
         true => format!("{lack}; compiling it took {took}"),
-        false => format!("{lack}; this time the JIT cache had it all, and loading it took {took}"),
+        false => {
+            format!("{lack}; this time it all came compiled from the JIT cache, which took {took}")
+        }
     };
     let quotes = main.iter().map(|jit| {
         let source = jit.library.as_deref().unwrap_or("made at run time");
@@ -104,7 +107,7 @@ fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
             jit_advice::fix(evidence, &files, &[arch], build_advice::rebuild(&[arch]))
         }
         None => format!(
-            "Have the program ask its compiler for machine code, and keep that.{KEEP_CACHE}"
+            "Have the program build machine code (a cubin) instead of PTX, and store it.{KEEP_CACHE}"
         ),
     };
     let draft = Draft::new(

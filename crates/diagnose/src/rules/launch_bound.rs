@@ -41,7 +41,8 @@ fn check(evidence: &Evidence) -> Option<Draft> {
             format!("its kernels last only {} on average", words::microseconds(mean * 1e6))
         }
     };
-    let summary = format!("the GPU waited between launches for {}, as {reason}", lost.how_long());
+    let summary =
+        format!("the GPU waited between launches for {}, because {reason}", lost.how_long());
     let seen = (launches > 0).then(|| {
         let (kernels, copies) =
             (words::count(traced.kernels, "kernel"), words::count(traced.copies, "copy"));

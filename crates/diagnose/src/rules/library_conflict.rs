@@ -57,7 +57,7 @@ fn by_symbol(evidence: &Evidence) -> Option<Draft> {
     let library = message.text("culprit").unwrap_or("library");
     let lacks = message.text("symbol").map_or_else(|| "a symbol version".to_owned(), str::to_owned);
     let summary = format!(
-        "the {library} that was loaded lacks {lacks}, so it is from another release than the program was built with"
+        "loading failed: the {library} that was found lacks {lacks}, so it is from another release than the program was built with"
     );
     Some(Draft::new(Error, Likely, summary).subjects(message.text("culprit")).quote(&message.quote))
 }
@@ -69,7 +69,7 @@ fn by_report(evidence: &Evidence) -> Option<Draft> {
             Error,
             Certain,
             format!(
-                "the extension would be built with CUDA {found}, but PyTorch was built with {wanted}"
+                "the extension cannot be built: the toolkit is CUDA {found}, but PyTorch was built with {wanted}"
             ),
         );
         return Some(draft.quote(&message.quote).fix(format!("Point CUDA_HOME at a CUDA {wanted} toolkit, or install the PyTorch build for CUDA {found}.")));
@@ -77,9 +77,9 @@ fn by_report(evidence: &Evidence) -> Option<Draft> {
     if let Some(message) = evidence.message(Sign::LibraryVersionClash) {
         let summary = match message.text("found").zip(message.text("wanted")) {
             Some((found, wanted)) => format!(
-                "the program was built with version {wanted} of a CUDA component, but found {found}"
+                "the program was built with version {wanted} of a CUDA component, but found {found}, which it cannot use"
             ),
-            None => "the program found another version of a CUDA library than it was built with"
+            None => "the program found another version of a CUDA library than it was built with, and cannot use it"
                 .to_owned(),
         };
         return Some(Draft::new(Error, Certain, summary).quote(&message.quote));
@@ -91,7 +91,7 @@ fn by_report(evidence: &Evidence) -> Option<Draft> {
             Draft::new(
                 Error,
                 Likely,
-                format!("{} was loaded with parts of another version", error.api),
+                format!("{} fails because it was loaded with parts of another version", error.api),
             )
             .quote(&error.quote),
         );
@@ -100,7 +100,7 @@ fn by_report(evidence: &Evidence) -> Option<Draft> {
     let draft = Draft::new(
         Warning,
         Certain,
-        "builds of one package for several CUDA releases are installed over each other",
+        "builds of one package for several CUDA releases are installed over each other, so the wrong one can be loaded",
     );
     Some(draft.quote(&message.quote).fix("Uninstall them all, then install the one that you need."))
 }
@@ -115,7 +115,7 @@ fn by_hiding(evidence: &Evidence) -> Option<Draft> {
         older.max_by_key(|(picked, ..)| FRAGILE.contains(&picked.stem()))?;
     let by = picked.found_by.as_deref().unwrap_or("the loader");
     let summary = format!(
-        "{by} puts {} {found} ahead of the Python environment's own {wanted}",
+        "{by} puts {} {found} ahead of the Python environment's own {wanted}, so imports can fail",
         picked.stem()
     );
     let draft = Draft::new(
@@ -142,7 +142,11 @@ fn by_listing(evidence: &Evidence) -> Option<Draft> {
         near && a.stem() == b.stem() && !a.name.starts_with(&b.name) && !b.name.starts_with(&a.name)
     };
     let (a, b) = loaded().find_map(|a| Some((a, loaded().find(|b| is_rival(a, b))?)))?;
-    let draft = Draft::new(Warning, Possible, format!("both {} and {} are loaded", a.name, b.name));
+    let draft = Draft::new(
+        Warning,
+        Possible,
+        format!("both {} and {} are loaded, which can crash the program", a.name, b.name),
+    );
     Some(
         draft
             .subjects([&a.name, &b.name])

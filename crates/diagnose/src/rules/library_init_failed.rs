@@ -5,9 +5,9 @@ pub const RULE: Rule = Rule {
     id: "library-init-failed",
     title: "CUDA or one of its libraries did not start",
     detects: "A failure to create a cuBLAS, cuDNN, cuRAND, cuSOLVER or cuSPARSE handle, or to start CUDA itself, for which the evidence shows no deeper cause.",
-    matters: "These statuses name the victim, not the cause. That is usually a full GPU, a library that does not fit the framework or the driver, or CUDA used after a fork.",
+    matters: "The job fails, and the error names the library that failed, not the cause. That is usually a full GPU, a library that does not fit the framework or the driver, or CUDA used after a fork.",
     example: Example::Pasted("could not create cudnn handle: CUDNN_STATUS_NOT_INITIALIZED"),
-    fix: "See whether the GPU has free memory, and whether the library's version is the one that the framework asks for. Then, in the job's own environment:\n$ gpuwhy check",
+    fix: "See whether the GPU has free memory, and whether the library's version is the one that the framework asks for. Then run this in the job's own environment:\n$ gpuwhy check",
     sources: &[sources::CUDNN_START_CASE],
     causes: &[],
     check,
@@ -90,9 +90,9 @@ fn by_probe(evidence: &Evidence) -> Option<Draft> {
         cause.unwrap_or_default()
     );
     let draft = match (library, failure.kind) {
-        (Some(library), FailureKind::Hang) => Draft::new(Warning, Possible, summary).fix(format!("It may be compiling its PTX, for want of machine code for this GPU.\n$ gpuwhy scan {}", words::path_argument(&library.path))),
+        (Some(library), FailureKind::Hang) => Draft::new(Warning, Possible, summary).fix(format!("It may only be compiling its PTX, which takes long. See whether it has machine code for this GPU:\n$ gpuwhy scan {}", words::path_argument(&library.path))),
         (Some(library), _) => Draft::new(Error, Certain, summary).fix(format!("The GPU itself passed its tests. See whether this library has code for it, and fits the driver. If your jobs bring another copy, run this in their environment.\n$ gpuwhy scan {}", words::path_argument(&library.path))),
-        (None, _) => Draft::new(Error, Certain, summary).fix("No CUDA program will get further. Look for an Xid in the kernel log, and otherwise reinstall the driver.\n$ sudo dmesg | gpuwhy explain -"),
+        (None, _) => Draft::new(Error, Certain, summary).fix("No CUDA program will get further. Look for a driver error (Xid) in the kernel log, and if there is none, reinstall the driver.\n$ sudo dmesg | gpuwhy explain -"),
     };
     let quotes = failed.iter().map(|(label, library, failure)| {
         let source = library.map_or(Probe::SOURCE, |library| &library.path);

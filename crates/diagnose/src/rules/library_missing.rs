@@ -66,8 +66,14 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         .filter_map(|library| DRIVER_LIBRARIES.iter().find(|(stem, _)| *stem == library.stem()));
     let capabilities = words::distinct(capabilities.map(|(_, capability)| capability));
     let names = words::distinct(missing.iter().map(|library| &library.name));
-    let summary = format!("{} cannot be found", words::list(&names));
+
     let only_monitoring = evidence.host.is_some() && capabilities == ["utility"];
+    let effect = if only_monitoring {
+        "GPUs cannot be monitored"
+    } else {
+        "a program can fail, or run without the GPU"
+    };
+    let summary = format!("{} cannot be found, so {effect}", words::list(&names));
     let draft =
         Draft::new(if only_monitoring { Note } else { Error }, Certain, summary).subjects(names);
     let draft = draft.quotes(missing.iter().map(|library| library.quote.clone()));
@@ -79,7 +85,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     )
     .join(",");
     let draft = if evidence.has(Sign::Wsl) {
-        draft.fix("Under WSL the driver's libraries come from Windows. Do not install a Linux driver.\n$ export LD_LIBRARY_PATH=/usr/lib/wsl/lib:$LD_LIBRARY_PATH")
+        draft.fix("Under WSL the driver's libraries come from Windows. Do not install a Linux driver.\n$ export LD_LIBRARY_PATH=/usr/lib/wsl/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}")
     } else if evidence.has(Sign::HostLacksDriverLibrary) {
         draft.fix("The container toolkit cannot find the driver on the host. Make nvidia-smi work there. Docker Desktop on Linux and Docker from a snap cannot see it; use Docker Engine.")
     } else {
@@ -97,7 +103,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 
 fn by_symptom(evidence: &Evidence) -> Option<Draft> {
     if let Some(message) = evidence.message(Sign::CudaVersionAbsent) {
-        let summary = "nvidia-smi shows no CUDA version, so it cannot find libcuda.so.1";
+        let summary = "nvidia-smi shows no CUDA version, so libcuda.so.1 is probably missing, and no CUDA program can start without it";
         let fix = "In a container, set NVIDIA_DRIVER_CAPABILITIES=compute,utility. On a host, install the driver's package that has libcuda.";
         return Some(
             Draft::new(Warning, Likely, summary)

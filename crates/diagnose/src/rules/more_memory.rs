@@ -12,7 +12,7 @@ pub const RULE: Rule = Rule {
     example: Example::Live(
         "The same job holds 1744 MiB after an upgrade, and held 1363 MiB before.",
     ),
-    fix: "Undo the change that goes with it. If several came together, run the experiment that the finding proposes.",
+    fix: "Undo the change that the finding names. If several came together, run the experiment that the finding proposes.",
     sources: &[sources::UPGRADE_CASE],
     causes: &[],
     check: crate::rule::needs_several,
@@ -37,7 +37,7 @@ fn split(study: &Study, lead: &Regression) -> Option<String> {
         .map(|quantity| extra(study, quantity, lead.side));
     let (all, fixed, own) = (all?, fixed?, own?);
     Some(if (all - fixed).abs() <= EQUAL_MIB {
-        format!("The extra {all:.0} MiB is a fixed cost, in the context and the libraries")
+        format!("The extra {all:.0} MiB is a fixed cost, taken by CUDA itself and its libraries")
     } else if (all - own).abs() <= EQUAL_MIB {
         format!("The extra {all:.0} MiB is allocated by the job")
     } else {
@@ -74,7 +74,7 @@ fn growth(study: &Study, lead: &Regression) -> Option<String> {
         true => "It is a fixed amount, whatever the input",
         // Another size can make cuDNN load another of its libraries.
         false if sides().all(is_fixed) && *lead.figure.quantity == quantities::PEAK => {
-            "None of it is the job's own, whatever the input, though the libraries' share varies"
+            "The job itself allocates no more, whatever the input, but the libraries' extra varies"
         }
         false if is_ordered && last.1 > first.1 && !is_equal(last.1, first.1) => {
             "It grows with the input"

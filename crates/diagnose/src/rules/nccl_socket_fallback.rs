@@ -8,7 +8,7 @@ pub const RULE: Rule = Rule {
     example: Example::Pasted(
         "NCCL WARN NET/IB : Unable to open device mlx5_0\nNCCL INFO Using network Socket",
     ),
-    fix: "If the nodes have InfiniBand or RoCE, make ibv_devinfo work where the job runs: install rdma-core, and give a container --device=/dev/infiniband --ulimit memlock=-1. With plain Ethernet, this is as it must be.",
+    fix: "If the nodes have InfiniBand or RoCE, make ibv_devinfo work where the job runs: install rdma-core, and give a container --device=/dev/infiniband --ulimit memlock=-1. With plain Ethernet there is nothing to change.",
     sources: &[sources::SOCKET_CASE, sources::NCCL_TROUBLESHOOTING],
     causes: &["communication-bound"],
     check,
@@ -49,10 +49,14 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         () if crosses_nodes => (Warning, Possible, "between nodes, having found no RDMA device"),
         () => (Note, Possible, "for any traffic between nodes"),
     };
-    let draft = Draft::new(severity, confidence, format!("NCCL uses TCP sockets {why}"))
-        .quotes(stack::quotes_of(evidence, &[Sign::RdmaFailed, Sign::RdmaAbsent]))
-        .quotes(disabled.map(|variable| variable.quote.clone()))
-        .quote(&in_use.quote);
+    let draft = Draft::new(
+        severity,
+        confidence,
+        format!("NCCL uses TCP sockets {why}; they are much slower than InfiniBand or RoCE"),
+    )
+    .quotes(stack::quotes_of(evidence, &[Sign::RdmaFailed, Sign::RdmaAbsent]))
+    .quotes(disabled.map(|variable| variable.quote.clone()))
+    .quote(&in_use.quote);
     Some(if disabled.is_some() {
         draft
             .fix("If the nodes have a working InfiniBand or RoCE network:\n$ unset NCCL_IB_DISABLE")

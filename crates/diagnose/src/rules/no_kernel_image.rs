@@ -30,7 +30,7 @@ fn by_versions(evidence: &Evidence) -> Option<Draft> {
     stack::archs(evidence).all(|(_, arch)| stack::is_unserved(evidence, arch)).then_some(())?;
     let toolkit = stack::newest_toolkit(evidence)?;
     let summary = format!(
-        "a PyTorch wheel for CUDA {} has no code for {}",
+        "a PyTorch wheel for CUDA {} has no code for {}, so every kernel launch fails",
         toolkit.version,
         stack::describe(gpu, arch)
     );
@@ -44,8 +44,11 @@ fn by_versions(evidence: &Evidence) -> Option<Draft> {
 
 fn by_files(evidence: &Evidence) -> Option<Draft> {
     let found = shortfall::find(evidence, Trouble::NoCode)?;
-    let summary =
-        format!("{} no code that {} can run", found.subject("has", "have"), found.gpus(evidence));
+    let summary = format!(
+        "{} no code that {} can run, so any kernel from there fails to launch",
+        found.subject("has", "have"),
+        found.gpus(evidence)
+    );
     Some(found.draft(Error, summary, found.rebuild()))
 }
 
@@ -88,7 +91,8 @@ fn by_report(evidence: &Evidence) -> Option<Draft> {
     let only_kind =
         archs.first().copied().filter(|(_, first)| archs.iter().all(|(_, arch)| arch == first));
     let target = uncovered.or(only_kind);
-    let mut summary = format!("the program has no code for {}", stack::describe_any(target));
+    let mut summary =
+        format!("the program has no code for {}, so it fails there", stack::describe_any(target));
     if let Some((machine_code, ..)) =
         built.as_ref().filter(|(machine_code, ..)| uncovered.is_some() && !machine_code.is_empty())
     {

@@ -8,7 +8,7 @@ pub const RULE: Rule = Rule {
     detects: "NVBLAS reporting that it has no configuration, no CPU library or no GPU, or that a call failed. On a machine, a preloaded NVBLAS or an nvblas.conf with a missing file, a missing GPU or a line that cannot be read. Under `gpuwhy blas`, the lines of an nvblas.conf that have no effect.",
     matters: "Without a CPU library to fall back on, the first matrix product crashes the program.",
     example: Example::Pasted("[NVBLAS] Cannot open CPU Library '/usr/lib/libopenblas.so'"),
-    fix: "Write a file with the lines `NVBLAS_CPU_BLAS_LIB /path/to/libopenblas.so` and `NVBLAS_GPU_LIST ALL`, and name it in NVBLAS_CONFIG_FILE. Or stop loading libnvblas, and use a replacement that needs no file:\n$ gpuwhy blas install ~/gpu-blas",
+    fix: "Write a file with the lines `NVBLAS_CPU_BLAS_LIB /path/to/libopenblas.so` and `NVBLAS_GPU_LIST ALL`, and name it in NVBLAS_CONFIG_FILE. Or stop loading libnvblas, and use gpuwhy's replacement, which needs no file:\n$ gpuwhy blas install ~/gpu-blas",
     sources: &[sources::NVBLAS],
     causes: &[],
     check,
@@ -30,7 +30,10 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         .filter_map(|(sign, severity, what)| Some((evidence.message(*sign)?, *severity, what)))
         .collect();
     if let Some((_, severity, _)) = faults.first() {
-        let summary = format!("NVBLAS {}", words::list(faults.iter().map(|(.., what)| what)));
+        let effect =
+            if *severity == Error { ", so a matrix product can fail or crash" } else { "" };
+        let summary =
+            format!("NVBLAS {}{effect}", words::list(faults.iter().map(|(.., what)| what)));
         return Some(
             Draft::new(*severity, Certain, summary)
                 .subjects(["libnvblas"])
@@ -90,7 +93,7 @@ fn in_use(evidence: &Evidence, found: &Nvblas) -> Option<Draft> {
         let summary =
             format!("{} is preloaded but does not exist, so the GPU is never used", entry.text);
         let fix = format!(
-            "Correct the path in {}, or remove it and use a replacement:\n$ gpuwhy blas install ~/gpu-blas",
+            "Correct the path in {}, or remove it and use gpuwhy's replacement:\n$ gpuwhy blas install ~/gpu-blas",
             entry.source
         );
         return Some(

@@ -12,7 +12,7 @@ pub const RULE: Rule = Rule {
     example: Example::Pasted(
         "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.",
     ),
-    fix: "See with nvidia-smi whether other processes hold the GPU's memory. If not, use a smaller batch, input or model, lower precision, or more GPUs.",
+    fix: "See with `nvidia-smi` whether other processes hold the GPU's memory. If not, use a smaller batch, input or model, lower precision, or more GPUs.",
     sources: &[sources::MEMORY_CASE],
     causes: &["library-init-failed"],
     check,
@@ -26,7 +26,7 @@ const USE_LESS: [(&str, &str); 5] = [
     ),
     (
         "torch",
-        "Use a smaller batch with gradient accumulation, torch.autocast, or activation checkpointing; for inference, torch.inference_mode(). --capture-stderr adds PyTorch's own figures, which show fragmentation.",
+        "Use a smaller batch with gradient accumulation, torch.autocast, or activation checkpointing; for inference, torch.inference_mode(). `gpuwhy run --capture-stderr` adds PyTorch's own figures, which show fragmentation.",
     ),
     (
         "jax",
@@ -50,7 +50,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 fn by_kill(job: &Job) -> Option<Draft> {
     (job.has_failed() && job.memory.host_oom_kills > 0).then_some(())?;
     let summary = format!(
-        "the kernel killed {} for lack of host memory, not the GPU's; the job's largest had grown to {}",
+        "the kernel killed {} for lack of host memory, not the GPU's; the job's largest process had grown to {}",
         words::count(job.memory.host_oom_kills, "process"),
         words::mib(job.memory.host_peak_mib)
     );
@@ -75,7 +75,7 @@ fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
         return (is_suspect && peak > total_mib? / 20 * 19)
             .then(|| Draft::new(Warning, Possible, summary).fix(job::advice(job, &USE_LESS)));
     };
-    let request = failed.bytes.map_or_else(|| "a context".to_owned(), words::bytes);
+    let request = failed.bytes.map_or_else(|| "the memory to start CUDA".to_owned(), words::bytes);
     let refusal = format!(
         "was refused {request} while it held {}{of_total}",
         words::bytes(failed.held_bytes)
@@ -107,7 +107,7 @@ fn by_message(evidence: &Evidence) -> Option<Draft> {
     if let Some(message) = evidence.message(Sign::KvCacheTooSmall) {
         let fix = "Lower --max-model-len, raise --gpu-memory-utilization, or use a quantised model or more GPUs.";
         return Some(
-            Draft::new(Error, Certain, "the model leaves too little GPU memory for its KV cache")
+            Draft::new(Error, Certain, "the model leaves too little GPU memory for its KV cache, so the server cannot start")
                 .quote(&message.quote)
                 .fix(fix),
         );
@@ -116,7 +116,7 @@ fn by_message(evidence: &Evidence) -> Option<Draft> {
     if let Some(retry) = evidence.message(Sign::AllocationRetried).filter(|_| message.is_none()) {
         let summary =
             "TensorFlow could not reserve all the memory that it wanted, and tries again with less";
-        let fix = "See with nvidia-smi whether other processes hold the memory, and have TensorFlow take it as needed.\n$ export TF_FORCE_GPU_ALLOW_GROWTH=true";
+        let fix = "See with `nvidia-smi` whether other processes hold the memory, and have TensorFlow take it as needed.\n$ export TF_FORCE_GPU_ALLOW_GROWTH=true";
         return Some(Draft::new(Warning, Likely, summary).quote(&retry.quote).fix(fix));
     }
     let error = evidence.error(Api::Cuda, &[2]);
@@ -129,7 +129,7 @@ fn by_message(evidence: &Evidence) -> Option<Draft> {
     let (summary, fix) = match (request, &account) {
         (Some(request), Some(account)) if request > account.total => (
             format!(
-                "the job asked for {} at once on a GPU of {}",
+                "GPU memory ran out: the job asked for {} at once on a GPU of {}",
                 words::bytes(request),
                 words::bytes(account.total)
             ),
@@ -143,7 +143,7 @@ fn by_message(evidence: &Evidence) -> Option<Draft> {
         {
             (
                 format!(
-                    "the job could not get {} although PyTorch holds {} unused, in fragments",
+                    "GPU memory ran out: the job could not get {} although PyTorch holds {} unused, in fragments",
                     words::bytes(request),
                     words::bytes(account.cached?)
                 ),
@@ -152,17 +152,21 @@ fn by_message(evidence: &Evidence) -> Option<Draft> {
         }
         (Some(request), Some(account)) => (
             format!(
-                "the job asked for {} with {} of {} free",
+                "GPU memory ran out: the job asked for {} with {} of {} free",
                 words::bytes(request),
                 words::bytes(account.free),
                 words::bytes(account.total)
             ),
             RULE.fix,
         ),
-        (Some(request), None) => {
-            (format!("the GPU had no room for another {}", words::bytes(request)), RULE.fix)
-        }
-        (None, _) => ("the GPU had no room for what the job asked for".to_owned(), RULE.fix),
+        (Some(request), None) => (
+            format!("GPU memory ran out: there was no room for another {}", words::bytes(request)),
+            RULE.fix,
+        ),
+        (None, _) => (
+            "GPU memory ran out: there was no room for what the job asked for".to_owned(),
+            RULE.fix,
+        ),
     };
     Some(Draft::new(Error, Certain, summary).quote(quote).fix(fix))
 }
@@ -199,7 +203,10 @@ fn by_library(evidence: &Evidence) -> Option<Draft> {
         Draft::new(
             Error,
             Likely,
-            format!("a library could not start with only {} free", words::bytes(free)),
+            format!(
+                "a library could not start with only {} of GPU memory free",
+                words::bytes(free)
+            ),
         )
         .quote(&message.quote)
         .fix(fix),

@@ -9,7 +9,7 @@ pub const RULE: Rule = Rule {
     id: "output-differs",
     title: "A job's output is not the baseline's",
     detects: "In `compare`: the hashes of standard output and of each --output-file. It is a warning when each side repeats itself and they differ, when only the baseline repeats itself, or when single runs differ. A job that differs from itself on the baseline too gets a note.",
-    matters: "Another library or GPU may add numbers in another order, so the same seed gives another result. That is expected, but so would a real fault look.",
+    matters: "Another library or GPU may add numbers in another order, so the same seed gives another result. That is expected, but a real fault looks the same.",
     example: Example::Live("The same seed gives another picture after cuDNN is upgraded."),
     fix: "Look at how far apart the results are: a change in the last digits is normal between versions and GPUs.",
     sources: &[sources::REPRODUCIBILITY],
@@ -89,8 +89,9 @@ pub fn check(study: &Study, records: &mut Vec<Suspects>) -> Option<Draft> {
     let is_repeated = output.record.sides.iter().all(|own| own.runs > 1);
     let draft = match gravest {
         Kind::Unsteady => {
-            let summary =
-                format!("{what} from run to run in {sides}, so it says nothing about the stacks");
+            let summary = format!(
+                "{what} from run to run in {sides}, so it cannot show whether the change affects results"
+            );
             Draft::new(Note, Certain, summary).fix(MAKE_REPEATABLE)
         }
         Kind::NoLongerSteady => {
@@ -114,7 +115,7 @@ pub fn check(study: &Study, records: &mut Vec<Suspects>) -> Option<Draft> {
             let summary = format!(
                 "{what} in {sides} from {baseline}; single runs do not show whether the job is repeatable"
             );
-            Draft::new(Warning, Possible, summary).fix("Run it twice on one side, and compare those. If they are equal, the difference is the stack's.")
+            Draft::new(Warning, Possible, summary).fix("Run it twice on one side, and compare those. If they are equal, the difference comes from what changed between the sides.")
         }
     };
     let draft = draft.quotes(quotes(study, output, *bad.first()?, gravest)).subjects(paths);

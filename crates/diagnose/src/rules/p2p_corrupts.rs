@@ -9,7 +9,7 @@ pub const RULE: Rule = Rule {
     detects: "A failed verification in `probe`, simpleP2P, nvbandwidth or nccl-tests.",
     matters: "Peer copies can finish at full speed without delivering the data. Training then diverges or hangs with no error.",
     example: Example::Pasted("Verification error @ element 0: val = nan, ref = 0.000000"),
-    fix: "Keep jobs off the peer path until it is mended. Then look for the cause: a translating IOMMU, ACS, or a driver that offers peer access on GeForce cards.\n$ export NCCL_P2P_DISABLE=1\n$ sudo gpuwhy probe",
+    fix: "Until it is fixed, turn NCCL's direct copies off, which costs some speed:\n$ export NCCL_P2P_DISABLE=1\nThen look for the cause: the IOMMU, PCIe access control (ACS), or a driver that offers peer access on GeForce cards.\n$ sudo \"$(command -v gpuwhy)\" probe",
     sources: &[sources::MULTI_GPU, sources::CORRUPTION_CASE],
     causes: &["p2p-slow"],
     check,
@@ -46,7 +46,7 @@ fn by_message(evidence: &Evidence) -> Option<Draft> {
     let models = words::list(evidence.gpus.iter().filter_map(|gpu| gpu.name.as_ref()));
     let which = if models.is_empty() { String::new() } else { format!(" ({models})") };
     Some(
-        Draft::new(Error, Certain, format!("a copy between GPUs{which} delivered wrong data"))
+        Draft::new(Error, Certain, format!("a copy between GPUs{which} delivered wrong data, so the results of a job on several GPUs cannot be trusted"))
             .quote(&message.quote),
     )
 }

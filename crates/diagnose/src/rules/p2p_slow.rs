@@ -7,10 +7,10 @@ use gpuwhy_evidence::{Grade, Measure, Measurement, Metric};
 pub const RULE: Rule = Rule {
     id: "p2p-slow",
     title: "Direct copies between GPUs are slow",
-    detects: "A pair whose direct bandwidth is under half of what it gets through the host, or under 1 GB/s; a direct latency above 100 microseconds; or a GPU with fewer active NVLinks than its siblings on the same board. `probe` also holds a pair against its link and against like pairs; where a pair's path passes the CPU, it only notes a bandwidth between a fifth and half of the staged one.",
+    detects: "A pair whose direct bandwidth is under half of what it gets through the host, or under 1 GB/s; a direct latency above 100 microseconds; or a GPU with fewer active NVLinks than the others on its board. `probe` also compares a pair with what its link allows, and with pairs of the same kind; where a pair's path passes the CPU, it only notes a bandwidth between a fifth and half of that through the host.",
     matters: "NCCL prefers the direct path, so a job on several GPUs can be slower than on one.",
     example: Example::Pasted("cudaMemcpyPeer / cudaMemcpy between GPU0 and GPU1: 0.21GB/s"),
-    fix: "Look for ACS or a translating IOMMU on that path. Until it is mended, staging through the host is faster.\n$ sudo gpuwhy probe\n$ export NCCL_P2P_DISABLE=1",
+    fix: "Look for the usual causes, PCIe access control (ACS) and the IOMMU:\n$ sudo \"$(command -v gpuwhy)\" probe\nUntil it is fixed, have NCCL copy through the host's memory instead:\n$ export NCCL_P2P_DISABLE=1",
     sources: &[sources::NCCL_TROUBLESHOOTING],
     causes: &[],
     check,
@@ -142,7 +142,7 @@ fn by_nvlinks(evidence: &Evidence) -> Option<Draft> {
         linked().filter(|(_, links)| links.active < most && links.inactive > 0).collect();
     let fewest = short.iter().map(|(_, links)| links.active).min()?;
     let summary = format!(
-        "NVLinks are down on {}: {fewest} active, where the others have {most}",
+        "NVLinks are down on {}: {fewest} active, where the others have {most}, which slows every exchange between the GPUs",
         words::gpus(short.iter().map(|(gpu, _)| *gpu))
     );
     let draft = Draft::new(Warning, Likely, summary).fix("Look for Xid 74 in the kernel log, and reboot. If the links stay down, tell the machine's vendor.");

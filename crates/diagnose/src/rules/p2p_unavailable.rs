@@ -19,7 +19,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
             Draft::new(
                 Error,
                 Certain,
-                "the program demanded peer access between GPUs that do not have it",
+                "the program failed because it needs peer access between GPUs that do not have it",
             )
             .quote(&error.quote)
             .fix(fix),
@@ -50,7 +50,9 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let draft = Draft::new(
         if unexpected { Warning } else { Note },
         Certain,
-        format!("there is no peer access between {which}{remark}"),
+        format!(
+            "there is no peer access between {which}{remark}; their copies go through the host's memory, which is slower"
+        ),
     );
     Some(
         draft

@@ -9,7 +9,7 @@ pub const RULE: Rule = Rule {
     example: Example::Pasted(
         "GPU Link Info\n    Link Width\n        Max : 16x\n        Current : 2x",
     ),
-    fix: "Look again under load. If it stays, see in the board's manual how many lanes that slot gets, then reseat the card and its riser, or move it to a full slot.\n$ nvidia-smi --query-gpu=pcie.link.gen.current,pcie.link.gen.max,pcie.link.width.current,pcie.link.width.max,pstate,utilization.gpu --format=csv",
+    fix: "An idle link saves power, so measure it under load, with `gpuwhy probe` or by running this during a job:\n$ nvidia-smi --query-gpu=pcie.link.gen.current,pcie.link.gen.max,pcie.link.width.current,pcie.link.width.max,pstate,utilization.gpu --format=csv\nIf it stays so, see in the mainboard's manual how many lanes that slot gets. Then reseat the card and its riser, or move it to a full slot.",
     sources: &[sources::NVIDIA_SMI],
     causes: &["p2p-slow", "gpu-underperforms"],
     check,
@@ -88,7 +88,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         return without_heading(evidence);
     }
     let summary = format!(
-        "the PCIe link of {} runs at {}",
+        "the PCIe link of {} runs at {}, which slows copies to and from the GPU in proportion",
         words::gpus(degraded.iter().map(|(gpu, ..)| *gpu)),
         words::list(degraded.iter().map(|(_, text, _)| text))
     );
@@ -99,9 +99,9 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let draft = match degraded.iter().all(|(gpu, ..)| was_tested(gpu)) {
         true if evidence.in_virtual_machine() => {
             let severity = if evidence.gpus.iter().all(has_half_its_lanes) { Note } else { Warning };
-            Draft::new(severity, Possible, summary).fix("This is a virtual machine, and some kinds give each GPU fewer lanes by design. Ask the provider what this kind should have.")
+            Draft::new(severity, Possible, summary).fix("This is a virtual machine, and some instance types give each GPU fewer lanes by design. Ask the provider what this one should have.")
         }
-        true => Draft::new(Warning, Certain, summary).fix("See in the board's manual how many lanes that slot gets, and of which generation. Then reseat the card and its riser, or move it to a full slot."),
+        true => Draft::new(Warning, Certain, summary).fix("See in the mainboard's manual how many lanes that slot gets, and of which generation. Then reseat the card and its riser, or move it to a full slot."),
         false => Draft::new(Warning, Possible, summary),
     };
     Some(draft.quotes(quotes).subjects(degraded.iter().map(|(gpu, ..)| gpu.label())))
@@ -122,7 +122,7 @@ fn without_heading(evidence: &Evidence) -> Option<Draft> {
     let normal = evidence.gpus.iter().filter_map(|gpu| normal_lanes(evidence, gpu)).min();
     let (link, text) = nameless().find_map(|link| Some((link, shortfall(link, normal)?)))?;
     Some(
-        Draft::new(Warning, Possible, format!("a PCIe link, presumably the GPU's, runs at {text}"))
+        Draft::new(Warning, Possible, format!("a PCIe link, presumably the GPU's, runs at {text}, which slows copies in proportion"))
             .quote(&link.quote),
     )
 }

@@ -8,7 +8,7 @@ pub const RULE: Rule = Rule {
     detects: "A call to libcuda or NVML that gave no answer within 8 seconds, or a child of an earlier gpuwhy that is still stuck in one. Also a test of `probe` that hung, crashed or failed, or during which the machine went down.",
     matters: "Every CUDA program will hang in the same place. A large machine without persistence mode can also take that long to start its driver.",
     example: Example::Live("nvidia-smi hangs, and cannot be killed."),
-    fix: "Look for an Xid in the kernel log. If nvidia-smi hangs too, reboot. If it only starts slowly, enable nvidia-persistenced.\n$ sudo dmesg | gpuwhy explain -",
+    fix: "Look for a driver error (Xid) in the kernel log. If nvidia-smi hangs too, reboot. If it only starts slowly, enable nvidia-persistenced.\n$ sudo dmesg | gpuwhy explain -",
     sources: &[sources::NVML_HANG_CASE],
     causes: &[],
     check,
@@ -31,7 +31,7 @@ fn by_lockup(evidence: &Evidence) -> Option<Draft> {
     let files =
         tests.iter().map(|test| words::path_argument(&test.journal)).collect::<Vec<_>>().join(" ");
     let fix = format!(
-        "Read the last boot's kernel log, and look for ACS.\n$ sudo journalctl -k -b -1 | gpuwhy explain -\n$ sudo gpuwhy check\nThat test is left out until its journal is gone. When the cause is mended, or if it was a power cut:\n$ {sudo}rm {files}"
+        "Read the last boot's kernel log, and look for ACS.\n$ sudo journalctl -k -b -1 | gpuwhy explain -\n$ sudo \"$(command -v gpuwhy)\" check\ngpuwhy skips that test while its record exists. Once the cause is fixed, or if it was a power cut, delete the record:\n$ {sudo}rm {files}"
     );
     let quotes = tests.iter().map(|test| {
         Quote::new(
@@ -60,7 +60,7 @@ fn by_gpu(evidence: &Evidence) -> Option<Draft> {
         .filter_map(|(label, trial)| Some((label, trial.failure.as_ref().filter(is_ours)?)))
         .collect();
     let (label, failure) = failed.first()?;
-    let fix = "Look for an Xid in the kernel log, and keep jobs off that GPU. If it does the same after a reboot, tell its vendor.\n$ sudo dmesg | gpuwhy explain -";
+    let fix = "Look for a driver error (Xid) in the kernel log, and keep jobs off that GPU. If it does the same after a reboot, tell its vendor.\n$ sudo dmesg | gpuwhy explain -";
     let quotes = failed.iter().skip(1).map(|(label, failure)| failure.quote(label));
     let draft = Draft::new(Error, Certain, format!("{label} {}", failure.describe()));
     Some(
@@ -89,7 +89,7 @@ fn by_query(evidence: &Evidence) -> Option<Draft> {
         Draft::new(
             severity,
             confidence,
-            format!("the driver is not answering: {call} did not return in time"),
+            format!("the driver is not answering: {call} did not return in time, and CUDA programs can hang in the same place"),
         )
         .subjects([call]),
     )

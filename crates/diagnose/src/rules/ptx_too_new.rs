@@ -9,7 +9,7 @@ pub const RULE: Rule = Rule {
     example: Example::Pasted(
         "CUDA error: the provided PTX was compiled with an unsupported toolchain.",
     ),
-    fix: "Upgrade the driver to the toolkit's release, or build with a toolkit no newer than the driver's \"CUDA Version\", or build machine code for this GPU so that no PTX is needed.",
+    fix: "Upgrade the driver to the toolkit's release, or build with a toolkit no newer than the \"CUDA Version\" that nvidia-smi shows, or build machine code for this GPU so that no PTX is needed.",
     sources: &[sources::BEST_PRACTICES, sources::PTX],
     causes: &["library-init-failed"],
     check,
@@ -25,7 +25,7 @@ fn by_files(evidence: &Evidence) -> Option<Draft> {
     let found = shortfall::find(evidence, Trouble::PtxTooNew)?;
     let version = found.cases.iter().filter_map(|case| case.coverage.ptx_version.as_ref()).max()?;
     let summary = format!(
-        "{} {} for {}, and PTX of version {version}, which {} cannot compile",
+        "{} {} for {}, and PTX of version {version}, which {} cannot compile, so those kernels fail",
         found.subject("has", "have"),
         found.lack(),
         found.gpus(evidence),
@@ -60,7 +60,7 @@ fn by_report(evidence: &Evidence) -> Option<Draft> {
         (None, None) if stack::oldest_toolkit(evidence).is_some() && stack::driver_cuda(evidence).is_some() => return None,
         (None, None) => (Possible, "the driver could not compile the program's PTX; old drivers say this of PTX that is too new".to_owned()),
     };
-    let mut draft = Draft::new(Error, confidence, summary)
+    let mut draft = Draft::new(Error, confidence, format!("kernels fail to load: {summary}"))
         .quotes(refused.map(|message| message.quote.clone()))
         .quotes(error.map(|error| error.quote.clone()))
         .quotes(

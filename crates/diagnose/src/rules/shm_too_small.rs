@@ -8,7 +8,7 @@ pub const RULE: Rule = Rule {
     example: Example::Pasted(
         "ERROR: Unexpected bus error encountered in worker. This might be caused by insufficient shared memory (shm).",
     ),
-    fix: "Start the container with --shm-size=8g, or with --ipc=host, which shares the host's. In Kubernetes, mount an emptyDir with medium: Memory at /dev/shm.",
+    fix: "Start the container with --shm-size=8g, or with --ipc=host, which gives it access to all of the host's shared memory. In Kubernetes, mount an emptyDir with medium: Memory at /dev/shm.",
     sources: &[sources::SHM_CASE],
     causes: &[],
     check,
@@ -41,7 +41,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         (1 << 20..=DOCKER_DEFAULT_BYTES).contains(bytes) && !stack::has_no_gpu(evidence)
     })?;
     let summary = format!(
-        "/dev/shm holds only {}, too little for NCCL and for data loaders with workers",
+        "/dev/shm holds only {}, too little for NCCL and for data loaders with workers, which crash when it fills",
         words::bytes(bytes)
     );
     Some(

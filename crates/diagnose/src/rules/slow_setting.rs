@@ -24,29 +24,39 @@ fn check(evidence: &Evidence) -> Option<Draft> {
             "CUDA_LAUNCH_BLOCKING",
             "1",
             if_present(!debugging),
-            "makes the CPU wait for every kernel",
+            "makes the CPU wait for every kernel, which slows the job",
         ),
         (
             "PYTORCH_NO_CUDA_MEMORY_CACHING",
             "1",
             if_present(!debugging),
-            "sends every allocation to the driver",
+            "sends every allocation to the driver, which slows the job",
         ),
         (
             "NCCL_P2P_DISABLE",
             "1",
             if_present(has_peers),
-            "stages traffic between GPUs through the host",
+            "sends traffic between GPUs the slower way, through the host",
         ),
         ("NCCL_SHM_DISABLE", "1", Note, "keeps NCCL from using shared memory"),
-        ("NCCL_IB_DISABLE", "1", if_present(has_rdma), "keeps NCCL off InfiniBand and RoCE"),
+        (
+            "NCCL_IB_DISABLE",
+            "1",
+            if_present(has_rdma),
+            "keeps NCCL off InfiniBand and RoCE, on slower sockets",
+        ),
         (
             "CUDA_MODULE_LOADING",
             "EAGER",
             Note,
             "loads every kernel at start-up, which costs time and memory",
         ),
-        ("NVIDIA_TF32_OVERRIDE", "0", Note, "keeps FP32 matrix products off the tensor cores"),
+        (
+            "NVIDIA_TF32_OVERRIDE",
+            "0",
+            Note,
+            "keeps FP32 matrix products off the faster tensor cores",
+        ),
     ];
     let mut set: Vec<_> = settings
         .into_iter()

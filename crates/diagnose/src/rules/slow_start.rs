@@ -12,7 +12,7 @@ pub const RULE: Rule = Rule {
     example: Example::Pasted(
         "Loading weights took 26.93 seconds\ntorch.compile takes 61.20 s in total\nGraph capturing finished in 17 secs, took 0.48 GiB",
     ),
-    fix: "It depends on what took the time. The finding says which.",
+    fix: "Keep compile caches between runs, and the weights and the Python environment on a local disk. The finding says which of them took the time.",
     sources: &[sources::COMPILE_CACHES],
     causes: &["compile-cache-ephemeral"],
     check,
@@ -125,7 +125,7 @@ fn fix(stage: Stage, job: &Job, caches: &[&String]) -> String {
         ],
         Stage::Imports => &[(
             "",
-            "Keep the Python environment on a local disk, with its .pyc files. This shows which imports are dear:\n$ python -X importtime ...",
+            "Keep the Python environment on a local disk, with its .pyc files. This shows which imports are slow:\n$ python -X importtime ...",
         )],
         Stage::Reading => {
             &[("", "Keep the program and what it reads at the start on a local disk.")]
@@ -149,7 +149,7 @@ fn fix(stage: Stage, job: &Job, caches: &[&String]) -> String {
         )],
         Stage::WarmUp => &[(
             "",
-            "Keep the caches of the kernels that it builds while warming up, in ~/.cache and ~/.triton. `gpuwhy run --duration` shows more.",
+            "Keep the caches of the kernels that it builds while warming up, in ~/.cache and ~/.triton. `gpuwhy run -- COMMAND` shows where that time goes.",
         )],
     };
     let keep = match stage == Stage::Compiling && !caches.is_empty() {

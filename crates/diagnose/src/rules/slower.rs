@@ -11,7 +11,7 @@ pub const RULE: Rule = Rule {
     example: Example::Live(
         "A job takes 41 s on one machine and 10 s on another, with an older driver.",
     ),
-    fix: "Undo the change that goes with it. If several came together, run the experiment that the finding proposes.",
+    fix: "Undo the change that the finding names. If several came together, run the experiment that the finding proposes.",
     sources: &[sources::SLOW_MACHINE_CASE],
     causes: &[],
     check: crate::rule::needs_several,

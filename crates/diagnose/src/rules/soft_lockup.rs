@@ -7,7 +7,7 @@ pub const RULE: Rule = Rule {
     detects: "The kernel watchdog's soft and hard lockup messages. On a live machine, one that is over a day old is a note.",
     matters: "With GPUs, it often means that the driver is spinning on a device or a transfer that never answers. Processes become unkillable.",
     example: Example::Pasted("watchdog: BUG: soft lockup - CPU#11 stuck for 23s! [python:3141]"),
-    fix: "The call trace after that line shows whether it was in nvidia's modules. If so, look for an Xid before it and for ACS between the GPUs, and try the newest driver of your branch.\n$ sudo gpuwhy check",
+    fix: "The call trace after that line shows whether it was in nvidia's modules. If so, try the newest driver of the same series, and look for an earlier driver error (Xid) and for PCIe access control (ACS) between the GPUs:\n$ sudo \"$(command -v gpuwhy)\" check",
     sources: &[sources::ACS_CASE],
     causes: &[],
     check,
@@ -25,7 +25,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     };
     let severity = if age > Some(stack::OLD_SECONDS) { Note } else { Warning };
     Some(
-        Draft::new(severity, Certain, format!("a CPU was stuck in the kernel{time}{task}{when}"))
+        Draft::new(severity, Certain, format!("a CPU was stuck in the kernel{time}{task}{when}; a job that meets such a lockup stalls or hangs"))
             .subjects(longest.text("name"))
             .quote(&longest.quote),
     )

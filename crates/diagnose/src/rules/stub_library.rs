@@ -27,7 +27,10 @@ fn check(evidence: &Evidence) -> Option<Draft> {
             Draft::new(
                 Error,
                 Certain,
-                format!("{} resolves to the stub {path}, not to the real library", stub.name),
+                format!(
+                    "{} resolves to the stub {path}, not to the real library, so programs see no GPU",
+                    stub.name
+                ),
             )
         } else {
             let summary = format!(
@@ -51,7 +54,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         Draft::new(
             Error,
             Certain,
-            format!("{which} is one of the toolkit's stubs, not the driver's own"),
+            format!("{which} is one of the toolkit's stubs, not the driver's own, so the program sees no GPU"),
         )
         .quotes(picked.map(|library| library.quote.clone()))
     } else if let (Some(_), Some(error)) = (on_path, failed) {

@@ -33,10 +33,14 @@ fn by_refusal(evidence: &Evidence) -> Option<Draft> {
         |toolkit| format!("CUDA {}", toolkit.version.release()),
     );
     let target = arch.map_or_else(|| "this GPU's architecture".to_owned(), |arch| arch.to_string());
-    let draft = Draft::new(Error, Certain, format!("{compiler} cannot compile for {target}"))
-        .subjects(arch)
-        .quote(&message.quote)
-        .quotes(toolkit.map(|toolkit| toolkit.quote.clone()));
+    let draft = Draft::new(
+        Error,
+        Certain,
+        format!("{compiler} cannot compile for {target}, so the build fails"),
+    )
+    .subjects(arch)
+    .quote(&message.quote)
+    .quotes(toolkit.map(|toolkit| toolkit.quote.clone()));
     Some(match known {
         Some(known) => draft.fix(format!(
             "{} Use such a toolkit, or a build of the framework made with one. If you have no such GPU, take it out of the build's list of architectures.",
@@ -51,11 +55,14 @@ fn by_versions(evidence: &Evidence) -> Option<Draft> {
     let is_unserved = |arch| stack::is_unserved(evidence, arch);
     let (gpu, arch) = stack::archs(evidence).find(|(_, arch)| is_unserved(*arch))?;
     let known = architectures::find(arch)?;
-    let verb = if newest.version < known.first_toolkit { "is older than" } else { "has dropped" };
+    let (verb, effect) = match newest.version < known.first_toolkit {
+        true => ("is older than", "its programs start slowly there, or fail"),
+        false => ("has dropped", "its programs fail there"),
+    };
     let whose =
         if newest.role == ToolkitRole::Compiler { "the installed" } else { "the program's" };
     let summary = format!(
-        "{whose} CUDA {} {verb} {}, and has no machine code for it",
+        "{whose} CUDA {} {verb} {}, and has no machine code for it, so {effect}",
         newest.version.release(),
         stack::describe(gpu, arch)
     );

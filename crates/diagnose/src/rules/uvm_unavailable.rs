@@ -24,16 +24,23 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         .as_ref()
         .is_some_and(|host| !host.device_nodes.iter().any(|node| node == "nvidia-uvm"));
     let draft = if SIGNS.iter().any(|sign| evidence.has(*sign)) {
-        Draft::new(Error, Certain, "the nvidia-uvm module, which CUDA needs, is not available")
-            .unless(&["driver-not-loaded"])
+        Draft::new(
+            Error,
+            Certain,
+            "the nvidia-uvm kernel module is not available, and CUDA cannot start without it",
+        )
+        .unless(&["driver-not-loaded"])
     } else if node_missing {
         error.map(|_| {
             Draft::new(Error, Certain, "CUDA does not start, and /dev/nvidia-uvm does not exist")
         })?
     } else {
         let when = if evidence.has(Sign::Suspended) { "after a suspend, " } else { "" };
-        let caveat =
-            if error?.at_start { "" } else { "; in the middle of a run, look for an Xid instead" };
+        let caveat = if error?.at_start {
+            ""
+        } else {
+            "; in the middle of a run, look for a driver error (Xid) in the kernel log instead"
+        };
         let summary = format!(
             "{when}CUDA fails with its unknown error, which at start-up usually means a missing or stuck nvidia-uvm module{caveat}"
         );

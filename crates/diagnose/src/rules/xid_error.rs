@@ -11,7 +11,7 @@ pub const RULE: Rule = Rule {
     example: Example::Pasted(
         "NVRM: Xid (PCI:0000:3b:00): 79, pid=2211, name=python, GPU has fallen off the bus.",
     ),
-    fix: "It depends on the code; the finding gives NVIDIA's advice for it.",
+    fix: "It depends on the code, and the finding says which applies: debug the program, reset the GPU, reboot, or call the hardware's vendor.",
     sources: &[sources::XID_CATALOGUE],
     causes: &["soft-lockup"],
     check,
@@ -90,6 +90,14 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     if !others.is_empty() {
         summary += &format!("; also {others}");
     }
+    summary += match origin(worst) {
+        _ if xids::find(worst).is_none() => "",
+        Origin::Application => ". Such an error usually ends the job that meets it",
+        Origin::Firmware | Origin::Memory | Origin::Hardware => {
+            ". Such an error can end or hang the jobs on that GPU"
+        }
+        _ => "",
+    };
     let advice = match xids::find(worst) {
         _ if worst.fatal == Some(false) => xids::REPORT,
         Some(known) => known.advice,
@@ -98,10 +106,9 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         }
         None => "Look the code up in NVIDIA's catalogue.",
     };
-    let gpu = worst.address.map_or_else(|| "GPU".to_owned(), |address| address.to_string());
+    let gpu = worst.address.map_or_else(|| "GPU_NUMBER".to_owned(), |address| address.to_string());
     let gravest = severity(evidence, worst);
-    let draft =
-        Draft::new(gravest, Certain, summary).fix(advice.replace("-i GPU", &format!("-i {gpu}")));
+    let draft = Draft::new(gravest, Certain, summary).fix(advice.replace("GPU_NUMBER", &gpu));
     let draft =
         if gravest == Error { draft.causes(&["gpu-not-visible", "probe-hung"]) } else { draft };
     Some(draft.subjects(devices).quotes(all.iter().map(|xid| xid.quote.clone())))
@@ -109,16 +116,18 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 
 /// What NVML says after an Xid that the input does not show.
 fn lost_gpu(evidence: &Evidence) -> Option<Draft> {
-    let fix =
-        "Save the kernel log, which names the cause, then reboot.\n$ sudo dmesg | gpuwhy explain -";
+    let fix = "Read the kernel log, which names the cause, and then reboot.\n$ sudo dmesg | gpuwhy explain -";
     let Some(error) = evidence.error(Api::Nvml, &[15, 16]) else {
         let row = evidence.message(Sign::ReadingsFailed)?;
-        let summary = "a GPU answers none of nvidia-smi's queries, as happens after a fatal Xid";
+        let summary = "a GPU answers none of nvidia-smi's queries, as happens after a fatal driver error (Xid)";
         return Some(Draft::new(Error, Possible, summary).quote(&row.quote).fix(fix));
     };
     let summary = match error.code {
-        15 => format!("a GPU is lost, as after Xid {FALLEN_OFF_THE_BUS} (fallen off the bus)"),
-        _ => "a GPU needs a reset, as it does after a fatal Xid".to_owned(),
+        15 => format!(
+            "a GPU is lost, as after Xid {FALLEN_OFF_THE_BUS} (fallen off the bus), and no job can use it"
+        ),
+        _ => "a GPU needs a reset before any job can use it, as after a fatal driver error (Xid)"
+            .to_owned(),
     };
     Some(Draft::new(Error, Likely, summary).quote(&error.quote).fix(fix))
 }

@@ -53,7 +53,7 @@ impl Step<'_> {
             (!routes.is_empty())
                 .then(|| format!("The {routes} changed too, and may have brought more than that.")),
             (!unseen.is_empty())
-                .then(|| format!("The {unseen} may differ too, since not both sides say.")),
+                .then(|| format!("The {unseen} may differ too, since one side does not show it.")),
             (!faults.is_empty())
                 .then(|| format!("{} also has {faults}, which may be the cause.", label(self.bad))),
         ];
