@@ -104,8 +104,8 @@ fn more_sides_narrow_it_down_in_any_order() {
 #[test]
 fn each_pattern_of_a_two_by_two_has_its_verdict() {
     for (mibs, expected, words) in [
-        ([2500, 2000, 2500], json!([[["driver"], ["CUDA toolkit"]]]), "Cleared: CUDA toolkit"),
-        ([2000, 2500, 2500], json!([[["CUDA toolkit"], ["driver"]]]), "Cleared: driver"),
+        ([2500, 2000, 2500], json!([[["driver"], ["CUDA toolkit"]]]), "Ruled out: CUDA toolkit"),
+        ([2000, 2500, 2500], json!([[["CUDA toolkit"], ["driver"]]]), "Ruled out: driver"),
         ([2000, 2000, 2500], json!([[["driver", "CUDA toolkit"], []]]), "No change does it alone"),
         (
             [2500, 2500, 2500],
@@ -402,7 +402,7 @@ fn what_pastes_do_not_show_is_said_and_a_new_fault_comes_first() {
     };
     let run = judged(&[matrix("24.00"), matrix("0.60")]);
     run.assert_says("slower", "summary", &["driver and GPU may differ too", "B also has p2p-slow"]);
-    run.assert_says("slower", "fix", &["Mend p2p-slow first"]);
+    run.assert_says("slower", "fix", &["Deal with p2p-slow first"]);
 
     let elsewhere = paste("535.154", "12.2.140", 9000, "").replace("Tesla T4", "Tesla P4");
     assert_eq!(

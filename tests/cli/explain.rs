@@ -1,4 +1,5 @@
 use gpuwhy_diagnose::{Example, RULES};
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -117,4 +118,32 @@ fn out_of_memory_advice_follows_the_figures() {
     ));
     assert!(message("2.00 GiB", "10.00 GiB").says("out-of-memory", "fix", "expandable_segments"));
     assert!(!message("2.00 GiB", "10.00 MiB").says("out-of-memory", "fix", "expandable_segments"));
+}
+
+#[test]
+fn a_command_that_changes_a_setting_names_only_the_gpus_concerned() {
+    let gpu = |bus: &str, mode: &str, watts: u32| {
+        format!(
+            "GPU 00000000:{bus}:00.0\n    Product Name : Tesla T4\n    Compute Mode : {mode}\n    \
+             Clocks Event Reasons\n        SW Power Cap : Not Active\n    \
+             Power Readings\n        Power Limit : {watts} W\n        Default Power Limit : 70 W\n"
+        )
+    };
+    let all = [gpu("3B", "Default", 60), gpu("5E", "Prohibited", 70), gpu("86", "Default", 60)];
+    let run = explain(all.concat(), &["--json"]);
+    assert!(run.says("gpu-throttled", "fix", "--power-limit=70 -i 0000:3b:00.0,0000:86:00.0"));
+    assert!(run.says("compute-mode-exclusive", "fix", "DEFAULT -i 0000:5e:00.0"));
+}
+
+#[test]
+fn a_cache_at_its_largest_is_not_told_to_grow() {
+    let advice = |limit: &str| {
+        let mut report: Value =
+            serde_json::from_str(include_str!("../fixtures/scan-report-1.json")).unwrap();
+        let ptx = json!([{"arch": "sm_80", "version": "8.0", "bytes": 3u64 << 30}]);
+        put(&mut report, "evidence/binaries/1/modules/0/ptx", &ptx);
+        put(&mut report, "evidence/environment/CUDA_CACHE_MAXSIZE/value", &json!(limit));
+        explain(report.to_string(), &["--json"]).says("jit-cache-too-small", "fix", "$ export")
+    };
+    assert_eq!(["1073741824", "4294967296"].map(advice), [true, false]);
 }

@@ -135,3 +135,12 @@ fn every_kind_of_page_fits_a_phone_in_light_and_dark_and_loads_nothing() {
     chromium(&folder, &["--print-to-pdf=probe.pdf"], "probe.html");
     assert!(std::fs::read(folder.join("probe.pdf")).unwrap().starts_with(b"%PDF"));
 }
+
+#[test]
+fn large_changes_keep_their_order_in_the_plot() {
+    let sides = [10.0, 25.0, 70.0].map(|own| repeated(own, STEADY));
+    let page = compare(&sides, &["--format", "html"]).stdout;
+    let place = |rest: &str| rest.split('%').next().unwrap().parse::<f64>().unwrap();
+    let dots: Vec<f64> = page.split("<circle cx=\"").skip(1).map(place).collect();
+    assert!(dots[0] + 10.0 < dots[1] && dots[1] <= 100.0, "{dots:?}");
+}

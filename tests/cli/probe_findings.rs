@@ -123,7 +123,7 @@ fn a_crash_or_an_error_in_a_test_is_a_finding_with_its_xid() {
 fn one_slow_gpu_among_eight_is_named_by_the_number_that_nvidia_smi_gives_it() {
     let run = server(8, "slow-gpu 5").probe(&[]);
     assert_eq!(run.alarms(), ["gpu-underperforms"]);
-    let words = "GPU 5 is slow: FP32 44.0 TFLOPS, 48% of 142 SMs at 2520 MHz, where its siblings reach 88.0";
+    let words = "GPU 5 is slow: FP32 44.0 TFLOPS, 48% of 142 SMs at 2520 MHz, where others of its kind reach 88.0";
     assert!(run.says("gpu-underperforms", "summary", words));
     assert_eq!(run.json()["evidence"]["probe"]["gpus"][2]["index"], 5);
 }

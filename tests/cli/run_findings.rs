@@ -288,7 +288,7 @@ fn a_kill_by_the_cgroup_is_seen() {
 
 #[test]
 fn a_job_without_a_gpu_is_told_why() {
-    FakeMachine::for_jobs(1).job(&[], "init sleep:1.2").assert_first("gpu-idle", "made no context");
+    FakeMachine::for_jobs(1).job(&[], "init sleep:1.2").assert_first("gpu-idle", "opened no GPU");
     let job = FakeMachine::for_jobs(1).job(&[], "set:CUDA_VISIBLE_DEVICES:-1 init sleep:1.2");
     job.assert_first("gpu-not-visible", "hides every GPU");
     assert!(FakeMachine::for_jobs(1).job(&[], "init").alarms().is_empty());

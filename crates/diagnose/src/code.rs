@@ -13,7 +13,7 @@ const SECONDS_PER_MB: [f64; 2] = [1.0, 4.0];
 /// A cache entry holds the PTX as its key, and a cubin of about 0.83 times that size.
 const CACHE_BYTES_PER_PTX_BYTE: f64 = 1.83;
 /// Less PTX than this compiles within a few seconds.
-pub const NOTICEABLE_PTX_BYTES: u64 = 2 << 20;
+pub(crate) const NOTICEABLE_PTX_BYTES: u64 = 2 << 20;
 /// The PTX of a kernel that does nothing, as some libraries launch to test a GPU.
 const EMPTY_KERNEL_BYTES: u64 = 200;
 pub const FORCE_JIT: &str = "CUDA_FORCE_PTX_JIT";
@@ -22,7 +22,7 @@ const NVIDIA_LIBRARIES: [&str; 15] = [
     "npp", "nvjpeg", "nvinfer", "nvshmem", "nvcomp", "cufile",
 ];
 
-pub fn is_nvidias(file_name: &str) -> bool {
+pub(crate) fn is_nvidias(file_name: &str) -> bool {
     NVIDIA_LIBRARIES.iter().any(|start| file_name.trim_start_matches("lib").starts_with(start))
 }
 
@@ -42,7 +42,7 @@ pub fn leaves_ptx_unused(file_name: &str, coverage: &Coverage) -> bool {
     coverage.ptx_bytes >= NOTICEABLE_PTX_BYTES && !jit_matters(file_name, coverage)
 }
 
-pub fn compile_seconds(ptx_bytes: u64) -> [f64; 2] {
+pub(crate) fn compile_seconds(ptx_bytes: u64) -> [f64; 2] {
     SECONDS_PER_MB.map(|rate| (ptx_bytes as f64 / 1e6 * rate * 100.0).round() / 100.0)
 }
 
@@ -50,7 +50,7 @@ pub fn cache_bytes(ptx_bytes: u64) -> u64 {
     (ptx_bytes as f64 * CACHE_BYTES_PER_PTX_BYTE) as u64
 }
 
-pub fn fits_cache(evidence: &Evidence, ptx_bytes: u64) -> bool {
+pub(crate) fn fits_cache(evidence: &Evidence, ptx_bytes: u64) -> bool {
     cache_bytes(ptx_bytes) <= storage::limit_bytes(evidence)
 }
 
@@ -70,7 +70,7 @@ fn shown_targets(evidence: &Evidence) -> Vec<Arch> {
 }
 
 /// The newest CUDA release that the driver supports for this file.
-pub fn driver_limit(evidence: &Evidence, binary: &Binary) -> Option<Version> {
+pub(crate) fn driver_limit(evidence: &Evidence, binary: &Binary) -> Option<Version> {
     let own_image = evidence.images.iter().find(|image| image.holds(binary));
     let compat = own_image
         .filter(|found| image::uses_compat(evidence, found))
@@ -79,7 +79,7 @@ pub fn driver_limit(evidence: &Evidence, binary: &Binary) -> Option<Version> {
 }
 
 /// Whether it is for building, or is picked one by one: an object or bare code beside real libraries.
-pub fn is_spare(evidence: &Evidence, binary: &Binary) -> bool {
+pub(crate) fn is_spare(evidence: &Evidence, binary: &Binary) -> bool {
     let is_beside = |other: &Binary| other.loadable && other.found_in == binary.found_in;
     binary.found_in.is_some() && !binary.loadable && evidence.binaries.iter().any(is_beside)
 }
@@ -140,7 +140,7 @@ fn tally(evidence: &Evidence, binary: &Binary, place: Place, gpu: Arch) -> (Cove
     (coverage, opaque)
 }
 
-pub fn has_machine_code(binary: &Binary, gpu: Arch) -> bool {
+pub(crate) fn has_machine_code(binary: &Binary, gpu: Arch) -> bool {
     let loadable = binary.modules.iter().filter(|modules| modules.place == Place::Loadable);
     loadable.flat_map(|modules| &modules.cubin).any(|code| machine_code_runs(*code, gpu))
 }

@@ -6,7 +6,7 @@ use crate::finding::{Confidence, Draft, Severity};
 use crate::words::{count, percent, seconds};
 
 /// A job is bound by something when the GPU loses this much to it.
-pub const BOUND_SHARE: f64 = 0.35;
+pub(crate) const BOUND_SHARE: f64 = 0.35;
 /// Or when the GPU loses this much in all, and most to that. 80% busy is commonly called healthy.
 const LOST_SHARE: f64 = 0.4;
 const NOTED_SHARE: f64 = 0.15;
@@ -15,19 +15,19 @@ pub const MIN_SECONDS: f64 = 1.0;
 /// The steady state of a job that is nearly all start-up is not what makes it slow.
 const MIN_WALL_SHARE: f64 = 0.1;
 /// The quota ran out in this share of its periods.
-pub const THROTTLED_SHARE: f64 = 0.2;
+pub(crate) const THROTTLED_SHARE: f64 = 0.2;
 
 /// The job, unless it really ran somewhere else.
 pub fn watched(evidence: &Evidence) -> Option<&Job> {
     evidence.job.as_ref().filter(|job| job.launcher.is_none())
 }
 
-pub fn on_gpu(evidence: &Evidence) -> Option<&Job> {
+pub(crate) fn on_gpu(evidence: &Evidence) -> Option<&Job> {
     watched(evidence).filter(|job| !job.gpus.is_empty())
 }
 
 /// These foretell a failure from versions and files, so a job that ran without one disproves them.
-pub fn has_disproved(evidence: &Evidence, id: &str) -> bool {
+pub(crate) fn has_disproved(evidence: &Evidence, id: &str) -> bool {
     const FORETOLD: [&str; 7] = [
         "driver-too-old",
         "driver-library-mismatch",
@@ -42,7 +42,7 @@ pub fn has_disproved(evidence: &Evidence, id: &str) -> bool {
         && evidence.current_errors().next().is_none()
 }
 
-pub fn device<'a>(evidence: &'a Evidence, used: &JobGpu) -> Option<&'a Gpu> {
+pub(crate) fn device<'a>(evidence: &'a Evidence, used: &JobGpu) -> Option<&'a Gpu> {
     evidence.gpus.iter().find(|gpu| gpu.index == used.index)
 }
 
@@ -57,23 +57,23 @@ pub fn working_seconds(phase: &Phase) -> f64 {
 }
 
 /// Threads stood in line for a core that others had.
-pub fn is_starved(host: &HostActivity) -> bool {
+pub(crate) fn is_starved(host: &HostActivity) -> bool {
     host.runnable_threads > 1.5 * host.cpu_cores + 0.2
 }
 
 /// What a job rightly leaves the GPU idle for.
 #[derive(Clone, Copy)]
-pub enum Excuse {
+pub(crate) enum Excuse {
     Keyboard,
     Requests,
 }
 
-pub fn awaits_keyboard(phase: &Phase) -> bool {
+pub(crate) fn awaits_keyboard(phase: &Phase) -> bool {
     phase.host.terminal_share > 0.5
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Loss {
+pub(crate) enum Loss {
     Transfers,
     Launches,
     Cpu,
@@ -132,7 +132,7 @@ impl Loss {
     }
 }
 
-pub struct Lost<'a> {
+pub(crate) struct Lost<'a> {
     pub job: &'a Job,
     pub severity: Severity,
     pub cost: f64,
@@ -164,7 +164,7 @@ fn busy_quote(job: &Job) -> Quote {
     Quote::new(source, format!("kernels ran for {share} of the steady state"))
 }
 
-pub fn cpu_quote(job: &Job, host: &HostActivity) -> Quote {
+pub(crate) fn cpu_quote(job: &Job, host: &HostActivity) -> Quote {
     let text = format!(
         "while the GPU was idle the job used {:.1} of {} cores, with {:.1} threads ready to run",
         host.cpu_cores, job.cpu_cores, host.runnable_threads
@@ -186,7 +186,7 @@ pub fn modules(jit: &Jit) -> String {
 }
 
 /// The advice for the first of these frameworks that the job uses. The last entry is for any job.
-pub fn advice(job: &Job, by_framework: &[(&str, &'static str)]) -> &'static str {
+pub(crate) fn advice(job: &Job, by_framework: &[(&str, &'static str)]) -> &'static str {
     let own = by_framework.iter().find(|(framework, _)| job.uses(framework));
     own.or(by_framework.last()).map_or("", |(_, advice)| advice)
 }

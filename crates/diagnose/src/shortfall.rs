@@ -130,15 +130,19 @@ pub fn in_use(evidence: &Evidence) -> Vec<&Binary> {
 }
 
 pub fn find(evidence: &Evidence, wanted: Trouble) -> Option<Shortfall<'_>> {
-    let mut families: BTreeMap<String, Vec<&Binary>> = BTreeMap::new();
-    for binary in
-        evidence.binaries.iter().filter(|binary| !binary.modules.is_empty() && !is_drivers(binary))
-    {
-        families.entry(family(binary)).or_default().push(binary);
-    }
     let targets = code::targets(evidence);
     let gpus: Vec<Option<Arch>> =
         if targets.is_empty() { vec![None] } else { targets.into_iter().map(Some).collect() };
+    let judged = || {
+        evidence.binaries.iter().filter(|binary| !binary.modules.is_empty() && !is_drivers(binary))
+    };
+    // Each rule asks for its own trouble, which most files lack, and sorting them is the slow part.
+    let has_it = |binary| gpus.iter().any(|gpu| troubles(evidence, binary, *gpu).contains(&wanted));
+    judged().any(has_it).then_some(())?;
+    let mut families: BTreeMap<String, Vec<&Binary>> = BTreeMap::new();
+    for binary in judged() {
+        families.entry(family(binary)).or_default().push(binary);
+    }
     let mut cases = Vec::new();
     for (members, &gpu) in
         families.values().flat_map(|members| gpus.iter().map(move |gpu| (members, gpu)))

@@ -7,7 +7,7 @@ use gpuwhy_evidence::{
 use crate::knowledge::{architectures, gpus, toolkits};
 
 /// On a live machine, an event this old says little about the next job.
-pub const OLD_SECONDS: u64 = 24 * 3600;
+pub(crate) const OLD_SECONDS: u64 = 24 * 3600;
 
 pub fn driver(evidence: &Evidence) -> Option<&Fact<Version>> {
     evidence.driver.version.as_ref().or(evidence.driver.logged_version.as_ref())
@@ -27,7 +27,7 @@ pub fn driver_cuda(evidence: &Evidence) -> Option<Fact<Version>> {
 }
 
 /// `driver 535.54.03`, for a sentence.
-pub fn the_driver(evidence: &Evidence) -> String {
+pub(crate) fn the_driver(evidence: &Evidence) -> String {
     driver(evidence)
         .map_or_else(|| "the driver".to_owned(), |driver| format!("driver {}", driver.value))
 }
@@ -44,16 +44,16 @@ fn job_toolkits(evidence: &Evidence) -> impl Iterator<Item = &Toolkit> {
 }
 
 /// When several toolkits are shown, any might be the one in use, so a rule must hold for them all.
-pub fn oldest_toolkit(evidence: &Evidence) -> Option<&Toolkit> {
+pub(crate) fn oldest_toolkit(evidence: &Evidence) -> Option<&Toolkit> {
     job_toolkits(evidence).min_by_key(|toolkit| &toolkit.version)
 }
 
-pub fn newest_toolkit(evidence: &Evidence) -> Option<&Toolkit> {
+pub(crate) fn newest_toolkit(evidence: &Evidence) -> Option<&Toolkit> {
     job_toolkits(evidence).max_by_key(|toolkit| &toolkit.version)
 }
 
 /// The job's toolkit and the driver's limit, when the toolkit is the newer.
-pub fn toolkit_ahead_of_driver(evidence: &Evidence) -> Option<(&Toolkit, Fact<Version>)> {
+pub(crate) fn toolkit_ahead_of_driver(evidence: &Evidence) -> Option<(&Toolkit, Fact<Version>)> {
     oldest_toolkit(evidence)
         .zip(driver_cuda(evidence))
         .filter(|(toolkit, limit)| toolkit.version.release() > limit.value.release())
@@ -64,7 +64,7 @@ pub fn gpu_name<'a>(evidence: &'a Evidence, gpu: &'a Gpu) -> Option<&'a str> {
     gpu.name.as_deref().or_else(|| evidence.pci_device(gpu.address?)?.name.as_deref())
 }
 
-pub fn model(evidence: &Evidence, gpu: &Gpu) -> Option<&'static gpus::Model> {
+pub(crate) fn model(evidence: &Evidence, gpu: &Gpu) -> Option<&'static gpus::Model> {
     gpus::by_name(gpu_name(evidence, gpu)?)
 }
 
@@ -72,7 +72,7 @@ pub fn arch(evidence: &Evidence, gpu: &Gpu) -> Option<Arch> {
     gpu.compute_capability.or_else(|| model(evidence, gpu)?.arch)
 }
 
-pub fn is_geforce(evidence: &Evidence, gpu: &Gpu) -> bool {
+pub(crate) fn is_geforce(evidence: &Evidence, gpu: &Gpu) -> bool {
     gpu_name(evidence, gpu).is_some_and(|name| name.contains("GeForce"))
         || model(evidence, gpu).is_some_and(|model| model.class == gpus::Class::GeForce)
 }
@@ -83,7 +83,7 @@ pub fn archs(evidence: &Evidence) -> impl Iterator<Item = (&Gpu, Arch)> {
 }
 
 /// `the Tesla T4 (sm_75)`.
-pub fn describe(gpu: &Gpu, arch: Arch) -> String {
+pub(crate) fn describe(gpu: &Gpu, arch: Arch) -> String {
     format!("the {} ({arch})", gpu.model())
 }
 
@@ -98,7 +98,7 @@ pub(crate) fn compat_libcuda(evidence: &Evidence) -> Option<&Library> {
 }
 
 /// The architectures that the framework says it was built for: machine code, then PTX.
-pub fn built_archs(evidence: &Evidence) -> Option<(Vec<Arch>, Vec<Arch>, &Quote)> {
+pub(crate) fn built_archs(evidence: &Evidence) -> Option<(Vec<Arch>, Vec<Arch>, &Quote)> {
     let message = evidence.message(Sign::BuiltArchs)?;
     let words = || message.text("archs").unwrap_or_default().split([' ', ',', '\'', '"']);
     let of_kind = |kind: &str| {
@@ -125,7 +125,7 @@ pub fn has_no_gpu(evidence: &Evidence) -> bool {
 }
 
 /// Whether it is Windows itself or Linux under it, where there are no NVIDIA kernel modules.
-pub fn uses_windows_driver(evidence: &Evidence) -> bool {
+pub(crate) fn uses_windows_driver(evidence: &Evidence) -> bool {
     evidence.has(Sign::Windows) || evidence.has(Sign::Wsl)
 }
 
@@ -138,18 +138,18 @@ pub fn quotes_of<'a>(
 }
 
 /// After a kernel's fault every later call fails, with any status.
-pub fn a_kernel_has_failed(evidence: &Evidence) -> bool {
+pub(crate) fn a_kernel_has_failed(evidence: &Evidence) -> bool {
     evidence.has(Sign::KernelAssertion) || evidence.error(Api::Cuda, &[700, 710]).is_some()
 }
 
 /// Whether the job's toolkit is the one inside a PyTorch build. Its wheels have no PTX to fall back on.
-pub fn is_pytorch_build(evidence: &Evidence) -> bool {
+pub(crate) fn is_pytorch_build(evidence: &Evidence) -> bool {
     evidence.versions.contains_key("torch")
         && newest_toolkit(evidence).is_some_and(|toolkit| toolkit.role == ToolkitRole::Built)
 }
 
 /// A GPU for which none of the job's toolkits can have made machine code.
-pub fn is_unserved(evidence: &Evidence, gpu: Arch) -> bool {
+pub(crate) fn is_unserved(evidence: &Evidence, gpu: Arch) -> bool {
     let mut served = job_toolkits(evidence)
         .map(|toolkit| architectures::can_serve(&toolkit.version, gpu))
         .peekable();
@@ -157,7 +157,7 @@ pub fn is_unserved(evidence: &Evidence, gpu: Arch) -> bool {
 }
 
 /// How to be rid of a variable, which an image sets with ENV.
-pub fn unset(evidence: &Evidence, name: &str) -> String {
+pub(crate) fn unset(evidence: &Evidence, name: &str) -> String {
     if evidence.images.is_empty() {
         format!("Unset it, and take it out of the script or image that sets it.\n$ unset {name}")
     } else {

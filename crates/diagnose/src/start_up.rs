@@ -55,7 +55,7 @@ impl Stage {
 }
 
 /// Compiling counts whenever it happened, as recompiling is no cheaper.
-pub fn compiling_seconds(job: &Job) -> f64 {
+pub(crate) fn compiling_seconds(job: &Job) -> f64 {
     job.start_up.compiling_seconds + job.steady.compiling_seconds
 }
 
@@ -77,13 +77,13 @@ pub fn of_job(job: &Job) -> Vec<(Stage, f64)> {
 }
 
 /// Each worker logs its own time, and the slowest is waited for.
-pub fn logged(evidence: &Evidence, sign: Sign) -> Option<(f64, &Message)> {
+pub(crate) fn logged(evidence: &Evidence, sign: Sign) -> Option<(f64, &Message)> {
     let timed =
         evidence.messages_of(sign).filter_map(|message| Some((message.value("seconds")?, message)));
     timed.filter(|(seconds, _): &(f64, _)| seconds.is_finite()).max_by(|a, b| a.0.total_cmp(&b.0))
 }
 
-pub fn of_log(evidence: &Evidence) -> Vec<(Stage, f64)> {
+pub(crate) fn of_log(evidence: &Evidence) -> Vec<(Stage, f64)> {
     let [weights, compiling, graphs, engine] =
         LOGGED.map(|sign| logged(evidence, sign).map_or(0.0, |(seconds, _)| seconds));
     longest_first(vec![
@@ -94,7 +94,7 @@ pub fn of_log(evidence: &Evidence) -> Vec<(Stage, f64)> {
     ])
 }
 
-pub const LOGGED: [Sign; 4] =
+pub(crate) const LOGGED: [Sign; 4] =
     [Sign::WeightsLoaded, Sign::ModelCompiled, Sign::GraphsCaptured, Sign::EngineStarted];
 
 fn longest_first(mut stages: Vec<(Stage, f64)>) -> Vec<(Stage, f64)> {

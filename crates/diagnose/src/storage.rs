@@ -27,14 +27,14 @@ const NETWORK_FILE_SYSTEMS: [&str; 12] = [
 const NOTICEABLE_JIT_SECONDS: f64 = 0.3;
 
 /// Whether the driver's compiling was a real part of a watched job.
-pub fn jit_was_costly(job: &Job) -> bool {
+pub(crate) fn jit_was_costly(job: &Job) -> bool {
     let (seconds, share) = (job.time.jit_seconds, job.time.jit_seconds / job.wall_seconds);
     job.jit.iter().any(|jit| jit.misses > 0)
         && (seconds >= 30.0 || seconds >= 1.0 && share >= 0.02 || seconds >= 0.3 && share >= 0.25)
 }
 
 /// For a watched job, a fault of the cache is as grave as the compiling that was measured.
-pub fn weigh(evidence: &Evidence, mut draft: Draft) -> Option<Draft> {
+pub(crate) fn weigh(evidence: &Evidence, mut draft: Draft) -> Option<Draft> {
     let Some(job) = job::watched(evidence) else { return Some(draft) };
     if jit_was_costly(job) {
         return Some(draft.cost(job.time.jit_seconds));
@@ -45,13 +45,13 @@ pub fn weigh(evidence: &Evidence, mut draft: Draft) -> Option<Draft> {
 }
 
 /// The folder that holds vLLM's compiled models, by its log.
-pub fn logged_compile_cache(evidence: &Evidence) -> Option<(&str, &Quote)> {
+pub(crate) fn logged_compile_cache(evidence: &Evidence) -> Option<(&str, &Quote)> {
     let message = evidence.message(Sign::CompileCacheUsed)?;
     Some((message.text("path")?.split("/torch_compile_cache").next()?, &message.quote))
 }
 
 /// The cache of a machine with a GPU, unless it is switched off.
-pub fn jit_cache(evidence: &Evidence) -> Option<&JitCache> {
+pub(crate) fn jit_cache(evidence: &Evidence) -> Option<&JitCache> {
     let in_use = evidence.switch("CUDA_CACHE_DISABLE").is_none() && !stack::has_no_gpu(evidence);
     evidence.jit_cache().filter(|_| in_use)
 }
@@ -63,7 +63,7 @@ pub fn is_stale(cache: &JitCache, build: &CacheBuild) -> bool {
 }
 
 /// A poor cache costs nothing until something needs compiling.
-pub fn severity(evidence: &Evidence) -> Severity {
+pub(crate) fn severity(evidence: &Evidence) -> Severity {
     let compiles = jit_cache(evidence).is_some_and(|cache| cache.size_bytes >= COSTLY_BYTES)
         || shortfall::find(evidence, Trouble::Jit).is_some_and(|found| found.matters)
         || job::watched(evidence).is_some_and(jit_was_costly)
@@ -85,11 +85,11 @@ pub fn dies_with_container(evidence: &Evidence, directory: &Directory) -> bool {
             || directory.file_system.as_deref() == Some("tmpfs"))
 }
 
-pub fn is_on_network(directory: &Directory) -> bool {
+pub(crate) fn is_on_network(directory: &Directory) -> bool {
     directory.file_system.as_deref().is_some_and(|kind| NETWORK_FILE_SYSTEMS.contains(&kind))
 }
 
-pub fn quote(cache: &JitCache) -> Quote {
+pub(crate) fn quote(cache: &JitCache) -> Quote {
     let file_system = cache.directory.file_system.as_deref().unwrap_or("an unknown file system");
     let contents =
         format!("{} in {}", words::bytes(cache.size_bytes), words::count(cache.entries, "entry"));

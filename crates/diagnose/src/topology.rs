@@ -6,19 +6,19 @@ use crate::knowledge::gpus;
 use crate::stack;
 
 /// Healthy pairs across sockets can be somewhat slower direct than staged, but not by half.
-pub const SLOW_SHARE_OF_STAGED: f64 = 0.5;
+pub(crate) const SLOW_SHARE_OF_STAGED: f64 = 0.5;
 /// A quarter of a first-generation x16 link.
-pub const FLOOR_GB_PER_SECOND: f64 = 1.0;
+pub(crate) const FLOOR_GB_PER_SECOND: f64 = 1.0;
 /// Healthy pairs take 1 to 20.
-pub const SLOW_MICROSECONDS: f64 = 100.0;
+pub(crate) const SLOW_MICROSECONDS: f64 = 100.0;
 /// The bits of ACS that the kernel's own peer-to-peer code tests.
 const REDIRECT_BITS: u16 = 0x2c;
 
-pub fn redirects(device: &PciDevice) -> bool {
+pub(crate) fn redirects(device: &PciDevice) -> bool {
     device.acs_control.as_ref().is_some_and(|control| control.value & REDIRECT_BITS != 0)
 }
 
-pub fn is_translated(device: &PciDevice) -> bool {
+pub(crate) fn is_translated(device: &PciDevice) -> bool {
     device.iommu_domain.as_ref().is_some_and(|domain| domain.starts_with("DMA"))
 }
 
@@ -40,7 +40,7 @@ pub fn bridges_above(evidence: &Evidence, address: Option<PciAddress>) -> Vec<&P
 
 /// The bridges that traffic between two devices passes when it can stay below the host bridge.
 /// Empty when it crosses the host bridge anyway.
-pub fn shared_path<'a>(a: &[&'a PciDevice], b: &[&'a PciDevice]) -> Vec<&'a PciDevice> {
+pub(crate) fn shared_path<'a>(a: &[&'a PciDevice], b: &[&'a PciDevice]) -> Vec<&'a PciDevice> {
     for (depth, common) in a.iter().enumerate() {
         if let Some(other_depth) = b.iter().position(|bridge| bridge.address == common.address) {
             return [&a[..=depth], &b[..other_depth]].concat();
@@ -64,7 +64,7 @@ pub fn shared_path<'a>(a: &[&'a PciDevice], b: &[&'a PciDevice]) -> Vec<&'a PciD
 }
 
 /// Whether every GPU has NVLink to another, so that peer traffic keeps off PCIe.
-pub fn all_use_nvlink(evidence: &Evidence) -> bool {
+pub(crate) fn all_use_nvlink(evidence: &Evidence) -> bool {
     let has_nvlink = |gpu: &Gpu| {
         gpu.nvlinks.as_ref().is_some_and(|links| links.active > 0)
             || evidence.peers.paths.iter().any(|path| {
@@ -77,7 +77,7 @@ pub fn all_use_nvlink(evidence: &Evidence) -> bool {
 }
 
 /// Whether the GPU sits on a board that always wires up its NVLinks.
-pub fn is_sxm(evidence: &Evidence, gpu: &Gpu) -> bool {
+pub(crate) fn is_sxm(evidence: &Evidence, gpu: &Gpu) -> bool {
     const BOARD_MODELS: [&str; 8] =
         ["H100", "H800", "H20", "H200", "B200", "B300", "GB200", "GB300"];
     stack::gpu_name(evidence, gpu).is_some_and(|name| {
@@ -88,7 +88,7 @@ pub fn is_sxm(evidence: &Evidence, gpu: &Gpu) -> bool {
 }
 
 /// Whether the GPUs are known not to use peer access, so that nothing on the path can hurt it.
-pub fn has_no_peer_access(evidence: &Evidence) -> bool {
+pub(crate) fn has_no_peer_access(evidence: &Evidence) -> bool {
     let access = &evidence.peers.access;
     !access.is_empty() && access.iter().all(|pair| !pair.possible)
 }

@@ -98,7 +98,7 @@ pub fn mib(number: u64) -> String {
     bytes(number.saturating_mul(1 << 20))
 }
 
-pub fn age(seconds: u64) -> String {
+pub(crate) fn age(seconds: u64) -> String {
     match seconds / 3600 {
         ..2 => count(seconds / 60, "minute"),
         hours @ ..48 => count(hours, "hour"),
@@ -107,7 +107,7 @@ pub fn age(seconds: u64) -> String {
 }
 
 /// Reads a size as programs print it: `74.16 GiB`, `64M`, `1,024 bytes`.
-pub fn parse_bytes(text: &str) -> Option<u64> {
+pub(crate) fn parse_bytes(text: &str) -> Option<u64> {
     let (number, unit) =
         text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
     let power = unit
@@ -119,7 +119,7 @@ pub fn parse_bytes(text: &str) -> Option<u64> {
 }
 
 /// `GPU 0 (Tesla T4)`, or `8 GPUs (Tesla T4)`.
-pub fn gpus<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> String {
+pub(crate) fn gpus<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> String {
     let gpus: Vec<&Gpu> = gpus.into_iter().collect();
     let models = list(gpus.iter().filter_map(|gpu| gpu.name.as_ref()));
     let which = match gpus.as_slice() {

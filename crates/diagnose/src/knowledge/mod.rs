@@ -1,9 +1,9 @@
 //! Cited data, embedded at build time. Each file in `data/` names its sources and its date.
 
 pub mod architectures;
-pub mod bugs;
+pub(crate) mod bugs;
 pub mod gpus;
-pub mod rates;
-pub mod sources;
-pub mod toolkits;
-pub mod xids;
+pub(crate) mod rates;
+pub(crate) mod sources;
+pub(crate) mod toolkits;
+pub(crate) mod xids;

@@ -63,7 +63,7 @@ impl Tested<'_> {
         self.has(Grade::Slow) || !self.trial.is_sound()
     }
 
-    pub fn is_direct_over_pcie(&self) -> bool {
+    fn is_direct_over_pcie(&self) -> bool {
         self.is_direct && self.pair.route.path != PathKind::Nvlink
     }
 

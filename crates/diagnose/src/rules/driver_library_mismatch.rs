@@ -68,7 +68,8 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         }
     };
     let draft =
-        Draft::new(Error, Certain, summary + ", so no new CUDA program can start").quotes(quotes);
+        Draft::new(Error, Certain, summary + ", so nvidia-smi or new CUDA programs fail to start")
+            .quotes(quotes);
     Some(match compat.and_then(|library| library.path.as_ref()) {
         Some(path) => draft.subjects([path]).fix(format!(
             "{path} belongs to a forward-compatibility package that does not fit this driver. Take its folder off LD_LIBRARY_PATH and out of /etc/ld.so.conf.d."

@@ -59,7 +59,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let draft = Draft::new(
         Error,
         confidence,
-        format!("the NVIDIA kernel driver is not running, so nothing can use the GPU{cause}"),
+        format!("the NVIDIA kernel driver is not running{cause}, so nothing can use the GPU"),
     )
     .quotes(quotes)
     .quotes(

@@ -38,12 +38,14 @@ fn state(ecc: &Ecc) -> Option<(Severity, String)> {
         _ if ecc.repair_failed == Some(true) => {
             (Error, "faulty memory that can no longer be repaired".to_owned())
         }
-        (Some(count @ 1..), _) => (Error, format!("{} since the driver was loaded", errors(count))),
+        (Some(count @ 1..), _) => {
+            (Error, format!("had {} since the driver was loaded", errors(count)))
+        }
         _ if ecc.repair_pending == Some(true) => {
             (Warning, "bad memory that stays in use until the next reset".to_owned())
         }
         (_, Some(count @ 1..)) => {
-            (Note, format!("{} in its lifetime, none of them recent", errors(count)))
+            (Note, format!("had {} in its lifetime, none of them recent", errors(count)))
         }
         _ => return None,
     })
@@ -75,7 +77,7 @@ fn by_counters(evidence: &Evidence) -> Option<Draft> {
     };
     let quotes = states
         .iter()
-        .map(|(gpu, ecc, (_, text))| ecc.quote.saying(format!("{}: {text}", gpu.label())));
+        .map(|(gpu, ecc, (_, text))| ecc.quote.saying(format!("{} has {text}", gpu.label())));
     Some(
         Draft::new(severity, Certain, summary)
             .quotes(quotes)

@@ -103,7 +103,7 @@ fn by_bandwidth(evidence: &Evidence) -> Option<Draft> {
     let pairs = words::distinct(slow.iter().map(|(cell, _)| pair(cell)));
     let against = staged
         .map(|staged| format!(", against {} GB/s through the host", staged.value))
-        .unwrap_or_default();
+        .unwrap_or_else(|| ", far below any healthy link".to_owned());
     let others =
         if pairs.len() > 1 { format!("; {} pairs are slow", pairs.len()) } else { String::new() };
     let summary = format!(

@@ -56,13 +56,13 @@ fn by_versions(evidence: &Evidence) -> Option<Draft> {
     let (gpu, arch) = stack::archs(evidence).find(|(_, arch)| is_unserved(*arch))?;
     let known = architectures::find(arch)?;
     let (verb, effect) = match newest.version < known.first_toolkit {
-        true => ("is older than", "its programs start slowly there, or fail"),
-        false => ("has dropped", "its programs fail there"),
+        true => ("is older than", "jobs start slowly there, or fail"),
+        false => ("has dropped", "what is built with it fails there"),
     };
     let whose =
         if newest.role == ToolkitRole::Compiler { "the installed" } else { "the program's" };
     let summary = format!(
-        "{whose} CUDA {} {verb} {}, and has no machine code for it, so {effect}",
+        "{whose} CUDA {} {verb} {} and has no machine code for it, so {effect}",
         newest.version.release(),
         stack::describe(gpu, arch)
     );

@@ -86,18 +86,18 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     } else if let Some(age) = alike().filter_map(|xid| xid.age_seconds).min() {
         summary += &format!(", last {} ago", words::age(age));
     }
-    let others = words::list(all.iter().map(|xid| name(xid)).filter(|other| *other != name(worst)));
-    if !others.is_empty() {
-        summary += &format!("; also {others}");
-    }
     summary += match origin(worst) {
         _ if xids::find(worst).is_none() => "",
-        Origin::Application => ". Such an error usually ends the job that meets it",
+        Origin::Application => "; such an error usually ends the job that meets it",
         Origin::Firmware | Origin::Memory | Origin::Hardware => {
-            ". Such an error can end or hang the jobs on that GPU"
+            "; such an error can end or hang the jobs on that GPU"
         }
         _ => "",
     };
+    let others = words::list(all.iter().map(|xid| name(xid)).filter(|other| *other != name(worst)));
+    if !others.is_empty() {
+        summary += &format!("; also logged: {others}");
+    }
     let advice = match xids::find(worst) {
         _ if worst.fatal == Some(false) => xids::REPORT,
         Some(known) => known.advice,

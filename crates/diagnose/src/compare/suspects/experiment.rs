@@ -26,7 +26,7 @@ pub(super) fn propose(study: &Study, step: &Step, faults: &str) -> String {
     };
 
     match step.suspects.as_slice() {
-        all if !faults.is_empty() && all.iter().all(|row| is_hardware(row)) => format!("Fix {faults} first, and compare again."),
+        all if !faults.is_empty() && all.iter().all(|row| is_hardware(row)) => format!("Deal with {faults} first, and compare again."),
         [] => "Look for what gpuwhy does not record: the code, the data, the cooling, and other users of the machine.".to_owned() + &unseen(),
         all if all.iter().all(|row| is_hardware(row)) => TEST_BOTH.to_owned(),
         [only] if only.name == traits::GPUS_USED => format!("See why, in the environment of {bad}.\n$ gpuwhy check"),

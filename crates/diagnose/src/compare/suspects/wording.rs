@@ -52,8 +52,9 @@ impl Step<'_> {
         let all = [
             (!routes.is_empty())
                 .then(|| format!("The {routes} changed too, and may have brought more than that.")),
-            (!unseen.is_empty())
-                .then(|| format!("The {unseen} may differ too, since one side does not show it.")),
+            (!unseen.is_empty()).then(|| {
+                format!("The {unseen} may differ too, since at least one side does not say.")
+            }),
             (!faults.is_empty())
                 .then(|| format!("{} also has {faults}, which may be the cause.", label(self.bad))),
         ];
