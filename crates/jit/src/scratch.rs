@@ -2,6 +2,7 @@
 //!
 //! A small child process makes each one, and removes it when its input closes. That also covers
 //! SIGKILL, which no handler could.
+#![cfg_attr(fuzzing, allow(unused_imports))]
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -23,10 +24,18 @@ const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Scratch {
     path: PathBuf,
+    #[cfg(not(fuzzing))]
     keeper: Child,
 }
 
 impl Scratch {
+    /// A process for each input would take most of a fuzzer's time.
+    #[cfg(fuzzing)]
+    pub(crate) fn inside(folder: &Path) -> Result<Self> {
+        Ok(Self { path: tempfile::tempdir_in(folder)?.keep() })
+    }
+
+    #[cfg(not(fuzzing))]
     pub(crate) fn inside(folder: &Path) -> Result<Self> {
         let mut keeper = Command::new(std::env::current_exe()?)
             .arg(SCRATCH_COMMAND)
@@ -64,7 +73,10 @@ impl Scratch {
 impl Drop for Scratch {
     fn drop(&mut self) {
         // Waiting closes its input first.
+        #[cfg(not(fuzzing))]
         drop(self.keeper.wait());
+        #[cfg(fuzzing)]
+        drop(std::fs::remove_dir_all(&self.path));
     }
 }
 

@@ -8,6 +8,8 @@ use crate::{Report, SCHEMA};
 
 /// A report of a thousand libraries is a few megabytes.
 pub const MAX_BYTES: u64 = 32 << 20;
+/// A report shows what it is within this much of its first brace.
+const OPENING_BYTES: usize = 4096;
 /// The commands whose evidence is enough for today's rules to judge it again.
 const JUDGED_AGAIN: [&str; 4] = ["check", "explain", "scan", "probe"];
 const LONG_KEYS: [&str; 4] = ["\"evidence\"", "\"findings\"", "\"skipped\"", "\"other_snapshots\""];
@@ -28,19 +30,28 @@ fn needed(tool_version: &Option<String>) -> String {
     })
 }
 
-/// Where a report begins in the start of a text, which may have a message or a code fence around it.
+/// Where a report begins in the start of a text, which may have a log or a code fence around it.
 pub fn find_start(head: &[u8]) -> Option<usize> {
-    let has = |key: &str| head.windows(key.len()).any(|window| window == key.as_bytes());
-    let opens_line = |at: &usize| {
-        head[*at] == b'{'
-            && head[..*at].iter().rfind(|byte| **byte != b' ').is_none_or(|byte| *byte == b'\n')
+    let (mut starts, mut offset, mut outermost) = (Vec::new(), 0, usize::MAX);
+    for line in head.split_inclusive(|byte| *byte == b'\n') {
+        let indent = line.iter().take_while(|byte| **byte == b' ').count();
+        if line.get(indent) == Some(&b'{') && indent <= outermost {
+            outermost = indent;
+            starts.push(offset + indent);
+        }
+        offset += line.len();
+    }
+    let ends = starts.iter().copied().skip(1).chain([head.len()]);
+    let opens_report = |&(start, end): &(usize, usize)| {
+        let opening = &head[start..end.min(start + OPENING_BYTES)];
+        let has = |key: &str| opening.windows(key.len()).any(|window| window == key.as_bytes());
+        // Keys may come in any order, and then one long value can fill the whole opening. Far into
+        // a log, that is more likely another tool's JSON.
+        let runs_on = || serde_json::from_slice::<IgnoredAny>(opening).is_err_and(|e| e.is_eof());
+        has("\"schema\"") && (has("\"tool_version\"") || has("\"findings\""))
+            || start < OPENING_BYTES && LONG_KEYS.into_iter().any(has) && runs_on()
     };
-    let start = (0..head.len()).find(opens_line)?;
-    let shows_its_keys = has("\"schema\"") && (has("\"tool_version\"") || has("\"findings\""));
-    // Keys may come in any order, and then one long value can fill the whole head.
-    let runs_on =
-        || serde_json::from_slice::<IgnoredAny>(&head[start..]).is_err_and(|e| e.is_eof());
-    (shows_its_keys || LONG_KEYS.into_iter().any(has) && runs_on()).then_some(start)
+    starts.iter().copied().zip(ends).find(opens_report).map(|(start, _)| start)
 }
 
 fn is_report(value: &Value) -> bool {

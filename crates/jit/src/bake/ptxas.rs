@@ -48,6 +48,10 @@ pub fn assemble(
     target: Arch,
     folder: &Path,
 ) -> Result<Vec<u8>, Failure> {
+    // A fuzzer has no time for ptxas, and names a finished cubin in its place.
+    if cfg!(fuzzing) {
+        return std::fs::read(&assembler.path).map_err(|error| Failure::Other(error.into()));
+    }
     let (input, output) = ("module.ptx", "module.cubin");
     let run = || {
         std::fs::create_dir_all(folder)?;

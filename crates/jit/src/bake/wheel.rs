@@ -83,6 +83,7 @@ pub fn repack(wheel: &Path, baked: &BTreeMap<String, PathBuf>, made: &Path) -> R
             to.start_file(&name, options.large_file(file.metadata()?.len() >= 2 << 30))?;
             io::copy(&mut File::open(file)?, &mut to)?;
         } else if role == "RECORD" {
+            ensure!(member.size() <= MAX_RECORD_BYTES, "its RECORD is past the limit of 64 MiB");
             drop(member);
             let mut record = String::new();
             archive

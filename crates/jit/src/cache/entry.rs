@@ -18,6 +18,7 @@ pub const HEAD_BYTES: u64 = 96;
 const MAX_KEY_TAIL_BYTES: u64 = 1024;
 const KERNEL_SEARCH_BYTES: u64 = 1 << 20;
 
+#[derive(Clone)]
 pub struct Entry {
     pub path: PathBuf,
     pub size_bytes: u64,
@@ -172,12 +173,12 @@ impl Stamp {
 pub(crate) struct ByPtx(Vec<(u64, Entry, Stamp)>);
 
 impl ByPtx {
-    pub fn new(entries: impl Iterator<Item = Entry>) -> Self {
-        let sized = |entry: Entry| {
+    pub fn new(entries: &[Entry]) -> Self {
+        let sized = |entry: &Entry| {
             let stamp = entry.stamp().filter(|stamp| stamp.is_whole)?;
-            Some((stamp.key_end.checked_sub(stamp.ptx_at)?, entry, stamp))
+            Some((stamp.key_end.checked_sub(stamp.ptx_at)?, entry.clone(), stamp))
         };
-        let mut all: Vec<_> = entries.filter_map(sized).collect();
+        let mut all: Vec<_> = entries.iter().filter_map(sized).collect();
         all.sort_by_key(|(length, ..)| *length);
         Self(all)
     }

@@ -24,7 +24,7 @@ pub struct Store {
     limit_bytes: u64,
     may_evict: bool,
     /// Entries that were there at the start, until the index is known to list them.
-    found: Vec<Entry>,
+    pub(crate) found: Vec<Entry>,
     /// What this command wants to have there, and so never evicts.
     wanted: HashSet<u64>,
     pub added: u64,

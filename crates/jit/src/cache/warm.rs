@@ -12,7 +12,7 @@ use gpuwhy_evidence::{Arch, Binary, WarmedFile};
 use gpuwhy_fatbin::{self as fatbin, Container, Place, Ptx};
 
 use super::compiler::{Compiler, Failure, Identity};
-use super::entry::{ByPtx, Entry, Stamp, entries};
+use super::entry::{ByPtx, Entry, Stamp};
 use super::store::Store;
 use crate::need::UNUSED;
 use crate::queue::{Queue, Turn};
@@ -99,7 +99,7 @@ impl Warming {
     }
 
     pub fn plan(&self, spool: &Spool, targets: &Targets, binaries: &[&Binary]) -> Plan {
-        let cached = ByPtx::new(entries(&self.store().folder));
+        let cached = ByPtx::new(&self.store().found);
         let (mut tasks, mut files) = (BTreeMap::new(), Vec::new());
         let mut looked_up = HashMap::new();
         for binary in binaries {

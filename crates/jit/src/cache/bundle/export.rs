@@ -31,10 +31,11 @@ pub fn export(
     programs: Option<(&Spool, &[&Binary])>,
 ) -> Result<Exported> {
     check_target(target)?;
-    let owners = programs.map(|(spool, binaries)| owners(cache, spool, binaries));
+    let all: Vec<Entry> = entries(cache).collect();
+    let owners = programs.map(|(spool, binaries)| owners(&all, spool, binaries));
     let is_chosen =
         |entry: &Entry| owners.as_ref().is_none_or(|own| own.contains_key(&entry.name()));
-    let chosen: Vec<Entry> = entries(cache).filter(is_chosen).collect();
+    let chosen: Vec<Entry> = all.into_iter().filter(is_chosen).collect();
     let usable = |entry: &Entry| {
         let stamp =
             entry.stamp().filter(|stamp| stamp.is_whole && hash_of(&entry.name()).is_some());
@@ -90,8 +91,8 @@ fn check_target(target: &Path) -> Result<()> {
 }
 
 /// For each entry that was compiled from these files' PTX, the first such file.
-fn owners(cache: &Path, spool: &Spool, binaries: &[&Binary]) -> BTreeMap<String, String> {
-    let (cached, mut owners) = (ByPtx::new(entries(cache)), BTreeMap::new());
+fn owners(all: &[Entry], spool: &Spool, binaries: &[&Binary]) -> BTreeMap<String, String> {
+    let (cached, mut owners) = (ByPtx::new(all), BTreeMap::new());
     for binary in binaries {
         for container in spool.containers(binary.kept_as).iter() {
             for code in container.entries.iter().filter(|code| code.kind == Kind::Ptx) {

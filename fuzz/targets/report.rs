@@ -1,0 +1,60 @@
+//! Saved reports: shown as they are, judged again, compared, or taken as a fleet.
+#![no_main]
+
+use gpuwhy_diagnose::fleet::Node;
+use gpuwhy_gather::Snapshots;
+use gpuwhy_report::{Report, saved};
+
+fn explain(reports: Vec<Report>) -> Report {
+    let (mut snapshots, mut kept) = (Snapshots::default(), Vec::new());
+    for report in reports {
+        kept.extend(report.findings_to_keep("input"));
+        report.snapshots().for_each(|own| snapshots.add(own.clone()));
+    }
+    let mut report = Report::new("explain", snapshots.finish());
+    report.add_findings(kept);
+    report
+}
+
+fn fleet(reports: &[Report]) -> Report {
+    // The last is the one that may stand out.
+    let all = [&reports[0]; 4].into_iter().chain(&reports[1..]).enumerate();
+    let nodes = all.map(|(number, own)| {
+        let (findings, skipped) = (own.findings.clone(), own.skipped.clone());
+        let name = format!("{}{number}", own.node.as_deref().unwrap_or_default());
+        (name, Node::new(own.command.clone(), 0, &own.evidence, findings, skipped))
+    });
+    Report::of_fleet(nodes.collect(), Vec::new())
+}
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let mut reports = match input.len() % 3 {
+        0 => saved::parse_quickly(input).into_iter().flatten().collect(),
+        _ => saved::parse(input).map(|(reports, _)| reports).unwrap_or_default(),
+    };
+    let report = match input.len() % 3 {
+        _ if reports.is_empty() => return,
+        0 => fleet(&reports),
+        _ if reports.len() == 1 && reports[0].is_of_several() && input.len() % 3 == 1 => {
+            reports.remove(0)
+        }
+        1 => explain(reports),
+        _ => {
+            let (first, last) = (reports[0].clone(), reports.pop().unwrap());
+            let sides = [first, last].into_iter().flat_map(|own| own.into_sides("input"));
+            Report::of_comparison(sides.collect(), None)
+        }
+    };
+    report.shortfall();
+    gpuwhy_fuzz::render(&report, input);
+});
+
+libfuzzer_sys::fuzz_mutator!(|data: &mut [u8], size: usize, most: usize, seed: u32| {
+    match gpuwhy_fuzz::mutation::mutate(&data[..size], seed).filter(|new| new.len() <= most) {
+        Some(new) => {
+            data[..new.len()].copy_from_slice(&new);
+            new.len()
+        }
+        None => libfuzzer_sys::fuzzer_mutate(data, size, most),
+    }
+});

@@ -1,0 +1,13 @@
+//! Pasted text, through the rules and the renderers.
+#![no_main]
+
+use gpuwhy_gather::{Snapshots, text};
+use gpuwhy_report::{Report, saved};
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    assert!(saved::find_start(input).is_none_or(|start| input[start] == b'{'));
+    let Ok(decoded) = text::decode(input) else { return };
+    let mut snapshots = Snapshots::default();
+    drop(text::read("input", decoded, &mut snapshots));
+    gpuwhy_fuzz::render(&Report::new("explain", snapshots.finish()), input);
+});
