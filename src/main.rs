@@ -125,6 +125,7 @@ fn run(command: Command, output: &Output) -> anyhow::Result<u8> {
 }
 
 fn main() -> ExitCode {
+    gpuwhy_gather::share_heaps_if_limited();
     let Arguments { command, output } = Arguments::parse();
     let status = match command {
         None => run(Command::Check(check::Arguments::default()), &output),

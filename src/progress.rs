@@ -16,7 +16,8 @@ const LOG_PERIOD: Duration = Duration::from_secs(5);
 fn every<T>(period: Duration, mut show: impl FnMut() + Send, work: impl FnOnce() -> T) -> T {
     let (finished, waiting) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
-        scope.spawn(move || {
+        // Without a thread, the work goes on unshown.
+        let _ = std::thread::Builder::new().spawn_scoped(scope, move || {
             while waiting.recv_timeout(period) == Err(mpsc::RecvTimeoutError::Timeout) {
                 show();
             }

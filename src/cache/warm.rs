@@ -74,7 +74,10 @@ impl Invocation {
         let (limits, progress) =
             (target::limits(&self.machine, arguments.jobs), Progress::default());
         self.work.warmed = std::thread::scope(|scope| {
-            scope.spawn(|| host::add_gpus(&self.machine, &mut self.evidence));
+            let ask = || host::add_gpus(&self.machine, &mut self.evidence);
+            std::thread::Builder::new()
+                .spawn_scoped(scope, ask)
+                .context("cannot start a thread")?;
             progress::of_compiling(&progress, || warming.run(plan, &spool, limits, &progress))
         })?;
         (self.work.entries_added, self.work.entries_evicted) = {

@@ -6,7 +6,7 @@ use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::time::{Duration, UNIX_EPOCH};
 
-use anyhow::bail;
+use anyhow::{Context, bail};
 use clap::{ArgGroup, Args, value_parser};
 use gpuwhy_diagnose::fleet::{Node, hostlist};
 use gpuwhy_evidence::{Absence, Skipped};
@@ -199,6 +199,7 @@ fn files(paths: &[PathBuf], output: &Output) -> anyhow::Result<Vec<Source>> {
                 .filter(|file| !is_other(file) && !file.is_dir()),
         );
         if all.len() == before {
+            path.read_dir().with_context(|| format!("cannot read {}", path.display()))?;
             bail!(
                 "{} holds no JSON reports; save one on each node with `gpuwhy --report NODE.json`",
                 path.display()

@@ -111,7 +111,8 @@ fn commands_below(parent: &[&str]) -> Vec<(String, String)> {
     let listed = help.split("\nCommands:\n").nth(1).unwrap_or("").split("\n\n").next().unwrap();
     let names = listed.lines().filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
     let inner = names.filter(|name| !["", "help"].contains(name));
-    let below: Vec<_> = inner.flat_map(|name| commands_below(&[parent, &[name]].concat())).collect();
+    let below: Vec<_> =
+        inner.flat_map(|name| commands_below(&[parent, &[name]].concat())).collect();
     [vec![(parent.join(" "), help)], below].concat()
 }
 
@@ -123,7 +124,10 @@ fn every_command_has_examples_the_shared_flags_and_a_place_in_the_manual() {
     assert!(commands.len() > 20 && commands.iter().any(|(name, _)| name == "cache import"));
     for (name, help) in &commands {
         let examples = help.split("\nExamples:\n").nth(1).unwrap_or_else(|| panic!("{help}"));
-        assert!(examples.contains(&format!("gpuwhy {name}")) && help.contains("--fail-on"), "{help}");
+        assert!(
+            examples.contains(&format!("gpuwhy {name}")) && help.contains("--fail-on"),
+            "{help}"
+        );
         assert!(help.lines().all(|line| line.chars().count() <= 80), "{help}");
         assert!(name.is_empty() || manual.contains(&format!(".SH \"gpuwhy {name}\"")), "{name}");
         let word = name.rsplit(' ').next().unwrap();
@@ -138,7 +142,8 @@ fn bash_completes_commands_and_flags() {
     let script = r#"source <("$0" completions bash)
         COMP_WORDS=(gpuwhy "$@") COMP_CWORD=$#
         _gpuwhy gpuwhy "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"; echo "${COMPREPLY[*]}""#;
-    for (typed, offered) in [("ca", "cache\n"), ("cache w", "warm\n"), ("scan --dr", "--driver\n")] {
+    for (typed, offered) in [("ca", "cache\n"), ("cache w", "warm\n"), ("scan --dr", "--driver\n")]
+    {
         let mut bash = std::process::Command::new("bash");
         bash.args(["-c", script, env!("CARGO_BIN_EXE_gpuwhy")]).args(typed.split(' '));
         assert_eq!(run(&mut bash, b"").stdout, offered);
@@ -148,7 +153,8 @@ fn bash_completes_commands_and_flags() {
 #[test]
 fn a_terminal_gets_colour_unless_told_not_to_and_wrapped_errors() {
     let on_a_terminal = |variables: &str, arguments: &str| {
-        let line = format!("env -i TERM=xterm {variables} {} {arguments}", env!("CARGO_BIN_EXE_gpuwhy"));
+        let line =
+            format!("env -i TERM=xterm {variables} {} {arguments}", env!("CARGO_BIN_EXE_gpuwhy"));
         run(std::process::Command::new("script").args(["-qc", &line, "/dev/null"]), b"").stdout
     };
     for arguments in [&format!("explain {EXAMPLE}"), "rules xid-error", "scan --help", "--wrong"] {

@@ -109,6 +109,15 @@ fn each_kind_of_silence_is_told_apart_and_the_rest_is_kept() {
     );
     assert_eq!(cut.json()["fleet"]["groups"][0]["nodes"], serde_json::json!(["fine"]));
 
+    let mistyped = run(&mut cluster.fleet("--node-gpuwhy /nowhere/gpuwhy -- -w fine"), b"");
+    assert!(mistyped.status == 2 && mistyped.alarms().is_empty(), "{}", mistyped.stdout);
+    assert!(mistyped.skips_because("was not found there") && mistyped.skips_because("/nowhere"));
+
+    let cut = cluster.slurm(&format!("srun --label -w fine {GPUWHY} fleet --this-node=fine"));
+    let joined = crate::fleet::fleet(&cut, &["--json"]);
+    assert!(cut.lines().count() > 2 && joined.alarms().is_empty(), "{cut}");
+    assert_eq!(joined.json()["fleet"]["groups"][0]["nodes"], serde_json::json!(["fine"]));
+
     let labelled = run(&mut cluster.fleet("-- --label"), b"");
     assert!(labelled.status == 2 && labelled.stderr.contains("--label cannot be used"));
     cluster.folder.write("hosts", "fine\nabsent # gone\n");

@@ -28,12 +28,11 @@ impl Reader<'_> {
                 return malformed(MEMBER, cursor, CUT_SHORT);
             }
             if is_thin && is_names {
-                let names = String::from_utf8_lossy(self.exactly(
-                    MEMBER,
-                    start,
-                    size.min(MAX_NAME_TABLE_BYTES) as usize,
-                )?)
-                .into_owned();
+                if size > MAX_NAME_TABLE_BYTES {
+                    return malformed(MEMBER, cursor, "has names past the limit of 16 MiB");
+                }
+                let names = String::from_utf8_lossy(self.exactly(MEMBER, start, size as usize)?)
+                    .into_owned();
                 self.listing.members = names
                     .lines()
                     .filter_map(|name| name.strip_suffix('/'))

@@ -90,7 +90,10 @@ impl Reader<'_> {
             );
             // Numbers too large for the file's header are kept in the first row.
             if index == 0 && table.count == 0 {
-                count = size.min(MAX_SECTIONS);
+                count = size;
+                if count > MAX_SECTIONS {
+                    return malformed(TABLE, start, "is past the limit of 1,048,576 sections");
+                }
             }
             if index == 0 && names_index == IN_FIRST_ROW {
                 names_index = number(row, 8 + 4 * word, 4);

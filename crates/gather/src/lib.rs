@@ -10,9 +10,11 @@ pub mod probe;
 mod snapshots;
 pub mod text;
 mod timing;
+mod ulimit;
 mod variables;
 
 pub use snapshots::Snapshots;
+pub use ulimit::share_heaps_if_limited;
 
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

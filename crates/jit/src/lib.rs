@@ -9,6 +9,7 @@ pub mod cache;
 pub mod json_lines;
 mod need;
 mod queue;
+mod rationed;
 mod scratch;
 mod spool;
 
@@ -20,6 +21,7 @@ use sha2::{Digest, Sha256};
 
 pub use need::{Targets, arch_of};
 pub use queue::{Limits, Progress};
+pub use rationed::Rationed;
 pub use scratch::{SCRATCH_COMMAND, Scratch, serve_scratch};
 pub use spool::Spool;
 

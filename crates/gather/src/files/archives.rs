@@ -1,144 +1,154 @@
 //! The members of zip and tar archives. On disk they are read side by side; in a stream, in turn.
 
 use std::cell::Cell;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, Read};
 
+use gpuwhy_jit::Rationed;
 use rayon::prelude::*;
 use tar::EntryType;
 
+use super::contents::MAX_PROBLEMS;
 use super::image::{self, Layer};
 use super::member::{Context, Slice, is_passed_over};
 use super::{Contents, limits};
 
-/// The tar reader keeps long names and attributes in memory, whatever size they claim.
 const MAX_TAR_HEADER_BYTES: u64 = 1 << 20;
 
-/// Fails when more is read than `allowance` permits.
-struct Rationed<'a, R> {
-    reader: R,
-    allowance: &'a Cell<u64>,
+fn rationed<R: Read>(reader: R, allowance: &Cell<u64>) -> tar::Archive<Rationed<'_, R>> {
+    let complaint = "a member's header is past the limit of 1 MiB";
+    tar::Archive::new(Rationed { reader, allowance, complaint })
 }
 
-impl<R: Read> Read for Rationed<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.reader.read(buffer)?;
-        let left = self.allowance.get().checked_sub(length as u64);
-        self.allowance.set(
-            left.ok_or_else(|| io::Error::other("a member's header is past the limit of 1 MiB"))?,
-        );
-        Ok(length)
+fn ends_within(inner: &str) -> io::Error {
+    io::Error::other(format!("it ends in the middle of {inner}"))
+}
+
+/// The reader's own message would quote the damaged bytes.
+fn without_quote(error: io::Error) -> io::Error {
+    match error.to_string().contains("field") {
+        true => io::Error::other("a member's header is damaged"),
+        false => error,
     }
 }
 
-impl<R: Seek> Seek for Rationed<'_, R> {
-    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        self.reader.seek(to)
-    }
+/// What has been found in a tar archive.
+#[derive(Default)]
+struct Tar {
+    layer: Layer,
+    members: Vec<(String, Contents)>,
+    /// The problems of those members that are not kept, since there can be millions.
+    further: Contents,
 }
 
-/// Notes every member in `layer`, and calls `read` for each regular file.
-fn each_member<'a, R: Read + 'a>(
-    mut entries: tar::Entries<'a, R>,
-    allowance: &Cell<u64>,
-    layer: &mut Layer,
-    mut read: impl FnMut(String, &mut tar::Entry<'a, R>) -> io::Result<()>,
-) -> io::Result<()> {
-    loop {
-        allowance.set(MAX_TAR_HEADER_BYTES);
-        // The reader's own message would quote the damaged bytes.
-        let damaged = |error: io::Error| {
-            if error.to_string().contains("field") {
-                io::Error::other("a member's header is damaged")
-            } else {
-                error
-            }
+impl Tar {
+    fn add(&mut self, inner: String, found: Contents) {
+        if found.has_results() || !found.problems.is_empty() && self.members.len() < MAX_PROBLEMS {
+            self.members.push((inner, found));
+        } else {
+            self.further.absorb(found);
+        }
+    }
+
+    fn finish(self, name: &str, listed: io::Result<()>) -> Contents {
+        let Self { layer, members, further } = self;
+        let mut contents = if image::is_among(&members) {
+            image::assemble(name, layer.with_linked_members(members))
+        } else {
+            let all = Contents { layer: Some(Box::new(layer)), ..further };
+            members.into_iter().map(|(_, found)| found).fold(all, Contents::joined)
         };
-        let Some(mut entry) = entries.next().transpose().map_err(damaged)? else { return Ok(()) };
-        allowance.set(u64::MAX);
-        let inner = image::normalise(&String::from_utf8_lossy(&entry.path_bytes()));
-        let (kind, target) = (entry.header().entry_type(), entry.link_name_bytes());
-        layer.note(
-            &inner,
-            kind,
-            target.map(|target| String::from_utf8_lossy(&target).into_owned()),
-        )?;
-        if entry.size() > limits::MAX_MEMBER_BYTES && kind != EntryType::GNUSparse {
-            return Err(io::Error::other(format!("{inner}: {}", limits::TOO_LARGE)));
+        if let Err(error) = listed {
+            contents.absorb(Contents::problem(
+                name,
+                format!("the tar archive cannot be read to its end: {error}"),
+            ));
         }
-        match kind {
-            EntryType::Regular | EntryType::Continuous => read(inner, &mut entry)?,
-            // Its holes would be read as zeros. What is stored of it is passed over with the next header.
-            EntryType::GNUSparse => {}
-            _ => drop(io::copy(&mut entry, &mut io::sink())?),
-        }
+        contents.sorted()
     }
 }
 
 impl Context<'_> {
-    pub fn tar_file(self, slice: Slice, name: &str) -> Contents {
-        let (allowance, mut layer, mut files) = (Cell::new(0), Layer::default(), Vec::new());
-        let mut archive =
-            tar::Archive::new(Rationed { reader: slice.clone(), allowance: &allowance });
-        let listed = archive.entries_with_seek().and_then(|entries| {
-            each_member(entries, &allowance, &mut layer, |inner, entry| {
-                let start = slice.span.start + entry.raw_file_position();
-                if start + entry.size() > slice.span.end {
-                    return Err(io::Error::other(format!("it ends in the middle of {inner}")));
+    /// Notes every member in `tar`, with what `read` finds in each regular file.
+    fn each_member<'a, R: Read + 'a>(
+        self,
+        mut entries: tar::Entries<'a, R>,
+        allowance: &Cell<u64>,
+        name: &str,
+        tar: &mut Tar,
+        mut read: impl FnMut(&str, &mut tar::Entry<'a, R>) -> io::Result<Contents>,
+    ) -> io::Result<()> {
+        allowance.set(MAX_TAR_HEADER_BYTES);
+        while let Some(mut entry) = entries.next().transpose().map_err(without_quote)? {
+            allowance.set(u64::MAX);
+            let inner = image::normalise(&String::from_utf8_lossy(&entry.path_bytes()));
+            let (kind, target) = (entry.header().entry_type(), entry.link_name_bytes());
+            let target = target.map(|target| String::from_utf8_lossy(&target).into_owned());
+            tar.layer.note(&inner, kind, target)?;
+            // A sparse file's size includes its holes.
+            let (size, is_sparse) = (entry.size(), kind == EntryType::GNUSparse);
+            let stored = if is_sparse { entry.header().entry_size()? } else { size };
+            if stored > limits::MAX_MEMBER_BYTES {
+                return Err(io::Error::other(format!("{inner}: {}", limits::TOO_LARGE)));
+            }
+            let found = match kind {
+                EntryType::Regular | EntryType::Continuous => read(&inner, &mut entry)?,
+                _ if is_sparse && is_passed_over(&inner) => Contents::default(),
+                _ if is_sparse => {
+                    let shown = format!("{name}!{inner}");
+                    self.inside().stream(&mut self.inflating(entry), size, &shown)
                 }
-                files.extend(
-                    (!is_passed_over(&inner)).then(|| (inner, start..start + entry.size())),
-                );
-                Ok(())
+                _ => io::copy(&mut entry, &mut io::sink()).map(|_| Contents::default())?,
+            };
+            tar.add(inner, found);
+            // What is left of a sparse file is passed over on the way to the next header.
+            allowance.set(MAX_TAR_HEADER_BYTES + if is_sparse { stored } else { 0 });
+        }
+        Ok(())
+    }
+
+    pub fn tar_file(self, slice: Slice, name: &str) -> Contents {
+        let (allowance, mut tar, mut files) = (Cell::new(0), Tar::default(), Vec::new());
+        let listed = rationed(slice.clone(), &allowance).entries_with_seek().and_then(|entries| {
+            self.each_member(entries, &allowance, name, &mut tar, |inner, entry| {
+                let start = slice.span.start + entry.raw_file_position();
+                let span = start..start + entry.size();
+                if span.end > slice.span.end {
+                    return Err(ends_within(inner));
+                }
+                files.extend((!is_passed_over(inner)).then(|| (inner.to_owned(), span)));
+                Ok(Contents::default())
             })
         });
         files.sort_by_key(|(_, span)| std::cmp::Reverse(span.end - span.start));
         let members = files.into_iter().par_bridge().filter_map(|(inner, span)| {
-            let found = self.inside().image_member(
-                Slice::new(slice.file, span.clone()),
-                &inner,
-                &format!("{name}!{inner}"),
-            );
-            (!found.is_empty()).then_some((span.start, inner, found))
+            let (start, shown) = (span.start, format!("{name}!{inner}"));
+            let found = self.inside().image_member(Slice::new(slice.file, span), &inner, &shown);
+            (found.has_results() || !found.problems.is_empty()).then_some((start, inner, found))
         });
         let mut members: Vec<_> = members.collect();
         members.sort_by_key(|(start, ..)| *start);
-        finish_tar(
-            name,
-            members.into_iter().map(|(_, inner, found)| (inner, found)).collect(),
-            layer,
-            listed,
-        )
+        members.into_iter().for_each(|(_, inner, found)| tar.add(inner, found));
+        tar.finish(name, listed)
     }
 
     pub fn tar_stream(self, reader: &mut dyn Read, name: &str) -> Contents {
-        let (allowance, mut layer, mut members) = (Cell::new(0), Layer::default(), Vec::new());
-        let mut archive = tar::Archive::new(Rationed { reader, allowance: &allowance });
+        let (allowance, mut tar) = (Cell::new(0), Tar::default());
+        let mut archive = rationed(reader, &allowance);
         let listed = archive.entries().and_then(|entries| {
-            each_member(entries, &allowance, &mut layer, |inner, entry| {
-                let mut data = entry.take(entry.size());
-                if !is_passed_over(&inner) {
-                    let length = data.limit();
-                    let found = self.inside().image_stream(
-                        &mut data,
-                        length,
-                        &inner,
-                        &format!("{name}!{inner}"),
-                    );
-                    members.extend((!found.is_empty()).then(|| (inner.clone(), found)));
-                }
+            self.each_member(entries, &allowance, name, &mut tar, |inner, entry| {
+                let (length, shown) = (entry.size(), format!("{name}!{inner}"));
+                let mut data = entry.take(length);
+                let found = match is_passed_over(inner) {
+                    true => Contents::default(),
+                    false => self.inside().image_stream(&mut data, length, inner, &shown),
+                };
                 io::copy(&mut data, &mut io::sink())?;
-                if data.limit() > 0 {
-                    Err(io::Error::other(format!("it ends in the middle of {inner}")))
-                } else {
-                    Ok(())
-                }
+                if data.limit() > 0 { Err(ends_within(inner)) } else { Ok(found) }
             })
         });
         // The checksum of a compressed archive comes after its last member.
-        allowance.set(u64::MAX);
-        let listed =
-            listed.and_then(|()| io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop));
-        finish_tar(name, members, layer, listed)
+        let mut rest = archive.into_inner().reader;
+        tar.finish(name, listed.and_then(|()| io::copy(&mut rest, &mut io::sink()).map(drop)))
     }
 
     pub fn zip_file(self, slice: Slice, name: &str) -> Contents {
@@ -173,26 +183,4 @@ impl Context<'_> {
         });
         each.reduce(Contents::default, Contents::joined).sorted()
     }
-}
-
-fn finish_tar(
-    name: &str,
-    members: Vec<(String, Contents)>,
-    layer: Layer,
-    listed: io::Result<()>,
-) -> Contents {
-    let mut contents = if image::is_among(&members) {
-        image::assemble(name, layer.with_linked_members(members))
-    } else {
-        let mut all = Contents { layer: Some(Box::new(layer)), ..Contents::default() };
-        members.into_iter().for_each(|(_, found)| all.absorb(found));
-        all
-    };
-    if let Err(error) = listed {
-        contents.absorb(Contents::problem(
-            name,
-            format!("the tar archive cannot be read to its end: {error}"),
-        ));
-    }
-    contents.sorted()
 }

@@ -5,8 +5,8 @@ use gpuwhy_evidence::{Binary, Image};
 
 use super::image::Layer;
 
-/// Past this many in one input, the rest are only counted.
-const MAX_PROBLEMS: usize = 200;
+/// Past this many in one input, the rest are not listed.
+pub const MAX_PROBLEMS: usize = 200;
 
 pub struct Problem {
     pub path: String,
@@ -48,12 +48,12 @@ impl Contents {
         Self { problems: vec![problem], ..Self::default() }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.binaries.is_empty()
-            && self.problems.is_empty()
-            && self.images.is_empty()
-            && self.layer.is_none()
-            && self.document.is_none()
+    /// Whether there is anything but problems.
+    pub fn has_results(&self) -> bool {
+        !self.binaries.is_empty()
+            || !self.images.is_empty()
+            || self.layer.is_some()
+            || self.document.is_some()
     }
 
     pub fn without_listing(self) -> Self {

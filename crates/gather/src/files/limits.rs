@@ -15,8 +15,8 @@ pub const MAX_MEMBER_BYTES: u64 = 32 << 30;
 pub const MAX_WINDOW_LOG: u32 = 27;
 /// Real inputs expand three to ten times.
 const MAX_EXPANSION: i64 = 100;
-const MAX_DOCUMENT_BYTES: i64 = 64 << 20;
 const FREE_BYTES: i64 = 1 << 30;
+const MAX_KEPT_DOCUMENT_BYTES: i64 = 64 << 20;
 
 pub const TOO_DEEP: &str = "archives and compression are nested past the limit of 10 levels";
 pub const TOO_LARGE: &str = "it claims a size past the limit of 32 GiB";
@@ -33,7 +33,7 @@ impl Budget {
         let earned = i64::try_from(file_bytes).unwrap_or(0).saturating_mul(MAX_EXPANSION);
         Self {
             output_bytes: FREE_BYTES.saturating_add(earned).into(),
-            document_bytes: MAX_DOCUMENT_BYTES.into(),
+            document_bytes: MAX_KEPT_DOCUMENT_BYTES.into(),
         }
     }
 
@@ -47,7 +47,7 @@ impl Budget {
     }
 
     /// Whether there is room for a document of this size.
-    pub fn keep(&self, bytes: usize) -> bool {
+    pub fn keep(&self, bytes: u64) -> bool {
         self.document_bytes.fetch_sub(bytes as i64, Ordering::Relaxed) >= bytes as i64
     }
 
@@ -72,6 +72,15 @@ impl<R: Read> Read for Metered<'_, R> {
         let length = self.reader.read(buffer)?;
         self.budget.output_bytes.fetch_add(length as i64 * self.rate, Ordering::Relaxed);
         Ok(length)
+    }
+}
+
+/// The decompressors have their own words for a window that is too large.
+pub fn naming_the_window(error: io::Error) -> io::Error {
+    let text = error.to_string();
+    match ["requires too much memory", "mem_limit_kb"].iter().any(|words| text.contains(words)) {
+        true => io::Error::other("its compression needs a window past the limit of 128 MiB"),
+        false => error,
     }
 }
 

@@ -43,6 +43,12 @@ fn wrapper(head: &[u8]) -> Option<Wrapper> {
     if is_tar { Some(Wrapper::Tar) } else { found }
 }
 
+/// Enough to tell what it is.
+pub fn head_of(reader: impl Read) -> io::Result<Vec<u8>> {
+    let mut head = Vec::with_capacity(HEAD_BYTES);
+    reader.take(HEAD_BYTES as u64).read_to_end(&mut head).map(|_| head)
+}
+
 /// Text, and the originals of baked files, which nothing loads.
 pub fn is_passed_over(name: &str) -> bool {
     TEXT_ENDINGS.iter().chain([&BACKUP_ENDING]).any(|ending| name.ends_with(ending))
@@ -135,10 +141,10 @@ impl<'a> Context<'a> {
 
     pub fn slice(self, slice: Slice, name: &str) -> Contents {
         self.scanner.count(|progress| &progress.files, 1);
-        let mut head = Vec::with_capacity(HEAD_BYTES);
-        if let Err(error) = slice.clone().take(HEAD_BYTES as u64).read_to_end(&mut head) {
-            return Contents::problem(name, error);
-        }
+        let head = match head_of(slice.clone()) {
+            Ok(head) => head,
+            Err(error) => return Contents::problem(name, error),
+        };
         if let Some(kind) = identify(&head) {
             self.scanner.count(|progress| &progress.bytes, slice.len());
             return self.code(
@@ -159,10 +165,10 @@ impl<'a> Context<'a> {
     /// `length` is `u64::MAX` when it is not known.
     pub fn stream(self, reader: &mut dyn Read, length: u64, name: &str) -> Contents {
         self.scanner.count(|progress| &progress.files, 1);
-        let mut head = Vec::with_capacity(HEAD_BYTES);
-        if let Err(error) = reader.take(HEAD_BYTES as u64).read_to_end(&mut head) {
-            return Contents::problem(name, error);
-        }
+        let head = match head_of(&mut *reader) {
+            Ok(head) => head,
+            Err(error) => return Contents::problem(name, error),
+        };
         let mut whole = head.as_slice().chain(reader);
         if let Some(kind) = identify(&head) {
             let found = self.code(&mut Forward::new(&mut whole), length, kind, name);
@@ -190,7 +196,8 @@ impl<'a> Context<'a> {
             Wrapper::Xz => Ok(Box::new(lzma_rust2::XzReader::new_mem_limit(
                 reader,
                 true,
-                1 << (limits::MAX_WINDOW_LOG - 10),
+                // In KiB, with room for the decoder's own tables.
+                (1 << (limits::MAX_WINDOW_LOG - 10)) + 1024,
             ))),
             Wrapper::Bzip2 => Ok(Box::new(bzip2::bufread::MultiBzDecoder::new(reader))),
             _ => Ok(Box::new(flate2::bufread::MultiGzDecoder::new(reader))),
@@ -210,9 +217,9 @@ impl<'a> Context<'a> {
         struct Shown<'a, R>(R, &'a Scanner<'a>);
         impl<R: Read> Read for Shown<'_, R> {
             fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-                self.0
-                    .read(buffer)
-                    .inspect(|length| self.1.count(|progress| &progress.bytes, *length as u64))
+                let length = self.0.read(buffer).map_err(limits::naming_the_window)?;
+                self.1.count(|progress| &progress.bytes, length as u64);
+                Ok(length)
             }
         }
         Shown(self.budget.spending(decoder), self.scanner)

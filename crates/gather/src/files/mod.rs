@@ -21,7 +21,8 @@ use gpuwhy_evidence::{Binary, Evidence, Skipped};
 use gpuwhy_jit::Spool;
 use rayon::prelude::*;
 
-pub(crate) use contents::Contents;
+use crate::ulimit::in_parallel;
+use contents::Contents;
 use limits::Budget;
 use member::{Context, Slice};
 
@@ -58,9 +59,8 @@ impl Scanner<'_> {
     pub fn scan(&self, inputs: &[Input]) -> Scan {
         let mut scan = Scan::default();
         let mut seen = HashSet::new();
-        for (name, mut contents) in
-            inputs.par_iter().map(|input| self.input(input)).collect::<Vec<_>>()
-        {
+        let read = || inputs.par_iter().map(|input| self.input(input)).collect::<Vec<_>>();
+        for (name, mut contents) in in_parallel(usize::MAX, read) {
             for problem in std::mem::take(&mut contents.problems) {
                 if problem.path == name {
                     scan.failed_inputs.push(format!("cannot read {name}: {}", problem.reason));
@@ -148,11 +148,11 @@ impl Scanner<'_> {
     pub(crate) fn files(&self, files: &[folder::Entry]) -> Contents {
         let mut files: Vec<&folder::Entry> = files.iter().collect();
         files.sort_by_key(|file| std::cmp::Reverse(file.bytes));
-        let each = files
-            .into_iter()
-            .par_bridge()
-            .map(|file| self.file(&file.path, &file.name, false).without_listing());
-        each.reduce(Contents::default, Contents::joined).sorted()
+        let read =
+            |file: &&folder::Entry| self.file(&file.path, &file.name, false).without_listing();
+        in_parallel(files.len(), || {
+            files.iter().par_bridge().map(read).reduce(Contents::default, Contents::joined).sorted()
+        })
     }
 
     pub(crate) fn file(&self, path: &Path, name: &str, is_named: bool) -> Contents {

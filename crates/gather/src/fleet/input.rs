@@ -5,10 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use gpuwhy_evidence::Absence;
 
 use super::stream::Piece;
-use super::{Collected, Parsed, Source, rubbish};
+use super::{Collected, INTERRUPTED, NO_REPORT, Parsed, Source, rubbish};
 use crate::text::InputError;
-
-const NO_REPORT: &str = "its answer is no report";
 
 type Label = Option<String>;
 
@@ -69,7 +67,7 @@ impl<T> Input<T> {
             Event::Other(Piece::Text { label, line }) => {
                 self.silent.entry(label).or_insert_with(|| rubbish(NO_REPORT, &line));
             }
-            Event::Other(Piece::Json { .. }) => {}
+            Event::Other(Piece::Json { .. } | Piece::TooLong { .. }) => {}
             Event::Failed(InputError::Unreadable(error)) => {
                 self.unreadable = Some(error.to_string())
             }
@@ -108,9 +106,7 @@ impl<T> Input<T> {
         if !self.add_silent(into) && self.answered.is_empty() && self.unreadable.is_none() {
             let said = self.silent.into_values().next();
             match self.is_done {
-                false => into
-                    .absent
-                    .push((file.clone(), Absence::excused("gpuwhy was interrupted first"))),
+                false => into.absent.push((file.clone(), Absence::excused(INTERRUPTED))),
                 true if source.is_stream() => {
                     self.unreadable = Some("it holds no report".to_owned())
                 }

@@ -1,6 +1,7 @@
 //! Collects many nodes' reports: from files, from a stream, or through Slurm. What a report means
 //! is for the caller's `parse` to say.
 
+mod cut_lines;
 mod input;
 mod saved;
 pub mod slurm;
@@ -16,7 +17,10 @@ pub use saved::{Source, read};
 /// What a node prints before its work, so that one that never finishes is known by name.
 pub const GREETING: &str = "gpuwhy: looking at node ";
 /// A report of a thousand libraries is a few megabytes.
-pub const MAX_REPORT_BYTES: usize = 32 << 20;
+const MAX_REPORT_BYTES: usize = 32 << 20;
+
+const NO_REPORT: &str = "its answer is no report";
+const INTERRUPTED: &str = "gpuwhy was interrupted first";
 
 /// One JSON value.
 pub enum Parsed<T> {

@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use rayon::prelude::*;
 
 use super::input::{Event, Input};
-use super::stream::{Piece, Splitter};
+use super::stream::{Piece, START_BYTES, Splitter};
 use super::{Collected, Parsed};
 use crate::job::process::signals::Signals;
 use crate::text::{self, InputError};
+use crate::ulimit::in_parallel;
 
 /// A larger file probably holds many reports, which are parsed side by side.
 const LARGE_BYTES: u64 = 4 << 20;
@@ -48,7 +49,8 @@ impl Source {
 
 /// The `"node"` of a report that cannot be parsed.
 fn name_in(bytes: &[u8]) -> Option<String> {
-    let after = &bytes[memchr::memmem::find(&bytes[..bytes.len().min(4096)], b"\"node\":")? + 7..];
+    let after =
+        &bytes[memchr::memmem::find(&bytes[..bytes.len().min(START_BYTES)], b"\"node\":")? + 7..];
     serde_json::Deserializer::from_slice(after).into_iter().next()?.ok()
 }
 
@@ -64,6 +66,10 @@ fn read_one<T: Send>(
                     (!matches!(parsed, Parsed::Report(..))).then(|| name_in(&bytes)).flatten();
                 send(Event::Value { label: label.clone(), parsed, named });
             }
+        }
+        Ok(Piece::TooLong { label, start }) => {
+            let parsed = Parsed::Refused("a report in it is past the limit of 32 MiB".to_owned());
+            send(Event::Value { label, parsed, named: name_in(&start) })
         }
         Ok(other) => send(Event::Other(other)),
         Err(error) => send(Event::Failed(error.into())),
@@ -93,11 +99,14 @@ pub fn read<T: Send + 'static>(
     let (sender, events): (Sender<(usize, Event<T>)>, _) = mpsc::channel();
     let all = sources.to_vec();
     // It is left behind if a stream never ends.
-    std::thread::Builder::new().spawn(move || {
-        all.par_iter().enumerate().for_each(|(position, source)| {
-            read_one(source, &parse, |event| drop(sender.send((position, event))))
-        });
-    })?;
+    let reader = std::thread::Builder::new().spawn(move || {
+        in_parallel(usize::MAX, || {
+            all.par_iter().enumerate().for_each(|(position, source)| {
+                read_one(source, &parse, |event| drop(sender.send((position, event))))
+            })
+        })
+    });
+    reader.map_err(|error| io::Error::other(format!("cannot start a thread: {error}")))?;
     let mut inputs: Vec<Input<T>> = sources.iter().map(|_| Input::new()).collect();
     let (mut collected, mut deadline) = (Collected::default(), None);
     while deadline.is_none_or(|deadline| Instant::now() < deadline) {

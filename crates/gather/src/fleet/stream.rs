@@ -7,13 +7,17 @@ use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
+use super::cut_lines::CutLines;
 use super::{GREETING, MAX_REPORT_BYTES};
 
 /// Reports whose lines can be interleaved.
 const MAX_OPEN: usize = 4096;
 const MAX_OPEN_BYTES: usize = 8 * MAX_REPORT_BYTES;
+const TOO_MANY: &str = "the reports whose lines are interleaved are past the limit of 4,096, or of 256 MiB in all; those of `gpuwhy fleet --this-node` have one line each";
 const MAX_LABELS: usize = 100_000;
 const MAX_PREFIX_BYTES: usize = 512;
+/// A report names its node within this much.
+pub const START_BYTES: usize = 4096;
 
 #[derive(Debug, PartialEq)]
 pub enum Piece {
@@ -21,6 +25,10 @@ pub enum Piece {
     Json {
         label: Option<String>,
         bytes: Vec<u8>,
+    },
+    TooLong {
+        label: Option<String>,
+        start: Vec<u8>,
     },
     Greeting {
         label: Option<String>,
@@ -36,6 +44,7 @@ pub enum Piece {
 struct Open {
     /// What stood before its first brace.
     prefix: Vec<u8>,
+    label: Option<String>,
     bytes: Vec<u8>,
 }
 
@@ -45,6 +54,7 @@ pub struct Splitter<R> {
     /// The one that was last added to is last.
     open: Vec<Open>,
     open_bytes: usize,
+    cut: CutLines,
     texts: BTreeMap<Option<String>, String>,
     ready: VecDeque<io::Result<Piece>>,
     has_ended: bool,
@@ -66,14 +76,17 @@ fn labelled(line: &str) -> (Option<String>, &str) {
     found.map_or((None, line), |(label, rest)| (Some(label.to_owned()), rest))
 }
 
-fn piece(Open { prefix, bytes }: Open) -> io::Result<Piece> {
-    Ok(Piece::Json { label: labelled(&String::from_utf8_lossy(&prefix)).0, bytes })
+fn piece(Open { label, bytes, .. }: Open) -> io::Result<Piece> {
+    Ok(match bytes.len() {
+        ..=MAX_REPORT_BYTES => Piece::Json { label, bytes },
+        _ => Piece::TooLong { label, start: bytes[..START_BYTES].to_vec() },
+    })
 }
 
 impl<R: BufRead> Splitter<R> {
     pub fn new(input: R) -> Self {
-        let (line, open, texts, ready) = Default::default();
-        Self { input, line, open, open_bytes: 0, texts, ready, has_ended: false }
+        let (line, open, cut, texts, ready) = Default::default();
+        Self { input, line, open, open_bytes: 0, cut, texts, ready, has_ended: false }
     }
 
     fn close(&mut self, position: usize) {
@@ -100,9 +113,7 @@ impl<R: BufRead> Splitter<R> {
         let added = if is_end { &rest[..1] } else { rest };
         self.open[position].bytes.extend_from_slice(added);
         self.open_bytes += added.len();
-        let is_too_long =
-            self.open[position].bytes.len() > MAX_REPORT_BYTES || self.open_bytes > MAX_OPEN_BYTES;
-        if is_end || is_too_long {
+        if is_end || self.open[position].bytes.len() > MAX_REPORT_BYTES {
             self.close(position);
         } else {
             let last = self.open.len() - 1;
@@ -117,14 +128,19 @@ impl<R: BufRead> Splitter<R> {
         let opens =
             |at: &usize| matches!(line[at + 1..].trim_ascii_start().first(), None | Some(b'"'));
         if let Some((prefix, rest)) = brace.filter(opens).map(|at| line.split_at(at)) {
-            let open = Open { prefix: prefix.to_vec(), bytes: rest.to_vec() };
+            let label = labelled(&String::from_utf8_lossy(prefix)).0;
+            let open = Open { prefix: prefix.to_vec(), label, bytes: rest.to_vec() };
             if rest.trim_ascii_end().len() > 1 && !rest.trim_ascii_end().ends_with(b",")
                 || rest.trim_ascii_end().ends_with(b"},")
+                || rest.len() > MAX_REPORT_BYTES
             {
                 return self.ready.push_back(piece(open));
             }
-            if self.open.len() == MAX_OPEN {
-                self.close(0);
+            // Any log has lines that end in a brace, but not under a node's label.
+            if self.open.len() == MAX_OPEN
+                && let Some(position) = self.open.iter().position(|own| own.label.is_none())
+            {
+                self.close(position);
             }
             self.open_bytes += rest.len();
             return self.open.push(open);
@@ -162,8 +178,27 @@ impl<R: BufRead> Splitter<R> {
         }
     }
 
+    fn add(&mut self, line: &[u8]) {
+        if let Some(rest) = self.go_on(line) {
+            self.start(rest);
+        }
+    }
+
+    /// Of a line that is too long for a report, it keeps enough to show that.
+    fn read_line(&mut self, line: &mut Vec<u8>) -> io::Result<usize> {
+        let most = MAX_REPORT_BYTES + MAX_PREFIX_BYTES;
+        line.clear();
+        if self.input.by_ref().take(most as u64).read_until(b'\n', line)? == most
+            && !line.ends_with(b"\n")
+        {
+            self.input.skip_until(b'\n')?;
+        }
+        Ok(line.len())
+    }
+
     fn end(&mut self, error: Option<io::Error>) {
         self.has_ended = true;
+        std::mem::take(&mut self.cut).into_rest().for_each(|line| self.add(&line));
         self.ready.extend(self.open.drain(..).map(piece));
         let texts = std::mem::take(&mut self.texts);
         self.ready.extend(texts.into_iter().map(|(label, line)| Ok(Piece::Text { label, line })));
@@ -178,11 +213,16 @@ impl<R: BufRead> Iterator for Splitter<R> {
         let mut line = std::mem::take(&mut self.line);
         while self.ready.is_empty() && !self.has_ended {
             self.take_indented_lines();
-            line.clear();
-            match self.input.by_ref().take(MAX_REPORT_BYTES as u64).read_until(b'\n', &mut line) {
+            match self.read_line(&mut line) {
                 Ok(0) => self.end(None),
-                Ok(_) => self.go_on(&line).into_iter().for_each(|rest| self.start(rest)),
+                Ok(_) if self.cut.join(&mut line) => self.add(&line),
+                Ok(_) => {}
                 Err(error) => self.end(Some(error)),
+            }
+            if self.open.len() > MAX_OPEN || self.open_bytes + self.cut.bytes > MAX_OPEN_BYTES {
+                // As pieces they would look damaged, and their nodes are not at fault.
+                (self.open, self.open_bytes, self.cut, self.texts) = Default::default();
+                self.end(Some(io::Error::other(TOO_MANY)));
             }
         }
         self.line = line;
@@ -220,6 +260,20 @@ mod tests {
             let mut found = values(&stream);
             found.sort_by(|a, b| a.0.cmp(&b.0));
             prop_assert_eq!(found, ["n1", "n11", "pod/p/c"].map(|label| (Some(label.to_owned()), value.clone())));
+        }
+
+        #[test]
+        fn lines_that_srun_has_cut_are_joined(lengths in [1000..1030usize, 2030..2050]) {
+            let reports = lengths.map(|length| json!({ "a": "}".repeat(length) }));
+            let lines = reports.each_ref().map(|report| format!("{report}\n"));
+            let mut tasks = lines.each_ref().map(|line| line.as_bytes().chunks(1024));
+            let mut stream = String::new();
+            for (task, label) in [(0, " 9"), (1, "10")].repeat(3) {
+                let piece = tasks[task].next().map(|piece| String::from_utf8_lossy(piece));
+                stream.extend(piece.map(|piece| format!("{label}: {}\n", piece.trim_end())));
+            }
+            let [short, long] = reports;
+            prop_assert_eq!(values(&stream), [(Some("9".to_owned()), short), (Some("10".to_owned()), long)]);
         }
 
         #[test]

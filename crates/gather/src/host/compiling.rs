@@ -9,6 +9,10 @@ use super::cgroup::{Cgroup, number_after};
 use super::machine::{Machine, list};
 use super::python::Environment;
 use super::{Observed, caches, driver_child, system};
+use crate::ulimit::Needs;
+
+/// A process with its pipes, and the threads that serve them.
+const COMPILER: Needs = Needs { bytes: 0, files: 4, threads: 4 };
 
 /// From a folder of Python packages: the wheels of CUDA 11 and 12, those since, and Triton's copy.
 const IN_SITE: [&str; 3] =
@@ -52,7 +56,7 @@ pub fn limits(machine: &Machine) -> Limits {
         bytes(&["MemAvailable"]).or_else(|| bytes(&["MemFree", "Active(file)", "Inactive(file)"]));
     let room = available.into_iter().chain(Cgroup::of(machine, "self").memory_room_bytes()).min();
     Limits {
-        jobs: std::thread::available_parallelism().map_or(1, usize::from),
+        jobs: COMPILER.at_once(std::thread::available_parallelism().map_or(1, usize::from)),
         memory_bytes: room.map_or(u64::MAX, |bytes| bytes / 10 * 9),
     }
 }

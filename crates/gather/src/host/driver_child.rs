@@ -135,11 +135,15 @@ pub fn serve_driver_query(with_cuda: bool) {
     queries.extend(with_cuda.then_some((Library::Cuda, driver_query::cuda as fn())));
     for &(library, query) in &queries {
         let sender = sender.clone();
-        std::thread::spawn(move || {
+        let ask = move || {
             query();
             Event::Finished(library).send();
-            sender.send(())
-        });
+            sender.send(()).ok()
+        };
+        // A panic for want of a thread would be taken for a crash of the driver.
+        if std::thread::Builder::new().spawn(ask.clone()).is_err() {
+            ask();
+        }
     }
     // If the parent was interrupted, nobody else will end this process.
     let deadline = Instant::now() + DEADLINE + Duration::from_secs(1);

@@ -106,7 +106,11 @@ fn look(machine: &Machine, worth_searching: Option<fn(&Evidence, &Binary) -> boo
     evidence.merge(answer.evidence);
 
     let late = |evidence: &mut Evidence, check: &str, what: &str| {
-        evidence.gaps.push(Skipped::new(check, format!("reading {what} did not finish in time")));
+        let reason = match Instant::now() < deadline {
+            true => format!("no thread could be started to read {what}; see `ulimit -u`"),
+            false => format!("reading {what} did not finish in time"),
+        };
+        evidence.gaps.push(Skipped::new(check, reason));
     };
     match libraries() {
         Some(found) => {

@@ -75,14 +75,17 @@ impl Page {
 }
 
 /// Calls `visit` with each page, while another thread reads and cleans the next.
-pub fn for_each(input: impl Read + Send, mut visit: impl FnMut(&Page)) -> io::Result<()> {
-    std::thread::scope(|scope| {
-        let (sender, pages) = std::sync::mpsc::sync_channel(2);
+pub fn for_each(mut input: impl Read + Send, mut visit: impl FnMut(&Page)) -> io::Result<()> {
+    let side_by_side = std::thread::scope(|scope| {
+        let ((sender, pages), input) = (std::sync::mpsc::sync_channel(2), &mut input);
         let reader = std::thread::Builder::new()
-            .spawn_scoped(scope, move || paginate(input, |page| drop(sender.send(page))))?;
+            .spawn_scoped(scope, move || paginate(input, |page| drop(sender.send(page))))
+            .ok()?;
         pages.into_iter().for_each(|page| visit(&page));
-        reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
+        Some(reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    });
+    // The limit on processes may allow no thread.
+    side_by_side.unwrap_or_else(|| paginate(input, |page| visit(&page)))
 }
 
 fn paginate(mut input: impl Read, mut emit: impl FnMut(Page)) -> io::Result<()> {

@@ -81,9 +81,11 @@ impl Compilations {
             }
         };
         std::thread::scope(|scope| {
-            for worker in 0..limits.jobs.min(self.orders.len()) {
-                scope.spawn(move || work(worker));
+            // One that cannot start leaves its share to the rest.
+            for worker in 1..limits.jobs.min(self.orders.len()) {
+                drop(std::thread::Builder::new().spawn_scoped(scope, move || work(worker)));
             }
+            work(0);
         });
         Ok(())
     }

@@ -197,7 +197,8 @@ impl Warming {
                 Ok(worker) => self.work(round, worker),
                 Err(_) => Ok(()),
             };
-            let helpers: Vec<_> = (1..workers).map(|_| scope.spawn(helper)).collect();
+            let start = |_| std::thread::Builder::new().spawn_scoped(scope, helper).ok();
+            let helpers: Vec<_> = (1..workers).filter_map(start).collect();
             let own = self.work(round, first);
             let joined = helpers.into_iter().map(|helper| helper.join());
             joined.fold(own, |all, one| {

@@ -1,18 +1,20 @@
 //! What a layer hides of the layers below it.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 
 use tar::EntryType;
 
 use crate::files::Contents;
+use crate::files::member::is_passed_over;
 
 const WHITEOUT: &str = ".wh.";
 const OPAQUE: &str = ".wh..wh..opq";
 /// The largest real layers have a few hundred thousand.
 const MAX_MEMBERS: usize = 5_000_000;
-const MAX_REMEMBERED_PATHS: usize = 10_000;
+/// Every file of a conda environment is a hard link, of which there can be a few hundred thousand.
+const MAX_REMEMBERED_BYTES: usize = 64 << 20;
 
 /// Paths are kept as hashes, since there can be very many.
 #[derive(Default)]
@@ -21,12 +23,14 @@ pub struct Layer {
     replaced: HashSet<u64>,
     /// Folders whose earlier contents are gone.
     emptied: HashSet<u64>,
+    /// By their target.
+    pub hard_links: HashMap<String, Vec<String>>,
     /// Each as its own path and its target's.
-    pub hard_links: Vec<(String, String)>,
     layer_links: Vec<(String, String)>,
     /// The files that say something of the image by being there: cache entries and compat drivers.
     pub telling_files: BTreeSet<String>,
     members: usize,
+    remembered_bytes: usize,
 }
 
 fn hash(path: &str) -> u64 {
@@ -79,13 +83,10 @@ impl Layer {
         } else if kind != EntryType::Directory {
             self.replaced.insert(hash(path));
         }
-        let has_room = self.hard_links.len() + self.layer_links.len() + self.telling_files.len()
-            < MAX_REMEMBERED_PATHS
-            && path.len() < 1024;
-        match target.filter(|target| target.len() < 1024) {
-            _ if !has_room => {}
-            Some(target) if kind == EntryType::Link => {
-                self.hard_links.push((path.to_owned(), normalise(&target)))
+        let bytes = path.len() + target.as_ref().map_or(0, String::len);
+        match target {
+            Some(target) if kind == EntryType::Link && !is_passed_over(path) => {
+                self.hard_links.entry(normalise(&target)).or_default().push(path.to_owned())
             }
             Some(target) if name == "layer.tar" => {
                 self.layer_links.push((path.to_owned(), normalise(&format!("{folder}/{target}"))))
@@ -95,7 +96,12 @@ impl Layer {
             {
                 self.telling_files.insert(path.to_owned());
             }
-            _ => {}
+            _ => return Ok(()),
+        }
+        // A short path costs more to keep than its letters do.
+        self.remembered_bytes += bytes.max(128);
+        if self.remembered_bytes > MAX_REMEMBERED_BYTES {
+            return Err(io::Error::other("the paths of its links are past the limit of 64 MiB"));
         }
         Ok(())
     }

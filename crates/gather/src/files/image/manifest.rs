@@ -7,8 +7,11 @@ use serde::de::DeserializeOwned;
 
 use super::Members;
 
+const MAX_IMAGES: usize = 256;
 /// An index may point at another index, but not without end.
-const MAX_INDEXES: usize = 256;
+const MAX_DOCUMENTS: usize = 4 * MAX_IMAGES;
+const MAX_LABEL_CHARS: usize = 256;
+const TOO_MANY: &str = "it lists more than the limit of 256 images";
 
 /// One image: the names of its members in the archive.
 pub struct Recipe {
@@ -59,8 +62,11 @@ pub struct Configuration {
 }
 
 pub fn document<T: DeserializeOwned>(members: &Members, name: &str) -> Result<T, String> {
-    let text = members
-        .get(name)
+    let member = members.get(name);
+    if let Some(problem) = member.and_then(|member| member.problems.first()) {
+        return Err(format!("its {name} cannot be read: {}", problem.reason));
+    }
+    let text = member
         .and_then(|member| member.document.as_ref())
         .ok_or_else(|| format!("its {name} is missing"))?;
     serde_json::from_slice(text).map_err(|error| format!("its {name} is damaged: {error}"))
@@ -71,40 +77,49 @@ fn blob(descriptor: &Descriptor) -> String {
 }
 
 pub fn recipes(members: &Members) -> Result<Vec<Recipe>, String> {
-    if members.contains_key("manifest.json") {
-        let recipe = |image: DockerImage| Recipe {
-            label: image.repo_tags.and_then(|tags| tags.into_iter().next()),
-            configuration: super::normalise(&image.config),
-            layers: image.layers.iter().flatten().map(|layer| super::normalise(layer)).collect(),
-        };
-        return Ok(document::<Vec<DockerImage>>(members, "manifest.json")?
-            .into_iter()
-            .take(MAX_INDEXES)
-            .map(recipe)
-            .collect());
+    let is_dockers = members.contains_key("manifest.json");
+    let recipes = if is_dockers { of_docker(members) } else { of_oci(members) }?;
+    if recipes.len() > MAX_IMAGES { Err(TOO_MANY.to_owned()) } else { Ok(recipes) }
+}
+
+fn of_docker(members: &Members) -> Result<Vec<Recipe>, String> {
+    let recipe = |image: DockerImage| Recipe {
+        label: image.repo_tags.and_then(|tags| tags.into_iter().next()),
+        configuration: super::normalise(&image.config),
+        layers: image.layers.iter().flatten().map(|layer| super::normalise(layer)).collect(),
+    };
+    Ok(document::<Vec<DockerImage>>(members, "manifest.json")?.into_iter().map(recipe).collect())
+}
+
+impl Descriptor {
+    fn architecture(&self) -> Option<&str> {
+        self.platform.as_ref().map(|platform| platform.architecture.as_str())
     }
+
+    /// The tag, which an index above may have given already, and the platform.
+    fn label(&self, above: Option<&str>) -> Option<String> {
+        let tag = || self.annotations.as_ref()?.get("org.opencontainers.image.ref.name");
+        let tag = above.or_else(|| tag().map(String::as_str));
+        let label = tag.into_iter().chain(self.architecture()).collect::<Vec<_>>().join(" ");
+        (!label.is_empty()).then(|| label.chars().take(MAX_LABEL_CHARS).collect())
+    }
+}
+
+fn of_oci(members: &Members) -> Result<Vec<Recipe>, String> {
     let (mut recipes, mut pending) = (Vec::new(), vec![("index.json".to_owned(), None)]);
-    for _ in 0..MAX_INDEXES {
-        let Some((name, label)) = pending.pop() else { break };
-        let found: OciDocument = document(members, &name)?;
-        for child in found.manifests.iter().flatten().rev() {
-            // An export of one platform lists the others too. Attestations are for no platform.
-            let architecture =
-                child.platform.as_ref().map(|platform| platform.architecture.clone());
-            if architecture.as_deref() != Some("unknown") && members.contains_key(&blob(child)) {
-                let tag = child
-                    .annotations
-                    .as_ref()
-                    .and_then(|annotations| annotations.get("org.opencontainers.image.ref.name"));
-                let parts: Vec<&str> = [label.as_ref().or(tag), architecture.as_ref()]
-                    .into_iter()
-                    .flatten()
-                    .map(String::as_str)
-                    .collect();
-                pending
-                    .push((blob(child), Some(parts.join(" ")).filter(|label| !label.is_empty())));
-            }
+    let mut opened = 0;
+    while let Some((name, label)) = pending.pop() {
+        opened += 1;
+        if opened + pending.len() > MAX_DOCUMENTS {
+            return Err(TOO_MANY.to_owned());
         }
+        let found: OciDocument = document(members, &name)?;
+        // An export of one platform lists the others too. Attestations are for no platform.
+        let is_wanted = |child: &&Descriptor| {
+            child.architecture() != Some("unknown") && members.contains_key(&blob(child))
+        };
+        let children = found.manifests.iter().flatten().rev().filter(is_wanted);
+        pending.extend(children.map(|child| (blob(child), child.label(label.as_deref()))));
         if let Some(configuration) = &found.config {
             recipes.push(Recipe {
                 label,

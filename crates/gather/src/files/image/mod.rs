@@ -15,9 +15,10 @@ use manifest::{Configuration, Recipe, Settings};
 
 use super::Contents;
 use super::contents::Problem;
-use super::member::{Context, Slice};
+use super::member::{Context, Slice, head_of};
 
 const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
+const TOP_DOCUMENTS: [&str; 2] = ["manifest.json", "index.json"];
 const JIT_VARIABLES: [&str; 6] = [
     "CUDA_CACHE_DISABLE",
     "CUDA_CACHE_MAXSIZE",
@@ -50,17 +51,22 @@ fn is_blob(inner: &str) -> bool {
     inner.starts_with("blobs/sha") && inner.matches('/').count() == 2
 }
 
-fn may_be_document(inner: &str, length: u64) -> bool {
+fn is_named_like_a_document(inner: &str) -> bool {
     let by_digest = inner.trim_start_matches("sha256:").trim_end_matches(".json");
     let is_digest = by_digest.len() == 64 && by_digest.bytes().all(|byte| byte.is_ascii_hexdigit());
-    length <= MAX_DOCUMENT_BYTES
-        && (is_blob(inner) || is_digest || ["manifest.json", "index.json"].contains(&inner))
+    is_blob(inner) || is_digest || TOP_DOCUMENTS.contains(&inner)
+}
+
+fn starts_like_json(head: &[u8]) -> bool {
+    matches!(head.trim_ascii_start().first(), Some(b'{' | b'[')) && !head.contains(&0)
 }
 
 impl Context<'_> {
-    pub fn image_member(self, slice: Slice, inner: &str, name: &str) -> Contents {
-        if may_be_document(inner, slice.len()) {
-            return self.image_stream(&mut slice.clone(), slice.len(), inner, name);
+    pub fn image_member(self, mut slice: Slice, inner: &str, name: &str) -> Contents {
+        let is_json = || head_of(slice.clone()).is_ok_and(|head| starts_like_json(&head));
+        if is_named_like_a_document(inner) && is_json() {
+            let length = slice.len();
+            return self.image_stream(&mut slice, length, inner, name);
         }
         Self { may_be_archive: is_blob(inner), ..self }.slice(slice, name)
     }
@@ -72,21 +78,32 @@ impl Context<'_> {
         inner: &str,
         name: &str,
     ) -> Contents {
-        let context = Self { may_be_archive: is_blob(inner), ..self };
-        if !may_be_document(inner, length) {
-            return context.stream(reader, length, name);
+        if !is_named_like_a_document(inner) {
+            return self.stream(reader, length, name);
         }
-        let mut bytes = Vec::new();
-        match reader.read_to_end(&mut bytes) {
-            Err(error) => Contents::problem(name, error),
-            Ok(_) if !matches!(bytes.trim_ascii_start().first(), Some(b'{' | b'[')) => {
-                context.stream(&mut bytes.as_slice(), length, name)
-            }
-            Ok(_) if !self.budget.keep(bytes.len()) => {
-                Contents::problem(name, "the image's documents are past the limit of 64 MiB")
-            }
-            Ok(_) => Contents { document: Some(bytes), ..Contents::default() },
+        let mut text = match head_of(&mut *reader) {
+            Ok(head) => head,
+            Err(error) => return Contents::problem(name, error),
+        };
+        if !starts_like_json(&text) {
+            let context = Self { may_be_archive: is_blob(inner), ..self };
+            return context.stream(&mut text.as_slice().chain(reader), length, name);
         }
+        let limit = match length {
+            ..=MAX_DOCUMENT_BYTES if self.budget.keep(length) => {
+                return match reader.read_to_end(&mut text) {
+                    Ok(_) => Contents { document: Some(text), ..Contents::default() },
+                    Err(error) => Contents::problem(name, error),
+                };
+            }
+            ..=MAX_DOCUMENT_BYTES => {
+                "it is past the limit of 64 MiB for all of an image's documents"
+            }
+            _ => "it is past the limit of 4 MiB for an image's document",
+        };
+        // The start of a manifest still shows that this is an image.
+        let document = TOP_DOCUMENTS.contains(&inner).then_some(text);
+        Contents { document, ..Contents::harmless(name, limit) }
     }
 }
 
@@ -116,7 +133,7 @@ fn stack(name: &str, path: String, recipe: &Recipe, members: &Members) -> Conten
             &manifest::document::<String>(members, member).unwrap_or_else(|_| member.clone());
         let found = members.get(member);
         // What was found in a layer is named `image!member!file`.
-        let within = |shown: &'_ str| {
+        let within = |shown: &str| {
             shown.split_once(&format!("{member}!")).map(|(_, inner)| inner.to_owned())
         };
         let is_visible = |inner: &str| {
@@ -147,11 +164,7 @@ fn stack(name: &str, path: String, recipe: &Recipe, members: &Members) -> Conten
         for (binary, inner) in
             found.binaries.iter().filter_map(|binary| Some((binary, within(&binary.path)?)))
         {
-            let links = layer
-                .hard_links
-                .iter()
-                .filter(|(_, target)| *target == inner)
-                .map(|(link, _)| link);
+            let links = layer.hard_links.get(&inner).into_iter().flatten();
             if let Some(inner) = std::iter::once(&inner)
                 .chain(links)
                 .filter(|inner| is_visible(inner))

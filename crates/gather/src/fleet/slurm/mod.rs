@@ -10,12 +10,15 @@ use std::time::Duration;
 use gpuwhy_evidence::Absence;
 
 use super::stream::{Piece, Splitter};
-use super::{Collected, Parsed};
+use super::{Collected, INTERRUPTED, Parsed};
 use crate::job::process::signals::Signals;
+use crate::ulimit::Needs;
 use nodes::Target;
 use step::Step;
 
 const POLL: Duration = Duration::from_millis(50);
+/// Its output and its errors go to files that gpuwhy holds open, and it has several threads.
+const SRUN: Needs = Needs { bytes: 0, files: 2, threads: 5 };
 
 pub struct Options {
     pub srun_arguments: Vec<String>,
@@ -56,12 +59,12 @@ fn cancel(job_name: &str) {
 fn settle<T>(step: &Step, parse: &impl Fn(&[u8]) -> Vec<Parsed<T>>, into: &mut Collected<T>) {
     step.abandoned_job().into_iter().for_each(cancel);
     let answer = step.answer();
-    let values = Splitter::new(answer.as_slice()).flatten().flat_map(|piece| match piece {
+    let mut values = Splitter::new(answer.as_slice()).flatten().flat_map(|piece| match piece {
         Piece::Json { bytes, .. } => parse(&bytes),
         _ => Vec::new(),
     });
     let name = step.node.clone();
-    match values.into_iter().find(|own| !matches!(own, Parsed::Rubbish(_))) {
+    match values.find(|own| !matches!(own, Parsed::Rubbish(_))) {
         Some(Parsed::Report(_, report)) => into.reports.push((name, report)),
         Some(Parsed::Refused(reason)) => into.unreadable.push((name, reason)),
         _ => into.absent.push((name, step.absence())),
@@ -88,9 +91,10 @@ impl Survey {
         let (all, mut found, mut steps) = (targets.len(), Collected::default(), Vec::<Step>::new());
         found.listed_gpus = targets.iter().map(|own| (own.name.clone(), own.gpus)).collect();
         let mut waiting = targets.into_iter().enumerate().peekable();
-        let interrupted = || Absence::excused("gpuwhy was interrupted first");
+        let (parallel, interrupted) =
+            (SRUN.at_once(options.parallel), || Absence::excused(INTERRUPTED));
         while waiting.len() + steps.len() > 0 {
-            while steps.len() < options.parallel
+            while steps.len() < parallel
                 && let Some((number, target)) = waiting.next_if(|(_, own)| may_ask(own, &steps))
             {
                 let name = target.name.clone();

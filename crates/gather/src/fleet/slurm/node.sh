@@ -16,4 +16,4 @@ for folder in "${TMPDIR:-/tmp}" /tmp /var/tmp /dev/shm "$HOME"; do
     rm -f "$file"
 done
 echo "no temporary folder can hold a program; install gpuwhy there, and use --node-gpuwhy" >&2
-exit 1
+exit 126

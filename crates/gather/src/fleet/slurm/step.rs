@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::Options;
 use super::nodes::{self, Target};
-use crate::fleet::{MAX_REPORT_BYTES, rubbish};
+use crate::fleet::{GREETING, MAX_REPORT_BYTES, NO_REPORT, rubbish};
 use crate::job::process::signals::Signals;
 
 const SCRIPT: &str = include_str!("node.sh");
@@ -29,12 +29,16 @@ const QUEUED: [&str; 3] = ["queued and waiting", "temporarily disabled", "still 
 const ALLOCATED: [&str; 2] = ["has been allocated", "Step created"];
 /// Its words for a fault of the node's. Any other refusal is about the request.
 const NODE_FAULTS: [&str; 4] = ["launch", "Node failure", "rolog", "onnect"];
+/// A shell's statuses for a program that it cannot execute, or cannot find. srun passes them on.
+const CANNOT_EXECUTE: i32 = 126;
+const NOT_FOUND: i32 = 127;
 
 pub struct Step {
     pub node: String,
     pub is_busy: bool,
     job_name: String,
     srun: Child,
+    status: Option<i32>,
     output: File,
     errors: File,
     asked: Instant,
@@ -100,6 +104,7 @@ impl Step {
             is_busy: target.is_busy,
             job_name,
             srun,
+            status: None,
             output,
             errors,
             asked,
@@ -132,7 +137,8 @@ impl Step {
 
     /// Keeps the deadlines, and says whether srun has ended.
     pub fn has_ended(&mut self, options: &Options) -> bool {
-        if self.srun.try_wait().map_or(true, |status| status.is_some()) {
+        if let Some(ending) = self.srun.try_wait().transpose() {
+            self.status = ending.ok().and_then(|status| status.code());
             return true;
         }
         let limit = |time: Duration| format!("{:.0} s", time.as_secs_f64().ceil());
@@ -157,7 +163,7 @@ impl Step {
                 limit(options.deadline)
             )));
         } else if length(&self.output).max(length(&self.errors)) > MAX_REPORT_BYTES as u64 {
-            self.give_up(Absence::unreachable("its answer is too long for a report"));
+            self.give_up(Absence::unreachable("its answer is past the limit of 32 MiB"));
         }
         if let Some((_, since, sent)) = &mut self.given_up
             && let Some((signal, _)) =
@@ -198,12 +204,13 @@ impl Step {
         let own = said
             .lines()
             .rfind(|line| !line.starts_with("srun:") && !line.starts_with("slurmstepd:"));
-        let printed = answer
-            .lines()
-            .rfind(|line| *line != "started" && !line.contains(crate::fleet::GREETING));
-        rubbish(
-            "its answer is no report",
-            own.or(printed).or(said.lines().last()).unwrap_or_default(),
-        )
+        let printed = answer.lines().rfind(|line| *line != "started" && !line.contains(GREETING));
+        let line = own.or(printed).or(said.lines().last()).unwrap_or_default();
+        let excuse = match self.status.filter(|_| !answer.contains(GREETING)) {
+            Some(NOT_FOUND) => "gpuwhy, or a library that it needs, was not found there",
+            Some(CANNOT_EXECUTE) => "gpuwhy cannot be executed there",
+            _ => return rubbish(NO_REPORT, line),
+        };
+        Absence { is_unreachable: false, ..rubbish(excuse, line) }
     }
 }

@@ -47,9 +47,13 @@ pub fn read(folder: &Path) -> Result<(), String> {
     let work = Mutex::new(Work { pieces, unsplit: 0, total, first_error });
     step("the reading of the files");
     let began = Instant::now();
+    let read = || reader(&work, began + READING_TIME);
     std::thread::scope(|scope| {
-        (0..READERS).for_each(|_| drop(scope.spawn(|| reader(&work, began + READING_TIME))));
-    });
+        let start = |_| std::thread::Builder::new().spawn_scoped(scope, read).map(drop);
+        // With fewer, the disk would seem slower than it is.
+        (0..READERS).try_for_each(start)
+    })
+    .map_err(|error| format!("its {READERS} threads cannot be started: {error}"))?;
     let Work { total, first_error, .. } = work.into_inner().map_err(|error| error.to_string())?;
     if total.bytes == 0 {
         let cause = first_error.map(|error| format!("its files cannot be read: {error}"));

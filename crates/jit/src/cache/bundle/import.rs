@@ -10,7 +10,7 @@ use super::FOLDER;
 use super::manifest::{self, Manifest, Origin};
 use crate::cache::entry::{Entry, HEAD_BYTES, HEADER_BYTES, Stamp, hash_of};
 use crate::cache::{Identity, Store};
-use crate::copy_hashed;
+use crate::{Rationed, copy_hashed};
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 /// A full cache of 4 GiB, with room for the archive's own headers.
@@ -38,8 +38,9 @@ impl Bundle {
         let (mut manifest, mut members) = (None, BTreeMap::new());
         each_member(&file, &mut |name, bytes, contents| {
             if name == manifest::NAME {
+                ensure!(bytes <= manifest::MAX_BYTES, "its manifest is past the limit of 256 MiB");
                 let mut text = Vec::new();
-                contents.take(manifest::MAX_BYTES).read_to_end(&mut text).map_err(damaged)?;
+                contents.read_to_end(&mut text).map_err(damaged)?;
                 ensure!(
                     manifest.replace(Manifest::parse(&text)?).is_none(),
                     "it has two manifests"
@@ -161,25 +162,14 @@ pub fn starts_like_a_bundle(file: &File) -> bool {
     memchr::memmem::find(&head, b"\"gpuwhy_cache_bundle\"").is_some()
 }
 
-/// Stops a decompressor that goes on beyond what the members' headers have announced.
-struct Allowed<'a, R>(R, &'a std::cell::Cell<u64>);
-
-impl<R: Read> Read for Allowed<'_, R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.0.read(buffer)?;
-        let left = self.1.get().checked_sub(length as u64);
-        self.1.set(left.ok_or_else(|| io::Error::other("it holds data that is in no member"))?);
-        Ok(length)
-    }
-}
-
 type Visitor<'a> = dyn FnMut(&str, u64, &mut dyn Read) -> Result<()> + 'a;
 
 /// Gives each regular file's name, size and contents.
 fn each_member(file: &File, visit: &mut Visitor) -> Result<()> {
     let allowance = std::cell::Cell::new(MAX_OVERHEAD_BYTES);
-    let (mut archive, mut total) =
-        (tar::Archive::new(Allowed(decompressed(file)?, &allowance)), 0u64);
+    let complaint = "it holds data that is in no member";
+    let reader = Rationed { reader: decompressed(file)?, allowance: &allowance, complaint };
+    let (mut archive, mut total) = (tar::Archive::new(reader), 0u64);
     for (position, member) in archive.entries().map_err(damaged)?.enumerate() {
         let mut member = member.map_err(damaged)?;
         let path = String::from_utf8_lossy(&member.path_bytes()).into_owned();
