@@ -58,9 +58,10 @@ fn describe(page: &mut String, command: &Command) -> anyhow::Result<()> {
     *page += &paragraph(&command.get_about().unwrap_or_default().to_string());
     // The flags that all commands share stand once, at the top.
     let is_shared = |flag: &clap::Arg| flag.is_global_set() || flag.get_id() == "help";
-    let own = command.get_arguments().filter(|flag| !is_shared(flag)).cloned();
-    let alone = Command::new("").bin_name(name).disable_help_flag(true).args(own);
-    let man = Man::new(alone);
+    let man = Man::new(command.clone().mut_args(|flag| match is_shared(&flag) {
+        true => flag.hide(true),
+        false => flag,
+    }));
     let sections = rendered(|to| {
         man.render_synopsis_section(to)?;
         man.render_options_section(to)
