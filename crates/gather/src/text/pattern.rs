@@ -15,7 +15,7 @@ const HEAD_BYTES: usize = 300;
 const TAIL_BYTES: usize = 900;
 
 /// How the name of one of NVIDIA's GPUs starts.
-pub const GPU_NAME_START: &str = r"\b(?-i:NVIDIA|GeForce|Tesla|Quadro|GRID|TITAN|RTX|GTX|CMP|Orin|Xavier|Graphics Device|G?[ABHLTV]\d{1,4})";
+pub(crate) const GPU_NAME_START: &str = r"\b(?-i:NVIDIA|GeForce|Tesla|Quadro|GRID|TITAN|RTX|GTX|CMP|Orin|Xavier|Graphics Device|G?[ABHLTV]\d{1,4})";
 
 /// What a field may hold follows from its name.
 fn syntax(field: &str) -> String {
@@ -54,6 +54,7 @@ enum Part {
     Field(&'static str),
     Gap,
     Separator,
+    With,
     LineStart,
     LineEnd,
 }
@@ -66,6 +67,7 @@ fn parts(mut text: &'static str) -> Vec<Part> {
         parts.push(match name {
             "..." => Part::Gap,
             "=" => Part::Separator,
+            "with" => Part::With,
             "^" => Part::LineStart,
             "$" => Part::LineEnd,
             "(" => Part::Phrase("{"),
@@ -88,6 +90,9 @@ fn expression(parts: &[Part]) -> String {
         Part::Field(name) => format!("(?<{name}>{})", syntax(name)),
         Part::Gap => GAP.to_owned(),
         Part::Separator => "[=:-]{0,2}".to_owned(),
+        Part::With => {
+            ["(?:with)?", "(?:error|err|status)?", "(?:code)?", "[=:-]{0,2}"].join(FILLER)
+        }
         Part::LineStart => "(?m:^)".to_owned(),
         Part::LineEnd => "(?m:$)".to_owned(),
     });
@@ -104,25 +109,25 @@ fn compile(expression: &str) -> Regex {
 
 /// A pattern is split at its longest phrase. That is its anchor, and the two halves are compiled
 /// only once it has been seen.
-pub struct Pattern {
+pub(crate) struct Pattern {
     parts: Vec<Part>,
     anchor: (usize, &'static str),
     halves: OnceLock<(Option<Regex>, Regex)>,
 }
 
-pub struct Found<'a> {
+pub(crate) struct Found<'a> {
     pub spot: Spot<'a>,
     pub fields: Vec<(&'static str, &'a str)>,
 }
 
 impl<'a> Found<'a> {
-    pub fn field(&self, name: &str) -> Option<&'a str> {
+    pub(crate) fn field(&self, name: &str) -> Option<&'a str> {
         self.fields.iter().find(|(field, _)| *field == name).map(|(_, value)| *value)
     }
 }
 
 impl Pattern {
-    pub fn new(text: &'static str) -> Self {
+    pub(crate) fn new(text: &'static str) -> Self {
         let parts = parts(text);
         let phrases = parts.iter().enumerate().filter_map(|(position, part)| match part {
             Part::Phrase(phrase) => Some((position, head(phrase.trim(), MAX_ANCHOR_BYTES))),
@@ -133,11 +138,11 @@ impl Pattern {
         Self { parts, anchor, halves: OnceLock::new() }
     }
 
-    pub fn anchor(&self) -> &'static str {
+    pub(crate) fn anchor(&self) -> &'static str {
         self.anchor.1
     }
 
-    pub fn halves(&self) -> &(Option<Regex>, Regex) {
+    pub(crate) fn halves(&self) -> &(Option<Regex>, Regex) {
         self.halves.get_or_init(|| {
             let (before, onward) = self.parts.split_at(self.anchor.0);
             let before = (!before.is_empty())
@@ -147,7 +152,7 @@ impl Pattern {
     }
 
     /// Matches the whole pattern around a hit of its anchor.
-    pub fn find<'a>(&self, mut spot: Spot<'a>) -> Option<Found<'a>> {
+    pub(crate) fn find<'a>(&self, mut spot: Spot<'a>) -> Option<Found<'a>> {
         let (before, onward) = self.halves();
         let mut fields = Vec::new();
         let mut search = |regex: &Regex, text: &'a str| {
