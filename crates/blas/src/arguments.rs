@@ -12,7 +12,7 @@ const ROW_MAJOR: u32 = 101;
 const COLUMN_MAJOR: u32 = 102;
 
 /// Where a symbol has each argument.
-pub struct Layout {
+pub(crate) struct Layout {
     routine: Routine,
     is_cblas: bool,
     is_wide: bool,
@@ -22,14 +22,14 @@ pub struct Layout {
 
 /// A matrix in the program's memory.
 #[derive(Clone, Copy, Default)]
-pub struct Place {
+pub(crate) struct Place {
     pub address: usize,
     /// From one column to the next, in elements.
     pub stride: usize,
 }
 
 impl Layout {
-    pub fn of(Symbol { routine, convention }: Symbol) -> Self {
+    pub(crate) fn of(Symbol { routine, convention }: Symbol) -> Self {
         let is_cblas = convention.is_cblas();
         let mut positions = [ABSENT; Param::COUNT];
         let (mut words, mut floats) = (u8::from(is_cblas), 0);
@@ -48,7 +48,7 @@ impl Layout {
     ///
     /// # Safety
     /// `target` must be this layout's LAPACK routine.
-    pub unsafe fn integer_bytes(&self, target: usize) -> Option<usize> {
+    pub(crate) unsafe fn integer_bytes(&self, target: usize) -> Option<usize> {
         let (zero, one, mut unused, mut info) = (0i64, 1i64, 0i64, -1i64);
         let mut words = [1; WORDS];
         for (word, param) in words.iter_mut().zip(self.routine.family.params()) {
@@ -72,7 +72,7 @@ impl Layout {
     }
 }
 
-pub struct Arguments<'a> {
+pub(crate) struct Arguments<'a> {
     layout: &'a Layout,
     pub frame: Frame,
 }
@@ -80,7 +80,7 @@ pub struct Arguments<'a> {
 impl<'a> Arguments<'a> {
     /// # Safety
     /// The frame must be of a call to the layout's symbol, with the pointers that it requires.
-    pub unsafe fn new(layout: &'a Layout, frame: Frame) -> Self {
+    pub(crate) unsafe fn new(layout: &'a Layout, frame: Frame) -> Self {
         Self { layout, frame }
     }
 
@@ -125,7 +125,7 @@ impl<'a> Arguments<'a> {
 
     /// The call's volume without a look at the rest. For an invalid call it may be anything.
     #[inline(always)]
-    pub fn volume(&self) -> u64 {
+    pub(crate) fn volume(&self) -> u64 {
         let sizes = [Param::M, Param::N, Param::K].map(|param| self.size(param).unwrap_or(0));
         let is_left = self.flag(Param::Side, b"LR", 141) == Some(0);
         let side = if is_left { Side::Left } else { Side::Right };
@@ -134,7 +134,7 @@ impl<'a> Arguments<'a> {
 
     /// The call without its factors. `None` if it is invalid, which the CPU's routine then reports.
     #[inline(always)]
-    pub fn call(&self) -> Option<Call> {
+    pub(crate) fn call(&self) -> Option<Call> {
         let routine @ Routine { family, scalar } = self.layout.routine;
         let turned = self.is_row_major();
         if self.layout.is_cblas && !turned && self.frame.word(0) as u32 != COLUMN_MAJOR {
@@ -183,7 +183,7 @@ impl<'a> Arguments<'a> {
     }
 
     #[inline(always)]
-    pub fn place(&self, matrix: usize) -> Place {
+    pub(crate) fn place(&self, matrix: usize) -> Place {
         let is_swapped = self.layout.routine.family == Family::Gemm && self.is_row_major();
         let (address, stride) = match matrix {
             C => (Param::C, Param::Ldc),
@@ -193,7 +193,7 @@ impl<'a> Arguments<'a> {
         Place { address: self.word(address).unwrap_or(0), stride: self.size(stride).unwrap_or(0) }
     }
 
-    pub fn with_factors(&self, call: Call) -> Call {
+    pub(crate) fn with_factors(&self, call: Call) -> Call {
         let mut alpha = self.factor(Param::Alpha).unwrap_or(Call::ONE);
         if call.routine.family == Family::Her2k && self.is_row_major() {
             alpha[1] = -alpha[1];
@@ -220,7 +220,7 @@ impl<'a> Arguments<'a> {
     }
 
     /// Those that getrs is given. `None` if one is not a row of A.
-    pub fn pivots(&self, call: &Call, integer_bytes: usize) -> Option<Vec<i64>> {
+    pub(crate) fn pivots(&self, call: &Call, integer_bytes: usize) -> Option<Vec<i64>> {
         let Some(first) = self.word(Param::Pivots).filter(|_| call.routine.family == Family::Getrs)
         else {
             return Some(Vec::new());
@@ -236,7 +236,7 @@ impl<'a> Arguments<'a> {
     }
 
     /// Writes what a LAPACK routine returns beside its matrices.
-    pub fn report_success(&self, call: &Call, results: &Results, integer_bytes: usize) {
+    pub(crate) fn report_success(&self, call: &Call, results: &Results, integer_bytes: usize) {
         let Results { pivots, condition } = results;
         let write = |param: Param, values: &[i64]| {
             let Some(first) = self.word(param) else { return };
@@ -259,7 +259,7 @@ impl<'a> Arguments<'a> {
     }
 
     /// potri reports a zero there, and that is left to the CPU.
-    pub fn has_zero_on_diagonal(&self, call: &Call) -> bool {
+    pub(crate) fn has_zero_on_diagonal(&self, call: &Call) -> bool {
         let Place { address, stride } = self.place(C);
         // SAFETY: potri's matrix is real and of order n, and `call` has checked its stride.
         (0..call.n).map(|at| at * (stride + 1)).any(|at| unsafe {

@@ -24,7 +24,7 @@ const SYSTEM_LIBRARIES: [&str; 3] = ["libblas.so.3", "liblapack.so.3", "libopenb
 static BINDINGS: [AtomicPtr<Binding>; SYMBOLS] =
     [const { AtomicPtr::new(std::ptr::null_mut()) }; SYMBOLS];
 
-pub struct Binding {
+pub(crate) struct Binding {
     callers: Range<usize>,
     next: *const Binding,
     pub target: usize,
@@ -43,7 +43,7 @@ pub struct Binding {
 
 impl Binding {
     #[inline]
-    pub fn of(symbol: usize, caller: usize) -> &'static Self {
+    pub(crate) fn of(symbol: usize, caller: usize) -> &'static Self {
         let mut next = BINDINGS[symbol].load(Acquire).cast_const();
         // SAFETY: a binding is complete before it is listed, and is never freed.
         while let Some(binding) = unsafe { next.as_ref() } {
@@ -96,7 +96,7 @@ impl Binding {
         unsafe { &*binding }
     }
 
-    pub fn model(&self) -> &Model {
+    pub(crate) fn model(&self) -> &Model {
         let load = || Model::load(self.symbol.routine, library_of(self.symbol, self.target));
         self.model.get_or_init(|| Box::new(load()))
     }

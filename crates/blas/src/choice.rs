@@ -29,7 +29,7 @@ static GIVEN_UP: OnceBox<Outcome> = OnceBox::new();
 static FORGONE_NANOSECONDS: AtomicU64 = AtomicU64::new(0);
 static HAS_ADVISED: AtomicBool = AtomicBool::new(false);
 
-pub enum Refusal {
+pub(crate) enum Refusal {
     Untouched(Outcome),
     /// The GPU would have taken that long, but is not yet worth starting.
     TooEarly(f64),
@@ -44,7 +44,7 @@ impl From<Outcome> for Refusal {
 }
 
 impl Refusal {
-    pub fn finish(self, on_cpu: impl Fn()) -> Outcome {
+    pub(crate) fn finish(self, on_cpu: impl Fn()) -> Outcome {
         let started = Instant::now();
         match self {
             Self::Untouched(outcome) => {
@@ -100,7 +100,11 @@ impl Drop for Uncancellable {
     }
 }
 
-pub fn offload(binding: &Binding, arguments: &Arguments, call: &Call) -> Result<(), Refusal> {
+pub(crate) fn offload(
+    binding: &Binding,
+    arguments: &Arguments,
+    call: &Call,
+) -> Result<(), Refusal> {
     let _uncancellable = Uncancellable::begin();
     let (settings, family) = (binding.settings, call.routine.family);
     let is_forced = settings.mode == Mode::Always;

@@ -2,7 +2,7 @@
 //! that also use it these are a sixth faster than memcpy.
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stores {
+pub(crate) enum Stores {
     Cached,
     /// Straight to memory, without reading the old contents first.
     Streaming,
@@ -12,7 +12,7 @@ pub enum Stores {
 ///
 /// # Safety
 /// As for `copy_nonoverlapping`. `publish` must be called before another thread looks.
-pub unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize, next: usize, stores: Stores) {
+pub(crate) unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize, next: usize, stores: Stores) {
     #[cfg(target_arch = "x86_64")]
     if bytes >= x86::LEAST_BYTES && is_x86_feature_detected!("avx2") {
         // SAFETY: the caller's promise, and the CPU has the instructions.
@@ -24,7 +24,7 @@ pub unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize, next: usize, stor
 }
 
 /// Adding one to an exponent of all ones carries into the sign, which needs no branch.
-pub fn has_non_finite(numbers: &[u8], is_double: bool) -> bool {
+pub(crate) fn has_non_finite(numbers: &[u8], is_double: bool) -> bool {
     if is_double {
         let carry = |own: &[u8; 8]| (u64::from_ne_bytes(*own) & 0x7ff << 52) + (1 << 52);
         numbers.as_chunks().0.iter().fold(0, |all, own| all | carry(own)) >> 63 == 1
@@ -35,7 +35,7 @@ pub fn has_non_finite(numbers: &[u8], is_double: bool) -> bool {
 }
 
 /// Streaming stores are not ordered by a later release.
-pub fn publish() {
+pub(crate) fn publish() {
     // SAFETY: it needs only SSE, which every x86-64 CPU has.
     #[cfg(target_arch = "x86_64")]
     unsafe {
@@ -51,7 +51,7 @@ mod x86 {
     use super::Stores;
 
     const LINE: usize = 64;
-    pub const LEAST_BYTES: usize = 8 * LINE;
+    pub(super) const LEAST_BYTES: usize = 8 * LINE;
     /// The CPU's own prefetcher stops at the end of each page.
     const READ_AHEAD: usize = 4096;
     const WRITE_AHEAD: usize = 512;
@@ -59,7 +59,13 @@ mod x86 {
     /// # Safety
     /// As for `super::copy`, with at least `LEAST_BYTES`.
     #[target_feature(enable = "avx2")]
-    pub unsafe fn copy(from: *const u8, to: *mut u8, bytes: usize, next: usize, stores: Stores) {
+    pub(crate) unsafe fn copy(
+        from: *const u8,
+        to: *mut u8,
+        bytes: usize,
+        next: usize,
+        stores: Stores,
+    ) {
         let ahead = if bytes <= 2 * READ_AHEAD { next } else { READ_AHEAD };
         let start = to.align_offset(LINE);
         let end = bytes - (bytes - start) % LINE;

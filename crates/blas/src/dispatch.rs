@@ -40,7 +40,7 @@ thread_local! {
 ///
 /// # Safety
 /// The frame must be the stub's, for a call to that symbol.
-pub unsafe extern "C-unwind" fn dispatch(symbol: usize, frame: Frame) -> usize {
+pub(crate) unsafe extern "C-unwind" fn dispatch(symbol: usize, frame: Frame) -> usize {
     let binding = Binding::of(symbol, frame.return_address());
     let Some(layout) = &binding.layout else { return binding.target };
     // SAFETY: the caller's promise.

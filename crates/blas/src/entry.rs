@@ -26,7 +26,7 @@ include!(concat!(env!("OUT_DIR"), "/exports.rs"));
 
 const REGISTERS: usize = if cfg!(target_arch = "aarch64") { 8 } else { 6 };
 /// The most that a routine takes is 15, with Fortran's hidden string lengths.
-pub const WORDS: usize = 16;
+pub(crate) const WORDS: usize = 16;
 
 /// What the stub saved. The arguments that came on the stack follow it.
 #[repr(C)]
@@ -40,7 +40,7 @@ struct Saved {
 /// A call's arguments. Each integer or pointer takes one word, and floats have their own registers.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Frame(*const Saved);
+pub(crate) struct Frame(*const Saved);
 
 impl Frame {
     #[inline]
@@ -50,16 +50,16 @@ impl Frame {
     }
 
     #[inline]
-    pub fn address(self) -> usize {
+    pub(crate) fn address(self) -> usize {
         self.0 as usize
     }
 
-    pub fn return_address(self) -> usize {
+    pub(crate) fn return_address(self) -> usize {
         self.saved().return_address
     }
 
     #[inline]
-    pub fn word(self, position: usize) -> usize {
+    pub(crate) fn word(self, position: usize) -> usize {
         let offset = position % WORDS + usize::from(position >= REGISTERS);
         // SAFETY: the stack's arguments follow the return address. A word beyond the call's own lies
         // in its callers' frames, which are mapped, and is at most passed on to be ignored.
@@ -67,14 +67,14 @@ impl Frame {
     }
 
     /// A `float` is in the low half.
-    pub fn float(self, position: usize) -> f64 {
+    pub(crate) fn float(self, position: usize) -> f64 {
         self.saved().floats[position][0]
     }
 
     /// # Safety
     /// `target` must be the routine that this call was meant for.
     #[inline]
-    pub unsafe fn pass_to(self, target: usize) {
+    pub(crate) unsafe fn pass_to(self, target: usize) {
         let words = std::array::from_fn(|position| self.word(position));
         // SAFETY: the caller's promise.
         unsafe { call(target, words, [self.float(0), self.float(1)]) }
@@ -84,7 +84,7 @@ impl Frame {
 /// # Safety
 /// `target` must be a C or Fortran function for which the first of these arguments are valid.
 #[inline]
-pub unsafe fn call(target: usize, w: [usize; WORDS], floats: [f64; 2]) {
+pub(crate) unsafe fn call(target: usize, w: [usize; WORDS], floats: [f64; 2]) {
     type W = usize;
     type Any =
         unsafe extern "C-unwind" fn(W, W, W, W, W, W, W, W, W, W, W, W, W, W, W, W, f64, f64);

@@ -39,21 +39,21 @@ fn is_socket_ours() -> bool {
 }
 
 /// The GPU process ends when the last copy of the socket is closed.
-pub fn close_socket() {
+pub(crate) fn close_socket() {
     if is_socket_ours() {
         // SAFETY: the descriptor is the link's, which does not use it again.
         unsafe { libc::close(DESCRIPTOR.swap(-1, Relaxed)) };
     }
 }
 
-pub enum Broken {
+pub(crate) enum Broken {
     Gone,
     Silent,
     Confused,
 }
 
 impl Broken {
-    pub fn describe(&self) -> &'static str {
+    pub(crate) fn describe(&self) -> &'static str {
         match self {
             Self::Gone => "the GPU process ended unexpectedly",
             Self::Silent => "the GPU stopped answering",
@@ -62,14 +62,14 @@ impl Broken {
     }
 }
 
-pub struct Link {
+pub(crate) struct Link {
     socket: ManuallyDrop<UnixStream>,
     workers: Arc<Workers>,
 }
 
 impl Link {
     /// A restart keeps its `device`, so that results stay the same.
-    pub fn start(settings: &Settings, device: Option<u32>) -> Result<(Self, Gpu), String> {
+    pub(crate) fn start(settings: &Settings, device: Option<u32>) -> Result<(Self, Gpu), String> {
         // One core is left for the GPU process.
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let threads = settings.threads.unwrap_or_else(|| (cores() - 1).clamp(1, MAX_THREADS));
@@ -114,12 +114,12 @@ impl Link {
         Ok(Self { socket: ManuallyDrop::new(socket), workers: Workers::new(board, threads) })
     }
 
-    pub fn is_gone(&self) -> bool {
+    pub(crate) fn is_gone(&self) -> bool {
         !is_socket_ours()
     }
 
     /// When it returns, no thread touches the matrices any more.
-    pub fn run(
+    pub(crate) fn run(
         &mut self,
         request: &Request,
         transfer: &Arc<Transfer>,

@@ -31,7 +31,7 @@ fn error_file() -> Option<(u64, u64)> {
     (status.st_mode & libc::S_IFMT == libc::S_IFREG).then_some((status.st_dev, status.st_ino))
 }
 
-pub fn note_standard_error() {
+pub(crate) fn note_standard_error() {
     error_file().into_iter().for_each(|file| drop(ERROR_FILE.set(Box::new(file))));
 }
 
@@ -45,23 +45,23 @@ fn write_error(line: &str) {
     unsafe { libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len()) };
 }
 
-pub fn complain(text: &str) {
+pub(crate) fn complain(text: &str) {
     write_error(&format!("[gpuwhy] {text}\n"));
 }
 
 /// Under `blas run`, the report says it instead.
-pub fn advise(text: &str) {
+pub(crate) fn advise(text: &str) {
     if crate::record().is_none() || Settings::get().log.is_some() {
         say(text);
     }
 }
 
-pub fn problem(text: &str) {
+pub(crate) fn problem(text: &str) {
     crate::record().inspect(|record| record.add(&Event::Problem(text.to_owned())));
     advise(text);
 }
 
-pub fn trace(call: &Call, outcome: Outcome, time: Duration) {
+pub(crate) fn trace(call: &Call, outcome: Outcome, time: Duration) {
     let (Call { routine, m, n, k, .. }, seconds) = (call, time.as_secs_f64());
     let (side, why) = match outcome {
         Outcome::Gpu => ("gpu", String::new()),

@@ -6,7 +6,7 @@ use gpuwhy_offload::protocol::Gpu;
 use gpuwhy_offload::record::Event;
 use gpuwhy_offload::{Call, Routine, settings};
 
-pub struct Model {
+pub(crate) struct Model {
     pub library_path: String,
     /// For each kind of GPU that was measured with this CPU and library.
     measured: Vec<(String, Curves)>,
@@ -15,7 +15,7 @@ pub struct Model {
 }
 
 impl Model {
-    pub fn load(routine: Routine, library: CpuLibrary) -> Self {
+    pub(crate) fn load(routine: Routine, library: CpuLibrary) -> Self {
         let processor = Processor::current();
         let folders = settings::calibration_folders(crate::own_folder());
         let calibrations = calibration::applicable(&folders, &processor, &library);
@@ -39,17 +39,17 @@ impl Model {
     }
 
     /// The estimate, if some GPU that this machine may have would win.
-    pub fn hope(&self, call: &Call) -> Option<Estimate> {
+    pub(crate) fn hope(&self, call: &Call) -> Option<Estimate> {
         let assumed = || Estimate::by_default(call, self.cores, ASSUMED_GPU_FLOPS);
         let measured = self.measured.iter().map(|(_, curves)| curves.estimate(call));
         measured.chain(self.measured.is_empty().then(assumed)).find(|own| own.favours_gpu())
     }
 
-    pub fn curves_for(&self, gpu: &Gpu) -> Option<&Curves> {
+    pub(crate) fn curves_for(&self, gpu: &Gpu) -> Option<&Curves> {
         self.measured.iter().find(|(name, _)| *name == gpu.name).map(|(_, curves)| curves)
     }
 
-    pub fn wins_on(&self, gpu: &Gpu, call: &Call) -> bool {
+    pub(crate) fn wins_on(&self, gpu: &Gpu, call: &Call) -> bool {
         let by_default = || Estimate::by_default(call, self.cores, gpu.flops);
         self.curves_for(gpu).map_or_else(by_default, |curves| curves.estimate(call)).favours_gpu()
     }

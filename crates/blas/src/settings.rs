@@ -23,13 +23,13 @@ static STARTING_FOLDER: OnceBox<PathBuf> = OnceBox::new();
 static FILE_AT_START: OnceBox<PathBuf> = OnceBox::new();
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Mode {
+pub(crate) enum Mode {
     Auto,
     Always,
     Never,
 }
 
-pub struct Settings {
+pub(crate) struct Settings {
     pub mode: Mode,
     pub is_reproducible: bool,
     pub devices: Vec<u32>,
@@ -46,7 +46,7 @@ pub struct Settings {
 
 /// NVBLAS looks in the folder that the program starts in. The file names code to load, so another
 /// user's is left alone.
-pub fn note_starting_folder() {
+pub(crate) fn note_starting_folder() {
     std::env::current_dir().into_iter().for_each(|own| drop(STARTING_FOLDER.set(Box::new(own))));
     // SAFETY: it takes nothing and cannot fail.
     let user = unsafe { libc::geteuid() };
@@ -59,7 +59,7 @@ pub fn note_starting_folder() {
 }
 
 impl Settings {
-    pub fn get() -> &'static Self {
+    pub(crate) fn get() -> &'static Self {
         SETTINGS.get_or_init(|| Box::new(Self::read()))
     }
 

@@ -19,7 +19,11 @@ fn pointers(strings: &[CString]) -> Vec<*mut c_char> {
 
 /// Runs it to its end in a process group of its own, without the `unset` variables. `streams` are
 /// its input and output.
-pub fn run(command: [&OsStr; 3], unset: &[&str], streams: [BorrowedFd; 2]) -> io::Result<()> {
+pub(crate) fn run(
+    command: [&OsStr; 3],
+    unset: &[&str],
+    streams: [BorrowedFd; 2],
+) -> io::Result<()> {
     let words = command.iter().map(|word| CString::new(word.as_bytes()));
     let variables = std::env::vars_os()
         .filter(|(name, _)| unset.iter().all(|own| name != own))

@@ -26,7 +26,7 @@ struct Journal {
     drained: Vec<Block>,
 }
 
-pub struct Transfer {
+pub(crate) struct Transfer {
     call: Call,
     places: [Place; 3],
     extents: [Option<Extent>; 3],
@@ -38,7 +38,7 @@ pub struct Transfer {
 }
 
 impl Transfer {
-    pub fn new(call: &Call, arguments: &Arguments) -> Option<Self> {
+    pub(crate) fn new(call: &Call, arguments: &Arguments) -> Option<Self> {
         let extents = call.extents();
         let replaced = [A, C].into_iter().filter(|at| call.reads(*at) && call.writes(*at));
         let mut sizes = replaced.filter_map(|at| extents[at]).map(|own| (own.rows, own.columns));
@@ -65,12 +65,12 @@ impl Transfer {
         self.journal.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn is_untouched(&self) -> bool {
+    pub(crate) fn is_untouched(&self) -> bool {
         !self.has_begun.load(Relaxed)
     }
 
     /// `None` for a task that reaches outside its matrix or its buffer, or would write an input.
-    pub fn perform(&self, piece: &Piece, board: &Board) -> Option<()> {
+    pub(crate) fn perform(&self, piece: &Piece, board: &Board) -> Option<()> {
         let Piece { seat, action, block, offset } = piece;
         self.has_begun.store(true, Relaxed);
         let extent = (*self.extents.get(block.matrix)?)?;
@@ -106,7 +106,7 @@ impl Transfer {
     }
 
     /// cuSOLVER can turn a NaN into a result that looks sound, where LAPACK lets it spread.
-    pub fn has_non_finite(&self) -> bool {
+    pub(crate) fn has_non_finite(&self) -> bool {
         self.has_non_finite.load(Relaxed)
     }
 
@@ -147,7 +147,7 @@ impl Transfer {
     }
 
     /// Gives the CPU's routine what it needs to produce the right result after all.
-    pub fn redo(&self, on_cpu: impl Fn()) {
+    pub(crate) fn redo(&self, on_cpu: impl Fn()) {
         if self.call.routine.family.works_in_place() {
             self.restore();
             return on_cpu();

@@ -18,7 +18,7 @@ const IDLE: Duration = Duration::from_secs(2);
 const BYTES_PER_THREAD: f64 = 256e3;
 const STACK_BYTES: usize = 256 << 10;
 
-pub struct Workers {
+pub(crate) struct Workers {
     pub board: Board,
     /// Read-locked for each task, so that taking it away waits for them all.
     transfer: RwLock<Option<Arc<Transfer>>>,
@@ -29,7 +29,7 @@ pub struct Workers {
 }
 
 /// The time in which the threads may touch a call's matrices.
-pub struct Shift<'a>(&'a Workers);
+pub(crate) struct Shift<'a>(&'a Workers);
 
 impl Drop for Shift<'_> {
     fn drop(&mut self) {
@@ -38,7 +38,7 @@ impl Drop for Shift<'_> {
 }
 
 impl Workers {
-    pub fn new(board: Board, most: usize) -> Arc<Self> {
+    pub(crate) fn new(board: Board, most: usize) -> Arc<Self> {
         let (has_refused, living, transfer) = Default::default();
         Arc::new(Self { board, transfer, has_refused, living, most })
     }
@@ -47,16 +47,16 @@ impl Workers {
         *self.transfer.write().unwrap_or_else(PoisonError::into_inner) = transfer;
     }
 
-    pub fn begin(&self, transfer: &Arc<Transfer>) -> Shift<'_> {
+    pub(crate) fn begin(&self, transfer: &Arc<Transfer>) -> Shift<'_> {
         self.assign(Some(transfer.clone()));
         Shift(self)
     }
 
-    pub fn has_refused(&self) -> bool {
+    pub(crate) fn has_refused(&self) -> bool {
         self.has_refused.load(Relaxed)
     }
 
-    pub fn wake(self: &Arc<Self>, bytes: f64) {
+    pub(crate) fn wake(self: &Arc<Self>, bytes: f64) {
         let wanted = ((bytes / BYTES_PER_THREAD) as usize).min(self.most - 1);
         self.board.ring(wanted as u32, Listener::Worker);
         // If none can start, the calling thread does it all.
@@ -82,7 +82,7 @@ impl Workers {
     }
 
     /// Does a task, or waits a moment for the bell. Returns whether there was anything.
-    pub fn work_or_spin(&self, heard: u32) -> bool {
+    pub(crate) fn work_or_spin(&self, heard: u32) -> bool {
         if self.board.has_task() && self.work() {
             return true;
         }
@@ -108,7 +108,7 @@ impl Workers {
 }
 
 /// A thread that takes none of the program's signals, except those that its own faults raise.
-pub fn spawn(work: impl FnOnce() + Send + 'static) -> bool {
+pub(crate) fn spawn(work: impl FnOnce() + Send + 'static) -> bool {
     // SAFETY: both sets are filled before they are read, and the old mask is put back.
     unsafe {
         let (mut blocked, mut old) = std::mem::zeroed();

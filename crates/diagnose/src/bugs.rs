@@ -8,7 +8,7 @@ use crate::knowledge::gpus;
 use crate::rules::{driver_known_bug, library_known_bug};
 use crate::{ranking, stack, words};
 
-pub struct Exposure {
+pub(crate) struct Exposure {
     bug: &'static Bug,
     version: Option<Fact<Version>>,
     /// Where the bug's own symptom shows. `Some(None)` for a bug that the version alone proves.
@@ -17,31 +17,31 @@ pub struct Exposure {
 
 impl Exposure {
     /// `driver 331.89`.
-    pub fn subject(&self) -> String {
+    pub(crate) fn subject(&self) -> String {
         match &self.version {
             Some(version) => format!("{} {}", self.bug.component, version.value),
             None => format!("the {}", self.bug.component),
         }
     }
 
-    pub fn effect(&self) -> &'static str {
+    pub(crate) fn effect(&self) -> &'static str {
         self.bug.effect
     }
 
-    pub fn harm(&self) -> Option<Harm> {
+    pub(crate) fn harm(&self) -> Option<Harm> {
         self.bug.harm
     }
 
-    pub fn source(&self) -> Reference {
+    pub(crate) fn source(&self) -> Reference {
         self.bug.source.clone()
     }
 }
 
-pub fn of_driver(evidence: &Evidence) -> Vec<Exposure> {
+pub(crate) fn of_driver(evidence: &Evidence) -> Vec<Exposure> {
     exposures(evidence, "driver", stack::driver(evidence))
 }
 
-pub fn of_libraries(evidence: &Evidence) -> Vec<Exposure> {
+pub(crate) fn of_libraries(evidence: &Evidence) -> Vec<Exposure> {
     if stack::has_no_gpu(evidence) {
         return Vec::new();
     }
@@ -87,7 +87,7 @@ fn shows_version(evidence: &Evidence, component: &str) -> bool {
 }
 
 /// The bugs that `after` is exposed to, or shows the symptom of, and `before` is or does not.
-pub fn gained(before: &Evidence, after: &Evidence) -> Vec<Exposure> {
+pub(crate) fn gained(before: &Evidence, after: &Evidence) -> Vec<Exposure> {
     let all = |evidence| of_driver(evidence).into_iter().chain(of_libraries(evidence));
     let old: Vec<Exposure> = all(before).collect();
     let is_old = |new: &Exposure| {
@@ -102,7 +102,7 @@ pub fn gained(before: &Evidence, after: &Evidence) -> Vec<Exposure> {
 }
 
 /// One for the driver's bugs, and one for the libraries'.
-pub fn findings(exposures: Vec<Exposure>) -> Vec<Finding> {
+pub(crate) fn findings(exposures: Vec<Exposure>) -> Vec<Finding> {
     let (driver, libraries): (Vec<_>, Vec<_>) =
         exposures.into_iter().partition(|own| own.bug.component == "driver");
     let both = [(&driver_known_bug::RULE, driver), (&library_known_bug::RULE, libraries)];
@@ -172,7 +172,7 @@ fn has_gpus(evidence: &Evidence, bug: &Bug, has_symptom: bool) -> bool {
 }
 
 /// A version match shows exposure, not cause, so it is a note until the symptom is there too.
-pub fn draft(exposures: &[Exposure]) -> Option<Draft> {
+pub(crate) fn draft(exposures: &[Exposure]) -> Option<Draft> {
     if let Some(hit) = exposures.iter().find(|exposure| exposure.symptom.is_some()) {
         let confidence =
             if hit.version.is_some() { Confidence::Likely } else { Confidence::Possible };

@@ -5,7 +5,7 @@ use gpuwhy_evidence::Arch;
 use crate::knowledge::architectures::{self, Architecture};
 
 /// `Hopper (sm_90) needs CUDA 11.8 or newer.`
-pub fn toolkits_for(known: &Architecture) -> String {
+pub(crate) fn toolkits_for(known: &Architecture) -> String {
     let range = known
         .last_toolkit
         .as_ref()
@@ -13,7 +13,7 @@ pub fn toolkits_for(known: &Architecture) -> String {
     format!("{} ({}) needs CUDA {} {range}.", known.generation, known.arch, known.first_toolkit)
 }
 
-pub fn rebuild(archs: &[Arch]) -> String {
+pub(crate) fn rebuild(archs: &[Arch]) -> String {
     let toolkits: String = archs
         .iter()
         .filter_map(|arch| Some(toolkits_for(architectures::find(*arch)?) + " "))
@@ -22,7 +22,7 @@ pub fn rebuild(archs: &[Arch]) -> String {
 }
 
 /// The same targets for nvcc, CMake and PyTorch.
-pub fn settings(archs: &[Arch]) -> String {
+pub(crate) fn settings(archs: &[Arch]) -> String {
     let joined = |separator: &str, form: fn(&Arch) -> String| {
         archs.iter().map(form).collect::<Vec<_>>().join(separator)
     };

@@ -4,7 +4,7 @@ use gpuwhy_evidence::Evidence;
 
 use crate::words;
 
-pub struct Command {
+pub(crate) struct Command {
     /// The variables that it sets, ahead of the program or through `--vary`.
     pub variables: Vec<(String, String)>,
     pub program: Option<String>,
@@ -18,7 +18,7 @@ fn assignment(word: &str) -> Option<(&str, &str)> {
     word.split_once('=').filter(|(name, _)| words::is_variable_name(name))
 }
 
-pub fn of(evidence: &Evidence) -> Option<Command> {
+pub(crate) fn of(evidence: &Evidence) -> Option<Command> {
     let template = evidence.repeats.as_ref().and_then(|repeats| repeats.template.as_ref());
     let all = match template {
         Some(text) => shlex::split(text).unwrap_or_else(|| vec![text.clone()]),

@@ -9,12 +9,12 @@ use crate::{job, probe, stack};
 /// Whether something was not seen, the checks that need it, and why.
 type Gap = (bool, &'static [&'static str], &'static str);
 
-pub fn applies(evidence: &Evidence, rule: &Rule) -> bool {
+pub(crate) fn applies(evidence: &Evidence, rule: &Rule) -> bool {
     let was_looked_at = !evidence.is_of_cache_only() || rule.id.starts_with("jit-");
     was_looked_at && !job::has_disproved(evidence, rule.id)
 }
 
-pub fn skipped(evidence: &Evidence, findings: &[Finding]) -> Vec<Skipped> {
+pub(crate) fn skipped(evidence: &Evidence, findings: &[Finding]) -> Vec<Skipped> {
     let mut skipped = evidence.gaps.clone();
     skipped.extend(evidence.probe.iter().flat_map(probe::skipped));
     let is_open = |gap: &Skipped| findings.iter().all(|finding| finding.id != gap.check);

@@ -101,7 +101,7 @@ impl Finding {
 }
 
 /// A finding as its rule states it, before it is weighed against the others.
-pub struct Draft {
+pub(crate) struct Draft {
     pub(crate) finding: Finding,
     /// The findings that explain the same evidence better.
     pub(crate) unless: Vec<&'static str>,
@@ -110,17 +110,21 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub fn new(severity: Severity, confidence: Confidence, summary: impl Into<String>) -> Self {
+    pub(crate) fn new(
+        severity: Severity,
+        confidence: Confidence,
+        summary: impl Into<String>,
+    ) -> Self {
         let finding =
             Finding { severity, confidence, summary: summary.into(), ..Finding::default() };
         Self { finding, unless: Vec::new(), causes: &[] }
     }
 
-    pub fn quote(self, quote: &Quote) -> Self {
+    pub(crate) fn quote(self, quote: &Quote) -> Self {
         self.quotes([quote.clone()])
     }
 
-    pub fn quotes(mut self, quotes: impl IntoIterator<Item = Quote>) -> Self {
+    pub(crate) fn quotes(mut self, quotes: impl IntoIterator<Item = Quote>) -> Self {
         let evidence = &mut self.finding.evidence;
         for quote in quotes {
             if evidence.len() < MAX_QUOTES
@@ -136,22 +140,22 @@ impl Draft {
         self
     }
 
-    pub fn subjects(mut self, subjects: impl IntoIterator<Item = impl ToString>) -> Self {
+    pub(crate) fn subjects(mut self, subjects: impl IntoIterator<Item = impl ToString>) -> Self {
         self.finding.subjects.extend(crate::words::distinct(subjects));
         self
     }
 
-    pub fn cost(mut self, seconds: impl Into<Option<f64>>) -> Self {
+    pub(crate) fn cost(mut self, seconds: impl Into<Option<f64>>) -> Self {
         self.finding.cost_seconds = seconds.into().map(|seconds| (seconds * 100.0).round() / 100.0);
         self
     }
 
-    pub fn fix(mut self, fix: impl Into<String>) -> Self {
+    pub(crate) fn fix(mut self, fix: impl Into<String>) -> Self {
         self.finding.fix = fix.into();
         self
     }
 
-    pub fn cite(mut self, reference: Reference) -> Self {
+    pub(crate) fn cite(mut self, reference: Reference) -> Self {
         if !self.finding.references.contains(&reference) {
             self.finding.references.push(reference);
         }
@@ -159,12 +163,12 @@ impl Draft {
     }
 
     /// Withdraws the finding if one of `ids` is raised, above a note and at least as gravely.
-    pub fn unless(mut self, ids: &[&'static str]) -> Self {
+    pub(crate) fn unless(mut self, ids: &[&'static str]) -> Self {
         self.unless.extend(ids);
         self
     }
 
-    pub fn causes(mut self, ids: &'static [&'static str]) -> Self {
+    pub(crate) fn causes(mut self, ids: &'static [&'static str]) -> Self {
         self.causes = ids;
         self
     }

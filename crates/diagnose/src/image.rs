@@ -34,7 +34,7 @@ fn holds(evidence: &Evidence, condition: &str) -> bool {
 
 /// The condition on CUDA or the driver for which the toolkit will refuse the image. Spaces separate
 /// the alternatives of NVIDIA_REQUIRE_CUDA, and commas the conditions of one.
-pub fn unmet_requirement<'a>(evidence: &Evidence, image: &'a Image) -> Option<&'a str> {
+pub(crate) fn unmet_requirement<'a>(evidence: &Evidence, image: &'a Image) -> Option<&'a str> {
     let alternatives =
         || image.requirement.iter().flat_map(|requirement| requirement.split_whitespace());
     let is_met = alternatives()
@@ -44,7 +44,7 @@ pub fn unmet_requirement<'a>(evidence: &Evidence, image: &'a Image) -> Option<&'
 }
 
 /// Whether the image's own, newer libcuda will stand in for the host's.
-pub fn uses_compat(evidence: &Evidence, image: &Image) -> bool {
+pub(crate) fn uses_compat(evidence: &Evidence, image: &Image) -> bool {
     image.has_compat_driver
         && image.requirement.is_some()
         && !is_consumer(evidence)

@@ -76,7 +76,12 @@ fn warm(files: &[&Binary]) -> Option<String> {
 }
 
 /// `files` are those that need compiling, the dearest first. `rebuild` is how to get a proper build.
-pub fn fix(evidence: &Evidence, files: &[&Binary], gpus: &[Arch], rebuild: String) -> String {
+pub(crate) fn fix(
+    evidence: &Evidence,
+    files: &[&Binary],
+    gpus: &[Arch],
+    rebuild: String,
+) -> String {
     let bake = bake(evidence, files, gpus);
     let opening = if bake.is_some() { "Or edit nothing, and have" } else { "Have" };
     let warm = warm(files).map(|command| {

@@ -84,7 +84,7 @@ pub(crate) enum Loss {
 impl Loss {
     const ALL: [Self; 5] = [Self::Transfers, Self::Launches, Self::Cpu, Self::Io, Self::Waiting];
 
-    pub fn seconds(self, phase: &Phase) -> f64 {
+    pub(crate) fn seconds(self, phase: &Phase) -> f64 {
         let host = &phase.host;
         let is_held_back = is_starved(host) || host.throttled_share >= THROTTLED_SHARE;
         let wanted = if is_held_back { host.runnable_threads } else { 0.0 };
@@ -111,7 +111,7 @@ impl Loss {
     }
 
     /// How grave this loss is for the job's steady state, if it is worth a word.
-    pub fn of(self, evidence: &Evidence) -> Option<Lost<'_>> {
+    pub(crate) fn of(self, evidence: &Evidence) -> Option<Lost<'_>> {
         let job = on_gpu(evidence)?;
         let (cost, all) =
             (self.seconds(&job.steady), Self::ALL.map(|loss| loss.seconds(&job.steady)));
@@ -141,7 +141,7 @@ pub(crate) struct Lost<'a> {
 
 impl Lost<'_> {
     /// `about 8.1 s of the 10.0 s after start-up`.
-    pub fn how_long(&self) -> String {
+    pub(crate) fn how_long(&self) -> String {
         format!(
             "about {} of the {} after start-up",
             seconds(self.cost),
@@ -150,7 +150,7 @@ impl Lost<'_> {
     }
 
     /// A job that waits for its turn on the GPU looks bound by anything else.
-    pub fn draft(&self, confidence: Confidence, summary: String) -> Draft {
+    pub(crate) fn draft(&self, confidence: Confidence, summary: String) -> Draft {
         Draft::new(self.severity, confidence, summary)
             .cost(self.cost)
             .quote(&busy_quote(self.job))

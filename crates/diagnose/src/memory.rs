@@ -2,7 +2,7 @@ use gpuwhy_evidence::{Api, Ending, Evidence, FailedAllocation, Job, Quote, Sign}
 
 use crate::{job, words};
 
-pub fn ran_out(evidence: &Evidence) -> bool {
+pub(crate) fn ran_out(evidence: &Evidence) -> bool {
     evidence.has(Sign::OutOfMemory)
         || evidence.error(Api::Cuda, &[2]).is_some()
         || job::watched(evidence).and_then(last_straw).is_some()
@@ -10,7 +10,7 @@ pub fn ran_out(evidence: &Evidence) -> bool {
 
 /// A failed allocation after which the job did nothing more, and ended by itself. Frameworks also
 /// ask for too much on purpose, to learn what fits, and go on.
-pub fn last_straw(job: &Job) -> Option<&FailedAllocation> {
+pub(crate) fn last_straw(job: &Job) -> Option<&FailedAllocation> {
     /// Printing a traceback, and ending the other ranks.
     const DYING_SECONDS: f64 = 30.0;
     let was_stopped = job.was_stopped() || matches!(job.ending, None | Some(Ending::Signal(9)));
@@ -22,7 +22,7 @@ pub fn last_straw(job: &Job) -> Option<&FailedAllocation> {
 }
 
 /// The figures in PyTorch's out-of-memory message, in bytes.
-pub struct MemoryAccount<'a> {
+pub(crate) struct MemoryAccount<'a> {
     pub total: u64,
     pub free: u64,
     /// All that its allocator holds.
@@ -35,7 +35,7 @@ pub struct MemoryAccount<'a> {
 }
 
 impl<'a> MemoryAccount<'a> {
-    pub fn of(evidence: &'a Evidence) -> Option<Self> {
+    pub(crate) fn of(evidence: &'a Evidence) -> Option<Self> {
         // Since PyTorch 2.1 the figures come in two sentences; those of the first failure are used.
         let first = |field: &str| {
             evidence

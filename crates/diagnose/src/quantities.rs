@@ -172,7 +172,7 @@ impl Reading {
         Self { subject: Some(subject.to_owned()), ..self }
     }
 
-    pub fn is_like(&self, other: &Self) -> bool {
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
         self.quantity.key == other.quantity.key && self.subject == other.subject
     }
 }

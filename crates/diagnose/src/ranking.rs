@@ -12,7 +12,7 @@ fn is_alarm((_, draft): &Ranked) -> bool {
     draft.finding.severity > Severity::Note
 }
 
-pub fn rank(mut drafts: Vec<Ranked>) -> Vec<Finding> {
+pub(crate) fn rank(mut drafts: Vec<Ranked>) -> Vec<Finding> {
     // One at a time, weakest rule first, so that two that yield to each other do not both go.
     while let Some(position) = drafts.iter().rposition(|(rule, draft)| {
         drafts.iter().any(|other| {

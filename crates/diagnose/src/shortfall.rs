@@ -27,21 +27,21 @@ const DRIVER_LIBRARIES: [&str; 4] = ["libcuda.so", "libnvidia-", "libcudadebugge
 
 /// Mildest first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Trouble {
+pub(crate) enum Trouble {
     Jit,
     PtxTooNew,
     NoCode,
     DriverTooOld,
 }
 
-pub struct Case<'a> {
+pub(crate) struct Case<'a> {
     pub binary: &'a Binary,
     /// Absent when only the driver was given.
     gpu: Option<Arch>,
     pub coverage: Coverage,
 }
 
-pub struct Shortfall<'a> {
+pub(crate) struct Shortfall<'a> {
     pub cases: Vec<Case<'a>>,
     /// False when all are files that a job may well never load, or that cost it next to nothing.
     pub matters: bool,
@@ -129,7 +129,7 @@ pub fn in_use(evidence: &Evidence) -> Vec<&Binary> {
     evidence.binaries.iter().filter(is_used).collect()
 }
 
-pub fn find(evidence: &Evidence, wanted: Trouble) -> Option<Shortfall<'_>> {
+pub(crate) fn find(evidence: &Evidence, wanted: Trouble) -> Option<Shortfall<'_>> {
     let targets = code::targets(evidence);
     let gpus: Vec<Option<Arch>> =
         if targets.is_empty() { vec![None] } else { targets.into_iter().map(Some).collect() };
@@ -173,7 +173,7 @@ pub fn find(evidence: &Evidence, wanted: Trouble) -> Option<Shortfall<'_>> {
 }
 
 impl Shortfall<'_> {
-    pub fn archs(&self) -> Vec<Arch> {
+    pub(crate) fn archs(&self) -> Vec<Arch> {
         let mut archs: Vec<Arch> = self.cases.iter().filter_map(|case| case.gpu).collect();
         archs.sort();
         archs.dedup();
@@ -181,7 +181,7 @@ impl Shortfall<'_> {
     }
 
     /// `the H100 (sm_90) and sm_120`.
-    pub fn gpus(&self, evidence: &Evidence) -> String {
+    pub(crate) fn gpus(&self, evidence: &Evidence) -> String {
         let named = |arch: Arch| {
             stack::archs(evidence)
                 .find(|(gpu, own)| own.number == arch.number && gpu.name.is_some())
@@ -192,7 +192,7 @@ impl Shortfall<'_> {
     }
 
     /// `liba.so has`, or `liba.so and 2 other files have`.
-    pub fn subject(&self, one: &str, several: &str) -> String {
+    pub(crate) fn subject(&self, one: &str, several: &str) -> String {
         let first = self.cases[0].binary.file_name();
         match words::distinct(self.cases.iter().map(|case| &case.binary.path)).len() - 1 {
             0 => format!("{first} {one}"),
@@ -201,7 +201,7 @@ impl Shortfall<'_> {
     }
 
     /// `no machine code`, unless there is some.
-    pub fn lack(&self) -> &'static str {
+    pub(crate) fn lack(&self) -> &'static str {
         if self.unforce.is_some() {
             "only ignored machine code"
         } else if self.cases.iter().any(|case| case.coverage.native_modules > 0) {
@@ -212,7 +212,7 @@ impl Shortfall<'_> {
     }
 
     /// How to get machine code, with the toolkits that can make it if the files' own cannot.
-    pub fn rebuild(&self) -> String {
+    pub(crate) fn rebuild(&self) -> String {
         let is_able = |case: &Case| {
             let known = case.gpu.and_then(architectures::find).zip(case.binary.toolkit.as_ref());
             known.is_some_and(|(arch, toolkit)| arch.is_target_of(toolkit))
@@ -225,7 +225,7 @@ impl Shortfall<'_> {
     }
 
     /// For the GPU that needs the most.
-    pub fn ptx_bytes(&self) -> u64 {
+    pub(crate) fn ptx_bytes(&self) -> u64 {
         let total = |arch| {
             self.cases
                 .iter()
@@ -236,7 +236,7 @@ impl Shortfall<'_> {
         self.archs().into_iter().map(total).max().unwrap_or(0)
     }
 
-    pub fn draft(&self, severity: Severity, summary: String, fix: String) -> Draft {
+    pub(crate) fn draft(&self, severity: Severity, summary: String, fix: String) -> Draft {
         let fix = match &self.unforce {
             Some(unset) => unset.clone(),
             None if self.matters => fix,

@@ -42,7 +42,7 @@ impl Stage {
 
     /// From how many seconds, and what share of the job, it is worth a warning. Importing a large
     /// framework from a cold disk takes a quarter of a minute on a healthy machine.
-    pub fn is_costly(self, seconds: f64, wall_seconds: f64) -> bool {
+    pub(crate) fn is_costly(self, seconds: f64, wall_seconds: f64) -> bool {
         let (least, share) = match self {
             Self::Compiling => (3.0, 0.1),
             Self::Weights | Self::Copying => (5.0, 0.25),

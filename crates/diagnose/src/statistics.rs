@@ -13,25 +13,25 @@ fn sorted(values: impl IntoIterator<Item = f64>) -> Vec<f64> {
     values
 }
 
-pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+pub(crate) fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     let values = sorted(values);
     let above = values.get(values.len() / 2)?;
     Some(values[(values.len() - 1) / 2].midpoint(*above))
 }
 
 /// Of two middle values the larger, so that half of a small group can be held against it.
-pub fn upper_median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+pub(crate) fn upper_median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     let values = sorted(values);
     values.get(values.len() / 2).copied()
 }
 
 /// A standard deviation that a minority of wild values does not change.
-pub fn spread(values: &[f64], centre: f64) -> f64 {
+pub(crate) fn spread(values: &[f64], centre: f64) -> f64 {
     let deviations = sorted(values.iter().map(|value| (value - centre).abs()));
     deviations.get(values.len().saturating_sub(1) / 2).map_or(0.0, |mad| DEVIATIONS_PER_MAD * mad)
 }
 
-pub fn outliers(values: &[f64]) -> Vec<f64> {
+pub(crate) fn outliers(values: &[f64]) -> Vec<f64> {
     let Some(centre) = median(values.to_vec()).filter(|_| values.len() >= 5) else {
         return Vec::new();
     };
@@ -52,13 +52,13 @@ fn between(ordered: &[f64], outer: f64) -> Option<[f64; 2]> {
 }
 
 /// The sign test's 95% interval, which takes six values.
-pub fn median_interval(values: &[f64]) -> Option<[f64; 2]> {
+pub(crate) fn median_interval(values: &[f64]) -> Option<[f64; 2]> {
     let count = values.len() as f64;
     between(&sorted(values.to_vec()), (count + 1.0 - quantile(1) * count.sqrt()) / 2.0)
 }
 
 /// How much larger one side's values are than the other's, by Hodges and Lehmann's estimate.
-pub struct Shift {
+pub(crate) struct Shift {
     pub estimate: f64,
     pub interval: Option<[f64; 2]>,
 }
@@ -70,7 +70,7 @@ fn shift(candidates: Vec<f64>, variance: f64, tests: usize) -> Shift {
 }
 
 /// With the interval of Mann and Whitney's test, which takes four values a side.
-pub fn unpaired(before: &[f64], after: &[f64], tests: usize) -> Shift {
+pub(crate) fn unpaired(before: &[f64], after: &[f64], tests: usize) -> Shift {
     let differences = after.iter().flat_map(|new| before.iter().map(move |old| new - old));
     let [m, n] = [before.len(), after.len()].map(|count| count as f64);
     shift(differences.collect(), m * n * (m + n + 1.0) / 12.0, tests)
@@ -88,7 +88,7 @@ fn paired(before: &[f64], after: &[f64], tests: usize) -> Shift {
 
 /// For runs that took turns. Pairing wins where a machine drifts, and loses where it jumps between
 /// speeds. An interval's width does not depend on the shift, so choosing by it is fair.
-pub fn in_turns(before: &[f64], after: &[f64], tests: usize) -> Shift {
+pub(crate) fn in_turns(before: &[f64], after: &[f64], tests: usize) -> Shift {
     let width = |own: &Shift| own.interval.map_or(f64::INFINITY, |[low, high]| high - low);
     let [plain, paired] = [unpaired, paired].map(|test| test(before, after, tests));
     if width(&paired) < width(&plain) { paired } else { plain }

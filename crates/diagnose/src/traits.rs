@@ -4,21 +4,21 @@ use gpuwhy_evidence::{ComputeMode, Evidence, Gpu, Library, PciKind, ToolkitRole,
 
 use crate::{command, job, stack, words};
 
-pub const ARGUMENTS: &str = "arguments";
-pub const DRIVER: &str = "driver";
-pub const GPU: &str = "GPU";
-pub const GPU_COUNT: &str = "number of GPUs";
-pub const GPUS_USED: &str = "number of GPUs used";
-pub const PROGRAM: &str = "program";
-pub const KERNEL: &str = "Linux kernel";
-pub const UNSET: &str = "unset";
+pub(crate) const ARGUMENTS: &str = "arguments";
+pub(crate) const DRIVER: &str = "driver";
+pub(crate) const GPU: &str = "GPU";
+pub(crate) const GPU_COUNT: &str = "number of GPUs";
+pub(crate) const GPUS_USED: &str = "number of GPUs used";
+pub(crate) const PROGRAM: &str = "program";
+pub(crate) const KERNEL: &str = "Linux kernel";
+pub(crate) const UNSET: &str = "unset";
 /// These choose the libraries.
 const ROUTES: [&str; 6] =
     ["LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_VERSION", "PATH", "PYTHONPATH", PROGRAM];
 
 /// From what is hardest to change to what is easiest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Layer {
+pub(crate) enum Layer {
     Machine,
     Toolkit,
     Library,
@@ -27,18 +27,18 @@ pub enum Layer {
 }
 
 #[derive(Clone, Debug)]
-pub struct Trait {
+pub(crate) struct Trait {
     pub name: String,
     pub layer: Layer,
     pub value: String,
 }
 
-pub fn is_route(name: &str) -> bool {
+pub(crate) fn is_route(name: &str) -> bool {
     ROUTES.contains(&name)
 }
 
 /// What it means that this evidence has no such trait. `None` if it only does not show it.
-pub fn when_absent(evidence: &Evidence, layer: Layer) -> Option<&'static str> {
+pub(crate) fn when_absent(evidence: &Evidence, layer: Layer) -> Option<&'static str> {
     match layer {
         Layer::Variable if evidence.host.is_some() && !evidence.is_of_cache_only() => Some(UNSET),
         Layer::Library if job::on_gpu(evidence).is_some() => Some("not loaded"),
@@ -58,7 +58,7 @@ impl Traits {
     }
 }
 
-pub fn of(evidence: &Evidence) -> Vec<Trait> {
+pub(crate) fn of(evidence: &Evidence) -> Vec<Trait> {
     let mut all = Traits::default();
     machine(evidence, &mut all);
     software(evidence, &mut all);

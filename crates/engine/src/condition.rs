@@ -17,7 +17,11 @@ const NEARLY_SINGULAR: f64 = 100.0;
 
 /// For factors that are in A's window. `None` leaves the matrix to the CPU, which also scales what
 /// would overflow here.
-pub fn reciprocal(device: &Device, call: &Call, memory: &Memory) -> Result<Option<f64>, Failure> {
+pub(crate) fn reciprocal(
+    device: &Device,
+    call: &Call,
+    memory: &Memory,
+) -> Result<Option<f64>, Failure> {
     let mut memory = *memory;
     memory.windows[C] = Window { offset: memory.workspace - memory.base, stride: call.n };
     let mut is_finite = true;

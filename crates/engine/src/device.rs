@@ -11,7 +11,7 @@ use crate::kernels::{Blas, Memory, Solver};
 use crate::schedule::{Kernel, LANES};
 use crate::{Failure, Named, libraries};
 
-pub struct Device<'a> {
+pub(crate) struct Device<'a> {
     pub context: &'a Context<'a>,
     pub board: &'a Board,
     /// By `Direction`.
@@ -25,7 +25,7 @@ pub struct Device<'a> {
 }
 
 impl<'a> Device<'a> {
-    pub fn new(
+    pub(crate) fn new(
         context: &'a Context<'a>,
         board: &'a Board,
         cublas_files: &[PathBuf],
@@ -50,12 +50,12 @@ impl<'a> Device<'a> {
         })
     }
 
-    pub fn solver(&mut self) -> Result<&mut Solver, Failure> {
+    pub(crate) fn solver(&mut self) -> Result<&mut Solver, Failure> {
         let solver = self.solver.get_or_insert_with(|| Solver::new(&self.blas, self.lanes[0]));
         solver.as_mut().map_err(|reason| reason.clone())
     }
 
-    pub fn launch(
+    pub(crate) fn launch(
         &mut self,
         number: usize,
         kernel: &Kernel,
@@ -72,11 +72,11 @@ impl<'a> Device<'a> {
         self.context.record(event, stream).named("cuEventRecord")
     }
 
-    pub fn has_computed(&self, number: usize) -> Result<bool, Failure> {
+    pub(crate) fn has_computed(&self, number: usize) -> Result<bool, Failure> {
         self.context.has_passed(self.kernel_events[number]).named("a kernel")
     }
 
-    pub fn exchange(
+    pub(crate) fn exchange(
         &self,
         numbers: &mut [u8],
         address: usize,
@@ -85,14 +85,14 @@ impl<'a> Device<'a> {
         self.context.exchange(numbers, address as u64, direction, self.lanes[0]).named("cuMemcpy")
     }
 
-    pub fn info(&self, memory: &Memory) -> Result<i32, Failure> {
+    pub(crate) fn info(&self, memory: &Memory) -> Result<i32, Failure> {
         let mut word = [0; 4];
         self.exchange(&mut word, memory.info, Direction::ToHost)?;
         Ok(i32::from_ne_bytes(word))
     }
 
     /// LAPACK's callers index with them unchecked.
-    pub fn pivots(&self, call: &Call, memory: &Memory) -> Result<Vec<i64>, Failure> {
+    pub(crate) fn pivots(&self, call: &Call, memory: &Memory) -> Result<Vec<i64>, Failure> {
         let mut pivots = vec![[0; 8]; call.k];
         self.exchange(pivots.as_flattened_mut(), memory.pivots, Direction::ToHost)?;
         let pivots: Vec<i64> = pivots.into_iter().map(i64::from_ne_bytes).collect();

@@ -12,7 +12,7 @@ use crate::{Failure, Named};
 
 /// Where a pass has its data on the device.
 #[derive(Clone, Copy)]
-pub struct Memory {
+pub(crate) struct Memory {
     pub base: usize,
     pub windows: [Window; 3],
     pub info: usize,
@@ -22,7 +22,13 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub fn address(&self, matrix: usize, row: usize, column: usize, element: usize) -> usize {
+    pub(crate) fn address(
+        &self,
+        matrix: usize,
+        row: usize,
+        column: usize,
+        element: usize,
+    ) -> usize {
         let Window { offset, stride } = self.windows[matrix];
         self.base + offset + (column * stride + row) * element
     }
@@ -37,14 +43,14 @@ impl Memory {
     }
 }
 
-pub struct Blas {
+pub(crate) struct Blas {
     pub cublas: Cublas,
     handles: Vec<usize>,
 }
 
 impl Blas {
     /// A handle's default mode computes in the full precision of the type.
-    pub fn new(cublas: Cublas, lanes: &[Stream; LANES]) -> Result<Self, Failure> {
+    pub(crate) fn new(cublas: Cublas, lanes: &[Stream; LANES]) -> Result<Self, Failure> {
         let library = &cublas.library;
         let handle = |stream: &Stream| -> Result<usize, Failure> {
             let handle = library.create(Create::Cublas).named("cublasCreate")?;
@@ -56,7 +62,7 @@ impl Blas {
     }
 
     /// cuBLAS takes the arguments in Fortran's order.
-    pub fn launch(&self, op: &Op, lane: usize, memory: &Memory) -> Result<(), Failure> {
+    pub(crate) fn launch(&self, op: &Op, lane: usize, memory: &Memory) -> Result<(), Failure> {
         let call = &op.call;
         let Routine { family, scalar } = call.routine;
         let doubles = Factors([call.alpha, call.beta]);
@@ -100,7 +106,7 @@ impl Blas {
 #[repr(C, align(16))]
 struct Factors<T>([[T; 2]; 2]);
 
-pub struct Solver {
+pub(crate) struct Solver {
     library: MathLibrary,
     handle: usize,
     parameters: usize,
@@ -108,7 +114,7 @@ pub struct Solver {
 }
 
 impl Solver {
-    pub fn new(blas: &Blas, stream: Stream) -> Result<Self, Failure> {
+    pub(crate) fn new(blas: &Blas, stream: Stream) -> Result<Self, Failure> {
         let library = libraries::cusolver(&blas.cublas.file)?;
         let create = |what: Create| library.create(what).named(what.function());
         let (handle, parameters) = (create(Create::Cusolver)?, create(Create::CusolverParameters)?);
@@ -134,7 +140,7 @@ impl Solver {
     }
 
     /// Reserves the host's workspace for a getrf, potrf or potri, and returns the device's bytes.
-    pub fn prepare(&mut self, call: &Call, stride: usize) -> Result<usize, Failure> {
+    pub(crate) fn prepare(&mut self, call: &Call, stride: usize) -> Result<usize, Failure> {
         let (name, mut words) = self.start_of(call, [0, stride]);
         let (mut on_device, mut on_host, mut elements) = (0usize, 0usize, 0i32);
         match call.routine.family {
@@ -147,7 +153,7 @@ impl Solver {
         Ok(on_device + elements.max(0) as usize * call.routine.scalar.bytes())
     }
 
-    pub fn launch(&mut self, op: &Op, memory: &Memory) -> Result<(), Failure> {
+    pub(crate) fn launch(&mut self, op: &Op, memory: &Memory) -> Result<(), Failure> {
         let (call, kind) = (&op.call, data_type(&op.call));
         let Memory { info, pivots, workspace, workspace_bytes, .. } = *memory;
         let on_host = [self.host_workspace.as_mut_ptr() as usize, 8 * self.host_workspace.len()];

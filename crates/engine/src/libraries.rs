@@ -8,13 +8,13 @@ use gpuwhy_cuda::MathLibrary;
 /// From cuBLAS's folder. Before CUDA 13 each library had a wheel and a folder of its own.
 const NEARBY: [&str; 4] = [".", "../../nvjitlink/lib", "../../cusparse/lib", "../../cusolver/lib"];
 
-pub struct Cublas {
+pub(crate) struct Cublas {
     pub library: MathLibrary,
     pub file: PathBuf,
 }
 
 /// The first of `files` that the driver can run. Its major version is that of its CUDA.
-pub fn cublas(files: &[PathBuf], driver_major: u32) -> Result<Cublas, String> {
+pub(crate) fn cublas(files: &[PathBuf], driver_major: u32) -> Result<Cublas, String> {
     let mut reason = "cuBLAS was not found; `pip install nvidia-cublas nvidia-cusolver` or a CUDA toolkit has it".to_owned();
     let mut tried = BTreeSet::new();
     for file in files {
@@ -38,7 +38,7 @@ pub fn cublas(files: &[PathBuf], driver_major: u32) -> Result<Cublas, String> {
 }
 
 /// The one that was installed with that cuBLAS.
-pub fn cusolver(cublas: &Path) -> Result<MathLibrary, String> {
+pub(crate) fn cusolver(cublas: &Path) -> Result<MathLibrary, String> {
     let file = nearby(cublas, "libcusolver.so.")
         .ok_or_else(|| format!("there is no cuSOLVER beside {}", cublas.display()))?;
     load_beside(cublas, &["libnvJitLink.so.", "libcusparse.so."], &file)

@@ -5,18 +5,18 @@ use std::ops::Range;
 use gpuwhy_offload::board::Block;
 use gpuwhy_offload::{A, B, C, Call, Family, Routine, Side, Transpose, Triangle};
 
-pub type Span = Range<usize>;
+pub(crate) type Span = Range<usize>;
 
 /// Where a submatrix starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct View {
+pub(crate) struct View {
     pub matrix: usize,
     pub row: usize,
     pub column: usize,
 }
 
 impl View {
-    pub fn at(self, row: usize, column: usize) -> Self {
+    pub(crate) fn at(self, row: usize, column: usize) -> Self {
         Self { row: self.row + row, column: self.column + column, ..self }
     }
 
@@ -25,7 +25,7 @@ impl View {
         if transpose == Transpose::No { self.at(row, column) } else { self.at(column, row) }
     }
 
-    pub fn block(self, rows: &Span, columns: &Span) -> Block {
+    pub(crate) fn block(self, rows: &Span, columns: &Span) -> Block {
         let shift = |span: &Span, by: usize| span.start + by..span.end + by;
         let (rows, columns) = (shift(rows, self.row), shift(columns, self.column));
         Block { matrix: self.matrix, rows, columns }
@@ -33,44 +33,44 @@ impl View {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Op {
+pub(crate) struct Op {
     pub call: Call,
     pub views: [View; 3],
 }
 
 /// `0..length` in pieces of `width`.
-pub fn spans(length: usize, width: usize) -> impl Iterator<Item = Span> {
+pub(crate) fn spans(length: usize, width: usize) -> impl Iterator<Item = Span> {
     spans_of(0..length, width)
 }
 
-pub fn spans_of(whole: Span, width: usize) -> impl Iterator<Item = Span> {
+pub(crate) fn spans_of(whole: Span, width: usize) -> impl Iterator<Item = Span> {
     let end = whole.end;
     whole.step_by(width).map(move |start| start..end.min(start.saturating_add(width)))
 }
 
 impl Op {
-    pub fn whole(call: Call) -> Self {
+    pub(crate) fn whole(call: Call) -> Self {
         Self { call, views: [A, B, C].map(|matrix| View { matrix, row: 0, column: 0 }) }
     }
 
-    pub fn block(&self, role: usize) -> Option<Block> {
+    pub(crate) fn block(&self, role: usize) -> Option<Block> {
         let extent = self.call.extents()[role]?;
         Some(self.views[role].block(&(0..extent.rows), &(0..extent.columns)))
     }
 
-    pub fn as_family(self, family: Family) -> Self {
+    pub(crate) fn as_family(self, family: Family) -> Self {
         Self {
             call: Call { routine: Routine { family, ..self.call.routine }, ..self.call },
             ..self
         }
     }
 
-    pub fn scaled(self, alpha: [f64; 2], beta: [f64; 2]) -> Self {
+    pub(crate) fn scaled(self, alpha: [f64; 2], beta: [f64; 2]) -> Self {
         Self { call: Call { alpha, beta, ..self.call }, ..self }
     }
 
     /// It adds to what an earlier piece has left in the result.
-    pub fn adding(self) -> Self {
+    pub(crate) fn adding(self) -> Self {
         self.scaled(self.call.alpha, Call::ONE)
     }
 
@@ -88,13 +88,13 @@ impl Op {
         if self.call.routine.family.is_hermitian() { Transpose::Conjugate } else { Transpose::Yes }
     }
 
-    pub fn is_stored(&self, rows: &Span, columns: &Span) -> bool {
+    pub(crate) fn is_stored(&self, rows: &Span, columns: &Span) -> bool {
         rows == columns || (rows.start < columns.start) == (self.call.triangle == Triangle::Upper)
     }
 
     /// For a gemm or a rank update: what `inner` contributes to one block of the result. A block of
     /// a rank update is on the diagonal or wholly in the stored triangle.
-    pub fn part(self, rows: &Span, columns: &Span, inner: &Span) -> Vec<Self> {
+    pub(crate) fn part(self, rows: &Span, columns: &Span, inner: &Span) -> Vec<Self> {
         let this = if inner.start == 0 { self } else { self.adding() };
         let ([a, b, c], [turn, turn_b]) = (self.views, self.call.transpose);
         let (dimensions, c) = ([rows, columns, inner], c.at(rows.start, columns.start));
@@ -121,13 +121,13 @@ impl Op {
     }
 
     /// For a sided routine: the number of columns, or rows, that A treats each by itself.
-    pub fn breadth(&self) -> usize {
+    pub(crate) fn breadth(&self) -> usize {
         if self.call.side == Side::Left { self.call.n } else { self.call.m }
     }
 
     /// For a sided routine: what the `source` part of `panel` contributes to its `target` part.
     /// `None` where a triangular A has zeros.
-    pub fn sided_part(self, target: &Span, source: &Span, panel: &Span) -> Option<Self> {
+    pub(crate) fn sided_part(self, target: &Span, source: &Span, panel: &Span) -> Option<Self> {
         let [a, b, c] = self.views;
         let is_left = self.call.side == Side::Left;
         let in_order = |along, across| if is_left { (along, across) } else { (across, along) };

@@ -70,7 +70,7 @@ impl Seats {
     }
 }
 
-pub struct Pipeline<'a, 'b> {
+pub(crate) struct Pipeline<'a, 'b> {
     device: &'a mut Device<'b>,
     schedule: &'a Schedule,
     /// Its views say where the windows lie in the program's matrices.
@@ -89,7 +89,7 @@ pub struct Pipeline<'a, 'b> {
 }
 
 impl<'a, 'b> Pipeline<'a, 'b> {
-    pub fn new(
+    pub(crate) fn new(
         device: &'a mut Device<'b>,
         schedule: &'a Schedule,
         (pass, memory): (&'a Op, &'a Memory),
@@ -114,7 +114,7 @@ impl<'a, 'b> Pipeline<'a, 'b> {
     }
 
     /// Returns a factorisation's pivots, or `None` if it met a singular or indefinite matrix.
-    pub fn run(mut self) -> Result<Option<Vec<i64>>, Failure> {
+    pub(crate) fn run(mut self) -> Result<Option<Vec<i64>>, Failure> {
         let mut last_step = Instant::now();
         while self.down.progress.leading < self.schedule.downloads.len()
             || self.computed < self.schedule.kernels.len()

@@ -6,13 +6,13 @@ use gpuwhy_offload::{A, B, C, Call, Family, Transpose};
 use crate::op::{Op, Span, spans, spans_of};
 
 /// Kernels alternate between streams, so that one's last wave shares the GPU with the next's first.
-pub const LANES: usize = 2;
+pub(crate) const LANES: usize = 2;
 const PANELS: usize = 16;
 /// A product's inner dimension is split if it is this much longer than the others.
 const DEEP: usize = 4;
 
 #[derive(Clone, Copy)]
-pub struct Grain {
+pub(crate) struct Grain {
     /// The narrowest panel that keeps the GPU busy.
     pub panel: usize,
     /// What the GPU copies at once, and what one thread does.
@@ -20,7 +20,7 @@ pub struct Grain {
     pub piece_elements: usize,
 }
 
-pub struct Kernel {
+pub(crate) struct Kernel {
     pub op: Op,
     pub lane: usize,
     /// It needs this many of the uploads.
@@ -28,7 +28,7 @@ pub struct Kernel {
 }
 
 /// Blocks and views are of the device's windows.
-pub struct Schedule {
+pub(crate) struct Schedule {
     pub uploads: Vec<Block>,
     pub kernels: Vec<Kernel>,
     /// Each with the number of kernels that it needs.
@@ -40,7 +40,7 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    pub fn new(call: Call, grain: Grain, loads_result: bool, stores_result: bool) -> Self {
+    pub(crate) fn new(call: Call, grain: Grain, loads_result: bool, stores_result: bool) -> Self {
         let (uploads, kernels, downloads) = Default::default();
         let mut schedule =
             Self { uploads, kernels, downloads, call, grain, loads_result, stores_result };

@@ -7,18 +7,18 @@ use crate::op::{Op, Span, spans};
 /// cuBLAS's kernels index with 32 bits, and a copy's pitch has 31.
 const MAX_ELEMENTS: usize = i32::MAX as usize;
 const MAX_DIMENSION: usize = 1 << 26;
-pub const ALIGNMENT: usize = 256;
+pub(crate) const ALIGNMENT: usize = 256;
 
 /// Where a matrix lies in the device's memory.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Window {
+pub(crate) struct Window {
     pub offset: usize,
     pub stride: usize,
 }
 
 /// The windows of a call's matrices, and the bytes that they take. The result comes first, so that
 /// it stays in place from one pass to the next.
-pub fn windows(call: &Call) -> ([Window; 3], usize) {
+pub(crate) fn windows(call: &Call) -> ([Window; 3], usize) {
     let (mut windows, mut offset) = ([Window::default(); 3], 0usize);
     for (role, extent) in [C, A, B].into_iter().filter_map(|at| Some((at, call.extents()[at]?))) {
         // cuBLAS's fastest kernels need aligned columns, but short runs are slow to copy.
@@ -31,7 +31,7 @@ pub fn windows(call: &Call) -> ([Window; 3], usize) {
 }
 
 /// The bytes that any pass needs with such tiles; `None` if they are too large for cuBLAS.
-pub fn bytes_for(call: &Call, tile: usize) -> Option<usize> {
+pub(crate) fn bytes_for(call: &Call, tile: usize) -> Option<usize> {
     let [m, n, k] = call.dimensions().map(|dimension| dimension.min(tile));
     let family = call.routine.family;
     if m.max(n).max(k) > MAX_DIMENSION {
@@ -54,7 +54,7 @@ pub fn bytes_for(call: &Call, tile: usize) -> Option<usize> {
 }
 
 /// The largest tile that fits in `room`, if it is at least `least`. A factorisation is never split.
-pub fn choose_tile(call: &Call, room: usize, least: usize) -> Option<usize> {
+pub(crate) fn choose_tile(call: &Call, room: usize, least: usize) -> Option<usize> {
     let whole = call.dimensions().into_iter().max()?;
     let least = if call.routine.family.is_lapack() { whole } else { least.min(whole) };
     // Tiles of nearly equal size leave no sliver.
@@ -67,7 +67,7 @@ pub fn choose_tile(call: &Call, room: usize, least: usize) -> Option<usize> {
 
 /// Each chain makes one tile of the result, which stays on the GPU until the chain ends. A later
 /// chain may read that tile from the program's memory.
-pub fn chains(call: &Call, tile: usize) -> Vec<Vec<Op>> {
+pub(crate) fn chains(call: &Call, tile: usize) -> Vec<Vec<Op>> {
     let (op, family) = (Op::whole(*call), call.routine.family);
     let tiles = |length| spans(length, tile);
     if family.is_lapack() {

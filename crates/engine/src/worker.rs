@@ -32,7 +32,7 @@ const LEAST_CHUNK_BYTES: usize = 1 << 20;
 const PIECES: usize = 16;
 const LEAST_PIECE_BYTES: usize = 32 << 10;
 
-pub struct Worker<'a> {
+pub(crate) struct Worker<'a> {
     device: Device<'a>,
     /// Kept from one call to the next, since allocating takes as long as a middling call.
     arena: Option<Allocation<'a>>,
@@ -49,15 +49,15 @@ fn lowers_precision(scalar: Scalar) -> Option<&'static str> {
 }
 
 impl<'a> Worker<'a> {
-    pub fn new(device: Device<'a>, host_room: fn() -> u64) -> Self {
+    pub(crate) fn new(device: Device<'a>, host_room: fn() -> u64) -> Self {
         Self { device, arena: None, host_room }
     }
 
-    pub fn free_memory(&mut self) {
+    pub(crate) fn free_memory(&mut self) {
         self.arena = None;
     }
 
-    pub fn answer(&mut self, request: Request) -> Result<Reply, Failure> {
+    pub(crate) fn answer(&mut self, request: Request) -> Result<Reply, Failure> {
         let call = request.call;
         let family = call.routine.family;
         let decline = |outcome, reason| Ok(Reply::Declined(outcome, reason));

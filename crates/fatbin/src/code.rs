@@ -7,12 +7,12 @@ use memchr::memmem;
 use crate::container::{MAX_CODE_BYTES, MAX_OPENED_BYTES};
 use crate::{Container, Entry, Kind, Place, Reader, Result, layout, malformed, number};
 
-pub const CUBIN_MACHINE: u64 = 190;
+pub(crate) const CUBIN_MACHINE: u64 = 190;
 /// From CUDA 12.8 for sm_100, and from 13 for everything.
 const NEW_LAYOUT: u8 = 0x41;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Compression {
+pub(crate) enum Compression {
     None,
     Lz4,
     Zstandard,
@@ -21,7 +21,7 @@ pub enum Compression {
 }
 
 impl Compression {
-    pub fn of_flags(flags: u64) -> Self {
+    pub(crate) fn of_flags(flags: u64) -> Self {
         let known = [(0x1_1000, Self::Unknown), (0x2000, Self::Lz4), (0x8000, Self::Zstandard)];
         known
             .into_iter()
@@ -29,7 +29,11 @@ impl Compression {
             .map_or(Self::None, |(_, compression)| compression)
     }
 
-    pub fn undo(self, packed: &[u8], bytes: usize) -> std::result::Result<Option<Vec<u8>>, ()> {
+    pub(crate) fn undo(
+        self,
+        packed: &[u8],
+        bytes: usize,
+    ) -> std::result::Result<Option<Vec<u8>>, ()> {
         match self {
             Self::None => Ok(Some(packed.to_vec())),
             Self::Lz4 => lz4_flex::block::decompress(packed, bytes).map(Some).map_err(drop),
@@ -40,7 +44,7 @@ impl Compression {
 }
 
 /// In doubt it has some: a container is only ever ignored on proof.
-pub fn has_kernels(kind: Kind, code: &[u8]) -> bool {
+pub(crate) fn has_kernels(kind: Kind, code: &[u8]) -> bool {
     let has = |text: &str| memmem::find(code, text.as_bytes()).is_some();
     match kind {
         Kind::Cubin if code.starts_with(b"\x7fELF") => has(".text."),
@@ -75,7 +79,7 @@ fn target(word: &str) -> Option<(u32, Option<char>)> {
     ))
 }
 
-pub fn toolkit(cubin: &[u8]) -> Option<(u32, u32)> {
+pub(crate) fn toolkit(cubin: &[u8]) -> Option<(u32, u32)> {
     cubin.starts_with(b"\x7fELF").then_some(())?;
     if cubin.get(7) == Some(&NEW_LAYOUT) {
         return dotted(word_after(cubin, "tools, release ")?);
@@ -86,7 +90,7 @@ pub fn toolkit(cubin: &[u8]) -> Option<(u32, u32)> {
 }
 
 /// PTX must open with `.version` and then `.target`; only comments may come first.
-pub fn ptx_header(head: &[u8]) -> Option<Entry> {
+pub(crate) fn ptx_header(head: &[u8]) -> Option<Entry> {
     let mut rest = head.strip_prefix(b"\xef\xbb\xbf").unwrap_or(head).trim_ascii_start();
     while let Some(end) = [(b"//", &b"\n"[..]), (b"/*", b"*/")]
         .iter()
@@ -107,7 +111,7 @@ pub fn ptx_header(head: &[u8]) -> Option<Entry> {
 }
 
 /// What the ELF header of a cubin says; `cubin` may be its start only.
-pub fn cubin_header(cubin: &[u8]) -> Option<Entry> {
+pub(crate) fn cubin_header(cubin: &[u8]) -> Option<Entry> {
     (cubin.len() >= 52 && number(cubin, 18, 2) == CUBIN_MACHINE).then_some(())?;
     let flags = number(cubin, if cubin[4] == 1 { 36 } else { 48 }, 4) as u32;
     let (arch, suffix) = if cubin[7] == NEW_LAYOUT {

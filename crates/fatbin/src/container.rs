@@ -6,27 +6,27 @@ use crate::code::{self, Compression};
 use crate::{Container, Entry, Kind, Place, Reader, Result, malformed, number};
 
 /// The magic number, version 1, and a header of 16 bytes.
-pub const MAGIC: [u8; 8] = [0x50, 0xed, 0x55, 0xba, 1, 0, 16, 0];
-pub const HEADER_BYTES: u64 = 16;
-pub const ENTRY_BYTES: usize = 64;
+pub(crate) const MAGIC: [u8; 8] = [0x50, 0xed, 0x55, 0xba, 1, 0, 16, 0];
+pub(crate) const HEADER_BYTES: u64 = 16;
+pub(crate) const ENTRY_BYTES: usize = 64;
 /// Early toolkits end the header after its flags.
 const MIN_ENTRY_BYTES: u64 = 48;
 const GROUP: u64 = 0x100;
-pub const DEBUG_FLAG: u64 = 2;
-pub const SUFFIX_FLAGS: [(u64, char); 2] = [(0x10_0000, 'a'), (0x20_0000, 'f')];
+pub(crate) const DEBUG_FLAG: u64 = 2;
+pub(crate) const SUFFIX_FLAGS: [(u64, char); 2] = [(0x10_0000, 'a'), (0x20_0000, 'f')];
 
 /// cuFFT, with the most so far, has 24,000.
 const MAX_ENTRIES: usize = 500_000;
 /// The largest real entry has 134 MB.
-pub const MAX_CODE_BYTES: u64 = 2 << 30;
+pub(crate) const MAX_CODE_BYTES: u64 = 2 << 30;
 const MAX_GROUP_HEADER_BYTES: u64 = 4 << 20;
 /// Code without kernels has been seen at up to 10 kB. Anything this small is opened to find out.
 const SMALL_CODE_BYTES: u64 = 32 << 10;
 /// Larger entries are never decompressed.
-pub const MAX_OPENED_BYTES: u64 = 16 << 20;
+pub(crate) const MAX_OPENED_BYTES: u64 = 16 << 20;
 
 const CONTAINER: &str = "fat binary header";
-pub const ENTRY: &str = "fat binary entry";
+pub(crate) const ENTRY: &str = "fat binary entry";
 const GROUP_TABLE: &str = "fat binary group";
 
 fn entry(header: &[u8], bytes: u64) -> Entry {
@@ -49,7 +49,7 @@ fn entry(header: &[u8], bytes: u64) -> Entry {
 }
 
 /// A piece of code in a stored entry's payload.
-pub struct Member {
+pub(crate) struct Member {
     pub entry: Entry,
     pub position: u64,
     /// Where its own header is in the stored entry's.
@@ -57,7 +57,7 @@ pub struct Member {
 }
 
 /// What an entry's header says of its payload.
-pub struct Stored {
+pub(crate) struct Stored {
     pub compression: Compression,
     pub packed_bytes: u64,
     pub bytes: u64,
@@ -66,7 +66,7 @@ pub struct Stored {
 }
 
 impl Stored {
-    pub fn of(header: &[u8], start: u64) -> Result<Self> {
+    pub(crate) fn of(header: &[u8], start: u64) -> Result<Self> {
         let (compression, stored_bytes) =
             (Compression::of_flags(number(header, 40, 8)), number(header, 8, 8));
         let (packed_bytes, bytes) =

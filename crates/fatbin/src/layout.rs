@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::{CUT_SHORT, Place, Reader, Result, malformed, number};
 
 /// The sections' names in ELF, with their terminators. PE cuts them to 8 bytes.
-pub const SECTION_NAMES: [(&[u8], Place); 3] = [
+pub(crate) const SECTION_NAMES: [(&[u8], Place); 3] = [
     (b".nv_fatbin\0", Place::Loadable),
     (b"__nv_relfatbin\0", Place::Relocatable),
     (SUPERSEDED_SECTION, Place::Superseded),
@@ -16,13 +16,13 @@ const TABLE: &str = "section header table";
 /// An object with a section for each function can have hundreds of thousands.
 const MAX_SECTIONS: u64 = 1 << 20;
 
-pub struct Section {
+pub(crate) struct Section {
     pub place: Place,
     pub span: Range<u64>,
 }
 
 /// Where an ELF file's section headers are, counted from the file's own start.
-pub struct SectionTable {
+pub(crate) struct SectionTable {
     pub offset: u64,
     count: u64,
     names_index: u64,
@@ -30,14 +30,14 @@ pub struct SectionTable {
 }
 
 /// A section whose name has not been read yet. Both fields are positions in the input.
-pub struct Unnamed {
+pub(crate) struct Unnamed {
     pub name_at: u64,
     pub span: Range<u64>,
 }
 
 impl SectionTable {
     /// `None` if the file has been stripped of it.
-    pub fn of_elf(head: &[u8], start: u64) -> Result<Option<Self>> {
+    pub(crate) fn of_elf(head: &[u8], start: u64) -> Result<Option<Self>> {
         let is_64_bit = head.get(4) != Some(&1);
         let (offset, sizes_at) =
             if is_64_bit { (number(head, 40, 8), 58) } else { (number(head, 32, 4), 46) };
@@ -60,7 +60,7 @@ impl SectionTable {
         if self.is_64_bit { 64 } else { 40 }
     }
 
-    pub fn end(&self) -> u64 {
+    pub(crate) fn end(&self) -> u64 {
         self.offset.saturating_add(self.count * self.row_bytes())
     }
 }
@@ -146,7 +146,7 @@ impl Reader<'_> {
 }
 
 /// The position of the COFF header in a file that starts with `MZ`.
-pub fn pe_header(head: &[u8]) -> Option<u64> {
+pub(crate) fn pe_header(head: &[u8]) -> Option<u64> {
     let signature = number(head, 0x3c, 4);
     head.get(signature as usize..)?.starts_with(b"PE\0\0").then_some(signature + 4)
 }

@@ -16,7 +16,7 @@ const MAX_REMEMBERED: usize = 4096;
 
 /// What a search came across, before it is known which section each thing is in.
 #[derive(Default)]
-pub struct Sightings {
+pub(crate) struct Sightings {
     pub containers: Vec<Container>,
     /// A container's magic number, with no sound container after it. Anywhere else that is chance.
     pub faults: Vec<(u64, Error)>,
@@ -27,7 +27,7 @@ pub struct Sightings {
 }
 
 impl Sightings {
-    pub fn bare_cubins(&self) -> Vec<Container> {
+    pub(crate) fn bare_cubins(&self) -> Vec<Container> {
         self.cubins
             .iter()
             .map(|(at, entry)| Container::new(Place::Elsewhere, vec![*entry], *at..*at))

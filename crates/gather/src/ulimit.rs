@@ -19,7 +19,7 @@ const READER: Needs = Needs { bytes: 128 << 20, files: 2, threads: 1 };
 
 impl Needs {
     /// As many as fit, and at least one. Half of the memory and the threads is left for the rest.
-    pub fn at_once(&self, wanted: usize) -> usize {
+    pub(crate) fn at_once(&self, wanted: usize) -> usize {
         let half = |resource| Some(getrlimit(resource).current? / 2);
         let files = getrlimit(Resource::Nofile).current.map(|all| all.saturating_sub(SPARE_FILES));
         let rooms = [

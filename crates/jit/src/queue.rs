@@ -64,7 +64,7 @@ impl Progress {
 
 impl<'a> Queue<'a> {
     /// Tasks are numbered in the order of their sizes here.
-    pub fn new(
+    pub(crate) fn new(
         ptx_bytes: impl Iterator<Item = u64>,
         memory_bytes: u64,
         progress: &'a Progress,
@@ -81,7 +81,7 @@ impl<'a> Queue<'a> {
     }
 
     /// Waits for room. What fits nowhere runs alone.
-    pub fn take(&self) -> Option<Turn<'_>> {
+    pub(crate) fn take(&self) -> Option<Turn<'_>> {
         let mut state = lock(&self.state);
         while !state.waiting.is_empty() {
             let fits = |task: &Task| {
@@ -99,19 +99,19 @@ impl<'a> Queue<'a> {
         None
     }
 
-    pub fn abandon(&self) {
+    pub(crate) fn abandon(&self) {
         lock(&self.state).waiting.clear();
         self.changed.notify_all();
     }
 }
 
 impl Turn<'_> {
-    pub fn number(&self) -> usize {
+    pub(crate) fn number(&self) -> usize {
         self.task.number
     }
 
     /// For a compiler that was killed, as happens for lack of memory. False if it had that chance.
-    pub fn retry_alone(&mut self) -> bool {
+    pub(crate) fn retry_alone(&mut self) -> bool {
         self.is_put_back = self.task.memory_bytes != u64::MAX;
         if self.is_put_back {
             lock(&self.queue.state).waiting.insert(0, Task { memory_bytes: u64::MAX, ..self.task });

@@ -3,7 +3,7 @@
 use gpuwhy_diagnose::words::{self, count};
 use gpuwhy_evidence::{Bake, BakeOutcome, BakedFile, Evidence};
 
-pub fn lines(evidence: &Evidence) -> Vec<(&'static str, String)> {
+pub(crate) fn lines(evidence: &Evidence) -> Vec<(&'static str, String)> {
     let Some(bake) = &evidence.bake else { return Vec::new() };
     let assemblers =
         bake.assemblers.iter().map(|own| ("ptxas", format!("{} in {}", own.version, own.path)));
@@ -42,7 +42,7 @@ fn number(bake: &Bake, outcome: BakeOutcome) -> usize {
     bake.files.iter().filter(|file| file.outcome == outcome).count()
 }
 
-pub fn conclusion(evidence: &Evidence) -> Option<String> {
+pub(crate) fn conclusion(evidence: &Evidence) -> Option<String> {
     let bake = evidence.bake.as_ref()?;
     let [baked, restored, failed] =
         [BakeOutcome::Baked, BakeOutcome::Restored, BakeOutcome::Failed]
@@ -68,7 +68,7 @@ pub fn conclusion(evidence: &Evidence) -> Option<String> {
     Some(sentence)
 }
 
-pub fn next_command(evidence: &Evidence) -> Option<String> {
+pub(crate) fn next_command(evidence: &Evidence) -> Option<String> {
     let bake =
         evidence.bake.as_ref().filter(|bake| bake.files.iter().any(|file| file.needs_jit))?;
     Some(format!("gpuwhy cache warm {}", words::path_argument(&bake.result)))

@@ -8,12 +8,12 @@ use gpuwhy_evidence::{
 
 use crate::table::{self, Row, Table};
 
-pub fn heading(evidence: &Evidence) -> Option<String> {
+pub(crate) fn heading(evidence: &Evidence) -> Option<String> {
     let job = evidence.blas.as_ref()?.job.as_ref()?;
     Some(crate::job::heading_of(&job.command, &words::ending(job.ending), job.seconds))
 }
 
-pub fn lines(evidence: &Evidence) -> Vec<(&'static str, String)> {
+pub(crate) fn lines(evidence: &Evidence) -> Vec<(&'static str, String)> {
     let mut lines = Vec::new();
     if let Some(found) = &evidence.nvblas {
         let preload = found.preload.as_ref().filter(|_| evidence.blas.is_none());
@@ -74,7 +74,7 @@ fn cell(value: Option<String>) -> String {
     value.unwrap_or_else(|| "-".to_owned())
 }
 
-pub fn tables(evidence: &Evidence) -> Vec<Table> {
+pub(crate) fn tables(evidence: &Evidence) -> Vec<Table> {
     let Some(blas) = &evidence.blas else { return Vec::new() };
     let mut tables = Vec::new();
     if !blas.routines.is_empty() {
@@ -180,7 +180,7 @@ fn uncalibrated(evidence: &Evidence) -> Vec<&BlasLibrary> {
     libraries.filter(|own| own.calibrated == Some(false)).collect()
 }
 
-pub fn conclusion(evidence: &Evidence) -> Option<String> {
+pub(crate) fn conclusion(evidence: &Evidence) -> Option<String> {
     let blas = evidence.blas.as_ref()?;
     let mut sentence = match blas.action {
         BlasAction::Run => of_job(evidence, blas)?,
@@ -237,7 +237,7 @@ fn of_bench(blas: &Blas) -> String {
     }
 }
 
-pub fn next_command(evidence: &Evidence) -> Option<String> {
+pub(crate) fn next_command(evidence: &Evidence) -> Option<String> {
     if let Some(installed) = &evidence.blas.as_ref()?.installation {
         return Some(format!("export PATH={}/bin:\"$PATH\"", words::shell(&installed.folder)));
     }

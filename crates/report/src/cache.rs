@@ -10,7 +10,7 @@ fn parts(evidence: &Evidence) -> Option<(&CacheWork, &JitCache)> {
     evidence.cache.as_ref().zip(evidence.jit_cache())
 }
 
-pub fn lines(evidence: &Evidence) -> Vec<(&'static str, String)> {
+pub(crate) fn lines(evidence: &Evidence) -> Vec<(&'static str, String)> {
     let Some((work, cache)) = parts(evidence) else { return Vec::new() };
     let on =
         cache.directory.file_system.as_ref().map(|kind| format!(", on {kind}")).unwrap_or_default();
@@ -92,7 +92,7 @@ fn packed(entry: &PackedEntry) -> String {
     words::joined([Some(entry.name.clone()), Some(bytes(entry.size_bytes)), target, file, kernel])
 }
 
-pub fn conclusion(evidence: &Evidence) -> Option<String> {
+pub(crate) fn conclusion(evidence: &Evidence) -> Option<String> {
     let (work, cache) = parts(evidence)?;
     let sum = |of: fn(&WarmedFile) -> u64| work.warmed.iter().map(of).fold(0, u64::saturating_add);
     let entries = |number: u64| count(number, "entry");

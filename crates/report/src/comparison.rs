@@ -48,10 +48,10 @@ impl Report {
     }
 }
 
-pub type Lines = Vec<(String, String)>;
+pub(crate) type Lines = Vec<(String, String)>;
 
 /// Which side is which, and what became of its runs.
-pub fn sides(report: &Report, comparison: &Comparison) -> Lines {
+pub(crate) fn sides(report: &Report, comparison: &Comparison) -> Lines {
     let mut lines = Lines::new();
     for (side, evidence) in comparison.sides.iter().zip(report.snapshots()) {
         let role = match &side.untimed {
@@ -69,7 +69,7 @@ pub fn sides(report: &Report, comparison: &Comparison) -> Lines {
     lines
 }
 
-pub fn change(unit: Unit, own: &Measured) -> String {
+pub(crate) fn change(unit: Unit, own: &Measured) -> String {
     let absolute = || {
         let difference = own.difference?;
         Some(format!("{}{}", if difference > 0.0 { "+" } else { "" }, unit.show(difference)))
@@ -77,7 +77,7 @@ pub fn change(unit: Unit, own: &Measured) -> String {
     own.change_percent.map(words::change).or_else(absolute).unwrap_or_default()
 }
 
-pub fn verdict(own: &Measured) -> &'static str {
+pub(crate) fn verdict(own: &Measured) -> &'static str {
     match own.verdict {
         Some(Change::Worse) => "worse",
         Some(Change::Better) => "better",
@@ -87,7 +87,7 @@ pub fn verdict(own: &Measured) -> &'static str {
 }
 
 /// Without what is nothing on every side, and without the host's memory unless it changed.
-pub fn shown(comparison: &Comparison) -> impl Iterator<Item = &ComparedFigure> {
+pub(crate) fn shown(comparison: &Comparison) -> impl Iterator<Item = &ComparedFigure> {
     comparison.figures.iter().filter(|figure| {
         figure.sides.iter().any(|own| match figure.name.as_str() {
             "host_peak_mib" => matches!(own.verdict, Some(Change::Worse | Change::Better)),
@@ -96,7 +96,7 @@ pub fn shown(comparison: &Comparison) -> impl Iterator<Item = &ComparedFigure> {
     })
 }
 
-pub fn table(comparison: &Comparison) -> Option<Table> {
+pub(crate) fn table(comparison: &Comparison) -> Option<Table> {
     let has_intervals = shown(comparison).flat_map(|own| &own.sides).any(|own| own.runs > 1);
     let keep = |cells: [String; 6]| {
         let is_kept = |(column, _): &(usize, String)| has_intervals || ![2, 4].contains(column);
@@ -151,7 +151,7 @@ fn by_value<'a>(all: impl Iterator<Item = (&'a String, String)>) -> String {
         .join("; ")
 }
 
-pub fn value(own: &Option<String>) -> String {
+pub(crate) fn value(own: &Option<String>) -> String {
     match own.as_deref() {
         None => "not shown".to_owned(),
         Some("") => "empty".to_owned(),
@@ -160,12 +160,12 @@ pub fn value(own: &Option<String>) -> String {
 }
 
 /// The first-listed of them, and how many are left out.
-pub fn differences(comparison: &Comparison) -> (&[Difference], usize) {
+pub(crate) fn differences(comparison: &Comparison) -> (&[Difference], usize) {
     let shown = comparison.differences.len().min(MAX_DIFFERENCES);
     (&comparison.differences[..shown], comparison.differences.len() - shown)
 }
 
-pub fn difference_lines(comparison: &Comparison) -> Lines {
+pub(crate) fn difference_lines(comparison: &Comparison) -> Lines {
     let (shown, more) = differences(comparison);
     let describe = |own: &Difference| {
         let labels = comparison.sides.iter().map(|side| &side.label);
@@ -180,7 +180,7 @@ pub fn difference_lines(comparison: &Comparison) -> Lines {
 }
 
 /// The runs, the outputs, and which side has which finding.
-pub fn notes(report: &Report, comparison: &Comparison) -> Lines {
+pub(crate) fn notes(report: &Report, comparison: &Comparison) -> Lines {
     let mut lines = Vec::new();
     let wall =
         || comparison.figures.iter().filter(|own| own.is_wall_time()).flat_map(|own| &own.sides);
@@ -236,7 +236,7 @@ pub fn notes(report: &Report, comparison: &Comparison) -> Lines {
 }
 
 /// For a report without a warning.
-pub fn all_clear(comparison: &Comparison) -> String {
+pub(crate) fn all_clear(comparison: &Comparison) -> String {
     let verdicts: Vec<Change> =
         shown(comparison).flat_map(|own| &own.sides).filter_map(|own| own.verdict).collect();
     match comparison.shortfall() {

@@ -21,7 +21,7 @@ impl Report {
     }
 }
 
-pub fn lines(group: &Group) -> Vec<(&'static str, String)> {
+pub(crate) fn lines(group: &Group) -> Vec<(&'static str, String)> {
     let stack = group.stack.iter().map(|own| {
         let share = if own.nodes < group.nodes.len() {
             format!(" (on {})", own.nodes)
@@ -48,7 +48,7 @@ pub fn lines(group: &Group) -> Vec<(&'static str, String)> {
 }
 
 /// How many nodes are odd, unreachable and skipped.
-pub fn counts(fleet: &Fleet) -> [(&'static str, usize); 3] {
+pub(crate) fn counts(fleet: &Fleet) -> [(&'static str, usize); 3] {
     let oddities = fleet.groups.iter().flat_map(|group| &group.oddities);
     let absent = |is_unreachable: bool| {
         fleet
@@ -65,7 +65,7 @@ pub fn counts(fleet: &Fleet) -> [(&'static str, usize); 3] {
     ]
 }
 
-pub fn summary(fleet: &Fleet, has_alarm: bool) -> String {
+pub(crate) fn summary(fleet: &Fleet, has_alarm: bool) -> String {
     let others = counts(fleet).into_iter().filter(|(_, count)| *count > 0);
     let others = words::list(others.map(|(state, count)| {
         format!("{count} {} {state}", if count == 1 { "is" } else { "are" })

@@ -3,13 +3,13 @@
 use gpuwhy_diagnose::{has_alternatives, words};
 use gpuwhy_evidence::{Binary, Coverage, Evidence, Verdict};
 
-pub struct Grid {
+pub(crate) struct Grid {
     pub headings: Vec<String>,
     pub rows: Vec<Row>,
     pub legend: Vec<&'static str>,
 }
 
-pub struct Row {
+pub(crate) struct Row {
     /// With its closing `/` or `!`.
     pub folder: String,
     pub name: String,
@@ -19,7 +19,7 @@ pub struct Row {
 
 impl Grid {
     /// A machine's libraries are only counted in its inventory.
-    pub fn of(evidence: &Evidence) -> Option<Self> {
+    pub(crate) fn of(evidence: &Evidence) -> Option<Self> {
         // Linking with nvcc leaves a cubin even in a file that has no kernels.
         let has_kernels = |binary: &&Binary| {
             !binary.modules.is_empty()

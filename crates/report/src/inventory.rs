@@ -5,11 +5,11 @@ use gpuwhy_diagnose::words::{self, joined};
 use gpuwhy_evidence::{Binary, Evidence, Gpu, Host, PciKind, Sign, ToolkitRole, Verdict};
 
 /// Failures that no finding is about.
-pub const UNJUDGED: [Sign; 3] =
+pub(crate) const UNJUDGED: [Sign; 3] =
     [Sign::KernelAssertion, Sign::RdmaCompletionError, Sign::EncoderRefused];
 
 /// A label and its text. Lines with nothing to say are left out.
-pub fn lines(evidence: &Evidence, node: Option<&str>) -> Vec<(&'static str, String)> {
+pub(crate) fn lines(evidence: &Evidence, node: Option<&str>) -> Vec<(&'static str, String)> {
     // These have their own accounts of code and caches.
     let host =
         evidence.host.as_ref().filter(|_| evidence.job.is_none() && !evidence.is_of_cache_only());

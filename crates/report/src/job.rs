@@ -8,15 +8,15 @@ const SHOWN_KERNELS: usize = 5;
 const COMMAND_CHARS: usize = 200;
 const LEVELS: [char; 9] = ['·', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
-pub const SPLIT_HEADINGS: [&str; 5] = ["", "whole job", "", "start-up", "steady"];
+pub(crate) const SPLIT_HEADINGS: [&str; 5] = ["", "whole job", "", "start-up", "steady"];
 
-pub struct Part {
+pub(crate) struct Part {
     pub name: &'static str,
     mark: char,
     pub seconds: fn(&Split) -> f64,
 }
 
-pub const PARTS: [Part; 6] = [
+pub(crate) const PARTS: [Part; 6] = [
     Part { name: "before CUDA", mark: '░', seconds: |time| time.before_cuda_seconds },
     Part { name: "context creation", mark: '▒', seconds: |time| time.context_seconds },
     Part { name: "JIT compilation", mark: '▓', seconds: |time| time.jit_seconds },
@@ -25,13 +25,13 @@ pub const PARTS: [Part; 6] = [
     Part { name: "GPU idle", mark: '·', seconds: |time| time.gpu_idle_seconds },
 ];
 
-pub struct JobView<'a> {
+pub(crate) struct JobView<'a> {
     pub job: &'a Job,
     pub lines: Vec<(&'static str, String)>,
 }
 
 impl<'a> JobView<'a> {
-    pub fn of(evidence: &'a Evidence) -> Option<Self> {
+    pub(crate) fn of(evidence: &'a Evidence) -> Option<Self> {
         let job = job::watched(evidence)?;
         let stages = start_up::of_job(job);
         let mut lines = Vec::new();
@@ -87,7 +87,7 @@ impl<'a> JobView<'a> {
     }
 
     /// The bar, its table and the timelines, which need letters of one width.
-    pub fn pictures(&self) -> Vec<(String, String)> {
+    pub(crate) fn pictures(&self) -> Vec<(String, String)> {
         let job = self.job;
         if job.gpus.is_empty() {
             return Vec::new();
@@ -110,7 +110,7 @@ impl<'a> JobView<'a> {
 }
 
 /// A row for each part, and one for them all.
-pub fn split(job: &Job) -> Vec<[String; 5]> {
+pub(crate) fn split(job: &Job) -> Vec<[String; 5]> {
     let row = |(number, Part { name, seconds, .. }): (usize, &Part)| {
         if job.tracing.mode == TraceMode::Off && [1, 4].contains(&number) {
             return [name, "not measured", "", "", ""].map(str::to_owned);
@@ -217,21 +217,21 @@ fn ending(job: &Job) -> String {
     }
 }
 
-pub fn heading(job: &Job) -> String {
+pub(crate) fn heading(job: &Job) -> String {
     let watching = if job.attached { " of watching" } else { "" };
     heading_of(&job.command, &ending(job), job.wall_seconds) + watching
 }
 
-pub fn heading_of(command: &[String], ending: &str, seconds: f64) -> String {
+pub(crate) fn heading_of(command: &[String], ending: &str, seconds: f64) -> String {
     let command = words::shortened(&command_line(command), COMMAND_CHARS);
     format!("{command}: {ending} after {}", words::seconds(seconds))
 }
 
-pub fn inside_command(evidence: &Evidence) -> Option<String> {
+pub(crate) fn inside_command(evidence: &Evidence) -> Option<String> {
     Some(command_line(&evidence.job.as_ref()?.launcher.as_ref()?.command))
 }
 
-pub fn conclusion(job: &Job, findings: &[Finding]) -> String {
+pub(crate) fn conclusion(job: &Job, findings: &[Finding]) -> String {
     let working = job::working_seconds(&job.steady);
     let first = findings.first();
     let has_crashed = job.has_crashed();

@@ -32,7 +32,7 @@ fn escape(text: &str) -> String {
 }
 
 /// Like [`escape`], but text between backticks stays code.
-pub fn prose(text: &str) -> String {
+pub(crate) fn prose(text: &str) -> String {
     let parts: Vec<&str> = text.split('`').collect();
     if parts.len().is_multiple_of(2) || text.contains("``") {
         return escape(text);
@@ -45,13 +45,13 @@ pub fn prose(text: &str) -> String {
 }
 
 /// The fence is longer than any run of backticks inside it.
-pub fn code_block(language: &str, text: &str) -> String {
+pub(crate) fn code_block(language: &str, text: &str) -> String {
     let longest = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
     let fence = "`".repeat(3.max(longest + 1));
     format!("{fence}{language}\n{text}\n{fence}\n\n")
 }
 
-pub fn render(report: &Report) -> String {
+pub(crate) fn render(report: &Report) -> String {
     let mut out = format!("# gpuwhy {}\n\n", escape(&report.command));
     out += &format!(
         "{} Made by gpuwhy {} at {}.\n\n",
@@ -191,7 +191,7 @@ fn finding(out: &mut String, finding: &Finding, report: &Report) {
     sources(out, &finding.references);
 }
 
-pub fn fix(out: &mut String, fix: &str) {
+pub(crate) fn fix(out: &mut String, fix: &str) {
     let mut steps = steps(fix).peekable();
     *out += match steps.peek() {
         Some(Step::Prose(_)) => "**What to do:** ",
@@ -210,7 +210,7 @@ pub fn fix(out: &mut String, fix: &str) {
     }
 }
 
-pub fn sources(out: &mut String, references: &[Reference]) {
+pub(crate) fn sources(out: &mut String, references: &[Reference]) {
     for Reference { url, kind } in references {
         *out += &format!(
             "- Source ({kind}): {}\n",

@@ -6,7 +6,7 @@ use gpuwhy_evidence::{Evidence, Measure};
 
 use crate::table::{Row, Table};
 
-pub struct Matrix {
+pub(crate) struct Matrix {
     pub title: String,
     /// Each GPU's number, and its name in full.
     pub gpus: Vec<(String, String)>,
@@ -15,20 +15,20 @@ pub struct Matrix {
 }
 
 #[derive(Default)]
-pub struct Cell {
+pub(crate) struct Cell {
     pub text: String,
     pub rate: Option<f64>,
     pub is_faulty: bool,
 }
 
 impl Cell {
-    pub fn plain(text: impl Into<String>) -> Self {
+    pub(crate) fn plain(text: impl Into<String>) -> Self {
         Self { text: text.into(), ..Self::default() }
     }
 }
 
 impl Matrix {
-    pub fn into_table(self) -> Table {
+    pub(crate) fn into_table(self) -> Table {
         let row = |((_, name), cells): (&(String, String), Vec<Cell>)| Row {
             cells: [name.clone()]
                 .into_iter()
@@ -46,7 +46,7 @@ impl Matrix {
 }
 
 /// Those of a pasted benchmark.
-pub fn pasted(evidence: &Evidence) -> Vec<Matrix> {
+pub(crate) fn pasted(evidence: &Evidence) -> Vec<Matrix> {
     let measures = [
         (Measure::DirectGbPerSecond, "Direct copies from row to column, in GB/s"),
         (Measure::StagedGbPerSecond, "Copies staged through the host, in GB/s"),

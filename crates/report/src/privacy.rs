@@ -83,7 +83,7 @@ fn rewrite(report: &Report, change: &dyn Fn(&str, &str) -> String) -> serde_json
     serde_json::from_value(value)
 }
 
-pub fn without_secrets(report: &Report) -> serde_json::Result<Report> {
+pub(crate) fn without_secrets(report: &Report) -> serde_json::Result<Report> {
     rewrite(report, &|key, text| match key {
         "fix" | "advice" => text
             .split('\n')
@@ -94,7 +94,7 @@ pub fn without_secrets(report: &Report) -> serde_json::Result<Report> {
     })
 }
 
-pub fn without_identities(report: &Report) -> serde_json::Result<Report> {
+pub(crate) fn without_identities(report: &Report) -> serde_json::Result<Report> {
     let compile = |pattern: &str| Regex::new(&pattern.replace(r"\w", "0-9A-Za-z_")).ok();
     // A name is learnt where its place shows what it is, and then removed wherever it stands.
     let strings = std::cell::RefCell::new(String::new());
@@ -165,7 +165,7 @@ pub fn without_identities(report: &Report) -> serde_json::Result<Report> {
     Ok(anonymous)
 }
 
-pub fn replace_word(text: &str, word: &str, mask: &str) -> String {
+pub(crate) fn replace_word(text: &str, word: &str, mask: &str) -> String {
     let (mut out, mut copied) = (String::new(), 0);
     for (start, _) in text.match_indices(word) {
         let end = start + word.len();

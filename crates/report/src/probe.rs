@@ -26,12 +26,12 @@ const FIGURES: [(Metric, &str, &str); 8] = [
 const LEAST_READING_SECONDS: f64 = 0.25;
 const WAYS: [(&str, bool); 2] = [("Direct", true), ("Staged", false)];
 
-pub fn is_label(text: &str) -> bool {
+pub(crate) fn is_label(text: &str) -> bool {
     FIGURES.iter().any(|(_, label, _)| *label == text)
         || WAYS.iter().any(|(label, _)| *label == text)
 }
 
-pub fn lines(evidence: &Evidence) -> Vec<(&'static str, String)> {
+pub(crate) fn lines(evidence: &Evidence) -> Vec<(&'static str, String)> {
     let Some(probe) = &evidence.probe else { return Vec::new() };
     let mut lines = vec![
         ("Numbering", numbering(probe)),
@@ -238,7 +238,7 @@ fn matrix(probe: &Probe, title: &str, show: impl Fn(&ProbedPair) -> Cell) -> Mat
 }
 
 /// Each GPU's figures, and the paths between them.
-pub fn tables(evidence: &Evidence) -> Vec<Table> {
+pub(crate) fn tables(evidence: &Evidence) -> Vec<Table> {
     let Some(probe) = evidence.probe.as_ref().filter(|probe| probe.gpus.len() > 1) else {
         return Vec::new();
     };
@@ -265,7 +265,7 @@ pub fn tables(evidence: &Evidence) -> Vec<Table> {
 }
 
 /// Of each way of copying that was tried.
-pub fn rates(evidence: &Evidence) -> Vec<Matrix> {
+pub(crate) fn rates(evidence: &Evidence) -> Vec<Matrix> {
     let Some(probe) = &evidence.probe else { return Vec::new() };
     let ways = [
         ("Direct copies from row to column, in GB/s", true),

@@ -49,7 +49,7 @@ impl Gauges {
     }
 }
 
-pub fn render(report: &Report) -> String {
+pub(crate) fn render(report: &Report) -> String {
     let mut gauges = Gauges { command: report.command.clone(), ..Gauges::default() };
     let driver = stack::driver(&report.evidence).filter(|_| report.other_snapshots.is_empty());
     let driver = driver.map(|own| own.value.to_string()).unwrap_or_default();
@@ -97,7 +97,7 @@ pub fn render(report: &Report) -> String {
     gauges.text()
 }
 
-pub fn rules(rules: &[&Rule]) -> String {
+pub(crate) fn rules(rules: &[&Rule]) -> String {
     let mut gauges = Gauges { command: "rules".to_owned(), ..Gauges::default() };
     for rule in rules {
         gauges.set(

@@ -18,7 +18,7 @@ static NAME: LazyLock<Regex> = LazyLock::new(|| {
     .expect("a valid pattern")
 });
 
-pub struct Pseudonyms {
+pub(crate) struct Pseudonyms {
     /// By what stands before and after the number.
     families: HashMap<(String, String), String>,
     /// In lower case, and also without the domain.
@@ -30,7 +30,7 @@ pub struct Pseudonyms {
 }
 
 impl Pseudonyms {
-    pub fn of(fleet: &Fleet) -> Self {
+    pub(crate) fn of(fleet: &Fleet) -> Self {
         let (mut families, mut names, mut irregular) = (HashMap::new(), HashMap::new(), Vec::new());
         let all = fleet
             .groups
@@ -88,7 +88,7 @@ impl Pseudonyms {
         known.or_else(|| is_ours().then(|| "[host]".to_owned()))
     }
 
-    pub fn apply(&self, text: &str) -> String {
+    pub(crate) fn apply(&self, text: &str) -> String {
         let text = self
             .irregular
             .iter()

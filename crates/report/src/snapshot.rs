@@ -8,7 +8,7 @@ use crate::pairs::Matrix;
 use crate::table::Table;
 use crate::{Report, blas, inventory, probe};
 
-pub struct Snapshot<'a> {
+pub(crate) struct Snapshot<'a> {
     /// Counted from 1; present when the report has several.
     pub number: Option<usize>,
     pub evidence: &'a Evidence,
@@ -19,7 +19,7 @@ pub struct Snapshot<'a> {
 }
 
 impl<'a> Snapshot<'a> {
-    pub fn all(report: &'a Report) -> impl Iterator<Item = Self> {
+    pub(crate) fn all(report: &'a Report) -> impl Iterator<Item = Self> {
         (1..).zip(report.snapshots()).map(|(number, evidence)| {
             let job = JobView::of(evidence);
             Self {
@@ -33,7 +33,7 @@ impl<'a> Snapshot<'a> {
     }
 
     /// For the formats that cannot draw the rates between GPUs as a picture.
-    pub fn tables(&self) -> Vec<Table> {
+    pub(crate) fn tables(&self) -> Vec<Table> {
         let rates = probe::rates(self.evidence).into_iter().map(Matrix::into_table);
         let tables = [blas::tables(self.evidence), probe::tables(self.evidence)];
         tables.into_iter().flatten().chain(rates).collect()

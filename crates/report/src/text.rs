@@ -28,7 +28,7 @@ const LISTS: [&str; 10] = [
     "Warmed",
     "Packed",
 ];
-pub const BOLD: Style = Style::new().bold();
+pub(crate) const BOLD: Style = Style::new().bold();
 const DIM: Style = Style::new().dimmed();
 
 /// A paragraph in one style.
@@ -38,7 +38,7 @@ fn styled(out: &mut String, style: Style, first: &str, rest: &str, text: &str) {
     *out += &format!("{style}{}{style:#}\n", lines.trim_end());
 }
 
-pub fn render(report: &Report) -> String {
+pub(crate) fn render(report: &Report) -> String {
     let mut out = String::new();
     match &report.comparison {
         Some(found) => compared(&mut out, report, found),
@@ -241,7 +241,7 @@ pub fn fix(out: &mut String, fix: &str) {
 }
 
 /// Each command stays on one line, to be pasted.
-pub fn advice(out: &mut String, opening: &str, fix: &str) {
+pub(crate) fn advice(out: &mut String, opening: &str, fix: &str) {
     for (position, step) in steps(fix).enumerate() {
         let indent = |usual| if position == 0 { opening } else { usual };
         match step {
@@ -253,7 +253,7 @@ pub fn advice(out: &mut String, opening: &str, fix: &str) {
     }
 }
 
-pub fn sources(out: &mut String, references: &[Reference]) {
+pub(crate) fn sources(out: &mut String, references: &[Reference]) {
     for reference in references {
         paragraph(out, "  ", "    ", &format!("Source ({}): {}", reference.kind, reference.url));
     }

@@ -7,7 +7,7 @@ use textwrap::WordSeparator;
 use textwrap::core::{Word, display_width};
 use textwrap::wrap_algorithms::wrap_first_fit;
 
-pub const WIDTH: usize = 80;
+pub(crate) const WIDTH: usize = 80;
 
 const NO_BREAK: &str = "\u{202f}";
 /// A number with its unit, or a short command between backticks.
@@ -30,7 +30,7 @@ fn pieces(word: Word<'_>, room: usize) -> Vec<Word<'_>> {
 }
 
 /// `first` opens the first line, and `rest` each of the others.
-pub fn paragraph(out: &mut String, first: &str, rest: &str, text: &str) {
+pub(crate) fn paragraph(out: &mut String, first: &str, rest: &str, text: &str) {
     let rooms = [first, rest].map(|indent| WIDTH.saturating_sub(display_width(indent)));
     let text = KEPT_TOGETHER.replace_all(text, |found: &Captures| found[0].replace(' ', NO_BREAK));
     let mut words = Vec::new();

@@ -7,7 +7,7 @@
 
 use std::time::Duration;
 
-pub const TICK: Duration = Duration::from_millis(50);
+pub(crate) const TICK: Duration = Duration::from_millis(50);
 /// Enough to see all of a short job.
 const FIRST_RECORDS: i64 = 10_000;
 const RECORDS_PER_TICK: i64 = 60;
@@ -24,13 +24,13 @@ const CENSUS_TICKS: u32 = 4;
 const SLOW_CENSUSES: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Mode {
+pub(crate) enum Mode {
     Trace,
     Count,
     Rest,
 }
 
-pub struct Budget {
+pub(crate) struct Budget {
     credit: i64,
     spent: u64,
     ticks: u64,
@@ -41,7 +41,7 @@ pub struct Budget {
 }
 
 impl Budget {
-    pub const fn new() -> Self {
+    pub(crate) const fn new() -> Self {
         Self {
             credit: FIRST_RECORDS,
             spent: 0,
@@ -53,7 +53,7 @@ impl Budget {
     }
 
     /// The mode for the next tick, given all the records so far and the launches of the last tick.
-    pub fn tick(&mut self, mode: Mode, records: u64, launches: u64) -> Mode {
+    pub(crate) fn tick(&mut self, mode: Mode, records: u64, launches: u64) -> Mode {
         self.ticks += 1;
         let earned = if self.ticks < LATE_TICKS { RECORDS_PER_TICK } else { LATE_RECORDS_PER_TICK };
         let cost = records as i64 - self.spent as i64;

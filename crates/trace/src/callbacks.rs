@@ -71,7 +71,7 @@ static SEEN: Mutex<Seen> = Mutex::new(Seen {
     peak_bytes: None,
 });
 
-pub fn enable(Client { cupti, subscription }: &Client, init_since: Time) {
+pub(crate) fn enable(Client { cupti, subscription }: &Client, init_since: Time) {
     lock(&SEEN).init_since = init_since;
     for id in [CONTEXT_CREATED, INIT_FINISHED] {
         cupti.switch_callback(subscription, RESOURCE, id, true);
@@ -83,13 +83,13 @@ fn call_of(id: u32) -> Option<Call> {
 }
 
 /// Whether a function is watched also between windows.
-pub fn needs(id: u32) -> bool {
+pub(crate) fn needs(id: u32) -> bool {
     call_of(id).is_some()
 }
 
 /// # Safety
 /// Only for CUPTI to call, with the data of that domain and id.
-pub unsafe extern "C" fn receive(_: Pointer, domain: u32, id: u32, data: *const u8) {
+pub(crate) unsafe extern "C" fn receive(_: Pointer, domain: u32, id: u32, data: *const u8) {
     contained(|| match (domain, id) {
         (RESOURCE, INIT_FINISHED) => {
             let since = lock(&SEEN).init_since;
@@ -179,7 +179,7 @@ fn report_memory() {
 }
 
 /// Sends what has changed. It calls the driver, which a callback must not.
-pub fn report() {
+pub(crate) fn report() {
     let devices = std::mem::take(&mut lock(&SEEN).unnamed_devices);
     for device in devices {
         uuid_of(device).inspect(|uuid| channel::send(Message::Device { device, uuid: *uuid }));

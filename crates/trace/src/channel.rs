@@ -16,15 +16,15 @@ static IS_CLOSED: AtomicBool = AtomicBool::new(false);
 /// After one wait in vain, messages are dropped at once until one gets through.
 static IS_CONGESTED: AtomicBool = AtomicBool::new(false);
 
-pub fn connect(address: PathBuf) {
+pub(crate) fn connect(address: PathBuf) {
     ADDRESS.get_or_init(|| address);
 }
 
-pub fn is_closed() -> bool {
+pub(crate) fn is_closed() -> bool {
     IS_CLOSED.load(Relaxed)
 }
 
-pub fn send(message: Message) {
+pub(crate) fn send(message: Message) {
     let Some(address) = ADDRESS.get().filter(|_| !is_closed()) else { return };
     let bytes = wire::encode(&Datagram { pid: std::process::id(), time: wire::now(), message });
     // A socket kept open could be closed by the job, and its number reused for the job's own file.

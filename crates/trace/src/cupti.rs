@@ -7,37 +7,37 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use gpuwhy_wire::{self as wire, Time};
 
-pub type Status = u32;
-pub type Pointer = *mut c_void;
-pub type Callback = unsafe extern "C" fn(Pointer, u32, u32, *const u8);
-pub type Requested = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
-pub type Completed = unsafe extern "C" fn(Pointer, u32, *mut u8, usize, usize);
+pub(crate) type Status = u32;
+pub(crate) type Pointer = *mut c_void;
+pub(crate) type Callback = unsafe extern "C" fn(Pointer, u32, u32, *const u8);
+pub(crate) type Requested = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
+pub(crate) type Completed = unsafe extern "C" fn(Pointer, u32, *mut u8, usize, usize);
 
-pub const OTHER_SUBSCRIBER: Status = 39;
+pub(crate) const OTHER_SUBSCRIBER: Status = 39;
 /// The values of CUpti_CallbackDomain.
-pub const DRIVER_API: u32 = 1;
-pub const RESOURCE: u32 = 3;
+pub(crate) const DRIVER_API: u32 = 1;
+pub(crate) const RESOURCE: u32 = 3;
 
 /// The values of CUpti_ActivityKind.
-pub mod kind {
-    pub const COPY: u32 = 1;
-    pub const MEMSET: u32 = 2;
-    pub const KERNEL: u32 = 10;
-    pub const OVERHEAD: u32 = 17;
-    pub const PEER_COPY: u32 = 22;
-    pub const JIT: u32 = 52;
+pub(crate) mod kind {
+    pub(crate) const COPY: u32 = 1;
+    pub(crate) const MEMSET: u32 = 2;
+    pub(crate) const KERNEL: u32 = 10;
+    pub(crate) const OVERHEAD: u32 = 17;
+    pub(crate) const PEER_COPY: u32 = 22;
+    pub(crate) const JIT: u32 = 52;
 }
 
 /// A loaded library, which is never unloaded.
 #[derive(Clone, Copy)]
-pub struct Library(usize);
+pub(crate) struct Library(usize);
 
 impl Library {
-    pub fn open(file: &str) -> Option<Self> {
+    pub(crate) fn open(file: &str) -> Option<Self> {
         Self::open_with(file, 0)
     }
 
-    pub fn is_loaded(soname: &str) -> bool {
+    pub(crate) fn is_loaded(soname: &str) -> bool {
         Self::open_with(soname, libc::RTLD_NOLOAD).is_some()
     }
 
@@ -49,7 +49,7 @@ impl Library {
         (!handle.is_null()).then(|| Self(handle.expose_provenance()))
     }
 
-    pub fn address(self, name: &CStr) -> Option<Pointer> {
+    pub(crate) fn address(self, name: &CStr) -> Option<Pointer> {
         // SAFETY: the handle is open, and the name is a C string.
         let found = unsafe { libc::dlsym(self.0 as Pointer, name.as_ptr()) };
         (!found.is_null()).then_some(found)
@@ -57,14 +57,14 @@ impl Library {
 
     /// # Safety
     /// `F` must be a pointer to a function of the symbol's C signature.
-    pub unsafe fn function<F: Copy>(self, name: &CStr) -> Option<F> {
+    pub(crate) unsafe fn function<F: Copy>(self, name: &CStr) -> Option<F> {
         // SAFETY: the caller vouches for the type.
         self.address(name).map(|address| unsafe { std::mem::transmute_copy(&address) })
     }
 }
 
 /// The addresses are taken once, since `handover` changes what the names lead to.
-pub struct Cupti {
+pub(crate) struct Cupti {
     subscribe: unsafe extern "C" fn(*mut usize, Callback, Pointer) -> Status,
     unsubscribe: unsafe extern "C" fn(usize) -> Status,
     enable_callback: unsafe extern "C" fn(u32, usize, u32, u32) -> Status,
@@ -78,7 +78,7 @@ pub struct Cupti {
     device_of: unsafe extern "C" fn(Pointer, *mut u32) -> Status,
 }
 
-pub struct Subscription {
+pub(crate) struct Subscription {
     handle: usize,
     has_ended: AtomicBool,
 }
@@ -88,7 +88,7 @@ fn check(status: Status) -> Result<(), Status> {
 }
 
 impl Cupti {
-    pub fn of(library: Library) -> Option<Self> {
+    pub(crate) fn of(library: Library) -> Option<Self> {
         // SAFETY: each field has the signature that cupti.h gives its function.
         unsafe {
             Some(Self {
@@ -107,28 +107,34 @@ impl Cupti {
         }
     }
 
-    pub fn subscribe(&self, callback: Callback) -> Result<Subscription, Status> {
+    pub(crate) fn subscribe(&self, callback: Callback) -> Result<Subscription, Status> {
         let mut handle = 0;
         // SAFETY: it writes one handle, and the callback lives as long as the process.
         check(unsafe { (self.subscribe)(&mut handle, callback, null_mut()) })?;
         Ok(Subscription { handle, has_ended: AtomicBool::new(false) })
     }
 
-    pub fn unsubscribe(&self, subscription: &Subscription) {
+    pub(crate) fn unsubscribe(&self, subscription: &Subscription) {
         subscription.has_ended.store(true, SeqCst);
         // SAFETY: the handle is CUPTI's, and is not used again.
         unsafe { (self.unsubscribe)(subscription.handle) };
     }
 
     /// A release that is older than the callback refuses it, which is fine.
-    pub fn switch_callback(&self, subscription: &Subscription, domain: u32, id: u32, on: bool) {
+    pub(crate) fn switch_callback(
+        &self,
+        subscription: &Subscription,
+        domain: u32,
+        id: u32,
+        on: bool,
+    ) {
         if !subscription.has_ended.load(SeqCst) {
             // SAFETY: the handle is CUPTI's, and it checks the numbers.
             unsafe { (self.enable_callback)(on.into(), subscription.handle, domain, id) };
         }
     }
 
-    pub fn function_name(&self, id: u32) -> Option<&'static [u8]> {
+    pub(crate) fn function_name(&self, id: u32) -> Option<&'static [u8]> {
         let mut name = std::ptr::null();
         // SAFETY: it writes the address of a constant string, in a library that is never unloaded.
         unsafe {
@@ -137,24 +143,28 @@ impl Cupti {
         }
     }
 
-    pub fn register_buffers(&self, request: Requested, complete: Completed) -> Result<(), Status> {
+    pub(crate) fn register_buffers(
+        &self,
+        request: Requested,
+        complete: Completed,
+    ) -> Result<(), Status> {
         // SAFETY: both live as long as the process.
         check(unsafe { (self.register_buffers)(request, complete) })
     }
 
-    pub fn switch(&self, kind: u32, on: bool) -> Result<(), Status> {
+    pub(crate) fn switch(&self, kind: u32, on: bool) -> Result<(), Status> {
         // SAFETY: both take one enum, and check it.
         check(unsafe { (if on { self.enable } else { self.disable })(kind) })
     }
 
     /// Only a forced flush delivers buffers in which some work has not ended.
-    pub fn flush(&self, forced: bool) {
+    pub(crate) fn flush(&self, forced: bool) {
         // SAFETY: it takes flags.
         unsafe { (self.flush)(forced.into()) };
     }
 
     /// Each record of a completed buffer, with all that follows it.
-    pub fn records<'a>(&'a self, buffer: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
+    pub(crate) fn records<'a>(&'a self, buffer: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
         let mut record = std::ptr::null();
         std::iter::from_fn(move || {
             // SAFETY: the buffer is readable, and `record` is null or CUPTI's own last answer.
@@ -165,7 +175,7 @@ impl Cupti {
     }
 
     /// What to add, wrapping, to CUPTI's timestamps to get ours.
-    pub fn clock_offset(&self) -> Option<Time> {
+    pub(crate) fn clock_offset(&self) -> Option<Time> {
         let mut theirs = 0;
         // SAFETY: it writes one 64-bit number.
         check(unsafe { (self.timestamp)(&mut theirs) }).ok()?;
@@ -174,7 +184,7 @@ impl Cupti {
 
     /// # Safety
     /// The context must be alive.
-    pub unsafe fn device_of(&self, context: Pointer) -> Option<u32> {
+    pub(crate) unsafe fn device_of(&self, context: Pointer) -> Option<u32> {
         let mut device = 0;
         // SAFETY: the caller vouches for the context, and it writes one 32-bit number.
         check(unsafe { (self.device_of)(context, &mut device) }).ok().map(|()| device)

@@ -47,7 +47,7 @@ struct Patcher {
 }
 
 /// `None` if some way into CUPTI could not be covered. Those that were do no harm.
-pub fn install(cupti: Library) -> Option<()> {
+pub(crate) fn install(cupti: Library) -> Option<()> {
     const WANT_SYMBOL: c_int = 1;
     let mut patcher = Patcher { mappings: maps::current(), cupti_base: 0, has_failed: false };
     for ((name, hook), original) in ENTRANCES.into_iter().zip(&ORIGINALS) {

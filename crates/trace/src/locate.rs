@@ -6,7 +6,7 @@ use std::ffi::c_void;
 use crate::cupti::Library;
 use crate::maps::{self, Mapping};
 
-pub const PROFILER: &str = "the job uses a profiler of its own";
+pub(crate) const PROFILER: &str = "the job uses a profiler of its own";
 const SONAMES: [&str; 11] = [
     "libcupti.so.13",
     "libcupti.so.12",
@@ -29,7 +29,10 @@ const NEARBY: [&str; 4] =
 const IN_SITE: [&str; 3] = ["nvidia/cu13/lib", "nvidia/cuda_cupti/lib", "../.."];
 
 /// The files to try, best first.
-pub fn candidates(mappings: &[Mapping], fallbacks: &[String]) -> Result<Vec<String>, String> {
+pub(crate) fn candidates(
+    mappings: &[Mapping],
+    fallbacks: &[String],
+) -> Result<Vec<String>, String> {
     if let Some(loaded) = mappings.iter().find(|mapping| mapping.is_library("libcupti")) {
         return match is_called_from(mappings, &loaded.path) {
             true => Err(PROFILER.to_owned()),
@@ -58,7 +61,7 @@ pub fn candidates(mappings: &[Mapping], fallbacks: &[String]) -> Result<Vec<Stri
 
 /// CUPTI 11 does not report such a runtime's launches. Windows would close in the middle of them,
 /// and a later profiler would get one correlation id for each thread.
-pub fn mixes_cupti_11_with_a_newer_runtime() -> bool {
+pub(crate) fn mixes_cupti_11_with_a_newer_runtime() -> bool {
     SONAMES.iter().any(|name| name.contains(".so.11.") && Library::is_loaded(name))
         && ["libcudart.so.12", "libcudart.so.13"].into_iter().any(Library::is_loaded)
 }

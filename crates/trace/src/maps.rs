@@ -5,26 +5,26 @@ use std::io::Read;
 use std::ops::Range;
 use std::path::Path;
 
-pub struct Mapping {
+pub(crate) struct Mapping {
     pub addresses: Range<usize>,
     pub protection: c_int,
     pub path: String,
 }
 
 impl Mapping {
-    pub fn is_library(&self, name: &str) -> bool {
+    pub(crate) fn is_library(&self, name: &str) -> bool {
         self.path.rsplit('/').next().is_some_and(|file| file.starts_with(name))
     }
 }
 
 /// Unlike `std::fs::read`, it does not ask for the file's metadata.
-pub fn read(path: &Path) -> Option<Vec<u8>> {
+pub(crate) fn read(path: &Path) -> Option<Vec<u8>> {
     let mut bytes = Vec::new();
     std::fs::File::open(path).ok()?.take(u64::MAX).read_to_end(&mut bytes).ok()?;
     Some(bytes)
 }
 
-pub fn current() -> Vec<Mapping> {
+pub(crate) fn current() -> Vec<Mapping> {
     let text = read("/proc/self/maps".as_ref()).unwrap_or_default();
     String::from_utf8_lossy(&text).lines().filter_map(parse).collect()
 }

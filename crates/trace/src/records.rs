@@ -24,23 +24,27 @@ static USED_BYTES: AtomicU64 = AtomicU64::new(0);
 static WINDOW_OPENED: AtomicU64 = AtomicU64::new(0);
 static KEEPS_BUFFERS: AtomicBool = AtomicBool::new(false);
 
-pub fn open_window() {
+pub(crate) fn open_window() {
     WINDOW_OPENED.store(wire::now(), Relaxed);
 }
 
-pub fn made() -> u64 {
+pub(crate) fn made() -> u64 {
     USED_BYTES.load(Relaxed) / KERNEL_RECORD_BYTES
 }
 
 /// The last buffers are never freed, since work in them may not have ended.
-pub fn flush_for_good(cupti: &Cupti) {
+pub(crate) fn flush_for_good(cupti: &Cupti) {
     KEEPS_BUFFERS.store(true, Relaxed);
     cupti.flush(true);
 }
 
 /// # Safety
 /// Only for CUPTI to call.
-pub unsafe extern "C" fn requested(buffer: *mut *mut u8, size: *mut usize, records: *mut usize) {
+pub(crate) unsafe extern "C" fn requested(
+    buffer: *mut *mut u8,
+    size: *mut usize,
+    records: *mut usize,
+) {
     USED_BYTES.fetch_add(BUFFER_BYTES as u64, Relaxed);
     // SAFETY: CUPTI passes three places to write. To it, a null buffer means "drop the records".
     unsafe {
@@ -51,7 +55,13 @@ pub unsafe extern "C" fn requested(buffer: *mut *mut u8, size: *mut usize, recor
 
 /// # Safety
 /// Only for CUPTI to call, once for each buffer from `requested`.
-pub unsafe extern "C" fn completed(_: Pointer, _: u32, buffer: *mut u8, _: usize, used: usize) {
+pub(crate) unsafe extern "C" fn completed(
+    _: Pointer,
+    _: u32,
+    buffer: *mut u8,
+    _: usize,
+    used: usize,
+) {
     if buffer.is_null() {
         return;
     }

@@ -21,12 +21,12 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(1);
 /// How often a profiler waits for a gap in the job's work, before it is given way without one.
 const HANDOVER_ATTEMPTS: usize = 250;
 
-pub struct Client {
+pub(crate) struct Client {
     pub cupti: Cupti,
     pub subscription: Subscription,
 }
 
-pub static CLIENT: OnceLock<Client> = OnceLock::new();
+pub(crate) static CLIENT: OnceLock<Client> = OnceLock::new();
 /// Empty while CUPTI is not ours. Whoever holds it may switch CUPTI.
 static SESSION: Mutex<Option<Session>> = Mutex::new(None);
 
@@ -52,7 +52,7 @@ unsafe extern "C" {
 }
 
 /// The error is the reason to show the user.
-pub fn start(settings: &Settings, since: Time) -> Result<(), String> {
+pub(crate) fn start(settings: &Settings, since: Time) -> Result<(), String> {
     let (file, library, client) = subscribe(settings)?;
     let mut session = Session {
         client: CLIENT.get_or_init(|| client),
@@ -191,7 +191,7 @@ impl Session {
     }
 }
 
-pub fn give_way() {
+pub(crate) fn give_way() {
     // The lock is kept to the end, so that a second caller also finds CUPTI free.
     let mut slot = lock(&SESSION);
     if let Some(session) = slot.take() {

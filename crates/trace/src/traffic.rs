@@ -62,7 +62,7 @@ fn switch(id: u32, on: bool) {
 }
 
 /// Starts to watch the wanted functions at once, which is safe, and lets the others retire.
-pub fn watch(is_wanted: impl Fn(u32) -> bool) {
+pub(crate) fn watch(is_wanted: impl Fn(u32) -> bool) {
     let mut traffic = lock(&TRAFFIC);
     for (id, function) in (0..).zip(&mut traffic.functions).skip(1) {
         (function.is_wanted, function.streak) = (is_wanted(id), 0);
@@ -73,7 +73,7 @@ pub fn watch(is_wanted: impl Fn(u32) -> bool) {
 }
 
 /// Launches, copies and memsets, in all their forms.
-pub fn is_work(id: u32) -> bool {
+pub(crate) fn is_work(id: u32) -> bool {
     static IS_WORK: LazyLock<Vec<bool>> = LazyLock::new(|| {
         let starts = [&b"cuLaunch"[..], b"cuGraphLaunch", b"cuMemcpy", b"cuMemset"];
         let name = |id| session::CLIENT.get()?.cupti.function_name(id);
@@ -84,7 +84,7 @@ pub fn is_work(id: u32) -> bool {
     IS_WORK.get(id as usize) == Some(&true)
 }
 
-pub fn enter(id: u32) {
+pub(crate) fn enter(id: u32) {
     let thread = ENTERED.with(|own| std::ptr::from_ref(own).addr());
     let mut traffic = lock(&TRAFFIC);
     let Some(function) = traffic.functions.get_mut(id as usize) else { return };
@@ -105,7 +105,7 @@ pub fn enter(id: u32) {
 }
 
 /// Returns whether the call's entry was seen.
-pub fn exit(id: u32) -> bool {
+pub(crate) fn exit(id: u32) -> bool {
     if ENTERED.get() as u16 as u32 != id {
         return false;
     }
@@ -125,7 +125,7 @@ pub fn exit(id: u32) -> bool {
 }
 
 /// Runs `close` while no work is being submitted, unless some takes too long to get out of the way.
-pub fn between_work<T>(close: impl FnOnce() -> T) -> Option<T> {
+pub(crate) fn between_work<T>(close: impl FnOnce() -> T) -> Option<T> {
     let mut traffic = lock(&TRAFFIC);
     traffic.is_held = true;
     let waited =
@@ -138,6 +138,6 @@ pub fn between_work<T>(close: impl FnOnce() -> T) -> Option<T> {
 }
 
 /// Those that were seen since the last call.
-pub fn take_launches() -> u64 {
+pub(crate) fn take_launches() -> u64 {
     std::mem::take(&mut lock(&TRAFFIC).launches)
 }

@@ -7,9 +7,9 @@ use gpuwhy_evidence::Version;
 use super::{Difference, Side};
 use crate::traits::{self, Layer, Trait};
 
-pub const MACHINE: &str = "machine";
+pub(crate) const MACHINE: &str = "machine";
 
-pub struct Row {
+pub(crate) struct Row {
     pub name: String,
     pub layer: Layer,
     /// `None` where a side does not show it.
@@ -17,23 +17,23 @@ pub struct Row {
 }
 
 impl Row {
-    pub fn of(&self, side: usize) -> Option<&str> {
+    pub(crate) fn of(&self, side: usize) -> Option<&str> {
         self.values[side].as_deref()
     }
 
-    pub fn both(&self, a: usize, b: usize) -> Option<(&str, &str)> {
+    pub(crate) fn both(&self, a: usize, b: usize) -> Option<(&str, &str)> {
         self.of(a).zip(self.of(b))
     }
 
-    pub fn differs(&self, a: usize, b: usize) -> bool {
+    pub(crate) fn differs(&self, a: usize, b: usize) -> bool {
         self.both(a, b).is_some_and(|(a, b)| a != b)
     }
 
-    pub fn version(&self, side: usize) -> Option<Version> {
+    pub(crate) fn version(&self, side: usize) -> Option<Version> {
         self.of(side)?.parse().ok()
     }
 
-    pub fn difference(&self) -> Option<Difference> {
+    pub(crate) fn difference(&self) -> Option<Difference> {
         let first = self.values.iter().position(Option::is_some)?;
         let varies = (first..self.values.len()).any(|side| self.differs(first, side));
         varies.then(|| Difference { name: self.name.clone(), values: self.values.clone() })
@@ -70,7 +70,7 @@ impl Row {
     }
 }
 
-pub fn rows(sides: &[Side]) -> Vec<Row> {
+pub(crate) fn rows(sides: &[Side]) -> Vec<Row> {
     let (mut rows, mut places) = (Vec::<Row>::new(), HashMap::new());
     for (position, side) in sides.iter().enumerate() {
         let node = side.node.as_deref().map(gpuwhy_evidence::redact::printable);

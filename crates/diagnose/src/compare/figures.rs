@@ -13,7 +13,7 @@ const PART_SHARE: f64 = 0.02;
 const HICCUP_SECONDS: f64 = 0.1;
 const MAX_KERNELS: usize = 6;
 
-pub struct Judged {
+pub(crate) struct Judged {
     pub quantity: &'static Quantity,
     pub record: ComparedFigure,
     /// The position of each of the record's sides, and where its figure was read.
@@ -22,11 +22,11 @@ pub struct Judged {
 }
 
 impl Judged {
-    pub fn of(&self, side: usize) -> Option<&Measured> {
+    pub(crate) fn of(&self, side: usize) -> Option<&Measured> {
         self.record.sides.get(self.sides.iter().position(|own| *own == side)?)
     }
 
-    pub fn sides_that_are(&self, wanted: &[Change]) -> Vec<usize> {
+    pub(crate) fn sides_that_are(&self, wanted: &[Change]) -> Vec<usize> {
         let is_wanted = |own: &Measured| own.verdict.is_some_and(|own| wanted.contains(&own));
         let all = self.sides.iter().zip(&self.record.sides);
         all.filter(|(_, own)| is_wanted(own)).map(|(side, _)| *side).collect()
@@ -63,7 +63,7 @@ fn with_new_kernels(mut baseline: Vec<Reading>, others: &[Vec<Reading>]) -> Vec<
     baseline
 }
 
-pub fn judge(sides: &[Side], group: &[usize], threshold: Threshold) -> Vec<Judged> {
+pub(crate) fn judge(sides: &[Side], group: &[usize], threshold: Threshold) -> Vec<Judged> {
     let evidence = |side: usize| &sides[side].evidence;
     let beside_pastes = group.iter().any(|side| evidence(*side).host.is_none());
     let read = |side: &usize| quantities::of(evidence(*side), beside_pastes);

@@ -7,7 +7,7 @@ use crate::quantities::{self, Reading, Weight};
 use crate::{Unit, words};
 
 /// Why the figures of a side's job do not count.
-pub fn untimed(evidence: &Evidence) -> Option<String> {
+pub(crate) fn untimed(evidence: &Evidence) -> Option<String> {
     if let Some(repeats) = &evidence.repeats {
         return match &repeats.failure {
             Some(failure) => {
@@ -69,7 +69,7 @@ fn unmeasured(study: &Study, side: usize, baseline: usize) -> Vec<Reading> {
 }
 
 /// What a side that ran lacks, and so cannot pass a gate with.
-pub fn lacking(study: &Study, side: usize) -> Vec<Skipped> {
+pub(crate) fn lacking(study: &Study, side: usize) -> Vec<Skipped> {
     let (own, mut all) = (label(side), Vec::new());
     if untimed(&study.sides[side].evidence).is_some() {
         return all;
@@ -130,7 +130,7 @@ fn doubts(study: &Study, side: usize) -> Vec<Skipped> {
     elsewhere.into_iter().chain(unclear).collect()
 }
 
-pub fn skipped(study: &Study) -> Vec<Skipped> {
+pub(crate) fn skipped(study: &Study) -> Vec<Skipped> {
     let everything = ["slower", "more-memory", "output-differs"];
     let mut all = Vec::new();
     for side in 0..study.sides.len() {

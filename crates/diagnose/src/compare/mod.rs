@@ -20,7 +20,7 @@ pub(crate) use figures::Judged;
 pub use record::*;
 pub use verdict::is_unclear;
 
-pub const DEFAULT_THRESHOLD_PERCENT: f64 = 5.0;
+pub(crate) const DEFAULT_THRESHOLD_PERCENT: f64 = 5.0;
 
 /// One job or machine, with what was found on it alone.
 #[derive(Default)]
@@ -115,20 +115,20 @@ pub fn compare(sides: &[Side], threshold_percent: Option<f64>) -> (Comparison, D
 
 impl Study<'_> {
     /// `None` for a baseline.
-    pub fn baseline_of(&self, side: usize) -> Option<usize> {
+    pub(crate) fn baseline_of(&self, side: usize) -> Option<usize> {
         self.groups.iter().find(|group| group[1..].contains(&side)).map(|group| group[0])
     }
 
-    pub fn wall_time(&self, side: usize) -> Option<&Measured> {
+    pub(crate) fn wall_time(&self, side: usize) -> Option<&Measured> {
         self.figures.iter().filter(|own| own.record.is_wall_time()).find_map(|own| own.of(side))
     }
 
-    pub fn row(&self, name: &str) -> Option<&Row> {
+    pub(crate) fn row(&self, name: &str) -> Option<&Row> {
         self.rows.iter().find(|row| row.name == name)
     }
 
     /// For a quotation. The report lists the commands once.
-    pub fn source(&self, side: usize) -> &str {
+    pub(crate) fn source(&self, side: usize) -> &str {
         let Side { name, evidence, .. } = &self.sides[side];
         if evidence.repeats.as_ref().is_some_and(|own| own.template.is_some()) {
             "gpuwhy compare --run"

@@ -5,7 +5,7 @@ use gpuwhy_evidence::Run;
 use super::{ComparedOutput, Hashed, Side, label};
 use crate::{quantities, words};
 
-pub struct Judged {
+pub(crate) struct Judged {
     pub record: ComparedOutput,
     /// The position of each of the record's sides.
     pub sides: Vec<usize>,
@@ -22,7 +22,7 @@ impl Hashed {
 }
 
 /// The outputs that every run of a side wrote.
-pub fn written(runs: &[Run]) -> Vec<String> {
+pub(crate) fn written(runs: &[Run]) -> Vec<String> {
     let has = |run: &Run, path: &str| {
         run.outputs.iter().any(|own| own.path == path && own.sha256.is_some())
     };
@@ -49,7 +49,7 @@ fn hashed(side: usize, own: &[&String], baseline: &[&String]) -> Option<Hashed> 
 }
 
 /// The file of the same name; or, if the sides wrote equally many others, the one in the same place.
-pub fn counterpart<'a>(
+pub(crate) fn counterpart<'a>(
     path: &String,
     baseline: &[String],
     own: &'a [String],
@@ -64,7 +64,7 @@ pub fn counterpart<'a>(
     own.iter().find(|other| *other == path).or_else(by_place)
 }
 
-pub fn judge(sides: &[Side], group: &[usize]) -> Vec<Judged> {
+pub(crate) fn judge(sides: &[Side], group: &[usize]) -> Vec<Judged> {
     let runs: Vec<Vec<Run>> =
         group.iter().map(|side| quantities::runs(&sides[*side].evidence)).collect();
     let paths: Vec<Vec<String>> = runs.iter().map(|own| written(own)).collect();

@@ -11,7 +11,7 @@ use crate::{Unit, traits, words};
 
 /// One side's figure.
 #[derive(Clone, Copy)]
-pub struct Regression<'a> {
+pub(crate) struct Regression<'a> {
     pub figure: &'a Judged,
     pub side: usize,
     pub own: &'a Measured,
@@ -49,7 +49,7 @@ fn severity(study: &Study, figure: &Judged, side: usize, own: &Measured) -> Opti
 }
 
 /// Of memory or of speed; the gravest first.
-pub fn all<'a>(study: &'a Study, of_memory: bool) -> Vec<Regression<'a>> {
+pub(crate) fn all<'a>(study: &'a Study, of_memory: bool) -> Vec<Regression<'a>> {
     let figures = study.figures.iter().filter(|own| (own.quantity.unit == Unit::Mib) == of_memory);
     let mut all = Vec::new();
     for figure in figures {
@@ -71,7 +71,7 @@ pub fn all<'a>(study: &'a Study, of_memory: bool) -> Vec<Regression<'a>> {
 
 impl<'a> Regression<'a> {
     /// `wall time rose from 1.00 to 1.15 s (+15%)`.
-    pub fn describe(&self) -> String {
+    pub(crate) fn describe(&self) -> String {
         let (record, unit) = (&self.figure.record, self.figure.quantity.unit);
         format!(
             "{} {} from {} to {}{}",
@@ -103,7 +103,7 @@ impl<'a> Regression<'a> {
     }
 
     /// The finding without its suspects. `details` go on from the first sentence.
-    pub fn draft(&self, study: &Study, details: &str) -> Draft {
+    pub(crate) fn draft(&self, study: &Study, details: &str) -> Draft {
         let is_same = |own: &&Judged| {
             own.quantity == self.figure.quantity && own.record.subject == self.figure.record.subject
         };
@@ -141,14 +141,14 @@ impl<'a> Regression<'a> {
     }
 
     /// A side that may be worse neither accuses nor clears.
-    pub fn attribute(&self, study: &'a Study) -> Attribution<'a> {
+    pub(crate) fn attribute(&self, study: &'a Study) -> Attribution<'a> {
         let mut good = vec![self.figure.sides[0]];
         good.extend(self.figure.sides_that_are(&[Change::Same, Change::Better]));
         suspects::attribute(study, &good, &self.figure.sides_that_are(self.own.verdict.as_slice()))
     }
 
     /// The other figures that are worse, as a clause.
-    pub fn beside(&self, others: impl Iterator<Item = Self>) -> String {
+    pub(crate) fn beside(&self, others: impl Iterator<Item = Self>) -> String {
         let is_news = |other: &Self| {
             other.own.verdict == Some(Change::Worse)
                 && (other.figure.quantity != self.figure.quantity

@@ -3,7 +3,7 @@
 use super::{Change, SharedFinding, Side, Study, label};
 use crate::{Finding, Severity, bugs, words};
 
-pub fn find<'a>(side: &'a Side, id: &str) -> Option<&'a Finding> {
+pub(crate) fn find<'a>(side: &'a Side, id: &str) -> Option<&'a Finding> {
     side.findings.iter().find(|finding| finding.id == id)
 }
 
@@ -12,7 +12,7 @@ fn is_unchecked(side: &Side, id: &str) -> bool {
     !side.evidence.is_informative() || side.skipped.iter().any(|own| own.check == id)
 }
 
-pub fn table(sides: &[Side]) -> Vec<SharedFinding> {
+pub(crate) fn table(sides: &[Side]) -> Vec<SharedFinding> {
     let all = || sides.iter().flat_map(|side| &side.findings);
     let those = |test: &dyn Fn(&Side) -> bool| {
         (0..sides.len()).filter(|position| test(&sides[*position])).map(label).collect()
@@ -31,7 +31,7 @@ pub fn table(sides: &[Side]) -> Vec<SharedFinding> {
 }
 
 /// What `side` has, and `other` lacks or has more mildly.
-pub fn beyond(side: &Side, other: &Side) -> Vec<Finding> {
+pub(crate) fn beyond(side: &Side, other: &Side) -> Vec<Finding> {
     let is_new = |own: &&Finding| {
         !own.is_known_bug() && find(other, &own.id).is_none_or(|old| old.severity < own.severity)
     };
@@ -41,7 +41,7 @@ pub fn beyond(side: &Side, other: &Side) -> Vec<Finding> {
 }
 
 /// Each id once for what is new, and once, as a note, for what only a baseline has.
-pub fn unshared(study: &Study) -> Vec<Finding> {
+pub(crate) fn unshared(study: &Study) -> Vec<Finding> {
     let mut all: Vec<(bool, Finding, Vec<usize>)> = Vec::new();
     let mut add = |is_new: bool, finding: Finding, side: usize| {
         let is_same = |(kind, known, _): &&mut (bool, Finding, _)| {

@@ -21,7 +21,7 @@ struct Step<'a> {
     explained: Vec<usize>,
 }
 
-pub struct Attribution<'a> {
+pub(crate) struct Attribution<'a> {
     study: &'a Study<'a>,
     steps: Vec<Step<'a>>,
     cleared: Vec<&'a Row>,
@@ -82,7 +82,7 @@ fn is_route(row: &Row) -> bool {
 }
 
 /// `good` starts with the baseline.
-pub fn attribute<'a>(study: &'a Study, good: &[usize], bad: &[usize]) -> Attribution<'a> {
+pub(crate) fn attribute<'a>(study: &'a Study, good: &[usize], bad: &[usize]) -> Attribution<'a> {
     let all = [good, bad].concat();
     let varies = |row: &&Row| all.iter().any(|a| all.iter().any(|b| row.differs(*a, *b)));
     let mut rows: Vec<&Row> = study.rows.iter().filter(varies).collect();
@@ -103,7 +103,7 @@ pub fn attribute<'a>(study: &'a Study, good: &[usize], bad: &[usize]) -> Attribu
 
 impl Attribution<'_> {
     /// Adds the suspects to the summary, the experiment to the fix, and any known bug that fits.
-    pub fn complete(
+    pub(crate) fn complete(
         &self,
         id: &str,
         harm: Harm,

@@ -5,13 +5,13 @@ use crate::quantities::{HOST_NOISE, Quantity, WALL, Weight};
 use crate::statistics::{self, Shift};
 
 #[derive(Clone, Copy)]
-pub struct Threshold {
+pub(crate) struct Threshold {
     pub share: f64,
     pub is_given: bool,
 }
 
 impl Threshold {
-    pub fn new(percent: Option<f64>) -> Self {
+    pub(crate) fn new(percent: Option<f64>) -> Self {
         Self {
             share: percent.unwrap_or(DEFAULT_THRESHOLD_PERCENT) / 100.0,
             is_given: percent.is_some(),
@@ -34,7 +34,7 @@ fn wall_time(tries: usize, threshold_percent: Option<f64>) -> Test {
     Test { quantity: &WALL, threshold, floor, untested_floor: floor, is_paired: true, tries }
 }
 
-pub struct Test {
+pub(crate) struct Test {
     pub quantity: &'static Quantity,
     pub threshold: Threshold,
     /// A smaller difference never counts.
@@ -48,7 +48,7 @@ pub struct Test {
 }
 
 impl Test {
-    pub fn judge(&self, before: &[f64], after: &[f64]) -> (Shift, Change) {
+    pub(crate) fn judge(&self, before: &[f64], after: &[f64]) -> (Shift, Change) {
         let took_turns = self.is_paired && before.len() == after.len();
         let test = if took_turns { statistics::in_turns } else { statistics::unpaired };
         let shift = test(before, after, self.tries);

@@ -20,7 +20,7 @@ const ALWAYS_ODD: f64 = 0.3;
 /// How often chance alone may put some figure of a group beyond the limit.
 const FALSE_ALARM_RATE: f64 = 0.01;
 
-pub fn of(members: &[Member]) -> Group {
+pub(crate) fn of(members: &[Member]) -> Group {
     let usual = members[0].1;
     let mut group = Group {
         model: usual.model.clone(),

@@ -11,7 +11,7 @@ use crate::{Finding, RULES, words};
 const MAX_KINDS: usize = 100;
 
 /// What is left of a text without the addresses, counts and process ids of one node.
-pub fn without_numbers(text: &str) -> String {
+pub(crate) fn without_numbers(text: &str) -> String {
     text.split([' ', '\n']).filter(|word| !word.contains(|c: char| c.is_ascii_digit())).collect()
 }
 
@@ -24,7 +24,7 @@ fn kind(finding: &Finding) -> String {
     }
 }
 
-pub fn findings(members: &[Member]) -> Vec<Finding> {
+pub(crate) fn findings(members: &[Member]) -> Vec<Finding> {
     let all =
         members.iter().flat_map(|(name, node)| node.findings.iter().map(move |own| (*name, own)));
     let mut alike = grouped(all, |(_, own)| (&own.id, own.severity, kind(own)));
@@ -56,7 +56,7 @@ pub fn findings(members: &[Member]) -> Vec<Finding> {
     alike.into_iter().map(joined).collect()
 }
 
-pub fn skipped(members: &[Member]) -> Vec<Skipped> {
+pub(crate) fn skipped(members: &[Member]) -> Vec<Skipped> {
     let all =
         members.iter().flat_map(|(name, node)| node.skipped.iter().map(move |own| (*name, own)));
     let mut alike = grouped(all, |(_, own)| (&own.check, without_numbers(&own.reason)));

@@ -53,7 +53,7 @@ pub fn ptx_compiles(code: Arch, gpu: Arch) -> bool {
 }
 
 impl Architecture {
-    pub fn is_target_of(&self, toolkit: &Version) -> bool {
+    pub(crate) fn is_target_of(&self, toolkit: &Version) -> bool {
         let release = toolkit.release();
         // A bare "12" may be any release of that series.
         let has_begun = self.first_toolkit <= release
@@ -63,7 +63,7 @@ impl Architecture {
 }
 
 /// Whether a toolkit can make any machine code that the GPU runs; `None` for an unknown GPU.
-pub fn can_serve(toolkit: &Version, gpu: Arch) -> Option<bool> {
+pub(crate) fn can_serve(toolkit: &Version, gpu: Arch) -> Option<bool> {
     find(gpu)?;
     Some(
         ARCHITECTURES

@@ -6,14 +6,14 @@ use gpuwhy_evidence::{Sign, Version, table};
 
 use crate::finding::{Reference, SourceKind};
 
-pub enum Gpus {
+pub(crate) enum Gpus {
     Any,
     Several,
     /// Names, and architectures such as `sm_90`.
     Only(Vec<&'static str>),
 }
 
-pub enum Symptom {
+pub(crate) enum Symptom {
     Always,
     Hang,
     Xid(u32),
@@ -22,13 +22,13 @@ pub enum Symptom {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Harm {
+pub(crate) enum Harm {
     Speed,
     Memory,
     Results,
 }
 
-pub struct Bug {
+pub(crate) struct Bug {
     pub component: &'static str,
     from: Version,
     before: Version,
@@ -42,7 +42,7 @@ pub struct Bug {
 }
 
 impl Bug {
-    pub fn covers(&self, version: &Version) -> bool {
+    pub(crate) fn covers(&self, version: &Version) -> bool {
         // "12.6" could be on either side of 12.6.85.
         let too_vague =
             version.precision() < self.before.precision() && version.agrees_with(&self.before);
@@ -62,7 +62,7 @@ fn symptom(text: &str) -> Symptom {
     }
 }
 
-pub fn all() -> &'static [Bug] {
+pub(crate) fn all() -> &'static [Bug] {
     static BUGS: LazyLock<Vec<Bug>> = LazyLock::new(|| {
         table::rows(include_str!("../../data/known-bugs.tsv"))
             .map(|[component, from, before, gpus, symptoms, effect, harm, fixed_in, kind, url]| {

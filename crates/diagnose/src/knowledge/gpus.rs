@@ -54,7 +54,7 @@ fn contains(name: &[String], wanted: &[String]) -> bool {
 }
 
 /// Whether `wanted` stands in `name` as whole words: A10 is not in A100.
-pub fn has_words(name: &str, wanted: &str) -> bool {
+pub(crate) fn has_words(name: &str, wanted: &str) -> bool {
     contains(&words(name), &words(wanted))
 }
 

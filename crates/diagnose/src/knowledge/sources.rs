@@ -12,72 +12,79 @@ const fn community(url: &'static str) -> Reference {
     Reference { url: Cow::Borrowed(url), kind: SourceKind::Community }
 }
 
-pub const RELEASE_NOTES: Reference =
+pub(crate) const RELEASE_NOTES: Reference =
     vendor("https://docs.nvidia.com/cuda/cuda-toolkit-release-notes/index.html");
-pub const PLATFORM: Reference = vendor(
+pub(crate) const PLATFORM: Reference = vendor(
     "https://docs.nvidia.com/cuda/cuda-programming-guide/01-introduction/cuda-platform.html",
 );
-pub const FAT_BINARIES: Reference =
+pub(crate) const FAT_BINARIES: Reference =
     vendor("https://developer.nvidia.com/blog/cuda-pro-tip-understand-fat-binaries-jit-caching");
-pub const PTX: Reference = vendor("https://docs.nvidia.com/cuda/parallel-thread-execution/");
-pub const BEST_PRACTICES: Reference =
+pub(crate) const PTX: Reference = vendor("https://docs.nvidia.com/cuda/parallel-thread-execution/");
+pub(crate) const BEST_PRACTICES: Reference =
     vendor("https://docs.nvidia.com/cuda/cuda-c-best-practices-guide/index.html");
-pub const VARIABLES: Reference = vendor(
+pub(crate) const VARIABLES: Reference = vendor(
     "https://docs.nvidia.com/cuda/cuda-programming-guide/05-appendices/environment-variables.html",
 );
-pub const FORWARD_COMPATIBILITY: Reference =
+pub(crate) const FORWARD_COMPATIBILITY: Reference =
     vendor("https://docs.nvidia.com/deploy/cuda-compatibility/forward-compatibility.html");
-pub const MULTI_GPU: Reference = vendor(
+pub(crate) const MULTI_GPU: Reference = vendor(
     "https://docs.nvidia.com/cuda/cuda-programming-guide/03-advanced/multi-gpu-systems.html",
 );
-pub const NCCL_TROUBLESHOOTING: Reference = vendor(
+pub(crate) const NCCL_TROUBLESHOOTING: Reference = vendor(
     "https://github.com/NVIDIA/nccl/blob/5067397c/docs/userguide/source/troubleshooting/gpu_troubleshooting.rst",
 );
-pub const XID_CATALOGUE: Reference =
+pub(crate) const XID_CATALOGUE: Reference =
     vendor("https://docs.nvidia.com/deploy/xid-errors/analyzing-xid-catalog.html");
-pub const NVIDIA_SMI: Reference = vendor("https://docs.nvidia.com/deploy/nvidia-smi/index.html");
-pub const KERNEL_MODULES: Reference = vendor("https://github.com/NVIDIA/open-gpu-kernel-modules");
-pub const NVBLAS: Reference = vendor("https://docs.nvidia.com/cuda/nvblas/");
-pub const PYTORCH_TUNING: Reference =
+pub(crate) const NVIDIA_SMI: Reference =
+    vendor("https://docs.nvidia.com/deploy/nvidia-smi/index.html");
+pub(crate) const KERNEL_MODULES: Reference =
+    vendor("https://github.com/NVIDIA/open-gpu-kernel-modules");
+pub(crate) const NVBLAS: Reference = vendor("https://docs.nvidia.com/cuda/nvblas/");
+pub(crate) const PYTORCH_TUNING: Reference =
     vendor("https://docs.pytorch.org/tutorials/recipes/recipes/tuning_guide");
-pub const COMPILE_CACHES: Reference = vendor(
+pub(crate) const COMPILE_CACHES: Reference = vendor(
     "https://docs.pytorch.org/tutorials/recipes/torch_compile_caching_configuration_tutorial.html",
 );
-pub const CUDA_GRAPHS: Reference = vendor("https://docs.nvidia.com/dl-cuda-graph/latest");
-pub const CPU_QUOTA: Reference =
+pub(crate) const CUDA_GRAPHS: Reference = vendor("https://docs.nvidia.com/dl-cuda-graph/latest");
+pub(crate) const CPU_QUOTA: Reference =
     vendor("https://kernel.org/doc/Documentation/scheduler/sched-bwc.rst");
-pub const VLLM_START_CASE: Reference =
+pub(crate) const VLLM_START_CASE: Reference =
     community("https://github.com/vllm-project/vllm/issues/20264");
-pub const ACS_CASE: Reference = community("https://github.com/NVIDIA/caffe/issues/10");
-pub const CONTAINER_CACHE_CASE: Reference =
+pub(crate) const ACS_CASE: Reference = community("https://github.com/NVIDIA/caffe/issues/10");
+pub(crate) const CONTAINER_CACHE_CASE: Reference =
     community("https://github.com/dl-container-registry/furnari-flow/issues/3");
-pub const UVM_CASE: Reference = community("https://github.com/NVlabs/nvbio-gpl/issues/7");
-pub const NVML_HANG_CASE: Reference =
+pub(crate) const UVM_CASE: Reference = community("https://github.com/NVlabs/nvbio-gpl/issues/7");
+pub(crate) const NVML_HANG_CASE: Reference =
     community("https://github.com/NVIDIA/open-gpu-kernel-modules/issues/1333");
-pub const STUB_CASE: Reference = community("https://github.com/ollama/ollama/issues/2120");
-pub const CUDNN_CONFLICT_CASE: Reference =
+pub(crate) const STUB_CASE: Reference = community("https://github.com/ollama/ollama/issues/2120");
+pub(crate) const CUDNN_CONFLICT_CASE: Reference =
     community("https://github.com/pytorch/pytorch/issues/80637");
-pub const NVENC_CASE: Reference =
+pub(crate) const NVENC_CASE: Reference =
     community("https://github.com/styler00dollar/VSGAN-tensorrt-docker/issues/42");
-pub const CUDNN_START_CASE: Reference = community("https://github.com/jax-ml/jax/issues/22626");
-pub const FABRIC_CASE: Reference =
+pub(crate) const CUDNN_START_CASE: Reference =
+    community("https://github.com/jax-ml/jax/issues/22626");
+pub(crate) const FABRIC_CASE: Reference =
     community("https://github.com/NVIDIA/gpu-driver-container/issues/735");
-pub const SOCKET_CASE: Reference = community("https://github.com/NVIDIA/nccl/issues/451");
-pub const SHM_CASE: Reference = community("https://github.com/dmlc/xgboost/issues/5963");
-pub const SHARED_GPU_CASE: Reference = community("https://github.com/NVIDIA/nccl-tests/issues/254");
-pub const MEMORY_CASE: Reference =
+pub(crate) const SOCKET_CASE: Reference = community("https://github.com/NVIDIA/nccl/issues/451");
+pub(crate) const SHM_CASE: Reference = community("https://github.com/dmlc/xgboost/issues/5963");
+pub(crate) const SHARED_GPU_CASE: Reference =
+    community("https://github.com/NVIDIA/nccl-tests/issues/254");
+pub(crate) const MEMORY_CASE: Reference =
     community("https://github.com/studio-dots-ai/dots.ocr/issues/196");
-pub const BLAS_CASE: Reference = community("https://github.com/NixOS/nixpkgs/issues/6772");
-pub const CORRUPTION_CASE: Reference = community(
+pub(crate) const BLAS_CASE: Reference = community("https://github.com/NixOS/nixpkgs/issues/6772");
+pub(crate) const CORRUPTION_CASE: Reference = community(
     "https://github.com/dbkinghorn/Notes/blob/0d7a9e7eed313a953a83767f4f9bc3d4e3372108/2023/NV-4090-P2P/NVIDIAmultiGPU-RTX4090-Issues-vs-RTX6000Ada-RTX3090.md",
 );
-pub const NVBLAS_UNUSED_CASE: Reference = community("https://github.com/rocker-org/ml/issues/17");
-pub const NVBLAS_NO_GAIN_CASE: Reference =
+pub(crate) const NVBLAS_UNUSED_CASE: Reference =
+    community("https://github.com/rocker-org/ml/issues/17");
+pub(crate) const NVBLAS_NO_GAIN_CASE: Reference =
     community("https://github.com/rocker-org/rocker-versioned2/issues/582");
-pub const PRESCOTT_CASE: Reference = vendor("https://github.com/OpenMathLib/OpenBLAS/pull/4268");
-pub const REPRODUCIBILITY: Reference =
+pub(crate) const PRESCOTT_CASE: Reference =
+    vendor("https://github.com/OpenMathLib/OpenBLAS/pull/4268");
+pub(crate) const REPRODUCIBILITY: Reference =
     vendor("https://pytorch.org/docs/2.4/_sources/notes/randomness.rst.txt");
-pub const SLOW_MACHINE_CASE: Reference = community("https://github.com/BVLC/caffe/issues/687");
-pub const UPGRADE_CASE: Reference =
+pub(crate) const SLOW_MACHINE_CASE: Reference =
+    community("https://github.com/BVLC/caffe/issues/687");
+pub(crate) const UPGRADE_CASE: Reference =
     community("https://github.com/jcjohnson/neural-style/issues/429");
-pub const SINFO: Reference = vendor("https://slurm.schedmd.com/sinfo.html");
+pub(crate) const SINFO: Reference = vendor("https://slurm.schedmd.com/sinfo.html");

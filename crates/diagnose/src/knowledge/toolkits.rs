@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use gpuwhy_evidence::{Version, table};
 
-pub struct Release {
+pub(crate) struct Release {
     pub version: Version,
     pub branch: u32,
     pub paired_driver: Version,
@@ -27,17 +27,17 @@ static RELEASES: LazyLock<Vec<Release>> = LazyLock::new(|| {
         .collect()
 });
 
-pub fn release(toolkit: &Version) -> Option<&'static Release> {
+pub(crate) fn release(toolkit: &Version) -> Option<&'static Release> {
     RELEASES.iter().find(|release| release.version == toolkit.release())
 }
 
 /// The first release that writes a PTX version.
-pub fn release_of_ptx(ptx: &Version) -> Option<&'static Release> {
+pub(crate) fn release_of_ptx(ptx: &Version) -> Option<&'static Release> {
     RELEASES.iter().find(|release| release.ptx == *ptx)
 }
 
 /// The newest release that a driver supports; unknown for a driver newer than the table.
-pub fn newest_for(driver: &Version) -> Option<&'static Version> {
+pub(crate) fn newest_for(driver: &Version) -> Option<&'static Version> {
     let known = RELEASES.last().is_some_and(|last| driver.major() < last.branch + BRANCH_STEP);
     RELEASES
         .iter()
@@ -46,7 +46,7 @@ pub fn newest_for(driver: &Version) -> Option<&'static Version> {
 }
 
 /// Whether a program built with `toolkit` starts on a driver that supports up to `limit`.
-pub fn starts_on(toolkit: &Version, limit: &Version) -> bool {
+pub(crate) fn starts_on(toolkit: &Version, limit: &Version) -> bool {
     if toolkit.major() >= 11 {
         limit.major() >= toolkit.major()
     } else {
@@ -55,7 +55,7 @@ pub fn starts_on(toolkit: &Version, limit: &Version) -> bool {
 }
 
 /// The oldest Linux driver on which a program built with `toolkit` starts.
-pub fn minimum_driver(toolkit: &Version) -> Option<Version> {
+pub(crate) fn minimum_driver(toolkit: &Version) -> Option<Version> {
     match FLOORS.iter().find(|(major, _)| *major == toolkit.major()) {
         Some((_, floor)) => Some(table::required(floor)),
         None => Some(release(toolkit)?.paired_driver.clone()),

@@ -7,7 +7,7 @@ use gpuwhy_evidence::table;
 
 /// Least grave first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Origin {
+pub(crate) enum Origin {
     Information,
     HandledMemory,
     Consequence,
@@ -18,7 +18,7 @@ pub enum Origin {
     Hardware,
 }
 
-pub struct Meaning {
+pub(crate) struct Meaning {
     codes: Vec<RangeInclusive<u32>>,
     pub origin: Origin,
     pub advice: &'static str,
@@ -26,7 +26,7 @@ pub struct Meaning {
 }
 
 const RESET: &str = "Stop the jobs on that GPU and reset it as root, or reboot. If the error returns, send the hardware's vendor the file that nvidia-bug-report.sh writes.\n$ sudo nvidia-smi --gpu-reset -i GPU_NUMBER";
-pub const REPORT: &str = "Nothing, unless it repeats. Then try the newest driver of the same series, and send NVIDIA the file that nvidia-bug-report.sh writes.";
+pub(crate) const REPORT: &str = "Nothing, unless it repeats. Then try the newest driver of the same series, and send NVIDIA the file that nvidia-bug-report.sh writes.";
 
 fn advice(action: &str) -> &'static str {
     match action {
@@ -72,7 +72,7 @@ static MEANINGS: LazyLock<Vec<Meaning>> = LazyLock::new(|| {
         .collect()
 });
 
-pub fn find(xid: &gpuwhy_evidence::Xid) -> Option<&'static Meaning> {
+pub(crate) fn find(xid: &gpuwhy_evidence::Xid) -> Option<&'static Meaning> {
     MEANINGS
         .iter()
         .find(|meaning| !xid.switch && meaning.codes.iter().any(|codes| codes.contains(&xid.code)))

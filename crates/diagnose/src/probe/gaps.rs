@@ -4,7 +4,7 @@ use gpuwhy_evidence::{Probe, ProbedPair, Skipped, Trial};
 
 use crate::words;
 
-pub fn skipped(probe: &Probe) -> Vec<Skipped> {
+pub(crate) fn skipped(probe: &Probe) -> Vec<Skipped> {
     const SPEED: &str = "gpu-underperforms";
     const GPU: &[&str] = &[SPEED, "gpu-corrupts"];
     const PAIR: &[&str] = &["p2p-slow", "p2p-corrupts"];

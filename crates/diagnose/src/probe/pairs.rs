@@ -11,14 +11,14 @@ use crate::{stack, words};
 
 /// One direction of a pair, tested in one way.
 #[derive(Clone, Copy)]
-pub struct Tested<'a> {
+pub(crate) struct Tested<'a> {
     pub pair: &'a ProbedPair,
     pub ends: [&'a ProbedGpu; 2],
     pub trial: &'a Trial,
     pub is_direct: bool,
 }
 
-pub fn tested(evidence: &Evidence) -> impl Iterator<Item = Tested<'_>> {
+pub(crate) fn tested(evidence: &Evidence) -> impl Iterator<Item = Tested<'_>> {
     let both_ways = evidence.probe.iter().flat_map(|probe| {
         let pairs = probe.pairs.iter().filter_map(|pair| Some((pair, probe.ends(pair)?)));
         pairs.flat_map(|(pair, ends)| {
@@ -35,31 +35,31 @@ pub fn tested(evidence: &Evidence) -> impl Iterator<Item = Tested<'_>> {
 
 impl Tested<'_> {
     /// The same for both directions.
-    pub fn name(&self) -> String {
+    pub(crate) fn name(&self) -> String {
         let mut ends = self.ends;
         ends.sort_by_key(|gpu| (gpu.index, gpu.cuda_index));
         format!("{} and {}", ends[0].label(), ends[1].label())
     }
 
-    pub fn direction(&self) -> String {
+    pub(crate) fn direction(&self) -> String {
         format!("{} to {}", self.ends[0].label(), self.ends[1].label())
     }
 
-    pub fn quote(&self, text: &str) -> Quote {
+    pub(crate) fn quote(&self, text: &str) -> Quote {
         Quote::new(Probe::SOURCE, format!("{}: {text}", self.direction()))
     }
 
-    pub fn has(&self, grade: Grade) -> bool {
+    pub(crate) fn has(&self, grade: Grade) -> bool {
         self.trial.figures.values().any(|figure| figure.grade == Some(grade))
     }
 
     /// Its rate, as a share of the same pair's through the host.
-    pub fn share_of_staged(&self) -> Option<f64> {
+    pub(crate) fn share_of_staged(&self) -> Option<f64> {
         let rate = |trial: &Trial| trial.value(Metric::PeerGbPerSecond);
         Some(rate(self.trial)? / rate(&self.pair.staged)?)
     }
 
-    pub fn is_faulty(&self) -> bool {
+    pub(crate) fn is_faulty(&self) -> bool {
         self.has(Grade::Slow) || !self.trial.is_sound()
     }
 
@@ -68,7 +68,7 @@ impl Tested<'_> {
     }
 
     /// Without a shared switch, the traffic would pass the CPU with ACS off too.
-    pub fn redirecting<'a>(&self, evidence: &'a Evidence) -> Vec<&'a PciDevice> {
+    pub(crate) fn redirecting<'a>(&self, evidence: &'a Evidence) -> Vec<&'a PciDevice> {
         let is_affected = self.is_direct && self.pair.route.path == PathKind::Switch;
         if is_affected {
             routes::redirecting(evidence, self.ends[0], self.ends[1])
@@ -77,7 +77,7 @@ impl Tested<'_> {
         }
     }
 
-    pub fn is_translated(&self, evidence: &Evidence) -> bool {
+    pub(crate) fn is_translated(&self, evidence: &Evidence) -> bool {
         self.is_direct_over_pcie()
             && !evidence.in_virtual_machine()
             && self.ends.iter().any(|gpu| routes::is_translated(evidence, gpu))
@@ -85,14 +85,14 @@ impl Tested<'_> {
 }
 
 /// Whether direct traffic over PCIe was tried, and did well everywhere.
-pub fn pcie_did_well(evidence: &Evidence) -> bool {
+pub(crate) fn pcie_did_well(evidence: &Evidence) -> bool {
     let mut tried = tested(evidence).filter(Tested::is_direct_over_pcie).peekable();
     tried.peek().is_some() && tried.all(|own| !own.is_faulty())
 }
 
 /// The GPU that every faulty pair has, when it fails with several partners and they do not fail
 /// with each other.
-pub fn common_gpu<'a>(evidence: &Evidence, faulty: &[Tested<'a>]) -> Option<&'a ProbedGpu> {
+pub(crate) fn common_gpu<'a>(evidence: &Evidence, faulty: &[Tested<'a>]) -> Option<&'a ProbedGpu> {
     let first = faulty.first()?;
     let has =
         |own: &Tested, gpu: &ProbedGpu| own.ends.iter().any(|end| end.cuda_index == gpu.cuda_index);
@@ -188,7 +188,7 @@ fn cause(evidence: &Evidence, faulty: &[Tested]) -> (String, String) {
 }
 
 /// `summary` describes the worst of the pairs.
-pub fn finding(
+pub(crate) fn finding(
     evidence: &Evidence,
     faulty: &[Tested],
     (severity, confidence): (Severity, Confidence),

@@ -33,7 +33,7 @@ pub fn route(evidence: &Evidence, from: &ProbedGpu, to: &ProbedGpu) -> Route {
     }
 }
 
-pub fn is_translated(evidence: &Evidence, gpu: &ProbedGpu) -> bool {
+pub(crate) fn is_translated(evidence: &Evidence, gpu: &ProbedGpu) -> bool {
     gpu.address
         .and_then(|address| evidence.pci_device(address))
         .is_some_and(topology::is_translated)
@@ -41,7 +41,7 @@ pub fn is_translated(evidence: &Evidence, gpu: &ProbedGpu) -> bool {
 
 /// Traffic between two root ports passes the CPU anyway, so they count only if they send it
 /// through an IOMMU that translates.
-pub fn redirecting<'a>(
+pub(crate) fn redirecting<'a>(
     evidence: &'a Evidence,
     from: &ProbedGpu,
     to: &ProbedGpu,

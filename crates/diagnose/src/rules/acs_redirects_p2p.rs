@@ -3,7 +3,7 @@ use crate::probe::pairs::{self, Tested};
 use crate::topology::redirects;
 use gpuwhy_evidence::PciDevice;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "acs-redirects-p2p",
     title: "PCIe bridges send peer traffic up to the CPU",
     detects: "PCIe Access Control Services (ACS) set to redirect requests, completions or egress on a bridge between two GPUs, or between a GPU and an RDMA adapter, that share a PCIe switch. Other bridges do not count, and neither does SrcValid alone. In a fragment with no topology, any such bit is a possible cause. It is a warning if `probe` finds the pairs fast and right all the same.",

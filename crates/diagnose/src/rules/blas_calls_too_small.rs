@@ -2,7 +2,7 @@ use gpuwhy_evidence::{BlasRoutine, CpuReason};
 
 use super::prelude::*;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "blas-calls-too-small",
     title: "The job's matrices are too small for the GPU",
     detects: "A job under `gpuwhy blas run` whose BLAS time went mostly to calls that the CPU is expected to finish sooner, or that were too few to pay for starting CUDA.",

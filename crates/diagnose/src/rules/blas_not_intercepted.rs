@@ -2,7 +2,7 @@ use gpuwhy_evidence::{Binary, Ending};
 
 use super::prelude::*;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "blas-not-intercepted",
     title: "The job's linear algebra never reached the GPU BLAS",
     detects: "A job under `gpuwhy blas run` that called no level-3 BLAS routine and none of the six LAPACK routines by a name that can be preloaded.",

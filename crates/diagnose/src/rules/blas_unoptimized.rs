@@ -2,7 +2,7 @@ use gpuwhy_evidence::{Blas, BlasLibrary, Message};
 
 use super::prelude::*;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "blas-unoptimized",
     title: "Linear algebra runs on a slow CPU BLAS",
     detects: "R or a linked program on R's own libRblas or Debian's reference libblas, or a NumPy that was built with no BLAS. Under `gpuwhy blas`, also an OpenBLAS that chose kernels for a much older CPU.",

@@ -1,7 +1,7 @@
 use super::prelude::*;
 use crate::job;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "communication-bound",
     title: "The GPUs spend their time exchanging data",
     detects: "A traced job in which every GPU runs nothing but NCCL's kernels for much of the steady state.",

@@ -2,7 +2,7 @@ use super::prelude::*;
 use crate::start_up::{self, Stage};
 use crate::{job, storage};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "compile-cache-ephemeral",
     title: "A framework's kernel cache dies with the container",
     detects: "A non-empty cache of Triton, torch.compile, CuPy, vLLM or PyTorch's extensions in a container's own layer. It is a warning when a watched job spent long filling it. Also a vLLM log that shows a long compilation into the default folder of root, as in most containers.",

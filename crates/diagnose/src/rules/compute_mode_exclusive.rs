@@ -1,7 +1,7 @@
 use super::prelude::*;
 use gpuwhy_evidence::ComputeMode;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "compute-mode-exclusive",
     title: "The GPU admits one process, or none",
     detects: "A compute mode other than Default, or CUDA error 46. Exclusive mode without an error is a note.",

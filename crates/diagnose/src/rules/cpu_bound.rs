@@ -1,7 +1,7 @@
 use super::prelude::*;
 use crate::job::{self, Loss};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "cpu-bound",
     title: "The GPU waits for the CPU",
     detects: "A watched job that computes on the CPU while its GPU is idle: in one thread, in a few workers, on all of its cores, against a cgroup's quota, or in line behind other programs. Spinning until the GPU is done does not count.",

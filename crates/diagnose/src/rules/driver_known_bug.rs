@@ -1,7 +1,7 @@
 use super::prelude::*;
 use crate::bugs;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "driver-known-bug",
     title: "This driver version has a known bug",
     detects: "The driver's version, and the GPU where it matters, against a cited table. A match is a note. It is a warning when the bug's symptom is in the evidence too, or for the 331 series, whose slowdown has no other sign.",

@@ -1,6 +1,6 @@
 use super::prelude::*;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "driver-library-mismatch",
     title: "The driver's libraries and its kernel module differ",
     detects: "CUDA error 803, NVML's version mismatch, the kernel's API mismatch, or a libcuda or NVML library whose version is not the loaded module's. A forward-compatibility libcuda that is newer than the module is as it should be.",

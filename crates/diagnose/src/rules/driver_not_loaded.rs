@@ -1,6 +1,6 @@
 use super::prelude::*;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "driver-not-loaded",
     title: "The kernel driver is not running",
     detects: "nvidia-smi or NVML finding no driver, a module that the kernel refuses or lacks, another driver holding the GPU, or an NVIDIA GPU on the bus with no module loaded.",

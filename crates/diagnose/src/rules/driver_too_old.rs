@@ -4,7 +4,7 @@ use super::prelude::*;
 use crate::image;
 use crate::knowledge::{architectures, toolkits};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "driver-too-old",
     title: "The driver is older than the program needs",
     detects: "CUDA errors 35 and 36, the container toolkit's requirement check, NVENC's, a driver function that is not found, or a toolkit, a file or an image newer than the driver allows. From CUDA 11 on, a toolkit runs on any driver of its own major release, so 12.8 on a 12.2 driver is no finding.",

@@ -3,7 +3,7 @@ use gpuwhy_evidence::Ecc;
 
 use crate::knowledge::xids::{self, Origin};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "ecc-errors",
     title: "GPU memory has had uncorrectable errors",
     detects: "Uncorrectable ECC errors since the driver was loaded, a repair of bad memory that is pending or has failed, CUDA error 214, or a memory Xid. Corrected errors, and errors from before the last driver load, are at most a note.",

@@ -1,6 +1,6 @@
 use super::prelude::*;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "fabric-manager-not-ready",
     title: "The NVSwitch fabric has not come up",
     detects: "CUDA error 802, a Fabric Manager that failed or whose version is not the driver's, or a GPU that has not joined its fabric.",

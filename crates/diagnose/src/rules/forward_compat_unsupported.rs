@@ -1,6 +1,6 @@
 use super::prelude::*;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "forward-compat-unsupported",
     title: "A newer libcuda is used on a GPU that does not allow it",
     detects: "CUDA error 804, or a forward-compatibility libcuda that is picked on a GeForce card.",

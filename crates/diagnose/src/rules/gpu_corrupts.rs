@@ -2,7 +2,7 @@ use super::prelude::*;
 use crate::probe::wording;
 use gpuwhy_evidence::Probe;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "gpu-corrupts",
     title: "A GPU computes wrong results",
     detects: "A wrong result or a wrong copy in the tests that `probe` runs on one GPU, or a GPU that gpu-burn calls faulty.",

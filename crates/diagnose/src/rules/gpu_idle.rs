@@ -3,7 +3,7 @@ use gpuwhy_evidence::Job;
 use super::prelude::*;
 use crate::job::{self, Excuse, Loss};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "gpu-idle",
     title: "A program holds the GPU without using it",
     detects: "A compute process on a GPU at 0% utilisation, which in one snapshot is only a note; a program that says that it runs on the CPU; or a watched job that never uses the GPU, or leaves it idle while it neither computes nor reads. A server without requests is a note.",

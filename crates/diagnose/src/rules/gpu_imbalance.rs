@@ -3,7 +3,7 @@ use gpuwhy_evidence::JobGpu;
 use super::prelude::*;
 use crate::job;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "gpu-imbalance",
     title: "Some of the job's GPUs do much less than others",
     detects: "A watched job with contexts on several GPUs, one of which is well used while another works less than half as long. Time in NCCL's kernels counts as waiting, although nvidia-smi shows it as work.",

@@ -1,6 +1,6 @@
 use super::prelude::*;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "gpu-not-visible",
     title: "The program cannot see the GPU",
     detects: "CUDA_VISIBLE_DEVICES hiding every GPU, a container that was given none or has lost them, a GPU that did not start, an index beyond the visible GPUs, or CUDA error 100 with no better explanation. A machine with no NVIDIA GPU gets a note.",

@@ -4,7 +4,7 @@ use gpuwhy_evidence::{Job, JobGpu, Rank};
 use crate::job;
 use crate::memory::{self, MemoryAccount};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "gpu-shared",
     title: "Several processes compete for one GPU",
     detects: "Ranks of one job that took the same GPU, a job that ran out of memory while others held much of it, or several substantial compute processes on one GPU. The last is a note unless that GPU is saturated or full, or the processes leave another free. For a watched job, the time for which others had its GPU.",

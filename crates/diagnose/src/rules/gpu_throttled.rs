@@ -1,7 +1,7 @@
 use super::prelude::*;
 use gpuwhy_evidence::Throttle;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "gpu-throttled",
     title: "The GPU's clocks are held down",
     detects: "A power brake, a thermal or hardware slowdown, a power limit set below its default, or application clocks far below the maximum under load. Running at the default power limit is normal, and so are low clocks when idle. For a watched job, only what lasted for a tenth of its work counts.",

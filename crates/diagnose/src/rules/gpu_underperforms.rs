@@ -3,7 +3,7 @@ use crate::probe::wording;
 use crate::statistics::upper_median;
 use gpuwhy_evidence::{Grade, Measure, Metric, Probe};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "gpu-underperforms",
     title: "A GPU is much slower than it should be",
     detects: "A figure of `probe` that is far below what the hardware should give, or below what the machine's other GPUs of that model give. One that is low, but no lower than on some healthy machines, is called weak and is a note. Also a GPU whose upload bandwidth in nvbandwidth is under 60% of the median of three or more of its model.",

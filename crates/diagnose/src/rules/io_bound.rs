@@ -1,7 +1,7 @@
 use super::prelude::*;
 use crate::job::{self, Loss};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "io-bound",
     title: "The GPU waits for storage or the network",
     detects: "A watched job whose threads are blocked on files, a connection or standard input while its GPU is idle.",

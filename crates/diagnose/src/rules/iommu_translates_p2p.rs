@@ -2,7 +2,7 @@ use super::prelude::*;
 use crate::probe::pairs::{self, Tested};
 use gpuwhy_evidence::{IommuFault, PciAddress};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "iommu-translates-p2p",
     title: "The IOMMU translates or blocks the GPUs' transfers",
     detects: "AMD-Vi or DMAR faults from a device that may be an NVIDIA GPU, or a translating IOMMU on a bare-metal machine with several GPUs. Without a fault or a symptom it is a note for GeForce cards, for GPUs joined by NVLink, and when `probe` finds the pairs fast and right.",

@@ -1,7 +1,7 @@
 use super::prelude::*;
 use crate::storage;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "jit-cache-disabled",
     title: "The JIT cache is switched off",
     detects: "CUDA_CACHE_DISABLE=1, or a cache size of 0.",

@@ -5,7 +5,7 @@ use gpuwhy_evidence::{CacheAction, CacheWork};
 use super::prelude::*;
 use crate::storage;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "jit-cache-ephemeral",
     title: "The JIT cache dies with the container",
     detects: "A cache in a container's own layer or in memory, not on a volume, unless it came filled with the image. It is a note unless something is known to need compiling. For an image that needs compiling, a cache that is under none of its volumes and that it does not ship filled.",

@@ -1,7 +1,7 @@
 use super::prelude::*;
 use crate::storage;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "jit-cache-on-network",
     title: "The JIT cache is on a network file system",
     detects: "A cache on NFS, Lustre, GPFS or the like. It is a note unless the cache is in real use.",

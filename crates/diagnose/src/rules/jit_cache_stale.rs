@@ -1,7 +1,7 @@
 use super::prelude::*;
 use crate::storage;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "jit-cache-stale",
     title: "The JIT cache has entries of another driver",
     detects: "Entries that were written by more than one build of the driver's compiler. The `cache` commands ask the driver which is its own.",

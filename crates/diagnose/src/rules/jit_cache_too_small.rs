@@ -1,7 +1,7 @@
 use super::prelude::*;
 use crate::{code, job, storage};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "jit-cache-too-small",
     title: "The JIT cache has too little room",
     detects: "A CUDA_CACHE_MAXSIZE under 256 MiB or that is not a number of bytes, the misspelling CUDA_CACHE_MAX_SIZE, a cache that is nearly full, files whose compiled code would not fit, or a watched job whose modules did not. The default is 1 GiB, and 256 MiB in older drivers.",

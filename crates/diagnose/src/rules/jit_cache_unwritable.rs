@@ -1,7 +1,7 @@
 use super::prelude::*;
 use crate::storage;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "jit-cache-unwritable",
     title: "The JIT cache cannot be written",
     detects: "A cache folder that this user can neither write to nor create, or whose index is read-only. It is a note unless it has entries that go unused, was named on purpose, or something is known to need compiling.",

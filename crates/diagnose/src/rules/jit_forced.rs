@@ -1,6 +1,6 @@
 use super::prelude::*;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "jit-forced",
     title: "Machine code is ignored in favour of PTX",
     detects: "CUDA_FORCE_PTX_JIT=1, or its older name CUDA_FORCE_JIT=1.",

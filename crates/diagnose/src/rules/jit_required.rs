@@ -4,7 +4,7 @@ use super::prelude::*;
 use crate::knowledge::architectures::{self, machine_code_runs, ptx_compiles};
 use crate::{build_advice, code, jit_advice, job, storage};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "jit-required",
     title: "The driver must compile the program's kernels before they run",
     detects: "A program with PTX but no machine code for the GPU: by the contents of its files, its list of architectures, its framework's warning, a toolkit older than the GPU, or CUDA error 223. For a watched job, the time that the driver really spent; it is a note when all came from the cache.",

@@ -1,7 +1,7 @@
 use super::prelude::*;
 use crate::job::{self, Loss};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "launch-bound",
     title: "The kernels are shorter than their launches",
     detects: "A traced job whose GPU spends much of its steady state in gaps of under 0.2 ms between one kernel and the next.",

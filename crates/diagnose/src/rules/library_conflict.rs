@@ -1,7 +1,7 @@
 use super::prelude::*;
 use gpuwhy_evidence::Library;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "library-conflict",
     title: "Libraries of different CUDA installations are mixed",
     detects: "A framework that loaded another cuDNN or CUDA than it was built with, an NVIDIA symbol or symbol version that the loaded library lacks, two major versions of one library in a program, or an older library on LD_LIBRARY_PATH that hides the Python environment's own.",

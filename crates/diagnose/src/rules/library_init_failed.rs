@@ -1,7 +1,7 @@
 use super::prelude::*;
 use gpuwhy_evidence::{ApiError, FailureKind, Probe};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "library-init-failed",
     title: "CUDA or one of its libraries did not start",
     detects: "A failure to create a cuBLAS, cuDNN, cuRAND, cuSOLVER or cuSPARSE handle, or to start CUDA itself, for which the evidence shows no deeper cause.",

@@ -1,7 +1,7 @@
 use super::prelude::*;
 use crate::bugs;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "library-known-bug",
     title: "This library version has a known bug",
     detects: "The versions of nvcc, cuBLAS, cuDNN, NCCL and PyTorch against a cited table. A match is a note, and a warning when the bug's symptom is in the evidence too.",

@@ -1,7 +1,7 @@
 use super::prelude::*;
 use gpuwhy_evidence::{Library, Message};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "library-missing",
     title: "A CUDA library that the program needs is not found",
     detects: "A library of the driver or the toolkit that the loader cannot find, or a missing part such as libdevice or ptxas. Libraries that are only probed for do not count: TensorRT and CUPTI where the framework goes on without them, optional extensions, and NCCL's plug-ins.",

@@ -4,7 +4,7 @@ use crate::compare::{Study, Suspects};
 use crate::knowledge::bugs::Harm;
 use crate::quantities::{self, Quantity};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "more-memory",
     title: "A job needs more memory than on the baseline",
     detects: "In `compare`: a job's peak on the GPU or the host, or the memory of a process of the same name in nvidia-smi, that is larger by more than the threshold and 16 MiB. It says how much of that is fixed cost, and with --vary whether it grows with the input.",
@@ -85,7 +85,7 @@ fn growth(study: &Study, lead: &Regression) -> Option<String> {
     Some(format!("{trend}: {}", words::list(each)))
 }
 
-pub fn check(study: &Study, suspects: &mut Vec<Suspects>) -> Option<Draft> {
+pub(crate) fn check(study: &Study, suspects: &mut Vec<Suspects>) -> Option<Draft> {
     let all = regression::all(study, true);
     let lead = all.first()?;
     let parts = [&quantities::PEAK, &quantities::FIXED, &quantities::ALLOCATED];

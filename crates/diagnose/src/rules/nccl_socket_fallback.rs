@@ -1,6 +1,6 @@
 use super::prelude::*;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "nccl-socket-fallback",
     title: "NCCL uses TCP sockets between nodes",
     detects: "NCCL on its socket transport when an RDMA device could not be opened, when the interface is an InfiniBand one, or when traffic is seen to cross between nodes. A job on one node does not use the network, so that is no finding.",

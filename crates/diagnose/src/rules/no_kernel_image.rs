@@ -2,7 +2,7 @@ use super::prelude::*;
 use crate::build_advice;
 use crate::knowledge::architectures::{machine_code_runs, ptx_compiles};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "no-kernel-image",
     title: "The program has no code for this GPU",
     detects: "CUDA errors 209 and 98, a library's architecture mismatch, or a file or a framework's list of architectures with nothing that the GPU can run or compile. The list is judged, not the framework's warning: sm_86 code runs on sm_89.",

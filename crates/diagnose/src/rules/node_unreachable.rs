@@ -1,7 +1,7 @@
 use super::prelude::*;
 use crate::fleet::{Fleet, hostlist};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "node-unreachable",
     title: "A node gave no report",
     detects: "In `fleet`: a node that Slurm calls down, that could not start gpuwhy, that did not answer before the deadline, or whose answer is no report. One that is busy, drained, reserved or powered down is only listed as not checked.",
@@ -13,7 +13,7 @@ pub const RULE: Rule = Rule {
     check: crate::rule::needs_several,
 };
 
-pub fn check(fleet: &Fleet) -> Option<Draft> {
+pub(crate) fn check(fleet: &Fleet) -> Option<Draft> {
     let all: Vec<_> = fleet.absent.iter().filter(|own| own.absence.is_unreachable).collect();
     let nodes: Vec<String> = all.iter().flat_map(|own| own.nodes.clone()).collect();
     let reason = match all.as_slice() {

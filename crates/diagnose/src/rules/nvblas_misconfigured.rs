@@ -2,7 +2,7 @@ use gpuwhy_evidence::Nvblas;
 
 use super::prelude::*;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "nvblas-misconfigured",
     title: "NVBLAS's set-up cannot work as written",
     detects: "NVBLAS reporting that it has no configuration, no CPU library or no GPU, or that a call failed. On a machine, a preloaded NVBLAS or an nvblas.conf with a missing file, a missing GPU or a line that cannot be read. Under `gpuwhy blas`, the lines of an nvblas.conf that have no effect.",

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use super::prelude::*;
 use crate::fleet::{Fleet, Group, Oddity, hostlist};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "odd-node",
     title: "A node is unlike the others with the same GPUs",
     detects: "In `fleet`: another driver, library or setting than most of the group has, a missing GPU, a finding that most are free of, or a figure of `probe` that is at least 10% worse than usual and far outside the group's own spread. Another Linux kernel, and a figure that a busy host could explain, are notes.",
@@ -39,7 +39,7 @@ fn draft(group: &Group, all: &[&Oddity]) -> Draft {
 }
 
 /// One for each set of nodes that are odd in the same ways.
-pub fn check(fleet: &Fleet) -> Vec<Draft> {
+pub(crate) fn check(fleet: &Fleet) -> Vec<Draft> {
     let mut drafts = Vec::new();
     for group in &fleet.groups {
         let mut by_nodes: BTreeMap<&[String], Vec<&Oddity>> = BTreeMap::new();

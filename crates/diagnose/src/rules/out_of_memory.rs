@@ -4,7 +4,7 @@ use super::prelude::*;
 use crate::job;
 use crate::memory::{self, MemoryAccount};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "out-of-memory",
     title: "The GPU's memory ran out",
     detects: "CUDA error 2, a framework's out-of-memory error, or a library that could not allocate its handle. With PyTorch's figures it tells one oversized request from fragmentation. For a watched job, an allocation that the driver refused, which is a note if the job went on; or a kill for lack of host memory.",

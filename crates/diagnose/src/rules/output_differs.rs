@@ -5,7 +5,7 @@ use crate::compare::outputs::Judged;
 use crate::compare::{Hashed, Study, Suspects, label, suspects};
 use crate::knowledge::bugs::Harm;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "output-differs",
     title: "A job's output is not the baseline's",
     detects: "In `compare`: the hashes of standard output and of each --output-file. It is a warning when each side repeats itself and they differ, when only the baseline repeats itself, or when single runs differ. A job that differs from itself on the baseline too gets a note.",
@@ -67,7 +67,7 @@ fn quotes(study: &Study, output: &Judged, side: usize, gravest: Kind) -> Vec<Quo
     lines.into_iter().flatten().chain(hashes).collect()
 }
 
-pub fn check(study: &Study, records: &mut Vec<Suspects>) -> Option<Draft> {
+pub(crate) fn check(study: &Study, records: &mut Vec<Suspects>) -> Option<Draft> {
     let kinds = [Kind::Different, Kind::NoLongerSteady, Kind::Unsteady];
     let having =
         |wanted| study.outputs.iter().filter(move |own| !those(own, Some(wanted)).is_empty());

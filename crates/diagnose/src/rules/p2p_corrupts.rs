@@ -3,7 +3,7 @@ use crate::probe::pairs::{self, Tested};
 use crate::probe::wording;
 use gpuwhy_evidence::Metric;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "p2p-corrupts",
     title: "Data copied between GPUs arrives wrong",
     detects: "A failed verification in `probe`, simpleP2P, nvbandwidth or nccl-tests.",

@@ -4,7 +4,7 @@ use crate::probe::wording;
 use crate::topology::{FLOOR_GB_PER_SECOND, SLOW_MICROSECONDS, SLOW_SHARE_OF_STAGED};
 use gpuwhy_evidence::{Grade, Measure, Measurement, Metric};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "p2p-slow",
     title: "Direct copies between GPUs are slow",
     detects: "A pair whose direct bandwidth is under half of what it gets through the host, or under 1 GB/s; a direct latency above 100 microseconds; or a GPU with fewer active NVLinks than the others on its board. `probe` also compares a pair with what its link allows, and with pairs of the same kind; where a pair's path passes the CPU, it only notes a bandwidth between a fifth and half of that through the host.",

@@ -1,6 +1,6 @@
 use super::prelude::*;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "p2p-unavailable",
     title: "GPUs cannot reach each other directly",
     detects: "Pairs without peer access. That is a note, since it is normal for GeForce cards and across some sockets. It is a warning when no pair on an NVLink board has it, and an error when a program demanded it (CUDA error 217).",

@@ -1,7 +1,7 @@
 use super::prelude::*;
 use gpuwhy_evidence::Link;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "pcie-link-degraded",
     title: "A GPU's PCIe link is narrower or slower than it can be",
     detects: "Fewer lanes than the card has, unless it is idle in P8, a notebook's, or of a model that is narrow by design; or a lower generation while the GPU is busy. An idle GPU lowers its generation to save power.",

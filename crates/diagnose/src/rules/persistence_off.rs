@@ -1,6 +1,6 @@
 use super::prelude::*;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "persistence-off",
     title: "The driver is shut down between jobs",
     detects: "Persistence mode off, on Linux. It is always a note.",

@@ -2,7 +2,7 @@ use super::prelude::*;
 use crate::probe::pairs::{self, Tested};
 use gpuwhy_evidence::{Failure, FailureKind, Probe};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "probe-hung",
     title: "A call into the driver did not return",
     detects: "A call to libcuda or NVML that gave no answer within 8 seconds, or a child of an earlier gpuwhy that is still stuck in one. Also a test of `probe` that hung, crashed or failed, or during which the machine went down.",

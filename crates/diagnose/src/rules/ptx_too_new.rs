@@ -1,7 +1,7 @@
 use super::prelude::*;
 use crate::knowledge::toolkits;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "ptx-too-new",
     title: "The PTX is newer than the driver's compiler",
     detects: "CUDA error 222, a compiler that refuses a PTX version, error 218 with a toolkit newer than the driver, or a file whose only code for the GPU is PTX that the driver does not read.",

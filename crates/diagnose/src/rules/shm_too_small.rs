@@ -1,6 +1,6 @@
 use super::prelude::*;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "shm-too-small",
     title: "Shared memory is too small",
     detects: "NCCL or a data loader running out of /dev/shm. Docker's default of 64 MB is a note, and a warning where there are several GPUs.",

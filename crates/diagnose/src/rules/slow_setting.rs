@@ -1,6 +1,6 @@
 use super::prelude::*;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "slow-setting",
     title: "A variable trades speed for something else",
     detects: "Variables meant for debugging or as workarounds: CUDA_LAUNCH_BLOCKING, PYTORCH_NO_CUDA_MEMORY_CACHING, NCCL_P2P_DISABLE, NCCL_SHM_DISABLE, NCCL_IB_DISABLE, CUDA_MODULE_LOADING=EAGER and NVIDIA_TF32_OVERRIDE=0. An error message that suggests one does not count.",

@@ -4,7 +4,7 @@ use super::prelude::*;
 use crate::job;
 use crate::start_up::{self, Stage};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "slow-start",
     title: "The job takes long to get going",
     detects: "A watched job that spends much of its time compiling with Triton, torch.compile or another compiler, importing, reading weights or otherwise getting ready; or the same from the timings in vLLM's log. The driver's own compiling is `jit-required`.",

@@ -3,7 +3,7 @@ use crate::compare::{Study, Suspects, regression};
 use crate::knowledge::bugs::Harm;
 use crate::quantities;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "slower",
     title: "A job or a test is slower than on the baseline",
     detects: "In `compare`: wall time, start-up, JIT compilation, GPU time or a figure of `probe` that is worse by more than the threshold. With repeated runs the difference must be significant. With single ones it must be beyond their usual noise, and is otherwise a note. So is a slower kernel in a job that is no slower.",
@@ -17,7 +17,7 @@ pub const RULE: Rule = Rule {
     check: crate::rule::needs_several,
 };
 
-pub fn check(study: &Study, suspects: &mut Vec<Suspects>) -> Option<Draft> {
+pub(crate) fn check(study: &Study, suspects: &mut Vec<Suspects>) -> Option<Draft> {
     let all = regression::all(study, false);
     let lead = all.first()?;
     let cost = lead.own.difference.filter(|_| *lead.figure.quantity == quantities::WALL);

@@ -1,7 +1,7 @@
 use super::prelude::*;
 use gpuwhy_evidence::Message;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "soft-lockup",
     title: "A CPU was stuck in the kernel",
     detects: "The kernel watchdog's soft and hard lockup messages. On a live machine, one that is over a day old is a note.",

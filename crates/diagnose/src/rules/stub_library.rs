@@ -1,6 +1,6 @@
 use super::prelude::*;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "stub-library",
     title: "A link-time stub is loaded in place of the driver",
     detects: "CUDA error 34, the warning that NVML's stub prints, or a loader that picks libcuda or NVML from a stubs folder.",

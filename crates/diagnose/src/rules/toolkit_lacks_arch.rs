@@ -2,7 +2,7 @@ use super::prelude::*;
 use crate::build_advice;
 use crate::knowledge::architectures;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "toolkit-lacks-arch",
     title: "The CUDA toolkit cannot compile for this GPU",
     detects: "nvcc, ptxas, NVRTC or a framework refusing an architecture, or a toolkit that can make no machine code that the GPU runs. A framework's own toolkit is judged, not the system's nvcc beside it.",

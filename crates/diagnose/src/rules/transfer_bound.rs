@@ -1,7 +1,7 @@
 use super::prelude::*;
 use crate::job::{self, Loss};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "transfer-bound",
     title: "The job's time goes into copies",
     detects: "A traced job whose copies to and from the GPU take much of its steady state while no kernel runs. It tells pageable memory from pinned, and many small copies from large ones.",

@@ -1,6 +1,6 @@
 use super::prelude::*;
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "uvm-unavailable",
     title: "The unified-memory module is missing or stuck",
     detects: "An nvidia-uvm module that does not load, no /dev/nvidia-uvm while CUDA fails, or CUDA's unknown error (999, formerly 30) with no better explanation.",

@@ -3,7 +3,7 @@ use gpuwhy_evidence::Xid;
 
 use crate::knowledge::xids::{self, Origin};
 
-pub const RULE: Rule = Rule {
+pub(crate) const RULE: Rule = Rule {
     id: "xid-error",
     title: "The driver logged a GPU error",
     detects: "Xid and SXid lines in the kernel log, and a GPU that has fallen off the bus. The gravest leads. Informational codes are notes, and so on a live machine are the faults of earlier jobs' own code.",

@@ -74,6 +74,6 @@ fn has_cusolver(cublas: &Path) -> bool {
     folders.iter().flat_map(|folder| list(folder)).any(|name| name.starts_with("libcusolver.so."))
 }
 
-pub fn nvblas_file(machine: &Machine) -> Option<PathBuf> {
+pub(crate) fn nvblas_file(machine: &Machine) -> Option<PathBuf> {
     toolkit_files(machine, "libnvblas.so.1").into_iter().next()
 }

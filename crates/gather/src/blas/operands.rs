@@ -9,7 +9,7 @@ const SAMPLED: usize = 499;
 
 /// In ordinary memory, as a program has them.
 #[derive(Default)]
-pub struct Operands {
+pub(crate) struct Operands {
     matrices: [Vec<u8>; 3],
     pivots: Vec<i64>,
     /// One period of the values.
@@ -28,13 +28,13 @@ fn bytes_of(extent: Option<Extent>, routine: Routine) -> usize {
 }
 
 impl Operands {
-    pub fn bytes_needed(call: &Call) -> usize {
+    pub(crate) fn bytes_needed(call: &Call) -> usize {
         call.extents().map(|extent| bytes_of(extent, call.routine)).iter().sum()
     }
 
     /// Small random values around a unit diagonal: every routine accepts that, and repeating one in
     /// place leads to no denormals.
-    pub fn prepare(&mut self, call: &Call, pivot_bytes: usize) {
+    pub(crate) fn prepare(&mut self, call: &Call, pivot_bytes: usize) {
         let (scale, mut state) = (0.25 / call.k as f64, 2026u64);
         self.pattern.clear();
         let needed = Self::bytes_needed(call) / 4;
@@ -58,7 +58,7 @@ impl Operands {
     }
 
     /// Puts back the inputs that a call has replaced.
-    pub fn reset(&mut self, call: &Call) {
+    pub(crate) fn reset(&mut self, call: &Call) {
         let replaced = [A, C].into_iter().filter(|at| call.reads(*at) && call.writes(*at));
         replaced.for_each(|matrix| self.fill(call, matrix));
     }
@@ -81,7 +81,7 @@ impl Operands {
     }
 
     /// Some of the result's values, to compare with another library's.
-    pub fn sample(&self, routine: Routine) -> Vec<f64> {
+    pub(crate) fn sample(&self, routine: Routine) -> Vec<f64> {
         let result = &self.matrices[C];
         let width = if routine.scalar.is_double() { 8 } else { 4 };
         let step = (result.len() / width / SAMPLED) | 1;
@@ -98,7 +98,7 @@ impl Operands {
     ///
     /// # Safety
     /// `function` must be the Fortran routine of the call that was last prepared.
-    pub unsafe fn time(&mut self, function: usize, call: &Call, times: u32) -> f64 {
+    pub(crate) unsafe fn time(&mut self, function: usize, call: &Call, times: u32) -> f64 {
         type W = usize;
         type Fortran = unsafe extern "C" fn(W, W, W, W, W, W, W, W, W, W, W, W, W, W, W);
         let (extents, mut info) = (call.extents(), 0i64);
@@ -145,7 +145,7 @@ impl Operands {
 
     /// # Safety
     /// `function` must be that getrf.
-    pub unsafe fn pivot_bytes(function: usize, getrf: Routine) -> usize {
+    pub(crate) unsafe fn pivot_bytes(function: usize, getrf: Routine) -> usize {
         let (mut own, call) = (Self::default(), Call::plain(getrf, [1; 3]));
         own.prepare(&call, 8);
         own.pivots = vec![-1];

@@ -18,14 +18,14 @@ use crate::host::scratch::{PrivateFolder, allows_code, is_ours};
 const UNFIT_IN_PRELOAD: [u8; 3] = *b" :$";
 const MAX_PROBLEMS: usize = 8;
 
-pub struct Preload {
+pub(crate) struct Preload {
     pub(super) folder: PrivateFolder,
     pub(super) library: PathBuf,
     pub(super) record: Record,
 }
 
 impl Preload {
-    pub fn new(machine: &Machine, library: &[u8]) -> io::Result<Self> {
+    pub(crate) fn new(machine: &Machine, library: &[u8]) -> io::Result<Self> {
         PrivateFolder::anywhere(machine, |mut folder| {
             let library = cached(library).or_else(|_| {
                 fit_for_preloading(folder.path())?;

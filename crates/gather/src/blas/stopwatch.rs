@@ -22,14 +22,14 @@ const MAX_TURNS: usize = 301;
 const LONG_CALL_SECONDS: f64 = 0.04;
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Loaded {
+pub(crate) struct Loaded {
     pub library: CpuLibrary,
     /// With the name to call, and whether the file itself defines it and not one that it needs.
     pub routines: Vec<(Routine, String, bool)>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Task {
+pub(crate) struct Task {
     pub call: Call,
     pub with_cpu: bool,
     /// For each side, beyond its first few turns.
@@ -37,7 +37,7 @@ pub struct Task {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Laps {
+pub(crate) struct Laps {
     /// The first call's, which may include starting.
     pub first_seconds: f64,
     pub seconds: Vec<f64>,
@@ -45,15 +45,15 @@ pub struct Laps {
 }
 
 impl Laps {
-    pub fn median(&self) -> f64 {
+    pub(crate) fn median(&self) -> f64 {
         median(self.seconds.clone()).unwrap_or(self.first_seconds)
     }
 
-    pub fn best(&self) -> f64 {
+    pub(crate) fn best(&self) -> f64 {
         self.seconds.iter().copied().fold(self.first_seconds, f64::min)
     }
 
-    pub fn agrees_with(&self, other: &Self, routine: Routine) -> bool {
+    pub(crate) fn agrees_with(&self, other: &Self, routine: Routine) -> bool {
         let tolerance = if routine.scalar.is_double() { 1e-10 } else { 1e-3 };
         let largest = self.sample.iter().fold(0.0, |most, value| value.abs().max(most));
         let pairs = self.sample.iter().zip(&other.sample);
@@ -62,7 +62,7 @@ impl Laps {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Answer {
+pub(crate) enum Answer {
     Loaded(Loaded),
     Timed { cpu: Laps, contender: Laps },
     Failed(String),

@@ -18,25 +18,25 @@ const PATIENCE: Duration = Duration::from_secs(150);
 /// The reference BLAS is faster than this.
 const SLOWEST_FLOPS: f64 = 1e8;
 
-pub struct Timer {
+pub(crate) struct Timer {
     child: Child,
     answers: Receiver<Answer>,
     pub loaded: Loaded,
 }
 
 /// A timer whose contender is gpuwhy's library.
-pub struct OwnTimer {
+pub(crate) struct OwnTimer {
     pub timer: Timer,
     pub preload: Preload,
 }
 
-pub fn fits_in_memory(machine: &Machine, call: &Call) -> bool {
+pub(crate) fn fits_in_memory(machine: &Machine, call: &Call) -> bool {
     // The library keeps a copy of what it overwrites.
     2 * Operands::bytes_needed(call) as u64 <= host::limits(machine).memory_bytes
 }
 
 impl Timer {
-    pub fn start(
+    pub(crate) fn start(
         cpu_library: &Path,
         contender: &Path,
         prepare: impl FnOnce(&mut Command) -> std::io::Result<()>,
@@ -71,13 +71,13 @@ impl Timer {
         }
     }
 
-    pub fn name_of(&self, routine: Routine) -> Option<&str> {
+    pub(crate) fn name_of(&self, routine: Routine) -> Option<&str> {
         let found = self.loaded.routines.iter().find(|(own, ..)| *own == routine);
         found.map(|(_, name, _)| name.as_str())
     }
 
     /// The CPU's laps, then the contender's.
-    pub fn time(&mut self, task: &Task) -> Result<[Laps; 2], String> {
+    pub(crate) fn time(&mut self, task: &Task) -> Result<[Laps; 2], String> {
         tell(&mut self.child, task);
         match self.answer(PATIENCE + Duration::from_secs_f64(task.call.flops() / SLOWEST_FLOPS))? {
             Answer::Timed { cpu, contender } => Ok([cpu, contender]),
@@ -95,7 +95,7 @@ impl Drop for Timer {
 
 impl OwnTimer {
     /// `offload` is `auto` or `always`. Either way, the first call that can use the GPU does.
-    pub fn start(
+    pub(crate) fn start(
         machine: &Machine,
         library: &[u8],
         cpu_library: &Path,
@@ -117,7 +117,7 @@ impl OwnTimer {
     }
 
     /// Also says whether the GPU ran it. A result that differs from the CPU's is an error.
-    pub fn time(&mut self, task: &Task) -> Result<([Laps; 2], bool), String> {
+    pub(crate) fn time(&mut self, task: &Task) -> Result<([Laps; 2], bool), String> {
         let Call { routine, m, n, k, .. } = task.call;
         let before = self.preload.gpu_calls(routine);
         let laps = self.timer.time(task).map_err(|reason| format!("timing {routine}: {reason}"))?;

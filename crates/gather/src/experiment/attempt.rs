@@ -20,7 +20,7 @@ const KEPT_OUTPUT_BYTES: u64 = 256 << 10;
 const LAST_BYTES: i64 = 4096;
 const LAST_LINES: usize = 5;
 
-pub struct Attempt {
+pub(crate) struct Attempt {
     pub evidence: Evidence,
     pub output_start: Vec<u8>,
     pub last_error_lines: Vec<String>,
@@ -68,7 +68,7 @@ fn last_lines(mut file: File) -> io::Result<Vec<String>> {
 }
 
 /// The inner error is the signal that cut it short. `flags` are for the watching child.
-pub fn make(
+pub(crate) fn make(
     contender: &Contender,
     flags: &[&str],
     scratch: &Scratch,

@@ -3,7 +3,7 @@
 use gpuwhy_evidence::Varied;
 
 /// The names between braces. `${NAME}` is the shell's own.
-pub fn places(command: &str) -> impl Iterator<Item = &str> {
+pub(crate) fn places(command: &str) -> impl Iterator<Item = &str> {
     let opening = command.match_indices('{').filter(|(at, _)| !command[..*at].ends_with('$'));
     let names = opening.filter_map(|(at, _)| Some(command[at + 1..].split_once('}')?.0));
     names.filter(|name| {
@@ -12,7 +12,7 @@ pub fn places(command: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-pub fn has(command: &str, name: &str) -> bool {
+pub(crate) fn has(command: &str, name: &str) -> bool {
     places(command).any(|own| own == name)
 }
 
@@ -28,7 +28,7 @@ fn quoted(text: &str, open: Option<char>) -> String {
     }
 }
 
-pub fn fill(command: &str, values: &[Varied]) -> String {
+pub(crate) fn fill(command: &str, values: &[Varied]) -> String {
     let (mut filled, mut rest) = (String::new(), command);
     // Quoting starts afresh inside `$(`, also between double quotes.
     let (mut open, mut outer) = (None, Vec::new());

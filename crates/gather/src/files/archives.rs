@@ -106,7 +106,7 @@ impl Context<'_> {
         Ok(())
     }
 
-    pub fn tar_file(self, slice: Slice, name: &str) -> Contents {
+    pub(crate) fn tar_file(self, slice: Slice, name: &str) -> Contents {
         let (allowance, mut tar, mut files) = (Cell::new(0), Tar::default(), Vec::new());
         let listed = rationed(slice.clone(), &allowance).entries_with_seek().and_then(|entries| {
             self.each_member(entries, &allowance, name, &mut tar, |inner, entry| {
@@ -131,7 +131,7 @@ impl Context<'_> {
         tar.finish(name, listed)
     }
 
-    pub fn tar_stream(self, reader: &mut dyn Read, name: &str) -> Contents {
+    pub(crate) fn tar_stream(self, reader: &mut dyn Read, name: &str) -> Contents {
         let (allowance, mut tar) = (Cell::new(0), Tar::default());
         let mut archive = rationed(reader, &allowance);
         let listed = archive.entries().and_then(|entries| {
@@ -151,7 +151,7 @@ impl Context<'_> {
         tar.finish(name, listed.and_then(|()| io::copy(&mut rest, &mut io::sink()).map(drop)))
     }
 
-    pub fn zip_file(self, slice: Slice, name: &str) -> Contents {
+    pub(crate) fn zip_file(self, slice: Slice, name: &str) -> Contents {
         let archive = match zip::ZipArchive::new(slice) {
             Ok(archive) => archive,
             Err(error) => {

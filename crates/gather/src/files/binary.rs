@@ -17,7 +17,13 @@ const MAX_KINDS_OF_MODULE: usize = 4096;
 const MAX_SEARCHED_ON_CHANCE_BYTES: u64 = 64 << 20;
 
 impl Context<'_> {
-    pub fn code(self, input: &mut dyn Input, length: u64, kind: FileKind, name: &str) -> Contents {
+    pub(crate) fn code(
+        self,
+        input: &mut dyn Input,
+        length: u64,
+        kind: FileKind,
+        name: &str,
+    ) -> Contents {
         let keeper = self.scanner.spool.map(|spool| spool as _);
         let mut read = |everywhere| fatbin::list_keeping(input, length, everywhere, keeper);
         let mut listing = read(false);

@@ -6,9 +6,9 @@ use gpuwhy_evidence::{Binary, Image};
 use super::image::Layer;
 
 /// Past this many in one input, the rest are not listed.
-pub const MAX_PROBLEMS: usize = 200;
+pub(crate) const MAX_PROBLEMS: usize = 200;
 
-pub struct Problem {
+pub(crate) struct Problem {
     pub path: String,
     pub reason: String,
     /// False for a FIFO or a link that leads nowhere.
@@ -17,7 +17,7 @@ pub struct Problem {
 
 /// What was found in a file, and in all that it holds.
 #[derive(Default)]
-pub struct Contents {
+pub(crate) struct Contents {
     pub binaries: Vec<Binary>,
     pub problems: Vec<Problem>,
     pub images: Vec<Image>,
@@ -28,7 +28,7 @@ pub struct Contents {
 }
 
 impl Contents {
-    pub fn problem(path: &str, reason: impl Display) -> Self {
+    pub(crate) fn problem(path: &str, reason: impl Display) -> Self {
         Self::only(Problem {
             path: path.to_owned(),
             reason: reason.to_string(),
@@ -36,7 +36,7 @@ impl Contents {
         })
     }
 
-    pub fn harmless(path: &str, reason: impl Display) -> Self {
+    pub(crate) fn harmless(path: &str, reason: impl Display) -> Self {
         Self::only(Problem {
             path: path.to_owned(),
             reason: reason.to_string(),
@@ -49,18 +49,18 @@ impl Contents {
     }
 
     /// Whether there is anything but problems.
-    pub fn has_results(&self) -> bool {
+    pub(crate) fn has_results(&self) -> bool {
         !self.binaries.is_empty()
             || !self.images.is_empty()
             || self.layer.is_some()
             || self.document.is_some()
     }
 
-    pub fn without_listing(self) -> Self {
+    pub(crate) fn without_listing(self) -> Self {
         Self { layer: None, document: None, ..self }
     }
 
-    pub fn absorb(&mut self, other: Self) {
+    pub(crate) fn absorb(&mut self, other: Self) {
         self.binaries.extend(other.binaries);
         self.images.extend(other.images);
         self.problems.extend(other.problems);
@@ -69,13 +69,13 @@ impl Contents {
         }
     }
 
-    pub fn joined(mut self, other: Self) -> Self {
+    pub(crate) fn joined(mut self, other: Self) -> Self {
         self.absorb(other);
         self
     }
 
     /// Threads finish in any order, and a report should not.
-    pub fn sorted(mut self) -> Self {
+    pub(crate) fn sorted(mut self) -> Self {
         self.binaries.sort_by(|a, b| a.path.cmp(&b.path));
         self.images.sort_by(|a, b| a.path.cmp(&b.path));
         self.cap_problems();

@@ -79,7 +79,7 @@ fn dynamic(path: &Path) -> Option<Dynamic> {
 
 /// The libraries that were found, and the names of those that were not. What a library loads
 /// depends on its program, so it is followed only if it is a mere `wrapper`, with no code of its own.
-pub fn of(path: &Path, wrapper: bool) -> (Vec<Entry>, Vec<String>) {
+pub(crate) fn of(path: &Path, wrapper: bool) -> (Vec<Entry>, Vec<String>) {
     let (mut found, mut missing) = (Vec::new(), Vec::new());
     let Some(program) = dynamic(path).filter(|program| program.is_executable || wrapper) else {
         return (found, missing);

@@ -11,7 +11,7 @@ use super::member::is_passed_over;
 /// Their files are endless, or block when read.
 const KERNEL_FOLDERS: [&str; 3] = ["/proc", "/sys", "/dev"];
 
-pub struct Entry {
+pub(crate) struct Entry {
     /// Where to open it.
     pub path: PathBuf,
     /// What to call it.
@@ -25,7 +25,7 @@ impl Entry {
     }
 
     /// The regular file that `path` leads to, under its real name.
-    pub fn resolved(path: &Path) -> Option<Self> {
+    pub(crate) fn resolved(path: &Path) -> Option<Self> {
         let real = path.canonicalize().ok()?;
         let metadata = real.metadata().ok().filter(Metadata::is_file)?;
         Some(Self::new(real, &metadata))
@@ -33,7 +33,7 @@ impl Entry {
 }
 
 /// `wanted` sees each name that is no folder's. What cannot be entered is in the second result.
-pub fn walk(root: &Path, wanted: &dyn Fn(&str) -> bool) -> (Vec<Entry>, Contents) {
+pub(crate) fn walk(root: &Path, wanted: &dyn Fn(&str) -> bool) -> (Vec<Entry>, Contents) {
     let (mut files, mut skipped, mut seen) = (Vec::new(), Contents::default(), HashSet::new());
     // Links wait at the back, so that a file goes by its real name when that is below the root too.
     let mut pending = VecDeque::from([root.to_owned()]);

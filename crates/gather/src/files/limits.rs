@@ -8,28 +8,28 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use rustix::fs::{Mode, OFlags};
 
 /// A compressed wheel in a compressed layer of a compressed image is at depth 6.
-pub const MAX_DEPTH: u32 = 10;
+pub(crate) const MAX_DEPTH: u32 = 10;
 /// The largest real library is under 3 GiB.
-pub const MAX_MEMBER_BYTES: u64 = 32 << 30;
+pub(crate) const MAX_MEMBER_BYTES: u64 = 32 << 30;
 /// The dictionary of `xz -9` is 64 MiB, and the window of `zstd --ultra -22` 128 MiB.
-pub const MAX_WINDOW_LOG: u32 = 27;
+pub(crate) const MAX_WINDOW_LOG: u32 = 27;
 /// Real inputs expand three to ten times.
 const MAX_EXPANSION: i64 = 100;
 const FREE_BYTES: i64 = 1 << 30;
 const MAX_KEPT_DOCUMENT_BYTES: i64 = 64 << 20;
 
-pub const TOO_DEEP: &str = "archives and compression are nested past the limit of 10 levels";
-pub const TOO_LARGE: &str = "it claims a size past the limit of 32 GiB";
+pub(crate) const TOO_DEEP: &str = "archives and compression are nested past the limit of 10 levels";
+pub(crate) const TOO_LARGE: &str = "it claims a size past the limit of 32 GiB";
 
 /// The bytes that all decompressors together may still produce for one file on disk.
-pub struct Budget {
+pub(crate) struct Budget {
     output_bytes: AtomicI64,
     /// An image's JSON documents stay in memory until its end.
     document_bytes: AtomicI64,
 }
 
 impl Budget {
-    pub fn new(file_bytes: u64) -> Self {
+    pub(crate) fn new(file_bytes: u64) -> Self {
         let earned = i64::try_from(file_bytes).unwrap_or(0).saturating_mul(MAX_EXPANSION);
         Self {
             output_bytes: FREE_BYTES.saturating_add(earned).into(),
@@ -38,16 +38,16 @@ impl Budget {
     }
 
     /// For a stream, whose size is known only as it arrives.
-    pub fn earning<R: Read>(&self, reader: R) -> impl Read {
+    pub(crate) fn earning<R: Read>(&self, reader: R) -> impl Read {
         Metered { reader, budget: self, rate: MAX_EXPANSION }
     }
 
-    pub fn spending<R: Read>(&self, reader: R) -> impl Read {
+    pub(crate) fn spending<R: Read>(&self, reader: R) -> impl Read {
         Metered { reader, budget: self, rate: -1 }
     }
 
     /// Whether there is room for a document of this size.
-    pub fn keep(&self, bytes: u64) -> bool {
+    pub(crate) fn keep(&self, bytes: u64) -> bool {
         self.document_bytes.fetch_sub(bytes as i64, Ordering::Relaxed) >= bytes as i64
     }
 
@@ -76,7 +76,7 @@ impl<R: Read> Read for Metered<'_, R> {
 }
 
 /// The decompressors have their own words for a window that is too large.
-pub fn naming_the_window(error: io::Error) -> io::Error {
+pub(crate) fn naming_the_window(error: io::Error) -> io::Error {
     let text = error.to_string();
     match ["requires too much memory", "mem_limit_kb"].iter().any(|words| text.contains(words)) {
         true => io::Error::other("its compression needs a window past the limit of 128 MiB"),
@@ -85,7 +85,7 @@ pub fn naming_the_window(error: io::Error) -> io::Error {
 }
 
 /// Opens a pipe without waiting for a writer. With none, it reads as empty.
-pub fn open_pipe(path: &Path) -> io::Result<File> {
+pub(crate) fn open_pipe(path: &Path) -> io::Result<File> {
     let pipe =
         rustix::fs::open(path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
     rustix::fs::fcntl_setfl(&pipe, OFlags::empty())?;

@@ -44,30 +44,30 @@ fn wrapper(head: &[u8]) -> Option<Wrapper> {
 }
 
 /// Enough to tell what it is.
-pub fn head_of(reader: impl Read) -> io::Result<Vec<u8>> {
+pub(crate) fn head_of(reader: impl Read) -> io::Result<Vec<u8>> {
     let mut head = Vec::with_capacity(HEAD_BYTES);
     reader.take(HEAD_BYTES as u64).read_to_end(&mut head).map(|_| head)
 }
 
 /// Text, and the originals of baked files, which nothing loads.
-pub fn is_passed_over(name: &str) -> bool {
+pub(crate) fn is_passed_over(name: &str) -> bool {
     TEXT_ENDINGS.iter().chain([&BACKUP_ENDING]).any(|ending| name.ends_with(ending))
 }
 
 /// A stretch of a file on disk, which several threads can read at once.
 #[derive(Clone)]
-pub struct Slice<'a> {
+pub(crate) struct Slice<'a> {
     pub file: &'a File,
     pub span: Range<u64>,
     position: u64,
 }
 
 impl<'a> Slice<'a> {
-    pub fn new(file: &'a File, span: Range<u64>) -> Self {
+    pub(crate) fn new(file: &'a File, span: Range<u64>) -> Self {
         Self { file, span, position: 0 }
     }
 
-    pub fn len(&self) -> u64 {
+    pub(crate) fn len(&self) -> u64 {
         self.span.end - self.span.start
     }
 }
@@ -96,7 +96,7 @@ impl Seek for Slice<'_> {
 }
 
 #[derive(Clone, Copy)]
-pub struct Context<'a> {
+pub(crate) struct Context<'a> {
     pub scanner: &'a Scanner<'a>,
     pub budget: &'a Budget,
     pub depth: u32,
@@ -107,11 +107,11 @@ pub struct Context<'a> {
 }
 
 impl<'a> Context<'a> {
-    pub fn new(scanner: &'a Scanner<'a>, budget: &'a Budget) -> Self {
+    pub(crate) fn new(scanner: &'a Scanner<'a>, budget: &'a Budget) -> Self {
         Self { scanner, budget, depth: 0, is_named: false, may_be_archive: false }
     }
 
-    pub fn inside(self) -> Self {
+    pub(crate) fn inside(self) -> Self {
         Self { depth: self.depth + 1, ..Self::new(self.scanner, self.budget) }
     }
 
@@ -139,7 +139,7 @@ impl<'a> Context<'a> {
         }
     }
 
-    pub fn slice(self, slice: Slice, name: &str) -> Contents {
+    pub(crate) fn slice(self, slice: Slice, name: &str) -> Contents {
         self.scanner.count(|progress| &progress.files, 1);
         let head = match head_of(slice.clone()) {
             Ok(head) => head,
@@ -163,7 +163,7 @@ impl<'a> Context<'a> {
     }
 
     /// `length` is `u64::MAX` when it is not known.
-    pub fn stream(self, reader: &mut dyn Read, length: u64, name: &str) -> Contents {
+    pub(crate) fn stream(self, reader: &mut dyn Read, length: u64, name: &str) -> Contents {
         self.scanner.count(|progress| &progress.files, 1);
         let head = match head_of(&mut *reader) {
             Ok(head) => head,
@@ -213,7 +213,7 @@ impl<'a> Context<'a> {
     }
 
     /// Charges a decompressor's output to the budget, and shows it as progress.
-    pub fn inflating(self, decoder: impl Read) -> impl Read {
+    pub(crate) fn inflating(self, decoder: impl Read) -> impl Read {
         struct Shown<'a, R>(R, &'a Scanner<'a>);
         impl<R: Read> Read for Shown<'_, R> {
             fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {

@@ -5,17 +5,17 @@ use std::path::PathBuf;
 use super::folder::Entry;
 
 /// A file that a process has mapped.
-pub struct Mapping<'a> {
+pub(crate) struct Mapping<'a> {
     addresses: &'a str,
     pub is_code: bool,
     pub name: &'a str,
 }
 
-pub fn read_maps(pid: u32) -> io::Result<String> {
+pub(crate) fn read_maps(pid: u32) -> io::Result<String> {
     Ok(String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/maps"))?).into_owned())
 }
 
-pub fn mappings(maps: &str) -> impl Iterator<Item = Mapping<'_>> {
+pub(crate) fn mappings(maps: &str) -> impl Iterator<Item = Mapping<'_>> {
     maps.lines().filter_map(|line| {
         let mut fields = line.splitn(6, ' ');
         let (addresses, is_code) = (fields.next()?, fields.next()?.contains('x'));
@@ -27,7 +27,7 @@ pub fn mappings(maps: &str) -> impl Iterator<Item = Mapping<'_>> {
 }
 
 /// The program and the libraries that a process has loaded, in whichever container it runs.
-pub fn mapped_files(pid: u32) -> io::Result<Vec<Entry>> {
+pub(crate) fn mapped_files(pid: u32) -> io::Result<Vec<Entry>> {
     let maps = read_maps(pid).map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => io::Error::other("there is no such process"),
         io::ErrorKind::PermissionDenied => {

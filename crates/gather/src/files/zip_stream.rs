@@ -29,7 +29,7 @@ fn large_size(mut extra: &[u8]) -> Option<u64> {
 }
 
 impl Context<'_> {
-    pub fn zip_stream(self, reader: &mut dyn Read, name: &str) -> Contents {
+    pub(crate) fn zip_stream(self, reader: &mut dyn Read, name: &str) -> Contents {
         let (mut reader, mut contents) =
             (BufReader::with_capacity(64 << 10, reader), Contents::default());
         let mut read_all = || -> io::Result<()> {

@@ -9,7 +9,7 @@ const PIECE_BYTES: usize = 1024;
 
 /// The lines that have begun, by their tasks' labels.
 #[derive(Default)]
-pub struct CutLines {
+pub(crate) struct CutLines {
     begun: BTreeMap<Vec<u8>, Vec<u8>>,
     pub bytes: usize,
 }
@@ -24,7 +24,7 @@ fn label_length(line: &[u8]) -> Option<usize> {
 
 impl CutLines {
     /// Keeps a piece that more will follow, or else makes `line` whole and returns true.
-    pub fn join(&mut self, line: &mut Vec<u8>) -> bool {
+    pub(crate) fn join(&mut self, line: &mut Vec<u8>) -> bool {
         let Some(length) = label_length(line) else { return true };
         let (label, text) = line.split_at(length);
         let piece = text.strip_suffix(b"\n").filter(|piece| piece.len() == PIECE_BYTES);
@@ -45,7 +45,7 @@ impl CutLines {
     }
 
     /// Those that never ended.
-    pub fn into_rest(self) -> impl Iterator<Item = Vec<u8>> {
+    pub(crate) fn into_rest(self) -> impl Iterator<Item = Vec<u8>> {
         self.begun.into_iter().map(|(label, text)| [label, text].concat())
     }
 }

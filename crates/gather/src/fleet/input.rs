@@ -10,7 +10,7 @@ use crate::text::InputError;
 
 type Label = Option<String>;
 
-pub enum Event<T> {
+pub(crate) enum Event<T> {
     /// With the name that one that cannot be used still shows.
     Value {
         label: Label,
@@ -22,7 +22,7 @@ pub enum Event<T> {
     Done,
 }
 
-pub struct Input<T> {
+pub(crate) struct Input<T> {
     reports: Vec<(Option<String>, T)>,
     greeted: BTreeMap<Label, Vec<String>>,
     answered: BTreeSet<Label>,
@@ -33,7 +33,7 @@ pub struct Input<T> {
 }
 
 impl<T> Input<T> {
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         let (reports, greeted, answered, silent, named) = Default::default();
         Self { reports, greeted, answered, silent, named, unreadable: None, is_done: false }
     }
@@ -58,7 +58,7 @@ impl<T> Input<T> {
         self.answered.insert(label);
     }
 
-    pub fn add(&mut self, event: Event<T>) {
+    pub(crate) fn add(&mut self, event: Event<T>) {
         match event {
             Event::Value { label, parsed, named } => self.add_value(label, parsed, named),
             Event::Other(Piece::Greeting { label, node }) => {
@@ -100,7 +100,7 @@ impl<T> Input<T> {
         into.absent.len() > before
     }
 
-    pub fn finish(mut self, source: &Source, into: &mut Collected<T>) {
+    pub(crate) fn finish(mut self, source: &Source, into: &mut Collected<T>) {
         let file = source.node_name();
         into.absent.append(&mut self.named);
         if !self.add_silent(into) && self.answered.is_empty() && self.unreadable.is_none() {

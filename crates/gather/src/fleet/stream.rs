@@ -17,10 +17,10 @@ const TOO_MANY: &str = "the reports whose lines are interleaved are past the lim
 const MAX_LABELS: usize = 100_000;
 const MAX_PREFIX_BYTES: usize = 512;
 /// A report names its node within this much.
-pub const START_BYTES: usize = 4096;
+pub(crate) const START_BYTES: usize = 4096;
 
 #[derive(Debug, PartialEq)]
-pub enum Piece {
+pub(crate) enum Piece {
     /// It starts as JSON does, and may be cut short.
     Json {
         label: Option<String>,
@@ -48,7 +48,7 @@ struct Open {
     bytes: Vec<u8>,
 }
 
-pub struct Splitter<R> {
+pub(crate) struct Splitter<R> {
     input: R,
     line: Vec<u8>,
     /// The one that was last added to is last.
@@ -84,7 +84,7 @@ fn piece(Open { label, bytes, .. }: Open) -> io::Result<Piece> {
 }
 
 impl<R: BufRead> Splitter<R> {
-    pub fn new(input: R) -> Self {
+    pub(crate) fn new(input: R) -> Self {
         let (line, open, cut, texts, ready) = Default::default();
         Self { input, line, open, open_bytes: 0, cut, texts, ready, has_ended: false }
     }

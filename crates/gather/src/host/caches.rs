@@ -23,7 +23,7 @@ const JAX_VARIABLE: &str = "JAX_COMPILATION_CACHE_DIR";
 /// Entries are opened to see which compiler wrote them; past this many they are only counted.
 const MAX_OPENED_ENTRIES: u64 = 2000;
 
-pub fn gather(machine: &Machine) -> Host {
+pub(crate) fn gather(machine: &Machine) -> Host {
     let mounts = machine.read("/proc/self/mountinfo").unwrap_or_default();
     let place = |owner: &str, variable: &str, default: Option<PathBuf>| {
         let path = std::path::absolute(machine.folder(variable).or(default)?).ok()?;
@@ -50,7 +50,7 @@ pub fn gather(machine: &Machine) -> Host {
 }
 
 /// The variables that move the frameworks' caches.
-pub fn variables() -> impl Iterator<Item = &'static str> {
+pub(crate) fn variables() -> impl Iterator<Item = &'static str> {
     COMPILE_CACHES.iter().map(|(_, variable, _)| *variable).chain([INDUCTOR_VARIABLE, JAX_VARIABLE])
 }
 
@@ -93,7 +93,7 @@ fn mount_of<'a>(path: &Path, mounts: &'a str) -> Option<(String, &'a str)> {
 }
 
 /// Past `most_opened`, entries are only counted.
-pub fn contents(machine: &Machine, directory: Directory, most_opened: u64) -> JitCache {
+pub(crate) fn contents(machine: &Machine, directory: Directory, most_opened: u64) -> JitCache {
     let folder = PathBuf::from(&directory.path);
     let mut cache = JitCache { directory, ..JitCache::default() };
     let (mut builds, started) = (BTreeMap::new(), first_process_start(machine));
@@ -130,6 +130,6 @@ fn first_process_start(machine: &Machine) -> Option<SystemTime> {
 }
 
 /// About how much PTX an entry was compiled from.
-pub fn ptx_bytes(entry: &Path) -> Option<u64> {
+pub(crate) fn ptx_bytes(entry: &Path) -> Option<u64> {
     Entry::at(entry.to_owned())?.ptx_bytes()
 }

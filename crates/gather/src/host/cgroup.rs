@@ -6,7 +6,7 @@ use crate::host::Machine;
 use crate::host::machine::read_text;
 
 #[derive(Clone)]
-pub struct Cgroup {
+pub(crate) struct Cgroup {
     /// The tightest quota above the job, in cores, and where it is set.
     quota: Option<(f64, PathBuf)>,
     /// The files that count I/O and CPU stalls, and kills.
@@ -17,7 +17,7 @@ pub struct Cgroup {
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Counters {
+pub(crate) struct Counters {
     pub periods: u64,
     pub throttled_periods: u64,
     pub cpu_stall_seconds: f64,
@@ -27,7 +27,7 @@ pub struct Counters {
 
 impl Cgroup {
     /// `process` is a pid, or `self`.
-    pub fn of(machine: &Machine, process: &str) -> Self {
+    pub(crate) fn of(machine: &Machine, process: &str) -> Self {
         let memberships = machine.read(&format!("/proc/{process}/cgroup")).unwrap_or_default();
         // Innermost first. A container that is not told its own place finds itself at the top.
         let folders = |controller: &str| -> Vec<PathBuf> {
@@ -64,12 +64,12 @@ impl Cgroup {
         }
     }
 
-    pub fn quota_cores(&self) -> Option<f64> {
+    pub(crate) fn quota_cores(&self) -> Option<f64> {
         self.quota.as_ref().map(|(cores, _)| *cores)
     }
 
     /// What can still be taken under the tightest limit. The page cache counts as free.
-    pub fn memory_room_bytes(&self) -> Option<u64> {
+    pub(crate) fn memory_room_bytes(&self) -> Option<u64> {
         let room = |folder: &PathBuf| {
             let number = |name: &str| read_text(&folder.join(name))?.parse::<u64>().ok();
             let limits = ["memory.max", "memory.high", "memory.limit_in_bytes"].map(number);
@@ -84,11 +84,11 @@ impl Cgroup {
         self.memory_folders.iter().filter_map(room).min()
     }
 
-    pub fn shows_pressure(&self) -> bool {
+    pub(crate) fn shows_pressure(&self) -> bool {
         self.io_pressure.is_some()
     }
 
-    pub fn counters(&self) -> Counters {
+    pub(crate) fn counters(&self) -> Counters {
         let text =
             |file: Option<&PathBuf>| file.and_then(|file| read_text(file)).unwrap_or_default();
         let cpu = text(self.quota.as_ref().map(|(_, folder)| folder.join("cpu.stat")).as_ref());
@@ -116,7 +116,7 @@ fn quota(folder: &Path) -> Option<f64> {
 }
 
 /// The number after a name in one of the kernel's files; 0 if there is none.
-pub fn number_after(text: &str, name: &str) -> u64 {
+pub(crate) fn number_after(text: &str, name: &str) -> u64 {
     let mut words = text.split([' ', '\n', '=', ':']).filter(|word| !word.is_empty());
     words.by_ref().find(|word| *word == name);
     words.next().and_then(|word| word.parse().ok()).unwrap_or(0)

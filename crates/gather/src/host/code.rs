@@ -16,7 +16,7 @@ const LISTING_TIME: Duration = Duration::from_millis(600);
 const SEARCH_TIME: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
-pub struct Found {
+pub(crate) struct Found {
     environment: String,
     binaries: Vec<Binary>,
     is_incomplete: bool,
@@ -43,7 +43,7 @@ fn until<T: Send + 'static>(
     }
 }
 
-pub fn gather(machine: &Machine) -> Found {
+pub(crate) fn gather(machine: &Machine) -> Found {
     let deadline = Instant::now() + machine.time_allowed(LISTING_TIME);
     let Some(environment) = Environment::active(machine) else { return Found::default() };
     let name = environment.prefix.display().to_string();
@@ -75,7 +75,7 @@ fn libraries_in(folder: &Path) -> Vec<Entry> {
 }
 
 /// Once the GPUs are known, searches the rest of each library that seems to have no code for them.
-pub fn finish(
+pub(crate) fn finish(
     machine: &Machine,
     mut found: Found,
     evidence: &mut Evidence,

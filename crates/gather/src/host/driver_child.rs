@@ -22,14 +22,14 @@ const CHECK: &str = "driver-not-loaded";
 
 /// The two libraries are asked at the same time, since each takes a while to start.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Library {
+pub(crate) enum Library {
     Cuda,
     Nvml,
 }
 
 /// A line from the child. Each answer is sent at once, so that a later hang loses nothing.
 #[derive(Serialize, Deserialize)]
-pub enum Event {
+pub(crate) enum Event {
     Calling(Library, String),
     Saw(Box<Evidence>),
     CudaDevices(u32),
@@ -37,13 +37,13 @@ pub enum Event {
 }
 
 impl Event {
-    pub fn send(&self) {
+    pub(crate) fn send(&self) {
         // If the write fails, the parent is gone.
         drop(json_lines::send(self));
     }
 }
 
-pub fn ask(machine: &Machine, deadline: Instant, libraries: &[Library]) -> Observed {
+pub(crate) fn ask(machine: &Machine, deadline: Instant, libraries: &[Library]) -> Observed {
     let mut observed = Observed::default();
     if let Some(call) = stuck_call(machine) {
         observed.host.hung_call = Some(call);
@@ -101,12 +101,12 @@ fn listen(
     Ok(())
 }
 
-pub fn stuck_call(machine: &Machine) -> Option<String> {
+pub(crate) fn stuck_call(machine: &Machine) -> Option<String> {
     stuck_child(machine).map(|pid| format!("a call by an earlier gpuwhy (process {pid})"))
 }
 
 /// A child of an earlier run that has outlived its deadline. Another would only stick beside it.
-pub fn stuck_child(machine: &Machine) -> Option<u32> {
+pub(crate) fn stuck_child(machine: &Machine) -> Option<u32> {
     // Without a driver nothing can be stuck in it, and /proc can be long.
     machine.path("/proc/driver/nvidia").exists().then_some(())?;
     let is_stuck = |pid: u32| {

@@ -9,7 +9,7 @@ use gpuwhy_evidence::{
 use super::driver_child::{Event, Library};
 
 const NVML: &str = "NVML";
-pub const MAX_NVLINKS: u32 = 36;
+pub(crate) const MAX_NVLINKS: u32 = 36;
 const MIB: u64 = 1 << 20;
 
 fn report(fill: impl FnOnce(&mut Evidence)) {
@@ -35,7 +35,7 @@ fn report_failure(api: Api, call: &str, error: Error) {
     });
 }
 
-pub fn cuda() {
+pub(crate) fn cuda() {
     let started = Driver::load().and_then(|driver| {
         if let Ok(number @ 1..) = driver.cuda_version() {
             let version = Version::from_cuda_integer(number);
@@ -52,7 +52,7 @@ pub fn cuda() {
     }
 }
 
-pub fn nvml() {
+pub(crate) fn nvml() {
     Event::Calling(Library::Nvml, "nvmlInit".to_owned()).send();
     let nvml = match Nvml::start() {
         Ok(nvml) => nvml,
@@ -82,7 +82,7 @@ pub fn nvml() {
     report(|evidence| pairs(&devices, evidence));
 }
 
-pub fn driver_version(nvml: &Nvml) -> Option<Fact<Version>> {
+pub(crate) fn driver_version(nvml: &Nvml) -> Option<Fact<Version>> {
     let version: Version = nvml.driver_version().ok()?.parse().ok()?;
     let quote = Quote::new(NVML, format!("driver {version}"));
     Some(Fact::new(version, quote))
@@ -106,7 +106,7 @@ fn pairs(devices: &[(u32, Device)], evidence: &mut Evidence) {
     }
 }
 
-pub fn describe(index: u32, device: Device) -> Gpu {
+pub(crate) fn describe(index: u32, device: Device) -> Gpu {
     let read = |reading| device.read(reading).ok();
     let quote = Quote::new(NVML, "");
     let performance_state = performance_state(device);
@@ -157,12 +157,16 @@ pub fn describe(index: u32, device: Device) -> Gpu {
     }
 }
 
-pub fn performance_state(device: Device) -> Option<u32> {
+pub(crate) fn performance_state(device: Device) -> Option<u32> {
     const UNKNOWN_STATE: u32 = 32;
     device.read(Reading::PerformanceState).ok().filter(|state| *state != UNKNOWN_STATE)
 }
 
-pub fn link(device: Device, state: Option<u32>, utilization_percent: Option<u32>) -> Option<Link> {
+pub(crate) fn link(
+    device: Device,
+    state: Option<u32>,
+    utilization_percent: Option<u32>,
+) -> Option<Link> {
     let read = |reading| device.read(reading).ok();
     Some(Link {
         lanes: Some(read(Reading::LinkLanes)?),
@@ -176,7 +180,11 @@ pub fn link(device: Device, state: Option<u32>, utilization_percent: Option<u32>
     })
 }
 
-pub fn clocks(device: Device, state: Option<u32>, utilization_percent: Option<u32>) -> Clocks {
+pub(crate) fn clocks(
+    device: Device,
+    state: Option<u32>,
+    utilization_percent: Option<u32>,
+) -> Clocks {
     let read = |reading| device.read(reading).ok();
     let watts = |reading| read(reading).map(|milliwatts| milliwatts / 1000);
     Clocks {

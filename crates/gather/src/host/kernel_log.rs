@@ -11,7 +11,7 @@ use crate::{Snapshots, text};
 
 const MAX_LOG_BYTES: usize = 32 << 20;
 
-pub fn gather(machine: &Machine) -> Evidence {
+pub(crate) fn gather(machine: &Machine) -> Evidence {
     if !machine.has_kernel_log {
         return unread("--no-kernel-log was given");
     }
@@ -19,19 +19,19 @@ pub fn gather(machine: &Machine) -> Evidence {
 }
 
 /// The lines that are logged from now on.
-pub struct Tail {
+pub(crate) struct Tail {
     log: io::Result<File>,
     bytes: usize,
     found: Evidence,
 }
 
 impl Tail {
-    pub fn start(machine: &Machine) -> Self {
+    pub(crate) fn start(machine: &Machine) -> Self {
         let log = open(machine).and_then(|mut log| log.seek(SeekFrom::End(0)).map(|_| log));
         Self { log, bytes: 0, found: Evidence::default() }
     }
 
-    pub fn so_far(&mut self, machine: &Machine) -> &Evidence {
+    pub(crate) fn so_far(&mut self, machine: &Machine) -> &Evidence {
         let log = self.log.as_ref().ok().filter(|_| self.bytes < MAX_LOG_BYTES);
         if let Some(new) = log.and_then(|log| read_records(log).ok()).filter(|new| !new.is_empty())
         {
@@ -41,7 +41,7 @@ impl Tail {
         &self.found
     }
 
-    pub fn finish(mut self, machine: &Machine) -> Evidence {
+    pub(crate) fn finish(mut self, machine: &Machine) -> Evidence {
         self.found.merge(parse(machine, self.log.and_then(|log| read_records(&log))));
         self.found
     }

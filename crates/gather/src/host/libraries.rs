@@ -13,7 +13,7 @@ use super::machine::{Machine, list, read_start, read_text};
 use super::python::Environment;
 
 /// The toolkit's libraries, each with the PyPI package that ships it.
-pub const TOOLKIT_LIBRARIES: [(&str, &str); 11] = [
+pub(crate) const TOOLKIT_LIBRARIES: [(&str, &str); 11] = [
     ("libcudart", "nvidia_cuda_runtime"),
     ("libcublas", "nvidia_cublas"),
     ("libcublasLt", "nvidia_cublas"),
@@ -26,11 +26,11 @@ pub const TOOLKIT_LIBRARIES: [(&str, &str); 11] = [
     ("libcusolver", "nvidia_cusolver"),
     ("libcusparse", "nvidia_cusparse"),
 ];
-pub const BY_ENVIRONMENT: &str = "the Python environment";
+pub(crate) const BY_ENVIRONMENT: &str = "the Python environment";
 /// Stubs are tens of kilobytes; the real libraries are megabytes.
 const MAX_STUB_BYTES: u64 = 512 << 10;
 
-pub fn gather(machine: &Machine) -> Observed {
+pub(crate) fn gather(machine: &Machine) -> Observed {
     let Observed { mut evidence, mut host } = Observed::default();
     let loader = Loader::new(machine);
     driver_libraries(&loader, &mut evidence);
@@ -45,7 +45,7 @@ pub fn gather(machine: &Machine) -> Observed {
     Observed { evidence, host }
 }
 
-pub fn describe_torch(environment: &Environment, evidence: &mut Evidence) {
+pub(crate) fn describe_torch(environment: &Environment, evidence: &mut Evidence) {
     let source = environment.prefix.display().to_string();
     if let Some(version) = environment.version_of("torch") {
         let quote = Quote::new(&source, format!("torch {version}"));
@@ -142,7 +142,7 @@ fn toolkit_libraries(loader: &Loader, environment: Option<&Environment>, evidenc
     }
 }
 
-pub fn describe(name: &str, file: &Path, found_by: &str) -> Library {
+pub(crate) fn describe(name: &str, file: &Path, found_by: &str) -> Library {
     let real = file.canonicalize().unwrap_or_else(|_| file.to_owned());
     let path = real.display().to_string();
     let version = path.rsplit_once(".so.").and_then(|(_, number)| number.parse::<Version>().ok());
@@ -189,7 +189,7 @@ fn installed_toolkit(machine: &Machine) -> Option<Toolkit> {
 
 /// The libraries whose names begin with `start`: those of the Python environment, of the loader, and
 /// of the installed toolkits; newer ones first.
-pub fn toolkit_files(machine: &Machine, start: &str) -> Vec<PathBuf> {
+pub(crate) fn toolkit_files(machine: &Machine, start: &str) -> Vec<PathBuf> {
     let is_wanted = |name: &String| name.starts_with(start);
     let in_folder = |folder: PathBuf| {
         list(&folder).into_iter().rev().filter(is_wanted).map(move |name| folder.join(name))

@@ -9,10 +9,10 @@ const CACHE_HEADER_BYTES: usize = 48;
 const CACHE_ENTRY_BYTES: usize = 24;
 const ELF_MACHINE: u16 = if cfg!(target_arch = "aarch64") { 183 } else { 62 };
 
-pub const BY_PRELOAD: &str = "LD_PRELOAD";
-pub const BY_LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
+pub(crate) const BY_PRELOAD: &str = "LD_PRELOAD";
+pub(crate) const BY_LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 
-pub struct Loader {
+pub(crate) struct Loader {
     preloads: Vec<PathBuf>,
     library_path: Vec<PathBuf>,
     cache: Vec<(String, PathBuf)>,
@@ -20,7 +20,7 @@ pub struct Loader {
 }
 
 impl Loader {
-    pub fn new(machine: &Machine) -> Self {
+    pub(crate) fn new(machine: &Machine) -> Self {
         let split = |name: &str, separators: [char; 2]| -> Vec<PathBuf> {
             let value = machine.variable(name).filter(|value| !value.is_empty());
             // An empty entry is the working folder.
@@ -47,22 +47,22 @@ impl Loader {
     }
 
     /// Every name that the path or the cache offers.
-    pub fn names(&self) -> impl Iterator<Item = String> {
+    pub(crate) fn names(&self) -> impl Iterator<Item = String> {
         let on_path = self.library_path.iter().flat_map(|folder| list(folder));
         on_path.chain(self.cache.iter().map(|(name, _)| name.clone()))
     }
 
     /// The file, and what put it first.
-    pub fn find(&self, name: &str) -> Option<(PathBuf, &'static str)> {
+    pub(crate) fn find(&self, name: &str) -> Option<(PathBuf, &'static str)> {
         self.find_for(name, &[], &[])
     }
 
-    pub fn preloads(&self) -> &[PathBuf] {
+    pub(crate) fn preloads(&self) -> &[PathBuf] {
         &self.preloads
     }
 
     /// The same for a file that has search paths of its own.
-    pub fn find_for(
+    pub(crate) fn find_for(
         &self,
         name: &str,
         rpath: &[PathBuf],

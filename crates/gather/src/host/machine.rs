@@ -94,22 +94,22 @@ impl Machine {
     }
 }
 
-pub fn beneath(root: &Path, absolute: &str) -> PathBuf {
+pub(crate) fn beneath(root: &Path, absolute: &str) -> PathBuf {
     root.join(absolute.trim_start_matches('/'))
 }
 
-pub fn read_start(path: &Path, bytes: u64) -> Option<Vec<u8>> {
+pub(crate) fn read_start(path: &Path, bytes: u64) -> Option<Vec<u8>> {
     let mut start = Vec::new();
     File::open(path).ok()?.take(bytes).read_to_end(&mut start).ok()?;
     Some(start)
 }
 
-pub fn read_text(path: &Path) -> Option<String> {
+pub(crate) fn read_text(path: &Path) -> Option<String> {
     Some(String::from_utf8_lossy(&read_start(path, MAX_FILE_BYTES)?).trim().to_owned())
 }
 
 /// The names in a folder, sorted; none if it cannot be read.
-pub fn list(folder: &Path) -> Vec<String> {
+pub(crate) fn list(folder: &Path) -> Vec<String> {
     let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
     let mut names: Vec<String> =
         entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();

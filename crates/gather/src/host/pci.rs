@@ -35,7 +35,7 @@ fn kind(device: &Path) -> Option<PciKind> {
     }
 }
 
-pub fn gather(machine: &Machine) -> Evidence {
+pub(crate) fn gather(machine: &Machine) -> Evidence {
     let folder = machine.path("/sys/bus/pci/devices");
     let paths = list(&folder).into_iter().map(|name| folder.join(name));
     let devices: Vec<_> =

@@ -8,7 +8,7 @@ use super::machine::{Machine, list, read_text};
 
 const SITE_FOLDERS: [&str; 2] = ["site-packages", "dist-packages"];
 
-pub struct Environment {
+pub(crate) struct Environment {
     pub prefix: PathBuf,
     is_conda: bool,
     pub site_packages: Vec<PathBuf>,
@@ -17,7 +17,7 @@ pub struct Environment {
 }
 
 impl Environment {
-    pub fn active(machine: &Machine) -> Option<Self> {
+    pub(crate) fn active(machine: &Machine) -> Option<Self> {
         let on_path = || {
             let path = machine.raw_variable("PATH")?;
             let bin =
@@ -56,18 +56,18 @@ impl Environment {
     }
 
     /// The folder of packages that a file is in.
-    pub fn site_of(file: &Path) -> Option<&Path> {
+    pub(crate) fn site_of(file: &Path) -> Option<&Path> {
         file.ancestors().find(|folder| SITE_FOLDERS.iter().any(|name| folder.ends_with(name)))
     }
 
-    pub fn new(prefix: PathBuf, site_packages: Vec<PathBuf>) -> Self {
+    pub(crate) fn new(prefix: PathBuf, site_packages: Vec<PathBuf>) -> Self {
         let names = site_packages.iter().flat_map(|folder| list(folder));
         let packages = names.filter_map(|name| package(&name)).collect();
         Self { is_conda: prefix.join("conda-meta").is_dir(), prefix, site_packages, packages }
     }
 
     /// The folders from which its packages load their CUDA libraries.
-    pub fn library_folders(&self) -> Vec<PathBuf> {
+    pub(crate) fn library_folders(&self) -> Vec<PathBuf> {
         let mut folders = Vec::new();
         for site in &self.site_packages {
             let nvidia = site.join("nvidia");
@@ -79,7 +79,7 @@ impl Environment {
     }
 
     /// The version of `name`, or of `name_cu12`, `name_cuda12x` and the like.
-    pub fn version_of(&self, name: &str) -> Option<Version> {
+    pub(crate) fn version_of(&self, name: &str) -> Option<Version> {
         let is_it = |package: &str| {
             package.strip_prefix(name).is_some_and(|rest| {
                 rest.is_empty()
@@ -94,7 +94,7 @@ impl Environment {
     }
 
     /// The CUDA release that PyTorch was built with, if any, and the file that says so.
-    pub fn torch_cuda(&self) -> Option<(Option<Version>, PathBuf)> {
+    pub(crate) fn torch_cuda(&self) -> Option<(Option<Version>, PathBuf)> {
         self.site_packages.iter().map(|site| site.join("torch/version.py")).find_map(|file| {
             let text = read_text(&file)?;
             let line = text.lines().find(|line| line.starts_with("cuda"))?;

@@ -5,7 +5,7 @@ use gpuwhy_evidence::{Fact, Message, Quote, Sign, Version, redact};
 use super::Observed;
 use super::machine::{Machine, list, read_start};
 
-pub fn gather(machine: &Machine) -> Observed {
+pub(crate) fn gather(machine: &Machine) -> Observed {
     let Observed { mut evidence, mut host } = Observed::default();
     host.kernel = machine.read("/proc/sys/kernel/osrelease");
     host.container = container(machine).map(str::to_owned);

@@ -2,7 +2,7 @@
 
 use gpuwhy_evidence::Launcher;
 
-pub const NAMES: [&str; 8] =
+pub(crate) const NAMES: [&str; 8] =
     ["docker", "podman", "nerdctl", "kubectl", "oc", "srun", "sbatch", "ssh"];
 /// They run the command that follows their own options.
 const WRAPPERS: [&str; 8] = ["sudo", "env", "time", "timeout", "nice", "nohup", "stdbuf", "setsid"];
@@ -48,7 +48,7 @@ fn position(command: &[String], names: &[&str]) -> Option<usize> {
     None
 }
 
-pub fn profiler(command: &[String]) -> Option<&str> {
+pub(crate) fn profiler(command: &[String]) -> Option<&str> {
     Some(file_name(&command[position(command, &PROFILERS)?]))
 }
 
@@ -74,7 +74,7 @@ impl Syntax {
 }
 
 /// `executable` is where gpuwhy is on this machine.
-pub fn find(command: &[String], executable: &str) -> Option<Launcher> {
+pub(crate) fn find(command: &[String], executable: &str) -> Option<Launcher> {
     const INSIDE: &str = "/usr/local/bin/gpuwhy";
     let at = position(command, &NAMES)?;
     let name = file_name(&command[at]);
@@ -126,7 +126,7 @@ pub fn find(command: &[String], executable: &str) -> Option<Launcher> {
 }
 
 /// For a launcher whose arguments do not show the job.
-pub fn in_general(name: &str) -> Launcher {
+pub(crate) fn in_general(name: &str) -> Launcher {
     let command = ["gpuwhy", "run", "--", "COMMAND"].map(str::to_owned).into();
     Launcher { name: name.to_owned(), command }
 }

@@ -9,7 +9,7 @@ use super::system::Facts;
 use super::timeline::Timeline;
 
 #[derive(Default)]
-pub struct Log {
+pub(crate) struct Log {
     /// When the job started, once it has.
     pub origin: Option<Time>,
     pub is_attached: bool,
@@ -23,29 +23,29 @@ pub struct Log {
 
 impl Log {
     /// Seconds since the job started; negative before.
-    pub fn seconds(&self, time: Time) -> f64 {
+    pub(crate) fn seconds(&self, time: Time) -> f64 {
         time.wrapping_sub(self.origin.unwrap_or(time + 1)) as i64 as f64 / 1e9
     }
 
-    pub fn now(&self) -> f64 {
+    pub(crate) fn now(&self) -> f64 {
         self.seconds(wire::now())
     }
 }
 
 #[derive(Clone)]
-pub struct SharedLog(Arc<Mutex<Option<Log>>>);
+pub(crate) struct SharedLog(Arc<Mutex<Option<Log>>>);
 
 impl SharedLog {
-    pub fn new(log: Log) -> Self {
+    pub(crate) fn new(log: Log) -> Self {
         Self(Arc::new(Mutex::new(Some(log))))
     }
 
     /// `None` once the log has been taken, which tells a thread to end.
-    pub fn with<T>(&self, work: impl FnOnce(&mut Log) -> T) -> Option<T> {
+    pub(crate) fn with<T>(&self, work: impl FnOnce(&mut Log) -> T) -> Option<T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).as_mut().map(work)
     }
 
-    pub fn take(&self) -> Log {
+    pub(crate) fn take(&self) -> Log {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).take().unwrap_or_default()
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use gpuwhy_evidence::{OutputFile, Skipped};
 
-pub fn hash(path: &Path, gaps: &mut Vec<Skipped>) -> OutputFile {
+pub(crate) fn hash(path: &Path, gaps: &mut Vec<Skipped>) -> OutputFile {
     let name = path.display().to_string();
     let found = read(path).inspect_err(|error| {
         gaps.push(Skipped::new("output-differs", format!("{name} cannot be read: {error}")));

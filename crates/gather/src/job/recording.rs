@@ -13,7 +13,7 @@ use super::summary::{self, Remains};
 use super::timeline::Host;
 use crate::host::{self, Machine, Observed, caches, pci, system};
 
-pub struct Recording {
+pub(crate) struct Recording {
     pub job: Job,
     pub log: Log,
     pub period: Range<SystemTime>,
@@ -23,7 +23,7 @@ pub struct Recording {
 }
 
 impl Recording {
-    pub fn into_evidence(
+    pub(crate) fn into_evidence(
         mut self,
         machine: &Machine,
         give_verdicts: fn(&mut Evidence),

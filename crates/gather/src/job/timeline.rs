@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 /// Seconds since the job started.
-pub type Span = Range<f64>;
+pub(crate) type Span = Range<f64>;
 
-pub const FINE_SECONDS: f64 = 0.1;
+pub(crate) const FINE_SECONDS: f64 = 0.1;
 const FINE_SLICES: usize = 6000;
 const MAX_LATER_SLICES: usize = 2048;
 
 /// What is known of the job's processes. Each is in seconds, or a level times seconds.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Host {
+pub(crate) enum Host {
     Cpu,
     /// The part of `Cpu` that was spent in the kernel.
     SystemCpu,
@@ -42,7 +42,7 @@ pub enum Host {
 
 /// What is known of one GPU, in seconds unless it is a count.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Gpu {
+pub(crate) enum Gpu {
     /// NVML was heard, and the job had a context.
     Sampled,
     /// The job's share of NVML's utilisation.
@@ -71,7 +71,7 @@ pub enum Gpu {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Column {
+pub(crate) enum Column {
     Host(Host),
     Gpu(usize, Gpu),
 }
@@ -88,7 +88,7 @@ impl From<(usize, Gpu)> for Column {
     }
 }
 
-pub struct Timeline {
+pub(crate) struct Timeline {
     later_seconds: f64,
     columns: BTreeMap<Column, Vec<f64>>,
 }
@@ -100,7 +100,7 @@ impl Default for Timeline {
 }
 
 impl Timeline {
-    pub fn index(&self, time: f64) -> usize {
+    pub(crate) fn index(&self, time: f64) -> usize {
         match time - self.start(FINE_SLICES) {
             ..0.0 => (time / FINE_SECONDS) as usize,
             later => FINE_SLICES + (later / self.later_seconds) as usize,
@@ -123,7 +123,7 @@ impl Timeline {
     }
 
     /// Divides an amount evenly over a span. What lies before the start is dropped.
-    pub fn spread(&mut self, column: impl Into<Column>, span: Span, amount: f64) {
+    pub(crate) fn spread(&mut self, column: impl Into<Column>, span: Span, amount: f64) {
         if amount == 0.0 || span.end < span.start.max(0.0) {
             return;
         }
@@ -140,28 +140,28 @@ impl Timeline {
     }
 
     /// Records that a level held throughout a span.
-    pub fn hold(&mut self, column: impl Into<Column>, span: Span, level: f64) {
+    pub(crate) fn hold(&mut self, column: impl Into<Column>, span: Span, level: f64) {
         let seconds = span.end - span.start;
         self.spread(column, span, level * seconds);
     }
 
     /// The slices of a job of this length. The last is cut short.
-    pub fn slices(&mut self, seconds: f64) -> Vec<Span> {
+    pub(crate) fn slices(&mut self, seconds: f64) -> Vec<Span> {
         self.make_room(seconds);
         let all = (0..=self.index(seconds)).map(|i| self.start(i)..self.start(i + 1).min(seconds));
         all.filter(|slice| !slice.is_empty()).collect()
     }
 
-    pub fn at(&self, column: impl Into<Column>, index: usize) -> f64 {
+    pub(crate) fn at(&self, column: impl Into<Column>, index: usize) -> f64 {
         self.cells(column).get(index).copied().unwrap_or(0.0)
     }
 
-    pub fn sum(&self, column: impl Into<Column>, indices: Range<usize>) -> f64 {
+    pub(crate) fn sum(&self, column: impl Into<Column>, indices: Range<usize>) -> f64 {
         let cells = self.cells(column).iter().take(indices.end).skip(indices.start);
         cells.fold(0.0, |sum, cell| sum + cell)
     }
 
-    pub fn cells(&self, column: impl Into<Column>) -> &[f64] {
+    pub(crate) fn cells(&self, column: impl Into<Column>) -> &[f64] {
         self.columns.get(&column.into()).map_or(&[], Vec::as_slice)
     }
 }

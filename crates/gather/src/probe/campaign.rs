@@ -15,7 +15,7 @@ type Result<T> = std::result::Result<T, ProbeError>;
 
 const KILLED: &str = "the process of the tests was killed, as when the host's memory runs out";
 
-pub struct Campaign<'a> {
+pub(crate) struct Campaign<'a> {
     pub options: &'a Options,
     pub show: &'a dyn Fn(String),
     /// Whether the kernel has logged a lockup since the probe began.
@@ -33,7 +33,7 @@ fn skipped(reason: String) -> Trial {
 }
 
 impl Campaign<'_> {
-    pub fn run(mut self, libraries: &[TriedLibrary]) -> Result<(Evidence, Probe)> {
+    pub(crate) fn run(mut self, libraries: &[TriedLibrary]) -> Result<(Evidence, Probe)> {
         let tested = if self.journal.is_some() { self.test_all(libraries) } else { Ok(()) };
         self.worker.dismiss();
         self.journal.take().into_iter().for_each(|journal| journal.close(self.worker.is_stuck));

@@ -16,7 +16,7 @@ fn went_down_on<'a>(probe: &'a Probe, gpus: &[&ProbedGpu]) -> Option<&'a Unfinis
     probe.unfinished.iter().find(|entry| !entry.direct && entry.addresses.iter().all(is_among))
 }
 
-pub fn against_gpu(probe: &Probe, gpu: &ProbedGpu, options: &Options) -> Option<String> {
+pub(crate) fn against_gpu(probe: &Probe, gpu: &ProbedGpu, options: &Options) -> Option<String> {
     let busy = gpu.busy.as_ref().filter(|_| !options.include_busy);
     let busy = busy.map(|sign| format!("{sign}; --include-busy tests it anyway"));
     went_down_on(probe, &[gpu]).map(went_down).or(busy)
@@ -27,7 +27,7 @@ fn failed_pairs(probe: &Probe) -> impl Iterator<Item = &ProbedPair> {
 }
 
 /// It holds for staged copies too. `job` names a GPU that is in use.
-pub fn against_pair(
+pub(crate) fn against_pair(
     probe: &Probe,
     pair: &ProbedPair,
     job: Option<&str>,
@@ -46,7 +46,7 @@ pub fn against_pair(
     went_down_on(probe, &ends).map(went_down)
 }
 
-pub fn against_direct(
+pub(crate) fn against_direct(
     evidence: &Evidence,
     probe: &Probe,
     pair: &ProbedPair,
@@ -77,6 +77,6 @@ pub fn against_direct(
 }
 
 /// The safest come first, so that a lockup costs the fewest results.
-pub fn order(pair: &ProbedPair) -> (bool, bool) {
+pub(crate) fn order(pair: &ProbedPair) -> (bool, bool) {
     (pair.route.risk.is_some(), pair.route.path != PathKind::Nvlink)
 }

@@ -26,7 +26,7 @@ const UNSET: [&str; 4] = [
 ];
 
 #[derive(Default)]
-pub struct Answer {
+pub(crate) struct Answer {
     pub trial: Trial,
     pub sights: Vec<Sight>,
     /// The status code of the call that failed.
@@ -40,7 +40,7 @@ struct Process {
     events: Receiver<Event>,
 }
 
-pub struct Worker {
+pub(crate) struct Worker {
     signals: Signals,
     patience: Duration,
     library_path: Option<OsString>,
@@ -52,7 +52,7 @@ pub struct Worker {
 }
 
 impl Worker {
-    pub fn new(machine: &Machine, signals: Signals, library_path: Option<OsString>) -> Self {
+    pub(crate) fn new(machine: &Machine, signals: Signals, library_path: Option<OsString>) -> Self {
         let patience = machine.deadline();
         Self { signals, patience, library_path, process: None, is_stuck: false, interruption: None }
     }
@@ -66,12 +66,12 @@ impl Worker {
         Ok(Process { events: messages(&mut child)?, child })
     }
 
-    pub fn is_running(&self) -> bool {
+    pub(crate) fn is_running(&self) -> bool {
         self.process.is_some()
     }
 
     /// An error means that no worker could be started.
-    pub fn ask(&mut self, task: &Task) -> io::Result<Answer> {
+    pub(crate) fn ask(&mut self, task: &Task) -> io::Result<Answer> {
         let mut process = self.process.take().map_or_else(|| self.spawn(), Ok)?;
         tell(&mut process.child, task);
         let mut answer = Answer::default();
@@ -129,7 +129,7 @@ impl Worker {
     }
 
     /// Waits until the GPUs are free again.
-    pub fn dismiss(&mut self) {
+    pub(crate) fn dismiss(&mut self) {
         if let Some(process) = self.process.take() {
             self.end(process, false);
         }

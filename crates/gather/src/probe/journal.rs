@@ -31,7 +31,7 @@ struct Entry {
 }
 
 /// A file for each run, which is removed when the run ends.
-pub struct Journal {
+pub(crate) struct Journal {
     file: NamedTempFile,
     entry: Entry,
 }
@@ -47,7 +47,7 @@ impl Entry {
 }
 
 /// The home folder may be shared by many machines.
-pub fn usual_folders(machine: &Machine) -> Vec<PathBuf> {
+pub(crate) fn usual_folders(machine: &Machine) -> Vec<PathBuf> {
     let node = machine.name().unwrap_or_default().replace('/', "_");
     let in_home = machine.folder("HOME").map(|home| home.join(".cache/gpuwhy/probe").join(node));
     std::iter::once(machine.path("/var/tmp")).chain(in_home).collect()
@@ -58,7 +58,7 @@ fn boot_id(machine: &Machine) -> String {
 }
 
 impl Journal {
-    pub fn create(machine: &Machine, folder: &Path) -> io::Result<Self> {
+    pub(crate) fn create(machine: &Machine, folder: &Path) -> io::Result<Self> {
         std::fs::create_dir_all(folder)?;
         if machine.is_real() && rustix::fs::statfs(folder)?.f_type == libc::TMPFS_MAGIC {
             return Err(io::Error::other("it is in memory, and would not outlast a reboot"));
@@ -74,7 +74,7 @@ impl Journal {
         Ok(Self { file, entry: Entry { format: FORMAT, boot_id, node, ..Entry::default() } })
     }
 
-    pub fn begin(&mut self, test: Unfinished, evidence: &Evidence) -> io::Result<()> {
+    pub(crate) fn begin(&mut self, test: Unfinished, evidence: &Evidence) -> io::Result<()> {
         let is_tested = |address| test.addresses.contains(&address);
         let gpus = evidence.gpus.iter().filter(|gpu| gpu.address.is_some_and(is_tested));
         self.entry.uuids = gpus.filter_map(|gpu| gpu.uuid.clone()).collect();
@@ -93,7 +93,7 @@ impl Journal {
     }
 
     /// A test that is stuck in the kernel may yet take the machine down, so its entry stays.
-    pub fn close(mut self, is_stuck: bool) {
+    pub(crate) fn close(mut self, is_stuck: bool) {
         if is_stuck && !self.entry.test.addresses.is_empty() {
             self.entry.test.stuck = true;
             drop(self.save());
@@ -107,7 +107,11 @@ impl Journal {
 
 /// The tests that stuck, or were running when the machine last went down. Journals of runs that
 /// were merely killed are removed, lest an ordinary reboot turn them into lockups.
-pub fn unfinished(machine: &Machine, evidence: &Evidence, folders: &[PathBuf]) -> Vec<Unfinished> {
+pub(crate) fn unfinished(
+    machine: &Machine,
+    evidence: &Evidence,
+    folders: &[PathBuf],
+) -> Vec<Unfinished> {
     let driver_answers = evidence.host.as_ref().is_none_or(|host| host.hung_call.is_none());
     let own = rustix::process::geteuid().as_raw();
     let before_sudo = machine.variable("SUDO_UID").and_then(|id| id.parse().ok());

@@ -11,7 +11,7 @@ use crate::host::libraries::{BY_ENVIRONMENT, toolkit_files};
 const APIS: [Api; 3] = [Api::Cublas, Api::Curand, Api::Cudnn];
 
 /// Of several major versions, the Python environment's, or else the newest.
-pub fn installed(machine: &Machine, evidence: &Evidence) -> Vec<TriedLibrary> {
+pub(crate) fn installed(machine: &Machine, evidence: &Evidence) -> Vec<TriedLibrary> {
     let find = |api: Api| {
         let stem = format!("lib{}", api.to_string().to_lowercase());
         let rank = |library: &&Library| {
@@ -35,7 +35,7 @@ fn major(file: &str) -> Option<u32> {
 
 /// A framework would have loaded the libraries' neighbours. Their folders come last, so that they
 /// hide nothing that the user has put on the path.
-pub fn search_path(machine: &Machine, libraries: &[TriedLibrary]) -> Option<OsString> {
+pub(crate) fn search_path(machine: &Machine, libraries: &[TriedLibrary]) -> Option<OsString> {
     let own = machine.raw_variable("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
     let folders = libraries.iter().filter_map(|library| Path::new(&library.path).parent());
     // A system folder could bring another libcuda ahead of the loader's choice.
@@ -45,7 +45,7 @@ pub fn search_path(machine: &Machine, libraries: &[TriedLibrary]) -> Option<OsSt
 }
 
 /// In today's numbering, which cuDNN took up with version 9.
-pub fn error(library: Option<&TriedLibrary>, status: u32, quote: Quote) -> ApiError {
+pub(crate) fn error(library: Option<&TriedLibrary>, status: u32, quote: Quote) -> ApiError {
     let api = library.map_or(Api::Cuda, |library| library.api);
     let is_old = api == Api::Cudnn && library.and_then(|own| major(&own.path)) < Some(9);
     let renumbered = error_codes()

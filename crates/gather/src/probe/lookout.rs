@@ -17,7 +17,7 @@ const WORKING_PERCENT: u32 = 30;
 const FRESH: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
-pub struct Lookout {
+pub(crate) struct Lookout {
     looked: Option<Instant>,
     /// The first GPU that was seen in use, and the sign of it.
     pub job: Option<String>,
@@ -47,15 +47,15 @@ fn sign_of_use(gpu: &Occupancy) -> Option<String> {
 }
 
 impl Lookout {
-    pub fn is_stale(&self) -> bool {
+    pub(crate) fn is_stale(&self) -> bool {
         self.looked.is_none_or(|then| then.elapsed() > FRESH)
     }
 
-    pub fn stop(&mut self, reason: impl Into<String>) {
+    pub(crate) fn stop(&mut self, reason: impl Into<String>) {
         self.halt.get_or_insert(reason.into());
     }
 
-    pub fn note(
+    pub(crate) fn note(
         &mut self,
         offered: &[Occupancy],
         hidden: &[Occupancy],

@@ -7,12 +7,12 @@ use serde::{Deserialize, Serialize};
 
 /// The hidden subcommand that the worker runs.
 pub const WORKER_COMMAND: &str = "__probe-worker";
-pub const WORKER_NAME: &str = "gpuwhy-probe";
+pub(crate) const WORKER_NAME: &str = "gpuwhy-probe";
 /// CUDA's status, with which a test counts as skipped.
-pub const OUT_OF_MEMORY: u32 = 2;
+pub(crate) const OUT_OF_MEMORY: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
-pub enum Task {
+pub(crate) enum Task {
     /// Lists the GPUs, and creates no context.
     Survey,
     /// Says who else is using them.
@@ -36,7 +36,7 @@ pub enum Task {
 
 /// Each is sent at once, so that a later hang loses nothing.
 #[derive(Serialize, Deserialize)]
-pub enum Event {
+pub(crate) enum Event {
     /// It renews the deadline.
     Step {
         name: String,
@@ -59,7 +59,7 @@ pub enum Event {
 
 /// What is not a part of a trial.
 #[derive(Serialize, Deserialize)]
-pub enum Sight {
+pub(crate) enum Sight {
     Gpu(Box<ProbedGpu>),
     PeerAccess { from: usize, to: usize, possible: bool },
     UnderLoad(Box<Gpu>),
@@ -69,7 +69,7 @@ pub enum Sight {
 
 /// `None` is what NVML would not say.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Occupancy {
+pub(crate) struct Occupancy {
     pub address: Option<PciAddress>,
     /// The worker has a context on it, and may be among the processes.
     pub is_held: bool,
@@ -81,7 +81,7 @@ pub struct Occupancy {
 }
 
 impl Event {
-    pub fn send(&self) {
+    pub(crate) fn send(&self) {
         // If the write fails, the parent is gone, and the worker is about to be killed.
         drop(gpuwhy_jit::json_lines::send(self));
     }

@@ -14,16 +14,16 @@ const LANES: usize = 4;
 const RUN_UP_BYTES: usize = 192;
 const ENDS_PHRASE: u32 = 1 << 31;
 
-pub fn is_ignored(byte: u8) -> bool {
+pub(crate) fn is_ignored(byte: u8) -> bool {
     matches!(byte, b' ' | b'\n' | b'\'' | b'"')
 }
 
-pub fn squeeze(phrase: &str) -> Vec<u8> {
+pub(crate) fn squeeze(phrase: &str) -> Vec<u8> {
     phrase.bytes().filter(|byte| !is_ignored(*byte)).collect()
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Hit {
+pub(crate) struct Hit {
     pub start: usize,
     /// The position of the phrase in the list.
     pub anchor: usize,
@@ -32,7 +32,7 @@ pub struct Hit {
 
 /// An Aho-Corasick automaton, copied into a table in which ignored bytes lead nowhere. A step is
 /// then one lookup.
-pub struct Anchors {
+pub(crate) struct Anchors {
     /// Each byte's column. Column 0 is for ignored bytes, and 1 for those in no phrase.
     columns: [u8; 256],
     width: usize,
@@ -43,7 +43,7 @@ pub struct Anchors {
 }
 
 impl Anchors {
-    pub fn new<'a>(phrases: impl Iterator<Item = &'a str>) -> Self {
+    pub(crate) fn new<'a>(phrases: impl Iterator<Item = &'a str>) -> Self {
         let phrases: Vec<Vec<u8>> =
             phrases.map(|phrase| squeeze(phrase).to_ascii_lowercase()).collect();
         let dfa =
@@ -81,7 +81,7 @@ impl Anchors {
     }
 
     /// The hits that start within `range`, in order.
-    pub fn find(&self, text: &[u8], range: Range<usize>) -> Vec<Hit> {
+    pub(crate) fn find(&self, text: &[u8], range: Range<usize>) -> Vec<Hit> {
         let stride = range.len().div_ceil(LANES);
         let steps = stride + RUN_UP_BYTES;
         let mut padded = text[range.start..].to_vec();

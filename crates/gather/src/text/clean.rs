@@ -33,7 +33,7 @@ fn is_plain(byte: u8) -> bool {
 }
 
 /// Whether [`clean`] would change nothing but the ends. Written without early exits, to vectorise.
-pub fn is_clean(line: &[u8]) -> bool {
+pub(crate) fn is_clean(line: &[u8]) -> bool {
     let next = line.get(1..).unwrap_or_default();
     let plain = line.iter().fold(true, |all, byte| all & is_plain(*byte));
     plain && !line.iter().zip(next).fold(false, |any, (a, b)| any | ((*a == b' ') & (*b == b' ')))
@@ -41,7 +41,7 @@ pub fn is_clean(line: &[u8]) -> bool {
 
 /// Appends `line` as valid UTF-8 with single spaces, and without colour, control characters or
 /// Markdown emphasis. An escaped line break becomes a real one.
-pub fn clean(line: &[u8], out: &mut Vec<u8>) {
+pub(crate) fn clean(line: &[u8], out: &mut Vec<u8>) {
     let mut rest = line;
     // In `C:\nvidia\tools` a backslash escapes nothing.
     let mut windows_path = None;

@@ -18,14 +18,14 @@ const START_WORDS: [&str; 8] = [
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Spelling {
+pub(crate) enum Spelling {
     Name,
     Message,
     /// Words that any program might print, such as "out of memory".
     Everyday,
 }
 
-pub fn phrases() -> impl Iterator<Item = (&'static str, &'static ErrorCode, Spelling)> {
+pub(crate) fn phrases() -> impl Iterator<Item = (&'static str, &'static ErrorCode, Spelling)> {
     error_codes().iter().flat_map(|code| {
         let names = code.names.iter().map(move |name| (*name, code, Spelling::Name));
         names.chain(code.messages.iter().map(move |message| match message.strip_prefix('~') {
@@ -35,7 +35,7 @@ pub fn phrases() -> impl Iterator<Item = (&'static str, &'static ErrorCode, Spel
     })
 }
 
-pub fn record(code: &ErrorCode, spelling: Spelling, spot: Spot, sink: &mut Sink) {
+pub(crate) fn record(code: &ErrorCode, spelling: Spelling, spot: Spot, sink: &mut Sink) {
     let genuine = match spelling {
         Spelling::Name => is_reported_name(spot),
         Spelling::Message => true,
@@ -47,7 +47,7 @@ pub fn record(code: &ErrorCode, spelling: Spelling, spot: Spot, sink: &mut Sink)
 }
 
 /// A bare number is read in today's numbering if it can be, and otherwise in the old one.
-pub fn record_number(api: Api, number: u32, spot: Spot, sink: &mut Sink) {
+pub(crate) fn record_number(api: Api, number: u32, spot: Spot, sink: &mut Sink) {
     let codes = || error_codes().iter().filter(|code| code.api == api);
     if let Some(code) = codes()
         .find(|code| code.code == number)

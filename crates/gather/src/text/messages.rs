@@ -38,7 +38,7 @@ const LIBRARY_STEMS: [&str; 21] = [
 
 const MAX_MATCHES: u64 = 1000;
 
-pub struct Row {
+pub(crate) struct Row {
     pub position: usize,
     sign: Option<Sign>,
     format: Option<&'static str>,
@@ -46,7 +46,7 @@ pub struct Row {
     pub pattern: Pattern,
 }
 
-pub fn rows() -> &'static [Row] {
+pub(crate) fn rows() -> &'static [Row] {
     static ROWS: LazyLock<Vec<Row>> = LazyLock::new(|| {
         table::rows(include_str!("../../data/messages.tsv"))
             .enumerate()
@@ -70,12 +70,12 @@ fn is_gpu_library(name: &str) -> bool {
 
 impl Row {
     /// Whether the row has matched so often that a further match would add nothing.
-    pub fn is_exhausted(&self, sink: &mut Sink) -> bool {
+    pub(crate) fn is_exhausted(&self, sink: &mut Sink) -> bool {
         let is_start = matches!(self.sign, Some(Sign::ModuleLoaded | Sign::CudaStarted));
         self.sign.is_some() && !is_start && *sink.matches(self) >= MAX_MATCHES
     }
 
-    pub fn record(&self, found: &Found, sink: &mut Sink) {
+    pub(crate) fn record(&self, found: &Found, sink: &mut Sink) {
         *sink.matches(self) += 1;
         let library = found.field("library").or(found.field("missing"));
         if library.is_some_and(|name| !is_gpu_library(name)) {

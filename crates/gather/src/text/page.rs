@@ -9,11 +9,11 @@ const READ_BYTES: usize = 256 << 10;
 /// Longer lines are broken, which loses nothing: matching ignores line breaks.
 const MAX_LINE_BYTES: usize = 8 << 10;
 /// How much text a parser may count on after its anchor, and before it.
-pub const LOOKAHEAD_BYTES: usize = 16 << 10;
-pub const LOOKBEHIND_BYTES: usize = 512;
+pub(crate) const LOOKAHEAD_BYTES: usize = 16 << 10;
+pub(crate) const LOOKBEHIND_BYTES: usize = 512;
 
 #[derive(Clone, Copy)]
-pub struct Line {
+pub(crate) struct Line {
     pub start: usize,
     pub end: usize,
     /// Counted in the input, where blank lines still exist.
@@ -22,7 +22,7 @@ pub struct Line {
 
 /// Non-blank cleaned lines, each followed by `\n`.
 #[derive(Default)]
-pub struct Page {
+pub(crate) struct Page {
     pub text: String,
     pub lines: Vec<Line>,
     /// The lines to be parsed. Those around them are context, and belong to other pages.
@@ -75,7 +75,10 @@ impl Page {
 }
 
 /// Calls `visit` with each page, while another thread reads and cleans the next.
-pub fn for_each(mut input: impl Read + Send, mut visit: impl FnMut(&Page)) -> io::Result<()> {
+pub(crate) fn for_each(
+    mut input: impl Read + Send,
+    mut visit: impl FnMut(&Page),
+) -> io::Result<()> {
     let side_by_side = std::thread::scope(|scope| {
         let ((sender, pages), input) = (std::sync::mpsc::sync_channel(2), &mut input);
         let reader = std::thread::Builder::new()

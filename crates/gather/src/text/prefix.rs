@@ -5,7 +5,7 @@ const MONTHS: [&str; 12] =
 const LEVELS: [&str; 8] = ["INFO", "DEBUG", "WARN", "WARNING", "ERROR", "stdout", "stderr", "F"];
 
 /// The line without its known prefixes.
-pub fn strip(line: &str) -> &str {
+pub(crate) fn strip(line: &str) -> &str {
     let mut line = after_ci_step(line).unwrap_or(line);
     let mut after_time = false;
     loop {
@@ -146,11 +146,11 @@ fn log_tag(line: &str) -> Option<&str> {
 
 /// A prefix of no known kind, learnt from the line that opens a block.
 #[derive(Default)]
-pub struct Margin(Vec<String>);
+pub(crate) struct Margin(Vec<String>);
 
 impl Margin {
     /// `before` is what precedes the block's own text on its first line.
-    pub fn new(before: &str) -> Self {
+    pub(crate) fn new(before: &str) -> Self {
         let whole_words = before.rsplit_once(' ').map_or("", |(words, _)| words);
         Self(
             whole_words
@@ -162,7 +162,7 @@ impl Margin {
     }
 
     /// The line without the margin, or all of it when it has none.
-    pub fn strip<'a>(&self, line: &'a str) -> &'a str {
+    pub(crate) fn strip<'a>(&self, line: &'a str) -> &'a str {
         let rest = self.0.iter().try_fold(line, |rest, expected| {
             let (word, rest) = first_word(rest);
             shape(word).eq(expected.chars()).then_some(rest)

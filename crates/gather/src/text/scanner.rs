@@ -31,7 +31,7 @@ static INDEX: LazyLock<(Anchors, Vec<Target>)> = LazyLock::new(|| {
     (Anchors::new(phrases.into_iter()), targets)
 });
 
-pub struct Scanner<'a> {
+pub(crate) struct Scanner<'a> {
     source: &'a str,
     sink: Sink<'a>,
     parsers: Vec<Box<dyn Parser>>,
@@ -40,11 +40,11 @@ pub struct Scanner<'a> {
 }
 
 impl<'a> Scanner<'a> {
-    pub fn new(source: &'a str, snapshots: &'a mut Snapshots) -> Self {
+    pub(crate) fn new(source: &'a str, snapshots: &'a mut Snapshots) -> Self {
         Self { source, sink: Sink::new(snapshots), parsers: formats::all(), following: Vec::new() }
     }
 
-    pub fn scan(&mut self, page: &Page) {
+    pub(crate) fn scan(&mut self, page: &Page) {
         let lines = &page.lines[page.own.clone()];
         let (Some(first), Some(last)) = (lines.first(), lines.last()) else { return };
         let (anchors, targets) = &*INDEX;
@@ -100,7 +100,7 @@ impl<'a> Scanner<'a> {
         self.following.iter().for_each(|&index| self.parsers[index].flush(&mut self.sink));
     }
 
-    pub fn finish(mut self) {
+    pub(crate) fn finish(mut self) {
         self.flush();
         self.sink.end_piece();
     }

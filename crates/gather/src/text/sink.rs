@@ -22,7 +22,7 @@ const MAX_REMEMBERED: usize = 1 << 16;
 
 /// Where parsers put what they see. A second driver banner starts a new piece of evidence, so that
 /// two machines in one file stay apart.
-pub struct Sink<'a> {
+pub(crate) struct Sink<'a> {
     pub evidence: Evidence,
     snapshots: &'a mut Snapshots,
     remembered: HashSet<u64>,
@@ -30,7 +30,7 @@ pub struct Sink<'a> {
 }
 
 impl<'a> Sink<'a> {
-    pub fn new(snapshots: &'a mut Snapshots) -> Self {
+    pub(crate) fn new(snapshots: &'a mut Snapshots) -> Self {
         Self {
             evidence: Evidence::default(),
             snapshots,
@@ -39,14 +39,14 @@ impl<'a> Sink<'a> {
         }
     }
 
-    pub fn recognised(&mut self, format: &str) {
+    pub(crate) fn recognised(&mut self, format: &str) {
         if !self.evidence.formats.contains(format) {
             self.evidence.formats.insert(format.to_owned());
         }
     }
 
     /// Whether `key` is new to this piece. It spares quoting the millionth copy of a line.
-    pub fn is_new(&mut self, key: impl Hash) -> bool {
+    pub(crate) fn is_new(&mut self, key: impl Hash) -> bool {
         let mut hasher = DefaultHasher::new();
         key.hash(&mut hasher);
         if self.remembered.len() >= MAX_REMEMBERED {
@@ -56,7 +56,7 @@ impl<'a> Sink<'a> {
     }
 
     /// Records the running driver where a new report begins.
-    pub fn banner(&mut self, version: Fact<Version>) {
+    pub(crate) fn banner(&mut self, version: Fact<Version>) {
         if self.evidence.driver.version.is_some() {
             self.end_piece();
         }
@@ -64,20 +64,20 @@ impl<'a> Sink<'a> {
     }
 
     /// Records the running driver where every row repeats it.
-    pub fn driver(&mut self, version: Fact<Version>) {
+    pub(crate) fn driver(&mut self, version: Fact<Version>) {
         if self.evidence.driver.version.as_ref().is_none_or(|known| known.value != version.value) {
             self.banner(version);
         }
     }
 
     /// How often a row has matched in this piece.
-    pub fn matches(&mut self, row: &Row) -> &mut u64 {
+    pub(crate) fn matches(&mut self, row: &Row) -> &mut u64 {
         self.matches.resize(self.matches.len().max(row.position + 1), 0);
         &mut self.matches[row.position]
     }
 
     /// A log keeps its failures after they have been mended, so a successful start outdates them.
-    pub fn started(&mut self, sign: Sign) {
+    pub(crate) fn started(&mut self, sign: Sign) {
         let (failures, has_errors): (&[Sign], _) = match sign {
             Sign::ModuleLoaded => (&MODULE_FAILURES, false),
             Sign::CudaStarted => (&[Sign::NoGpuFound, Sign::DriverBelowRequired], true),
@@ -111,7 +111,7 @@ impl<'a> Sink<'a> {
         self.matches.clear();
     }
 
-    pub fn end_piece(&mut self) {
+    pub(crate) fn end_piece(&mut self) {
         self.snapshots.add(std::mem::take(&mut self.evidence));
         self.forget();
     }

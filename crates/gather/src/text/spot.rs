@@ -9,7 +9,7 @@ const LEAD_BYTES: usize = 70;
 
 /// A place in the cleaned text: an anchor, or a whole line.
 #[derive(Clone, Copy)]
-pub struct Spot<'a> {
+pub(crate) struct Spot<'a> {
     pub source: &'a str,
     pub page: &'a str,
     /// The line in which it starts.
@@ -19,49 +19,49 @@ pub struct Spot<'a> {
 }
 
 /// The first `bytes` of `text`, or a few fewer to end on a character.
-pub fn head(text: &str, bytes: usize) -> &str {
+pub(crate) fn head(text: &str, bytes: usize) -> &str {
     &text[..text.floor_char_boundary(bytes)]
 }
 
-pub fn tail(text: &str, bytes: usize) -> &str {
+pub(crate) fn tail(text: &str, bytes: usize) -> &str {
     &text[text.ceil_char_boundary(text.len().saturating_sub(bytes))..]
 }
 
 impl<'a> Spot<'a> {
-    pub fn text(&self) -> &'a str {
+    pub(crate) fn text(&self) -> &'a str {
         &self.page[self.start..self.end]
     }
 
-    pub fn line_text(&self) -> &'a str {
+    pub(crate) fn line_text(&self) -> &'a str {
         &self.page[self.line.start..self.line.end]
     }
 
     /// What precedes it, earlier lines included.
-    pub fn before(&self) -> &'a str {
+    pub(crate) fn before(&self) -> &'a str {
         tail(&self.page[..self.start], LOOKBEHIND_BYTES)
     }
 
-    pub fn before_in_line(&self) -> &'a str {
+    pub(crate) fn before_in_line(&self) -> &'a str {
         tail(&self.page[self.line.start..self.start], LOOKBEHIND_BYTES)
     }
 
     /// What follows it, later lines included.
-    pub fn after(&self) -> &'a str {
+    pub(crate) fn after(&self) -> &'a str {
         head(&self.page[self.end..], LOOKAHEAD_BYTES)
     }
 
     /// The spot and what follows it.
-    pub fn onward(&self) -> &'a str {
+    pub(crate) fn onward(&self) -> &'a str {
         head(&self.page[self.start..], LOOKAHEAD_BYTES)
     }
 
     /// The lines after the one in which it ends, for a spot that opens a block.
-    pub fn block_lines(&self, margin: Margin) -> impl Iterator<Item = &'a str> + use<'a> {
+    pub(crate) fn block_lines(&self, margin: Margin) -> impl Iterator<Item = &'a str> + use<'a> {
         self.after().lines().skip(1).map(move |line| margin.strip(line))
     }
 
     /// The lines that it touches, shortened around it when they are long.
-    pub fn quote(&self) -> Quote {
+    pub(crate) fn quote(&self) -> Quote {
         let end = self.end + self.page[self.end..].find('\n').unwrap_or(0);
         // Secrets are masked first, since cutting could part one from the word that marks it.
         let lines = self.page[self.line.start..end].replace('\n', " ");
@@ -85,7 +85,7 @@ impl<'a> Spot<'a> {
     }
 
     /// This place, with text that holds nothing secret.
-    pub fn saying(&self, text: String) -> Quote {
+    pub(crate) fn saying(&self, text: String) -> Quote {
         Quote { source: self.source.to_owned(), line: Some(self.line.number), text }
     }
 }

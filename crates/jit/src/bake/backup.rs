@@ -26,14 +26,14 @@ struct Record {
     baked_sha256: Vec<String>,
 }
 
-pub struct Backup {
+pub(crate) struct Backup {
     file: PathBuf,
     pub original: PathBuf,
     record: PathBuf,
 }
 
 impl Backup {
-    pub fn of(file: &Path) -> Self {
+    pub(crate) fn of(file: &Path) -> Self {
         let beside = |ending: &str| {
             let mut name = OsString::from(".");
             name.extend([file.file_name().unwrap_or_default(), ENDING.as_ref(), ending.as_ref()]);
@@ -43,13 +43,13 @@ impl Backup {
     }
 
     /// The file that `path` is the original of.
-    pub fn owner(path: &Path) -> Option<PathBuf> {
+    pub(crate) fn owner(path: &Path) -> Option<PathBuf> {
         let name =
             path.file_name()?.as_bytes().strip_prefix(b".")?.strip_suffix(ENDING.as_bytes())?;
         Some(path.with_file_name(std::ffi::OsStr::from_bytes(name)))
     }
 
-    pub fn exists(&self) -> bool {
+    pub(crate) fn exists(&self) -> bool {
         self.original.symlink_metadata().is_ok()
     }
 
@@ -73,12 +73,12 @@ impl Backup {
     }
 
     /// Whether there is one, and it is of the file as it is now.
-    pub fn is_current(&self) -> bool {
+    pub(crate) fn is_current(&self) -> bool {
         self.exists() && sha256_of(&self.file).is_ok_and(|own| self.record_for(&own).is_some())
     }
 
     /// Returns where an earlier backup has gone. After each step, all agrees with the record.
-    pub fn replace(&self, made: &Path, scratch: &Scratch) -> Result<Option<PathBuf>> {
+    pub(crate) fn replace(&self, made: &Path, scratch: &Scratch) -> Result<Option<PathBuf>> {
         let current = sha256_of(&self.file)?;
         let earlier = self.record_for(&current);
         let is_first = earlier.is_none();
@@ -127,11 +127,11 @@ impl Backup {
     }
 
     /// As one that was set aside is.
-    pub fn is_orphan(&self) -> bool {
+    pub(crate) fn is_orphan(&self) -> bool {
         !self.record.exists() && !self.file.exists()
     }
 
-    pub fn restore(&self) -> Result<()> {
+    pub(crate) fn restore(&self) -> Result<()> {
         let original = self.original.display();
         let record = self.read_record().with_context(|| format!("{original} cannot be checked"))?;
         if self.file.exists() {

@@ -21,7 +21,7 @@ use crate::{Spool, Targets, arch_of};
 
 type Needs<'a> = Vec<(Arch, Vec<Module<'a>>)>;
 
-pub struct Found<'a> {
+pub(crate) struct Found<'a> {
     pub path: &'a Path,
     /// What to call it.
     pub name: String,
@@ -37,7 +37,7 @@ struct Order {
     number: usize,
 }
 
-pub struct Binary {
+pub(crate) struct Binary {
     source: PathBuf,
     /// Absent for a bare fat binary.
     host: Option<Host>,
@@ -46,7 +46,7 @@ pub struct Binary {
     pub record: BakedFile,
 }
 
-pub fn kind_of(contents: impl Read) -> std::io::Result<Option<FileKind>> {
+pub(crate) fn kind_of(contents: impl Read) -> std::io::Result<Option<FileKind>> {
     let mut head = Vec::new();
     contents.take(fatbin::HEAD_BYTES as u64).read_to_end(&mut head)?;
     Ok(fatbin::identify(&head))
@@ -79,7 +79,7 @@ fn host_of(file: &File, kind: FileKind) -> Result<Option<Host>> {
 
 impl Binary {
     /// `None` if it has no GPU code. The errors are those that end the whole command.
-    pub fn plan(
+    pub(crate) fn plan(
         found: Found,
         request: &Request,
         compilations: &mut Compilations,
@@ -196,7 +196,7 @@ impl Binary {
         }
     }
 
-    pub fn fail(&mut self, error: &anyhow::Error) {
+    pub(crate) fn fail(&mut self, error: &anyhow::Error) {
         let record = &mut self.record;
         (record.outcome, record.cubins_added) = (BakeOutcome::Failed, 0);
         record.bytes_after = record.bytes_before;
@@ -204,12 +204,12 @@ impl Binary {
         self.leave(format!("{error:#}"));
     }
 
-    pub fn has_orders(&self) -> bool {
+    pub(crate) fn has_orders(&self) -> bool {
         !self.orders.is_empty()
     }
 
     /// Writes the baked copy to a new file, and checks it.
-    pub fn write(
+    pub(crate) fn write(
         &mut self,
         made: &Path,
         targets: &Targets,

@@ -21,19 +21,19 @@ struct Order {
     result: OnceLock<Result<Range<u64>, String>>,
 }
 
-pub struct Compilations {
+pub(crate) struct Compilations {
     pub spool: Spool,
     orders: Vec<Order>,
     numbers: HashMap<(Option<Range<u64>>, Arch, String), usize>,
 }
 
 impl Compilations {
-    pub fn new(spool: Spool) -> Self {
+    pub(crate) fn new(spool: Spool) -> Self {
         Self { spool, orders: Vec::new(), numbers: HashMap::new() }
     }
 
     /// Returns the number under which the result will be.
-    pub fn order(
+    pub(crate) fn order(
         &mut self,
         container: &Container,
         ptx: Entry,
@@ -48,17 +48,17 @@ impl Compilations {
         })
     }
 
-    pub fn assemblers(&self) -> Vec<Assembler> {
+    pub(crate) fn assemblers(&self) -> Vec<Assembler> {
         let all: BTreeSet<_> = self.orders.iter().map(|order| order.assembler.clone()).collect();
         all.into_iter().collect()
     }
 
-    pub fn result(&self, number: usize) -> Result<Range<u64>> {
+    pub(crate) fn result(&self, number: usize) -> Result<Range<u64>> {
         let result = self.orders[number].result.get().context("it was not compiled")?;
         result.clone().map_err(|reason| anyhow!(reason))
     }
 
-    pub fn run(&self, limits: Limits, progress: &Progress) -> Result<()> {
+    pub(crate) fn run(&self, limits: Limits, progress: &Progress) -> Result<()> {
         if self.orders.is_empty() {
             return Ok(());
         }

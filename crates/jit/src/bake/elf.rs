@@ -8,8 +8,8 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Context, Result, bail, ensure};
 use gpuwhy_fatbin::number;
 
-pub const SEGMENT_BYTES: u64 = 56;
-pub const SECTION_BYTES: u64 = 64;
+pub(crate) const SEGMENT_BYTES: u64 = 56;
+const SECTION_BYTES: u64 = 64;
 /// Larger numbers need the extended forms, which linked files do not use.
 const MAX_SECTIONS: u64 = 0xfe00;
 /// The largest table that is read at once. Real ones stay under a tenth of this.
@@ -17,27 +17,27 @@ const MAX_TABLE_BYTES: u64 = 1 << 30;
 /// Keeps every sum of addresses and sizes from overflowing.
 const MAX_ADDRESS: u64 = 1 << 56;
 
-pub mod segment {
-    pub const LOAD: u32 = 1;
-    pub const DYNAMIC: u32 = 2;
-    pub const INTERPRETER: u32 = 3;
-    pub const HEADERS: u32 = 6;
-    pub const READABLE: u32 = 4;
-    pub const WRITABLE: u32 = 2;
+pub(crate) mod segment {
+    pub(crate) const LOAD: u32 = 1;
+    pub(crate) const DYNAMIC: u32 = 2;
+    pub(crate) const INTERPRETER: u32 = 3;
+    pub(crate) const HEADERS: u32 = 6;
+    pub(crate) const READABLE: u32 = 4;
+    pub(crate) const WRITABLE: u32 = 2;
 }
 
-pub mod section {
-    pub const SYMBOLS: u32 = 2;
-    pub const RELOCATIONS: u32 = 4;
-    pub const NOTE: u32 = 7;
-    pub const NO_BITS: u32 = 8;
-    pub const DYNAMIC_SYMBOLS: u32 = 11;
-    pub const WRITABLE: u64 = 1;
-    pub const LOADED: u64 = 2;
+pub(crate) mod section {
+    pub(crate) const SYMBOLS: u32 = 2;
+    pub(crate) const RELOCATIONS: u32 = 4;
+    pub(crate) const NOTE: u32 = 7;
+    pub(super) const NO_BITS: u32 = 8;
+    pub(crate) const DYNAMIC_SYMBOLS: u32 = 11;
+    pub(crate) const WRITABLE: u64 = 1;
+    pub(crate) const LOADED: u64 = 2;
 }
 
 #[derive(Clone, Copy)]
-pub struct Segment {
+pub(crate) struct Segment {
     pub kind: u32,
     pub flags: u32,
     pub offset: u64,
@@ -49,7 +49,7 @@ pub struct Segment {
 }
 
 #[derive(Clone, Copy)]
-pub struct Section {
+pub(crate) struct Section {
     pub name: u32,
     pub kind: u32,
     pub flags: u64,
@@ -62,7 +62,7 @@ pub struct Section {
 }
 
 #[derive(Clone)]
-pub struct Elf {
+pub(crate) struct Elf {
     pub length: u64,
     /// The type of relocation that adds the load address.
     pub relative_relocation: u64,
@@ -73,7 +73,7 @@ pub struct Elf {
     pub names: Vec<u8>,
 }
 
-pub fn read(file: &File, span: Range<u64>) -> Result<Vec<u8>> {
+pub(crate) fn read(file: &File, span: Range<u64>) -> Result<Vec<u8>> {
     const CUT_SHORT: &str = "it is cut short or damaged";
     let is_there = span.start <= span.end && span.end <= file.metadata()?.len();
     ensure!(is_there && span.end - span.start <= MAX_TABLE_BYTES, CUT_SHORT);
@@ -82,7 +82,7 @@ pub fn read(file: &File, span: Range<u64>) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-pub fn write_word(file: &File, offset: u64, value: u64) -> io::Result<()> {
+pub(crate) fn write_word(file: &File, offset: u64, value: u64) -> io::Result<()> {
     file.write_all_at(&value.to_le_bytes(), offset)
 }
 
@@ -103,7 +103,7 @@ impl Segment {
         [both, offset, address, physical, file_bytes, memory_bytes, alignment]
     }
 
-    pub fn span(&self) -> Range<u64> {
+    pub(crate) fn span(&self) -> Range<u64> {
         self.offset..self.offset + self.file_bytes
     }
 }
@@ -122,18 +122,18 @@ impl Section {
     }
 
     /// Its bytes in the file.
-    pub fn span(&self) -> Range<u64> {
+    pub(crate) fn span(&self) -> Range<u64> {
         self.offset..self.offset + if self.kind == section::NO_BITS { 0 } else { self.bytes }
     }
 
-    pub fn is_loaded(&self) -> bool {
+    pub(crate) fn is_loaded(&self) -> bool {
         self.flags & section::LOADED != 0 && !self.span().is_empty()
     }
 }
 
 impl Elf {
     /// The error says why the file cannot be baked.
-    pub fn read(file: &File) -> Result<Self> {
+    pub(crate) fn read(file: &File) -> Result<Self> {
         const DAMAGED: &str = "its ELF headers are damaged";
         let (header, length) = (read(file, 0..64)?, file.metadata()?.len());
         ensure!(header.starts_with(b"\x7fELF"), "it is not for Linux");
@@ -188,29 +188,29 @@ impl Elf {
         })
     }
 
-    pub fn named<'a>(&'a self, name: &'a [u8]) -> impl Iterator<Item = &'a Section> {
+    pub(crate) fn named<'a>(&'a self, name: &'a [u8]) -> impl Iterator<Item = &'a Section> {
         let is_named = move |section: &&Section| {
             self.names.get(section.name as usize..).is_some_and(|own| own.starts_with(name))
         };
         self.sections.iter().filter(is_named)
     }
 
-    pub fn of_kind(&self, kind: u32) -> impl Iterator<Item = &Segment> {
+    pub(crate) fn of_kind(&self, kind: u32) -> impl Iterator<Item = &Segment> {
         self.segments.iter().filter(move |segment| segment.kind == kind)
     }
 
     /// The position of the loaded section that holds this byte of the file.
-    pub fn section_at(&self, offset: u64) -> Option<usize> {
+    pub(crate) fn section_at(&self, offset: u64) -> Option<usize> {
         self.sections.iter().position(|own| own.is_loaded() && own.span().contains(&offset))
     }
 
-    pub fn address_of(&self, offset: u64) -> Option<u64> {
+    pub(crate) fn address_of(&self, offset: u64) -> Option<u64> {
         let section = &self.sections[self.section_at(offset)?];
         Some(section.address + (offset - section.offset))
     }
 
     /// Writes the segments' table where it was, and the names and the sections' table from `end`.
-    pub fn write_tables(&mut self, file: &File, end: u64) -> io::Result<()> {
+    pub(crate) fn write_tables(&mut self, file: &File, end: u64) -> io::Result<()> {
         let names = &mut self.sections[self.names_index];
         (names.offset, names.bytes) = (end, self.names.len() as u64);
         let sections_at = (end + names.bytes).next_multiple_of(8);

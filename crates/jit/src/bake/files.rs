@@ -19,16 +19,16 @@ const MAX_LINKS: usize = 40;
 const MAX_ATTRIBUTE_BYTES: usize = 64 << 10;
 
 /// What changes when a file is replaced or written to. Making a hard link to it changes none.
-pub type Fingerprint = (u64, u64, u64, Option<SystemTime>);
+pub(crate) type Fingerprint = (u64, u64, u64, Option<SystemTime>);
 
-pub fn fingerprint(path: &Path) -> Option<Fingerprint> {
+pub(crate) fn fingerprint(path: &Path) -> Option<Fingerprint> {
     path.metadata().ok().map(|own| (own.dev(), own.ino(), own.len(), own.modified().ok()))
 }
 
 /// Waits until no other gpuwhy on this machine is changing `path`, as when a job array starts.
 ///
 /// The lock is a name for a socket, which leaves no file, and is not in the way of a user's `flock`.
-pub fn take_turn(path: &Path) -> Result<Option<UnixListener>> {
+pub(crate) fn take_turn(path: &Path) -> Result<Option<UnixListener>> {
     let path = own_file(path);
     let folder = if path.is_dir() { &path } else { folder_of(&path) };
     check_not_shared(folder)?;
@@ -72,7 +72,7 @@ fn check_not_shared(folder: &Path) -> Result<()> {
 
 /// Follows links within a folder, as from `libx.so` to `libx.so.1`. One that leads elsewhere may
 /// lead into a package cache, so it is that link which gets replaced.
-pub fn own_file(path: &Path) -> PathBuf {
+pub(crate) fn own_file(path: &Path) -> PathBuf {
     let next = |link: &PathBuf| {
         let target = folder_of(link).join(link.read_link().ok()?);
         let is_beside =
@@ -83,7 +83,7 @@ pub fn own_file(path: &Path) -> PathBuf {
 }
 
 /// All that is below a folder, each folder before its contents. Links are not entered.
-pub fn below(root: &Path) -> Result<Vec<(PathBuf, Metadata)>> {
+pub(crate) fn below(root: &Path) -> Result<Vec<(PathBuf, Metadata)>> {
     let (mut found, mut folders) = (Vec::new(), vec![root.to_owned()]);
     while let Some(folder) = folders.pop() {
         let listed = folder.read_dir().and_then(Iterator::collect::<io::Result<Vec<_>>>);
@@ -102,7 +102,7 @@ pub fn below(root: &Path) -> Result<Vec<(PathBuf, Metadata)>> {
 }
 
 /// Whether a link's next step is to something else below `root`, which is baked in its own right.
-pub fn leads_inside(link: &Path, root: &Path) -> bool {
+pub(crate) fn leads_inside(link: &Path, root: &Path) -> bool {
     let step = || {
         let target = folder_of(link).join(link.read_link().ok()?);
         Some(folder_of(&target).canonicalize().ok()?.starts_with(root.canonicalize().ok()?))
@@ -111,7 +111,7 @@ pub fn leads_inside(link: &Path, root: &Path) -> bool {
 }
 
 /// Gives `to` the mode of `from`, and its owner and extended attributes as far as this user may.
-pub fn copy_attributes(from: &Path, to: &Path) -> io::Result<()> {
+pub(crate) fn copy_attributes(from: &Path, to: &Path) -> io::Result<()> {
     let metadata = from.metadata()?;
     let has_owner =
         std::os::unix::fs::chown(to, Some(metadata.uid()), Some(metadata.gid())).is_ok();
@@ -128,7 +128,7 @@ pub fn copy_attributes(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 /// Python trusts a `.pyc` by its source's time, so that is kept too.
-pub fn copy_file(from: &Path, to: &Path) -> io::Result<()> {
+pub(crate) fn copy_file(from: &Path, to: &Path) -> io::Result<()> {
     let (mut source, mut copy) = (File::open(from)?, File::create_new(to)?);
     io::copy(&mut source, &mut copy)?;
     copy.set_modified(source.metadata()?.modified()?)?;
@@ -136,7 +136,7 @@ pub fn copy_file(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 /// Copies what [`below`] found, apart from devices and pipes. Folders stay writable until the end.
-pub fn copy_tree(root: &Path, found: &[(PathBuf, Metadata)], to: &Path) -> Result<()> {
+pub(crate) fn copy_tree(root: &Path, found: &[(PathBuf, Metadata)], to: &Path) -> Result<()> {
     std::fs::create_dir(to)?;
     for (path, metadata) in found {
         let copy = to.join(path.strip_prefix(root)?);
@@ -153,7 +153,7 @@ pub fn copy_tree(root: &Path, found: &[(PathBuf, Metadata)], to: &Path) -> Resul
     Ok(())
 }
 
-pub fn finish_tree(root: &Path, found: &[(PathBuf, Metadata)], to: &Path) -> Result<()> {
+pub(crate) fn finish_tree(root: &Path, found: &[(PathBuf, Metadata)], to: &Path) -> Result<()> {
     for (folder, _) in found.iter().rev().filter(|(_, metadata)| metadata.is_dir()) {
         copy_attributes(folder, &to.join(folder.strip_prefix(root)?))?;
     }

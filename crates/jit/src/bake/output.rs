@@ -8,7 +8,7 @@ use super::{files, wheel};
 use crate::Scratch;
 use crate::scratch::{check_replaceable, folder_of, put_in_place};
 
-pub struct Output {
+pub(crate) struct Output {
     pub path: PathBuf,
     /// It is an empty folder. That may be a mount point, which no rename can replace.
     is_filled_in: bool,
@@ -17,7 +17,7 @@ pub struct Output {
 
 impl Output {
     /// Compiling can take an hour, so a place that cannot be written is found out here.
-    pub fn prepare(input: &Path, named: &Path) -> Result<Self> {
+    pub(crate) fn prepare(input: &Path, named: &Path) -> Result<Self> {
         let path = if input.is_dir() { for_folder(named)? } else { for_file(input, named)? };
         let is_filled_in = path.is_dir();
         let absolute = std::path::absolute(&path)?;
@@ -27,11 +27,11 @@ impl Output {
     }
 
     /// Where to make the result.
-    pub fn draft(&self) -> PathBuf {
+    pub(crate) fn draft(&self) -> PathBuf {
         self.scratch.path("output")
     }
 
-    pub fn keep(&self, input: &Path) -> Result<()> {
+    pub(crate) fn keep(&self, input: &Path) -> Result<()> {
         let (draft, failed) = (self.draft(), || format!("cannot write {}", self.path.display()));
         if self.is_filled_in {
             let move_in = |entry: std::io::Result<std::fs::DirEntry>| {

@@ -15,7 +15,7 @@ const FILE_OPTIONS: [&str; 5] =
     ["-o", "--output-file", "-optf", "--options-file", "--ext-desc-file"];
 const MAX_MESSAGE_LETTERS: usize = 300;
 
-pub enum Failure {
+pub(crate) enum Failure {
     Killed,
     Other(anyhow::Error),
 }
@@ -35,14 +35,14 @@ pub fn identify(program: &Path) -> Result<Assembler> {
 }
 
 /// The first recorded option that cannot be honoured.
-pub fn foreign_option(options: &str) -> Option<&str> {
+pub(crate) fn foreign_option(options: &str) -> Option<&str> {
     options.split_whitespace().find(|word| {
         word.contains('/') || FILE_OPTIONS.contains(&word.split('=').next().unwrap_or(word))
     })
 }
 
 /// Works in `folder`, with fixed names, so that the result is the same everywhere.
-pub fn assemble(
+pub(crate) fn assemble(
     assembler: &Assembler,
     ptx: &Ptx,
     target: Arch,

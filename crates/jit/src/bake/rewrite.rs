@@ -21,10 +21,10 @@ use crate::Spool;
 const PAGE_BYTES: u64 = 4096;
 
 /// By the offset of a container: its end, and its new entries in the spool.
-pub type Additions = BTreeMap<u64, (u64, Vec<Range<u64>>)>;
+pub(crate) type Additions = BTreeMap<u64, (u64, Vec<Range<u64>>)>;
 
 /// An ELF file that can be baked.
-pub struct Host {
+pub(crate) struct Host {
     pub elf: Elf,
     wrappers: Vec<Wrapper>,
     room: Room,
@@ -43,7 +43,7 @@ fn added_bytes(entries: &[Range<u64>]) -> u64 {
 }
 
 /// Copies a stretch of containers. New entries go first, and all else stays as it is.
-pub fn write_containers(
+pub(crate) fn write_containers(
     from: &File,
     span: Range<u64>,
     additions: &Additions,
@@ -62,12 +62,12 @@ pub fn write_containers(
 
 impl Host {
     /// The error says why the file cannot be baked.
-    pub fn read(file: &File) -> Result<Self> {
+    pub(crate) fn read(file: &File) -> Result<Self> {
         let elf = Elf::read(file)?;
         Ok(Self { wrappers: wrappers::find(file, &elf)?, room: Room::find(&elf)?, elf })
     }
 
-    pub fn write(
+    pub(crate) fn write(
         &self,
         from: &File,
         additions: &Additions,

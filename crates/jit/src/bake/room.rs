@@ -21,7 +21,7 @@ const SYMBOL_BYTES: usize = 24;
 
 /// Both spans are of the file, and either may be empty.
 #[derive(Default)]
-pub struct Room {
+pub(crate) struct Room {
     sliding: Range<u64>,
     slide_bytes: u64,
     pub leaving: Range<u64>,
@@ -33,7 +33,7 @@ fn extent(sections: &[&Section]) -> Range<u64> {
 }
 
 impl Room {
-    pub fn find(elf: &Elf) -> Result<Self> {
+    pub(crate) fn find(elf: &Elf) -> Result<Self> {
         const NO_ROOM: &str = "there is no room for another program header in it";
         let table_end = elf.segments_at + elf.segments.len() as u64 * SEGMENT_BYTES;
         let needed = table_end + SEGMENT_BYTES;
@@ -85,7 +85,7 @@ impl Room {
     }
 
     /// `offset` and `address` are where the leaving bytes go.
-    pub fn make(&self, file: &File, elf: &mut Elf, offset: u64, address: u64) -> Result<()> {
+    pub(crate) fn make(&self, file: &File, elf: &mut Elf, offset: u64, address: u64) -> Result<()> {
         let address_of = |span: &Range<u64>| elf.address_of(span.start).unwrap_or(0);
         let (slid_from, left_from) = (address_of(&self.sliding), address_of(&self.leaving));
         let moves = [

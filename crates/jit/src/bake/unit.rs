@@ -16,7 +16,7 @@ use crate::{Scratch, Targets};
 
 const CHANGED: &str = "something else changed it while it was baked";
 
-pub struct Unit {
+pub(crate) struct Unit {
     pub source: PathBuf,
     /// From before it was read.
     fingerprint: Option<files::Fingerprint>,
@@ -30,7 +30,7 @@ pub struct Unit {
 
 impl Unit {
     /// `None` if it has no GPU code. In a folder, only what a program loads is looked at.
-    pub fn plan(
+    pub(crate) fn plan(
         source: &Path,
         is_named: bool,
         request: &Request,
@@ -86,22 +86,22 @@ impl Unit {
         fatal.map_or(Ok(()), Err)
     }
 
-    pub fn has_orders(&self) -> bool {
+    pub(crate) fn has_orders(&self) -> bool {
         self.binaries.iter().any(|(_, binary)| binary.has_orders())
     }
 
-    pub fn has_failed(&self) -> bool {
+    pub(crate) fn has_failed(&self) -> bool {
         self.failure.is_some()
             || self.binaries.iter().any(|(_, own)| own.record.outcome == BakeOutcome::Failed)
     }
 
     /// Whether there is anything to say of it.
-    pub fn has_news(&self) -> bool {
+    pub(crate) fn has_news(&self) -> bool {
         self.has_failed() || self.binaries.iter().any(|(_, own)| !own.record.reasons.is_empty())
     }
 
     /// A failure is noted in the records, and leaves `target` as it was.
-    pub fn write(
+    pub(crate) fn write(
         &mut self,
         target: &Path,
         keeps_backup: bool,
@@ -133,7 +133,7 @@ impl Unit {
     }
 
     /// For a result that is not kept after all.
-    pub fn abandon(&mut self, reason: &str) {
+    pub(crate) fn abandon(&mut self, reason: &str) {
         let is_lost = |own: &Binary| own.has_orders() && own.record.outcome != BakeOutcome::Failed;
         for (_, binary) in self.binaries.iter_mut().filter(|(_, binary)| is_lost(binary)) {
             binary.fail(&anyhow::anyhow!(reason.to_owned()));
@@ -173,7 +173,7 @@ impl Unit {
     }
 
     /// Of all that was baked, or needed to be.
-    pub fn records(self) -> Vec<BakedFile> {
+    pub(crate) fn records(self) -> Vec<BakedFile> {
         let failure = self.failure.map(|reason| BakedFile {
             path: self.source.display().to_string(),
             outcome: BakeOutcome::Failed,

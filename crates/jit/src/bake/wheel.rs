@@ -22,7 +22,7 @@ const MAX_RECORD_BYTES: u64 = 64 << 20;
 
 type Archive = ZipArchive<BufReader<File>>;
 
-pub fn is_named_like_one(path: &Path) -> bool {
+pub(crate) fn is_named_like_one(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("whl"))
 }
 
@@ -34,7 +34,7 @@ fn open(wheel: &Path) -> Result<Archive> {
 }
 
 /// Gives `wanted` each member that may hold GPU code, as a file that stays if it says so.
-pub fn unpack(
+pub(crate) fn unpack(
     wheel: &Path,
     scratch: &Scratch,
     wanted: &mut dyn FnMut(&str, &Path, FileKind) -> Result<bool>,
@@ -66,7 +66,7 @@ pub fn unpack(
 }
 
 /// `baked` has the new file of each member that changes.
-pub fn repack(wheel: &Path, baked: &BTreeMap<String, PathBuf>, made: &Path) -> Result<()> {
+pub(crate) fn repack(wheel: &Path, baked: &BTreeMap<String, PathBuf>, made: &Path) -> Result<()> {
     let (mut archive, mut to) = (open(wheel)?, ZipWriter::new(File::create_new(made)?));
     to.set_raw_comment(archive.comment().into())?;
     for index in 0..archive.len() {

@@ -13,7 +13,7 @@ const MAGIC: u64 = 0x4662_43b1;
 const WRAPPER_BYTES: usize = 24;
 const RELOCATION_BYTES: usize = 24;
 
-pub struct Wrapper {
+pub(crate) struct Wrapper {
     /// The container's address.
     pub target: u64,
     /// Where that is stored in the file: in the wrapper, and in its relocation if it has one.
@@ -21,7 +21,7 @@ pub struct Wrapper {
 }
 
 /// Those that can be pointed elsewhere.
-pub fn find(file: &File, elf: &Elf) -> Result<Vec<Wrapper>> {
+pub(crate) fn find(file: &File, elf: &Elf) -> Result<Vec<Wrapper>> {
     let mut by_address = BTreeMap::new();
     for section in elf.named(SECTION).filter(|section| section.is_loaded()) {
         let bytes = elf::read(file, section.span())?;
@@ -54,7 +54,7 @@ pub fn find(file: &File, elf: &Elf) -> Result<Vec<Wrapper>> {
 }
 
 /// The offsets of the containers that a wrapper points at.
-pub fn reachable(file: &File, elf: &Elf, containers: &[Container]) -> Result<BTreeSet<u64>> {
+pub(crate) fn reachable(file: &File, elf: &Elf, containers: &[Container]) -> Result<BTreeSet<u64>> {
     let targets: BTreeSet<u64> = find(file, elf)?.iter().map(|wrapper| wrapper.target).collect();
     let starts = containers.iter().map(|container| container.span.start);
     Ok(starts.filter(|at| elf.address_of(*at).is_some_and(|own| targets.contains(&own))).collect())

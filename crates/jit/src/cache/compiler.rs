@@ -35,7 +35,7 @@ pub struct Identity {
     pub stamp: Option<Stamp>,
 }
 
-pub struct Compiler {
+pub(crate) struct Compiler {
     child: Child,
     requests: Sender<Vec<u8>>,
     answers: Receiver<Answer>,

@@ -10,10 +10,10 @@ use gpuwhy_evidence::Arch;
 use gpuwhy_fatbin::{Ptx, number};
 use memchr::memmem;
 
-pub const MAGIC: u64 = 0x41;
-pub const HEADER_BYTES: u64 = 28;
+pub(crate) const MAGIC: u64 = 0x41;
+pub(crate) const HEADER_BYTES: u64 = 28;
 /// Enough for the header and the words with which the key starts.
-pub const HEAD_BYTES: u64 = 96;
+pub(crate) const HEAD_BYTES: u64 = 96;
 /// A key ends with padding and the options.
 const MAX_KEY_TAIL_BYTES: u64 = 1024;
 const KERNEL_SEARCH_BYTES: u64 = 1 << 20;
@@ -65,12 +65,12 @@ pub fn check_readable(cache: &Path) -> io::Result<()> {
     buckets.try_for_each(|bucket| check_readable(&bucket.path()))
 }
 
-pub fn name_of(hash: u64) -> String {
+pub(crate) fn name_of(hash: u64) -> String {
     format!("{:x}/{:x}/{:014x}", hash >> 60, hash >> 56 & 15, hash << 8 >> 8)
 }
 
 /// `None` for any other path, and so for all that lead out of the cache.
-pub fn hash_of(name: &str) -> Option<u64> {
+pub(crate) fn hash_of(name: &str) -> Option<u64> {
     let [first, second, rest] = name.split('/').collect::<Vec<_>>()[..] else { return None };
     let digits = [first, second, rest].concat();
     let is_hex = digits.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'));
@@ -173,7 +173,7 @@ impl Stamp {
 pub(crate) struct ByPtx(Vec<(u64, Entry, Stamp)>);
 
 impl ByPtx {
-    pub fn new(entries: &[Entry]) -> Self {
+    pub(crate) fn new(entries: &[Entry]) -> Self {
         let sized = |entry: &Entry| {
             let stamp = entry.stamp().filter(|stamp| stamp.is_whole)?;
             Some((stamp.key_end.checked_sub(stamp.ptx_at)?, entry.clone(), stamp))
@@ -184,7 +184,7 @@ impl ByPtx {
     }
 
     /// `ptx_bytes` is the size in the fat binary, which includes a little padding.
-    pub fn candidates(&self, ptx_bytes: u64) -> impl Iterator<Item = (&Entry, &Stamp)> {
+    pub(crate) fn candidates(&self, ptx_bytes: u64) -> impl Iterator<Item = (&Entry, &Stamp)> {
         let first = self.0.partition_point(|(length, ..)| *length < ptx_bytes.saturating_sub(16));
         let near = self.0[first..].iter();
         near.take_while(move |(length, ..)| *length <= ptx_bytes + MAX_KEY_TAIL_BYTES)

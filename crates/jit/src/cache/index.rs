@@ -12,13 +12,13 @@ use rustix::io::Errno;
 
 use super::entry::MAGIC;
 
-pub const NAME: &str = "index";
+pub(crate) const NAME: &str = "index";
 const ROW_BYTES: usize = 16;
 const MAX_BYTES: u64 = 256 << 20;
 const LOCK_PATIENCE: Duration = Duration::from_secs(30);
 
 /// An entry's hash, and the length of its key and value.
-pub type Row = (u64, u64);
+pub(crate) type Row = (u64, u64);
 
 fn parse(bytes: &[u8]) -> Option<Vec<Row>> {
     (number(bytes, 0, 4) == MAGIC).then_some(())?;
@@ -26,7 +26,7 @@ fn parse(bytes: &[u8]) -> Option<Vec<Row>> {
     Some(rows.chunks(ROW_BYTES).map(|row| (number(row, 0, 8), number(row, 8, 8))).collect())
 }
 
-pub fn total(rows: &[Row]) -> u64 {
+pub(crate) fn total(rows: &[Row]) -> u64 {
     rows.iter().fold(0, |sum, (_, bytes)| sum.saturating_add(*bytes))
 }
 
@@ -61,7 +61,7 @@ pub fn is_indexed(cache: &Path) -> Option<bool> {
 }
 
 /// The driver hardly waits for the lock, and then does without the cache. So it is held briefly.
-pub struct Locked {
+pub(crate) struct Locked {
     file: File,
     length: u64,
     /// Empty if the file was not valid.
@@ -70,7 +70,7 @@ pub struct Locked {
 
 impl Locked {
     /// `adopt` is given a file that had to be made.
-    pub fn new(path: &Path, adopt: impl Fn(&File)) -> io::Result<Self> {
+    pub(crate) fn new(path: &Path, adopt: impl Fn(&File)) -> io::Result<Self> {
         let found = path.symlink_metadata().ok();
         if found.as_ref().is_some_and(|own| own.is_symlink()) {
             return Err(io::Error::other(
@@ -103,17 +103,17 @@ impl Locked {
     }
 
     /// Takes the disk space for so many rows. The driver ignores bytes after the last one.
-    pub fn reserve(&self, rows: usize) -> io::Result<()> {
+    pub(crate) fn reserve(&self, rows: usize) -> io::Result<()> {
         let missing = ((rows + 1) * ROW_BYTES).saturating_sub(self.length as usize);
         self.file.write_all_at(&vec![0; missing], self.length).inspect_err(|_| self.release())
     }
 
-    pub fn release(&self) {
+    pub(crate) fn release(&self) {
         drop(self.file.set_len(self.length));
     }
 
     /// In place, since the lock is on this very file.
-    pub fn write(&self, rows: &[Row]) -> io::Result<()> {
+    pub(crate) fn write(&self, rows: &[Row]) -> io::Result<()> {
         let bytes = encode(rows);
         self.file.write_all_at(&bytes, 0)?;
         self.file.set_len(bytes.len() as u64)

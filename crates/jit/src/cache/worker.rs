@@ -12,7 +12,7 @@ use crate::json_lines::send;
 pub const WORKER_COMMAND: &str = "__jit-worker";
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Devices {
+pub(crate) struct Devices {
     /// In CUDA's order.
     pub archs: Vec<u32>,
     /// On the one that was entered.
@@ -21,12 +21,12 @@ pub struct Devices {
 
 /// The error is a sentence.
 #[derive(Serialize, Deserialize)]
-pub enum Answer {
+pub(crate) enum Answer {
     Started(Result<Devices, String>),
     Compiled(Result<(), String>),
 }
 
-pub fn request(code: &[u8], is_relocatable: bool) -> Vec<u8> {
+pub(crate) fn request(code: &[u8], is_relocatable: bool) -> Vec<u8> {
     [&[is_relocatable.into()][..], &(code.len() as u64).to_le_bytes(), code].concat()
 }
 

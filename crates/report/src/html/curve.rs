@@ -45,7 +45,7 @@ fn decade(power: i32) -> String {
     format!("{} {}", 10f64.powi(power - 3 * (unit - 3)), units[unit as usize])
 }
 
-pub fn picture(curve: &BlasCurve) -> Markup {
+pub(crate) fn picture(curve: &BlasCurve) -> Markup {
     let points = |series: &Series| -> Vec<(u64, f64)> {
         let timed = curve.points.iter().filter_map(|own| Some((own.size, (series.seconds)(own)?)));
         timed.filter(|(size, seconds)| *size > 0 && (1e-9..1e6).contains(seconds)).collect()

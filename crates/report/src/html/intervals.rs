@@ -19,7 +19,7 @@ fn tone(own: &Measured) -> Option<&'static str> {
     }
 }
 
-pub fn picture(found: &Comparison) -> Markup {
+pub(crate) fn picture(found: &Comparison) -> Markup {
     let changed = || comparison::shown(found).flat_map(|own| own.sides.iter().skip(1));
     let ends = changed().flat_map(|own| {
         own.change_interval_percent.into_iter().flatten().chain(own.change_percent)

@@ -6,7 +6,7 @@ use maud::{Markup, html};
 
 use crate::job::{PARTS, SPLIT_HEADINGS, split};
 
-pub fn pictures(job: &Job) -> Markup {
+pub(crate) fn pictures(job: &Job) -> Markup {
     let colour = |part: usize| format!("background:var(--part-{part})");
     html! {
         @if !job.gpus.is_empty() && job.wall_seconds > 0.0 {

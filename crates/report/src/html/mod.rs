@@ -14,11 +14,11 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use crate::job::JobView;
 use crate::snapshot::Snapshot;
 use crate::{Report, comparison, fleet, inventory, pairs, qualifiers, quote_line};
-pub use parts::{fix, prose, sources};
+pub(crate) use parts::{fix, prose, sources};
 
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 
-pub fn page(title: &str, body: Markup) -> String {
+pub(crate) fn page(title: &str, body: Markup) -> String {
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -36,7 +36,7 @@ pub fn page(title: &str, body: Markup) -> String {
     page.into_string() + "\n"
 }
 
-pub fn render(report: &Report) -> String {
+pub(crate) fn render(report: &Report) -> String {
     let body = html! {
         p.soft { "Made by gpuwhy " (report.tool_version) " at " (report.time) }
         p.lead { (report.tally()) }

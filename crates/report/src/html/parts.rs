@@ -9,7 +9,7 @@ use crate::table::Table;
 use crate::{Step, is_link, steps};
 
 /// Text between backticks is code.
-pub fn prose(text: &str) -> Markup {
+pub(crate) fn prose(text: &str) -> Markup {
     let parts: Vec<&str> = text.split('`').collect();
     html! {
         @if parts.len().is_multiple_of(2) { (text) } @else {
@@ -20,7 +20,7 @@ pub fn prose(text: &str) -> Markup {
     }
 }
 
-pub fn fix(fix: &str) -> Markup {
+pub(crate) fn fix(fix: &str) -> Markup {
     let label = |position: usize| html! { @if position == 0 { b { "What to do: " } } };
     html! {
         @for (position, step) in steps(fix).enumerate() {
@@ -32,7 +32,7 @@ pub fn fix(fix: &str) -> Markup {
     }
 }
 
-pub fn sources(references: &[Reference]) -> Markup {
+pub(crate) fn sources(references: &[Reference]) -> Markup {
     html! {
         @if !references.is_empty() {
             ul.sources {
@@ -44,7 +44,7 @@ pub fn sources(references: &[Reference]) -> Markup {
     }
 }
 
-pub fn labelled(lines: &[(impl AsRef<str>, String)]) -> Markup {
+pub(crate) fn labelled(lines: &[(impl AsRef<str>, String)]) -> Markup {
     let label = |position: usize| lines[position].0.as_ref();
     html! {
         @if !lines.is_empty() {
@@ -72,7 +72,7 @@ fn details(sentences: &[String], columns: usize) -> Markup {
     html! { @if !sentences.is_empty() { tr { td.details colspan=(columns) { (sentences.join("; ")) } } } }
 }
 
-pub fn table(table: &Table) -> Markup {
+pub(crate) fn table(table: &Table) -> Markup {
     let columns = table.headings.len();
     html! {
         figure.long {
@@ -91,7 +91,7 @@ pub fn table(table: &Table) -> Markup {
     }
 }
 
-pub fn grid(grid: &Grid) -> Markup {
+pub(crate) fn grid(grid: &Grid) -> Markup {
     let columns = grid.headings.len() + 1;
     html! {
         div.wide { table {
@@ -111,7 +111,7 @@ pub fn grid(grid: &Grid) -> Markup {
 /// Text can be read on this much colour, in light and in dark.
 const DEEPEST_SHADE: f64 = 0.65;
 
-pub fn heat_map(matrix: &Matrix) -> Markup {
+pub(crate) fn heat_map(matrix: &Matrix) -> Markup {
     let fastest =
         matrix.cells.iter().flatten().filter_map(|own| own.rate).fold(f64::MIN_POSITIVE, f64::max);
     let shade = |rate: f64| format!("--shade:{:.2}", DEEPEST_SHADE * rate / fastest);

@@ -21,7 +21,7 @@ const OF_HARDWARE: [&str; 8] = [
 #[derive(Default)]
 struct Branch(BTreeMap<PciAddress, Branch>);
 
-pub fn tree(evidence: &Evidence, findings: &[&Finding]) -> Markup {
+pub(crate) fn tree(evidence: &Evidence, findings: &[&Finding]) -> Markup {
     let adapters = evidence.pci.iter().filter(|own| own.kind == PciKind::RdmaAdapter);
     let ends = evidence.gpus.iter().map(|gpu| gpu.address).chain(adapters.map(|own| own.address));
     let mut root = Branch::default();

@@ -29,7 +29,7 @@ pub(super) fn state(row: &Row, side: usize) -> String {
 
 impl Step<'_> {
     /// The warnings and errors that came with it.
-    pub fn new_faults(&self, study: &Study) -> String {
+    pub(crate) fn new_faults(&self, study: &Study) -> String {
         let all = side_findings::beyond(&study.sides[self.bad], &study.sides[self.good]);
         let faults = all.iter().filter(|own| {
             own.severity > Severity::Note
@@ -40,7 +40,7 @@ impl Step<'_> {
     }
 
     /// Why the suspects may not be the whole story.
-    pub fn caveats(&self, study: &Study, routes: &str, faults: &str) -> Vec<String> {
+    pub(crate) fn caveats(&self, study: &Study, routes: &str, faults: &str) -> Vec<String> {
         let is_unseen =
             |name: &&str| study.row(name).is_none_or(|row| row.both(self.good, self.bad).is_none());
         let is_pasted =
@@ -61,11 +61,11 @@ impl Step<'_> {
         all.into_iter().flatten().collect()
     }
 
-    pub fn states(&self, rows: &[&Row]) -> String {
+    pub(crate) fn states(&self, rows: &[&Row]) -> String {
         words::list(rows.iter().map(|row| state(row, self.bad)))
     }
 
-    pub fn sentence(&self, is_only: bool) -> String {
+    pub(crate) fn sentence(&self, is_only: bool) -> String {
         let all = self.states(&self.suspects);
         let is_constant =
             |row: &&Row| self.explained.iter().all(|side| !row.differs(self.bad, *side));

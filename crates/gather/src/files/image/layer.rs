@@ -18,7 +18,7 @@ const MAX_REMEMBERED_BYTES: usize = 64 << 20;
 
 /// Paths are kept as hashes, since there can be very many.
 #[derive(Default)]
-pub struct Layer {
+pub(crate) struct Layer {
     /// Files, links and whiteouts: whatever was at that path, or below it, is gone.
     replaced: HashSet<u64>,
     /// Folders whose earlier contents are gone.
@@ -40,7 +40,7 @@ fn hash(path: &str) -> u64 {
 }
 
 /// Without `./`, `..` and outer slashes.
-pub fn normalise(path: &str) -> String {
+pub(crate) fn normalise(path: &str) -> String {
     let mut parts = Vec::new();
     for part in path.split('/') {
         match part {
@@ -53,7 +53,7 @@ pub fn normalise(path: &str) -> String {
 }
 
 /// The driver names its cache's entries `X/Y/ZZZ...` in hex.
-pub fn cache_folder_of(path: &str) -> Option<&str> {
+pub(crate) fn cache_folder_of(path: &str) -> Option<&str> {
     let mut parts = path.rsplitn(4, '/');
     let is_hex = |part: Option<&str>, longest| {
         part.is_some_and(|part| {
@@ -65,12 +65,17 @@ pub fn cache_folder_of(path: &str) -> Option<&str> {
         .flatten()
 }
 
-pub fn is_compat_driver(path: &str) -> bool {
+pub(crate) fn is_compat_driver(path: &str) -> bool {
     path.contains("/compat/") && path.contains("/libcuda.so.")
 }
 
 impl Layer {
-    pub fn note(&mut self, path: &str, kind: EntryType, target: Option<String>) -> io::Result<()> {
+    pub(crate) fn note(
+        &mut self,
+        path: &str,
+        kind: EntryType,
+        target: Option<String>,
+    ) -> io::Result<()> {
         self.members += 1;
         if self.members > MAX_MEMBERS {
             return Err(io::Error::other("it has more than the limit of 5,000,000 members"));
@@ -107,7 +112,7 @@ impl Layer {
     }
 
     /// Whether a file of a lower layer is gone.
-    pub fn hides(&self, path: &str) -> bool {
+    pub(crate) fn hides(&self, path: &str) -> bool {
         let folders =
             std::iter::once("").chain(path.match_indices('/').map(|(end, _)| &path[..end]));
         self.replaced.contains(&hash(path))
@@ -117,7 +122,7 @@ impl Layer {
     }
 
     /// `docker save` stores a layer that repeats as a link. It becomes a document that names its target.
-    pub fn with_linked_members(
+    pub(crate) fn with_linked_members(
         self,
         mut members: Vec<(String, Contents)>,
     ) -> Vec<(String, Contents)> {

@@ -14,7 +14,7 @@ const MAX_LABEL_CHARS: usize = 256;
 const TOO_MANY: &str = "it lists more than the limit of 256 images";
 
 /// One image: the names of its members in the archive.
-pub struct Recipe {
+pub(crate) struct Recipe {
     pub label: Option<String>,
     pub configuration: String,
     pub layers: Vec<String>,
@@ -50,18 +50,18 @@ struct OciDocument {
 
 #[derive(Default, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Settings {
+pub(crate) struct Settings {
     pub env: Option<Vec<String>>,
     pub volumes: Option<BTreeMap<String, serde::de::IgnoredAny>>,
     pub user: Option<String>,
 }
 
 #[derive(Deserialize)]
-pub struct Configuration {
+pub(crate) struct Configuration {
     pub config: Option<Settings>,
 }
 
-pub fn document<T: DeserializeOwned>(members: &Members, name: &str) -> Result<T, String> {
+pub(crate) fn document<T: DeserializeOwned>(members: &Members, name: &str) -> Result<T, String> {
     let member = members.get(name);
     if let Some(problem) = member.and_then(|member| member.problems.first()) {
         return Err(format!("its {name} cannot be read: {}", problem.reason));
@@ -76,7 +76,7 @@ fn blob(descriptor: &Descriptor) -> String {
     format!("blobs/{}", descriptor.digest.replace(':', "/"))
 }
 
-pub fn recipes(members: &Members) -> Result<Vec<Recipe>, String> {
+pub(crate) fn recipes(members: &Members) -> Result<Vec<Recipe>, String> {
     let is_dockers = members.contains_key("manifest.json");
     let recipes = if is_dockers { of_docker(members) } else { of_oci(members) }?;
     if recipes.len() > MAX_IMAGES { Err(TOO_MANY.to_owned()) } else { Ok(recipes) }

@@ -10,7 +10,7 @@ use std::path::Path;
 
 use gpuwhy_evidence::{Binary, Evidence, Fact, Image, Quote, Skipped, redact};
 
-pub use layer::{Layer, normalise};
+pub(crate) use layer::{Layer, normalise};
 use manifest::{Configuration, Recipe, Settings};
 
 use super::Contents;
@@ -30,13 +30,13 @@ const JIT_VARIABLES: [&str; 6] = [
 
 type Members = BTreeMap<String, Contents>;
 
-pub fn is_unpacked(folder: &Path) -> bool {
+pub(crate) fn is_unpacked(folder: &Path) -> bool {
     let has = |name| folder.join(name).is_file();
     has("oci-layout") && has("index.json") || has("manifest.json") && has("repositories")
 }
 
 /// Whether these members of a tar archive make an image. Other things have a manifest.json too.
-pub fn is_among(members: &[(String, Contents)]) -> bool {
+pub(crate) fn is_among(members: &[(String, Contents)]) -> bool {
     let says = |name: &str, key: &str| {
         let documents = members
             .iter()
@@ -62,7 +62,7 @@ fn starts_like_json(head: &[u8]) -> bool {
 }
 
 impl Context<'_> {
-    pub fn image_member(self, mut slice: Slice, inner: &str, name: &str) -> Contents {
+    pub(crate) fn image_member(self, mut slice: Slice, inner: &str, name: &str) -> Contents {
         let is_json = || head_of(slice.clone()).is_ok_and(|head| starts_like_json(&head));
         if is_named_like_a_document(inner) && is_json() {
             let length = slice.len();
@@ -71,7 +71,7 @@ impl Context<'_> {
         Self { may_be_archive: is_blob(inner), ..self }.slice(slice, name)
     }
 
-    pub fn image_stream(
+    pub(crate) fn image_stream(
         self,
         reader: &mut dyn Read,
         length: u64,
@@ -107,7 +107,7 @@ impl Context<'_> {
     }
 }
 
-pub fn assemble(name: &str, members: Vec<(String, Contents)>) -> Contents {
+pub(crate) fn assemble(name: &str, members: Vec<(String, Contents)>) -> Contents {
     let members: Members = members.into_iter().collect();
     let recipes = match manifest::recipes(&members) {
         Ok(recipes) => recipes,
@@ -230,7 +230,7 @@ fn configure(path: String, settings: Settings, telling_files: &[&String], conten
 }
 
 /// Makes the images' variables those of the evidence, where they hold for every file that was found.
-pub fn adopt_variables(evidence: &mut Evidence) {
+pub(crate) fn adopt_variables(evidence: &mut Evidence) {
     let Some(first) = evidence.images.iter().find(|image| !image.variables.is_empty()) else {
         return;
     };

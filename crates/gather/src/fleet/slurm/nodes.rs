@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use gpuwhy_evidence::Absence;
 
-pub struct Target {
+pub(crate) struct Target {
     pub name: String,
     /// For srun, after the user's own.
     pub flags: Vec<String>,
@@ -132,7 +132,7 @@ fn absence(line: &Line, is_ours: bool, is_named: bool) -> Option<Absence> {
 }
 
 /// The nodes of this allocation, if gpuwhy runs in one.
-pub fn allocation() -> Option<String> {
+pub(crate) fn allocation() -> Option<String> {
     std::env::var_os("SLURM_JOB_ID")?;
     std::env::var("SLURM_JOB_NODELIST").ok()
 }
@@ -167,7 +167,7 @@ fn chosen(
 }
 
 /// The nodes with GPUs, or if Slurm knows of none, all; the idle ones first.
-pub fn list(arguments: &[String]) -> io::Result<Vec<Target>> {
+pub(crate) fn list(arguments: &[String]) -> io::Result<Vec<Target>> {
     let has = |start: &str| arguments.iter().any(|word| word.starts_with(start));
     if let Some((_, long)) = RESERVED.iter().find(|(short, long)| has(short) || has(long)) {
         return Err(io::Error::other(format!(

@@ -33,7 +33,7 @@ const NODE_FAULTS: [&str; 4] = ["launch", "Node failure", "rolog", "onnect"];
 const CANNOT_EXECUTE: i32 = 126;
 const NOT_FOUND: i32 = 127;
 
-pub struct Step {
+pub(crate) struct Step {
     pub node: String,
     pub is_busy: bool,
     job_name: String,
@@ -62,7 +62,7 @@ fn last_bytes(file: &File, most: u64) -> Vec<u8> {
 }
 
 impl Step {
-    pub fn start(
+    pub(crate) fn start(
         target: Target,
         number: usize,
         options: &Options,
@@ -127,16 +127,16 @@ impl Step {
     }
 
     /// Whether Slurm may not have seen the request yet.
-    pub fn is_fresh(&self) -> bool {
+    pub(crate) fn is_fresh(&self) -> bool {
         self.asked.elapsed() < SUBMISSION && length(&self.output) + length(&self.errors) == 0
     }
 
-    pub fn give_up(&mut self, absence: Absence) {
+    pub(crate) fn give_up(&mut self, absence: Absence) {
         self.given_up.get_or_insert((absence, Instant::now(), 0));
     }
 
     /// Keeps the deadlines, and says whether srun has ended.
-    pub fn has_ended(&mut self, options: &Options) -> bool {
+    pub(crate) fn has_ended(&mut self, options: &Options) -> bool {
         if let Some(ending) = self.srun.try_wait().transpose() {
             self.status = ending.ok().and_then(|status| status.code());
             return true;
@@ -176,19 +176,19 @@ impl Step {
     }
 
     /// The job's name, if srun was killed before it could cancel it.
-    pub fn abandoned_job(&self) -> Option<&str> {
+    pub(crate) fn abandoned_job(&self) -> Option<&str> {
         self.given_up
             .as_ref()
             .filter(|(.., sent)| *sent == ENDINGS.len())
             .map(|_| self.job_name.as_str())
     }
 
-    pub fn answer(&self) -> Vec<u8> {
+    pub(crate) fn answer(&self) -> Vec<u8> {
         last_bytes(&self.output, MAX_REPORT_BYTES as u64)
     }
 
     /// For one whose answer held no report.
-    pub fn absence(&self) -> Absence {
+    pub(crate) fn absence(&self) -> Absence {
         if let Some((absence, ..)) = &self.given_up {
             return absence.clone();
         }

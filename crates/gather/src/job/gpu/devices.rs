@@ -12,7 +12,7 @@ use crate::job::system::procfs::Stat;
 use crate::job::timeline::{Gpu, Span};
 
 /// A reading is of the driver's last whole period of 0.2 s, which on average ended 0.1 s ago.
-pub const LAG_SECONDS: f64 = 0.15;
+pub(crate) const LAG_SECONDS: f64 = 0.15;
 /// After a longer silence, a reading says nothing about the time before.
 const LONGEST_READING_SECONDS: f64 = 1.5;
 /// Less than any context takes.
@@ -25,7 +25,7 @@ const LASTING_SHARE: f64 = 0.1;
 const MAX_OTHERS: usize = 16;
 
 #[derive(Default)]
-pub struct Devices {
+pub(crate) struct Devices {
     /// A GPU's place here is its track in the timeline.
     pub list: Vec<Device>,
     pub described: Evidence,
@@ -38,7 +38,7 @@ pub struct Devices {
 }
 
 #[derive(Default)]
-pub struct Device {
+pub(crate) struct Device {
     pub index: Option<u32>,
     uuid: Option<String>,
     /// When the job was first seen to have a context here.
@@ -56,18 +56,18 @@ pub struct Device {
 }
 
 impl Devices {
-    pub fn new(may_be_on_host: bool, uses_mps: bool) -> Self {
+    pub(crate) fn new(may_be_on_host: bool, uses_mps: bool) -> Self {
         Self { owners: Owners::new(may_be_on_host), uses_mps, ..Self::default() }
     }
 
     /// Each GPU on which the job has had a context: its track, since when, and the GPU.
-    pub fn held(&self) -> impl Iterator<Item = (usize, f64, &Device)> {
+    pub(crate) fn held(&self) -> impl Iterator<Item = (usize, f64, &Device)> {
         let tracks = self.list.iter().enumerate();
         tracks.filter_map(|(track, device)| Some((track, device.first_held?, device)))
     }
 
     /// NVML has the index, and the trace may have only the UUID.
-    pub fn track(&mut self, uuid: Option<&str>, index: Option<u32>) -> usize {
+    pub(crate) fn track(&mut self, uuid: Option<&str>, index: Option<u32>) -> usize {
         let is_same = |device: &Device| match device.uuid.as_deref().zip(uuid) {
             Some((known, uuid)) => known == uuid,
             None => device.index == index,
@@ -189,7 +189,7 @@ fn mean_shares(samples: &[(u32, u32)], is_wanted: impl Fn(u32) -> bool) -> BTree
 impl Device {
     /// Puts what lasted under the job's load in place of one moment's reading. Returns for how long
     /// the clock was held down.
-    pub fn describe_clocks(&self, clocks: &mut Clocks) -> f64 {
+    pub(crate) fn describe_clocks(&self, clocks: &mut Clocks) -> f64 {
         let total = |wanted: &dyn Fn(u64) -> bool| {
             let parts = self.clocks.iter().filter(|(reasons, _)| wanted(**reasons));
             parts.fold((0.0, 0.0), |sum, (_, part)| (sum.0 + part.0, sum.1 + part.1))

@@ -17,18 +17,18 @@ use crate::job::log::SharedLog;
 /// Beside the recorded ones, they say where the job's caches are.
 const PLACES: [&str; 4] = ["HOME", "TMPDIR", "USER", "LOGNAME"];
 
-pub struct Injection {
+pub(crate) struct Injection {
     folder: PrivateFolder,
     listener: JoinHandle<Option<()>>,
 }
 
 /// The variables that a job may set for itself before it starts CUDA.
-pub fn variable_names() -> impl Iterator<Item = &'static str> {
+pub(crate) fn variable_names() -> impl Iterator<Item = &'static str> {
     crate::variables::names().chain(caches::variables()).chain(PLACES)
 }
 
 impl Injection {
-    pub fn prepare(
+    pub(crate) fn prepare(
         machine: &Machine,
         library: &[u8],
         full: bool,
@@ -45,12 +45,12 @@ impl Injection {
         Ok(Self { folder, listener })
     }
 
-    pub fn library(&self) -> PathBuf {
+    pub(crate) fn library(&self) -> PathBuf {
         self.folder.path().join(wire::LIBRARY_FILE)
     }
 
     /// Reads what has been sent so far. Whatever still runs then finds nobody, and stops tracing.
-    pub fn finish(self) {
+    pub(crate) fn finish(self) {
         let address = self.folder.path().join(wire::SOCKET_FILE);
         // The job may have emptied /tmp, and then nothing can reach the listener.
         if UnixDatagram::unbound().and_then(|socket| socket.send_to(&[], address)).is_ok() {

@@ -8,7 +8,7 @@ use gpuwhy_wire::JitStep;
 const MAX_MODULES: usize = 8192;
 
 #[derive(Default)]
-pub struct JitLog {
+pub(crate) struct JitLog {
     /// A module's size is read from its cache entry, and is unknown without one.
     pub by_ptx_bytes: BTreeMap<Option<u64>, Jit>,
     /// When the last traced step ended.
@@ -19,7 +19,7 @@ pub struct JitLog {
 
 impl JitLog {
     /// `ptx_bytes` is from the entry that the step names, and is absent if there is no such file.
-    pub fn add(
+    pub(crate) fn add(
         &mut self,
         module: (u32, u64),
         step: &JitStep,
@@ -40,7 +40,7 @@ impl JitLog {
         }
     }
 
-    pub fn add_module(&mut self, ptx_bytes: Option<u64>, seconds: f64) -> &mut Jit {
+    pub(crate) fn add_module(&mut self, ptx_bytes: Option<u64>, seconds: f64) -> &mut Jit {
         let fits =
             self.by_ptx_bytes.len() < MAX_MODULES || self.by_ptx_bytes.contains_key(&ptx_bytes);
         let total = self.by_ptx_bytes.entry(ptx_bytes.filter(|_| fits)).or_default();
@@ -48,7 +48,7 @@ impl JitLog {
         total
     }
 
-    pub fn give_up_on_unsaved(&mut self) {
+    pub(crate) fn give_up_on_unsaved(&mut self) {
         for seconds in std::mem::take(&mut self.unsaved).into_values() {
             let total = self.add_module(None, seconds);
             (total.misses, total.unsaved) = (total.misses + 1, total.unsaved + 1);

@@ -19,7 +19,7 @@ struct Total {
 }
 
 #[derive(Default)]
-pub struct Kernels(HashMap<String, Total>);
+pub(crate) struct Kernels(HashMap<String, Total>);
 
 impl Kernels {
     fn total(&mut self, name: &str) -> &mut Total {
@@ -27,14 +27,14 @@ impl Kernels {
         self.0.entry(if fits { name } else { OTHERS }.to_owned()).or_default()
     }
 
-    pub fn add(&mut self, name: &str, launches: u64, seconds: f64) {
+    pub(crate) fn add(&mut self, name: &str, launches: u64, seconds: f64) {
         let total = self.total(name);
         total.launches += launches;
         total.seconds += seconds;
     }
 
     /// Adds a window that stands for `weight` times its own length.
-    pub fn absorb(&mut self, window: Self, weight: f64) {
+    pub(crate) fn absorb(&mut self, window: Self, weight: f64) {
         for (name, part) in window.0 {
             self.add(&name, part.launches, part.seconds);
             self.total(&name).weighted_seconds += part.seconds * weight;
@@ -42,7 +42,7 @@ impl Kernels {
     }
 
     /// The dearest, each with its share of `busy_seconds`.
-    pub fn top(&self, busy_seconds: f64) -> Vec<Kernel> {
+    pub(crate) fn top(&self, busy_seconds: f64) -> Vec<Kernel> {
         let all: f64 = self.0.values().map(|total| total.weighted_seconds).sum();
         let mut kernels: Vec<_> =
             self.0.iter().filter(|(_, own)| own.weighted_seconds > 0.0).collect();

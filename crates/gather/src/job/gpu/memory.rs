@@ -6,7 +6,7 @@ use gpuwhy_evidence::{FailedAllocation, JobMemory};
 const SETTLED_SECONDS: f64 = 0.2;
 
 #[derive(Default)]
-pub struct MemoryLog {
+pub(crate) struct MemoryLog {
     held_bytes: u64,
     peak_held_bytes: u64,
     allocated_bytes: u64,
@@ -19,7 +19,7 @@ pub struct MemoryLog {
 }
 
 impl MemoryLog {
-    pub fn add_reading(&mut self, held_bytes: u64, now: f64) {
+    pub(crate) fn add_reading(&mut self, held_bytes: u64, now: f64) {
         if std::mem::replace(&mut self.held_bytes, held_bytes) != held_bytes {
             self.changed = now;
         } else if held_bytes > 0 && now - self.changed > SETTLED_SECONDS {
@@ -30,20 +30,20 @@ impl MemoryLog {
     }
 
     /// One process's allocations have gone from `before` over `peak` to `after`.
-    pub fn add_change(&mut self, before: u64, peak: u64, after: u64, now: f64) {
+    pub(crate) fn add_change(&mut self, before: u64, peak: u64, after: u64, now: f64) {
         let others = self.allocated_bytes.saturating_sub(before);
         self.peak_allocated_bytes = self.peak_allocated_bytes.max(others.saturating_add(peak));
         (self.allocated_bytes, self.changed) = (others.saturating_add(after), now);
     }
 
-    pub fn add_failure(&mut self, bytes: Option<u64>, at_seconds: f64) {
+    pub(crate) fn add_failure(&mut self, bytes: Option<u64>, at_seconds: f64) {
         let held_bytes = self.allocated_bytes;
         self.failed =
             Some(FailedAllocation { bytes, held_bytes, at_seconds, ..Default::default() });
     }
 
     /// The split is known only if every allocation was seen.
-    pub fn summary(&self, saw_everything: bool) -> JobMemory {
+    pub(crate) fn summary(&self, saw_everything: bool) -> JobMemory {
         let (held, allocated) = (self.peak_held_bytes, self.peak_allocated_bytes);
         // If NVML counted less than was allocated, the peak fell between two of its readings.
         let by_peaks = held.checked_sub(allocated).filter(|_| held > 0);

@@ -21,16 +21,16 @@ const INTERVAL: Duration = Duration::from_millis(100);
 const REST_PER_WORK: u32 = 10;
 const MAX_REST: Duration = Duration::from_secs(1);
 const SHARES_INTERVAL: Duration = Duration::from_millis(500);
-pub const BUSY_PERCENT: u32 = 50;
+pub(crate) const BUSY_PERCENT: u32 = 50;
 
 #[derive(Serialize, Deserialize)]
-pub enum Event {
+pub(crate) enum Event {
     Saw(Box<Evidence>),
     Readings(Time, Vec<Reading>),
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Reading {
+pub(crate) struct Reading {
     pub index: u32,
     pub uuid: Option<String>,
     pub utilization_percent: Option<u32>,
@@ -43,10 +43,10 @@ pub struct Reading {
     pub clock: Option<(u32, u64)>,
 }
 
-pub struct Monitor(Child);
+pub(crate) struct Monitor(Child);
 
 impl Monitor {
-    pub fn start(log: SharedLog) -> io::Result<Self> {
+    pub(crate) fn start(log: SharedLog) -> io::Result<Self> {
         let mut child = process::helper(MONITOR_COMMAND, MONITOR_NAME)?.spawn()?;
         let events = json_lines::receive(child.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?);
         std::thread::Builder::new().spawn(move || {

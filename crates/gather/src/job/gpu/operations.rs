@@ -10,7 +10,7 @@ const LAUNCH_GAP_SECONDS: f64 = 200e-6;
 /// Tracing pulls a graph's nodes apart by a few microseconds.
 const GRAPH_GAP_SECONDS: f64 = 20e-6;
 
-pub struct Operation {
+pub(crate) struct Operation {
     pub span: Span,
     pub work: Work,
     pub in_graph: bool,
@@ -18,7 +18,7 @@ pub struct Operation {
 }
 
 /// `operations` are in order of their start.
-pub fn add(operations: &[Operation], track: usize, timeline: &mut Timeline) {
+pub(crate) fn add(operations: &[Operation], track: usize, timeline: &mut Timeline) {
     let is_kernel = |one: &Operation| matches!(one.work, Work::Kernel { .. });
     let is_direct = |one: &Operation| matches!(one.work, Work::Copy { pageable: false, .. });
     let mut cover = |measure: Gpu, is_wanted: &dyn Fn(&Operation) -> bool| {

@@ -13,14 +13,14 @@ const PATIENCE_SECONDS: f64 = 1.5;
 const FIRST_NAMESPACE: &str = "pid:[4026531836]";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Owner {
+pub(crate) enum Owner {
     Job,
     Other,
     UndecidedSince(f64),
 }
 
 #[derive(Default)]
-pub struct Owners {
+pub(crate) struct Owners {
     known: BTreeMap<u32, Owner>,
     /// NVML's ids are known to be those of our /proc.
     pub ids_match: bool,
@@ -29,7 +29,7 @@ pub struct Owners {
 }
 
 impl Owners {
-    pub fn new(may_be_on_host: bool) -> Self {
+    pub(crate) fn new(may_be_on_host: bool) -> Self {
         let namespace = procfs::link("/proc/self/ns/pid").unwrap_or_default();
         Self {
             ids_match: may_be_on_host && namespace.as_os_str() == FIRST_NAMESPACE,
@@ -37,12 +37,18 @@ impl Owners {
         }
     }
 
-    pub fn of(&self, pid: u32) -> Option<Owner> {
+    pub(crate) fn of(&self, pid: u32) -> Option<Owner> {
         self.known.get(&pid).copied()
     }
 
     /// Times before the job's start are negative.
-    pub fn update(&mut self, present: &BTreeSet<u32>, now: f64, job: &Facts, is_attached: bool) {
+    pub(crate) fn update(
+        &mut self,
+        present: &BTreeSet<u32>,
+        now: f64,
+        job: &Facts,
+        is_attached: bool,
+    ) {
         self.known.retain(|pid, _| present.contains(pid));
         // Of another user's process it cannot be seen whether it uses CUDA.
         self.ids_match |= !present.is_disjoint(&job.with_cuda)

@@ -17,7 +17,7 @@ const MAX_PENDING: usize = 200_000;
 const UNSENT_SECONDS: f64 = 1.0;
 
 #[derive(Default)]
-pub struct Traces {
+pub(crate) struct Traces {
     processes: BTreeMap<u32, Process>,
     pub first_started: Option<f64>,
     /// As the first process had them in cuInit.
@@ -59,15 +59,15 @@ struct Window {
 }
 
 impl Traces {
-    pub fn pids(&self) -> BTreeSet<u32> {
+    pub(crate) fn pids(&self) -> BTreeSet<u32> {
         self.processes.keys().copied().collect()
     }
 
-    pub fn is_tracing(&self, pid: u32) -> bool {
+    pub(crate) fn is_tracing(&self, pid: u32) -> bool {
         self.processes.get(&pid).is_some_and(|process| process.is_tracing)
     }
 
-    pub fn has_context_on(&self, track: usize) -> bool {
+    pub(crate) fn has_context_on(&self, track: usize) -> bool {
         let running = self.processes.values().filter(|process| !process.has_finished);
         running.flat_map(|process| process.devices.values()).any(|own| own.track == Some(track))
     }

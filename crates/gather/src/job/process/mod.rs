@@ -1,7 +1,7 @@
 //! Runs the job so that it cannot tell: with its own streams, terminal, signals and exit status.
 
-pub mod relay;
-pub mod signals;
+pub(crate) mod relay;
+pub(crate) mod signals;
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
@@ -22,7 +22,7 @@ use signals::{Signals, Witness};
 const REPORT_GRACE: Duration = Duration::from_secs(5);
 
 /// Gpuwhy again, as one of its helpers. It inherits the blocked signals, and so survives Ctrl-C.
-pub fn helper(subcommand: &str, name: &str) -> io::Result<Command> {
+pub(crate) fn helper(subcommand: &str, name: &str) -> io::Result<Command> {
     let mut command = Command::new(std::env::current_exe()?);
     command.arg0(name).arg(subcommand).stdin(Stdio::null()).stderr(Stdio::null());
     command.stdout(Stdio::piped());
@@ -30,13 +30,13 @@ pub fn helper(subcommand: &str, name: &str) -> io::Result<Command> {
 }
 
 /// The first thing that a helper does.
-pub fn become_helper(name: &str) {
+pub(crate) fn become_helper(name: &str) {
     crate::host::driver_child::close_inherited_descriptors();
     drop(std::fs::write("/proc/self/comm", name));
 }
 
 /// A helper's messages, which can then be waited for with a deadline.
-pub fn messages<T: DeserializeOwned + Send + 'static>(
+pub(crate) fn messages<T: DeserializeOwned + Send + 'static>(
     helper: &mut std::process::Child,
 ) -> io::Result<Receiver<T>> {
     let output = helper.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
@@ -47,7 +47,7 @@ pub fn messages<T: DeserializeOwned + Send + 'static>(
 }
 
 /// If the helper has died, its silence says so.
-pub fn tell(helper: &mut std::process::Child, message: &impl Serialize) {
+pub(crate) fn tell(helper: &mut std::process::Child, message: &impl Serialize) {
     let line = serde_json::to_string(message).unwrap_or_default() + "\n";
     drop(helper.stdin.as_mut().map(|input| input.write_all(line.as_bytes())));
 }
@@ -89,13 +89,13 @@ impl Child {
     }
 }
 
-pub fn command(arguments: &[OsString]) -> Command {
+pub(crate) fn command(arguments: &[OsString]) -> Command {
     let mut command = Command::new(arguments.first().cloned().unwrap_or_default());
     command.args(arguments.iter().skip(1));
     command
 }
 
-pub fn words(arguments: &[OsString]) -> Vec<String> {
+pub(crate) fn words(arguments: &[OsString]) -> Vec<String> {
     arguments.iter().map(|word| word.to_string_lossy().into()).collect()
 }
 

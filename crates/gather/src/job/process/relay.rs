@@ -21,13 +21,13 @@ const END_MARK: &[u8] = b"\0\xffgpuwhy: end of the job's output\xfe\0";
 /// No pipe holds more, so a read never cuts the mark in two.
 const READ_BYTES: usize = 1 << 20;
 
-pub struct Relay {
+pub(crate) struct Relay {
     input: OwnedFd,
     reader: JoinHandle<Vec<Evidence>>,
 }
 
 impl Relay {
-    pub fn attach(job: &mut Command) -> io::Result<Self> {
+    pub(crate) fn attach(job: &mut Command) -> io::Result<Self> {
         let mut helper = super::helper(RELAY_COMMAND, RELAY_NAME)?;
         let child = helper.stdin(Stdio::piped()).stderr(Stdio::inherit()).spawn()?;
         let (input, copy) = child.stdin.zip(child.stdout).ok_or(io::ErrorKind::BrokenPipe)?;
@@ -42,7 +42,7 @@ impl Relay {
         Ok(Self { input, reader })
     }
 
-    pub fn finish(self) -> Vec<Evidence> {
+    pub(crate) fn finish(self) -> Vec<Evidence> {
         // If this fails the relay is gone, which ends the copy too.
         drop(write_all(self.input.as_fd(), END_MARK));
         self.reader.join().unwrap_or_default()

@@ -54,12 +54,12 @@ fn is_ignored(signal: c_int) -> bool {
     }
 }
 
-pub fn ends_a_process(signal: Signal) -> bool {
+pub(crate) fn ends_a_process(signal: Signal) -> bool {
     ENDING.contains(&signal)
 }
 
 /// In a container a group can have the id 0, which rustix takes for impossible.
-pub fn is_in_our_group(process: Pid) -> bool {
+pub(crate) fn is_in_our_group(process: Pid) -> bool {
     // SAFETY: it takes a number and returns one.
     unsafe { libc::getpgid(process.as_raw_pid()) == libc::getpgid(0) }
 }
@@ -112,13 +112,13 @@ impl Signals {
     }
 
     /// A waiting signal that would have ended the process, had it not been held.
-    pub fn request_to_end(&self) -> Option<c_int> {
+    pub(crate) fn request_to_end(&self) -> Option<c_int> {
         let heeded = ENDING.map(Signal::as_raw).into_iter().filter(|signal| !is_ignored(*signal));
         take(&set_of(heeded), Some(Duration::ZERO)).map(Signal::as_raw)
     }
 
     /// Waits that long for such a signal, or until a child ends.
-    pub fn next_request_to_end(&self, limit: Duration) -> Option<Signal> {
+    pub(crate) fn next_request_to_end(&self, limit: Duration) -> Option<Signal> {
         self.next(Some(limit))
             .filter(|signal| ends_a_process(*signal) && !is_ignored(signal.as_raw()))
     }

@@ -17,7 +17,7 @@ const MAX_SECONDS_PER_LAUNCH: f64 = 25e-6;
 
 /// Seconds, which never overlap.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Activity {
+pub(crate) struct Activity {
     pub kernels: f64,
     pub pageable_copies: f64,
     pub direct_copies: f64,
@@ -28,7 +28,7 @@ pub struct Activity {
 }
 
 impl Activity {
-    pub fn busy(&self) -> f64 {
+    pub(crate) fn busy(&self) -> f64 {
         self.kernels + self.pageable_copies + self.direct_copies
     }
 
@@ -58,11 +58,11 @@ impl Activity {
     }
 }
 
-pub fn length(span: &Span) -> f64 {
+pub(crate) fn length(span: &Span) -> f64 {
     span.end - span.start
 }
 
-pub struct Track<'a> {
+pub(crate) struct Track<'a> {
     pub timeline: &'a Timeline,
     pub slices: &'a [Span],
     pub number: usize,
@@ -71,7 +71,7 @@ pub struct Track<'a> {
 }
 
 impl Track<'_> {
-    pub fn sum(&self, measure: Gpu, indices: &Range<usize>) -> f64 {
+    pub(crate) fn sum(&self, measure: Gpu, indices: &Range<usize>) -> f64 {
         self.timeline.sum((self.number, measure), indices.clone())
     }
 
@@ -83,7 +83,7 @@ impl Track<'_> {
         self.sum(Gpu::Untraced, indices) + self.timeline.sum(Host::Untraced, indices.clone())
     }
 
-    pub fn traced_seconds(&self, indices: &Range<usize>) -> f64 {
+    pub(crate) fn traced_seconds(&self, indices: &Range<usize>) -> f64 {
         let in_slice =
             |index: usize| length(&self.slices[index]) - self.untraced_seconds(&(index..index + 1));
         indices
@@ -93,7 +93,7 @@ impl Track<'_> {
     }
 
     /// Each process's work is traced by itself, so where they took turns it adds up to over the time.
-    pub fn overlap(&self, indices: &Range<usize>) -> f64 {
+    pub(crate) fn overlap(&self, indices: &Range<usize>) -> f64 {
         let is_overfull = |index: &usize| {
             self.timeline.at((self.number, Gpu::Kernels), *index)
                 > 1.5 * length(&self.slices[*index])
@@ -178,7 +178,7 @@ impl Track<'_> {
     }
 
     /// `held_since` is when the job got its context there.
-    pub fn activity(&self, held_since: f64) -> Vec<Activity> {
+    pub(crate) fn activity(&self, held_since: f64) -> Vec<Activity> {
         let of_slice = |(index, slice): (usize, &Span)| match () {
             () if self.is_whole(index) => self.traced(&(index..index + 1)).within(length(slice)),
             () if slice.end < held_since => Activity::default(),
@@ -192,7 +192,11 @@ impl Track<'_> {
 
 /// One process may use its GPUs in turn, as a model split by layers does, so their times add up.
 /// Several work side by side, and the busiest stands for them.
-pub fn combine(gpus: &[Vec<Activity>], slices: &[Span], is_one_process: bool) -> Vec<Activity> {
+pub(crate) fn combine(
+    gpus: &[Vec<Activity>],
+    slices: &[Span],
+    is_one_process: bool,
+) -> Vec<Activity> {
     let of_slice = |(index, slice): (usize, &Span)| {
         let all = gpus.iter().map(|gpu| gpu[index]);
         let combined = match is_one_process {

@@ -27,13 +27,13 @@ const UNIQUE_PTX_BYTES: u64 = 64 << 10;
 const MAX_CACHE_FILES: usize = 200_000;
 
 /// When a file was written, if that was during the job.
-pub fn written(modified: Option<SystemTime>, job: &Range<SystemTime>) -> Option<f64> {
+pub(crate) fn written(modified: Option<SystemTime>, job: &Range<SystemTime>) -> Option<f64> {
     let time = modified.filter(|time| job.contains(time))?;
     Some(time.duration_since(job.start).ok()?.as_secs_f64())
 }
 
 /// The times at which the files below a framework's cache were written.
-pub fn cache_writes(cache: &Directory, job: &Range<SystemTime>) -> Vec<f64> {
+pub(crate) fn cache_writes(cache: &Directory, job: &Range<SystemTime>) -> Vec<f64> {
     let (mut folders, mut times, mut seen) = (vec![PathBuf::from(&cache.path)], Vec::new(), 0);
     while let Some(folder) = folders.pop().filter(|_| seen < MAX_CACHE_FILES) {
         for entry in folder.read_dir().into_iter().flatten().flatten() {
@@ -51,7 +51,7 @@ pub fn cache_writes(cache: &Directory, job: &Range<SystemTime>) -> Vec<f64> {
     times
 }
 
-pub fn compiler_loaded(log: &Log) -> Option<f64> {
+pub(crate) fn compiler_loaded(log: &Log) -> Option<f64> {
     log.facts.code_files.iter().find(|(file, _)| file.contains(JIT_COMPILER)).map(|(_, seen)| *seen)
 }
 
@@ -63,7 +63,7 @@ fn jit_bytes(binary: &Binary) -> u64 {
 
 /// Adds the compilation that the trace has not seen. Each new cache entry marks the end of one.
 /// Without an entry, one is taken to last while a core is busy and the GPU is not.
-pub fn estimate_jit(log: &mut Log, unseen: Unseen) {
+pub(crate) fn estimate_jit(log: &mut Log, unseen: Unseen) {
     let Some(loaded) = compiler_loaded(log) else { return };
     let Unseen { mut entries, binaries, slices, activity, was_interrupted } = unseen;
     let mut since = log.jit.last_end.max(loaded - FINE_SECONDS);
@@ -100,7 +100,7 @@ pub fn estimate_jit(log: &mut Log, unseen: Unseen) {
     }
 }
 
-pub struct Unseen<'a> {
+pub(crate) struct Unseen<'a> {
     /// The JIT cache's entries that were written during the job, and when.
     pub entries: Vec<(f64, PathBuf)>,
     pub binaries: &'a [Binary],
@@ -122,7 +122,7 @@ fn ptx_sizes(file: &Path) -> Option<Vec<u64>> {
 /// A module is from the library that has PTX of just its size. Those that left no cache entry are
 /// shared among the libraries that need compiling. The times are scaled to fit `wall_seconds`, as
 /// processes compile side by side.
-pub fn by_library(
+pub(crate) fn by_library(
     modules: &BTreeMap<Option<u64>, Jit>,
     binaries: &[Binary],
     open: impl Fn(&str) -> PathBuf,

@@ -32,7 +32,7 @@ const NOTICEABLE_JIT_SECONDS: f64 = 0.02;
 
 /// What is read from disk when the watching is over. It can block, so it has a deadline.
 #[derive(Default)]
-pub struct Remains {
+pub(crate) struct Remains {
     /// The libraries, and those files with GPU code that were looked into.
     pub software: Evidence,
     frameworks: Vec<String>,
@@ -41,7 +41,7 @@ pub struct Remains {
     cache_writes: Vec<(Directory, Vec<f64>)>,
 }
 
-pub fn may_have_compiled(log: &Log) -> bool {
+pub(crate) fn may_have_compiled(log: &Log) -> bool {
     let traced: f64 = log.jit.by_ptx_bytes.values().map(|module| module.seconds).sum();
     traced > NOTICEABLE_JIT_SECONDS
         || !is_wholly_traced(log) && compiling::compiler_loaded(log).is_some()
@@ -52,7 +52,7 @@ fn is_wholly_traced(log: &Log) -> bool {
 }
 
 impl Remains {
-    pub fn gather(
+    pub(crate) fn gather(
         files: &[String],
         root: &Path,
         caches: &Machine,
@@ -100,13 +100,19 @@ impl Remains {
         remains
     }
 
-    pub fn written_caches(&self) -> Vec<Directory> {
+    pub(crate) fn written_caches(&self) -> Vec<Directory> {
         self.cache_writes.iter().map(|(cache, _)| cache.clone()).collect()
     }
 }
 
 /// Fills in the job's figures. `evidence` has the GPUs, and the binaries with their verdicts.
-pub fn fill(job: &mut Job, mut log: Log, remains: Remains, root: &Path, evidence: &mut Evidence) {
+pub(crate) fn fill(
+    job: &mut Job,
+    mut log: Log,
+    remains: Remains,
+    root: &Path,
+    evidence: &mut Evidence,
+) {
     let slices = log.timeline.slices(job.wall_seconds);
     let held: Vec<(usize, f64)> =
         log.devices.held().map(|(number, since, _)| (number, since)).collect();

@@ -23,7 +23,7 @@ const PAUSE_SECONDS: f64 = 2.0;
 const TEARDOWN_SECONDS: f64 = 1.0;
 const MIN_STEADY_SECONDS: f64 = 1.0;
 
-pub struct Moments<'a> {
+pub(crate) struct Moments<'a> {
     pub timeline: &'a Timeline,
     pub slices: &'a [Span],
     pub activity: &'a [Activity],
@@ -33,7 +33,7 @@ pub struct Moments<'a> {
 
 impl<'a> Moments<'a> {
     /// `traces_first` is for a compiler that begins by running the model in Python.
-    pub fn new(
+    pub(crate) fn new(
         timeline: &'a Timeline,
         slices: &'a [Span],
         activity: &'a [Activity],
@@ -123,7 +123,7 @@ impl<'a> Moments<'a> {
     }
 
     /// `earliest` is when the job had its context.
-    pub fn start_up_end(&self, earliest: f64) -> usize {
+    pub(crate) fn start_up_end(&self, earliest: f64) -> usize {
         let first = self.timeline.index(earliest).min(self.slices.len());
         let compiling = |part: &Phase| part.compiling_seconds + part.time.jit_seconds;
         let end = self.past(self.pace_reached(first), compiling);
@@ -178,7 +178,7 @@ impl<'a> Moments<'a> {
     }
 
     /// Where the job has done its work and is only exiting. A longer stretch is something else.
-    pub fn exit_start(&self, steady_start: usize) -> usize {
+    pub(crate) fn exit_start(&self, steady_start: usize) -> usize {
         let all = self.slices.len();
         let is_work = |index: &usize| self.activity[*index].busy() > 0.0;
         let start = (steady_start..all).rfind(is_work).map_or(steady_start, |last| last + 1);
@@ -186,7 +186,7 @@ impl<'a> Moments<'a> {
         if self.seconds(&(start..all)) <= longest.min(EXIT_SECONDS.end) { start } else { all }
     }
 
-    pub fn split(&self, indices: Range<usize>) -> Split {
+    pub(crate) fn split(&self, indices: Range<usize>) -> Split {
         let sum = |part: fn(&Split) -> f64| self.sum(&indices, |phase| part(&phase.time));
         Split {
             before_cuda_seconds: sum(|time| time.before_cuda_seconds),
@@ -202,7 +202,12 @@ impl<'a> Moments<'a> {
         self.parts[indices.clone()].iter().fold(0.0, |sum, phase| sum + part(phase))
     }
 
-    pub fn phase(&self, indices: Range<usize>, is_start_up: bool, shows_pressure: bool) -> Phase {
+    pub(crate) fn phase(
+        &self,
+        indices: Range<usize>,
+        is_start_up: bool,
+        shows_pressure: bool,
+    ) -> Phase {
         let sum = |part: fn(&Phase) -> f64| self.sum(&indices, part);
         // Later on, a file that is named like a model's is as likely to be data.
         let weights = |part: &Phase| if is_start_up { 0.0 } else { part.reading_weights_seconds };

@@ -42,7 +42,7 @@ const FRAMEWORKS: [(&str, &str, &str); 10] = [
 ];
 
 /// Returns the frameworks. `open` says where a file of the job's is to be found.
-pub fn describe(
+pub(crate) fn describe(
     files: &[String],
     open: impl Fn(&str) -> PathBuf,
     evidence: &mut Evidence,

@@ -6,7 +6,7 @@ const REMEMBERED_SECONDS: f64 = 3.0;
 
 /// What the samples showed, apart from amounts over time.
 #[derive(Default)]
-pub struct Facts {
+pub(crate) struct Facts {
     /// When each was last seen.
     pub members: BTreeMap<u32, f64>,
     /// Those that use CUDA now, and the most that ever did at once.

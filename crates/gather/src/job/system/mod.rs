@@ -1,7 +1,7 @@
 //! Samples the job's processes from /proc, and their cgroup.
 
 mod facts;
-pub mod procfs;
+pub(crate) mod procfs;
 mod tree;
 mod waiting;
 
@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Pid;
 
-pub use facts::Facts;
+pub(crate) use facts::Facts;
 use procfs::Stat;
 use tree::{Process, Tree};
 use waiting::Wait;
@@ -67,7 +67,7 @@ struct Sampler {
 }
 
 /// Runs until the log is taken.
-pub fn watch(root: u32, cgroup: Cgroup, log: &SharedLog) -> Option<()> {
+pub(crate) fn watch(root: u32, cgroup: Cgroup, log: &SharedLog) -> Option<()> {
     let counters = cgroup.counters();
     let mut sampler =
         Sampler { tree: Tree::new(root), cgroup, counters, has_cuda_variables: false };

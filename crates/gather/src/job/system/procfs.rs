@@ -9,7 +9,7 @@ use crate::host::machine::{Machine, list, read_start, read_text};
 const MAX_DESCRIPTORS: usize = 512;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Stat {
+pub(crate) struct Stat {
     pub name: String,
     pub state: char,
     pub parent: u32,
@@ -27,12 +27,12 @@ pub struct Stat {
 
 impl Stat {
     /// `task` is a pid, or `PID/task/TID`.
-    pub fn of(task: impl std::fmt::Display) -> Option<Self> {
+    pub(crate) fn of(task: impl std::fmt::Display) -> Option<Self> {
         Self::parse(&read_text(format!("/proc/{task}/stat").as_ref())?)
     }
 
     /// Of a process that is not the job's, and so may be a test's made-up one.
-    pub fn on(machine: &Machine, pid: u32) -> Option<Self> {
+    pub(crate) fn on(machine: &Machine, pid: u32) -> Option<Self> {
         Self::parse(&machine.read(&format!("/proc/{pid}/stat"))?)
     }
 
@@ -58,22 +58,22 @@ impl Stat {
         })
     }
 
-    pub fn age_seconds(&self, machine: &Machine) -> Option<f64> {
+    pub(crate) fn age_seconds(&self, machine: &Machine) -> Option<f64> {
         Some(machine.uptime_seconds()? - seconds(self.started_ticks))
     }
 
     /// A first thread that has ended shows the same state while the others go on.
-    pub fn has_ended(&self) -> bool {
+    pub(crate) fn has_ended(&self) -> bool {
         matches!(self.state, 'Z' | 'X') && self.threads <= 1
     }
 }
 
-pub fn seconds(ticks: u64) -> f64 {
+pub(crate) fn seconds(ticks: u64) -> f64 {
     ticks as f64 / rustix::param::clock_ticks_per_second() as f64
 }
 
 /// The numbers among the names in a folder.
-pub fn ids(folder: impl AsRef<Path>) -> Vec<u32> {
+pub(crate) fn ids(folder: impl AsRef<Path>) -> Vec<u32> {
     list(folder.as_ref()).iter().filter_map(|name| name.parse().ok()).collect()
 }
 
@@ -82,39 +82,39 @@ fn strings(pid: u32, file: &str) -> Vec<String> {
     String::from_utf8_lossy(&bytes).split_terminator('\0').map(str::to_owned).collect()
 }
 
-pub fn arguments(pid: u32) -> Vec<String> {
+pub(crate) fn arguments(pid: u32) -> Vec<String> {
     strings(pid, "cmdline")
 }
 
 /// As they were when its program started.
-pub fn variables(pid: u32) -> BTreeMap<String, String> {
+pub(crate) fn variables(pid: u32) -> BTreeMap<String, String> {
     let pair =
         |entry: &String| entry.split_once('=').map(|(name, value)| (name.into(), value.into()));
     strings(pid, "environ").iter().filter_map(pair).collect()
 }
 
-pub fn descriptor(pid: u32, number: u32) -> Option<String> {
+pub(crate) fn descriptor(pid: u32, number: u32) -> Option<String> {
     link(&format!("/proc/{pid}/fd/{number}")).map(|target| target.display().to_string())
 }
 
-pub fn open_files(pid: u32) -> Vec<String> {
+pub(crate) fn open_files(pid: u32) -> Vec<String> {
     let mut numbers = ids(format!("/proc/{pid}/fd"));
     numbers.sort_unstable();
     numbers.into_iter().take(MAX_DESCRIPTORS).filter_map(|number| descriptor(pid, number)).collect()
 }
 
-pub fn link(path: &str) -> Option<PathBuf> {
+pub(crate) fn link(path: &str) -> Option<PathBuf> {
     std::fs::read_link(path).ok()
 }
 
 /// What it has asked to read, from anything.
-pub fn read_bytes(pid: u32) -> u64 {
+pub(crate) fn read_bytes(pid: u32) -> u64 {
     let text = read_text(format!("/proc/{pid}/io").as_ref()).unwrap_or_default();
     crate::host::cgroup::number_after(&text, "rchar")
 }
 
 /// Whether it listens for TCP connections.
-pub fn listens(pid: u32, open: &[String]) -> bool {
+pub(crate) fn listens(pid: u32, open: &[String]) -> bool {
     const LISTENING: &str = "0A";
     let tables = ["tcp", "tcp6"].map(|name| read_text(format!("/proc/{pid}/net/{name}").as_ref()));
     tables.iter().flatten().flat_map(|table| table.lines()).any(|row| {

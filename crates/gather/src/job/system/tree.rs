@@ -29,7 +29,7 @@ const YOUNG_INTERVAL: f64 = 0.15;
 const OLD_INTERVAL: f64 = 5.0;
 
 #[derive(Default)]
-pub struct Process {
+pub(crate) struct Process {
     pub stat: Stat,
     /// As of the sample before; absent at the first.
     pub before: Option<Stat>,
@@ -53,14 +53,14 @@ pub struct Process {
 
 impl Process {
     /// Whether it is new, or has started another program.
-    pub fn is_fresh(&self) -> bool {
+    pub(crate) fn is_fresh(&self) -> bool {
         self.before.as_ref().is_none_or(|before| {
             (before.is_fork, &before.name) != (self.stat.is_fork, &self.stat.name)
         })
     }
 
     /// Takes a closer look if one is due. Returns its program and libraries, if they may have changed.
-    pub fn inspect(&mut self, pid: u32, now: f64) -> Option<Vec<String>> {
+    pub(crate) fn inspect(&mut self, pid: u32, now: f64) -> Option<Vec<String>> {
         // A loader's worker has its parent's libraries and descriptors, but cannot use its CUDA.
         if self.stat.is_fork && self.is_near_cuda && !self.uses_cuda {
             return None;
@@ -103,19 +103,19 @@ impl Process {
     }
 }
 
-pub struct Tree {
+pub(crate) struct Tree {
     pub root: u32,
     pub processes: BTreeMap<u32, Process>,
     strangers: BTreeSet<u32>,
 }
 
 impl Tree {
-    pub fn new(root: u32) -> Self {
+    pub(crate) fn new(root: u32) -> Self {
         Self { root, processes: BTreeMap::new(), strangers: BTreeSet::from([std::process::id()]) }
     }
 
     /// A process stays the job's when its parent has gone. `with_cuda` are known to be the job's.
-    pub fn refresh(&mut self, now: f64, with_cuda: &BTreeSet<u32>) {
+    pub(crate) fn refresh(&mut self, now: f64, with_cuda: &BTreeSet<u32>) {
         let is_first = self.processes.is_empty() && self.strangers.len() == 1;
         self.processes.retain(|pid, process| {
             let same = |stat: &Stat| stat.started_ticks == process.stat.started_ticks;

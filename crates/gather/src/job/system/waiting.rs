@@ -5,10 +5,10 @@ use std::os::unix::fs::FileTypeExt;
 use super::procfs;
 use crate::host::machine::read_text;
 
-pub const STANDARD_INPUT: &str = "standard input";
-pub const NETWORK: &str = "a network connection";
+pub(crate) const STANDARD_INPUT: &str = "standard input";
+pub(crate) const NETWORK: &str = "a network connection";
 
-pub enum Wait {
+pub(crate) enum Wait {
     /// For data, with where it comes from or goes to when that is known.
     Io(Option<String>),
     Sleep,
@@ -51,7 +51,7 @@ const SELECTS: &[i64] = &[
 ];
 
 /// `state` is `S` or `D`.
-pub fn of(pid: u32, thread: u32, state: char) -> Wait {
+pub(crate) fn of(pid: u32, thread: u32, state: char) -> Wait {
     let text = read_text(format!("/proc/{pid}/task/{thread}/syscall").as_ref()).unwrap_or_default();
     in_call(pid, &text, state)
 }

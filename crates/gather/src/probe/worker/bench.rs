@@ -14,13 +14,13 @@ const MIB_WORDS: usize = 1 << 18;
 /// Larger than any GPU's cache.
 const MOST_WORDS: usize = 512 * MIB_WORDS;
 /// Enough to keep a link busy for a millisecond.
-pub const MOST_LINK_WORDS: usize = 64 * MIB_WORDS;
+pub(crate) const MOST_LINK_WORDS: usize = 64 * MIB_WORDS;
 /// The two buffers take a quarter of the free memory at most.
 const SHARE_OF_FREE: u64 = 8;
 /// No copy takes much longer, however sick the link.
 const TURN_SECONDS: f64 = 0.05;
 
-pub struct Bench {
+pub(crate) struct Bench {
     pub rig: Rig<'static>,
     pub device: u32,
     pub address: Option<PciAddress>,
@@ -35,7 +35,7 @@ pub struct Bench {
 }
 
 /// Up to a constant.
-pub fn used_bytes(rig: &Rig) -> Option<i64> {
+pub(crate) fn used_bytes(rig: &Rig) -> Option<i64> {
     rig.free_bytes().ok().map(|free| -(free as i64))
 }
 
@@ -50,7 +50,7 @@ fn move_near(address: Option<PciAddress>) {
 }
 
 impl Bench {
-    pub fn new(drivers: &'static Drivers, gpu: usize) -> Result<Self> {
+    pub(crate) fn new(drivers: &'static Drivers, gpu: usize) -> Result<Self> {
         let (device, address) = (drivers.device(gpu), survey::address(drivers, gpu));
         let in_nvml = survey::in_nvml(drivers, gpu);
         move_near(address);
@@ -81,7 +81,7 @@ impl Bench {
     }
 
     /// Writes a pattern that no buffer has held yet, and returns its seed.
-    pub fn fill(&self, buffer: Buffer) -> Result<u32> {
+    pub(crate) fn fill(&self, buffer: Buffer) -> Result<u32> {
         // What an earlier run left in the memory must not pass either.
         static SEED: LazyLock<AtomicU32> =
             LazyLock::new(|| AtomicU32::new(std::process::id() << 16));
@@ -89,33 +89,33 @@ impl Bench {
         self.rig.fill(buffer, seed).map(|()| seed)
     }
 
-    pub fn verify(&self, buffer: Buffer, seed: u32) -> Result<()> {
+    pub(crate) fn verify(&self, buffer: Buffer, seed: u32) -> Result<()> {
         self.rig.count_wrong(buffer, seed).map(|wrong| verified(buffer.words(), wrong))
     }
 }
 
 /// The best rate of a series of copies, which start small and grow as far as that rate allows.
 /// Whatever else happens on a machine can only slow a copy.
-pub struct Pace {
+pub(crate) struct Pace {
     most_words: usize,
     words_per_second: f64,
 }
 
 impl Pace {
-    pub fn up_to(most_words: usize) -> Self {
+    pub(crate) fn up_to(most_words: usize) -> Self {
         Self { most_words, words_per_second: 0.0 }
     }
 
-    pub fn words(&self) -> usize {
+    pub(crate) fn words(&self) -> usize {
         let affordable = (self.words_per_second * TURN_SECONDS) as usize;
         (affordable / MIB_WORDS * MIB_WORDS).max(MIB_WORDS).min(self.most_words)
     }
 
-    pub fn note(&mut self, words: usize, seconds: f64) {
+    pub(crate) fn note(&mut self, words: usize, seconds: f64) {
         self.words_per_second = self.words_per_second.max(words as f64 / seconds);
     }
 
-    pub fn gb_per_second(&self) -> f64 {
+    pub(crate) fn gb_per_second(&self) -> f64 {
         4.0 * self.words_per_second / 1e9
     }
 }

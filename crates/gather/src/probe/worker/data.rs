@@ -37,7 +37,7 @@ struct Work {
     first_error: Option<io::Error>,
 }
 
-pub fn read(folder: &Path) -> Result<(), String> {
+pub(crate) fn read(folder: &Path) -> Result<(), String> {
     step("the listing of the files");
     let mut first_error = None;
     let files = shuffled(files_in(folder, &mut first_error));

@@ -25,7 +25,7 @@ const TURNS: usize = 8;
 const PAGEABLE_PIECES: usize = 9;
 const MOST_PAGEABLE_WORDS: usize = 8 << 20;
 
-pub fn test(bench: &mut Bench, load_seconds: f64) -> Result<()> {
+pub(crate) fn test(bench: &mut Bench, load_seconds: f64) -> Result<()> {
     let mut readings = VecDeque::new();
     let read = || keep(&mut readings, bench.in_nvml.map(reading));
     step("the FP32 test");

@@ -8,7 +8,7 @@ use super::{Drivers, step, survey};
 use crate::probe::protocol::{Event, Occupancy, Sight};
 
 /// Without privileges, NVML says nothing of the users of a MIG instance's parent.
-pub fn account(drivers: &Drivers, gpu: usize) -> Option<Device<'_>> {
+pub(crate) fn account(drivers: &Drivers, gpu: usize) -> Option<Device<'_>> {
     let whole = survey::in_nvml(drivers, gpu)?;
     let instance = || {
         let uuid = drivers.cuda.device_uuid(drivers.device(gpu)).ok()?;
@@ -17,7 +17,7 @@ pub fn account(drivers: &Drivers, gpu: usize) -> Option<Device<'_>> {
     whole.mig_enabled().is_ok_and(|is_on| is_on).then(instance).flatten().or(Some(whole))
 }
 
-pub fn used_mib(device: Device) -> Option<u64> {
+pub(crate) fn used_mib(device: Device) -> Option<u64> {
     device.memory().ok().map(|memory| memory.used_bytes.div_ceil(1 << 20))
 }
 
@@ -33,7 +33,7 @@ fn read(device: Device, address: Option<PciAddress>) -> Occupancy {
     }
 }
 
-pub fn report(drivers: &Drivers, benches: &[&Bench]) {
+pub(crate) fn report(drivers: &Drivers, benches: &[&Bench]) {
     step("the look at the GPUs' users");
     let of_offered = |gpu| {
         let address = survey::address(drivers, gpu);

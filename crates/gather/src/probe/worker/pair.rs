@@ -9,7 +9,7 @@ use super::{measured, step};
 const TURNS: usize = 4;
 const LATENCY_TURNS: usize = 9;
 
-pub fn staged(from: &mut Bench, to: &Bench) -> Result<()> {
+pub(crate) fn staged(from: &mut Bench, to: &Bench) -> Result<()> {
     let through = std::mem::take(&mut from.pinned);
     let most_words = through.len();
     let copy = |source, target| from.rig.stage_to_peer(source, through, &to.rig, target);
@@ -18,7 +18,7 @@ pub fn staged(from: &mut Bench, to: &Bench) -> Result<()> {
     result
 }
 
-pub fn direct(from: &Bench, to: &Bench) -> Result<()> {
+pub(crate) fn direct(from: &Bench, to: &Bench) -> Result<()> {
     // Two contexts of one device reach each other anyway.
     let set_access = |is_on| match from.device == to.device {
         true => Ok(()),

@@ -8,7 +8,7 @@ use crate::host::Machine;
 use crate::host::driver_query::MAX_NVLINKS;
 use crate::probe::protocol::{Event, Sight};
 
-pub fn report(drivers: &Drivers) -> Result<()> {
+pub(crate) fn report(drivers: &Drivers) -> Result<()> {
     for gpu in 0..drivers.offered {
         step("the listing of the GPUs");
         Event::Saw(Sight::Gpu(Box::new(describe(drivers, gpu)?))).send();
@@ -23,26 +23,26 @@ pub fn report(drivers: &Drivers) -> Result<()> {
     Ok(())
 }
 
-pub fn address(drivers: &Drivers, gpu: usize) -> Option<PciAddress> {
+pub(crate) fn address(drivers: &Drivers, gpu: usize) -> Option<PciAddress> {
     let read = |which| drivers.cuda.attribute(drivers.device(gpu), which).ok();
     let slot = (read(Attribute::PciDomain)?, read(Attribute::PciBus)?, read(Attribute::PciDevice)?);
     Some(PciAddress::of_slot(slot))
 }
 
-pub fn all_in_nvml(drivers: &Drivers) -> impl Iterator<Item = (PciAddress, Device<'_>)> {
+pub(crate) fn all_in_nvml(drivers: &Drivers) -> impl Iterator<Item = (PciAddress, Device<'_>)> {
     let devices = drivers.nvml.iter().flat_map(|nvml| {
         (0..nvml.device_count().unwrap_or_default()).filter_map(|index| nvml.device(index).ok())
     });
     devices.filter_map(|device| Some((PciAddress::of_slot(device.pci_slot().ok()?), device)))
 }
 
-pub fn in_nvml(drivers: &Drivers, gpu: usize) -> Option<Device<'_>> {
+pub(crate) fn in_nvml(drivers: &Drivers, gpu: usize) -> Option<Device<'_>> {
     let address = address(drivers, gpu)?;
     all_in_nvml(drivers).find_map(|(own, device)| (own == address).then_some(device))
 }
 
 /// The CPUs of the GPU's own NUMA node.
-pub fn local_cpus(address: Option<PciAddress>) -> Vec<usize> {
+pub(crate) fn local_cpus(address: Option<PciAddress>) -> Vec<usize> {
     let list = address.and_then(|address| {
         Machine::current().read(&format!("/sys/bus/pci/devices/{address}/local_cpulist"))
     });

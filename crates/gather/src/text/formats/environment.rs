@@ -15,7 +15,7 @@ const OPTIONS: [&str; 6] = ["-e", "--env", "-x", "env:", "&&", ";"];
 const ADVICE: [&str; 9] =
     ["passing", "setting", "set", "with", "try", "using", "use", "adding", "pass"];
 
-pub fn variable(name: &'static str, spot: Spot, sink: &mut Sink) -> Option<()> {
+pub(crate) fn variable(name: &'static str, spot: Spot, sink: &mut Sink) -> Option<()> {
     let is_part_of_name = |c: char| c.is_ascii_alphanumeric() || c == '_';
     (spot.text() == name && !spot.before().ends_with(is_part_of_name)).then_some(())?;
     let value = value(spot)?;

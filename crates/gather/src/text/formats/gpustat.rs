@@ -18,7 +18,7 @@ static PROCESS: LazyLock<Regex> = LazyLock::new(|| regex(r"(?::([^ /(]+))?(?:/(\
 static HEADING: LazyLock<Regex> =
     LazyLock::new(|| regex(r":\d\d (?:\d{4} )?(\d{3}\.\d+(?:\.\d+)?)\n[^\n]*$"));
 
-pub fn row(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
+pub(crate) fn row(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
     let row = ROW.captures(spot.before())?;
     if &row[1] == "0"
         && let Some(heading) = HEADING.captures(&spot.before()[..row.get(0)?.start()])

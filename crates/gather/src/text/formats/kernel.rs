@@ -10,7 +10,7 @@ const FORMAT: &str = "kernel log";
 const LOST_GPU: u32 = 79;
 
 /// Reads what follows `Xid (`, such as `PCI:0000:3b:00 GPU-I:01): 94, pid=7, Contained`.
-pub fn parse_xid(text: &str, switch: bool) -> Option<Xid> {
+pub(crate) fn parse_xid(text: &str, switch: bool) -> Option<Xid> {
     let (device, rest) = head(text, 160).split_once(')')?;
     let rest = rest.strip_prefix(':')?.trim_ascii_start();
     let line = rest.lines().next()?;
@@ -23,7 +23,7 @@ pub fn parse_xid(text: &str, switch: bool) -> Option<Xid> {
     Some(Xid { code: leading_number(rest)?, address, switch, fatal, count: 1, ..Xid::default() })
 }
 
-pub fn xid(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
+pub(crate) fn xid(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
     let mut xid = parse_xid(spot.after(), spot.before().ends_with('S'))?;
     let xids = &mut sink.evidence.xids;
     if let Some(position) = xids.iter().position(|known| known.is_like(&xid)) {
@@ -37,7 +37,7 @@ pub fn xid(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
 }
 
 /// A follow-on error names its cause, whose own line may have been left out.
-pub fn earlier_xid(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
+pub(crate) fn earlier_xid(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
     let code = leading_number(spot.after().trim_ascii_start())?;
     if !sink.evidence.xids.iter().any(|known| known.code == code) {
         let follower = parse_xid(spot.before().rsplit_once("Xid (")?.1, false)?;
@@ -47,7 +47,7 @@ pub fn earlier_xid(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
 }
 
 /// `pci 0000:03:00.0: [8086:2723] type 00 class 0x028000` says what a faulting device is.
-pub fn pci_device(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
+pub(crate) fn pci_device(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
     let (device, ids) = tail(spot.before(), 40).rsplit_once('[')?;
     let is_gpu = ids.starts_with("10de:") && spot.after().starts_with("030");
     let (address, kind) =
@@ -73,7 +73,7 @@ fn last_address(text: &str) -> Option<PciAddress> {
 }
 
 /// The driver also reports Xid 79 in words, without its number.
-pub fn lost_gpu(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
+pub(crate) fn lost_gpu(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
     let before = tail(spot.before(), 240);
     before.contains("NVRM").then_some(())?;
     let xid = Xid { code: LOST_GPU, address: last_address(before), count: 1, ..Xid::default() };
@@ -86,7 +86,7 @@ pub fn lost_gpu(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
 
 /// `nvidia 0000:41:00.0: AMD-Vi: Event logged [IO_PAGE_FAULT`, an older `[IO_PAGE_FAULT
 /// device=41:00.0`, or Intel's `DMAR: [DMA Read] Request device [41:00.0] fault`.
-pub fn iommu_fault(phrase: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
+pub(crate) fn iommu_fault(phrase: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
     let after = head(spot.after(), 40);
     let mut kernel_driver = None;
     let address = if phrase != "IO_PAGE_FAULT" {

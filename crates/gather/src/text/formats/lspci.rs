@@ -17,7 +17,7 @@ const CLASS_ANCHORS: [&str; 5] =
 const MAX_FOREIGN_LINES: u32 = 150;
 
 #[derive(Default)]
-pub struct Lspci {
+pub(crate) struct Lspci {
     margin: Margin,
     device: PciDevice,
     link: Link,

@@ -11,7 +11,7 @@ const NVSWITCH_NAMES: [&str; 4] = ["NVSwitch", "Device 1ac2", "Device 1af1", "De
 const MAX_DEPTH: usize = 32;
 
 #[derive(Default)]
-pub struct LspciTree {
+pub(crate) struct LspciTree {
     domain: u32,
     /// The buses that still have devices to come.
     open_buses: Vec<u8>,

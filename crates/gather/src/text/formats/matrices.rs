@@ -24,9 +24,9 @@ const TITLES: [(&str, Option<Measure>); 10] = [
     ("memcpy CE GPU(row) <-> GPU(column)", Some(Measure::DirectBothWaysGbPerSecond)),
     ("memcpy CE CPU(row) -> GPU(column) bandwidth", Some(Measure::UploadGbPerSecond)),
 ];
-pub const ACCESS_ANCHORS: [&str; 2] = ["Access Peer Device=", "Peer access from"];
+pub(crate) const ACCESS_ANCHORS: [&str; 2] = ["Access Peer Device=", "Peer access from"];
 
-pub fn anchors() -> Vec<&'static str> {
+pub(crate) fn anchors() -> Vec<&'static str> {
     TITLES.iter().map(|(title, _)| *title).collect()
 }
 
@@ -57,7 +57,7 @@ fn cells(spot: Spot) -> Vec<(u32, u32, f64)> {
     cells
 }
 
-pub fn matrix(phrase: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
+pub(crate) fn matrix(phrase: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
     let (title, measure) = *TITLES.iter().find(|(title, _)| *title == phrase)?;
     let format = if title.starts_with("memcpy") { "nvbandwidth" } else { SAMPLE };
     // The first matrix of a kind is kept; nvbandwidth reuses titles for tests under contention.
@@ -87,7 +87,7 @@ pub fn matrix(phrase: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
     Some(())
 }
 
-pub fn access(phrase: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
+pub(crate) fn access(phrase: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
     static DEVICES: LazyLock<Regex> = LazyLock::new(|| regex(r"Device=(\d+) (CAN|CANNOT)\s$"));
     static NAMED: LazyLock<Regex> =
         LazyLock::new(|| regex(r"^\s([^>]+?)\s\(GPU(\d+)\)\s->\s[^>]+?\(GPU(\d+)\)\s:\s(Yes|No)"));
@@ -115,7 +115,7 @@ pub fn access(phrase: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
 }
 
 /// simpleP2P's one figure: `... between GPU0 and GPU1: 24.21GB/s`.
-pub fn simple_copy(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
+pub(crate) fn simple_copy(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
     static COPY: LazyLock<Regex> =
         LazyLock::new(|| regex(r"^(\d+)\sand\sGPU(\d+):\s(\d+\.\d+)\s?GB/s"));
     let found = COPY.captures(head(spot.after(), 60))?;

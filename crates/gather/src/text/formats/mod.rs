@@ -2,7 +2,7 @@
 
 mod environment;
 mod gpustat;
-pub mod kernel;
+pub(crate) mod kernel;
 mod lspci;
 mod lspci_tree;
 mod matrices;
@@ -23,7 +23,7 @@ use super::spot::Spot;
 
 /// A parser reads short output around its anchor. For output of any length it asks to follow the
 /// lines, from the anchor's own onward.
-pub trait Parser {
+pub(crate) trait Parser {
     fn anchors(&self) -> Vec<&'static str>;
 
     /// Returns whether to follow the lines.
@@ -55,7 +55,7 @@ impl Parser for AtAnchor {
     }
 }
 
-pub fn all() -> Vec<Box<dyn Parser>> {
+pub(crate) fn all() -> Vec<Box<dyn Parser>> {
     let at =
         |anchors: &[&'static str], parse| Box::new(AtAnchor { anchors: anchors.to_vec(), parse });
     vec![

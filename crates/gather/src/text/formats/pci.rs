@@ -3,7 +3,7 @@
 use gpuwhy_evidence::{Evidence, Gpu, PciDevice, PciKind, redact};
 
 /// `Tesla K40m` from `NVIDIA Corporation GK110BGL [Tesla K40m] (rev a1)`.
-pub fn product_name(description: &str) -> String {
+pub(crate) fn product_name(description: &str) -> String {
     let description = description.split(" (rev ").next().unwrap_or_default();
     let description = description.split(" (prog-if").next().unwrap_or_default();
     let bracketed = description.split('[').skip(1).filter_map(|part| part.split_once(']'));
@@ -13,7 +13,7 @@ pub fn product_name(description: &str) -> String {
 }
 
 /// Devices that are nothing to do with GPUs keep only their address and their kind.
-pub fn record(mut device: PciDevice, evidence: &mut Evidence) {
+pub(crate) fn record(mut device: PciDevice, evidence: &mut Evidence) {
     match device.kind {
         PciKind::Other => {
             device =

@@ -14,7 +14,7 @@ static PLACE: LazyLock<Regex> =
     LazyLock::new(|| regex(r"^\s(\d+)\son\s([^ \n]+)\sdevice\s\d+\s\[([0-9a-fx:]+)\]"));
 
 #[derive(Default)]
-pub struct Ranks {
+pub(crate) struct Ranks {
     run: u32,
 }
 

@@ -6,14 +6,14 @@ use crate::text::sink::Sink;
 use crate::text::spot::{Spot, head};
 
 /// The register by name, and at its offset in PLX switches; then the same in `setpci -v`.
-pub const ANCHORS: [&str; 5] =
+pub(crate) const ANCHORS: [&str; 5] =
     ["ECAP_ACS+0x6.w", "ECAP_ACS+6.w", "f2a.w", "(ecap 000d @", "@f2a ="];
 
 fn register(word: &str) -> Option<u16> {
     u16::from_str_radix(word, 16).ok().filter(|value| word.len() == 4 && *value < 0x80)
 }
 
-pub fn reading(phrase: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
+pub(crate) fn reading(phrase: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
     let address = spot
         .before_in_line()
         .split(' ')

@@ -11,7 +11,7 @@ use crate::text::prefix::Margin;
 use crate::text::sink::Sink;
 use crate::text::spot::Spot;
 
-pub const NAME_ANCHORS: [&str; 7] =
+pub(crate) const NAME_ANCHORS: [&str; 7] =
     ["NVIDIA A", "NVIDIA B", "NVIDIA G", "NVIDIA H", "NVIDIA L", "NVIDIA RTX", "Tesla"];
 const COMMAND: &str = "--query-gpu=";
 /// Rows with no identifying column are counted as GPUs up to here; more are a query in a loop.
@@ -88,7 +88,7 @@ fn header(line: &str) -> Option<Vec<Column>> {
 }
 
 #[derive(Default)]
-pub struct SmiCsv {
+pub(crate) struct SmiCsv {
     columns: Vec<Column>,
     margin: Margin,
     /// Lines of the header that are still to come.
@@ -236,7 +236,7 @@ fn unwrapped_header(spot: Spot, margin: &Margin) -> (String, usize) {
 }
 
 /// `--format=csv,noheader` pasted without its command: a name and a driver are still plain to see.
-pub fn row_without_header(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
+pub(crate) fn row_without_header(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
     let line = spot.line_text();
     let could_add = sink.evidence.driver.version.is_none() || sink.evidence.gpus.is_empty();
     (could_add && line.len() < 200).then_some(())?;

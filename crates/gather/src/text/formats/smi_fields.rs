@@ -6,7 +6,7 @@ use super::leading_number;
 use crate::text::spot::Spot;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Field {
+pub(crate) enum Field {
     Name,
     Index,
     Address,
@@ -47,7 +47,7 @@ pub enum Field {
 
 impl Field {
     /// The throttle reason with this name, in any layout's spelling.
-    pub fn reason(name: &str) -> Option<Self> {
+    pub(crate) fn reason(name: &str) -> Option<Self> {
         let name = name.to_ascii_lowercase().replace(' ', "_");
         Some(Self::Reason(match name.as_str() {
             "idle" | "gpu_idle" => Throttle::Idle,
@@ -64,7 +64,7 @@ impl Field {
 }
 
 #[derive(Default)]
-pub struct GpuDraft {
+pub(crate) struct GpuDraft {
     pub gpu: Gpu,
     usage: Usage,
     link: Link,
@@ -113,15 +113,15 @@ fn add(total: &mut Option<u64>, count: Option<u64>) {
 }
 
 impl GpuDraft {
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.seen.is_empty()
     }
 
-    pub fn has(&self, field: Field) -> bool {
+    pub(crate) fn has(&self, field: Field) -> bool {
         self.seen.contains(&field)
     }
 
-    pub fn set(&mut self, field: Field, value: &str, spot: Spot) {
+    pub(crate) fn set(&mut self, field: Field, value: &str, spot: Spot) {
         use Field::*;
         if !self.has(field) {
             self.seen.push(field);
@@ -225,7 +225,7 @@ impl GpuDraft {
         }
     }
 
-    pub fn finish(self) -> Gpu {
+    pub(crate) fn finish(self) -> Gpu {
         let Self { mut gpu, usage, mut link, mut clocks, ecc, device_max_generation, .. } = self;
         let load = (usage.performance_state, usage.utilization_percent);
         (link.performance_state, link.utilization_percent) = load;
@@ -250,7 +250,7 @@ fn is_name(text: &str) -> bool {
 }
 
 /// Without its folder and arguments, which may name the user or hold a secret.
-pub fn program_name(command: &str) -> String {
+pub(crate) fn program_name(command: &str) -> String {
     let program = command.split(' ').next().unwrap_or_default();
     program.rsplit(['/', '\\']).next().unwrap_or_default().chars().take(40).collect()
 }

@@ -33,7 +33,7 @@ enum Section {
 }
 
 #[derive(Default)]
-pub struct SmiQuery {
+pub(crate) struct SmiQuery {
     active: bool,
     margin: Margin,
     section: Section,

@@ -9,14 +9,14 @@ use crate::text::sink::Sink;
 use crate::text::spot::{Spot, head};
 
 /// The end of a bus id, and the display column that follows it.
-pub const ROW_ANCHORS: [&str; 3] = [".0 Off", ".0 On", ".0 N/A"];
+pub(crate) const ROW_ANCHORS: [&str; 3] = [".0 Off", ".0 On", ".0 N/A"];
 const DRIVER_MODES: [&str; 7] = ["On", "Off", "TCC", "WDDM", "MCDM", "N/A", "ERR!"];
 
 fn words(cell: &str) -> Vec<&str> {
     cell.split_ascii_whitespace().collect()
 }
 
-pub fn gpu_row(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
+pub(crate) fn gpu_row(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
     let mut earlier = spot.before().rsplit('|');
     let address: PciAddress = earlier.next()?.trim().parse().ok()?;
     let identity = words(earlier.next()?);
@@ -68,7 +68,7 @@ fn is_rule(cell: &[&str]) -> bool {
     cell.iter().any(|word| word.contains("+--"))
 }
 
-pub fn processes(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
+pub(crate) fn processes(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
     spot.before_in_line().contains("PID").then_some(())?;
     let mut found: Vec<(u32, Process)> = Vec::new();
     for cell in spot.after().split('|').map(words).take_while(|cell| !is_rule(cell)) {

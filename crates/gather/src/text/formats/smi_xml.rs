@@ -10,7 +10,7 @@ const MAX_DEPTH: usize = 12;
 const MAX_PENDING_BYTES: usize = 1024;
 
 #[derive(Default)]
-pub struct SmiXml {
+pub(crate) struct SmiXml {
     /// The open elements, from `gpu` down.
     path: Vec<String>,
     /// Text since the last whole tag.

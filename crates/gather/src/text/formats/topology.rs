@@ -6,7 +6,7 @@ use super::leading_number;
 use crate::text::sink::Sink;
 use crate::text::spot::Spot;
 
-pub const NVLINK_ANCHORS: [&str; 2] = ["Link 0:", "all links are inActive"];
+pub(crate) const NVLINK_ANCHORS: [&str; 2] = ["Link 0:", "all links are inActive"];
 const PATHS: [&str; 7] = ["X", "PIX", "PXB", "PHB", "NODE", "SYS", "SOC"];
 /// Of `topo -p2p`: fine, then not supported by the chipset, the GPU, the topology, or at all.
 const STATUSES: [&str; 5] = ["OK", "CNS", "GNS", "TNS", "NS"];
@@ -16,7 +16,7 @@ fn is_cell(word: &str) -> bool {
     is_nvlink || PATHS.contains(&word) || STATUSES.contains(&word) || word == "U"
 }
 
-pub fn matrix(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
+pub(crate) fn matrix(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
     // A row ends with affinities and the next may start with a margin, but both are short.
     const MAX_WORDS_BETWEEN_ROWS: usize = 16;
     let mut words = spot.onward().split_ascii_whitespace().peekable();
@@ -51,7 +51,7 @@ pub fn matrix(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
     Some(())
 }
 
-pub fn nvlinks(phrase: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
+pub(crate) fn nvlinks(phrase: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
     let (heading, _) = spot.before().rsplit_once("(UUID:")?;
     let index = leading_number(heading.rsplit_once("GPU ")?.1.trim_start()).or_else(|| {
         // The name itself may end in "GPU".

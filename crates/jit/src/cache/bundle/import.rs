@@ -156,7 +156,7 @@ fn decompressed(mut file: &File) -> Result<Box<dyn Read + '_>> {
     }
 }
 
-pub fn starts_like_a_bundle(file: &File) -> bool {
+pub(crate) fn starts_like_a_bundle(file: &File) -> bool {
     let mut head = Vec::new();
     drop(decompressed(file).map(|contents| contents.take(4096).read_to_end(&mut head)));
     memchr::memmem::find(&head, b"\"gpuwhy_cache_bundle\"").is_some()

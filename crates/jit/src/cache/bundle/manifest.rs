@@ -4,8 +4,8 @@ use anyhow::{Context, Result, bail};
 use gpuwhy_evidence::{Arch, Version};
 use serde::{Deserialize, Serialize};
 
-pub const NAME: &str = "manifest.json";
-pub const MAX_BYTES: u64 = 256 << 20;
+pub(crate) const NAME: &str = "manifest.json";
+pub(crate) const MAX_BYTES: u64 = 256 << 20;
 /// Raised only for a change that an older reader would misread.
 const FORMAT: u64 = 1;
 
@@ -24,7 +24,7 @@ pub struct Gpu {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Manifest {
+pub(crate) struct Manifest {
     gpuwhy_cache_bundle: u64,
     #[serde(flatten)]
     pub origin: Origin,
@@ -32,7 +32,7 @@ pub struct Manifest {
 }
 
 #[derive(Serialize, Deserialize)]
-pub struct Listed {
+pub(crate) struct Listed {
     pub name: String,
     pub bytes: u64,
     pub sha256: String,
@@ -42,11 +42,11 @@ pub struct Listed {
 }
 
 impl Manifest {
-    pub fn new(origin: Origin, entries: Vec<Listed>) -> Self {
+    pub(crate) fn new(origin: Origin, entries: Vec<Listed>) -> Self {
         Self { gpuwhy_cache_bundle: FORMAT, origin, entries }
     }
 
-    pub fn parse(text: &[u8]) -> Result<Self> {
+    pub(crate) fn parse(text: &[u8]) -> Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {
             gpuwhy_cache_bundle: u64,
@@ -64,7 +64,7 @@ impl Manifest {
 
 impl Origin {
     /// `NVIDIA H200 (sm_90) and sm_80`.
-    pub fn gpu_names(&self) -> String {
+    pub(crate) fn gpu_names(&self) -> String {
         let name = |gpu: &Gpu| match &gpu.name {
             Some(name) => format!("{name} ({})", gpu.arch),
             None => gpu.arch.to_string(),
