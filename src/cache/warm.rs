@@ -125,7 +125,8 @@ impl Invocation {
             output::complain(&warning.reason);
             warning.print_fix();
         }
-        let (modules, size) = (words::count(plan.modules(), "module"), words::bytes(ptx_bytes));
+        let (modules, size) =
+            (words::count(plan.modules(), "distinct module"), words::bytes(ptx_bytes));
         output::complain(&format!(
             "compiling {modules}, {size} of PTX; the largest is in {dearest}"
         ));

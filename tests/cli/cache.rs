@@ -74,7 +74,10 @@ fn warm_compiles_what_needs_it_largest_first_and_only_once() {
     let run = folder.cache("warm a.so b.so native.so -j 1");
     assert_eq!((run.status, counts(&run)), (0, json!([["a.so", 1, 0, 0], ["b.so", 1, 0, 0]])));
     let size = |line: &String| line.split(' ').nth(1).unwrap().parse::<u32>().unwrap();
-    assert!(size(&folder.log()[0]) > size(&folder.log()[2]) && run.stderr.contains("2 modules"));
+    assert!(
+        size(&folder.log()[0]) > size(&folder.log()[2])
+            && run.stderr.contains("2 distinct modules")
+    );
     folder.assert_indexed();
     assert_eq!(
         counts(&folder.cache("warm a.so b.so")),

@@ -88,7 +88,7 @@ fn a_closed_pipe_ends_quietly() {
     let (paste, report) = ("examples/two-machines/fast.txt", "tests/fixtures/check-report-1.json");
     let commands = format!(
         "rules,schema,man,--help,completions bash,explain {paste},compare {paste} {paste},\
-         scan --gpu H100 examples,fleet --ignore odd-node {report},fleet --kubernetes-manifest --image a"
+         scan --gpu H100 examples,fleet --fail-on never {report},fleet --kubernetes-manifest --image a"
     );
     for command in commands.split(',') {
         let (reader, writer) = std::io::pipe().unwrap();

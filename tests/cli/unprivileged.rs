@@ -117,7 +117,7 @@ fn looking_needs_no_home_and_says_what_needs_root() {
         user.expect("check --report a.json", 0, "needs root", &["work/a.json"]);
         user.expect("explain a.json", 0, "sudo dmesg", &[]);
         user.expect("scan k.so --driver 580", 0, "native", &[]);
-        user.expect("compare a.json a.json", 0, "nothing in the stacks", &[]);
+        user.expect("compare a.json a.json", 0, "Differs nothing", &[]);
         user.expect("fleet a.json", 0, "1 node answered", &[]);
         user.expect("fleet --this-node", 0, "\"node\":\"gpu-7\"", &[]);
         user.expect("fleet --kubernetes-manifest", 0, "DaemonSet", &[]);

@@ -5,7 +5,6 @@ use gpuwhy_evidence::{Arch, Assembler, Version};
 
 use crate::knowledge::bugs::{self, Gpus};
 use crate::knowledge::{architectures, toolkits};
-use crate::words;
 
 /// The last release of CUDA 11 and of 12, the last of 12 without a known bug, and one of 13.
 const WHEELS: [(&str, &str); 4] = [
@@ -111,7 +110,7 @@ impl Task<'_> {
             let why = self.obstacle(version).unwrap_or_else(|| {
                 let needed = self.needed_branch().unwrap_or(0);
                 format!(
-                    "would make it need driver {}, where {needed} does now",
+                    "would raise the driver that it needs from {needed} to {}",
                     driver_for(version)
                 )
             });
@@ -123,7 +122,7 @@ impl Task<'_> {
                 "no ptxas here suits {} on {}: {}",
                 self.file,
                 self.gpu,
-                words::list(found.iter().map(verdict))
+                found.iter().map(verdict).collect::<Vec<_>>().join("; ")
             ),
         };
         let wheels =

@@ -97,9 +97,15 @@ pub(crate) fn shown(comparison: &Comparison) -> impl Iterator<Item = &ComparedFi
 }
 
 pub(crate) fn table(comparison: &Comparison) -> Option<Table> {
-    let has_intervals = shown(comparison).flat_map(|own| &own.sides).any(|own| own.runs > 1);
+    let sides = || shown(comparison).flat_map(|own| &own.sides);
+    let has_intervals = sides().any(|own| own.interval.is_some());
+    let has_change_intervals = sides().any(|own| own.change_interval_percent.is_some());
     let keep = |cells: [String; 6]| {
-        let is_kept = |(column, _): &(usize, String)| has_intervals || ![2, 4].contains(column);
+        let is_kept = |(column, _): &(usize, String)| match column {
+            2 => has_intervals,
+            4 => has_change_intervals,
+            _ => true,
+        };
         cells.into_iter().enumerate().filter(is_kept).map(|(_, cell)| cell).collect()
     };
     let mut rows = Vec::new();
@@ -128,7 +134,7 @@ pub(crate) fn table(comparison: &Comparison) -> Option<Table> {
             }
         }));
     }
-    let value = if has_intervals { "Median" } else { "Value" };
+    let value = if sides().any(|own| own.runs > 1) { "Median" } else { "Value" };
     let headings = table::headings(["Side", value, "95% interval", "Change", "95% interval", ""]);
     (!rows.is_empty()).then(|| Table {
         title: None,

@@ -60,10 +60,10 @@ fn check(evidence: &Evidence) -> Option<Draft> {
             ),
         )
     } else if host.cpu_cores >= ALL_CORES_SHARE * cores {
-        let all = if job.cpu_cores > 1 {
-            format!("all {cores} of its cores")
-        } else {
-            "its only core".to_owned()
+        let all = match job.cpu_cores {
+            ..2 => "its only core".to_owned(),
+            2 => "both of its cores".to_owned(),
+            _ => format!("all {cores} of its cores"),
         };
         (
             format!("the job kept {all} busy"),

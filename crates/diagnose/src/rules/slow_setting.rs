@@ -6,7 +6,7 @@ pub(crate) const RULE: Rule = Rule {
     detects: "Variables meant for debugging or as workarounds: CUDA_LAUNCH_BLOCKING, PYTORCH_NO_CUDA_MEMORY_CACHING, NCCL_P2P_DISABLE, NCCL_SHM_DISABLE, NCCL_IB_DISABLE, CUDA_MODULE_LOADING=EAGER and NVIDIA_TF32_OVERRIDE=0. An error message that suggests one does not count.",
     matters: "They are set to chase one fault and then stay in a script or an image for years.",
     example: Example::Pasted("export CUDA_LAUNCH_BLOCKING=1"),
-    fix: "Unset it, unless you still need what it was set for.",
+    fix: "Unset any such variable that you no longer need.",
     sources: &[sources::VARIABLES],
     causes: &[],
     check,

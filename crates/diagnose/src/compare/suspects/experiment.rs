@@ -1,6 +1,6 @@
 //! The one run that tells most about a list of suspects.
 
-use super::wording::state;
+use super::wording::{noun, state};
 use super::{Row, Step};
 use crate::compare::differences::MACHINE;
 use crate::compare::{Study, label};
@@ -31,6 +31,7 @@ pub(super) fn propose(study: &Study, step: &Step, faults: &str) -> String {
         all if all.iter().all(|row| is_hardware(row)) => TEST_BOTH.to_owned(),
         [only] if only.name == traits::GPUS_USED => format!("See why, in the environment of {bad}.\n$ gpuwhy check"),
         [only] if only.layer == Layer::Command => format!("The cause lies in what the command of {bad} does differently."),
+        [only] if only.layer == Layer::Variable && only.of(step.good) == Some(traits::UNSET) => format!("Unset {} again, unless you need it.{}", only.name, unseen()),
         [only] => format!("Go back to {}, unless you need the change.{}", state(only, step.good), unseen()),
         all if step.is_joint => format!("Undo any one of {}.", step.states(all)),
         all => separate(study, step, all, &unseen()),
@@ -57,9 +58,9 @@ fn separate(study: &Study, step: &Step, all: &[&Row], unseen: &str) -> String {
         .iter()
         .any(|row| row.name == traits::DRIVER && row.version(step.bad) < row.version(step.good));
     let (kept, undone) = if is_downgrade { (upper, lower) } else { (lower, upper) };
-    let names = |rows: &[&Row]| words::list(rows.iter().map(|row| &row.name));
+    let names = |rows: &[&Row]| words::list(rows.iter().map(|row| noun(row)));
     let mut text = format!(
-        "To separate them, run it once more with {} and {}. If it is then like {}, the cause is the {}; if like {}, the {}.{unseen}",
+        "To separate them, run it once more with {} and {}. If it is then like {}, the cause is {}; if like {}, {}.{unseen}",
         step.states(kept),
         words::list(undone.iter().map(|row| state(row, step.good))),
         label(step.bad),

@@ -27,6 +27,14 @@ pub(super) fn state(row: &Row, side: usize) -> String {
     }
 }
 
+/// `the driver`, `CUDA_MODULE_LOADING`.
+pub(super) fn noun(row: &Row) -> String {
+    match row.layer {
+        Layer::Variable => row.name.clone(),
+        _ => format!("the {}", row.name),
+    }
+}
+
 impl Step<'_> {
     /// The warnings and errors that came with it.
     pub(crate) fn new_faults(&self, study: &Study) -> String {
@@ -97,16 +105,18 @@ impl Step<'_> {
                     let (from, to) = row.both(self.good, self.bad).unwrap_or_default();
                     format!(
                         "{} ({} to {})",
-                        row.name,
+                        noun(row),
                         words::shortened(from, 40),
                         words::shortened(to, 40)
                     )
                 };
                 let how_many = if several.len() == 2 { "both" } else { "all" };
-                format!(
-                    "The {} {how_many} changed, and the data cannot separate them.",
-                    words::list(several.iter().map(change))
-                )
+                let changes = words::list(several.iter().map(change));
+                // A variable keeps its spelling.
+                let changes = changes
+                    .strip_prefix("the ")
+                    .map_or(changes.clone(), |rest| format!("The {rest}"));
+                format!("{changes} {how_many} changed, and the data cannot separate them.")
             }
         };
         let later = moving.iter().flat_map(|row| {

@@ -68,7 +68,6 @@ impl Process {
         let interval = if now - self.born < YOUNG_SECONDS { YOUNG_INTERVAL } else { OLD_INTERVAL };
         self.inspected.is_none_or(|last| now - last >= interval).then_some(())?;
         self.inspected = Some(now);
-        let is_weights = |name: &str| WEIGHT_SUFFIXES.iter().any(|suffix| name.ends_with(suffix));
         let mut code_files = None;
         if std::mem::replace(&mut self.inspected_bytes, self.stat.virtual_bytes)
             != self.stat.virtual_bytes
@@ -101,6 +100,12 @@ impl Process {
             open.into_iter().find(|file| is_weights(file)).or(self.mapped_weight_file.clone());
         code_files
     }
+}
+
+fn is_weights(path: &str) -> bool {
+    // Python keeps each of its own .pth files open while it runs the imports in them.
+    let is_pythons = path.rsplit('/').nth(1).is_some_and(|folder| folder.ends_with("-packages"));
+    !is_pythons && WEIGHT_SUFFIXES.iter().any(|suffix| path.ends_with(suffix))
 }
 
 pub(crate) struct Tree {
@@ -152,5 +157,17 @@ impl Tree {
                 process.is_near_cuda |= process.uses_cuda || is_below && process.before.is_none();
             });
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_weights;
+
+    #[test]
+    fn pythons_path_files_are_no_weights() {
+        assert!(!is_weights("/venv/lib/python3.12/site-packages/distutils-precedence.pth"));
+        assert!(is_weights("/venv/lib/python3.12/site-packages/lpips/alex.pth"));
+        assert!(is_weights("/models/best.pth"));
     }
 }
