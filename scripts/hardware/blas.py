@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from hardware.common import ARGUMENTS, GPUWHY, TESTS, Results, at_once, kept, sample
+from hardware.common import ARGUMENTS, GPUWHY, TESTS, Results, at_once, built, kept, sample
 
 BUNDLE: Path = ARGUMENTS.r_bundle or Path()
 OPENBLAS = str(BUNDLE / "lib/libopenblas.so.0")
@@ -112,6 +112,10 @@ def blas_alone_on_the_gpu(scratch: Path) -> Results:
     busy, resting, gone = map(int, text.split())
     yield f"GPU memory in MiB: {busy} after a call, {resting} when idle, {gone} when the process has ended"
     yield "memory is given back when idle", (busy - resting > 800, gone < 50, on_gpu), (True, True, {"dgemm": 2})
+
+
+def blas_killed(scratch: Path) -> Results:
+    """It kills every GPU process of `blas`, so no other group may have one meanwhile."""
     kill = "(sleep 0.$(shuf -i 1-9 -n 1); pkill -9 -x gpuwhy-blas) &"
     loop = f"import os, sys; sys.argv[1:] = ['{OPENBLAS}', '{{}}_', '1500,1500,1500', 'dgesv', 'dtrsm']; import numpy as np; np.ones((9, 9)) @ np.ones((9, 9)).T.copy(); os.system('{kill}'); import runpy; runpy.run_path('{TESTS}/blas/compare.py', run_name='__main__')"
     yield "results are right when the GPU process is killed", forced(scratch, sys.executable, "-c", loop)[0], "25\n"
@@ -137,12 +141,11 @@ def blas_overhead(scratch: Path) -> Results:
 
 
 def blas_nvblas(scratch: Path) -> Results:
-    subprocess.run(["nvcc", "-o", str(scratch / "link"), str(TESTS / "hardware/link.cu")], check=True)
     yield from calibrate(scratch)
     text, blas = run(scratch, "bench", "--library", OPENBLAS, "--sizes", sample("2048,4096,8192", "128,256,512,1024,2048,4096,8192"))
     kept(scratch, "nvblas.txt").write_text(text)
     points = blas["curves"][0]["points"]
-    up, down, both = map(float, subprocess.check_output(scratch / "link").split())
+    up, down, both = map(float, subprocess.check_output(built(scratch, "link")).split())
     for point in points:
         times = [1e3 * point[f"{side}_seconds"] for side in ("cpu", "nvblas_default", "nvblas", "gpuwhy")]
         yield "dgemm at {}: CPU {:.2f} ms, NVBLAS {:.2f} by default and {:.2f} at best, gpuwhy {:.2f}".format(point["size"], *times)
@@ -176,7 +179,7 @@ def blas_programs(scratch: Path) -> Results:
     on_cpu, ours = operations(scratch, ["--offload", "never"], 2), operations(scratch, [], 5)
     for name, (_, is_whole, least) in GOALS.items():
         cpu, gpu = [min(times) for times in on_cpu[name]], [statistics.median(times[2:]) for times in ours[name]]
-        yield f"{name}: whole {cpu[0]:.3f} to {gpu[0]:.3f} s, routine {cpu[1]:.3f} to {gpu[1]:.3f} s, first calls {ours[name][0][:2]}"
+        yield f"{name}: whole {cpu[0]:.3f} to {gpu[0]:.3f} s, routine {cpu[1]:.3f} to {gpu[1]:.3f} s, first call {ours[name][0][0]:.3f} s"
         gain = cpu[not is_whole] / gpu[not is_whole]
         yield f"{name} gains {gain:.1f} times", gain >= least, True
     if ARGUMENTS.thorough:

@@ -68,6 +68,14 @@ def output(*command: str) -> str:
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def built(scratch: Path, name: str) -> Path:
+    """A program of tests/hardware, which is compiled once for all groups."""
+    program = scratch.parent / f"{name}.exe"
+    if not program.exists():
+        output("nvcc", "-arch=native", str(TESTS / "hardware" / f"{name}.cu"), "-ldl", "-o", str(program))
+    return program
+
+
 def example(name: str, *arguments: str) -> list[str]:
     return [sys.executable, str(ROOT / "examples/jobs" / f"{name}.py"), *arguments]
 

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from hardware.common import ARGUMENTS, GPUWHY, TESTS, Results, at_once, example, kept, output, sample
+from hardware.common import ARGUMENTS, GPUWHY, Results, at_once, built, example, kept, output, sample
 
 JOB = shlex.join(example("convolution"))
 COMPUTING = shlex.join([sys.executable, "-S", "-c", "import sys; sum(range(int(sys.argv[1]) * 50_000))"])
@@ -32,14 +32,14 @@ TRIES, PATIENCE_SECONDS = 20, 60
 def compare(file: Path, *flags: str) -> tuple[dict[str, Any], Any]:
     """The findings above a note by their ids, and the comparison."""
     file = kept(file.parent, file.name)
-    subprocess.run([GPUWHY, "compare", *flags, "--report", file], stderr=subprocess.DEVNULL, check=False)
+    subprocess.run([GPUWHY, "compare", *flags, "--report", file], capture_output=True, check=False)
     report = json.loads(file.read_text())
     return {own["id"]: own for own in report["findings"] if own["severity"] != "note"}, report["comparison"]
 
 
 def compare_module_loading(scratch: Path) -> Results:
     varied = ["--vary", "CUDA_MODULE_LOADING=LAZY,EAGER", "--vary", "SIZE=256,1024"]
-    raised, comparison = compare(scratch / "module-loading.json", "--run", JOB + " {SIZE}", *varied, "--runs", "1")
+    raised, comparison = compare(scratch / "module-loading.json", "--run", JOB + " {SIZE}", *varied, "--runs", "1", "--warmup", "0")
     found = raised.get("more-memory", {"summary": "", "subjects": []})
     verdicts = [(own["name"], own["sides"][1]["verdict"]) for own in comparison["figures"] if own["name"] in ("fixed_mib", "allocated_mib")]
     yield "only the fixed memory grows, at both sizes", verdicts, [("fixed_mib", "worse"), ("allocated_mib", "same")] * 2
@@ -56,8 +56,7 @@ def compare_growth(scratch: Path) -> Results:
 
 
 def compare_gpu_time(scratch: Path) -> Results:
-    program = str(scratch / "steps")
-    output("nvcc", "-arch=native", str(TESTS / "hardware/steps.cu"), "-o", program)
+    program = str(built(scratch, "steps"))
     same, longer = (["--run", f"{shlex.quote(program)} {steps}"] for steps in (500, 650))
     _, comparison = compare(scratch / "gpu-time.json", *same, *same, *longer, "--runs", "5", "--warmup", "0")
     verdicts = {own["name"]: [side["verdict"] for side in own["sides"][1:]] for own in comparison["figures"]}

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hardware.common import ARGUMENTS, GPUWHY, ROOT, Results, example, helper, kept, output
+from hardware.common import ARGUMENTS, GPUWHY, ROOT, Results, built, example, helper, kept, output
 
 
 class Watched:
@@ -48,6 +48,12 @@ def cold(scratch: Path, name: str, *arguments: str | Path, **variables: str) -> 
 def imports(_: Path) -> Results:
     """Each later job then starts from compiled Python."""
     yield output(sys.executable, "-c", "import torch, torchvision, jax; print('PyTorch', torch.__version__, 'and JAX', jax.__version__)").strip()
+
+
+def programs(scratch: Path) -> Results:
+    """The groups that need the machine to themselves then do not wait for nvcc."""
+    for name in ("launches", "steps", "bandwidth", "link"):
+        yield f"{name}.cu is built", built(scratch, name).exists(), True
 
 
 def cold_compile(scratch: Path) -> Results:
@@ -96,7 +102,7 @@ def starved(scratch: Path) -> Results:
 
 def workloads(scratch: Path) -> Results:
     yield Watched(scratch, "ResNet-50", *example("resnet50")).finds(None)
-    yield Watched(scratch, "matrix product", *example("matrix_product")).finds(None)
+    yield Watched(scratch, "matrix product", *example("matrix_product", "3")).finds(None)
     yield Watched(scratch, "pageable copies", *example("pageable_copies")).finds("transfer-bound", "pageable")
     yield Watched(scratch, "pinned copies", *example("pageable_copies", "pinned")).finds("transfer-bound", "pinned")
     yield Watched(scratch, "tiny kernels", *example("tiny_kernels")).finds("launch-bound")
@@ -148,13 +154,12 @@ def endings(scratch: Path) -> Results:
 def handover(scratch: Path) -> Results:
     """Whichever CUPTI is in use, a later profiler must see of every thread what it sees without gpuwhy."""
     build = ["nvcc", "-arch=native", str(ROOT / "tests/hardware/launches.cu"), "-ldl", "-o"]
-    subprocess.run([*build, scratch / "launches"], check=True)
     if ARGUMENTS.runtime_11:
         runtime = ARGUMENTS.runtime_11
         linking = f"-Xlinker={runtime},-rpath={runtime.parent},--defsym=__cudaGetKernel=0,--defsym=__cudaLaunchKernel=0"
         subprocess.run([*build, scratch / "launches-11", "-DOLD_RUNTIME", "-cudart=none", linking], check=True)
     for cupti in [None, *ARGUMENTS.cupti]:
-        program = scratch / ("launches-11" if cupti and ".so.11" in cupti.name else "launches")
+        program = scratch / "launches-11" if cupti and ".so.11" in cupti.name else built(scratch, "launches")
         variables = {"LD_PRELOAD": str(cupti)} if cupti else {}
         unwatched: dict[str, str] = {}
         for threads, pause, seconds in (("1", "0", "3"), ("4", "0", "1"), ("4", "200", "3"), ("4", "0", "0")):

@@ -78,4 +78,4 @@ def tiny_kernels_overhead(scratch: Path) -> Results:
 
 
 def resnet50_overhead(scratch: Path) -> Results:
-    yield from overhead(scratch, "resnet50", 3, sample(4, 10), 0.6)
+    yield from overhead(scratch, "resnet50", 3, sample(3, 10), 0.6)

@@ -25,12 +25,13 @@ class Together(Steps):
     pass
 
 
+FIRST = Together(machine.agreement, machine.pasted, machine.planted_faults, jobs.imports, blas.blas_netlib)
 # Their findings depend on a GPU that is nearly idle.
-QUIET = Together(machine.agreement, machine.pasted, machine.planted_faults, InTurn(jobs.imports, jobs.starved), jobs.ptx_starts, jobs.curand_starts)
-# They only start short programs, and can run beside anything.
-LIGHT = Together(InTurn(machine.verdicts, jit.baking), jit.cache_sharing)
+QUIET = Together(jobs.starved, blas.blas_killed)
+# They only compile and start short programs, and can run beside any of these.
+LIGHT = Together(InTurn(machine.verdicts, jit.baking, jobs.programs), jit.cache_sharing, jobs.ptx_starts, jobs.curand_starts)
 # They use the GPU, and do not mind that others do.
-TOLERANT = Together(blas.blas_netlib, blas.blas_lapack, blas.blas_results, blas.blas_harmless, jobs.endings, compare.compare_module_loading, compare.compare_growth, jobs.cold_compile)
+TOLERANT = Together(blas.blas_lapack, blas.blas_results, blas.blas_harmless, jobs.endings, compare.compare_module_loading, compare.compare_growth, jobs.cold_compile)
 # Each needs the GPU to itself, and a few cores. A context that only compiles does not disturb the first.
 BUSY = InTurn(jobs.workloads, jobs.frameworks, jobs.sharing)
 EXCLUSIVE = InTurn(jobs.profilers, jobs.handover, jobs.out_of_memory, compare.compare_gpu_time, probe.probe_two_contexts, probe.probe_manners, blas.blas_alone_on_the_gpu, overhead.resnet50_overhead)
@@ -39,7 +40,7 @@ WITHOUT_GPU = Together(reading.explain_speed, reading.scan_speed, fleet.fleet_sp
 ALONE = InTurn(reading.check_speed, overhead.tiny_kernels_overhead, probe.probe_ten_runs, blas.blas_overhead, blas.blas_nvblas, blas.blas_programs, blas.blas_never_slower)
 
 PLAN = InTurn(
-    Together(InTurn(QUIET, TOLERANT), LIGHT),
+    Together(InTurn(FIRST, QUIET, TOLERANT), LIGHT),
     Together(BUSY, jit.curand_baking, jit.thrust_baking),
     Together(EXCLUSIVE, WITHOUT_GPU),
     ALONE,

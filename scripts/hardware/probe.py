@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from hardware.common import ARGUMENTS, GPUWHY, TESTS, Results
+from hardware.common import ARGUMENTS, GPUWHY, Results, built
 
 BANDWIDTHS = ["pinned_upload", "pinned_download", "pageable_upload", "pageable_download", "memory"]
 
@@ -27,8 +27,7 @@ def probe(name: str, *flags: str, **variables: str) -> tuple[int, Any]:
 
 def probe_ten_runs(scratch: Path) -> Results:
     """They take turns with a program that measures the same through the CUDA runtime, by the CPU's clock."""
-    program = scratch / "bandwidth"
-    subprocess.run(["nvcc", "-o", str(program), str(TESTS / "hardware/bandwidth.cu")], check=True)
+    program = built(scratch, "bandwidth")
     times, outcomes, ours, theirs = [], [], [], []
     for turn in range(10):
         started = time.perf_counter()

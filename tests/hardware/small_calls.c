@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
+#include <unistd.h>
 
 void dgemm_();
 static double a[4096], b[4096], c[4096], one = 1, zero;
@@ -20,6 +21,8 @@ static int by_size(const void *one, const void *other) { return (*(double *)one 
 int main(void) {
     void (*ways[])() = {dlsym(dlopen("libblas.so.3", RTLD_NOW), "dgemm_"), dgemm_};
     int sizes[][3] = {{4, 4, 4}, {16, 16, 16}, {256, 4, 4}};
+    // OpenBLAS's threads spin for a while after it is loaded.
+    usleep(500000);
     for (int shape = 0; shape < 3; shape++) {
         // The median of neighbouring turns: on a shared core, one quiet moment would decide each side's best.
         double added[201];
