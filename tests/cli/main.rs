@@ -22,6 +22,7 @@ mod fake_machine;
 mod fake_server;
 mod fleet;
 mod fleet_slurm;
+mod guides;
 mod health;
 mod html;
 mod limits;
