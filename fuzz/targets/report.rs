@@ -29,7 +29,7 @@ fn fleet(reports: &[Report]) -> Report {
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut reports = match input.len() % 3 {
-        0 => saved::parse_quickly(input).into_iter().flatten().collect(),
+        0 => saved::parse_each(input).into_iter().flatten().collect(),
         _ => saved::parse(input).map(|(reports, _)| reports).unwrap_or_default(),
     };
     let report = match input.len() % 3 {

@@ -1,7 +1,8 @@
 //! Reading saved JSON reports back, from this release or any other.
 
 use gpuwhy_diagnose::Finding;
-use serde::de::IgnoredAny;
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 
 use crate::{Report, SCHEMA};
@@ -54,40 +55,57 @@ pub fn find_start(head: &[u8]) -> Option<usize> {
     starts.iter().copied().zip(ends).find(opens_report).map(|(start, _)| start)
 }
 
-fn is_report(value: &Value) -> bool {
-    value["schema"].is_u64() && value["findings"].is_array()
-        || value["tool_version"].is_string() && value["evidence"].is_object()
+/// What tells a report from other JSON. A whole `Value` would take many times the text's memory.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Outline {
+    schema: Value,
+    tool_version: Value,
+    findings: Option<IgnoredAny>,
+    evidence: Option<IgnoredAny>,
 }
 
-fn from_value(value: Value) -> Result<Report, SavedError> {
-    match value["schema"].as_u64() {
-        _ if !is_report(&value) => Err(SavedError::NoReport),
+/// The first value of a text that starts with a brace, and its length.
+fn first<T: DeserializeOwned + Default>(text: &[u8]) -> serde_json::Result<(T, usize)> {
+    let mut values = serde_json::Deserializer::from_slice(text).into_iter();
+    Ok((values.next().transpose()?.unwrap_or_default(), values.byte_offset()))
+}
+
+/// With the length that was read. A sound report of today takes one pass.
+fn first_report(text: &[u8]) -> (Result<Report, SavedError>, usize) {
+    let typed = match first::<Report>(text) {
+        Ok((report, length)) if report.schema == SCHEMA && !report.tool_version.is_empty() => {
+            return (Ok(report), length);
+        }
+        other => other,
+    };
+    let (Outline { schema, tool_version, findings, evidence }, length) = match first(text) {
+        Ok(found) => found,
+        Err(error) => return (Err(error.into()), text.len()),
+    };
+    let is_report =
+        schema.is_u64() && findings.is_some() || tool_version.is_string() && evidence.is_some();
+    let found = match schema.as_u64() {
+        _ if !is_report => Err(SavedError::NoReport),
         Some(schema) if schema > SCHEMA.into() => Err(SavedError::TooNew {
             schema,
-            tool_version: value["tool_version"].as_str().map(str::to_owned),
+            tool_version: tool_version.as_str().map(str::to_owned),
         }),
-        _ => Ok(serde_json::from_value(value)?),
-    }
+        _ => typed.map(|(report, _)| report).map_err(SavedError::from),
+    };
+    (found, length)
 }
 
-/// The values in a text that starts with one; they may be those of an array. A sound report goes
-/// straight into its types, which is several times as fast as through `Value`.
-pub fn parse_quickly(text: &[u8]) -> Vec<Result<Report, SavedError>> {
+/// The values in a text that starts with one; they may be those of an array. Other JSON is
+/// mentioned once.
+pub fn parse_each(text: &[u8]) -> Vec<Result<Report, SavedError>> {
     let text = String::from_utf8_lossy(text);
-    let (mut all, mut rest) = (Vec::new(), &*text);
+    let (mut all, mut rest, mut has_other) = (Vec::new(), &*text, false);
     while rest.starts_with('{') {
-        let mut reports = serde_json::Deserializer::from_str(rest).into_iter::<Report>();
-        let mut values = serde_json::Deserializer::from_str(rest).into_iter::<Value>();
-        let (found, length) = match reports.next() {
-            Some(Ok(report)) if report.schema == SCHEMA && !report.tool_version.is_empty() => {
-                (Ok(report), reports.byte_offset())
-            }
-            _ => match values.next().transpose() {
-                Ok(value) => (from_value(value.unwrap_or_default()), values.byte_offset()),
-                Err(error) => (Err(error.into()), rest.len()),
-            },
-        };
-        all.push(found);
+        let (found, length) = first_report(rest.as_bytes());
+        if !matches!(found, Err(SavedError::NoReport)) || !std::mem::replace(&mut has_other, true) {
+            all.push(found);
+        }
         rest = rest[length..].trim_start_matches([',', ' ', '\t', '\r', '\n']);
     }
     all
@@ -97,13 +115,12 @@ pub fn parse_quickly(text: &[u8]) -> Vec<Result<Report, SavedError>> {
 pub fn parse(text: &[u8]) -> Result<(Vec<Report>, &[u8]), SavedError> {
     let (mut reports, mut rest) = (Vec::new(), text);
     while rest.trim_ascii_start().starts_with(b"{") {
-        let mut values = serde_json::Deserializer::from_slice(rest).into_iter::<Value>();
-        let Some(value) = values.next().transpose()? else { break };
-        match from_value(value) {
+        let (found, length) = first_report(rest);
+        match found {
             Err(SavedError::NoReport) => break,
             report => reports.push(report?),
         }
-        rest = &rest[values.byte_offset()..];
+        rest = &rest[length..];
     }
     Ok((reports, rest))
 }
