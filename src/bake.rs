@@ -114,7 +114,7 @@ fn bake_and_scan(arguments: &Arguments, output: &Output) -> anyhow::Result<(Bake
             None => Destination::InPlace { keeps_backup: !arguments.no_backup },
         },
         targets: target::with_rules(gpus),
-        limits: target::limits(&machine, arguments.jobs),
+        limits: host::limits(&machine, arguments.jobs),
         choose: &choose,
         progress: &progress,
     };

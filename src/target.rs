@@ -1,12 +1,10 @@
 //! The GPUs and the driver that a command works for: those named, or those present.
 
-use std::num::NonZeroUsize;
-
 use gpuwhy_diagnose::code;
 use gpuwhy_diagnose::knowledge::{architectures, gpus};
 use gpuwhy_evidence::{Arch, Evidence, Fact, Gpu, Quote, Version};
 use gpuwhy_gather::host::{self, Machine};
-use gpuwhy_jit::{Limits, Targets};
+use gpuwhy_jit::Targets;
 
 pub fn parse_gpu(text: &str) -> Result<Gpu, String> {
     let (text, quote) = (text.trim(), Quote::new("--gpu", text));
@@ -60,9 +58,4 @@ pub fn with_rules(gpus: Vec<Arch>) -> Targets {
         ptx_compiles: architectures::ptx_compiles,
         leaves_ptx_unused: code::leaves_ptx_unused,
     }
-}
-
-pub fn limits(machine: &Machine, jobs: Option<NonZeroUsize>) -> Limits {
-    let all = host::limits(machine);
-    Limits { jobs: jobs.map_or(all.jobs, usize::from), ..all }
 }

@@ -16,7 +16,7 @@ pub fn serve(version: u32, is_detached: bool) -> io::Result<()> {
     drop(std::fs::write("/proc/self/comm", "gpuwhy-blas"));
     let host = Host {
         cublas_files: gpuwhy_gather::blas::cublas_files,
-        free_memory_bytes: || host::limits(&Machine::current()).memory_bytes,
+        free_memory_bytes: || host::limits(&Machine::current(), None).memory_bytes,
     };
     gpuwhy_engine::serve(version, &host)
 }

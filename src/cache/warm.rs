@@ -71,8 +71,7 @@ impl Invocation {
         let plan = warming.plan(&spool, &targets, &in_use(&found));
         self.announce(&plan, warming.store().kept_bytes())?;
 
-        let (limits, progress) =
-            (target::limits(&self.machine, arguments.jobs), Progress::default());
+        let (limits, progress) = (host::limits(&self.machine, arguments.jobs), Progress::default());
         self.work.warmed = std::thread::scope(|scope| {
             let ask = || host::add_gpus(&self.machine, &mut self.evidence);
             std::thread::Builder::new()

@@ -32,7 +32,7 @@ pub(crate) struct OwnTimer {
 
 pub(crate) fn fits_in_memory(machine: &Machine, call: &Call) -> bool {
     // The library keeps a copy of what it overwrites.
-    2 * Operands::bytes_needed(call) as u64 <= host::limits(machine).memory_bytes
+    2 * Operands::bytes_needed(call) as u64 <= host::limits(machine, None).memory_bytes
 }
 
 impl Timer {

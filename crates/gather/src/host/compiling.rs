@@ -1,5 +1,6 @@
 //! What `bake` and the `cache` commands need to know of this machine.
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use gpuwhy_evidence::{Evidence, Host};
@@ -44,8 +45,8 @@ pub fn cache_contents(machine: &Machine, evidence: &mut Evidence) {
     }
 }
 
-/// All cores that this process may use, and most of the memory that it can get.
-pub fn limits(machine: &Machine) -> Limits {
+/// Those jobs, or one for each core, as far as the user's limits allow; and most of the memory.
+pub fn limits(machine: &Machine, jobs: Option<NonZeroUsize>) -> Limits {
     let meminfo = machine.read("/proc/meminfo").unwrap_or_default();
     let bytes = |names: &[&str]| {
         let kib: u64 = names.iter().map(|name| number_after(&meminfo, name)).sum();
@@ -56,7 +57,8 @@ pub fn limits(machine: &Machine) -> Limits {
         bytes(&["MemAvailable"]).or_else(|| bytes(&["MemFree", "Active(file)", "Inactive(file)"]));
     let room = available.into_iter().chain(Cgroup::of(machine, "self").memory_room_bytes()).min();
     Limits {
-        jobs: COMPILER.at_once(std::thread::available_parallelism().map_or(1, usize::from)),
+        jobs: COMPILER
+            .at_once(jobs.or(std::thread::available_parallelism().ok()).map_or(1, usize::from)),
         memory_bytes: room.map_or(u64::MAX, |bytes| bytes / 10 * 9),
     }
 }
@@ -96,6 +98,6 @@ mod tests {
         let meminfo =
             "MemFree: 500 kB\nActive: 9000 kB\nActive(file): 300 kB\nInactive(file): 200 kB";
         let (_root, machine) = Machine::with_files(&[("/proc/meminfo", meminfo)]);
-        assert_eq!(limits(&machine).memory_bytes, 900 << 10);
+        assert_eq!(limits(&machine, None).memory_bytes, 900 << 10);
     }
 }
