@@ -104,3 +104,17 @@ fn blas_calls_are_intercepted_although_nothing_writable_allows_code() {
     let watched = folder.watch(command.current_dir(folder.path("")), b"");
     assert_eq!(watched.on_cpu(), "too-small 18", "{}", watched.report.stderr);
 }
+
+#[test]
+fn root_takes_no_library_from_below_another_user_s_folder() {
+    if !rustix::process::geteuid().is_root() {
+        return eprintln!("not tested: it takes root");
+    }
+    let machine = FakeMachine::for_jobs(0);
+    machine.write("home/.cache/gpuwhy/left-by-sudo", "");
+    for folder in ["home", "tmp"] {
+        std::os::unix::fs::chown(machine.path(folder), Some(65534), None).unwrap();
+    }
+    let paths = run(&mut load_both(&machine), b"").stdout;
+    assert!(paths.lines().count() == 2 && !paths.contains(&machine.text("")), "{paths}");
+}

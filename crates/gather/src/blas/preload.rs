@@ -12,7 +12,7 @@ use gpuwhy_offload::record::{Event, Outcome, Record};
 use gpuwhy_offload::{LIBRARY_FILE, Routine, fingerprint, settings};
 
 use crate::host::Machine;
-use crate::host::scratch::{PrivateFolder, allows_code, is_ours};
+use crate::host::scratch::{PrivateFolder, allows_code, exposes_root, is_ours};
 
 /// The loader splits LD_PRELOAD at the first two, and expands the third.
 const UNFIT_IN_PRELOAD: [u8; 3] = *b" :$";
@@ -156,9 +156,8 @@ fn fit_for_preloading(folder: &Path) -> io::Result<&Path> {
 fn cached(library: &[u8]) -> io::Result<PathBuf> {
     let cache = settings::cache_folder().ok_or(io::ErrorKind::NotFound)?;
     let folder = std::path::absolute(cache.join("lib").join(fingerprint(library)))?;
-    // Under sudo the home may be another user's, who must not choose root's code.
     let nearest = folder.ancestors().find_map(|own| own.metadata().ok());
-    if nearest.is_none_or(|found| !is_ours(&found)) {
+    if nearest.is_none_or(|found| !is_ours(&found)) || exposes_root(&folder) {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
     std::fs::DirBuilder::new().recursive(true).mode(0o755).create(fit_for_preloading(&folder)?)?;

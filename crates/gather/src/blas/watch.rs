@@ -29,7 +29,11 @@ impl Watch {
         variables: &[(&str, String)],
     ) -> io::Result<(Self, Child)> {
         let signals = Signals::hold();
-        let preload = Preload::new(machine, library).map_err(io::Error::other)?;
+        let preload = Preload::new(machine, library).map_err(|error| {
+            io::Error::other(format!(
+                "gpuwhy's BLAS cannot be unpacked; set TMPDIR to a writable folder ({error})"
+            ))
+        })?;
         let mut command = process::command(arguments);
         command.envs(variables.iter().cloned()).env("LD_PRELOAD", preload.ld_preload(machine));
         preload.introduce(&mut command).map_err(io::Error::other)?;

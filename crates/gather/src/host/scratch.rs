@@ -14,6 +14,7 @@ use super::Machine;
 
 const OWNER_ONLY: u32 = 0o700;
 const WRITABLE_BY_ALL: u32 = 0o002;
+const STICKY: u32 = 0o1000;
 
 /// It is removed when dropped.
 pub(crate) struct PrivateFolder {
@@ -23,8 +24,8 @@ pub(crate) struct PrivateFolder {
 }
 
 impl PrivateFolder {
-    /// Tries each place for temporary files until `lay_out` succeeds, those that are mounted noexec
-    /// last. The error is the first place's.
+    /// Tries each place for temporary files until `lay_out` succeeds, those that are noexec or unsafe
+    /// for root last. The error is the first place's.
     pub(crate) fn anywhere<T>(
         machine: &Machine,
         lay_out: impl Fn(Self) -> io::Result<T>,
@@ -32,7 +33,7 @@ impl PrivateFolder {
         let named = ["TMPDIR", "XDG_RUNTIME_DIR"].into_iter().filter_map(|own| machine.folder(own));
         let usual = ["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from);
         let mut places: Vec<PathBuf> = named.chain(usual).collect();
-        places.sort_by_cached_key(|place| !allows_code(place));
+        places.sort_by_cached_key(|place| (exposes_root(place), !allows_code(place)));
         let mut attempts = places.iter().map(|place| lay_out(Self::inside(place)?));
         let first = attempts.next().unwrap_or(Err(io::ErrorKind::NotFound.into()));
         first.or_else(|error| attempts.find_map(Result::ok).ok_or(error))
@@ -75,6 +76,17 @@ pub(crate) fn allows_code(folder: &Path) -> bool {
 /// Whether nobody but this user, or their group, can put a file there.
 pub(crate) fn is_ours(folder: &std::fs::Metadata) -> bool {
     folder.uid() == geteuid().as_raw() && folder.mode() & WRITABLE_BY_ALL == 0
+}
+
+/// Under sudo, a variable can name a place on the way to which another user could exchange a
+/// folder, and so choose root's code.
+pub(crate) fn exposes_root(place: &Path) -> bool {
+    let is_exposed = |found: std::fs::Metadata| {
+        found.uid() != 0 || found.mode() & (WRITABLE_BY_ALL | STICKY) == WRITABLE_BY_ALL
+    };
+    let real = place.ancestors().find_map(|own| own.canonicalize().ok()).unwrap_or_default();
+    let mut way = place.ancestors().chain(real.ancestors());
+    geteuid().is_root() && way.any(|own| own.metadata().is_ok_and(is_exposed))
 }
 
 /// A job can outlive gpuwhy with the library's path in its variables. In a place that everyone can
