@@ -7,7 +7,7 @@ use crate::output::{Coverage, Output, Status};
 const EXAMPLES: &str = "\
 Examples:
   gpuwhy check                       Check this machine or container
-  sudo gpuwhy check                  Root also sees ACS and the kernel log
+  sudo $(command -v gpuwhy) check    Root also sees ACS and the kernel log
   gpuwhy check --report report.md    Also write a report to send to someone
   gpuwhy check --fail-on warning     A gate, which fails without a GPU too";
 

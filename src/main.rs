@@ -103,7 +103,7 @@ enum Command {
 
 /// Returns the exit status.
 fn run(command: Command, output: &Output) -> anyhow::Result<u8> {
-    let print = |text: String| output::print(&text).map(|()| Status::Fine);
+    let print = |text: String| output.deliver_page(|_| text.clone());
     let definition = Arguments::<Command>::command;
     let status = match command {
         Command::Run(arguments) => return run::run(arguments, output),

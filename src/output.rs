@@ -146,8 +146,15 @@ impl Output {
     pub fn deliver(&self, report: Report, coverage: Coverage) -> anyhow::Result<Status> {
         let report = self.without_ignored(report);
         print(&report.render(self.format(), self.identify)?)?;
-        self.write_file(&report)?;
+        self.write_file(|format| Ok(report.render(format, self.identify)?))?;
         Ok(self.status(&report, coverage))
+    }
+
+    /// For a command whose result is a page, and no report.
+    pub fn deliver_page(&self, render: impl Fn(Format) -> String) -> anyhow::Result<Status> {
+        print(&render(self.format()))?;
+        self.write_file(|format| Ok(render(format)))?;
+        Ok(Status::Fine)
     }
 
     /// Text goes to standard error, and only an explicit `--fail-on` gives a status.
@@ -158,7 +165,7 @@ impl Output {
     ) -> anyhow::Result<Status> {
         let report = self.without_ignored(report);
         // The file comes first, since the terminal may be gone or stalled.
-        let written = self.write_file(&report);
+        let written = self.write_file(|format| Ok(report.render(format, self.identify)?));
         if self.format() == Format::Text || self.has_file() {
             let text = report.render(Format::Text, self.identify)?;
             drop(anstream::stderr().write_all(format!("\n{text}").as_bytes()));
@@ -183,9 +190,9 @@ impl Output {
         report
     }
 
-    fn write_file(&self, report: &Report) -> anyhow::Result<()> {
+    fn write_file(&self, render: impl Fn(Format) -> anyhow::Result<String>) -> anyhow::Result<()> {
         let Some(file) = &self.report else { return Ok(()) };
-        let text = report.render(self.file_format(file), self.identify)?;
+        let text = render(self.file_format(file))?;
         save(file, &anstream::adapter::strip_str(&text).to_string())
             .with_context(|| format!("cannot write {}", file.display()))
     }

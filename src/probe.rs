@@ -12,7 +12,7 @@ use crate::{job, progress};
 const EXAMPLES: &str = "\
 Examples:
   gpuwhy probe                       Test every idle GPU, and the safe pairs
-  sudo gpuwhy probe                  Root can see ACS, and so which are safe
+  sudo $(command -v gpuwhy) probe    Root can see ACS, and so which are safe
   gpuwhy probe --data /data/train    Also time the reading of training data
   gpuwhy probe --load 2m             Look for throttling once the GPUs are hot
 

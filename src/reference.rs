@@ -18,6 +18,8 @@ Examples:
   gpuwhy man | man -l -
   gpuwhy man > ~/.local/share/man/man1/gpuwhy.1";
 
+const DESCRIPTION: &str = "gpuwhy looks at a machine, a log, a program or a running job, and reports findings: what happened, what it costs, what to type, and the source. The root cause comes first, and what could not be looked at is listed. It needs no CUDA toolkit, root or network, and changes no setting.";
+
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Completions {
@@ -38,14 +40,13 @@ pub fn man_page(definition: Command) -> anyhow::Result<String> {
     let mut definition = definition.disable_help_subcommand(true);
     definition.build();
     let man = Man::new(definition.clone());
-    let mut page = rendered(|to| {
-        man.render_title(to)?;
-        man.render_name_section(to)?;
-        man.render_synopsis_section(to)?;
-        man.render_options_section(to)
-    })?;
-    page += ".SH DESCRIPTION\n";
+    // Without hyphenation, which would split flags.
+    let mut page = rendered(|to| man.render_title(to))? + ".nh\n.ad l\n";
+    page += &rendered(|to| man.render_name_section(to))?;
+    page += &format!(".SH SYNOPSIS\n{}", usage(&definition));
+    page += &format!(".SH DESCRIPTION\n{}", paragraph(DESCRIPTION));
     page += &examples(&definition);
+    page += &rendered(|to| man.render_options_section(to))?;
     for command in definition.get_subcommands() {
         describe(&mut page, command)?;
     }
@@ -62,13 +63,14 @@ fn describe(page: &mut String, command: &Command) -> anyhow::Result<()> {
         true => flag.hide(true),
         false => flag,
     }));
-    let sections = rendered(|to| {
-        man.render_synopsis_section(to)?;
-        man.render_options_section(to)
-    })?;
-    *page += &sections.replace(".SH ", ".SS ");
+    *page += &usage(command);
+    *page += &rendered(|to| man.render_options_section(to))?.replace(".SH ", ".SS ");
     *page += &examples(command);
     command.get_subcommands().try_for_each(|inner| describe(page, inner))
+}
+
+fn usage(command: &Command) -> String {
+    paragraph(command.clone().render_usage().to_string().trim_start_matches("Usage: "))
 }
 
 fn rendered(render: impl Fn(&mut Vec<u8>) -> std::io::Result<()>) -> anyhow::Result<String> {
@@ -86,5 +88,5 @@ fn examples(command: &Command) -> String {
     let text = command.get_after_help().unwrap_or_default().to_string();
     let (table, remarks) = text.split_once("\n\n").unwrap_or((&text, ""));
     let table = paragraph(&table.replace("\n  ", "\n").replacen("Examples:\n", "", 1));
-    format!(".SS EXAMPLES\n.nf\n{table}.fi\n{}", paragraph(remarks))
+    format!(".SS EXAMPLES\n.RS -7\n.nf\n{table}.fi\n.RE\n{}", paragraph(remarks))
 }

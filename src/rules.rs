@@ -1,7 +1,7 @@
 use anyhow::anyhow;
 use gpuwhy_report::manual;
 
-use crate::output::{self, Output, Status};
+use crate::output::{Output, Status};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -20,6 +20,6 @@ pub fn run(Arguments { id }: &Arguments, output: &Output) -> anyhow::Result<Stat
         gpuwhy_diagnose::rule(id)
             .ok_or_else(|| anyhow!("this release has no finding {id:?}; `gpuwhy rules` lists them"))
     };
-    output::print(&manual::render(id.as_deref().map(find).transpose()?, output.format()))?;
-    Ok(Status::Fine)
+    let rule = id.as_deref().map(find).transpose()?;
+    output.deliver_page(|format| manual::render(rule, format))
 }

@@ -61,6 +61,12 @@ fn every_one_of_many_small_calls_is_counted() {
 }
 
 #[test]
+fn a_missing_gpu_is_named_and_not_the_size_of_the_calls() {
+    let job = without_gpu().blas_run("python3 product.py 20 50");
+    assert_eq!(job.report.notes(), ["gpu-not-visible"]);
+}
+
+#[test]
 fn the_reference_blas_is_a_finding_and_openblas_is_not() {
     let is_slow = |folder: Folder| {
         let job = folder.blas_run("Rscript algebra.R 20 1").report;

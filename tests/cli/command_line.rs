@@ -105,6 +105,18 @@ fn rules_prints_a_page_or_says_that_there_is_none() {
     assert_eq!(run(&mut gpuwhy(&["rules", "no-such-id"]), b"").status, 2);
 }
 
+#[test]
+fn a_page_goes_to_the_report_file_too() {
+    let folder = crate::toolkit::Folder::with(&[("page.md", "")]);
+    folder.run("rules xid-error --report page.md");
+    assert_eq!(
+        folder.read("page.md"),
+        folder.run("rules xid-error --format markdown").stdout.as_bytes()
+    );
+    let schema = folder.run("schema --report page.json").stdout;
+    assert_eq!(folder.read("page.json"), schema.as_bytes());
+}
+
 /// Each command that `--help` lists, such as `cache warm`.
 fn commands_below(parent: &[&str]) -> Vec<(String, String)> {
     let help = run(gpuwhy(parent).arg("--help"), b"").stdout;

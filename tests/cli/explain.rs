@@ -34,6 +34,12 @@ fn each_manual_example_raises_its_finding() {
 }
 
 #[test]
+fn a_number_of_an_old_release_is_shown_as_it_was_logged() {
+    let run = explain("cudnnCreate failed with error code 1", &["--json"]);
+    assert!(run.says("library-init-failed", "summary", "cuDNN error 1, today's 1001 ("));
+}
+
+#[test]
 fn every_status_is_known_by_name_message_and_number() {
     for known in gpuwhy_evidence::error_codes() {
         let names = known.names.iter().map(|name| format!("call failed: {name}"));

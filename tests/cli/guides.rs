@@ -49,8 +49,10 @@ impl Reader {
     #[track_caller]
     fn sees(&self, command: &str, phrases: &[&str]) -> String {
         assert!(self.page.contains(command), "the guide lacks {command}");
-        // The doubles compute on the CPU.
-        let output = flat(&self.shell(&command.replace("6000", "60")));
+        // The double computes on the CPU, so it gets small matrices, and a library of one routine.
+        let output = flat(&self.shell(
+            &command.replace("6000", "60").replace("/opt/R/lib/libopenblas.so.0", "work/one.so"),
+        ));
         for phrase in phrases {
             assert!(output.contains(phrase), "no {phrase:?} in {output}");
             assert!(flat(&self.page).contains(phrase), "the guide lacks {phrase:?}");
@@ -135,6 +137,10 @@ fn timed_upgrade() {
 fn r_on_the_gpu() {
     let mut reader = Reader::of("r-on-the-gpu", with_gpu().0);
     reader.shell("cp examples/jobs/ridge.R .");
+    reader.sees(
+        "gpuwhy blas calibrate --library /opt/R/lib/libopenblas.so.0",
+        &["calls go to the GPU"],
+    );
     reader.sees(
         "gpuwhy blas run -- Rscript ridge.R 100 4000",
         &["12000 calls too small to gain from the GPU"],

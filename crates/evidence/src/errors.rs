@@ -74,7 +74,14 @@ impl ApiError {
 
 impl fmt::Display for ApiError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} error {}", self.api, self.code)?;
+        write!(f, "{} error ", self.api)?;
+        let words = || self.quote.text.split(|c: char| !c.is_ascii_digit());
+        let is_quoted = |number: &u32| words().any(|word| word.parse() == Ok(*number));
+        let old = self.definition().and_then(|known| known.old_code);
+        match old.filter(|old| is_quoted(old) && !is_quoted(&self.code)) {
+            Some(old) => write!(f, "{old}, today's {}", self.code)?,
+            None => write!(f, "{}", self.code)?,
+        }
         match self.definition().and_then(|known| known.messages.first().or(known.names.first())) {
             Some(wording) => write!(f, " ({})", wording.trim_start_matches('~')),
             None => Ok(()),

@@ -226,7 +226,10 @@ pub(crate) fn notes(report: &Report, comparison: &Comparison) -> Lines {
             sides if sides.is_empty() => sides,
             sides => format!("; not checked in {sides}"),
         };
-        lines.push(("Only some", format!("{} in {}{unchecked}", own.id, words::list(&own.sides))));
+        lines.push((
+            "Findings",
+            format!("{} only in {}{unchecked}", own.id, words::list(&own.sides)),
+        ));
     }
     let shared = comparison
         .findings

@@ -17,15 +17,7 @@ use crate::{Report, Step, comparison, fleet, qualifiers, quote_line, steps};
 const LABEL: usize = 11;
 /// These are long, and have their label once.
 const LISTS: [&str; 10] = [
-    "Odd",
-    "Differs",
-    "Only some",
-    "CPU BLAS",
-    "Stored",
-    "JIT",
-    "Kernels",
-    "Entries",
-    "Warmed",
+    "Odd", "Differs", "Findings", "CPU BLAS", "Stored", "JIT", "Kernels", "Entries", "Warmed",
     "Packed",
 ];
 pub(crate) const BOLD: Style = Style::new().bold();
@@ -110,7 +102,7 @@ fn job(out: &mut String, view: &JobView) {
         out.push('\n');
     }
     labelled(out, &view.lines);
-    out.push('\n');
+    *out += if out.ends_with("\n\n") { "" } else { "\n" };
 }
 
 /// Splits columns of these widths into runs that each fit into `room`.

@@ -20,11 +20,12 @@ fn small_seconds(routine: &BlasRoutine) -> f64 {
 }
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    let blas = evidence.blas.as_ref()?;
+    let blas =
+        evidence.blas.as_ref().filter(|blas| blas.gpu.is_some() || !evidence.gpus.is_empty())?;
     let [small, early] = [CpuReason::TooSmall, CpuReason::StartUp].map(|own| blas.on_cpu(own));
     let all = blas.seconds();
     // Once CUDA has started, the calls that paid for it were not too few.
-    let could_start = !evidence.gpus.is_empty() && blas.on_cpu(CpuReason::NoGpu).0 == 0;
+    let could_start = blas.on_cpu(CpuReason::NoGpu).0 == 0;
     let early = if could_start && blas.gpu.is_none() { early } else { (0, 0.0) };
     if small.1 + early.1 <= all / 2.0 {
         return None;

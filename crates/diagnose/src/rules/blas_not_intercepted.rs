@@ -10,7 +10,7 @@ pub(crate) const RULE: Rule = Rule {
     example: Example::Live(
         "R multiplies matrices that hold an NA, which it does in a slow loop of its own.",
     ),
-    fix: "Only calls into a shared BLAS or LAPACK can be offloaded. A program that has one built in must be linked to a shared one, or use its own GPU support.",
+    fix: "Only calls into a shared BLAS or LAPACK can be offloaded. A program that has one built in must be linked to a shared one, or use its own GPU support. A job that changes its user, as with gosu, cannot reach the library: use the launchers of `gpuwhy blas install`.",
     sources: &[sources::NVBLAS, sources::NVBLAS_UNUSED_CASE],
     causes: &[],
     check,

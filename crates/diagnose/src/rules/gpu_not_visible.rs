@@ -36,6 +36,13 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         .or_else(|| by_container(evidence))
         .or_else(|| by_device(evidence))
         .or_else(|| by_symptom(evidence))
+        .or_else(|| by_blas(evidence))
+}
+
+fn by_blas(evidence: &Evidence) -> Option<Draft> {
+    let blas = evidence.blas.as_ref().filter(|blas| blas.job.is_some() && blas.calls() > 0)?;
+    let summary = "no GPU was found, so every BLAS call stayed on the CPU";
+    (blas.gpu.is_none() && evidence.gpus.is_empty()).then(|| Draft::new(Note, Likely, summary))
 }
 
 fn symptoms(evidence: &Evidence) -> impl Iterator<Item = Quote> {
@@ -46,7 +53,7 @@ fn symptoms(evidence: &Evidence) -> impl Iterator<Item = Quote> {
 fn no_gpu_here(evidence: &Evidence) -> Draft {
     match evidence.variable("NVIDIA_VISIBLE_DEVICES").filter(|wanted| evidence.in_container() && !["", "void", "none"].contains(&wanted.value.as_str())) {
         Some(wanted) => Draft::new(Error, Likely, "this container's image asks for GPUs, but it was given none").quote(&wanted.quote).fix(CONTAINER_FIX),
-        None if evidence.in_container() => Draft::new(Note, Certain, "there is no NVIDIA GPU in this container").fix(format!("Nothing, if the host has none. {CONTAINER_FIX}")),
+        None if evidence.in_container() => Draft::new(Note, Certain, "there is no NVIDIA GPU in this container").fix(format!("{CONTAINER_FIX} If the host has no GPU either, there is nothing to mend.")),
         None => Draft::new(Note, Certain, "this machine has no NVIDIA GPU").fix("On a cluster, run gpuwhy on a GPU node. To read another machine's output here, use `gpuwhy explain`."),
     }
 }

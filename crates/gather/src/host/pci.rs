@@ -55,7 +55,7 @@ pub(crate) fn gather(machine: &Machine) -> Evidence {
         .iter()
         .any(|device| device.kind == PciKind::Bridge && device.acs_control.is_none());
     if unread && devices.len() > 1 {
-        let reason = "reading PCI registers needs root, outside any container: sudo gpuwhy check";
+        let reason = "reading PCI registers needs root, outside any container: `sudo \"$(command -v gpuwhy)\" check`";
         evidence.gaps.push(Skipped::new("acs-redirects-p2p", reason));
     }
     let gpus: Vec<_> = devices.iter().filter(|(kind, _)| *kind == PciKind::NvidiaGpu).collect();

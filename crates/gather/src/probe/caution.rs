@@ -67,7 +67,7 @@ pub(crate) fn against_direct(
     let reason = match risk {
         Risk::AcsRedirects => "ACS redirects traffic on their path".to_owned(),
         Risk::AcsUnreadable => format!(
-            "only root can see whether ACS redirects their traffic, and `sudo{} gpuwhy probe`{place} settles it",
+            "only root can see whether ACS redirects their traffic, and `sudo{} \"$(command -v gpuwhy)\" probe`{place} settles it",
             keep.unwrap_or_default()
         ),
         Risk::VirtualMachine => "a virtual machine cannot see the bridges between them".to_owned(),
