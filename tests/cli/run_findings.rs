@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::fake_job::alone;
 use crate::fake_machine::FakeMachine;
-use crate::toolkit::{PTX_ONLY, library};
+use crate::toolkit::{PTX_ONLY, library, nvcc};
 
 const WELL_FED: &str = "init context:0 allocate:1000 kernels:1900:100:2";
 
@@ -189,6 +189,30 @@ fn jit_is_timed_and_names_its_library_with_and_without_cupti() {
     let job =
         machine.job(&[], "set:CUDA_CACHE_MAXSIZE:1000 load:./libold.so init context:0 jit:0.6");
     assert_eq!(job.alarms(), ["jit-required", "jit-cache-too-small"], "{}", job.stderr);
+}
+
+#[test]
+fn untraced_and_uncached_jit_outlasts_a_stall_and_a_neighbours_work() {
+    let _turn = alone();
+    let large = nvcc(&format!("{PTX_ONLY} -shared -Xcompiler -fPIC -cudart none large_ptx.cu"));
+    let interrupted_by = |machine: FakeMachine, step: &str| {
+        machine.write("libold.so", &large);
+        let steps = format!(
+            "load:./libold.so init context:0 jit:0.2 {step} compute:2.5 kernels:100:900:0.4"
+        );
+        machine.with("CUDA_CACHE_DISABLE", "1").job(&["--trace", "off"], &steps)
+    };
+    interrupted_by(FakeMachine::for_jobs(1), "sleep:0.7").assert_first("jit-required", "libold.so");
+    // Its own kernels show that the compiler has finished.
+    interrupted_by(FakeMachine::for_jobs(1), "kernels:100:900:0.5").assert_first("cpu-bound", "");
+
+    let shared = FakeMachine::for_jobs(1).with("FAKE_UNLISTED", "1");
+    shared.write("users/other", "0 4999999 9000 0");
+    shared.write(
+        "burst",
+        "for use in 60 0; do echo 0 4999999 9000 $use > new; mv new users/other; sleep 0.4; done",
+    );
+    interrupted_by(shared, "shell:sh\tburst&").assert_first("jit-required", "libold.so");
 }
 
 #[test]

@@ -203,13 +203,7 @@ mod tests {
     #[test]
     fn a_refusal_says_why_and_what_to_install() {
         for (gpu, ptx, driver, found, words) in [
-            (
-                90,
-                "7.7",
-                None,
-                "13.0.88",
-                &["from 520 to 580", "cu11==11.8.89", "--driver 580"][..],
-            ),
+            (90, "7.7", None, "13.0.88", &["from 520 to 580", "cu11==11.8.89", "--driver 580"][..]),
             (90, "7.7", Some("535"), "13.0.88", &["cu11==11.8.89"]),
             (70, "8.4", Some("580"), "13.0.88", &["has no sm_70", "cu12==12.6.85"]),
             (90, "8.8", None, "12.6.85", &["cannot read PTX 8.8", "cu12==12.9.86"]),

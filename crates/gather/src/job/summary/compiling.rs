@@ -19,6 +19,8 @@ use crate::job::timeline::{FINE_SECONDS, Host, Span};
 const JIT_COMPILER: &str = "/libnvidia-ptxjitcompiler.so";
 /// Half as much again as slow modules take, so that an estimate is seldom cut short by it.
 const MAX_SECONDS_PER_PTX_BYTE: f64 = 6e-6;
+/// The driver makes a process wait while others create their contexts.
+const MAX_STALL_SECONDS: f64 = 1.5;
 /// A cache entry's key has the target's name and the compiler's options beside the PTX.
 const KEY_SLACK_BYTES: u64 = 96;
 /// Less is a kernel that does nothing, of which many libraries have one.
@@ -84,12 +86,7 @@ pub(crate) fn estimate_jit(log: &mut Log, unseen: Unseen) {
     let done =
         log.jit.by_ptx_bytes.keys().flatten().fold(0, |sum: u64, bytes| sum.saturating_add(*bytes));
     let left = binaries.iter().map(jit_bytes).sum::<u64>().saturating_sub(done);
-    let is_compiling = |index: &usize| {
-        let seconds = length(&slices[*index]);
-        let cpu = log.timeline.sum(Host::MainCpu, index.saturating_sub(1)..index + 2);
-        activity[*index].busy() < seconds / 50.0 && cpu > seconds
-    };
-    let last = (log.timeline.index(since)..slices.len()).take_while(is_compiling).last();
+    let last = last_compiling(log, since, slices, activity);
     let end = last.map_or(since, |last| slices[last].end);
     let lasted_to_the_end = was_interrupted && last.is_some_and(|last| last + 5 >= slices.len());
     let end = end.min(since + left as f64 * MAX_SECONDS_PER_PTX_BYTE);
@@ -98,6 +95,23 @@ pub(crate) fn estimate_jit(log: &mut Log, unseen: Unseen) {
     {
         add(log, since..end, None);
     }
+}
+
+/// The end of the stretch in which a core is busy and the GPU is not. The job's own kernels end it at
+/// once, but beside other processes NVML's samples may show theirs.
+fn last_compiling(log: &Log, since: f64, slices: &[Span], activity: &[Activity]) -> Option<usize> {
+    let is_shared = log.devices.held().any(|(_, _, device)| device.had_others);
+    let (mut last, mut seen_until) = (None, since);
+    for (index, slice) in slices.iter().enumerate().skip(log.timeline.index(since)) {
+        let is_idle = activity[index].busy() < length(slice) / 50.0;
+        let cpu = log.timeline.sum(Host::MainCpu, index.saturating_sub(1)..index + 2);
+        if is_idle && cpu > length(slice) {
+            (last, seen_until) = (Some(index), slice.end);
+        } else if !is_idle && !is_shared || slice.end - seen_until > MAX_STALL_SECONDS {
+            break;
+        }
+    }
+    last
 }
 
 pub(crate) struct Unseen<'a> {
