@@ -111,7 +111,8 @@ pub fn give_verdicts(evidence: &mut Evidence) {
         let judged: Vec<_> =
             targets.iter().map(|gpu| (*gpu, judge(evidence, binary, *gpu))).collect();
         binary.verdicts = judged.iter().map(|(gpu, (verdict, _))| (*gpu, *verdict)).collect();
-        binary.coverage = judged.into_iter().map(|(gpu, (_, coverage))| (gpu, coverage)).collect();
+        binary.coverage =
+            judged.into_iter().map(|(gpu, (_, coverage))| (gpu, coverage.into())).collect();
     }
     evidence.binaries = binaries;
 }

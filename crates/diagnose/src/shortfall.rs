@@ -154,7 +154,7 @@ pub(crate) fn find(evidence: &Evidence, wanted: Trouble) -> Option<Shortfall<'_>
         if troubles(evidence, binary, gpu).contains(&wanted) {
             let coverage =
                 gpu.and_then(|gpu| binary.coverage.get(&gpu)).cloned().unwrap_or_default();
-            cases.push(Case { binary, gpu, coverage });
+            cases.push(Case { binary, gpu, coverage: *coverage });
         }
     }
     let any_matters = cases.iter().any(|case| matters(evidence, case, wanted));

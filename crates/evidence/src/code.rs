@@ -38,7 +38,8 @@ pub struct Binary {
     pub minimum_driver: Option<Version>,
     pub verdicts: BTreeMap<Arch, Verdict>,
     /// What lies behind each verdict.
-    pub coverage: BTreeMap<Arch, Coverage>,
+    // Boxed, since a map makes room for eleven values at once.
+    pub coverage: BTreeMap<Arch, Box<Coverage>>,
     /// Its modules that have kernels, with those that offer the same code put together.
     pub modules: Vec<Modules>,
     /// Its number with whoever kept its PTX during the scan.

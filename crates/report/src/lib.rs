@@ -143,14 +143,15 @@ impl Report {
     /// Text has colour codes, for the caller to keep or strip. Markdown and HTML name users,
     /// hosts and devices only with `identify`.
     pub fn render(&self, format: Format, identify: bool) -> serde_json::Result<String> {
-        let safe = privacy::without_secrets(self)?;
-        let shared =
-            || if identify { Ok(safe.clone()) } else { privacy::without_identities(&safe) };
+        let mut safe = privacy::without_secrets(self)?;
+        if matches!(format, Format::Markdown | Format::Html) && !identify {
+            safe = privacy::without_identities(&safe)?;
+        }
         Ok(match format {
             Format::Text => text::render(&safe),
             Format::Json => serde_json::to_string_pretty(&safe)? + "\n",
-            Format::Markdown => markdown::render(&shared()?),
-            Format::Html => html::render(&shared()?),
+            Format::Markdown => markdown::render(&safe),
+            Format::Html => html::render(&safe),
             Format::Prometheus => prometheus::render(&safe),
         })
     }

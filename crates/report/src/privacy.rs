@@ -3,10 +3,9 @@
 use gpuwhy_diagnose::words;
 use gpuwhy_evidence::{Skipped, redact};
 use regex::Regex;
-use serde_json::Value;
 
-use crate::Report;
 use crate::pseudonyms::Pseudonyms;
+use crate::{Report, saved};
 
 /// The first group is a user's name, or a host's.
 const USERS: [&str; 3] = [
@@ -64,23 +63,41 @@ const NOT_PROSE: [&str; 14] = [
 ];
 
 fn rewrite(report: &Report, change: &dyn Fn(&str, &str) -> String) -> serde_json::Result<Report> {
-    fn walk(value: &mut Value, key: &str, change: &dyn Fn(&str, &str) -> String) {
-        match value {
-            Value::String(text) => *text = change(key, text),
-            Value::Array(items) => items.iter_mut().for_each(|item| walk(item, key, change)),
-            Value::Object(entries) => {
-                entries.iter_mut().for_each(|(key, item)| walk(item, key, change));
-                *entries = std::mem::take(entries)
-                    .into_iter()
-                    .map(|(key, item)| (redact::printable(&key), item))
-                    .collect();
+    let json = rewrite_strings(&serde_json::to_string(report)?, change)?;
+    serde_json::from_str(&json)
+}
+
+/// It works on compact JSON, since a tree of values takes many times the report's memory.
+/// `change` gets each string with the key that it stands under.
+fn rewrite_strings(
+    json: &str,
+    change: &dyn Fn(&str, &str) -> String,
+) -> serde_json::Result<String> {
+    let (mut out, mut rest) = (String::with_capacity(json.len()), json);
+    let (mut key, mut outer_keys) = (String::new(), Vec::new());
+    while let Some(start) = rest.find(['{', '}', '"']) {
+        out += &rest[..start];
+        rest = &rest[start..];
+        if rest.starts_with('"') {
+            let (text, length) = saved::first::<String>(rest.as_bytes())?;
+            rest = &rest[length..];
+            let changed = if rest.starts_with(':') {
+                key = text;
+                redact::printable(&key)
+            } else {
+                change(&key, &text)
+            };
+            out += &serde_json::to_string(&changed)?;
+        } else {
+            match rest.starts_with('{') {
+                true => outer_keys.push(std::mem::take(&mut key)),
+                false => key = outer_keys.pop().unwrap_or_default(),
             }
-            _ => {}
+            out += &rest[..1];
+            rest = &rest[1..];
         }
     }
-    let mut value = serde_json::to_value(report)?;
-    walk(&mut value, "", change);
-    serde_json::from_value(value)
+    Ok(out + rest)
 }
 
 pub(crate) fn without_secrets(report: &Report) -> serde_json::Result<Report> {
@@ -98,7 +115,7 @@ pub(crate) fn without_identities(report: &Report) -> serde_json::Result<Report> 
     let compile = |pattern: &str| Regex::new(&pattern.replace(r"\w", "0-9A-Za-z_")).ok();
     // A name is learnt where its place shows what it is, and then removed wherever it stands.
     let strings = std::cell::RefCell::new(String::new());
-    rewrite(report, &|_, text| {
+    rewrite_strings(&serde_json::to_string(report)?, &|_, text| {
         strings.borrow_mut().extend([text, " \n"]);
         text.to_owned()
     })?;
@@ -177,4 +194,23 @@ pub(crate) fn replace_word(text: &str, word: &str, mask: &str) -> String {
         }
     }
     out + &text[copied..]
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn each_string_is_changed_under_its_own_key_whatever_it_holds() {
+        let odd = "}{\"x\":\\é";
+        let before = json!({"a": [{"b": odd, "c": {}}, "", [odd]], "d": 0.1, odd: "1"});
+        let after = rewrite_strings(&before.to_string(), &|key, text| format!("{key}={text}"));
+        let under = |key: &str| format!("{key}={odd}");
+        assert_eq!(
+            serde_json::from_str::<Value>(&after.unwrap()).unwrap(),
+            json!({"a": [{"b": under("b"), "c": {}}, "a=", [under("a")]], "d": 0.1, odd: format!("{odd}=1")})
+        );
+    }
 }

@@ -65,8 +65,8 @@ struct Outline {
     evidence: Option<IgnoredAny>,
 }
 
-/// The first value of a text that starts with a brace, and its length.
-fn first<T: DeserializeOwned + Default>(text: &[u8]) -> serde_json::Result<(T, usize)> {
+/// The first value of a text, and its length.
+pub(crate) fn first<T: DeserializeOwned + Default>(text: &[u8]) -> serde_json::Result<(T, usize)> {
     let mut values = serde_json::Deserializer::from_slice(text).into_iter();
     Ok((values.next().transpose()?.unwrap_or_default(), values.byte_offset()))
 }
