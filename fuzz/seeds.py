@@ -21,7 +21,7 @@ def nvcc(arguments: str, release: str = "13.0") -> bytes:
     cuda = ROOT / f"target/cuda-{release}/nvidia/cu13"
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "output")
-        command = [cuda / "bin/nvcc", *arguments.split(), "-L", cuda / "lib", "-o", output]
+        command: list[str | Path] = [cuda / "bin/nvcc", *arguments.split(), "-L", cuda / "lib", "-o", output]
         subprocess.run(command, cwd=ROOT / "tests/kernels", check=True)
         return output.read_bytes()
 

@@ -248,7 +248,7 @@ fn another_job_on_the_gpu_is_found_whatever_ids_nvml_gives() {
         let machine = FakeMachine::for_jobs(1).with(variable, "1");
         machine.write("users/other", "0 4999999 9000 100");
         let job = machine.job(&[], WELL_FED);
-        job.assert_first("gpu-shared", "had GPU 0");
+        job.assert_first("gpu-shared", "used GPU 0");
         assert_eq!(job.get("memory/peak_mib"), 1500, "{variable}");
     }
 }
