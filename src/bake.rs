@@ -7,7 +7,7 @@ use anyhow::{Context, ensure};
 use clap::{ArgGroup, Args};
 use gpuwhy_diagnose::{assembler, code, in_use};
 use gpuwhy_evidence::{
-    Assembler, Bake, BakeOutcome, BakedFile, Binary, Evidence, Gpu, Verdict, Version,
+    Assembler, Bake, BakeOutcome, BakedFile, Binary, Evidence, Gpu, Verdict, Version, path_text,
 };
 use gpuwhy_gather::files::{Input, Scan};
 use gpuwhy_gather::host::{self, Machine};
@@ -15,7 +15,7 @@ use gpuwhy_jit::Progress;
 use gpuwhy_jit::bake::{self, Destination, Need, Request, identify_assembler};
 use gpuwhy_report::Report;
 
-use crate::output::{Advised, Coverage, Output, Status};
+use crate::output::{self, Advised, Coverage, Output, Status};
 use crate::target::{self, parse_driver, parse_gpu};
 use crate::{progress, scan};
 
@@ -62,12 +62,12 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, output: &Output) -> anyhow::Result<Status> {
-    output.validate(std::slice::from_ref(&arguments.input))?;
-    output.validate_before_long_work(arguments.output.as_slice())?;
+    let files: Vec<PathBuf> = arguments.output.iter().chain([&arguments.input]).cloned().collect();
+    output.validate("bake", &files)?;
     let started = Instant::now();
     let (done, evidence, is_partial) = match arguments.restore {
         true => (bake::restore(&arguments.input)?, Evidence::default(), false),
-        false => bake_and_scan(arguments, output)?,
+        false => bake_and_scan(arguments)?,
     };
     let has = |outcome| done.files.iter().any(|file| file.outcome == outcome);
     // In a folder, a file that cannot be baked is no failure of the command.
@@ -83,7 +83,7 @@ pub fn run(arguments: &Arguments, output: &Output) -> anyhow::Result<Status> {
 }
 
 /// Also returns whether some of the result could not be read.
-fn bake_and_scan(arguments: &Arguments, output: &Output) -> anyhow::Result<(Bake, Evidence, bool)> {
+fn bake_and_scan(arguments: &Arguments) -> anyhow::Result<(Bake, Evidence, bool)> {
     let machine = Machine::current();
     let target = target::evidence(&arguments.gpu, arguments.driver.as_ref());
     let gpus = code::targets(&target);
@@ -113,13 +113,16 @@ fn bake_and_scan(arguments: &Arguments, output: &Output) -> anyhow::Result<(Bake
             Some(output) => Destination::Output(output.clone()),
             None => Destination::InPlace { keeps_backup: !arguments.no_backup },
         },
-        targets: target::with_rules(gpus),
+        targets: target::with_rules(gpus, &target),
         limits: host::limits(&machine, arguments.jobs),
         choose: &choose,
         progress: &progress,
     };
     let (mut done, result) = progress::of_compiling(&progress, || bake::bake(&request))?;
-    output.validate(std::slice::from_ref(&result))?;
+    if let Some(named) = &done.taken_output {
+        let result = result.display();
+        output::complain(&format!("{named} has appeared meanwhile, so the result is in {result}"));
+    }
 
     let Scan { evidence: Evidence { binaries, gaps, .. }, is_partial, .. } =
         scan::read(&[Input::Path(result)], &target, None);
@@ -127,7 +130,7 @@ fn bake_and_scan(arguments: &Arguments, output: &Output) -> anyhow::Result<(Bake
     code::give_verdicts(&mut judged);
     // Of the libraries that a program needs, only those are shown that could be baked next.
     judged.binaries.retain(|binary| binary.path.starts_with(&done.result) || needs_jit(binary));
-    done.files.extend(out_of_reach(&done, &arguments.input.display().to_string(), &judged));
+    done.files.extend(out_of_reach(&done, &path_text::of(&arguments.input), &judged));
     Ok((done, judged, is_partial))
 }
 

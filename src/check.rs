@@ -20,7 +20,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: &Arguments, output: &Output) -> anyhow::Result<Status> {
-    output.validate(&[])?;
+    output.validate("check", &[])?;
     let machine = Machine::current().with_kernel_log(!arguments.no_kernel_log);
     let evidence = host::gather(&machine, code::worth_searching);
     let coverage =

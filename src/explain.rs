@@ -10,6 +10,7 @@ use gpuwhy_report::Report;
 
 use crate::inputs::{self, STANDARD_INPUT};
 use crate::output::{self, Coverage, Output, Status};
+use crate::report_file::Contents;
 
 const WHAT_TO_PASTE: &str = "nothing was recognised; give the job's whole error output, and that of `nvidia-smi -q` and `sudo dmesg`, or run `gpuwhy check` on that machine";
 
@@ -50,7 +51,8 @@ pub fn run(Arguments { mut paths }: Arguments, output: &Output) -> anyhow::Resul
         paths.push(STANDARD_INPUT.into());
     }
     let paths: Vec<PathBuf> = paths.into_iter().flat_map(inputs::files_in).collect();
-    output.validate(&paths)?;
+    // A saved comparison or fleet keeps its own command, which only reading it shows.
+    output.validate_for(Contents::AnyReport, &paths)?;
     let (mut found, mut skipped, mut unreadable) = (Inputs::default(), Vec::new(), 0);
     let mut of_several = Vec::new();
     for path in &paths {
@@ -62,7 +64,7 @@ pub fn run(Arguments { mut paths }: Arguments, output: &Output) -> anyhow::Resul
             of_several.push((name.clone(), report));
             None
         };
-        if let Err(error) = found.read(path, admit) {
+        if let Err(error) = found.read(path, output, admit) {
             output::complain(&format!("cannot read {name}: {error:#}"));
             skipped.push(Skipped::new(name, format!("cannot be read: {error:#}")));
             unreadable += 1;
@@ -85,6 +87,7 @@ pub fn run(Arguments { mut paths }: Arguments, output: &Output) -> anyhow::Resul
     };
     let mut report = whole.unwrap_or_else(|| found.into_report());
     report.add_skipped(skipped);
+    output.validate(&report.command, &paths)?;
     output.deliver(report, coverage)
 }
 
@@ -98,10 +101,11 @@ impl Inputs {
     pub fn read(
         &mut self,
         path: &Path,
+        output: &Output,
         mut admit: impl FnMut(Report) -> Option<Report>,
     ) -> anyhow::Result<()> {
         inputs::read(path, &mut self.snapshots, |report, snapshots| {
-            admit(report)
+            admit(output.mask_saved(report))
                 .into_iter()
                 .for_each(|own| self.saved.add(own, &inputs::name(path), snapshots));
         })

@@ -20,11 +20,11 @@ const SIGNALLED: u8 = 128;
 const INTERRUPT: u8 = 2;
 
 /// The error is the exit status.
-pub fn validate(output: &Output, output_files: &[PathBuf]) -> Result<(), u8> {
+pub fn validate(output: &Output, command: &str, output_files: &[PathBuf]) -> Result<(), u8> {
     let validated = match output.format() == Format::Text || output.has_file() {
-        true => output.validate_before_long_work(output_files),
+        true => output.validate(command, output_files),
         false => Err(anyhow!(
-            "standard output is the job's, so that format needs a file: add --report FILE"
+            "standard output is the job's, so that format needs a file: add --report FILE, or --report - to append it there"
         )),
     };
     validated.map_err(|error| {

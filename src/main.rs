@@ -104,7 +104,8 @@ enum Command {
 
 /// Returns the exit status.
 fn run(command: Command, output: &Output) -> anyhow::Result<u8> {
-    let print = |text: String| output.deliver_page(|_| text.clone());
+    let print = |text: String| output.deliver_page(|_| String::new(), |_| text.clone());
+    output.warn_of_unknown_ids();
     let definition = Arguments::<Command>::command;
     let status = match command {
         Command::Run(arguments) => return run::run(arguments, output),
@@ -127,6 +128,7 @@ fn run(command: Command, output: &Output) -> anyhow::Result<u8> {
 
 fn main() -> ExitCode {
     gpuwhy_gather::share_heaps_if_limited();
+    gpuwhy_gather::survive_file_size_limit();
     let Arguments { command, output } = match Arguments::try_parse() {
         Ok(arguments) => arguments,
         Err(mistake) if mistake.use_stderr() => {

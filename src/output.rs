@@ -1,18 +1,20 @@
 //! The flags that every reporting command shares, and what they decide: where the report goes, and
 //! the exit status.
 
-use std::fs::File;
 use std::io::{self, IsTerminal, Write};
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::os::fd::RawFd;
+use std::path::PathBuf;
+use std::sync::OnceLock;
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use clap::{Args, ValueEnum};
 use gpuwhy_diagnose::Severity;
-use gpuwhy_evidence::redact;
-use gpuwhy_report::{Format, Report};
+use gpuwhy_evidence::{Evidence, redact};
+use gpuwhy_gather::host::Machine;
+use gpuwhy_gather::privacy::{self, Lookup};
+use gpuwhy_report::{Format, Report, signature};
 
-use crate::report_file;
+use crate::report_file::{self, Contents, Destination, STANDARD_ERROR, STANDARD_OUTPUT};
 
 pub const COLUMNS: usize = 80;
 
@@ -60,7 +62,8 @@ pub struct Output {
     /// Short for --format json
     #[arg(long, global = true, conflicts_with = "format")]
     json: bool,
-    /// Also write the report to a file, as .txt, .json, .md, .html or .prom
+    /// Also write the report to a file, as .txt, .json, .md, .html or .prom; `-` is standard
+    /// output. It replaces only an earlier report
     #[arg(long, global = true, value_name = "FILE")]
     report: Option<PathBuf>,
     /// Exit with 1 for a finding this grave. When given, finding nothing to judge exits with 2
@@ -70,9 +73,12 @@ pub struct Output {
     /// Leave these findings out
     #[arg(long, global = true, value_name = "ID,...", value_delimiter = ',')]
     ignore: Vec<String>,
-    /// Keep user and host names, serial numbers and UUIDs in Markdown and HTML
+    /// Keep the job's whole command, secrets too; and in Markdown and HTML, user and host names,
+    /// serial numbers and UUIDs
     #[arg(long, global = true)]
     identify: bool,
+    #[arg(skip)]
+    destination: OnceLock<Destination>,
 }
 
 impl Output {
@@ -87,70 +93,63 @@ impl Output {
         }
     }
 
-    /// Refuses, before any work is done, a `--report` that cannot be written as asked.
-    pub fn validate(&self, inputs: &[PathBuf]) -> anyhow::Result<()> {
+    /// Refuses, before any work is done, a `--report` that cannot be written as asked. `files` are
+    /// those that the command reads or writes.
+    pub fn validate(&self, command: &str, files: &[PathBuf]) -> anyhow::Result<()> {
+        self.validate_for(Contents::ReportOf(command), files)
+    }
+
+    /// It may be called again when more is known.
+    pub fn validate_for(&self, contents: Contents, files: &[PathBuf]) -> anyhow::Result<()> {
+        if let Some(file) = &self.report {
+            drop(self.destination.set(Destination::choose(file, contents, files)?));
+        }
+        Ok(())
+    }
+
+    pub fn warn_of_unknown_ids(&self) {
         for id in self.ignore.iter().filter(|id| gpuwhy_diagnose::rule(id.trim()).is_none()) {
             complain(&format!(
                 "--ignore: this release has no finding {id:?}; `gpuwhy rules` lists them"
             ));
         }
-        let Some(file) = &self.report else { return Ok(()) };
-        let identity = |path: &Path| {
-            path.metadata()
-                .ok()
-                .filter(|found| found.is_file())
-                .map(|found| (found.dev(), found.ino()))
-        };
-        if identity(file).is_some_and(|own| inputs.iter().any(|input| identity(input) == Some(own)))
-        {
-            bail!(
-                "--report would overwrite {}, which this command reads or writes",
-                file.display()
-            );
-        }
-        if !report_file::may_replace(file) {
-            bail!(
-                "--report would overwrite {}, which is not named as a report is; give a file such as report.txt",
-                file.display()
-            );
-        }
-        Ok(())
     }
 
     pub fn has_file(&self) -> bool {
         self.report.is_some()
     }
 
-    /// A job or a compilation may take hours, so the report's place is tried first.
-    pub fn validate_before_long_work(&self, outputs: &[PathBuf]) -> anyhow::Result<()> {
-        self.validate(outputs)?;
-        let Some(file) = &self.report else { return Ok(()) };
-        let place = std::path::absolute(file)?;
-        if outputs.iter().any(|output| std::path::absolute(output).is_ok_and(|own| own == place)) {
-            bail!("--report would overwrite {}, which is an output", file.display());
-        }
-        let tried = match file.metadata() {
-            Ok(found) if found.is_file() || found.is_dir() => {
-                File::options().append(true).open(file)
-            }
-            Ok(_) => return Ok(()),
-            Err(_) => tempfile::tempfile_in(place.parent().unwrap_or(&place)),
-        };
-        tried.map(drop).with_context(|| format!("cannot write {}", file.display()))
+    fn file_format(&self) -> Format {
+        self.report.as_deref().and_then(report_file::format_of).unwrap_or(self.format())
+    }
+
+    /// Whether `--report` asks for just what is printed there anyway.
+    fn would_repeat(&self, stream: RawFd, format: Format) -> bool {
+        self.file_format() == format
+            && self.destination.get().is_some_and(|place| place.is_descriptor(stream))
     }
 
     pub fn deliver(&self, report: Report, coverage: Coverage) -> anyhow::Result<Status> {
-        let report = self.without_ignored(report);
-        print(&report.render(self.format(), self.identify)?)?;
-        self.write_file(|format| Ok(report.render(format, self.identify)?))?;
-        Ok(self.status(&report, coverage))
+        let report = self.prepare(report);
+        let printed = print(&report.render(self.format(), self.identify)?);
+        if !self.would_repeat(STANDARD_OUTPUT, self.format()) {
+            self.write_report(&report)?;
+        }
+        printed.map(|()| self.status(&report, coverage))
     }
 
-    /// For a command whose result is a page, and no report.
-    pub fn deliver_page(&self, render: impl Fn(Format) -> String) -> anyhow::Result<Status> {
-        self.validate(&[])?;
+    /// For a command whose result is a page, and no report. `heading` starts it in a file.
+    pub fn deliver_page(
+        &self,
+        heading: impl Fn(Format) -> String,
+        render: impl Fn(Format) -> String,
+    ) -> anyhow::Result<Status> {
+        let (heading, page) = (heading(self.file_format()), render(self.file_format()));
+        self.validate_for(Contents::Page(&page), &[])?;
         print(&render(self.format()))?;
-        self.write_file(|format| Ok(render(format)))?;
+        if !self.would_repeat(STANDARD_OUTPUT, self.format()) {
+            self.write(heading, &page, Contents::Page(&page))?;
+        }
         Ok(Status::Fine)
     }
 
@@ -160,9 +159,12 @@ impl Output {
         report: Report,
         coverage: Coverage,
     ) -> anyhow::Result<Status> {
-        let report = self.without_ignored(report);
+        let report = self.prepare(report);
         // The file comes first, since the terminal may be gone or stalled.
-        let written = self.write_file(|format| Ok(report.render(format, self.identify)?));
+        let written = match self.would_repeat(STANDARD_ERROR, Format::Text) {
+            true => Ok(()),
+            false => self.write_report(&report),
+        };
         if self.format() == Format::Text || self.has_file() {
             let text = report.render(Format::Text, self.identify)?;
             drop(anstream::stderr().write_all(format!("\n{text}").as_bytes()));
@@ -171,6 +173,28 @@ impl Output {
         }
         let status = if self.is_gate() { self.status(&report, coverage) } else { Status::Fine };
         written.map(|()| status)
+    }
+
+    pub fn mask_commands<'a>(
+        &self,
+        lookup: &Lookup,
+        all: impl IntoIterator<Item = &'a mut Evidence>,
+    ) {
+        if !self.identify {
+            let is_saved = [self.format(), self.file_format()].contains(&Format::Json);
+            privacy::mask_commands(&Machine::current(), lookup, is_saved, all);
+        }
+    }
+
+    /// One that was saved with `--identify`, or by an earlier release, may hold secrets.
+    pub fn mask_saved(&self, mut report: Report) -> Report {
+        let all = std::iter::once(&mut report.evidence).chain(&mut report.other_snapshots);
+        self.mask_commands(&Lookup::new(&Machine::current(), None), all);
+        report.without_masked_values_in_findings()
+    }
+
+    fn prepare(&self, report: Report) -> Report {
+        self.without_ignored(report).noting_users(privacy::users(&Machine::current()))
     }
 
     pub fn is_gate(&self) -> bool {
@@ -187,11 +211,32 @@ impl Output {
         report
     }
 
-    fn write_file(&self, render: impl Fn(Format) -> anyhow::Result<String>) -> anyhow::Result<()> {
-        let Some(file) = &self.report else { return Ok(()) };
-        let text = render(report_file::format_of(file).unwrap_or(self.format()))?;
-        report_file::save(file, &anstream::adapter::strip_str(&text).to_string())
-            .with_context(|| format!("cannot write {}", file.display()))
+    fn write_report(&self, report: &Report) -> anyhow::Result<()> {
+        if !self.has_file() {
+            return Ok(());
+        }
+        let (format, command) = (self.file_format(), &report.command);
+        let text = report.render(format, self.identify)?;
+        self.write(signature::file_heading(format, command), &text, Contents::ReportOf(command))
+    }
+
+    fn write(&self, heading: String, text: &str, contents: Contents) -> anyhow::Result<()> {
+        let Some((named, destination)) = self.report.as_ref().zip(self.destination.get()) else {
+            return Ok(());
+        };
+        let mut whole =
+            if let Destination::File(..) = destination { heading } else { String::new() };
+        whole.extend(anstream::adapter::strip_str(text));
+        let named = named.display();
+        let elsewhere =
+            destination.write(&whole, contents).with_context(|| format!("cannot write {named}"))?;
+        if let Some(path) = elsewhere {
+            complain(&format!(
+                "something else has come to use {named}, so the report is in {}",
+                path.display()
+            ));
+        }
+        Ok(())
     }
 
     fn status(&self, report: &Report, coverage: Coverage) -> Status {

@@ -50,7 +50,7 @@ fn seconds(text: &str) -> Result<f64, String> {
 
 pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
     let Arguments { risky_pairs, include_busy, data, load, journal } = arguments;
-    output.validate_before_long_work(&[])?;
+    output.validate("probe", &[])?;
     if let Some(data) = &data {
         data.metadata().with_context(|| format!("cannot read {}", data.display()))?;
     }

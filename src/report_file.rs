@@ -1,13 +1,22 @@
-//! The file of `--report`: its format, whether it may be replaced, and how.
+//! Where `--report` goes. A stream is appended to. A file is made, or replaced if it is empty or a
+//! report of gpuwhy's; nothing else is ever written over.
 
-use std::fs::File;
-use std::io::{self, Read, Write};
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::fs::{File, Metadata};
+use std::io::{self, Seek, SeekFrom, Write};
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
 
-use gpuwhy_report::{Format, saved};
+use anyhow::{Context, bail, ensure};
+use gpuwhy_jit::replace::{copy_attributes, folder_of, names_beside};
+use gpuwhy_report::Format;
+use gpuwhy_report::signature::{self, Signature};
+use rustix::fs::{Access, OFlags};
 
-const HEAD_BYTES: u64 = 8192;
+pub const STANDARD_OUTPUT: RawFd = 1;
+pub const STANDARD_ERROR: RawFd = 2;
+/// As the kernel allows.
+const MAX_LINKS: usize = 40;
 
 pub fn format_of(file: &Path) -> Option<Format> {
     Some(match file.extension()?.to_string_lossy().to_lowercase().as_str() {
@@ -20,45 +29,197 @@ pub fn format_of(file: &Path) -> Option<Format> {
     })
 }
 
-/// Somebody who takes `--report` for a switch puts a library, a script or a log after it.
-pub fn may_replace(file: &Path) -> bool {
-    let has_contents = file.metadata().is_ok_and(|found| found.is_file() && found.len() > 0);
-    !has_contents || format_of(file).is_some() || is_descriptor(file) || opens_as_a_report(file)
+/// What is to be written, which decides what it may replace.
+#[derive(Clone, Copy)]
+pub enum Contents<'a> {
+    ReportOf(&'a str),
+    /// Its command is not known yet.
+    AnyReport,
+    /// It has no signature, as the man page has none, so it replaces only a copy of itself.
+    Page(&'a str),
 }
 
-/// Text has nothing to tell it from a log that gpuwhy has also written to.
-fn opens_as_a_report(file: &Path) -> bool {
-    let mut head = Vec::new();
-    drop(File::open(file).and_then(|own| own.take(HEAD_BYTES).read_to_end(&mut head)));
-    let text = saved::as_text(&head);
-    saved::find_start(&head) == Some(0)
-        || text.starts_with("# HELP gpuwhy_")
-        || text.starts_with("# gpuwhy ") && text.contains("Made by gpuwhy ")
-        || text.starts_with("<!DOCTYPE html>") && text.contains("<title>gpuwhy ")
+pub enum Destination {
+    /// A descriptor that gpuwhy inherited. Opening its file again would give another offset, and
+    /// the two writers would overwrite each other.
+    Descriptor(RawFd, File),
+    /// A pipe, a terminal, or another process's descriptor.
+    Stream(PathBuf),
+    /// With what was there before the work.
+    File(PathBuf, Option<Metadata>),
 }
 
-/// Such as /dev/stderr, which may lead to a file.
-fn is_descriptor(file: &Path) -> bool {
-    file.starts_with("/dev") && file.is_symlink()
+fn is_same_file(a: &Metadata, b: &Metadata) -> bool {
+    (a.dev(), a.ino()) == (b.dev(), b.ino())
 }
 
-/// Replaces a file in one step, so that a reader never sees half a report.
-pub fn save(file: &Path, text: &str) -> io::Result<()> {
-    let existing = file.metadata().ok();
-    if existing.as_ref().is_some_and(|found| !found.is_file()) || is_descriptor(file) {
-        return std::fs::write(file, text);
+fn is_behind(stream: impl AsFd, file: &Metadata) -> bool {
+    let found = stream.as_fd().try_clone_to_owned().and_then(|copy| File::from(copy).metadata());
+    found.is_ok_and(|found| is_same_file(&found, file))
+}
+
+/// Where a path's links end, or the entry of /proc/PID/fd that they pass through.
+fn follow_links(path: &Path) -> (PathBuf, Option<PathBuf>) {
+    let mut path = path.to_owned();
+    for _ in 0..MAX_LINKS {
+        let folder = folder_of(&path).canonicalize().ok();
+        let descriptors = folder.filter(|real| real.starts_with("/proc") && real.ends_with("fd"));
+        match path.read_link() {
+            Ok(target) if descriptors.is_none() => path = folder_of(&path).join(target),
+            _ => return (path, descriptors),
+        }
     }
-    let file = file.canonicalize().or_else(|_| std::path::absolute(file))?;
-    let permissions =
-        existing.map_or_else(|| PermissionsExt::from_mode(0o666), |found| found.permissions());
-    let Ok(mut scratch) = tempfile::Builder::new()
-        .permissions(permissions)
-        .tempfile_in(file.parent().unwrap_or(&file))
-    else {
-        // The file may be writable although its folder is not; if it is not, this says why.
-        return std::fs::write(file, text);
+    (path, None)
+}
+
+#[allow(unsafe_code, reason = "a descriptor that is known only by its number")]
+fn duplicate(number: RawFd) -> anyhow::Result<Destination> {
+    // SAFETY: the caller has seen it open, and gpuwhy closes no descriptor that it inherited.
+    let copy = unsafe { BorrowedFd::borrow_raw(number) }.try_clone_to_owned()?;
+    let is_writable = rustix::fs::fcntl_getfl(&copy)?.intersects(OFlags::WRONLY | OFlags::RDWR);
+    ensure!(is_writable, "it is open only for reading");
+    Ok(Destination::Descriptor(number, copy.into()))
+}
+
+/// Why an existing file must stay, as the end of a sentence about it.
+fn objection(path: &Path, found: &Metadata, contents: Contents) -> Option<String> {
+    if !found.is_file() {
+        return Some("is no regular file".to_owned());
+    }
+    let is_copy = |page: &str| {
+        found.len() == page.len() as u64
+            && std::fs::read(path).is_ok_and(|old| old == page.as_bytes())
     };
-    scratch.write_all(text.as_bytes())?;
-    scratch.persist(file)?;
-    Ok(())
+    let reason = match (File::open(path).ok().and_then(signature::read), contents) {
+        (Some(Signature::Saved(_)), Contents::AnyReport) | (Some(Signature::Rendered), _) => None,
+        (Some(Signature::Saved(old)), Contents::ReportOf(new)) if old == new => None,
+        (Some(Signature::Saved(old)), _) => Some(format!("is a saved report of `gpuwhy {old}`")),
+        (None, Contents::Page(page)) if is_copy(page) => None,
+        (None, _) => (found.len() > 0).then(|| "is not a report of gpuwhy's".to_owned()),
+    };
+    // The mode counts for root too, who could write anything.
+    let is_read_only =
+        found.permissions().readonly() || rustix::fs::access(path, Access::WRITE_OK).is_err();
+    reason.or(is_read_only.then(|| "is read-only".to_owned()))
+}
+
+impl Destination {
+    /// `others` are the files that the command reads or writes.
+    pub fn choose(named: &Path, contents: Contents, others: &[PathBuf]) -> anyhow::Result<Self> {
+        let failed = || format!("cannot write {}", named.display());
+        let destination = Self::of(named).with_context(failed)?;
+        let Self::File(path, found) = &destination else { return Ok(destination) };
+        let place =
+            |path: &Path| Some(folder_of(path).canonicalize().ok()?.join(path.file_name()?));
+        let is_other = |other: &PathBuf| match (found, other.metadata()) {
+            (Some(found), _) if other == Path::new("-") => is_behind(io::stdin(), found),
+            (Some(found), Ok(other)) => is_same_file(found, &other),
+            _ => place(other).is_some_and(|other| Some(other) == place(path)),
+        };
+        let reason = match others.iter().any(is_other) {
+            true => Some("this command reads or writes".to_owned()),
+            false => found.as_ref().and_then(|found| objection(path, found, contents)),
+        };
+        if let Some(reason) = reason {
+            bail!(
+                "--report would overwrite {}, which {reason}; name another file",
+                named.display()
+            );
+        }
+        if found.is_none() {
+            tempfile::tempfile_in(folder_of(path)).with_context(failed)?;
+        }
+        Ok(destination)
+    }
+
+    fn of(named: &Path) -> anyhow::Result<Self> {
+        if named == Path::new("-") {
+            return duplicate(STANDARD_OUTPUT);
+        }
+        let (path, descriptors) = follow_links(named);
+        let found = match named.metadata() {
+            Err(error) if error.kind() == io::ErrorKind::NotFound && descriptors.is_none() => {
+                ensure!(!path.as_os_str().as_encoded_bytes().ends_with(b"/"), "it names a folder");
+                return Ok(Self::File(path, None));
+            }
+            found => found?,
+        };
+        let kind = found.file_type();
+        ensure!(!kind.is_dir(), "it is a folder");
+        ensure!(!kind.is_block_device(), "it is a disk");
+        match descriptors {
+            Some(folder) if folder.starts_with(Path::new("/proc/self").canonicalize()?) => {
+                duplicate(path.file_name().unwrap_or_default().to_string_lossy().parse()?)
+            }
+            None if kind.is_file() => Ok(Self::File(path, Some(found))),
+            _ => Ok(rustix::fs::access(&path, Access::WRITE_OK).map(|()| Self::Stream(path))?),
+        }
+    }
+
+    pub fn is_descriptor(&self, number: RawFd) -> bool {
+        matches!(self, Self::Descriptor(own, _) if *own == number)
+    }
+
+    /// Returns the path that it took instead, if something else has come to be in its place.
+    pub fn write(&self, text: &str, contents: Contents) -> io::Result<Option<PathBuf>> {
+        let (path, before) = match self {
+            Self::Descriptor(_, stream) => return append(stream, text).map(|()| None),
+            Self::Stream(path) => {
+                return append(&File::options().append(true).open(path)?, text).map(|()| None);
+            }
+            Self::File(path, before) => (path, before.as_ref()),
+        };
+        for candidate in std::iter::once(path.clone()).chain(names_beside(path)) {
+            let found = candidate.symlink_metadata().ok();
+            let is_free = found.as_ref().is_none_or(|found| {
+                !is_in_use(found, before) && objection(&candidate, found, contents).is_none()
+            });
+            if is_free {
+                match replace(&candidate, text, found.is_some()) {
+                    Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                    done => return done.map(|()| Some(candidate).filter(|taken| taken != path)),
+                }
+            }
+        }
+        Err(io::ErrorKind::AlreadyExists.into())
+    }
+}
+
+/// Whether something else writes to it, or may be about to. Another gpuwhy makes a new file.
+fn is_in_use(now: &Metadata, before: Option<&Metadata>) -> bool {
+    let state = |file: &Metadata| (file.len(), file.modified().ok());
+    let has_changed = match before.filter(|before| is_same_file(before, now)) {
+        Some(before) => state(before) != state(now),
+        None => now.len() == 0,
+    };
+    has_changed || is_behind(io::stdout(), now) || is_behind(io::stderr(), now)
+}
+
+fn append(mut stream: &File, text: &str) -> io::Result<()> {
+    // A pipe has no end to seek.
+    let _ = stream.seek(SeekFrom::End(0));
+    match stream.write_all(text.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        other => other,
+    }
+}
+
+/// In one step, so that a reader never sees half a report, and a failure leaves the old one.
+fn replace(path: &Path, text: &str, exists: bool) -> io::Result<()> {
+    let anyone = PermissionsExt::from_mode(0o666);
+    if let Ok(mut draft) = tempfile::Builder::new().permissions(anyone).tempfile_in(folder_of(path))
+    {
+        if exists {
+            // Some file systems have no modes.
+            drop(copy_attributes(path, draft.path()));
+        }
+        draft.as_file_mut().write_all(text.as_bytes())?;
+        let renamed = if exists { draft.persist(path) } else { draft.persist_noclobber(path) };
+        if renamed.is_ok() {
+            return Ok(());
+        }
+    }
+    // A file in a read-only folder, or one that is mounted into a container, cannot be renamed over.
+    let mut file = File::options().write(true).truncate(true).create_new(!exists).open(path)?;
+    file.write_all(text.as_bytes())
 }

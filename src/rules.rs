@@ -1,5 +1,5 @@
 use anyhow::anyhow;
-use gpuwhy_report::manual;
+use gpuwhy_report::{manual, signature};
 
 use crate::output::{Output, Status};
 
@@ -21,5 +21,6 @@ pub fn run(Arguments { id }: &Arguments, output: &Output) -> anyhow::Result<Stat
             .ok_or_else(|| anyhow!("this release has no finding {id:?}; `gpuwhy rules` lists them"))
     };
     let rule = id.as_deref().map(find).transpose()?;
-    output.deliver_page(|format| manual::render(rule, format))
+    let heading = |format| signature::file_heading(format, "rules");
+    output.deliver_page(heading, |format| manual::render(rule, format))
 }

@@ -8,6 +8,7 @@ use gpuwhy_diagnose::code;
 use gpuwhy_evidence::{Evidence, TraceMode};
 use gpuwhy_gather::host::Machine;
 use gpuwhy_gather::job::{Options, Watcher};
+use gpuwhy_gather::privacy::Lookup;
 use gpuwhy_report::Report;
 
 use crate::job;
@@ -106,18 +107,23 @@ pub fn attempt(Attempt { evidence_file, trace, command }: &Attempt) -> anyhow::R
 pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
     let machine = Machine::current();
     let options = options(arguments.trace, arguments.capture_stderr, arguments.output_file.clone());
+    let lookup = Lookup::new(&machine, arguments.pid);
+    let deliver = |mut evidence| {
+        output.mask_commands(&lookup, [&mut evidence]);
+        deliver(&machine, evidence, output)
+    };
     if let Some(pid) = arguments.pid {
-        output.validate_before_long_work(&arguments.output_file)?;
+        output.validate("run", &arguments.output_file)?;
         let watcher = Watcher::attach(&machine, pid, options)
             .with_context(|| format!("cannot watch process {pid}"))?;
         if arguments.duration.is_none() {
             output::complain(&format!("watching process {pid} until it ends; Ctrl-C reports now"));
         }
         watcher.follow(arguments.duration);
-        return Ok(deliver(&machine, watcher.finish(None), output)? as u8);
+        return Ok(deliver(watcher.finish(None))? as u8);
     }
 
-    if let Err(status) = job::validate(output, &arguments.output_file) {
+    if let Err(status) = job::validate(output, "run", &arguments.output_file) {
         return Ok(status);
     }
     let (watcher, mut job) = match Watcher::start(&machine, &arguments.command, options) {
@@ -125,7 +131,7 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
         Err(error) => return Ok(job::refuse(&arguments.command[0], &error)),
     };
     let ending = job.wait(arguments.duration);
-    Ok(job::conclude(job, output, || deliver(&machine, watcher.finish(ending), output)))
+    Ok(job::conclude(job, output, || deliver(watcher.finish(ending))))
 }
 
 fn deliver(machine: &Machine, evidence: Evidence, output: &Output) -> anyhow::Result<Status> {

@@ -68,7 +68,7 @@ pub fn read(inputs: &[Input], target: &Evidence, spool: Option<&Spool>) -> Scan 
 }
 
 pub fn run(arguments: &Arguments, output: &Output) -> anyhow::Result<Status> {
-    output.validate(&arguments.paths)?;
+    output.validate("scan", &arguments.paths)?;
     let inputs = inputs(&arguments.paths, &arguments.pid)?;
     let target = target::evidence(&arguments.gpu, arguments.driver.as_ref());
     let mut scan = read(&inputs, &target, None);

@@ -51,10 +51,10 @@ pub fn evidence(gpus: &[Gpu], driver: Option<&Version>) -> Evidence {
     target
 }
 
-pub fn with_rules(gpus: Vec<Arch>) -> Targets {
+pub fn with_rules(gpus: Vec<Arch>, with_driver: &Evidence) -> Targets {
     Targets {
         gpus,
-        machine_code_runs: architectures::machine_code_runs,
+        machine_code_runs: stack::machine_code_rule(with_driver),
         ptx_compiles: architectures::ptx_compiles,
         leaves_ptx_unused: code::leaves_ptx_unused,
     }

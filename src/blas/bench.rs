@@ -49,7 +49,7 @@ fn shape(name: &str) -> Result<Shape, String> {
 }
 
 pub fn run(machine: &Machine, arguments: Arguments, output: &Output) -> anyhow::Result<Status> {
-    output.validate_before_long_work(arguments.library.as_slice())?;
+    output.validate("blas bench", arguments.library.as_slice())?;
     for routine in &arguments.routine {
         let shapes = Shape::all_of(routine.family);
         let names = words::list(shapes.iter().map(|shape| shape.name()));

@@ -35,7 +35,7 @@ pub struct Arguments {
 }
 
 pub fn run(machine: &Machine, arguments: &Arguments, output: &Output) -> anyhow::Result<Status> {
-    output.validate_before_long_work(&arguments.library)?;
+    output.validate("blas calibrate", &arguments.library)?;
     let folder = (arguments.folder.clone().or_else(settings::calibration_folder))
         .context("HOME is not set, so name a place with --folder")?;
     let libraries = super::cpu_libraries(machine, &arguments.library)?;

@@ -43,7 +43,7 @@ pub struct Arguments {
 }
 
 pub fn run(machine: &Machine, arguments: &Arguments, output: &Output) -> anyhow::Result<Status> {
-    output.validate(&[])?;
+    output.validate("blas install", &[])?;
     let folder = std::path::absolute(&arguments.folder).context("DIR is empty")?;
     let is_plain = |text: &str| !text.contains([':', ';', '$']) && !text.contains(char::is_control);
     ensure!(

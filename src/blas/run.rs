@@ -4,6 +4,7 @@ use clap::{Args, ValueEnum};
 use gpuwhy_evidence::{Blas, Evidence};
 use gpuwhy_gather::blas::{Watch, outdated_libraries};
 use gpuwhy_gather::host::Machine;
+use gpuwhy_gather::privacy::Lookup;
 use gpuwhy_offload::settings;
 
 use super::{Choices, LIBRARY};
@@ -43,7 +44,7 @@ pub struct Arguments {
 
 /// Returns the exit status.
 pub fn run(machine: &Machine, arguments: &Arguments, output: &Output) -> u8 {
-    if let Err(status) = job::validate(output, &[]) {
+    if let Err(status) = job::validate(output, "blas run", &[]) {
         return status;
     }
     let mut variables = arguments.choices.variables();
@@ -56,6 +57,7 @@ pub fn run(machine: &Machine, arguments: &Arguments, output: &Output) -> u8 {
         Ok(started) => started,
         Err(error) => return job::refuse(&arguments.command[0], &error),
     };
+    watch.failure().inspect(|reason| output::complain(reason));
     let ending = child.wait(None);
     job::conclude(child, output, || deliver(machine, watch.finish(machine, ending), output))
 }
@@ -71,7 +73,8 @@ fn recalibrate(machine: &Machine) {
     }
 }
 
-fn deliver(machine: &Machine, evidence: Evidence, output: &Output) -> anyhow::Result<Status> {
+fn deliver(machine: &Machine, mut evidence: Evidence, output: &Output) -> anyhow::Result<Status> {
+    output.mask_commands(&Lookup::new(machine, None), [&mut evidence]);
     let coverage = match &evidence.blas {
         Some(blas) if blas.calls() == 0 => Coverage::NothingToJudge("no call was intercepted"),
         Some(blas) if blas.gpu.is_none() && evidence.gpus.is_empty() => {

@@ -78,26 +78,25 @@ struct Invocation {
 
 pub fn run(arguments: Arguments, output: &Output) -> Result<Status> {
     let (started, command) = (Instant::now(), arguments.command.unwrap_or(Command::Status));
-    match &command {
-        Command::Status => output.validate(&[])?,
-        Command::Warm(warm) => output.validate(&warm.paths)?,
-        Command::Import(import) => output.validate(std::slice::from_ref(&import.file))?,
+    let (action, name, files) = match &command {
+        Command::Status => (CacheAction::Status, "cache status", Vec::new()),
+        Command::Warm(warm) => (CacheAction::Warm, "cache warm", warm.paths.clone()),
         Command::Export { file, programs } => {
-            output.validate_before_long_work(&[programs, std::slice::from_ref(file)].concat())?
+            (CacheAction::Export, "cache export", [programs, std::slice::from_ref(file)].concat())
         }
-    }
+        Command::Import(import) => (CacheAction::Import, "cache import", vec![import.file.clone()]),
+    };
+    output.validate(name, &files)?;
     let mut invocation = Invocation::new()?;
     // A warm asks while it compiles, since starting the driver takes a while.
     if !matches!(command, Command::Warm(_)) {
         host::add_gpus(&invocation.machine, &mut invocation.evidence);
     }
-    let (action, name, done) = match &command {
-        Command::Status => (CacheAction::Status, "cache status", invocation.status()),
-        Command::Warm(warm) => (CacheAction::Warm, "cache warm", invocation.warm(warm)),
-        Command::Export { file, programs } => {
-            (CacheAction::Export, "cache export", invocation.export(file, programs))
-        }
-        Command::Import(import) => (CacheAction::Import, "cache import", invocation.import(import)),
+    let done = match &command {
+        Command::Status => invocation.status(),
+        Command::Warm(warm) => invocation.warm(warm),
+        Command::Export { file, programs } => invocation.export(file, programs),
+        Command::Import(import) => invocation.import(import),
     };
     done.map_err(|error| match error.downcast_ref::<Full>() {
         Some(full) => invocation

@@ -59,7 +59,7 @@ impl Invocation {
                 }
             })?;
         self.identity = Some(warming.identity().clone());
-        let mut targets = target::with_rules(warming.gpus());
+        let mut targets = target::with_rules(warming.gpus(), &self.evidence);
         if self.evidence.switch(code::FORCE_JIT).is_some() {
             targets.machine_code_runs = |_, _| false;
         }

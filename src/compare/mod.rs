@@ -8,8 +8,10 @@ use anyhow::bail;
 use clap::{Args, value_parser};
 use gpuwhy_diagnose::compare::{self, Side};
 use gpuwhy_diagnose::words;
-use gpuwhy_gather::experiment::{self, Contender, Experiment, MAX_SIDES, Schedule, Variable};
+use gpuwhy_evidence::Evidence;
+use gpuwhy_gather::experiment::{self, Experiment, MAX_SIDES, Schedule, Variable};
 use gpuwhy_gather::host::Machine;
+use gpuwhy_gather::privacy::Lookup;
 use gpuwhy_report::Report;
 
 use crate::output::{self, Coverage, Output};
@@ -104,10 +106,13 @@ fn has_failed(side: &Side) -> bool {
 }
 
 fn read(paths: &[PathBuf], output: &Output) -> anyhow::Result<Vec<Side>> {
-    output.validate(&paths.iter().cloned().flat_map(inputs::files_in).collect::<Vec<_>>())?;
+    output.validate(
+        "compare",
+        &paths.iter().cloned().flat_map(inputs::files_in).collect::<Vec<_>>(),
+    )?;
     let mut all = Vec::new();
     for path in paths {
-        all.extend(sides::read(path)?);
+        all.extend(sides::read(path, output)?);
         if all.len() > MAX_SIDES {
             bail!("that is more than {MAX_SIDES} sides; for many machines there is `gpuwhy fleet`");
         }
@@ -121,7 +126,7 @@ fn read(paths: &[PathBuf], output: &Output) -> anyhow::Result<Vec<Side>> {
 fn measure(arguments: &Arguments, output: &Output) -> anyhow::Result<(Vec<Side>, Option<i32>)> {
     let contenders = experiment::plan(&arguments.run, &arguments.vary, &arguments.output_file)?;
     let written = contenders.iter().flat_map(|own| &own.output_files).map(PathBuf::from);
-    output.validate_before_long_work(&written.collect::<Vec<_>>())?;
+    output.validate("compare", &written.collect::<Vec<_>>())?;
     let (warm_ups, patience) = (arguments.warmup, arguments.patience);
     let stops = if arguments.runs.is_some() { arguments.runs.as_slice() } else { &STOPS };
     let is_unclear = &|before: &[f64], after: &[f64], tries| {
@@ -135,7 +140,7 @@ fn measure(arguments: &Arguments, output: &Output) -> anyhow::Result<(Vec<Side>,
         flags: &["--trace", &arguments.trace.name()],
     };
     let experiment = Experiment::prepare();
-    let outcome = progress::of_steps(|show| {
+    let mut outcome = progress::of_steps(|show| {
         experiment.conduct(&contenders, &schedule, |round, position| {
             let step = match round.checked_sub(warm_ups) {
                 Some(timed) => {
@@ -154,9 +159,11 @@ fn measure(arguments: &Arguments, output: &Output) -> anyhow::Result<(Vec<Side>,
         })
     })?;
     let node = Machine::current().name();
-    let side = |(own, evidence): (&Contender, _)| {
-        Report::new("run", vec![evidence]).into_sides(&own.name())
+    output.mask_commands(&Lookup::new(&Machine::current(), None), &mut outcome.sides);
+    let side = |evidence: Evidence| {
+        let name = evidence.repeats.as_ref().map(experiment::name).unwrap_or_default();
+        Report::new("run", vec![evidence]).into_sides(&name)
     };
-    let sides = contenders.iter().zip(outcome.sides).flat_map(side);
+    let sides = outcome.sides.into_iter().flat_map(side);
     Ok((sides.map(|side| Side { node: node.clone(), ..side }).collect(), outcome.interruption))
 }

@@ -9,21 +9,20 @@ use gpuwhy_report::Report;
 
 use crate::explain::Inputs;
 use crate::inputs;
+use crate::output::Output;
 
 /// Reports of one command on one stack are repeats of it. Any other job is a side of its own.
 fn joined(reports: Vec<(String, Report)>, name: &str) -> Vec<(String, Report)> {
-    let stack = |report: &Report| {
+    let is_one_run = |report: &Report| {
         let is_single = report.other_snapshots.is_empty() && report.evidence.repeats.is_none();
-        let job = report
-            .evidence
-            .job
-            .as_ref()
-            .filter(|job| job.has_succeeded() && job.launcher.is_none());
-        (is_single && job.is_some()).then(|| compare::stack_of(&report.evidence))
+        let job = report.evidence.job.as_ref();
+        is_single && job.is_some_and(|job| job.has_succeeded() && job.launcher.is_none())
     };
+    let stacks =
+        compare::stacks_of(&reports.iter().map(|(_, own)| &own.evidence).collect::<Vec<_>>());
     let mut groups: Vec<(_, Vec<(String, Report)>)> = Vec::new();
-    for own in reports {
-        let key = stack(&own.1);
+    for (own, stack) in reports.into_iter().zip(stacks) {
+        let key = is_one_run(&own.1).then_some(stack);
         match groups.iter_mut().find(|(other, _)| key.is_some() && *other == key) {
             Some((_, group)) => group.push(own),
             None => groups.push((key, vec![own])),
@@ -46,7 +45,7 @@ fn joined(reports: Vec<(String, Report)>, name: &str) -> Vec<(String, Report)> {
     groups.into_iter().map(join).collect()
 }
 
-pub fn read(path: &Path) -> anyhow::Result<Vec<Side>> {
+pub fn read(path: &Path, output: &Output) -> anyhow::Result<Vec<Side>> {
     let (name, mut rest, mut jobs) = (inputs::name(path), Inputs::default(), Vec::new());
     for file in inputs::files_in(path.to_owned()) {
         let own = inputs::name(&file);
@@ -57,7 +56,7 @@ pub fn read(path: &Path) -> anyhow::Result<Vec<Side>> {
             jobs.push((own.clone(), report));
             None
         };
-        rest.read(&file, set_aside).with_context(|| format!("cannot read {own}"))?;
+        rest.read(&file, output, set_aside).with_context(|| format!("cannot read {own}"))?;
     }
     let mut jobs = joined(jobs, &name);
     // A job's report beside other files, such as its log, describes one machine with them.

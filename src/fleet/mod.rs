@@ -132,7 +132,7 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
     let parse = move |bytes: &[u8]| parse(bytes, &ignored);
     let mut collected = match arguments.slurm {
         true => {
-            output.validate_before_long_work(&[])?;
+            output.validate("fleet", &[])?;
             let survey = Survey::prepare(slurm_options(&arguments))?;
             progress::of_steps(|show| {
                 survey.run(parse, |done, all| show(format!("{done} of {all} nodes are done")))
@@ -204,7 +204,7 @@ fn files(paths: &[PathBuf], output: &Output) -> anyhow::Result<Vec<Source>> {
             bail!("{} holds no JSON reports; {HOW_TO_SAVE}", path.display());
         }
     }
-    output.validate(&all)?;
+    output.validate("fleet", &all)?;
     let named: HashSet<&PathBuf> = paths.iter().collect();
     Ok(all.into_iter().map(|path| Source { is_named: named.contains(&path), path }).collect())
 }

@@ -87,7 +87,7 @@ fn no_link_is_written_through() {
     let folder = Folder::baking(&[
         ("store/a.so", library(PTX_ONLY)),
         ("store/b.so", library(PTX_ONLY)),
-        ("store/c", vec![1]),
+        ("store/c", Vec::new()),
     ]);
     folder.shell("mkdir env; ln store/a.so env; ln -s ../store/b.so env; ln -s ../store env/all; ln -s store/c soft; ln store/c hard");
     let (store, env) = (folder.tree("store"), folder.tree("env"));
@@ -175,9 +175,8 @@ fn a_kill_or_a_write_that_fails_leaves_nothing_behind() {
     });
 
     let blocks = library(PTX_ONLY).len() / 512;
-    let said = folder.output(&format!(
-        "trap '' XFSZ; ulimit -f {blocks}; gpuwhy bake lib --gpu 90 --in-place || echo $?"
-    ));
+    let said = folder
+        .output(&format!("ulimit -f {blocks}; gpuwhy bake lib --gpu 90 --in-place || echo $?"));
     assert!(
         said.contains("too large") && said.ends_with("2\n") && folder.tree("") == before,
         "{said}"
@@ -281,7 +280,9 @@ fn the_output_may_be_an_empty_folder_or_in_a_new_one_but_not_the_report() {
         "mkdir here there; ln -s there link; (cd here; gpuwhy bake ../lib --gpu 90 -o .)
          gpuwhy bake lib --gpu 90 -o link; gpuwhy bake lib/libx.so.1 --gpu 90 -o a/b/libx.so.1",
     );
-    assert_eq!(folder.bake("lib/libx.so.1 --gpu 90 -o a --report a/libx.so.1").status, 2);
+    assert_eq!(folder.bake("lib/libx.so.1 --gpu 90 -o c --report c").status, 2);
+    let run = folder.bake("lib/libx.so.1 --gpu 90 -o a --report a/libx.so.1");
+    assert!(run.stderr.contains("the report is in a/libx.so.gpuwhy.1"), "{}", run.stderr);
     assert_eq!(folder.output("ls -A here there | grep -c gpuwhy || :"), "0\n");
     for place in ["here", "there", "a/b", "a"] {
         assert_eq!(folder.scan(&format!("{place}/libx.so.1 --gpu 90")).verdicts(), "native");
@@ -296,4 +297,61 @@ fn a_gate_looks_into_a_folder_whose_name_is_not_text() {
          gpuwhy bake $name --gpu 90 --in-place --fail-on warning > /dev/null || echo $?",
     );
     assert_eq!(said, "1\n");
+}
+
+#[test]
+fn the_output_replaces_only_an_earlier_output() {
+    let fatbin = |file: &str| nvcc(&format!("{PTX_ONLY} -fatbin {file}"));
+    let folder = Folder::baking(&[
+        ("a.so", library(PTX_ONLY)),
+        ("a.whl", zip(&[("a.so", library(PTX_ONLY))])),
+        ("a.fatbin", fatbin("main.cu")),
+        ("train.py", b"precious".to_vec()),
+        ("b.so", library(SM_80_ONLY)),
+        ("b.whl", zip(&[("a.so", library(SM_80_ONLY))])),
+        ("b.fatbin", fatbin("twice.cu")),
+    ]);
+    folder.shell("cp a.so c.so; gpuwhy bake c.so --gpu 90 --in-place");
+    let before = folder.tree("");
+    for (input, output) in [
+        ("so", "train.py"),
+        ("so", "b.so"),
+        ("so", "c.so"),
+        ("whl", "b.whl"),
+        ("fatbin", "b.fatbin"),
+    ] {
+        let run = folder.bake(&format!("a.{input} --gpu 90 -o {output}"));
+        assert!(
+            run.status == 2 && run.stderr.contains("would overwrite"),
+            "{output}: {}",
+            run.stderr
+        );
+    }
+    assert_eq!(folder.tree(""), before);
+    for (kind, gpu) in
+        [("so", 90), ("so", 80), ("whl", 90), ("whl", 80), ("fatbin", 90), ("fatbin", 80)]
+    {
+        assert_eq!(
+            folder.bake(&format!("a.{kind} --gpu {gpu} -o out.{kind}")).verdicts(),
+            "native"
+        );
+    }
+    let ptxas =
+        with_ptxas(&folder, &format!("echo precious > {}", folder.path("new.so").display()));
+    let run = folder.bake(&format!("a.so --gpu 90 -o new.so {ptxas}"));
+    assert!(run.stderr.contains("new.gpuwhy.so") && run.paths() == ["new.gpuwhy.so"]);
+    assert_eq!(folder.read("new.so"), b"precious\n");
+}
+
+#[test]
+fn a_backup_is_never_taken_for_a_program() {
+    let folder = with_library();
+    folder
+        .shell("mkdir sl; ln -s $PWD/lib/libx.so.1 sl/libx.so; gpuwhy bake sl --gpu 90 --in-place");
+    for paths in ["sl", "sl/libx.so sl/.libx.so.gpuwhy-original"] {
+        let run = folder.scan(&format!("{paths} --gpu 90 --fail-on warning"));
+        assert!(run.status == 0 && run.paths() == ["sl/libx.so"], "{}", run.stdout);
+    }
+    let run = folder.bake("sl/.libx.so.gpuwhy-original --gpu 90 --in-place");
+    assert!(run.status == 2 && run.stderr.contains("is the backup of sl/libx.so"));
 }

@@ -221,3 +221,18 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn a_file_called_index_is_replaced_only_if_it_is_one() {
+    for (index, status) in [(&b"precious\n"[..], 2), (b"", 0), (&[0; 40], 0), (b"A\0\0\0\x09", 0)] {
+        for command in ["import bundle --gpu H100 --driver 580.178.04", "warm a.so"] {
+            let folder = crate::cache::workshop();
+            folder.0.write("work/bundle", include_bytes!("../fixtures/cache-bundle-1.tar.gz"));
+            folder.0.write("work/cache/index", index);
+            let (before, run) = (folder.tree("cache"), folder.run(&format!("cache {command}")));
+            assert_eq!(run.status, status, "{command}: {}", run.stderr);
+            assert_eq!(folder.tree("cache") == before, status == 2);
+            assert_eq!(run.stderr.contains("not the index of a JIT cache"), status == 2);
+        }
+    }
+}

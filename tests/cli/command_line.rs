@@ -58,9 +58,12 @@ fn an_unreadable_input_is_named_with_its_cause() {
 #[test]
 fn a_report_file_takes_its_format_from_its_extension() {
     let folder = tempfile::tempdir().unwrap();
-    for (name, start) in
-        [("r.json", "{"), ("r.md", "# gpuwhy"), ("r.txt", "Read"), ("r.HTML", "<!DOCTYPE")]
-    {
+    for (name, start) in [
+        ("r.json", "{"),
+        ("r.md", "# gpuwhy"),
+        ("r.txt", "Report of gpuwhy explain"),
+        ("r.HTML", "<!DOCTYPE"),
+    ] {
         let file = folder.path().join(name);
         let run = explain(ERROR, &["--report", file.to_str().unwrap()]);
         let saved = std::fs::read_to_string(file).unwrap();
@@ -70,38 +73,6 @@ fn a_report_file_takes_its_format_from_its_extension() {
         );
     }
     assert_eq!(explain(ERROR, &["--report", "/nonexistent/r.json"]).status, 2);
-}
-
-#[test]
-fn a_report_never_replaces_its_input() {
-    let file = tempfile::Builder::new().suffix(".txt").tempfile().unwrap();
-    std::fs::write(&file, ERROR).unwrap();
-    assert_eq!(
-        run(gpuwhy(&["explain"]).arg(file.path()).arg("--report").arg(file.path()), b"").status,
-        2
-    );
-    assert_eq!(std::fs::read_to_string(&file).unwrap(), ERROR);
-}
-
-#[test]
-fn a_report_replaces_only_what_may_be_an_earlier_one() {
-    let kept = [("lib.so", "\x7fELF"), ("train.py", "# gpuwhy"), ("dmesg", "{\"a\": 1}")];
-    let folder = crate::toolkit::Folder::with(&kept);
-    for (name, contents) in kept {
-        for (command, status) in [("scan .", 2), ("rules", 2), ("run true", 125)] {
-            let run = folder.run(&format!("--report {name} {command}"));
-            assert!(run.status == status && run.stderr.contains("would overwrite"), "{command}");
-            assert_eq!(folder.read(name), contents.as_bytes());
-        }
-    }
-    let folder = crate::toolkit::Folder::with(&[("empty", ""), ("old.TXT", "text")]);
-    let again =
-        ["json", "markdown", "html", "prometheus", "text"].map(|own| format!("new --format {own}"));
-    for flags in ["empty", "old.TXT"].into_iter().chain(again.iter().map(String::as_str)) {
-        let (name, run) =
-            (flags.split(' ').next().unwrap(), folder.run(&format!("scan . --report {flags}")));
-        assert!(run.status == 0 && folder.read(name).len() > 20, "{name}: {}", run.stderr);
-    }
 }
 
 #[test]

@@ -154,11 +154,43 @@ fn inside_an_allocation_its_own_nodes_are_probed() {
     assert_eq!(run.json()["fleet"]["groups"][0]["nodes"], serde_json::json!(["n1", "n2", "n3"]));
     run.assert_says("odd-node", "summary", &["n2 has", "FP32"]);
 
+    for request in ["--gpus=2", "--gpus-per-node=1", "-n2 --gpus-per-task=1"] {
+        let program = wrapper(&cluster, "*) [ $SLURM_STEP_GPUS = 0 ] || exit;;");
+        let stdout = cluster.slurm(&format!(
+            "salloc -w n1,n3 -N2 {request} {GPUWHY} fleet --slurm --json {program}"
+        ));
+        let run = Run { status: 0, stdout, stderr: String::new() };
+        assert_eq!(
+            run.json()["fleet"]["groups"][0]["nodes"],
+            serde_json::json!(["n1", "n3"]),
+            "{request}"
+        );
+    }
+
     let outside = crate::support::run(
         &mut cluster.fleet(&format!("--node-gpuwhy {GPUWHY} -- -w other")),
         b"",
     );
     outside.assert_says("odd-node", "summary", &["other has 0 GPUs, where Slurm lists 1"]);
+}
+
+/// Root sees every partition, and this Slurm is too old for `SRUN_OUTPUT`, so two scripts stand in.
+#[test]
+fn hidden_nodes_are_checked_and_no_variable_takes_their_answers() {
+    let sinfo = "#!/bin/sh\ncase $* in *--all*) echo 'n1|secret|up|idle|gpu:1|none';; esac";
+    let srun = "#!/bin/sh\nwhile [ $1 != /bin/sh ]; do shift; done\nexec \"$@\" > ${SRUN_OUTPUT:-/dev/stdout}";
+    let folder = crate::toolkit::Folder::on(healthy(), &[("sinfo", sinfo), ("srun", srun)]);
+    folder.shell("chmod +x sinfo srun");
+    let folder = folder.and("PATH", ".").and("SRUN_OUTPUT", "/dev/null");
+    for choice in ["", " -- -p secret"] {
+        let run = folder.run(&format!("fleet --slurm --json --node-gpuwhy {GPUWHY}{choice}"));
+        assert_eq!(
+            run.json()["fleet"]["groups"][0]["nodes"],
+            serde_json::json!(["n1"]),
+            "{}",
+            run.stdout
+        );
+    }
 }
 
 #[test]

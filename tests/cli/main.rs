@@ -1,8 +1,10 @@
 //! Tests of the real executable.
 
 mod address_space;
+mod advice;
 mod bake;
 mod bake_files;
+mod bake_packages;
 mod blas_choice;
 mod blas_harmless;
 mod blas_results;
@@ -31,6 +33,7 @@ mod privacy;
 mod probe_findings;
 mod probe_safety;
 mod prometheus;
+mod report_file;
 mod robustness;
 mod run_findings;
 mod run_process;

@@ -93,13 +93,14 @@ fn every_command_passes_promtool_and_node_exporter_serves_them_together() {
 #[test]
 fn the_file_is_replaced_in_one_step() {
     let machine = FakeMachine::with_gpus(1);
-    machine.write("metrics/gpuwhy.prom", "old");
+    let old = "# HELP gpuwhy_old It is.\n# TYPE gpuwhy_old gauge\n";
+    machine.write("metrics/gpuwhy.prom", old);
     let mut reader = std::fs::File::open(machine.path("metrics/gpuwhy.prom")).unwrap();
     machine.run(&["--report", &machine.text("metrics/gpuwhy.prom")]);
     let mut seen = String::new();
     reader.read_to_string(&mut seen).unwrap();
     let now = machine.path("metrics/gpuwhy.prom");
-    assert!(seen == "old" && std::fs::read_to_string(&now).unwrap().starts_with("# HELP gpuwhy_"));
+    assert!(seen == old && std::fs::read_to_string(&now).unwrap().starts_with("# HELP gpuwhy_"));
     assert_eq!(
         (
             now.metadata().unwrap().mode() & 0o044,

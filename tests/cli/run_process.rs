@@ -342,6 +342,7 @@ fn a_launcher_gets_the_command_to_run_inside() {
     std::fs::copy("/bin/sleep", machine.path("docker")).unwrap();
     machine.write("srun", "#!/bin/sh\nsleep 1.1; echo ${CUDA_INJECTION64_PATH-none}");
     std::fs::set_permissions(machine.path("srun"), PermissionsExt::from_mode(0o755)).unwrap();
+    machine.write("a b.py", "");
     let job = machine.finish(&mut machine.watch(&["./srun", "-n", "1", "python", "a b.py"]));
     assert!(
         job.stderr.ends_with("gpuwhy run -- python 'a b.py'\n") && job.output == "none\n",

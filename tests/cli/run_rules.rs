@@ -205,3 +205,49 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn launch_bound_goes_by_the_kernels_alone() {
+    let with_kernels_of = |microseconds: f64| {
+        let traced = json!({"kernels": 1000, "kernel_seconds": microseconds / 1e3, "copies": 4000, "copy_seconds": 0.001});
+        json!({"steady": {"time": {"gpu_busy_seconds": 35.0}, "launch_gap_seconds": 60.0, "traced": traced}})
+    };
+    assert_only(with_kernels_of(22.0), &["launch-bound", "last only 22 µs"]);
+    assert_only(with_kernels_of(67.0), &["cpu-bound", "about 60.0 s", "kernels of 67 µs"]);
+}
+
+#[test]
+fn a_fix_for_one_framework_cites_no_other() {
+    let busy =
+        json!({"seconds": 60.0, "cpu_cores": 1.0, "main_cpu_share": 0.5, "io_wait_share": 0.5});
+    for framework in ["jax", "tensorflow", "cupy"] {
+        let found = report(json!({
+            "frameworks": [framework, "python"], "start_up": {"seconds": 30.0, "compiling_seconds": 25.0},
+            "steady": {"host": busy, "launch_gap_seconds": 30.0},
+        }));
+        let urls: String =
+            found.findings.iter().flat_map(|own| &own.references).map(|own| &*own.url).collect();
+        assert!(
+            found.findings.len() >= 4 && !urls.contains("pytorch") && !urls.contains("vllm"),
+            "{urls}"
+        );
+        assert_eq!(urls.contains("jax.dev"), framework == "jax");
+    }
+}
+
+#[test]
+fn a_second_is_charged_once_and_reads_the_same_everywhere() {
+    let mut evidence = evidence(json!({
+        "time": {"jit_seconds": 5.749}, "jit": [{"seconds": 5.749, "misses": 1}],
+        "tracing": {"cupti": "13"}, "steady": {"launch_gap_seconds": 60.0},
+    }));
+    for name in ["CUDA_CACHE_DISABLE", "CUDA_FORCE_PTX_JIT", "CUDA_LAUNCH_BLOCKING"] {
+        evidence["environment"][name] = json!({"value": "1"});
+    }
+    let found = Report::new("run", vec![serde_json::from_value(evidence).unwrap()]);
+    let mut costs: Vec<f64> = found.findings.iter().filter_map(|own| own.cost_seconds).collect();
+    costs.sort_by(f64::total_cmp);
+    assert!(found.findings.len() >= 5 && costs == [5.75, 60.0], "{costs:?}");
+    let text = found.render(Format::Text, false).unwrap();
+    assert!(text.contains("costs 5.8 s") && !text.contains("5.7 s"), "{text}");
+}

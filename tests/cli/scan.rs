@@ -365,3 +365,44 @@ fn a_driver_older_than_the_gpu_is_too_old() {
     let run = Folder::with(&[("k.ptx", ptx)]).scan("k.ptx --gpu 12.0 --driver 535.183.01");
     assert!(run.says("driver-too-old", "fix", "570.26"));
 }
+
+#[test]
+fn orin_runs_other_ampere_code_from_cuda_13_2() {
+    let folder = Folder::with(&[("k", nvcc(&format!("{SM_80_ONLY} -fatbin main.cu")))]);
+    for (driver, verdict) in [("595", "native"), ("580", "fails")] {
+        assert_eq!(folder.scan(&format!("k --gpu 8.7 --driver {driver}")).verdicts(), verdict);
+    }
+    assert!(folder.scan("k --gpu 8.7").says("no-kernel-image", "fix", "CUDA 13.2"));
+}
+
+#[test]
+fn a_program_with_kernels_that_cannot_run_is_not_native() {
+    let object = |code: &str, name: &str| {
+        nvcc(&format!(
+            "{code} -Xcompiler -fPIC -c -Danswer={name} -Dtwice=twice_{name} -Dmain=main_{name} main.cu"
+        ))
+    };
+    let specific = "-gencode=arch=compute_90a,code=sm_90a";
+    let folder = Folder::with(&[
+        ("a.o", object(SM_80_ONLY, "a")),
+        ("b.o", object(SM_90_ONLY, "b")),
+        ("c.o", object(specific, "c")),
+    ]);
+    folder.shell("cc -shared a.o b.o -o mixed; cc -shared a.o c.o -o picking; cp mixed libcublas.so; tar czf mixed.tgz mixed");
+    for (arguments, verdict, alarms) in [
+        ("mixed --gpu 90", "partial", 1),
+        ("mixed --gpu 80", "partial", 1),
+        ("mixed.tgz --gpu 90", "partial", 1),
+        ("picking --gpu 90", "partial", 0),
+        ("libcublas.so --gpu 90", "native", 0),
+    ] {
+        let run = folder.scan(&format!("{arguments} --fail-on warning"));
+        assert_eq!(
+            (&*run.verdicts(), run.status),
+            (verdict, alarms),
+            "{arguments}: {}",
+            run.stdout
+        );
+        assert!(alarms == 0 || run.says("no-kernel-image", "summary", "1 of 2 modules"));
+    }
+}

@@ -215,3 +215,36 @@ fn forced_jit_is_not_blamed_on_the_build() {
     assert!(run.says("jit-required", "summary", "with CUDA_FORCE_PTX_JIT=1"));
     assert!(run.says("jit-required", "fix", "out of the image's ENV"));
 }
+
+#[test]
+fn an_images_user_and_its_switches_are_read_as_the_runtime_reads_them() {
+    let passwd = |home: &str| {
+        format!("root:x:0:0::/root:/bin/sh\napp:x:1000:1000::{home}:/bin/sh\n").into_bytes()
+    };
+    let layers = [
+        tar(&[("etc/passwd", passwd("/old")), ("app/k.so", library(PTX_ONLY))]),
+        tar(&[("etc/passwd", passwd("/srv/app")), ("srv/app/.nv/ComputeCache/a/b/0123", vec![1])]),
+    ];
+    let image = |pack: fn(&[Vec<u8>], &Value) -> Files, settings: Value| {
+        let folder = Folder::with(&[("image.tar", tar(&borrowed(&pack(&layers, &settings))))]);
+        folder.scan("image.tar --gpu 90").json()["evidence"]["images"][0].take()
+    };
+    for (user, is_filled) in [("app", true), ("1000", true), ("1000:50", true), ("1001", false)] {
+        for pack in [docker_archive, oci_layout] {
+            assert_eq!(image(pack, json!({"User": user}))["cache_is_filled"], is_filled, "{user}");
+        }
+    }
+    for (value, is_off) in
+        [("1", true), ("T", true), ("True", true), ("False", false), ("yes", false)]
+    {
+        let variables = [
+            "NVIDIA_REQUIRE_CUDA=cuda>=13.0".to_owned(),
+            format!("NVIDIA_DISABLE_REQUIRE={value}"),
+        ];
+        assert_eq!(
+            image(docker_archive, json!({"Env": variables}))["requirement"].is_null(),
+            is_off,
+            "{value}"
+        );
+    }
+}

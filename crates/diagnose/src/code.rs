@@ -1,8 +1,10 @@
 //! Whether a file's code runs on a GPU. docs/scan.md gives the reasons for these rules.
 
-use gpuwhy_evidence::{Arch, Binary, Coverage, Evidence, Place, Verdict, Version};
+use std::collections::BTreeSet;
 
-use crate::knowledge::architectures::{machine_code_runs, ptx_compiles};
+use gpuwhy_evidence::{Arch, Binary, Coverage, Evidence, Modules, Place, Suffix, Verdict, Version};
+
+use crate::knowledge::architectures::ptx_compiles;
 use crate::knowledge::toolkits;
 use crate::{image, stack, storage};
 
@@ -87,9 +89,10 @@ pub(crate) fn is_spare(evidence: &Evidence, binary: &Binary) -> bool {
 /// Whether code outside the usual sections could change one of the file's verdicts.
 pub fn worth_searching(evidence: &Evidence, binary: &Binary) -> bool {
     !binary.searched_everywhere
-        && shown_targets(evidence)
-            .into_iter()
-            .any(|gpu| judge(evidence, binary, gpu).0 != Verdict::Native)
+        && shown_targets(evidence).into_iter().any(|gpu| match judge(evidence, binary, gpu).0 {
+            Verdict::Partial => !has_gaps_by_design(binary),
+            verdict => verdict != Verdict::Native,
+        })
 }
 
 /// Fills in what follows from each file's modules, for the GPUs and the driver in the evidence.
@@ -121,6 +124,7 @@ pub fn give_verdicts(evidence: &mut Evidence) {
 fn tally(evidence: &Evidence, binary: &Binary, place: Place, gpu: Arch) -> (Coverage, bool) {
     let (mut coverage, mut opaque) = (Coverage::default(), false);
     let uses_machine_code = evidence.switch(FORCE_JIT).is_none();
+    let machine_code_runs = stack::machine_code_rule(evidence);
     for modules in binary.modules.iter().filter(|modules| modules.place == place) {
         let ptx =
             modules.ptx.iter().filter(|ptx| ptx_compiles(ptx.arch, gpu)).max_by_key(|ptx| ptx.arch);
@@ -141,9 +145,49 @@ fn tally(evidence: &Evidence, binary: &Binary, place: Place, gpu: Arch) -> (Cove
     (coverage, opaque)
 }
 
-pub(crate) fn has_machine_code(binary: &Binary, gpu: Arch) -> bool {
+pub(crate) fn has_machine_code(evidence: &Evidence, binary: &Binary, gpu: Arch) -> bool {
+    let machine_code_runs = stack::machine_code_rule(evidence);
     let loadable = binary.modules.iter().filter(|modules| modules.place == Place::Loadable);
     loadable.flat_map(|modules| &modules.cubin).any(|code| machine_code_runs(*code, gpu))
+}
+
+/// Whether a module has no code for the GPU, and no other module has its kernels. NVIDIA's
+/// libraries have a kernel of another name for each GPU, and so may a file that keeps code for the
+/// GPU where only it can find it.
+pub(crate) fn lacks_kernels(
+    evidence: &Evidence,
+    binary: &Binary,
+    gpu: Arch,
+    coverage: &Coverage,
+) -> bool {
+    let machine_code_runs = stack::machine_code_rule(evidence);
+    let is_lacking = |modules: &Modules| {
+        let mut cubins = modules.cubin.iter().chain(&modules.same_kernels_for);
+        modules.place == Place::Loadable
+            && !modules.opaque
+            && !cubins.any(|code| machine_code_runs(*code, gpu))
+            && !modules.ptx.iter().any(|ptx| ptx_compiles(ptx.arch, gpu))
+    };
+    coverage.missing_modules > 0
+        && !is_nvidias(binary.file_name())
+        && binary.modules.iter().any(is_lacking)
+        && tally(evidence, binary, Place::Elsewhere, gpu).0.native_modules == 0
+}
+
+/// A build that picks kernels by GPU has code for one architecture alone (`a`, `f`), or many
+/// different sets of architectures, or is a package with common code for them all. One that was
+/// linked from the wrong objects has two or three plain sets.
+pub(crate) fn has_gaps_by_design(binary: &Binary) -> bool {
+    const MANY_SETS: usize = 4;
+    let loadable = binary.modules.iter().filter(|modules| modules.place == Place::Loadable);
+    let sets: BTreeSet<&Vec<Arch>> = loadable.map(|modules| &modules.cubin).collect();
+    let all: BTreeSet<&Arch> = sets.iter().copied().flatten().collect();
+    let is_in_package = [".whl!", "site-packages/", "dist-packages/"]
+        .iter()
+        .any(|place| binary.path.contains(place));
+    sets.len() >= MANY_SETS
+        || all.iter().any(|arch| arch.suffix != Suffix::Plain)
+        || is_in_package && sets.iter().any(|set| set.len() == all.len())
 }
 
 fn judge(evidence: &Evidence, binary: &Binary, gpu: Arch) -> (Verdict, Coverage) {
@@ -171,9 +215,11 @@ fn judge(evidence: &Evidence, binary: &Binary, gpu: Arch) -> (Verdict, Coverage)
     let (native, jit) = (coverage.native_modules, coverage.jit_modules);
     if jit == 0 || !jit_matters(binary.file_name(), &coverage) {
         // Machine code goes unused only when JIT is forced, and then nothing is picked in its place.
-        let is_complete = binary.searched_everywhere || has_machine_code(binary, gpu);
+        let is_complete = binary.searched_everywhere || has_machine_code(evidence, binary, gpu);
         let is_proven = coverage.missing_modules > 0 && is_complete && !opaque;
-        let verdict = if native > 0 {
+        let verdict = if native > 0 && lacks_kernels(evidence, binary, gpu, &coverage) {
+            Verdict::Partial
+        } else if native > 0 {
             Verdict::Native
         } else if is_proven {
             Verdict::Fails

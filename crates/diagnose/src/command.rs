@@ -18,14 +18,12 @@ fn assignment(word: &str) -> Option<(&str, &str)> {
     word.split_once('=').filter(|(name, _)| words::is_variable_name(name))
 }
 
-pub(crate) fn of(evidence: &Evidence) -> Option<Command> {
+/// `words` are those of its job, as [`crate::masked::commands`] gives them.
+pub(crate) fn of(evidence: &Evidence, words: Option<Vec<String>>) -> Option<Command> {
     let template = evidence.repeats.as_ref().and_then(|repeats| repeats.template.as_ref());
     let all = match template {
         Some(text) => shlex::split(text).unwrap_or_else(|| vec![text.clone()]),
-        None => match &evidence.job {
-            Some(job) => job.command.clone(),
-            None => evidence.blas.as_ref()?.job.as_ref()?.command.clone(),
-        },
+        None => words?,
     };
     let varied = || evidence.repeats.iter().flat_map(|repeats| &repeats.varied);
     let place = |name: &str| format!("{{{name}}}");
@@ -37,7 +35,10 @@ pub(crate) fn of(evidence: &Evidence) -> Option<Command> {
     let exported = varied().filter(|own| own.is_exported).map(|own| (&*own.name, &*own.text));
     let variables = before.iter().filter_map(|word| assignment(word)).chain(exported);
     let arguments = rest.get(1..).unwrap_or_default().join(" ");
-    let used = varied().filter(|own| !own.is_exported && arguments.contains(&place(&own.name)));
+    // A place may have been masked along with the word around it.
+    let is_elsewhere =
+        |place: &str| !arguments.contains(place) && all.iter().any(|word| word.contains(place));
+    let used = varied().filter(|own| !own.is_exported && !is_elsewhere(&place(&own.name)));
     Some(Command {
         variables: variables.map(|(name, text)| (name.to_owned(), fill(text))).collect(),
         program: rest.first().map(|word| fill(word)),

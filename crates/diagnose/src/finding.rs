@@ -100,6 +100,16 @@ impl Finding {
     }
 }
 
+/// Time that several findings can lay claim to.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Account {
+    Jit,
+    Compiling,
+    LaunchGaps,
+    /// A job that failed, or never used the GPU, has lost all of its time.
+    WholeJob,
+}
+
 /// A finding as its rule states it, before it is weighed against the others.
 pub(crate) struct Draft {
     pub(crate) finding: Finding,
@@ -107,6 +117,9 @@ pub(crate) struct Draft {
     pub(crate) unless: Vec<&'static str>,
     /// The findings that this one may cause, beyond those that its rule always lists.
     pub(crate) causes: &'static [&'static str],
+    pub(crate) account: Option<Account>,
+    /// Whether it gets its rule's sources when it has none of its own.
+    pub(crate) takes_sources: bool,
 }
 
 impl Draft {
@@ -117,7 +130,7 @@ impl Draft {
     ) -> Self {
         let finding =
             Finding { severity, confidence, summary: summary.into(), ..Finding::default() };
-        Self { finding, unless: Vec::new(), causes: &[] }
+        Self { finding, unless: Vec::new(), causes: &[], account: None, takes_sources: true }
     }
 
     pub(crate) fn quote(self, quote: &Quote) -> Self {
@@ -148,6 +161,16 @@ impl Draft {
     pub(crate) fn cost(mut self, seconds: impl Into<Option<f64>>) -> Self {
         self.finding.cost_seconds = seconds.into().map(|seconds| (seconds * 100.0).round() / 100.0);
         self
+    }
+
+    pub(crate) fn charged_to(self, account: impl Into<Option<Account>>) -> Self {
+        Self { account: account.into(), ..self }
+    }
+
+    /// For a fix that the rule's sources say nothing about. No source is better than a wrong one.
+    pub(crate) fn cite_only(mut self, reference: Option<Reference>) -> Self {
+        self.finding.references = reference.into_iter().collect();
+        Self { takes_sources: false, ..self }
     }
 
     pub(crate) fn fix(mut self, fix: impl Into<String>) -> Self {

@@ -17,6 +17,9 @@ const MIN_WALL_SHARE: f64 = 0.1;
 /// The quota ran out in this share of its periods.
 pub(crate) const THROTTLED_SHARE: f64 = 0.2;
 
+/// The most that one launch takes of the CPU.
+const LAUNCH_SECONDS: f64 = 30e-6;
+
 /// The job, unless it really ran somewhere else.
 pub fn watched(evidence: &Evidence) -> Option<&Job> {
     evidence.job.as_ref().filter(|job| job.launcher.is_none())
@@ -72,6 +75,15 @@ pub(crate) fn awaits_keyboard(phase: &Phase) -> bool {
     phase.host.terminal_share > 0.5
 }
 
+pub(crate) fn mean_kernel_seconds(phase: &Phase) -> Option<f64> {
+    (phase.traced.kernels > 0).then(|| phase.traced.kernel_seconds / phase.traced.kernels as f64)
+}
+
+/// Launches keep up with kernels that outlast them, so gaps between those are the job's own code.
+pub(crate) fn own_gap_seconds(phase: &Phase) -> f64 {
+    if mean_kernel_seconds(phase) > Some(LAUNCH_SECONDS) { phase.launch_gap_seconds } else { 0.0 }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Loss {
     Transfers,
@@ -92,8 +104,8 @@ impl Loss {
         let cpu = host.main_cpu_share.max(host.worker_cpu_share).max(wanted).min(not_io);
         match self {
             Self::Transfers => phase.time.copy_seconds,
-            Self::Launches => phase.launch_gap_seconds,
-            Self::Cpu => host.seconds * cpu,
+            Self::Launches => phase.launch_gap_seconds - own_gap_seconds(phase),
+            Self::Cpu => host.seconds * cpu + own_gap_seconds(phase),
             Self::Io => host.seconds * host.io_wait_share,
             Self::Waiting => host.seconds * (not_io - cpu),
         }
@@ -186,7 +198,7 @@ pub fn modules(jit: &Jit) -> String {
 }
 
 /// The advice for the first of these frameworks that the job uses. The last entry is for any job.
-pub(crate) fn advice(job: &Job, by_framework: &[(&str, &'static str)]) -> &'static str {
+pub(crate) fn advice<T: Clone + Default>(job: &Job, by_framework: &[(&str, T)]) -> T {
     let own = by_framework.iter().find(|(framework, _)| job.uses(framework));
-    own.or(by_framework.last()).map_or("", |(_, advice)| advice)
+    own.or(by_framework.last()).map(|(_, advice)| advice.clone()).unwrap_or_default()
 }

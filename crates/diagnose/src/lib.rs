@@ -13,6 +13,7 @@ mod image;
 mod jit_advice;
 pub mod job;
 pub mod knowledge;
+mod masked;
 mod memory;
 pub mod probe;
 mod quantities;

@@ -294,7 +294,9 @@ pub(crate) fn of(evidence: &Evidence, beside_pastes: bool) -> Vec<Reading> {
     let runs = runs(evidence);
     let mut all = of_runs(&runs);
     let alone = job::on_gpu(evidence).filter(|job| beside_pastes && job.gpus.len() == 1);
-    if let Some(program) = alone.and_then(|_| crate::command::of(evidence)?.program) {
+    if let Some(program) =
+        alone.and_then(|_| crate::command::of(evidence, evidence.command().cloned())?.program)
+    {
         let peaks = runs.iter().filter_map(|run| Some(run.peak_mib? as f64));
         all.extend(Reading::new(&PROCESS, peaks).map(|own| own.of(program_name(&program))));
     }

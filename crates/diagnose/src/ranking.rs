@@ -3,7 +3,7 @@
 
 use std::cmp::Reverse;
 
-use crate::finding::{Draft, Finding, Severity};
+use crate::finding::{Account, Draft, Finding, Severity};
 use crate::rule::Rule;
 
 type Ranked = (&'static Rule, Draft);
@@ -28,12 +28,36 @@ pub(crate) fn rank(mut drafts: Vec<Ranked>) -> Vec<Finding> {
         let milliseconds = finding.cost_seconds.map(|seconds| (seconds * 1e3) as u64);
         Reverse((finding.severity, milliseconds, finding.confidence))
     });
-    let mut findings = Vec::new();
+    let mut ranked = Vec::new();
     while !drafts.is_empty() {
-        let (rule, draft) = drafts.remove(root_cause(&drafts));
-        findings.push(complete(rule, draft.finding));
+        ranked.push(drafts.remove(root_cause(&drafts)));
     }
-    findings
+    charge_once(&mut ranked);
+    let finding = |(rule, draft): Ranked| match draft.takes_sources {
+        true => complete(rule, draft.finding),
+        false => uncited(rule, draft),
+    };
+    ranked.into_iter().map(finding).collect()
+}
+
+/// Of the findings that claim the same time the first keeps it, so that costs can be added up.
+fn charge_once(ranked: &mut [Ranked]) {
+    let costly = ranked
+        .iter_mut()
+        .map(|(_, draft)| draft)
+        .filter(|draft| draft.finding.cost_seconds.is_some());
+    let mut drafts: Vec<&mut Draft> = costly.collect();
+    drafts.sort_by_key(|draft| draft.account != Some(Account::WholeJob));
+    let mut charged = Vec::new();
+    for draft in drafts {
+        if charged
+            .iter()
+            .any(|account| *account == Account::WholeJob || Some(*account) == draft.account)
+        {
+            draft.finding.cost_seconds = None;
+        }
+        charged.extend(draft.account);
+    }
 }
 
 /// Follows the gravest finding back through whatever may have caused it.

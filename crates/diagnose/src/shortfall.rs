@@ -29,6 +29,7 @@ const DRIVER_LIBRARIES: [&str; 4] = ["libcuda.so", "libnvidia-", "libcudadebugge
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Trouble {
     Jit,
+    SomeKernelsMissing,
     PtxTooNew,
     NoCode,
     DriverTooOld,
@@ -61,7 +62,16 @@ fn troubles(evidence: &Evidence, binary: &Binary, gpu: Option<Arch>) -> Vec<Trou
     };
     let versions = binary.toolkit.as_ref().zip(code::driver_limit(evidence, binary));
     let too_old = versions.is_some_and(|(toolkit, limit)| !toolkits::starts_on(toolkit, &limit));
-    of_code.into_iter().chain(too_old.then_some(Trouble::DriverTooOld)).collect()
+    let is_incomplete = gpu.is_some_and(|gpu| {
+        matches!(binary.verdicts.get(&gpu), Some(Verdict::Partial | Verdict::Jit))
+            && binary
+                .coverage
+                .get(&gpu)
+                .is_some_and(|coverage| code::lacks_kernels(evidence, binary, gpu, coverage))
+            && !code::has_gaps_by_design(binary)
+    });
+    let of_kernels = is_incomplete.then_some(Trouble::SomeKernelsMissing);
+    of_code.into_iter().chain(of_kernels).chain(too_old.then_some(Trouble::DriverTooOld)).collect()
 }
 
 /// The path with its variant numbers taken out: `libx_cuda121.so` and `libx_cuda128.so` share one.
@@ -161,9 +171,9 @@ pub(crate) fn find(evidence: &Evidence, wanted: Trouble) -> Option<Shortfall<'_>
     cases.retain(|case| !any_matters || matters(evidence, case, wanted));
     cases.sort_by_key(|case| std::cmp::Reverse(case.coverage.ptx_bytes));
     let is_forced = evidence.switch(code::FORCE_JIT).is_some()
-        && cases
-            .iter()
-            .all(|case| case.gpu.is_some_and(|gpu| code::has_machine_code(case.binary, gpu)));
+        && cases.iter().all(|case| {
+            case.gpu.is_some_and(|gpu| code::has_machine_code(evidence, case.binary, gpu))
+        });
     (!cases.is_empty()).then_some(Shortfall {
         unforce: is_forced.then(|| stack::unset(evidence, code::FORCE_JIT)),
         cases,

@@ -187,3 +187,8 @@ pub(crate) fn unset(evidence: &Evidence, name: &str) -> String {
         format!("Take {name} out of the image's ENV.")
     }
 }
+
+/// Whether machine code, given first, runs on a GPU with this evidence's driver.
+pub fn machine_code_rule(evidence: &Evidence) -> fn(Arch, Arch) -> bool {
+    architectures::machine_code_rule(driver_cuda(evidence).map(|limit| limit.value).as_ref())
+}

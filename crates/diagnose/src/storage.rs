@@ -2,7 +2,7 @@
 
 use gpuwhy_evidence::{CacheBuild, Directory, Evidence, JitCache, Job, Quote, Sign};
 
-use crate::finding::{Draft, Severity};
+use crate::finding::{Account, Draft, Severity};
 use crate::shortfall::{self, Trouble};
 use crate::{code, job, stack, words};
 
@@ -37,7 +37,7 @@ pub(crate) fn jit_was_costly(job: &Job) -> bool {
 pub(crate) fn weigh(evidence: &Evidence, mut draft: Draft) -> Option<Draft> {
     let Some(job) = job::watched(evidence) else { return Some(draft) };
     if jit_was_costly(job) {
-        return Some(draft.cost(job.time.jit_seconds));
+        return Some(draft.cost(job.time.jit_seconds).charged_to(Account::Jit));
     }
     draft.finding.severity = Severity::Note;
     let is_setting = draft.finding.subjects.iter().any(|name| evidence.variable(name).is_some());

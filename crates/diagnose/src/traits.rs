@@ -2,7 +2,7 @@
 
 use gpuwhy_evidence::{ComputeMode, Evidence, Gpu, Library, PciKind, ToolkitRole, redact};
 
-use crate::{command, job, stack, words};
+use crate::{command, job, masked, stack, words};
 
 pub(crate) const ARGUMENTS: &str = "arguments";
 pub(crate) const DRIVER: &str = "driver";
@@ -59,13 +59,23 @@ impl Traits {
 }
 
 pub(crate) fn of(evidence: &Evidence) -> Vec<Trait> {
+    with_command(evidence, evidence.command().cloned())
+}
+
+/// For sides that are to be compared.
+pub(crate) fn of_each(all: &[&Evidence]) -> Vec<Vec<Trait>> {
+    let commands = all.iter().zip(masked::commands(all));
+    commands.map(|(evidence, words)| with_command(evidence, words)).collect()
+}
+
+fn with_command(evidence: &Evidence, words: Option<Vec<String>>) -> Vec<Trait> {
     let mut all = Traits::default();
     machine(evidence, &mut all);
     software(evidence, &mut all);
     for (name, fact) in &evidence.environment {
         all.add(Layer::Variable, name, Some(&fact.value));
     }
-    if let Some(command) = command::of(evidence) {
+    if let Some(command) = command::of(evidence, words) {
         for (name, value) in &command.variables {
             all.add(Layer::Variable, name, Some(value));
         }

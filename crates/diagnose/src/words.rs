@@ -1,6 +1,6 @@
 //! Wording that rules and reports share.
 
-use gpuwhy_evidence::{Ending, Gpu, Message, redact};
+use gpuwhy_evidence::{Ending, Gpu, Message, path_text, redact};
 
 /// Lists longer than this end in "and N more".
 const MAX_LISTED: usize = 8;
@@ -66,6 +66,8 @@ pub fn duration_range([least, most]: [f64; 2]) -> String {
 
 /// `0.04 s`, `41.1 s`, `12 min 5 s`, `3 h 20 min`.
 pub fn seconds(seconds: f64) -> String {
+    // As a finding's cost is rounded, so that the two never read differently.
+    let seconds = (seconds * 100.0).round() / 100.0;
     let whole = seconds.round() as u64;
     match seconds {
         ..0.005 => "0 s".to_owned(),
@@ -211,7 +213,16 @@ pub fn shell(text: &str) -> String {
     if !text.is_empty() && text.chars().all(is_safe) {
         return text.to_owned();
     }
-    format!("'{}'", redact::printable(text).replace('\'', r"'\''"))
+    if !text.contains(redact::is_unprintable) {
+        return format!("'{}'", text.replace('\'', r"'\''"));
+    }
+    // Every shell has printf, and not all have $'...'.
+    let escaped = |c: char| match path_text::byte_of(c) {
+        Some(byte) => format!("\\{byte:03o}"),
+        None if is_safe(c) && c != '-' => c.to_string(),
+        None => c.to_string().bytes().map(|byte| format!("\\{byte:03o}")).collect(),
+    };
+    format!("\"$(printf '{}')\"", text.chars().map(escaped).collect::<String>())
 }
 
 /// ` -i 0,1`, with which nvidia-smi leaves the other GPUs alone; empty if these are not located.
@@ -222,9 +233,11 @@ pub(crate) fn smi_selection<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> Stri
     if ids.is_empty() { String::new() } else { format!(" -i {}", ids.join(",")) }
 }
 
-/// A path that starts with a dash would be taken for a flag.
+/// A path that starts with a dash would be taken for a flag. Where a saved report has lost a
+/// character of the name, the shell is left to match it.
 pub fn path_argument(path: &str) -> String {
-    shell(&if path.starts_with('-') { format!("./{path}") } else { path.to_owned() })
+    let path = if path.starts_with('-') { format!("./{path}") } else { path.to_owned() };
+    path.split(char::REPLACEMENT_CHARACTER).map(shell).collect::<Vec<_>>().join("?")
 }
 
 #[cfg(test)]
@@ -254,7 +267,8 @@ mod tests {
 
     #[test]
     fn a_hostile_path_stays_one_shell_word() {
-        assert_eq!(shell("/a b/$(x)'y\n"), "'/a b/$(x)'\\''y\u{fffd}'");
+        assert_eq!(shell("/a b/$(x)'y"), r"'/a b/$(x)'\''y'");
+        assert_eq!(shell("a\n%b"), r#""$(printf 'a\012\045b')""#);
         assert_eq!(shell("/usr/lib"), "/usr/lib");
     }
 }

@@ -80,6 +80,7 @@ impl Binary {
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
     Native,
+    Partial,
     Jit,
     Fails,
     #[serde(other)]
@@ -91,6 +92,7 @@ impl Verdict {
     pub fn name(self) -> &'static str {
         match self {
             Self::Native => "native",
+            Self::Partial => "partial",
             Self::Jit => "jit",
             Self::Fails => "fails",
             Self::Unknown => "unknown",
@@ -140,6 +142,9 @@ pub struct Modules {
     pub ptx: Vec<Ptx>,
     /// They also hold a kind of code that gpuwhy cannot judge.
     pub opaque: bool,
+    /// The architectures for which other modules have machine code of all the same kernels.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub same_kernels_for: Vec<Arch>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -151,6 +151,10 @@ pub enum Throttle {
     SoftwareThermal,
     HardwareThermal,
     PowerBrake,
+    DisplayClock,
+    BoardLimit,
+    Reliability,
+    /// One that this release does not know.
     #[serde(other)]
     Unknown,
 }
@@ -166,12 +170,12 @@ impl Throttle {
             Self::SoftwareThermal,
             Self::HardwareThermal,
             Self::PowerBrake,
+            Self::DisplayClock,
+            Self::BoardLimit,
+            Self::Reliability,
         ];
-        (0..)
-            .zip(by_bit)
-            .filter(|(bit, _)| mask >> bit & 1 == 1)
-            .map(|(_, reason)| reason)
-            .collect()
+        let set = (0..u64::BITS as usize).filter(|bit| mask >> bit & 1 == 1);
+        set.map(|bit| by_bit.get(bit).copied().unwrap_or(Self::Unknown)).collect()
     }
 }
 

@@ -14,6 +14,9 @@ pub struct Bake {
     pub assemblers: Vec<Assembler>,
     /// What was written, or looked at if nothing was.
     pub result: String,
+    /// The place that `-o` named, if something else appeared there and `result` is beside it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub taken_output: Option<String>,
     pub seconds: f64,
 }
 

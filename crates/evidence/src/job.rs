@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Job {
-    /// With its secrets masked.
+    /// With all but its harmless words masked, unless `--identify` was given.
     pub command: Vec<String>,
     /// It was already running, so the times start when gpuwhy began to watch.
     pub attached: bool,

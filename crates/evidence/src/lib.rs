@@ -13,6 +13,7 @@ mod job;
 mod kernel;
 mod merge;
 mod message;
+pub mod path_text;
 mod pci;
 mod peers;
 mod probe;
@@ -106,8 +107,31 @@ pub struct Evidence {
     pub nvblas: Option<Nvblas>,
     /// Present only after `probe`.
     pub probe: Option<Probe>,
+    /// Present when the job's command has been masked.
+    pub masking: Option<Masking>,
+    /// The known accounts whose names are in this report, which Markdown and HTML leave out.
+    pub users: Vec<String>,
     /// What the gatherer could not look at.
     pub gaps: Vec<Skipped>,
+}
+
+/// What lets `compare` tell masked arguments apart. Without the key, which no report holds, a
+/// digest says nothing about its argument.
+#[serde_with::apply(
+    Option => #[serde(skip_serializing_if = "Option::is_none")],
+    Vec => #[serde(skip_serializing_if = "Vec::is_empty")],
+)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Masking {
+    /// Digests can be compared only if this is equal.
+    pub key_id: Option<String>,
+    /// One for each word of the command, if any was masked.
+    pub digests: Vec<String>,
+    /// What was masked, to be taken out of the job's quoted output too.
+    #[serde_with(skip_apply)]
+    #[serde(skip)]
+    pub values: Vec<String>,
 }
 
 /// A check that did not run, and why.
@@ -149,6 +173,12 @@ impl Evidence {
     /// The `cache` commands look at nothing but the cache, and also serve where there is no GPU.
     pub fn is_of_cache_only(&self) -> bool {
         self.cache.is_some()
+    }
+
+    /// The command of the job that `run` or `blas run` watched.
+    pub fn command(&self) -> Option<&Vec<String>> {
+        let of_blas = || Some(&self.blas.as_ref()?.job.as_ref()?.command);
+        self.job.as_ref().map(|job| &job.command).or_else(of_blas)
     }
 
     pub fn jit_cache(&self) -> Option<&JitCache> {

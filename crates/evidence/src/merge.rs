@@ -163,6 +163,9 @@ impl Evidence {
         upsert(&mut self.xids, xid, Xid::is_like, |known, new| {
             known.count = known.count.saturating_add(new.count);
             overwrite(&mut known.age_seconds, new.age_seconds);
+            if new.recovery_action.is_some() {
+                (known.recovery_action, known.quote) = (new.recovery_action, new.quote);
+            }
         });
     }
 
@@ -263,6 +266,8 @@ impl Evidence {
             blas,
             nvblas,
             probe,
+            masking,
+            users,
             gaps,
         } = other;
         self.formats.extend(formats);
@@ -275,6 +280,10 @@ impl Evidence {
         self.versions.extend(versions);
         self.environment.extend(environment);
         overwrite(&mut self.host, host);
+        if job.is_some() || self.job.is_none() && blas.is_some() {
+            self.masking = masking;
+        }
+        users.into_iter().for_each(|user| upsert(&mut self.users, user, String::eq, keep_first));
         if job.is_some() {
             (self.job, self.repeats) = (job, repeats);
         }

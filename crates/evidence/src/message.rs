@@ -43,6 +43,7 @@ pub enum Sign {
     VirtualMachine,
     Windows,
     Wsl,
+    ArmProcessor,
     Suspended,
     ProbesLibraries,
     OptionalPartFailed,

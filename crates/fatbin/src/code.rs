@@ -1,5 +1,7 @@
 //! A look inside one cubin or one PTX text, in a container or as a file of its own.
 
+use std::collections::BTreeSet;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 
 use memchr::memmem;
@@ -51,6 +53,18 @@ pub(crate) fn has_kernels(kind: Kind, code: &[u8]) -> bool {
         Kind::Ptx if has(".target") => has(".entry") || has(".func"),
         _ => true,
     }
+}
+
+/// Hashes of the kernels' names. A cubin has a section `.text.NAME` for each.
+pub(crate) fn kernels(kind: Kind, code: &[u8]) -> Vec<u64> {
+    let marker = if kind == Kind::Ptx { ".entry " } else { "\0.text." };
+    let name_hash = |at: usize| {
+        let rest = &code[at + marker.len()..];
+        let name = rest.split(|byte| !byte.is_ascii_alphanumeric() && !b"_$".contains(byte)).next();
+        BuildHasherDefault::<DefaultHasher>::default().hash_one(name)
+    };
+    let hashes: BTreeSet<u64> = memmem::find_iter(code, marker).map(name_hash).collect();
+    hashes.into_iter().collect()
 }
 
 /// The word that follows the first `marker`.

@@ -22,6 +22,9 @@ pub(crate) const MAX_CODE_BYTES: u64 = 2 << 30;
 const MAX_GROUP_HEADER_BYTES: u64 = 4 << 20;
 /// Code without kernels has been seen at up to 10 kB. Anything this small is opened to find out.
 const SMALL_CODE_BYTES: u64 = 32 << 10;
+/// A thorough listing reads the kernels' names of a file's first entries, whatever their size. A
+/// library with more is built for many GPUs on purpose.
+const NAMED_ENTRIES: usize = 64;
 /// Larger entries are never decompressed.
 pub(crate) const MAX_OPENED_BYTES: u64 = 16 << 20;
 
@@ -194,6 +197,7 @@ impl Reader<'_> {
         let worth_opening = |entry: &Entry| {
             let may_be_empty = *has_kernels != Some(true) && entry.bytes <= SMALL_CODE_BYTES;
             may_be_empty
+                || self.everywhere && container.kernels.is_empty() && self.entries <= NAMED_ENTRIES
                 || entry.kind == Kind::Cubin && self.listing.toolkit.is_none() && self.entries < 64
         };
         let opens =
@@ -211,6 +215,9 @@ impl Reader<'_> {
                 .and_then(|payload| payload.get(position as usize..)?.get(..entry.bytes as usize));
             let toolkit = code.filter(|_| entry.kind == Kind::Cubin).and_then(code::toolkit);
             self.listing.toolkit = self.listing.toolkit.max(toolkit);
+            if let Some(code) = code.filter(|_| entry.is_code() && container.kernels.is_empty()) {
+                container.kernels = code::kernels(entry.kind, code);
+            }
             *has_kernels = (*has_kernels)
                 .max(Some(code.is_none_or(|code| code::has_kernels(entry.kind, code))));
         }

@@ -99,6 +99,8 @@ pub struct Container {
     pub entries: Vec<Entry>,
     /// It was seen to have no kernels. The link step and files without kernels leave such ones.
     pub is_empty: bool,
+    /// Hashes of its kernels' names, if an entry was opened.
+    pub kernels: Vec<u64>,
     /// Where it is in the input.
     pub span: Range<u64>,
     /// Where a [`Keeper`] has put its PTX.
@@ -107,7 +109,7 @@ pub struct Container {
 
 impl Container {
     fn new(place: Place, entries: Vec<Entry>, span: Range<u64>) -> Self {
-        Self { place, entries, is_empty: false, span, kept: None }
+        Self { place, entries, is_empty: false, kernels: Vec::new(), span, kept: None }
     }
 }
 
@@ -195,7 +197,11 @@ impl Reader<'_> {
             Some(kind @ (FileKind::Archive | FileKind::ThinArchive)) if !in_archive => {
                 self.archive(span, kind == FileKind::ThinArchive)
             }
-            Some(FileKind::FatBinary) => self.walk(span, Place::Loadable),
+            Some(FileKind::FatBinary) => {
+                // It has no other places, so this is its one thorough listing.
+                self.everywhere |= !in_archive;
+                self.walk(span, Place::Loadable)
+            }
             Some(FileKind::Cubin) => self.bare_cubin(span),
             Some(FileKind::Ptx) => self.bare_ptx(&head, span),
             _ => Ok(()),

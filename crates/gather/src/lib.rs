@@ -6,6 +6,7 @@ pub mod files;
 pub mod fleet;
 pub mod host;
 pub mod job;
+pub mod privacy;
 pub mod probe;
 mod snapshots;
 pub mod text;
@@ -13,6 +14,7 @@ mod timing;
 mod ulimit;
 mod variables;
 
+pub use job::process::signals::survive_file_size_limit;
 pub use snapshots::Snapshots;
 pub use ulimit::share_heaps_if_limited;
 

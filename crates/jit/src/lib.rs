@@ -10,6 +10,7 @@ pub mod json_lines;
 mod need;
 mod queue;
 mod rationed;
+pub mod replace;
 mod scratch;
 mod spool;
 

@@ -5,7 +5,6 @@
 #![cfg_attr(fuzzing, allow(unused_imports))]
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::PermissionsExt;
@@ -15,6 +14,8 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+
+use crate::replace::folder_of;
 
 /// The hidden subcommand that the child runs.
 pub const SCRATCH_COMMAND: &str = "__scratch";
@@ -82,27 +83,6 @@ impl Drop for Scratch {
 
 pub(crate) fn is_in_scratch(path: &Path) -> bool {
     path.iter().any(|part| part.as_bytes().starts_with(PREFIX.as_bytes()))
-}
-
-pub(crate) fn folder_of(file: &Path) -> &Path {
-    file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
-/// A rename would put a file in the place of a device or a pipe.
-pub(crate) fn check_replaceable(target: &Path) -> Result<()> {
-    let is_kernels = ["/dev", "/proc"].iter().any(|folder| target.starts_with(folder))
-        && !target.starts_with("/dev/shm");
-    if is_kernels || target == Path::new("-") || target.metadata().is_ok_and(|own| !own.is_file()) {
-        bail!("cannot write {}: name a regular file", target.display());
-    }
-    Ok(())
-}
-
-/// Replaces the name `target`, and so writes through no link of either kind.
-pub(crate) fn put_in_place(made: &Path, target: &Path) -> Result<()> {
-    let done = File::open(made).and_then(|file| file.sync_all());
-    done.and_then(|()| std::fs::rename(made, target))
-        .with_context(|| format!("cannot write {}", target.display()))
 }
 
 /// The child's whole life. It answers with the folder's path and a NUL, or with an error.

@@ -33,7 +33,13 @@ impl Grid {
         rows.sort_by(|a, b| a.folder.cmp(&b.folder));
         let is_unsure = binaries()
             .any(|binary| binary.verdicts.values().any(|verdict| *verdict == Verdict::Unknown));
+        let is_partial = binaries()
+            .any(|binary| binary.verdicts.values().any(|verdict| *verdict == Verdict::Partial));
         let legend = [
+            (
+                is_partial,
+                "A verdict of partial means that some kernels have no code for that GPU. That is no fault in a library that picks its kernels by GPU.",
+            ),
             (
                 is_unsure,
                 "A verdict of ? means that no code for that GPU was found, but the file picks or links its code in a way that gpuwhy cannot follow.",
@@ -74,7 +80,7 @@ fn row(binary: &Binary, first: &Binary, is_asked: bool) -> Row {
                     *binary
                         .verdicts
                         .get(arch)
-                        .filter(|verdict| is_asked || **verdict != Verdict::Native)?,
+                        .filter(|verdict| is_asked || **verdict > Verdict::Partial)?,
                     coverage,
                 )?,
             ))
@@ -118,6 +124,7 @@ fn detail(verdict: Verdict, coverage: &Coverage) -> Option<String> {
             Some(format!("machine code in {native} of {all}; {ptx} in {jit}"))
         }
         Verdict::Native if missing > 0 => Some(format!("machine code in {native} of {all}")),
+        Verdict::Partial => Some(format!("the kernels in {missing} of {all} have no code for it")),
         Verdict::Fails => {
             Some(format!("its PTX {} is too new for the driver", coverage.ptx_version.as_ref()?))
         }

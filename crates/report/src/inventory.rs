@@ -171,5 +171,10 @@ fn code(evidence: &Evidence) -> Option<String> {
     let is_native =
         |binary: &&Binary| binary.verdicts.values().all(|verdict| *verdict == Verdict::Native);
     let (all, native) = (with_kernels().count(), with_kernels().filter(is_native).count());
-    (all > 0).then(|| format!("native in {native} of {}", words::count(all, "library")))
+    let is_partial = |binary: &&Binary| binary.verdicts.values().max() == Some(&Verdict::Partial);
+    let partly = match with_kernels().filter(is_partial).count() {
+        0 => String::new(),
+        partial => format!(", and in part in {partial}"),
+    };
+    (all > 0).then(|| format!("native in {native} of {}{partly}", words::count(all, "library")))
 }

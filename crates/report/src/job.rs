@@ -1,6 +1,7 @@
 //! A watched job's figures, laid out once for every format.
 
 use gpuwhy_diagnose::{Finding, Severity, job, start_up, words};
+use gpuwhy_evidence::redact::MASK;
 use gpuwhy_evidence::{Evidence, Job, Kernel, Split, TraceMode};
 
 const WIDTH: usize = 66;
@@ -207,7 +208,13 @@ fn method(job: &Job) -> String {
 }
 
 fn command_line(words: &[String]) -> String {
-    words.iter().map(|word| words::shell(word)).collect::<Vec<_>>().join(" ")
+    // A mask is no reason for quotation marks.
+    let is_plain =
+        |word: &str| word.split(MASK).all(|part| part.is_empty() || words::shell(part) == part);
+    let quoted = |word: &String| {
+        if !word.is_empty() && is_plain(word) { word.clone() } else { words::shell(word) }
+    };
+    words.iter().map(quoted).collect::<Vec<_>>().join(" ")
 }
 
 fn ending(job: &Job) -> String {
@@ -236,8 +243,10 @@ pub(crate) fn conclusion(job: &Job, findings: &[Finding]) -> String {
     let first = findings.first();
     let has_crashed = job.has_crashed();
     if let Some(launcher) = &job.launcher {
+        let is_masked = launcher.command.iter().any(|word| word.contains(MASK));
+        let values = if is_masked { ", with your own values for the masked ones" } else { "" };
         return format!(
-            "The real job runs where {} starts it, so gpuwhy must be installed and run there:",
+            "The real job runs where {} starts it, so gpuwhy must be installed and run there{values}:",
             launcher.name
         );
     }

@@ -15,8 +15,8 @@ mod pairs;
 mod privacy;
 mod probe;
 mod prometheus;
-mod pseudonyms;
 pub mod saved;
+pub mod signature;
 mod snapshot;
 mod table;
 mod text;
@@ -31,6 +31,7 @@ use gpuwhy_evidence::{Evidence, Probe, Skipped};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use privacy::Level;
 pub use text::fix as render_fix;
 
 /// Raised only for a change that an older reader would misread.
@@ -49,6 +50,7 @@ pub enum Format {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Report {
+    pub tool: signature::Tool,
     pub schema: u32,
     pub tool_version: String,
     pub command: String,
@@ -143,10 +145,12 @@ impl Report {
     /// Text has colour codes, for the caller to keep or strip. Markdown and HTML name users,
     /// hosts and devices only with `identify`.
     pub fn render(&self, format: Format, identify: bool) -> serde_json::Result<String> {
-        let mut safe = privacy::without_secrets(self)?;
-        if matches!(format, Format::Markdown | Format::Html) && !identify {
-            safe = privacy::without_identities(&safe)?;
-        }
+        let level = match format {
+            _ if identify => Level::Identified,
+            Format::Markdown | Format::Html => Level::Anonymous,
+            _ => Level::WithoutSecrets,
+        };
+        let safe = privacy::cleaned(self, level)?;
         Ok(match format {
             Format::Text => text::render(&safe),
             Format::Json => serde_json::to_string_pretty(&safe)? + "\n",
@@ -158,7 +162,7 @@ impl Report {
 
     /// JSON that stays whole when many nodes write to one stream.
     pub fn on_one_line(&self) -> serde_json::Result<String> {
-        Ok(serde_json::to_string(&privacy::without_secrets(self)?)? + "\n")
+        Ok(serde_json::to_string(&privacy::cleaned(self, Level::WithoutSecrets)?)? + "\n")
     }
 
     /// Each reason once, with the checks that it kept from running.

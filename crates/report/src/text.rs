@@ -134,7 +134,7 @@ fn grid(out: &mut String, grid: &Grid) {
             let cell = |column: usize| {
                 let text = &cells[column];
                 let style = match text.as_str() {
-                    "jit" => AnsiColor::Yellow.on_default(),
+                    "jit" | "partial" => AnsiColor::Yellow.on_default(),
                     "fails" => AnsiColor::Red.on_default(),
                     _ => Style::new(),
                 };

@@ -72,13 +72,14 @@ impl Row {
 
 pub(crate) fn rows(sides: &[Side]) -> Vec<Row> {
     let (mut rows, mut places) = (Vec::<Row>::new(), HashMap::new());
-    for (position, side) in sides.iter().enumerate() {
+    let stacks = traits::of_each(&sides.iter().map(|side| &side.evidence).collect::<Vec<_>>());
+    for (position, (side, stack)) in sides.iter().zip(stacks).enumerate() {
         let node = side.node.as_deref().map(gpuwhy_evidence::redact::printable);
         let node =
             node.map(|value| Trait { name: MACHINE.to_owned(), layer: Layer::Machine, value });
         // A container has a new name each time.
         let node = node.filter(|_| !side.evidence.in_container());
-        for Trait { name, layer, value } in traits::of(&side.evidence).into_iter().chain(node) {
+        for Trait { name, layer, value } in stack.into_iter().chain(node) {
             let place = *places.entry(name.clone()).or_insert(rows.len());
             if place == rows.len() {
                 rows.push(Row { name, layer, values: vec![None; sides.len()] });

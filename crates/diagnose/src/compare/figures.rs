@@ -3,7 +3,7 @@
 use gpuwhy_evidence::Quote;
 
 use super::verdict::{Test, Threshold};
-use super::{Change, ComparedFigure, Measured, Side, label};
+use super::{Change, ComparedFigure, Measured, Side, label, work};
 use crate::quantities::{self, Quantity, Reading, Weight};
 use crate::statistics;
 
@@ -91,7 +91,12 @@ pub(crate) fn judge(sides: &[Side], group: &[usize], threshold: Threshold) -> Ve
             let is_paired =
                 experiment(*side).is_some() && experiment(*side) == experiment(group[0]);
             let test = Test { quantity, threshold, floor, untested_floor, is_paired, tries };
-            let (shift, change) = test.judge(&base.values, &own.values);
+            let (shift, mut change) = test.judge(&base.values, &own.values);
+            if *quantity == quantities::GPU_TIME
+                && work::factor(evidence(group[0]), evidence(*side)).is_some()
+            {
+                change = Change::Unclear;
+            }
             let changed = Measured {
                 difference: Some(shift.estimate),
                 change_percent: percent(shift.estimate),

@@ -4,7 +4,7 @@ use gpuwhy_evidence::{Ending, Evidence, Run, Skipped};
 
 use super::{Change, Study, label, outputs};
 use crate::quantities::{self, Reading, Weight};
-use crate::{Unit, words};
+use crate::{Unit, masked, traits, words};
 
 /// Why the figures of a side's job do not count.
 pub(crate) fn untimed(evidence: &Evidence) -> Option<String> {
@@ -68,6 +68,22 @@ fn unmeasured(study: &Study, side: usize, baseline: usize) -> Vec<Reading> {
     all
 }
 
+/// With whether it leaves the side's speed unknown. A wall time that moved with the work is what
+/// the user waits for, and stays a verdict.
+fn other_work(study: &Study, side: usize) -> Option<(Skipped, bool)> {
+    let (factor, baseline) = (study.work_factor(side)?, study.baseline_of(side)?);
+    let wall = study.wall_time(side).and_then(|wall| wall.verdict);
+    let is_unknown = wall != Some(Change::Worse) && wall != Some(Change::Better);
+    let advice =
+        if is_unknown { "; give both the same number of steps, not the same time" } else { "" };
+    let reason = format!(
+        "{} launched the same kernels {factor:.2} times as often as {}, so they did different amounts of work, and GPU time is no verdict{advice}",
+        label(side),
+        label(baseline)
+    );
+    Some((Skipped::new("slower", reason), is_unknown))
+}
+
 /// What a side that ran lacks, and so cannot pass a gate with.
 pub(crate) fn lacking(study: &Study, side: usize) -> Vec<Skipped> {
     let (own, mut all) = (label(side), Vec::new());
@@ -83,6 +99,7 @@ pub(crate) fn lacking(study: &Study, side: usize) -> Vec<Skipped> {
             |own: &Reading| if own.quantity.unit == Unit::Mib { "more-memory" } else { "slower" };
         all.extend(missing.iter().map(|own| Skipped::new(check(own), &reason)));
     }
+    all.extend(other_work(study, side).filter(|(_, is_unknown)| *is_unknown).map(|(gap, _)| gap));
     let files = unwritten(study, side);
     all.extend(
         (!files.is_empty()).then(|| {
@@ -127,7 +144,20 @@ fn doubts(study: &Study, side: usize) -> Vec<Skipped> {
             format!("{} may be slower{}; more runs would tell", own.side, most.unwrap_or_default()),
         )
     });
-    elsewhere.into_iter().chain(unclear).collect()
+    let evidence = |side: usize| &study.sides[side].evidence;
+    let hidden = study
+        .baseline_of(side)
+        .filter(|baseline| masked::may_differ_unseen(evidence(*baseline), evidence(side)));
+    let hidden = hidden.map(|baseline| {
+        let reason = format!(
+            "{} and {} may differ in masked values, which can be compared only between reports of one user; `--identify` keeps them",
+            label(baseline),
+            label(side)
+        );
+        Skipped::new(traits::ARGUMENTS, reason)
+    });
+    let work = other_work(study, side).filter(|(_, is_unknown)| !is_unknown).map(|(gap, _)| gap);
+    elsewhere.into_iter().chain(unclear).chain(hidden).chain(work).collect()
 }
 
 pub(crate) fn skipped(study: &Study) -> Vec<Skipped> {

@@ -10,6 +10,7 @@ pub(crate) mod regression;
 mod side_findings;
 pub(crate) mod suspects;
 mod verdict;
+mod work;
 
 use gpuwhy_evidence::{Evidence, Skipped};
 
@@ -42,13 +43,14 @@ pub(crate) struct Study<'a> {
     pub outputs: Vec<outputs::Judged>,
 }
 
-/// Runs are repeats of one another if this is equal.
-pub fn stack_of(evidence: &Evidence) -> Vec<(String, String)> {
-    // A scheduler gives each run other GPUs.
-    let all = crate::traits::of(evidence)
-        .into_iter()
-        .filter(|own| !own.name.ends_with("VISIBLE_DEVICES"));
-    all.map(|own| (own.name, own.value)).collect()
+/// Runs are repeats of one another if theirs are equal.
+pub fn stacks_of(all: &[&Evidence]) -> Vec<Vec<(String, String)>> {
+    let pairs = |stack: Vec<crate::traits::Trait>| {
+        // A scheduler gives each run other GPUs.
+        let lasting = stack.into_iter().filter(|own| !own.name.ends_with("VISIBLE_DEVICES"));
+        lasting.map(|own| (own.name, own.value)).collect()
+    };
+    crate::traits::of_each(all).into_iter().map(pairs).collect()
 }
 
 /// A, B, and after Z, AA.
@@ -121,6 +123,11 @@ impl Study<'_> {
 
     pub(crate) fn wall_time(&self, side: usize) -> Option<&Measured> {
         self.figures.iter().filter(|own| own.record.is_wall_time()).find_map(|own| own.of(side))
+    }
+
+    /// See [`work::factor`].
+    pub(crate) fn work_factor(&self, side: usize) -> Option<f64> {
+        work::factor(&self.sides[self.baseline_of(side)?].evidence, &self.sides[side].evidence)
     }
 
     pub(crate) fn row(&self, name: &str) -> Option<&Row> {

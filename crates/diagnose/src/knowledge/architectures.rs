@@ -12,8 +12,9 @@ pub struct Architecture {
     pub last_branch: Option<u32>,
 }
 
-/// Tegra parts run no machine code but their own.
+/// Tegra parts run no machine code but their own, except for Orin with a new driver.
 const TEGRA: [u32; 5] = [32, 53, 62, 72, 87];
+pub(crate) const ORIN: u32 = 87;
 
 static ARCHITECTURES: LazyLock<Vec<Architecture>> = LazyLock::new(|| {
     table::rows(include_str!("../../data/architectures.tsv"))
@@ -31,24 +32,41 @@ pub fn find(arch: Arch) -> Option<&'static Architecture> {
     ARCHITECTURES.iter().find(|known| known.arch.number == arch.number)
 }
 
-pub fn machine_code_runs(code: Arch, gpu: Arch) -> bool {
-    let exact = code.suffix == Suffix::Specific
-        || TEGRA.contains(&code.number)
-        || TEGRA.contains(&gpu.number);
-    if exact {
-        code.number == gpu.number
-    } else {
-        code.major() == gpu.major() && code.minor() <= gpu.minor()
+/// Thor was sm_101 until CUDA 13 named it sm_110. It is not of sm_100's family.
+fn renamed(arch: Arch) -> Arch {
+    Arch { number: if arch.number == 101 { 110 } else { arch.number }, ..arch }
+}
+
+fn fits_family(code: Arch, gpu: Arch) -> bool {
+    let (code, gpu) = (renamed(code), renamed(gpu));
+    match code.suffix {
+        Suffix::Specific => code.number == gpu.number,
+        _ => code.major() == gpu.major() && code.minor() <= gpu.minor(),
+    }
+}
+
+/// The test of whether machine code, given first, runs on a GPU whose driver supports this CUDA.
+/// From 13.2, Orin runs sm_80 and sm_86: https://github.com/pytorch/pytorch/pull/186285
+pub fn machine_code_rule(driver_cuda: Option<&Version>) -> fn(Arch, Arch) -> bool {
+    match driver_cuda >= Some(&Version::new(&[13, 2])) {
+        true => {
+            |code, gpu| machine_code_runs(code, gpu) || gpu.number == ORIN && fits_family(code, gpu)
+        }
+        false => machine_code_runs,
+    }
+}
+
+fn machine_code_runs(code: Arch, gpu: Arch) -> bool {
+    match TEGRA.contains(&code.number) || TEGRA.contains(&gpu.number) {
+        true => code.number == gpu.number,
+        false => fits_family(code, gpu),
     }
 }
 
 pub fn ptx_compiles(code: Arch, gpu: Arch) -> bool {
-    // Thor was sm_101 until CUDA 13 named it sm_110.
-    let renamed = Arch { number: if code.number == 101 { 110 } else { code.number }, ..code };
     match code.suffix {
         Suffix::Plain => code.number <= gpu.number,
-        Suffix::Specific => renamed.number == gpu.number || code.number == gpu.number,
-        Suffix::Family => renamed.major() == gpu.major() && renamed.minor() <= gpu.minor(),
+        Suffix::Specific | Suffix::Family => fits_family(code, gpu),
     }
 }
 
@@ -88,7 +106,11 @@ mod tests {
             ("90a", "100", false, false),
             ("100f", "103", true, true),
             ("100f", "120", false, false),
-            ("101a", "110", false, true),
+            ("101a", "110", true, true),
+            ("101f", "110", true, true),
+            ("100f", "101", false, false),
+            ("101f", "103", false, false),
+            ("100", "101", false, true),
         ] {
             assert_eq!(machine_code_runs(a(code), a(gpu)), machine_code, "{code} on {gpu}");
             assert_eq!(ptx_compiles(a(code), a(gpu)), ptx, "{code} on {gpu}");

@@ -102,6 +102,8 @@ mod tests {
             ("TITAN X (Pascal)", Some(61)),
             ("GeForce GTX 108...", Some(61)),
             ("Tesla V100-PCIE...", Some(70)),
+            ("NVIDIA GeForce RTX 3050 A Laptop GPU", Some(89)),
+            ("NVIDIA GeForce RTX 3050 Laptop GPU", Some(86)),
             ("rtx4090", Some(89)),
             ("GeForce GTX TIT...", None),
             ("NVIDIA A10...", None),

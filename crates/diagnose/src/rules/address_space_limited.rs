@@ -51,7 +51,12 @@ fn by_refusal(evidence: &Evidence, refusals: &[Refusal], limit: u64, cause: &str
         words::bytes(first.request)
     );
     let draft = Draft::new(if job.has_failed() { Error } else { Warning }, Likely, summary);
-    Some(draft.quote(&first.quote).cost(job.has_failed().then_some(job.wall_seconds)))
+    Some(
+        draft
+            .quote(&first.quote)
+            .charged_to(Account::WholeJob)
+            .cost(job.has_failed().then_some(job.wall_seconds)),
+    )
 }
 
 /// PyTorch's figures are of the very moment. The trace does not say which GPU refused, so it gives

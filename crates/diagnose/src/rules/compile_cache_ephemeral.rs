@@ -37,7 +37,8 @@ fn by_log(evidence: &Evidence) -> Option<Draft> {
         words::shell(&format!("vllm-cache:{folder}"))
     );
     let draft = Draft::new(if evidence.in_container() { Warning } else { Note }, Possible, summary);
-    Some(draft.cost(seconds).subjects([folder]).quote(quote).quote(&compiled.quote).fix(fix))
+    let draft = draft.cost(seconds).charged_to(Account::Compiling);
+    Some(draft.subjects([folder]).quote(quote).quote(&compiled.quote).fix(fix))
 }
 
 fn by_container(evidence: &Evidence) -> Option<Draft> {
@@ -64,6 +65,7 @@ fn by_container(evidence: &Evidence) -> Option<Draft> {
     Some(
         Draft::new(if is_costly { Warning } else { Note }, Likely, summary)
             .cost(job.map(start_up::compiling_seconds))
+            .charged_to(Account::Compiling)
             .quotes(quotes)
             .subjects(lost.iter().map(|cache| &cache.path))
             .fix(fix),

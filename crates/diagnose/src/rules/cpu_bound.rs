@@ -4,7 +4,7 @@ use crate::job::{self, Loss};
 pub(crate) const RULE: Rule = Rule {
     id: "cpu-bound",
     title: "The GPU waits for the CPU",
-    detects: "A watched job that computes on the CPU while its GPU is idle: in one thread, in a few workers, on all of its cores, against a cgroup's quota, or in line behind other programs. Spinning until the GPU is done does not count.",
+    detects: "A watched job that computes on the CPU while its GPU is idle: in one thread, in a few workers, on all of its cores, against a cgroup's quota, or in line behind other programs; or in short gaps between kernels that outlast their launches. Spinning until the GPU is done does not count.",
     matters: "A faster GPU would change nothing. The remedy differs for each of those cases.",
     example: Example::Live(
         "A training loop that decodes and resizes its images in the main process.",
@@ -38,6 +38,14 @@ const PARALLELISE: [(&str, &str); 5] = [
     ),
     ("", RULE.fix),
 ];
+const SOURCES: [(&str, Option<Reference>); 5] = [
+    ("vllm", Some(sources::PY_SPY)),
+    ("torch", Some(sources::PYTORCH_TUNING)),
+    ("tensorflow", Some(sources::TENSORFLOW_TUNING)),
+    ("python", Some(sources::PY_SPY)),
+    ("", Some(sources::BEST_PRACTICES)),
+];
+const BETWEEN_KERNELS: &str = "Do less between one kernel and the next, or give each kernel more to do. Each result that is read back, as by .item() or print, also makes the GPU wait; read them less often.";
 const DO_LESS: &str = "Give it more cores, or less to do on them: prepare the data once and store the result, or decode and augment on the GPU.";
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -49,6 +57,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         job::advice(job, &PARALLELISE).replace("CORES", &usable.min(16.0).to_string());
     let quota = job.cpu_quota_cores.filter(|_| host.throttled_share >= job::THROTTLED_SHARE);
     let workers = host.busy_workers.round().max(1.0) as u32;
+    let is_between_kernels = job::own_gap_seconds(&job.steady) > lost.cost / 2.0;
     let (what, fix) = if let Some(quota) = quota {
         (
             format!(
@@ -58,6 +67,12 @@ fn check(evidence: &Evidence) -> Option<Draft> {
             format!(
                 "Raise the CPU limit: --cpus in Docker, resources.limits.cpu in Kubernetes. Libraries start a thread for each of the machine's cores, which uses the quota up early, so also limit their threads:\n$ export OMP_NUM_THREADS={usable}"
             ),
+        )
+    } else if is_between_kernels {
+        let mean = words::microseconds(job::mean_kernel_seconds(&job.steady)? * 1e6);
+        (
+            format!("the job's own code ran in the short gaps between kernels of {mean}"),
+            BETWEEN_KERNELS.to_owned(),
         )
     } else if host.cpu_cores >= ALL_CORES_SHARE * cores {
         let all = match job.cpu_cores {
@@ -123,9 +138,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         lost.draft(Likely, format!("the GPU was idle for {} while {what}", lost.how_long()));
     let draft =
         draft.quote(&job::cpu_quote(job, host)).quotes(throttling).quotes(pressure).fix(fix);
-    Some(match quota {
-        Some(_) => draft.cite(sources::CPU_QUOTA),
-        None if job.uses("torch") => draft,
-        None => draft.cite(sources::BEST_PRACTICES),
-    })
+    let source =
+        if quota.is_some() { Some(sources::CPU_QUOTA) } else { job::advice(job, &SOURCES) };
+    Some(draft.charged_to(is_between_kernels.then_some(Account::LaunchGaps)).cite_only(source))
 }

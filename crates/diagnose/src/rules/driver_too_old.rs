@@ -241,7 +241,7 @@ fn by_error(evidence: &Evidence) -> Option<Draft> {
         );
     }
     if let Some((error, (toolkit, limit))) =
-        evidence.error(Api::Cuda, &[200]).zip(stack::toolkit_ahead_of_driver(evidence))
+        evidence.error(Api::Cuda, &[200, 300]).zip(stack::toolkit_ahead_of_driver(evidence))
     {
         let summary = format!(
             "{driver} supports CUDA {}, and cannot load this machine code from CUDA {}",

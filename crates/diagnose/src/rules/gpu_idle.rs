@@ -67,6 +67,8 @@ fn never_used(evidence: &Evidence, job: &Job) -> Option<Draft> {
             summary,
         )
         .cost(job.wall_seconds)
+        .charged_to(Account::WholeJob)
+        .cite_only(None)
         .quote(&job::cpu_quote(job, &job.steady.host))
         .quotes(cpu_build.map(|message| message.quote.clone()))
         .fix(fix)
@@ -109,7 +111,8 @@ fn by_waiting(evidence: &Evidence) -> Option<Draft> {
         ),
     };
     let summary = format!("the GPU was idle for {} while the job {what}", lost.how_long());
-    Some(lost.draft(Likely, summary).quote(&job::cpu_quote(job, host)).fix(fix))
+    let source = (lost.excuse.is_none() && job.uses("python")).then_some(sources::PY_SPY);
+    Some(lost.draft(Likely, summary).quote(&job::cpu_quote(job, host)).fix(fix).cite_only(source))
 }
 
 /// A server may keep a small model on the CPU, beside one of another size that is on the GPU.

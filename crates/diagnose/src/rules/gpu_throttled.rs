@@ -1,10 +1,10 @@
 use super::prelude::*;
-use gpuwhy_evidence::Throttle;
+use gpuwhy_evidence::{Clocks, Throttle};
 
 pub(crate) const RULE: Rule = Rule {
     id: "gpu-throttled",
     title: "The GPU's clocks are held down",
-    detects: "A power brake, a thermal or hardware slowdown, a power limit set below its default, or application clocks far below the maximum under load. Running at the default power limit is normal, and so are low clocks when idle. For a watched job, only what lasted for a tenth of its work counts.",
+    detects: "A power brake, a thermal or hardware slowdown, a power limit set below its default, or a clock under 30% of the maximum under load, whatever reason the driver gives. Running at the default power limit is normal, and so are low clocks when idle. For a watched job, only what lasted for a tenth of its work counts.",
     matters: "A hardware slowdown halves the clock or worse, while utilisation still reads 100%.",
     example: Example::Pasted(
         "Clocks Event Reasons\n    HW Slowdown : Active\n        HW Thermal Slowdown : Active",
@@ -16,6 +16,9 @@ pub(crate) const RULE: Rule = Rule {
 };
 
 const BUSY_PERCENT: u32 = 50;
+const FULL_PERCENT: u32 = 90;
+/// GeForce cards compute in P2, and the others in P0.
+const COMPUTE_STATE: u32 = 2;
 /// Below any card's base clock. A T4's is 37% of its maximum.
 const LOW_CLOCK_SHARE: f64 = 0.3;
 /// Most cards have begun to slow down by this temperature.
@@ -24,6 +27,21 @@ const COOL_CELSIUS: u32 = 60;
 
 const COOLING: &str =
     "Check the fans, the airflow and the dust. A passively cooled card needs a server's airflow.";
+
+const UNEXPLAINED: &str = "a low clock under full load";
+const OTHER_FIX: &str = "Look again under load with `nvidia-smi -q -d PERFORMANCE,CLOCK`. If the clock stays low and nobody meant to lock it, reset it. If that does not help, reboot, and then send the hardware's vendor the file that nvidia-bug-report.sh writes.\n$ sudo nvidia-smi --reset-gpu-clocks{gpus}";
+
+/// Healthy GPUs show these too, at clocks near their maximum.
+fn other_reason(clocks: &Clocks) -> Option<&'static str> {
+    let reasons = [
+        (Throttle::BoardLimit, "the board's limit"),
+        (Throttle::Reliability, "the reliability policy"),
+        (Throttle::DisplayClock, "the display's clock setting"),
+        (Throttle::SyncBoost, "another GPU of its sync-boost group"),
+        (Throttle::Unknown, "a reason that gpuwhy does not know"),
+    ];
+    reasons.into_iter().find(|(reason, _)| clocks.held_by(*reason)).map(|(_, what)| what)
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Cause {
@@ -35,12 +53,7 @@ struct Cause {
 
 fn cause(gpu: &Gpu) -> Option<Cause> {
     let found = |severity, confidence, what, fix| Some(Cause { severity, confidence, what, fix });
-    let Some(clocks) = gpu.clocks.as_ref().filter(|clocks| clocks.reasons.is_some()) else {
-        let usage = gpu.usage.as_ref()?;
-        let is_hot = usage.temperature_celsius >= Some(HOT_CELSIUS)
-            && usage.utilization_percent >= Some(BUSY_PERCENT);
-        return found(Warning, Possible, "heat", COOLING).filter(|_| is_hot);
-    };
+    let clocks = &gpu.clocks.clone().unwrap_or_default();
     let is_idle = clocks.held_by(Throttle::Idle)
         || clocks.performance_state >= Some(8) && clocks.load_percent() < Some(BUSY_PERCENT);
     let is_slow = clocks.load_percent() >= Some(BUSY_PERCENT)
@@ -48,6 +61,20 @@ fn cause(gpu: &Gpu) -> Option<Cause> {
             .sm_mhz
             .zip(clocks.max_sm_mhz)
             .is_some_and(|(now, max)| f64::from(now) < f64::from(max) * LOW_CLOCK_SHARE);
+    // A desktop can keep a GPU busy in a low state, which it leaves as soon as more is asked.
+    let is_unexplained = is_slow
+        && !is_idle
+        && clocks.load_percent() >= Some(FULL_PERCENT)
+        && clocks.performance_state <= Some(COMPUTE_STATE);
+    if clocks.reasons.is_none() {
+        let is_hot = gpu.usage.as_ref().is_some_and(|usage| {
+            usage.temperature_celsius >= Some(HOT_CELSIUS)
+                && usage.utilization_percent >= Some(BUSY_PERCENT)
+        });
+        let by_heat = found(Warning, Possible, "heat", COOLING).filter(|_| is_hot);
+        return by_heat
+            .or(found(Warning, Possible, UNEXPLAINED, OTHER_FIX).filter(|_| is_unexplained));
+    }
     let lowered = clocks
         .power_limit_watts
         .zip(clocks.default_power_limit_watts)
@@ -88,8 +115,8 @@ fn cause(gpu: &Gpu) -> Option<Cause> {
         found(
             Warning,
             Likely,
-            "an application clock setting",
-            "If nobody meant to set it, reset the clocks.\n$ sudo nvidia-smi --reset-applications-clocks{gpus}",
+            "a clock setting",
+            "If nobody meant to set it, reset the clocks. The first command is for locked clocks, and the second for the application clocks of older drivers.\n$ sudo nvidia-smi --reset-gpu-clocks{gpus}\n$ sudo nvidia-smi --reset-applications-clocks{gpus}",
         )
     } else if is_slow && clocks.held_by(Throttle::PowerCap) {
         found(
@@ -98,6 +125,10 @@ fn cause(gpu: &Gpu) -> Option<Cause> {
             "an unusually tight power cap",
             "Compare the power draw with the limit in `nvidia-smi -q`. On a notebook, plug in the charger and choose the performance profile.",
         )
+    } else if let Some(what) = other_reason(clocks).filter(|_| is_slow && !is_idle) {
+        found(Warning, Likely, what, OTHER_FIX)
+    } else if is_unexplained {
+        found(Warning, Possible, UNEXPLAINED, OTHER_FIX)
     } else {
         found(Note, Possible, "a power limit below the default", limit_fix).filter(|_| lowered)
     }

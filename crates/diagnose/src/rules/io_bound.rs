@@ -25,6 +25,12 @@ const READ_AHEAD: [(&str, &str); 3] = [
     ("", ""),
 ];
 
+const SOURCES: [(&str, Option<Reference>); 3] = [
+    ("torch", Some(sources::PYTORCH_TUNING)),
+    ("tensorflow", Some(sources::TENSORFLOW_TUNING)),
+    ("", None),
+];
+
 fn check(evidence: &Evidence) -> Option<Draft> {
     let lost = Loss::Io.of(evidence)?;
     let (job, host) = (lost.job, &lost.job.steady.host);
@@ -50,5 +56,6 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         }
     };
     let draft = lost.draft(Likely, summary).quote(&Quote::new("/proc", blocked)).quotes(pressure);
+    let draft = draft.cite_only(job::advice(job, &SOURCES));
     Some(draft.subjects(&job.slow_files).fix(format!("{fix}{}", job::advice(job, &READ_AHEAD))))
 }

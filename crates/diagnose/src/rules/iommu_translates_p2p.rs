@@ -10,7 +10,7 @@ pub(crate) const RULE: Rule = Rule {
     example: Example::Pasted(
         "nvidia 0000:21:00.0: AMD-Vi: Event logged [IO_PAGE_FAULT domain=0x0011 address=0xf0139000 flags=0x0020]",
     ),
-    fix: "Add iommu=pt to the kernel's command line, or turn the IOMMU (VT-d, AMD-Vi) off in the firmware, and reboot. Risk: devices can then reach all memory, and without the IOMMU none can be passed to a virtual machine.",
+    fix: "Add iommu=pt on x86, or iommu.passthrough=1 on Arm, to the kernel's command line, or turn the IOMMU (VT-d, AMD-Vi, SMMU) off in the firmware, and reboot. Risk: devices can then reach all memory, and without the IOMMU none can be passed to a virtual machine.",
     sources: &[sources::MULTI_GPU, sources::NCCL_TROUBLESHOOTING],
     causes: &[
         "communication-bound",
@@ -27,7 +27,18 @@ pub(crate) const RULE: Rule = Rule {
 const INTEL_GRAPHICS: PciAddress = PciAddress { domain: 0, bus: 0, device: 2, function: 0 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    by_faults(evidence).or_else(|| by_mode(evidence))
+    let draft = by_faults(evidence).or_else(|| by_mode(evidence))?;
+    // The faults that are read are those of Intel's and AMD's IOMMUs.
+    let is_x86 = evidence.host.is_some() || !evidence.iommu_faults.is_empty();
+    let (option, name) = match evidence.has(Sign::ArmProcessor) {
+        true => ("iommu.passthrough=1", "SMMU"),
+        false if is_x86 => ("iommu=pt", "VT-d, AMD-Vi"),
+        false => return Some(draft),
+    };
+    let (_, rest) = RULE.fix.split_once(')')?;
+    Some(draft.fix(format!(
+        "Add {option} to the kernel's command line, or turn the IOMMU ({name}){rest}"
+    )))
 }
 
 /// ACS is the nearer cause where both apply, but a fault of one GPU is not the IOMMU's.

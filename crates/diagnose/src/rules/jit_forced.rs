@@ -25,6 +25,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     Some(
         Draft::new(Warning, Certain, summary)
             .cost(crate::job::watched(evidence).map(|job| job.time.jit_seconds))
+            .charged_to(Account::Jit)
             .subjects([name])
             .quote(&variable.quote)
             .fix(stack::unset(evidence, name)),

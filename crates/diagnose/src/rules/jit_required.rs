@@ -1,7 +1,7 @@
 use gpuwhy_evidence::{Binary, Jit, Job};
 
 use super::prelude::*;
-use crate::knowledge::architectures::{self, machine_code_runs, ptx_compiles};
+use crate::knowledge::architectures::{self, ptx_compiles};
 use crate::{build_advice, code, jit_advice, job, storage};
 
 pub(crate) const RULE: Rule = Rule {
@@ -115,7 +115,7 @@ fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
         if is_estimate { Likely } else { Certain },
         summary,
     );
-    Some(draft.cost(seconds).subjects(names).quotes(quotes).fix(fix))
+    Some(draft.cost(seconds).charged_to(Account::Jit).subjects(names).quotes(quotes).fix(fix))
 }
 
 fn by_files(evidence: &Evidence) -> Option<Draft> {
@@ -151,6 +151,7 @@ type Reason<'a> = (Confidence, Option<(&'a Gpu, Arch)>, &'a Quote);
 
 fn by_list(evidence: &Evidence) -> Option<Reason<'_>> {
     let (machine_code, ptx, quote) = stack::built_archs(evidence)?;
+    let machine_code_runs = stack::machine_code_rule(evidence);
     let target = stack::archs(evidence).find(|(_, gpu)| {
         !machine_code.iter().any(|code| machine_code_runs(*code, *gpu))
             && ptx.iter().any(|code| ptx_compiles(*code, *gpu))

@@ -4,7 +4,7 @@ use crate::job::{self, Loss};
 pub(crate) const RULE: Rule = Rule {
     id: "launch-bound",
     title: "The kernels are shorter than their launches",
-    detects: "A traced job whose GPU spends much of its steady state in gaps of under 0.2 ms between one kernel and the next.",
+    detects: "A traced job whose GPU spends much of its steady state in gaps of under 0.2 ms between one kernel and the next, and whose kernels last 30 microseconds or less on average. Such gaps between longer kernels are `cpu-bound`.",
     matters: "Each launch costs the CPU 3 to 30 microseconds. A kernel that ends sooner leaves the GPU waiting for the next.",
     example: Example::Live(
         "Generating text one token at a time with a small model in eager PyTorch.",
@@ -30,14 +30,22 @@ const FEWER_LAUNCHES: [(&str, &str); 6] = [
     ("", RULE.fix),
 ];
 
+const SOURCES: [(&str, Option<Reference>); 6] = [
+    ("vllm", Some(sources::CUDA_GRAPHS)),
+    ("torch", Some(sources::CUDA_GRAPHS)),
+    ("jax", Some(sources::JAX_JIT)),
+    ("tensorflow", Some(sources::TENSORFLOW_TUNING)),
+    ("cupy", None),
+    ("", Some(sources::CUDA_GRAPHS)),
+];
+
 fn check(evidence: &Evidence) -> Option<Draft> {
     let lost = Loss::Launches.of(evidence)?;
     let traced = &lost.job.steady.traced;
     let launches = traced.kernels.saturating_add(traced.copies);
-    let reason = match launches {
-        0 => "it is given its work in such small pieces".to_owned(),
-        _ => {
-            let mean = (traced.kernel_seconds + traced.copy_seconds) / launches as f64;
+    let reason = match job::mean_kernel_seconds(&lost.job.steady) {
+        None => "it is given its work in such small pieces".to_owned(),
+        Some(mean) => {
             format!("its kernels last only {} on average", words::microseconds(mean * 1e6))
         }
     };
@@ -60,5 +68,6 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     if traced.copies > launches / 10 && traced.copy_to_host_seconds > traced.copy_seconds / 3.0 {
         fix += " Each result that is read back, as by .item() or print, also makes the CPU wait; read them less often.";
     }
-    Some(lost.draft(Likely, summary).quotes(quotes).fix(fix))
+    let draft = lost.draft(Likely, summary).charged_to(Account::LaunchGaps);
+    Some(draft.quotes(quotes).fix(fix).cite_only(job::advice(lost.job, &SOURCES)))
 }

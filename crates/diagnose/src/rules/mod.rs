@@ -140,8 +140,8 @@ mod prelude {
     };
 
     pub(super) use crate::finding::Confidence::{self, Certain, Likely, Possible};
-    pub(super) use crate::finding::Draft;
     pub(super) use crate::finding::Severity::{self, Error, Note, Warning};
+    pub(super) use crate::finding::{Account, Draft, Reference};
     pub(super) use crate::knowledge::sources;
     pub(super) use crate::rule::{Example, Rule};
     pub(super) use crate::shortfall::{self, Trouble};

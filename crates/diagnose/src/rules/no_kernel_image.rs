@@ -1,23 +1,26 @@
 use super::prelude::*;
 use crate::build_advice;
-use crate::knowledge::architectures::{machine_code_runs, ptx_compiles};
+use crate::knowledge::architectures::{ORIN, ptx_compiles};
 
 pub(crate) const RULE: Rule = Rule {
     id: "no-kernel-image",
     title: "The program has no code for this GPU",
-    detects: "CUDA errors 209 and 98, a library's architecture mismatch, or a file or a framework's list of architectures with nothing that the GPU can run or compile. The list is judged, not the framework's warning: sm_86 code runs on sm_89.",
+    detects: "CUDA errors 209 and 98, a library's architecture mismatch, or a file or a framework's list of architectures with nothing that the GPU can run or compile. The list is judged, not the framework's warning: sm_86 code runs on sm_89. A file that lacks code for only some of its kernels is a warning, unless it is plainly built to pick kernels by GPU.",
     matters: "Every kernel launch fails. The GPU is newer than the build, or so old that the build has dropped it.",
     example: Example::Pasted(
         "CUDA error: no kernel image is available for execution on the device",
     ),
-    fix: "Install a build that covers this GPU, or build the program for it. This prints the GPU's architecture:\n$ nvidia-smi --query-gpu=name,compute_cap --format=csv",
+    fix: "Install a build that covers this GPU, or build the program for it. This prints the GPU's architecture:\n$ gpuwhy check",
     sources: &[sources::PLATFORM, sources::FAT_BINARIES],
     causes: &["library-init-failed", "out-of-memory"],
     check,
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    by_report(evidence).or_else(|| by_files(evidence))
+    by_report(evidence).or_else(|| {
+        let found = [by_files(evidence), by_modules(evidence)].into_iter().flatten();
+        found.rev().max_by_key(|draft| draft.finding.severity)
+    })
 }
 
 fn by_versions(evidence: &Evidence) -> Option<Draft> {
@@ -49,7 +52,40 @@ fn by_files(evidence: &Evidence) -> Option<Draft> {
         found.subject("has", "have"),
         found.gpus(evidence)
     );
-    Some(found.draft(Error, summary, found.rebuild()))
+    let orin = match found.archs().iter().any(|arch| arch.number == ORIN)
+        && stack::driver_cuda(evidence).is_none()
+    {
+        true => {
+            "With a driver for CUDA 13.2 or newer, Orin also runs sm_80 and sm_86 code; give --driver to judge for one. "
+        }
+        false => "",
+    };
+    Some(found.draft(Error, summary, format!("{orin}{}", found.rebuild())))
+}
+
+fn by_modules(evidence: &Evidence) -> Option<Draft> {
+    let found = shortfall::find(evidence, Trouble::SomeKernelsMissing)?;
+    let coverage = &found.cases[0].coverage;
+    let summary = format!(
+        "{} kernels with no code that {} can run, in {} of {}, so the first call of one fails",
+        found.subject("has", "have"),
+        found.gpus(evidence),
+        coverage.missing_modules,
+        words::count(
+            coverage
+                .missing_modules
+                .saturating_add(coverage.native_modules)
+                .saturating_add(coverage.jit_modules),
+            "module"
+        )
+    );
+    let fix = format!(
+        "Unless the program avoids those kernels on this GPU, build all of its objects and static libraries for the same architectures. {}",
+        found.rebuild()
+    );
+    let mut draft = found.draft(Warning, summary, fix);
+    draft.finding.confidence = draft.finding.confidence.min(Likely);
+    Some(draft)
 }
 
 fn by_report(evidence: &Evidence) -> Option<Draft> {
@@ -66,7 +102,8 @@ fn by_report(evidence: &Evidence) -> Option<Draft> {
         };
         stack::archs(evidence).any(|(_, gpu)| gpu < oldest || gpu.major() > newest.major())
     });
-    let built = stack::built_archs(evidence);
+    let (built, machine_code_runs) =
+        (stack::built_archs(evidence), stack::machine_code_rule(evidence));
     let uncovered = built.as_ref().and_then(|(machine_code, ptx, _)| {
         stack::archs(evidence).find(|(_, gpu)| {
             !machine_code.iter().any(|code| machine_code_runs(*code, *gpu))

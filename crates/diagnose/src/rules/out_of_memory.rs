@@ -48,7 +48,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         .or_else(|| by_either_memory(evidence))?;
     // A job that failed has lost all of its time.
     let cost = job.filter(|job| job.has_failed()).map(|job| job.wall_seconds);
-    Some(draft.cost(cost).unless(&["address-space-limited"]))
+    Some(draft.cost(cost).charged_to(Account::WholeJob).unless(&["address-space-limited"]))
 }
 
 fn by_kill(job: &Job) -> Option<Draft> {

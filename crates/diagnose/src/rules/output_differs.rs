@@ -125,10 +125,7 @@ pub(crate) fn check(study: &Study, records: &mut Vec<Suspects>) -> Option<Draft>
     let mut good = those(output, None);
     good.extend(good.is_empty().then_some(output.sides[0]));
     let attribution = suspects::attribute(study, &good, &bad);
-    Some(attribution.complete(
-        RULE.id,
-        Harm::Results,
-        draft.cite(sources::REPRODUCIBILITY),
-        records,
-    ))
+    let job = study.sides[*bad.first()?].evidence.job.as_ref();
+    let source = job.filter(|job| job.uses("torch")).map(|_| sources::REPRODUCIBILITY);
+    Some(attribution.complete(RULE.id, Harm::Results, draft.cite_only(source), records))
 }

@@ -87,7 +87,10 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let traced =
         crate::job::on_gpu(evidence).filter(|job| delays_launches && job.tracing.cupti.is_some());
     let gaps = traced.map(|job| job.start_up.launch_gap_seconds + job.steady.launch_gap_seconds);
-    let draft =
-        draft.cost(gaps).causes(if delays_launches { &["launch-bound", "cpu-bound"] } else { &[] });
+    let draft = draft.cost(gaps).charged_to(Account::LaunchGaps).causes(if delays_launches {
+        &["launch-bound", "cpu-bound"]
+    } else {
+        &[]
+    });
     Some(draft.subjects(names).quotes(set.iter().map(|(_, found, ..)| found.quote.clone())))
 }

@@ -60,11 +60,8 @@ fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
             .quote(&Quote::new("estimated from samples", start_up::list(&stages, &job.compilers)))
             .quotes(files)
             .fix(fix(stage, job, &folders))
-            .cite(if stage == Stage::Compiling {
-                sources::COMPILE_CACHES
-            } else {
-                sources::VLLM_START_CASE
-            }),
+            .charged_to((stage == Stage::Compiling).then_some(Account::Compiling))
+            .cite_only(source(stage, job)),
     )
 }
 
@@ -95,7 +92,19 @@ fn by_log(evidence: &Evidence) -> Option<Draft> {
         start_up::LOGGED.map(|sign| Some(start_up::logged(evidence, sign)?.1.quote.clone()));
     let draft =
         Draft::new(severity, Certain, summary).cost(all).quotes(quotes.into_iter().flatten());
-    Some(draft.fix(fix).cite(sources::VLLM_START_CASE))
+    Some(draft.charged_to(Account::Compiling).fix(fix).cite(sources::VLLM_START_CASE))
+}
+
+fn source(stage: Stage, job: &Job) -> Option<Reference> {
+    match stage {
+        Stage::Compiling | Stage::Weights | Stage::Copying if job.uses("vllm") => {
+            Some(sources::VLLM_START_CASE)
+        }
+        Stage::Compiling | Stage::OwnCode if job.uses("jax") => Some(sources::JAX_COMPILE_CACHE),
+        Stage::Compiling if job.uses("torch") => Some(sources::COMPILE_CACHES),
+        Stage::OwnCode if job.uses("python") => Some(sources::PY_SPY),
+        _ => None,
+    }
 }
 
 fn fix(stage: Stage, job: &Job, caches: &[&String]) -> String {

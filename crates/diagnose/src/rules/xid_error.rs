@@ -1,12 +1,12 @@
 use super::prelude::*;
 use gpuwhy_evidence::Xid;
 
-use crate::knowledge::xids::{self, Origin};
+use crate::knowledge::xids::{self, Origin, Recovery};
 
 pub(crate) const RULE: Rule = Rule {
     id: "xid-error",
     title: "The driver logged a GPU error",
-    detects: "Xid and SXid lines in the kernel log, and a GPU that has fallen off the bus. The gravest leads. Informational codes are notes, and so on a live machine are the faults of earlier jobs' own code.",
+    detects: "Xid and SXid lines in the kernel log, and a GPU that has fallen off the bus. The gravest leads, and where the driver names a recovery action (Xid 154), the advice follows the last one. Informational codes are notes, and so on a live machine are the faults of earlier jobs' own code.",
     matters: "An Xid says whether a failure was the program's, the driver's or the hardware's, and so whether to debug, upgrade or replace.",
     example: Example::Pasted(
         "NVRM: Xid (PCI:0000:3b:00): 79, pid=2211, name=python, GPU has fallen off the bus.",
@@ -22,10 +22,29 @@ const FALLEN_OFF_THE_BUS: u32 = 79;
 fn origin(xid: &Xid) -> Origin {
     match (xid.fatal, xids::find(xid)) {
         (Some(false), _) => Origin::Information,
+        _ if Recovery::of(xid) == Some(Recovery::None) => Origin::Information,
         (_, Some(known)) => known.origin,
         (Some(true), None) => Origin::Hardware,
         (None, None) => Origin::Driver,
     }
+}
+
+/// What the driver last asked for on this Xid's GPU. That all is well counts only if it came later.
+fn recovery(evidence: &Evidence, xid: &Xid) -> Option<Recovery> {
+    let is_change =
+        |other: &&Xid| other.code == Xid::RECOVERY_ACTION_CHANGED && other.address == xid.address;
+    let change = evidence.xids.iter().find(is_change).filter(|_| !xid.switch)?;
+    let is_later = match change.age_seconds.zip(xid.age_seconds) {
+        _ if change.code == xid.code => true,
+        Some((change, xid)) => change < xid,
+        // The quote is of an Xid's first line.
+        None => {
+            xid.count == 1
+                && change.quote.source == xid.quote.source
+                && change.quote.line > xid.quote.line
+        }
+    };
+    Recovery::of(change).filter(|action| *action != Recovery::None || is_later)
 }
 
 fn came_during_probe(evidence: &Evidence, xid: &Xid) -> bool {
@@ -37,7 +56,8 @@ fn severity(evidence: &Evidence, xid: &Xid) -> Severity {
         gpu.address == xid.address
             && gpu.usage.as_ref().is_some_and(|usage| usage.memory_total_mib.is_some())
     });
-    let is_old = xid.age_seconds.is_some_and(|age| age > stack::OLD_SECONDS) && answers;
+    let is_old = xid.age_seconds.is_some_and(|age| age > stack::OLD_SECONDS) && answers
+        || recovery(evidence, xid) == Some(Recovery::None);
     match origin(xid) {
         Origin::Information | Origin::HandledMemory => Note,
         Origin::Application if evidence.host.is_some() && !came_during_probe(evidence, xid) => Note,
@@ -64,9 +84,17 @@ fn name(xid: &Xid) -> String {
 
 fn check(evidence: &Evidence) -> Option<Draft> {
     let mut all: Vec<&Xid> = evidence.xids.iter().collect();
-    all.sort_by_key(|xid| std::cmp::Reverse((severity(evidence, xid), origin(xid))));
+    all.sort_by_cached_key(|xid| {
+        std::cmp::Reverse((severity(evidence, xid), origin(xid), recovery(evidence, xid)))
+    });
     let Some(&worst) = all.first() else { return lost_gpu(evidence) };
-    let alike = || all.iter().filter(|xid| (xid.code, xid.switch) == (worst.code, worst.switch));
+    let action = recovery(evidence, worst);
+    let alike = || {
+        all.iter().filter(|xid| {
+            (xid.code, xid.switch) == (worst.code, worst.switch)
+                && recovery(evidence, xid) == action
+        })
+    };
     let devices = words::distinct(alike().filter_map(|xid| xid.address));
     let meaning = match xids::find(worst) {
         Some(known) => known.meaning,
@@ -94,11 +122,14 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         }
         _ => "",
     };
+    summary.extend(
+        action.map(|action| format!("; the driver last said that it needs {}", action.need())),
+    );
     let others = words::list(all.iter().map(|xid| name(xid)).filter(|other| *other != name(worst)));
     if !others.is_empty() {
         summary += &format!("; also logged: {others}");
     }
-    let advice = match xids::find(worst) {
+    let by_code = match xids::find(worst) {
         _ if worst.fatal == Some(false) => xids::REPORT,
         Some(known) => known.advice,
         None if worst.switch => {
@@ -106,6 +137,11 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         }
         None => "Look the code up in NVIDIA's catalogue.",
     };
+    // A fault of the program's is still to be debugged when the GPU is well.
+    let is_programs = origin(worst) == Origin::Application;
+    let advice = action
+        .filter(|action| *action != Recovery::None || !is_programs)
+        .map_or(by_code, Recovery::advice);
     let gpu = worst.address.map_or_else(|| "GPU_NUMBER".to_owned(), |address| address.to_string());
     let gravest = severity(evidence, worst);
     let draft = Draft::new(gravest, Certain, summary).fix(advice.replace("GPU_NUMBER", &gpu));

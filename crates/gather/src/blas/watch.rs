@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io;
 use std::time::Instant;
 
-use gpuwhy_evidence::{Blas, BlasAction, BlasJob, Ending, Evidence, redact};
+use gpuwhy_evidence::{Blas, BlasAction, BlasJob, Ending, Evidence, Skipped};
 use gpuwhy_offload::record::Event;
 use gpuwhy_offload::{calibration, settings};
 
@@ -14,7 +14,8 @@ use crate::job::process::signals::{Signals, Witness};
 use crate::job::{Child, launcher, process};
 
 pub struct Watch {
-    preload: Preload,
+    /// The error is why the job runs without the library.
+    preload: Result<Preload, String>,
     command: Vec<String>,
     started: Instant,
     earlier_cpu_seconds: f64,
@@ -29,26 +30,40 @@ impl Watch {
         variables: &[(&str, String)],
     ) -> io::Result<(Self, Child)> {
         let signals = Signals::hold();
-        let preload = Preload::new(machine, library).map_err(|error| {
-            io::Error::other(format!(
-                "gpuwhy's BLAS cannot be unpacked; set TMPDIR to a writable folder ({error})"
-            ))
-        })?;
         let mut command = process::command(arguments);
-        command.envs(variables.iter().cloned()).env("LD_PRELOAD", preload.ld_preload(machine));
-        preload.introduce(&mut command).map_err(io::Error::other)?;
+        let preload = Preload::new(machine, library)
+            .and_then(|preload| preload.introduce(&mut command).map(|()| preload))
+            .map_err(|error| {
+                format!(
+                    "gpuwhy's BLAS cannot be unpacked, so the job runs without it: {error}; it needs a writable TMPDIR, and a few MiB of `ulimit -f`"
+                )
+            });
+        if let Ok(preload) = &preload {
+            command.envs(variables.iter().cloned()).env("LD_PRELOAD", preload.ld_preload(machine));
+        }
         let witness = Witness::start(&signals, arguments);
         let watch = Self {
             preload,
-            command: redact::arguments(&process::words(arguments)),
+            command: process::words(arguments),
             started: Instant::now(),
             earlier_cpu_seconds: cpu_seconds_of_children(),
         };
         Ok((watch, Child::spawn(command, signals, witness)?))
     }
 
+    pub fn failure(&self) -> Option<&String> {
+        self.preload.as_ref().err()
+    }
+
     pub fn finish(self, machine: &Machine, ending: Option<Ending>) -> Evidence {
-        let bypassing = self.preload.record.events().into_iter().filter_map(|event| match event {
+        let preload = match self.preload {
+            Ok(preload) => preload,
+            Err(reason) => {
+                let gaps = vec![Skipped::new("blas-not-intercepted", reason)];
+                return Evidence { gaps, ..super::evidence(BlasAction::Run, Blas::default()) };
+            }
+        };
+        let bypassing = preload.record.events().into_iter().filter_map(|event| match event {
             Event::Bypass(file) => Some(file),
             _ => None,
         });
@@ -56,17 +71,17 @@ impl Watch {
             seconds: self.started.elapsed().as_secs_f64(),
             cpu_seconds: cpu_seconds_of_children() - self.earlier_cpu_seconds,
             ending,
-            processes: self.preload.record.processes(),
+            processes: preload.record.processes(),
             launcher: launcher::find(&self.command, "gpuwhy").map(|launcher| launcher.name),
             bypassing: bypassing.collect(),
             command: self.command,
         };
-        let mut blas = self.preload.observations();
+        let mut blas = preload.observations();
         let stored = calibration::stored(settings::calibration_folder().as_slice(), "");
         blas.problems.extend(stored.into_iter().filter_map(|(file, read)| {
             Some(format!("{} is not used: {}", file.display(), read.err()?))
         }));
-        let blas = Blas { job: Some(job), routines: self.preload.routines(), ..blas };
+        let blas = Blas { job: Some(job), routines: preload.routines(), ..blas };
         let Evidence { driver, gpus, .. } = host::gpus(machine);
         let nvblas = host::nvblas::gather(machine);
         Evidence { driver, gpus, nvblas, ..super::evidence(BlasAction::Run, blas) }

@@ -19,6 +19,8 @@ pub const ATTEMPT_COMMAND: &str = "__attempt";
 const KEPT_OUTPUT_BYTES: u64 = 256 << 10;
 const LAST_BYTES: i64 = 4096;
 const LAST_LINES: usize = 5;
+/// More than the evidence of a run takes.
+const EVIDENCE_BYTES: usize = 1 << 20;
 
 pub(crate) struct Attempt {
     pub evidence: Evidence,
@@ -67,6 +69,14 @@ fn last_lines(mut file: File) -> io::Result<Vec<String>> {
         .collect())
 }
 
+fn no_room(error: io::Error) -> io::Error {
+    let folder = std::env::temp_dir();
+    io::Error::other(format!(
+        "cannot keep the runs' output in {}: {error}; set TMPDIR to a folder with room",
+        folder.display()
+    ))
+}
+
 /// The inner error is the signal that cut it short. `flags` are for the watching child.
 pub(crate) fn make(
     contender: &Contender,
@@ -85,23 +95,26 @@ pub(crate) fn make(
         contender.varied.iter().filter(|own| own.is_exported).map(|own| (&own.name, &own.text)),
     );
     // A file, since a reader would compete with the job, and wait for any daemon that it leaves.
-    command.stdin(Stdio::null()).stdout(File::create(&output)?).stderr(File::create(&errors)?);
+    let create = |file| File::create(file).map_err(no_room);
+    command.stdin(Stdio::null()).stdout(create(&output)?).stderr(create(&errors)?);
     signals.restore_in(&mut command);
     if let Some(signal) = wait(&mut command.spawn()?, signals)? {
         return Ok(Err(signal));
     }
     let last_error_lines = last_lines(File::open(errors)?)?;
-    let mut evidence: Evidence = match File::open(saved) {
-        Ok(file) => serde_json::from_reader(BufReader::new(file))?,
-        Err(_) => {
-            return Err(io::Error::other(format!(
+    let read =
+        File::open(&saved).and_then(|file| Ok(serde_json::from_reader(BufReader::new(file))?));
+    let mut evidence: Evidence = read.map_err(|_| {
+        // On a full disk the child could not even say so.
+        match std::fs::write(scratch.path("trial"), vec![0; EVIDENCE_BYTES]) {
+            Err(error) => no_room(error),
+            Ok(()) => io::Error::other(format!(
                 "the command could not be watched: {}",
                 last_error_lines.join(" ")
-            )));
+            )),
         }
-    };
+    })?;
     if let Some(job) = &mut evidence.job {
-        job.command = vec!["sh".to_owned(), "-c".to_owned(), contender.name()];
         let hash = |(file, before): (&String, _)| match stamp(file) == before {
             // What is there is another run's.
             true => OutputFile { path: file.clone(), ..OutputFile::default() },

@@ -2,7 +2,7 @@
 
 mod attempt;
 mod plan;
-mod template;
+pub(crate) mod template;
 
 use std::io;
 use std::time::{Duration, Instant, SystemTime};
@@ -47,6 +47,19 @@ struct Tally {
     output: Option<Vec<u8>>,
 }
 
+/// A side's command as one would type it. A value whose place is masked goes before it.
+pub fn name(repeats: &Repeats) -> String {
+    let text = repeats.template.as_deref().unwrap_or_default();
+    let unplaced = repeats.varied.iter().filter(|value| !template::has(text, &value.name));
+    let settings =
+        unplaced.map(|value| template::fill(&format!("{0}={{{0}}} ", value.name), &repeats.varied));
+    settings.chain([template::fill(text, &repeats.varied)]).collect()
+}
+
+pub(crate) fn command(repeats: &Repeats) -> Vec<String> {
+    vec!["sh".to_owned(), "-c".to_owned(), name(repeats)]
+}
+
 /// The first line in which two outputs differ, as each has it.
 fn first_difference(outputs: [(&str, &[u8]); 2]) -> Vec<Quote> {
     let [a, b] = outputs.map(|(_, bytes)| bytes);
@@ -58,7 +71,9 @@ fn first_difference(outputs: [(&str, &[u8]); 2]) -> Vec<Quote> {
         // Masking comes first, since half a secret is not known as one.
         let mut quote =
             Quote::new(format!("line {number} of {whose}"), String::from_utf8_lossy(line));
-        quote.text = quote.text.chars().take(QUOTED_CHARS).collect();
+        if let Some((end, _)) = quote.text.char_indices().nth(QUOTED_CHARS) {
+            quote.text.truncate(quote.text[..end].rfind([' ', ',']).unwrap_or(end));
+        }
         quote
     };
     if a == b { Vec::new() } else { outputs.map(quote).to_vec() }
@@ -89,10 +104,15 @@ impl Tally {
     }
 
     fn into_evidence(self) -> Evidence {
-        match self.failed {
+        let command = command(&self.repeats);
+        let mut evidence = match self.failed {
             Some(evidence) => Evidence { repeats: Some(self.repeats), ..evidence },
             None => self.repeats.with_runs(self.timed),
+        };
+        if let Some(job) = &mut evidence.job {
+            job.command = command;
         }
+        evidence
     }
 }
 
@@ -140,11 +160,11 @@ impl Experiment {
             Scratch::temporary().map_err(|error| io::Error::other(format!("{error:#}")))?;
         let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().to_string();
         let tally = |own: &Contender| {
-            let (template, experiment) = (Some(own.masked_template.clone()), Some(started.clone()));
+            let (template, experiment) = (Some(own.template.clone()), Some(started.clone()));
             Tally {
                 repeats: Repeats {
                     template,
-                    varied: own.masked.clone(),
+                    varied: own.varied.clone(),
                     experiment,
                     looks: Some(schedule.stops.len() as u32).filter(|looks| *looks > 1),
                     ..Repeats::default()

@@ -1,6 +1,6 @@
 //! Which commands are run, and which is held against which.
 
-use gpuwhy_evidence::{Varied, redact};
+use gpuwhy_evidence::Varied;
 
 use super::template;
 
@@ -31,54 +31,11 @@ pub enum PlanError {
 pub struct Contender {
     pub command: String,
     pub varied: Vec<Varied>,
-    /// These two are for the report.
-    pub masked_template: String,
-    pub masked: Vec<Varied>,
+    /// As it was given, on one line.
+    pub template: String,
     pub output_files: Vec<String>,
     /// The position of the contender that it is held against, which may be its own.
     pub baseline: usize,
-}
-
-impl Contender {
-    /// As one would type it, with its secrets masked.
-    pub fn name(&self) -> String {
-        let exported = self.masked.iter().filter(|own| own.is_exported);
-        let mut words: Vec<String> =
-            exported.map(|own| format!("{}={}", own.name, own.text)).collect();
-        words.push(template::fill(&self.masked_template, &self.masked));
-        words.join(" ")
-    }
-}
-
-/// Word by word, since a secret in quotes can have spaces.
-fn masked_command(command: &str) -> String {
-    let command = command.replace(['\n', '\t'], " ");
-    let words = shlex::split(&command).unwrap_or_default();
-    let masked = redact::arguments(&words);
-    if masked == words {
-        return redact::secrets(&command).into_owned();
-    }
-    let quoted = |word: &String| match word.contains([' ', '\'', '"']) {
-        true => format!("'{}'", word.replace('\'', r"'\''")),
-        false => word.clone(),
-    };
-    masked.iter().map(quoted).collect::<Vec<_>>().join(" ")
-}
-
-/// A value is a secret by its name, by its form, or by its place in a command. Its number keeps it
-/// apart from the others.
-fn masked_value(own: &Varied, variables: &[Variable], commands: &[String]) -> Varied {
-    let assignment = [format!("{}={}", own.name, own.text)];
-    let hides = |command: &String| {
-        template::has(command, &own.name) && !template::has(&masked_command(command), &own.name)
-    };
-    if redact::arguments(&assignment) == assignment && !commands.iter().any(hides) {
-        return own.clone();
-    }
-    let values =
-        variables.iter().filter(|other| other.name == own.name).flat_map(|other| &other.values);
-    let number = values.take_while(|text| **text != own.text).count() + 1;
-    Varied { text: format!("[masked]{number}"), ..own.clone() }
 }
 
 /// Every choice of one value for each variable.
@@ -158,8 +115,7 @@ pub fn plan(
                 })
             };
             all.push(Contender {
-                masked_template: masked_command(text),
-                masked: varied.iter().map(|own| masked_value(own, variables, commands)).collect(),
+                template: text.replace("\\\n", "").replace(['\n', '\t'], " "),
                 command: template::fill(text, &varied),
                 output_files: output_files.iter().map(fill).collect(),
                 varied: varied.clone(),

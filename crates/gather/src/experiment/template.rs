@@ -1,6 +1,7 @@
 //! Puts values into a shell command so that each stays one piece of text.
 
 use gpuwhy_evidence::Varied;
+use gpuwhy_evidence::redact::MASK;
 
 /// The names between braces. `${NAME}` is the shell's own.
 pub(crate) fn places(command: &str) -> impl Iterator<Item = &str> {
@@ -19,10 +20,11 @@ pub(crate) fn has(command: &str, name: &str) -> bool {
 /// `open` is the quotation mark that the place is inside.
 fn quoted(text: &str, open: Option<char>) -> String {
     let is_plain = |c: char| c.is_alphanumeric() || "_-./:,+=@%~".contains(c);
+    let is_mask = text.strip_prefix(MASK).is_some_and(|number| number.parse::<u32>().is_ok());
     let in_single = text.replace('\'', r"'\''");
     match open {
         Some('\'') => in_single,
-        _ if text.chars().all(is_plain) => text.to_owned(),
+        _ if is_mask || text.chars().all(is_plain) => text.to_owned(),
         Some(_) => format!("\"'{in_single}'\""),
         None => format!("'{in_single}'"),
     }

@@ -41,7 +41,10 @@ struct Tar {
 }
 
 impl Tar {
-    fn add(&mut self, inner: String, found: Contents) {
+    fn add(&mut self, inner: String, mut found: Contents) {
+        if inner == image::PASSWD {
+            self.layer.passwd = found.document.take().or(self.layer.passwd.take());
+        }
         if found.has_results() || !found.problems.is_empty() && self.members.len() < MAX_PROBLEMS {
             self.members.push((inner, found));
         } else {

@@ -1,6 +1,6 @@
 //! From a file's list of containers to the evidence about it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
 use gpuwhy_evidence::{Arch, Binary, Modules, Place, Ptx, Version};
@@ -69,6 +69,20 @@ impl Context<'_> {
     }
 }
 
+/// By kernel, the architectures for which any module has its machine code.
+fn archs_by_kernel(listing: &Listing) -> HashMap<u64, BTreeSet<Arch>> {
+    let mut archs: HashMap<u64, BTreeSet<Arch>> = HashMap::new();
+    for container in &listing.containers {
+        let cubins = container.entries.iter().filter(|entry| entry.kind == Kind::Cubin);
+        let cubins: BTreeSet<Arch> = cubins.map(arch).collect();
+        container
+            .kernels
+            .iter()
+            .for_each(|kernel| archs.entry(*kernel).or_default().extend(&cubins));
+    }
+    archs
+}
+
 fn describe(listing: &Listing, kind: FileKind, name: &str) -> Binary {
     let mut binary = Binary {
         path: name.to_owned(),
@@ -77,7 +91,7 @@ fn describe(listing: &Listing, kind: FileKind, name: &str) -> Binary {
         toolkit: listing.toolkit.map(|(major, minor)| Version::new(&[major, minor])),
         ..Binary::default()
     };
-    let mut alike = BTreeMap::new();
+    let (mut alike, by_kernel) = (BTreeMap::new(), archs_by_kernel(listing));
     let has_objects = listing.containers.iter().any(|own| own.place == fatbin::Place::Relocatable);
     for container in &listing.containers {
         let (place, cubin_counts, ptx_counts) = match container.place {
@@ -104,14 +118,26 @@ fn describe(listing: &Listing, kind: FileKind, name: &str) -> Binary {
             of_kind(Kind::Ptx).map(|entry| ((arch(entry), entry.version), entry.bytes)).collect();
         let opaque = of_kind(Kind::Unknown).next().is_some()
             || cubin.is_empty() && ptx.is_empty() && !is_bare_link;
-        let key = (place, cubin.clone(), ptx.keys().copied().collect::<Vec<_>>(), opaque);
+        let of_each = container.kernels.iter().map(|kernel| by_kernel[kernel].clone());
+        let of_all = of_each.reduce(|all, one| &all & &one).unwrap_or_default();
+        let same_kernels_for: Vec<Arch> =
+            of_all.into_iter().filter(|arch| !cubin.contains(arch)).collect();
+        let ptx_kinds: Vec<_> = ptx.keys().copied().collect();
+        let key = (place, cubin.clone(), ptx_kinds, opaque, same_kernels_for.clone());
         let modules = alike.entry(key).or_insert_with(|| {
             let empty = |&(arch, (major, minor)): &(Arch, (u16, u16))| Ptx {
                 arch,
                 version: Version::new(&[major.into(), minor.into()]),
                 bytes: 0,
             };
-            Modules { place, count: 0, cubin, ptx: ptx.keys().map(empty).collect(), opaque }
+            Modules {
+                place,
+                count: 0,
+                cubin,
+                ptx: ptx.keys().map(empty).collect(),
+                opaque,
+                same_kernels_for,
+            }
         });
         modules.count += 1;
         modules

@@ -5,6 +5,9 @@ use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use gpuwhy_evidence::path_text;
+use gpuwhy_jit::bake::BACKUP_ENDING;
+
 use super::Contents;
 use super::member::is_passed_over;
 
@@ -21,7 +24,7 @@ pub(crate) struct Entry {
 
 impl Entry {
     fn new(path: PathBuf, metadata: &Metadata) -> Self {
-        Self { name: path.display().to_string(), bytes: metadata.len(), path }
+        Self { name: path_text::of(&path), bytes: metadata.len(), path }
     }
 
     /// The regular file that `path` leads to, under its real name.
@@ -94,7 +97,9 @@ fn enter(
     for entry in entries {
         let (kind, name) = (entry.file_type()?, entry.file_name());
         let name = name.to_string_lossy();
-        if kind.is_symlink() {
+        if name.ends_with(BACKUP_ENDING) {
+            continue;
+        } else if kind.is_symlink() {
             pending.push_back(entry.path());
         } else if kind.is_dir() && name != "__pycache__"
             || !kind.is_dir() && wanted(&name) && !is_passed_over(&name)

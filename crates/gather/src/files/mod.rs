@@ -17,8 +17,9 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use gpuwhy_evidence::{Binary, Evidence, Skipped};
+use gpuwhy_evidence::{Binary, Evidence, Skipped, path_text};
 use gpuwhy_jit::Spool;
+use gpuwhy_jit::bake::BACKUP_ENDING;
 use rayon::prelude::*;
 
 use crate::ulimit::in_parallel;
@@ -62,7 +63,7 @@ impl Scanner<'_> {
         let read = || inputs.par_iter().map(|input| self.input(input)).collect::<Vec<_>>();
         for (name, mut contents) in in_parallel(usize::MAX, read) {
             for problem in std::mem::take(&mut contents.problems) {
-                if problem.path == name {
+                if problem.path == name && problem.may_hide_code {
                     scan.failed_inputs.push(format!("cannot read {name}: {}", problem.reason));
                 }
                 scan.is_partial |= problem.may_hide_code;
@@ -84,7 +85,7 @@ impl Scanner<'_> {
 
     fn input(&self, input: &Input) -> (String, Contents) {
         let name = match input {
-            Input::Path(path) => path.display().to_string(),
+            Input::Path(path) => path_text::of(path),
             Input::StandardInput => "standard input".to_owned(),
             Input::Process(pid) => format!("process {pid}"),
         };
@@ -99,6 +100,12 @@ impl Scanner<'_> {
 
     fn path(&self, path: &Path, name: &str) -> io::Result<Contents> {
         let metadata = path.metadata()?;
+        if name.ends_with(BACKUP_ENDING) {
+            return Ok(Contents::harmless(
+                name,
+                "it is the backup of a baked file, and never loaded",
+            ));
+        }
         if metadata.is_dir() {
             return self.folder(path, name);
         }

@@ -71,7 +71,7 @@ fn is_iommu_mode_hidden(machine: &Machine, device: &Path) -> bool {
     let options = || machine.read("/proc/cmdline").unwrap_or_default();
     device.join("iommu_group").exists()
         && !device.join("iommu_group/type").exists()
-        && !options().split(' ').any(|option| option == "iommu=pt")
+        && !options().split(' ').any(|option| ["iommu=pt", "iommu.passthrough=1"].contains(&option))
 }
 
 fn endpoint(kind: PciKind, path: &Path) -> PciDevice {

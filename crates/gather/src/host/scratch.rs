@@ -91,7 +91,7 @@ pub(crate) fn exposes_root(place: &Path) -> bool {
 
 /// A job can outlive gpuwhy with the library's path in its variables. In a place that everyone can
 /// write to, this folder stays behind so that nobody else can then put a library at that path.
-fn own_corner(place: &Path) -> Option<PathBuf> {
+pub(crate) fn own_corner(place: &Path) -> Option<PathBuf> {
     place.metadata().ok().filter(|found| found.mode() & WRITABLE_BY_ALL != 0)?;
     let corner = place.join(format!("gpuwhy-user-{}", geteuid().as_raw()));
     // It may be there already, and its owner is checked either way.

@@ -6,6 +6,9 @@ use super::Observed;
 use super::machine::{Machine, list, read_start};
 use crate::ulimit::address_limit_bytes;
 
+/// From Linux 6.1.
+const ARCHITECTURE: &str = "/proc/sys/kernel/arch";
+
 pub(crate) fn gather(machine: &Machine) -> Observed {
     let Observed { mut evidence, mut host } = Observed::default();
     host.kernel = machine.read("/proc/sys/kernel/osrelease");
@@ -28,6 +31,12 @@ pub(crate) fn gather(machine: &Machine) -> Observed {
     {
         evidence
             .add_message(Message::new(Sign::Wsl, Quote::new("/proc/sys/kernel/osrelease", kernel)));
+    }
+    let architecture =
+        machine.read(ARCHITECTURE).unwrap_or_else(|| std::env::consts::ARCH.to_owned());
+    if architecture == "aarch64" {
+        evidence
+            .add_message(Message::new(Sign::ArmProcessor, Quote::new(ARCHITECTURE, architecture)));
     }
     let first_cpu = read_start(&machine.path("/proc/cpuinfo"), 4096).unwrap_or_default();
     if memchr::memmem::find(&first_cpu, b" hypervisor").is_some() {

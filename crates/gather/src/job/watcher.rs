@@ -5,7 +5,7 @@ use std::io;
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
-use gpuwhy_evidence::{Ending, Evidence, Job, Skipped, TraceMode, Tracing, redact};
+use gpuwhy_evidence::{Ending, Evidence, Job, Skipped, TraceMode, Tracing};
 use gpuwhy_wire as wire;
 
 use super::gpu::injection::Injection;
@@ -70,10 +70,7 @@ impl Watcher {
             options,
             signals,
             log,
-            job: Job {
-                command: redact::arguments(command).iter().map(on_one_line).collect(),
-                ..Job::default()
-            },
+            job: Job { command: command.iter().map(on_one_line).collect(), ..Job::default() },
             gaps: Vec::new(),
             pid: 0,
             started: SystemTime::now(),
@@ -96,8 +93,7 @@ impl Watcher {
         let words = process::words(arguments);
         let mut watcher = Self::new(machine, options, "self", &words);
         let executable = std::env::current_exe().unwrap_or_else(|_| "gpuwhy".into());
-        watcher.job.launcher =
-            launcher::find(&redact::arguments(&words), &executable.to_string_lossy());
+        watcher.job.launcher = launcher::find(&watcher.job.command, &executable.to_string_lossy());
         let (witness, mut command) =
             (Witness::start(&watcher.signals, arguments), process::command(arguments));
         if watcher.job.launcher.is_none() {
@@ -111,7 +107,10 @@ impl Watcher {
             }
         }
         if watcher.options.capture_stderr {
-            watcher.relay = Some(Relay::attach(&mut command).map_err(io::Error::other)?);
+            match Relay::attach(&mut command) {
+                Ok(relay) => watcher.relay = Some(relay),
+                Err(error) => watcher.gaps.push(Skipped::new("standard error", error.to_string())),
+            }
         }
         watcher.await_reading(f64::NEG_INFINITY, FIRST_READING_PATIENCE);
         watcher.set_origin();

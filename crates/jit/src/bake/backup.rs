@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::files::copy_file;
-use crate::scratch::put_in_place;
+use crate::replace::put_in_place;
 use crate::{Scratch, sha256_of};
 
 pub const ENDING: &str = ".gpuwhy-original";
@@ -47,6 +47,17 @@ impl Backup {
         let name =
             path.file_name()?.as_bytes().strip_prefix(b".")?.strip_suffix(ENDING.as_bytes())?;
         Some(path.with_file_name(std::ffi::OsStr::from_bytes(name)))
+    }
+
+    /// The backup and its record, whether they exist or not, and those that were set aside.
+    pub(crate) fn files_of(file: &Path) -> Vec<PathBuf> {
+        let current = Self::of(file);
+        let earlier = current.numbered().take_while(Self::exists).map(|old| old.original);
+        [current.original.clone(), current.record.clone()].into_iter().chain(earlier).collect()
+    }
+
+    fn numbered(&self) -> impl Iterator<Item = Self> {
+        (1..).map(|number| Self::of(&self.file.with_added_extension(format!("old{number}"))))
     }
 
     pub(crate) fn exists(&self) -> bool {
@@ -115,9 +126,7 @@ impl Backup {
 
     /// The backup of a file that has since been replaced may be the only copy of something.
     fn set_aside(&self) -> Result<PathBuf> {
-        let numbered =
-            |number: u32| Self::of(&self.file.with_added_extension(format!("old{number}")));
-        let free = (1..).map(numbered).find(|other| !other.exists()).context("no free name")?;
+        let free = self.numbered().find(|other| !other.exists()).context("no free name")?;
         std::fs::rename(&self.original, &free.original)?;
         Ok(free.original)
     }

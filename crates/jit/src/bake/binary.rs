@@ -8,10 +8,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use gpuwhy_evidence::{Arch, BakeOutcome, BakedFile, Version};
+use gpuwhy_fatbin::write::CONTAINER_HEADER_BYTES;
 use gpuwhy_fatbin::{self as fatbin, Container, Entry, FileKind, Kind, Listing, Place, Positioned};
 
 use super::compilations::Compilations;
-use super::elf::Elf;
+use super::elf::{self, Elf};
 use super::ptxas;
 use super::rewrite::{Additions, Host, write_containers};
 use super::wrappers::reachable;
@@ -56,6 +57,31 @@ fn list(file: &File, everywhere: bool, spool: Option<&Spool>) -> Result<Listing>
     let length = file.metadata()?.len();
     let keeper = spool.map(|spool| spool as _);
     Ok(fatbin::list_keeping(&mut Positioned::new(file, 0..length), length, everywhere, keeper)?)
+}
+
+pub(crate) fn is_baked(file: &File) -> bool {
+    Elf::read(file).is_ok_and(|elf| elf.named(fatbin::SUPERSEDED_SECTION).next().is_some())
+}
+
+/// A bare fat binary has no sections, so a baked one is known by having all of its input's entries.
+pub(crate) fn is_baked_fat_binary(output: &Path, input: &Path) -> bool {
+    let entries = |path: &Path| {
+        let file = File::open(path).ok()?;
+        kind_of(&file).ok()?.filter(|kind| *kind == FileKind::FatBinary)?;
+        let after_header = |container: &Container| {
+            elf::read(&file, container.span.start + CONTAINER_HEADER_BYTES..container.span.end).ok()
+        };
+        list(&file, false, None)
+            .ok()?
+            .containers
+            .iter()
+            .map(after_header)
+            .collect::<Option<Vec<_>>>()
+    };
+    entries(input).zip(entries(output)).is_some_and(|(before, after)| {
+        before.len() == after.len()
+            && before.iter().zip(&after).all(|(old, new)| new.ends_with(old))
+    })
 }
 
 /// Code outside the usual sections cannot be baked, but the user is to hear of it.

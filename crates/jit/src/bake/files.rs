@@ -3,20 +3,19 @@
 use std::fs::{File, Metadata};
 use std::io;
 use std::os::linux::net::SocketAddrExt;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail};
 use gpuwhy_evidence::Binary;
-use rustix::fs::XattrFlags;
 use sha2::{Digest, Sha256};
 
-use crate::scratch::{folder_of, is_in_scratch};
+use crate::replace::{copy_attributes, folder_of};
+use crate::scratch::is_in_scratch;
 
 const MAX_LINKS: usize = 40;
-const MAX_ATTRIBUTE_BYTES: usize = 64 << 10;
 
 /// What changes when a file is replaced or written to. Making a hard link to it changes none.
 pub(crate) type Fingerprint = (u64, u64, u64, Option<SystemTime>);
@@ -108,23 +107,6 @@ pub(crate) fn leads_inside(link: &Path, root: &Path) -> bool {
         Some(folder_of(&target).canonicalize().ok()?.starts_with(root.canonicalize().ok()?))
     };
     step() == Some(true)
-}
-
-/// Gives `to` the mode of `from`, and its owner and extended attributes as far as this user may.
-pub(crate) fn copy_attributes(from: &Path, to: &Path) -> io::Result<()> {
-    let metadata = from.metadata()?;
-    let has_owner =
-        std::os::unix::fs::chown(to, Some(metadata.uid()), Some(metadata.gid())).is_ok();
-    let (mut names, mut value) = (vec![0; MAX_ATTRIBUTE_BYTES], vec![0; MAX_ATTRIBUTE_BYTES]);
-    let length = rustix::fs::listxattr(from, &mut names[..]).unwrap_or(0);
-    for name in names[..length].split(|byte| *byte == 0).filter(|name| !name.is_empty()) {
-        if let Ok(length) = rustix::fs::getxattr(from, name, &mut value[..]) {
-            let _ = rustix::fs::setxattr(to, name, &value[..length], XattrFlags::empty());
-        }
-    }
-    // Set-id bits would lend this user's rights instead of the owner's.
-    let mode = metadata.mode() & if has_owner { 0o7777 } else { 0o1777 };
-    std::fs::set_permissions(to, PermissionsExt::from_mode(mode))
 }
 
 /// Python trusts a `.pyc` by its source's time, so that is kept too.

@@ -7,6 +7,7 @@ mod elf;
 mod files;
 mod output;
 mod ptxas;
+mod record;
 mod rewrite;
 mod room;
 mod unit;
@@ -17,7 +18,7 @@ use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use gpuwhy_evidence::{Arch, Assembler, Bake, BakeOutcome, BakedFile, Version};
+use gpuwhy_evidence::{Arch, Assembler, Bake, BakeOutcome, BakedFile, Version, path_text};
 use gpuwhy_fatbin::FileKind;
 
 use crate::{Limits, Progress, Scratch, Spool, Targets};
@@ -68,6 +69,9 @@ pub fn bake(request: &Request) -> Result<(Bake, PathBuf)> {
         "{} is neither a file nor a folder",
         input.display()
     );
+    if let Some(file) = Backup::owner(input) {
+        bail!("{} is the backup of {}; name that file", input.display(), file.display());
+    }
     let (output, _turn) = match &request.destination {
         Destination::Output(output) => (Some(Output::prepare(input, output)?), None),
         Destination::InPlace { .. } => (None, files::take_turn(input)?),
@@ -90,21 +94,24 @@ pub fn bake(request: &Request) -> Result<(Bake, PathBuf)> {
     }
     compilations.run(request.limits, request.progress)?;
 
-    let mut result = input.to_owned();
+    let (mut result, mut taken_output) = (input.to_owned(), None);
     if let Destination::InPlace { keeps_backup } = request.destination {
         for unit in &mut units {
-            unit.write(&unit.source.clone(), keeps_backup, &request.targets, &compilations);
+            let file = unit.source.clone();
+            unit.write(&file, keeps_backup, &request.targets, &compilations);
+            unit.update_record(&file);
         }
     } else if let Some(output) = output
         && write_output(request, tree.as_ref(), &mut units, &compilations, &output.draft())?
     {
-        output.keep(input)?;
-        result = output.path;
+        result = output.keep(input)?;
+        taken_output = (result != output.path).then(|| output.path.display().to_string());
     }
     let bake = Bake {
         files: units.into_iter().flat_map(Unit::records).collect(),
         assemblers: compilations.assemblers(),
-        result: result.display().to_string(),
+        result: path_text::of(&result),
+        taken_output,
         seconds: 0.0,
     };
     Ok((bake, result))
@@ -144,6 +151,9 @@ fn write_output(
         let inner = unit.source.strip_prefix(input)?;
         let target = if tree.is_some() { made.join(inner) } else { made.to_owned() };
         unit.write(&target, false, &request.targets, compilations);
+        if tree.is_some() {
+            unit.update_record(&target);
+        }
     }
     if units.iter().any(Unit::has_failed) {
         units
@@ -165,7 +175,8 @@ pub fn restore(input: &Path) -> Result<Bake> {
     let restore = |file: &PathBuf| {
         let backup = Some(Backup::of(file)).filter(|own| own.exists() && !own.is_orphan())?;
         let bytes = || file.metadata().map_or(0, |found| found.len());
-        let (bytes_before, failure) = (bytes(), backup.restore().err());
+        let bytes_before = bytes();
+        let failure = backup.restore().and_then(|()| record::update_installed(file)).err();
         Some(BakedFile {
             path: file.display().to_string(),
             outcome: if failure.is_some() { BakeOutcome::Failed } else { BakeOutcome::Restored },

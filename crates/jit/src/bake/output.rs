@@ -1,12 +1,17 @@
 //! The place that `-o` names, which gets the whole result or nothing.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{files, wheel};
-use crate::Scratch;
-use crate::scratch::{check_replaceable, folder_of, put_in_place};
+use super::backup::Backup;
+use super::{binary, wheel};
+use crate::replace::{
+    check_replaceable, copy_attributes, folder_of, free_name_beside, put_in_place,
+};
+use crate::scratch::is_in_scratch;
+use crate::{Scratch, sha256_of};
 
 pub(crate) struct Output {
     pub path: PathBuf,
@@ -31,31 +36,57 @@ impl Output {
         self.scratch.path("output")
     }
 
-    pub(crate) fn keep(&self, input: &Path) -> Result<()> {
-        let (draft, failed) = (self.draft(), || format!("cannot write {}", self.path.display()));
-        if self.is_filled_in {
+    /// Returns where the result is: beside its place, if something else has appeared there.
+    pub(crate) fn keep(&self, input: &Path) -> Result<PathBuf> {
+        let is_free =
+            if input.is_dir() { is_vacant(&self.path) } else { may_replace(&self.path, input) };
+        let draft = self.draft();
+        if is_free && self.is_filled_in {
             let move_in = |entry: std::io::Result<std::fs::DirEntry>| {
                 entry.and_then(|own| std::fs::rename(own.path(), self.path.join(own.file_name())))
             };
-            return draft.read_dir()?.try_for_each(move_in).with_context(failed);
+            let moved = draft.read_dir()?.try_for_each(move_in);
+            moved.with_context(|| format!("cannot write {}", self.path.display()))?;
+            return Ok(self.path.clone());
         }
-        std::fs::create_dir_all(folder_of(&self.path)).with_context(failed)?;
-        put_in_place(&draft, &self.path)?;
+        let path = match (is_free, self.is_filled_in) {
+            (true, _) => self.path.clone(),
+            // It stays on the draft's file system.
+            (false, true) => free_name_beside(&self.path.join("baked"))?,
+            (false, false) => free_name_beside(&self.path)?,
+        };
+        let failed = || format!("cannot write {}", path.display());
+        std::fs::create_dir_all(folder_of(&path)).with_context(failed)?;
+        put_in_place(&draft, &path)?;
         // Only now, since a read-only folder cannot be moved.
         if input.is_dir() {
-            files::copy_attributes(input, &self.path).with_context(failed)?;
+            copy_attributes(input, &path).with_context(failed)?;
         }
-        Ok(())
+        Ok(path)
     }
 }
 
+fn is_vacant(folder: &Path) -> bool {
+    let is_ours = |entry: std::io::Result<std::fs::DirEntry>| {
+        entry.is_ok_and(|entry| is_in_scratch(entry.file_name().as_ref()))
+    };
+    folder.symlink_metadata().is_err() || folder.read_dir().is_ok_and(|mut all| all.all(is_ours))
+}
+
+/// Only what is empty, or is the output of an earlier bake. A file that was baked in place is not.
+fn may_replace(output: &Path, input: &Path) -> bool {
+    let Ok(found) = output.metadata() else { return true };
+    let is_copy = || sha256_of(output).is_ok_and(|sum| sha256_of(input).ok() == Some(sum));
+    let is_baked = || {
+        File::open(output).is_ok_and(|file| binary::is_baked(&file))
+            || binary::is_baked_fat_binary(output, input)
+            || wheel::is_baked(output)
+    };
+    found.is_file() && (found.len() == 0 || !Backup::of(output).exists() && is_baked() || is_copy())
+}
+
 fn for_folder(named: &Path) -> Result<PathBuf> {
-    let is_empty = named.read_dir().is_ok_and(|mut all| all.next().is_none());
-    ensure!(
-        is_empty || named.symlink_metadata().is_err(),
-        "{} exists; name a new folder, or use --in-place",
-        named.display()
-    );
+    ensure!(is_vacant(named), "{} exists; name a new folder, or use --in-place", named.display());
     Ok(named.components().collect())
 }
 
@@ -72,6 +103,11 @@ fn for_file(input: &Path, named: &Path) -> Result<PathBuf> {
     ensure!(
         place(&output).is_none_or(|own| !inputs.contains(&Some(own))),
         "{} is the input; --in-place replaces it and keeps a backup",
+        output.display()
+    );
+    ensure!(
+        may_replace(&output, input),
+        "-o would overwrite {}, which is not the output of a bake; name another file",
         output.display()
     );
     Ok(output)

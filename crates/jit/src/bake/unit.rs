@@ -5,13 +5,13 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use gpuwhy_evidence::{BakeOutcome, BakedFile};
+use gpuwhy_evidence::{BakeOutcome, BakedFile, path_text};
 
 use super::backup::Backup;
-use super::binary::{Binary, Found, kind_of};
+use super::binary::{self, Binary, Found, kind_of};
 use super::compilations::Compilations;
-use super::{Request, files, is_runnable, wheel};
-use crate::scratch::put_in_place;
+use super::{Request, files, is_runnable, record, wheel};
+use crate::replace::{copy_attributes, put_in_place};
 use crate::{Scratch, Targets};
 
 const CHANGED: &str = "something else changed it while it was baked";
@@ -36,7 +36,7 @@ impl Unit {
         request: &Request,
         compilations: &mut Compilations,
     ) -> Result<Option<Self>> {
-        let name = source.display().to_string();
+        let name = path_text::of(source);
         let mut unit = Self {
             source: source.to_owned(),
             fingerprint: files::fingerprint(source),
@@ -70,7 +70,7 @@ impl Unit {
     ) -> Result<()> {
         let (scratch, mut fatal) = (Scratch::temporary()?, None);
         let unpacked = wheel::unpack(&self.source, &scratch, &mut |member, copy, kind| {
-            let name = format!("{}!{member}", self.source.display());
+            let name = format!("{}!{member}", path_text::of(&self.source));
             let binary =
                 Binary::plan(Found { path: copy, name, kind, is_named }, request, compilations)
                     .map_err(|error| {
@@ -132,6 +132,16 @@ impl Unit {
         }
     }
 
+    /// Also for a file that was baked earlier, so that baking again mends its package's RECORD.
+    pub(crate) fn update_record(&mut self, target: &Path) {
+        let is_baked = self.has_orders()
+            || Backup::of(target).exists()
+            || File::open(target).is_ok_and(|file| binary::is_baked(&file));
+        if is_baked && !self.has_failed() {
+            self.failure = record::update_installed(target).err().map(|error| format!("{error:#}"));
+        }
+    }
+
     /// For a result that is not kept after all.
     pub(crate) fn abandon(&mut self, reason: &str) {
         let is_lost = |own: &Binary| own.has_orders() && own.record.outcome != BakeOutcome::Failed;
@@ -164,7 +174,7 @@ impl Unit {
         } else {
             needy.try_for_each(|(_, binary)| binary.write(&made, targets, compilations))?;
         }
-        files::copy_attributes(&self.source, &made)?;
+        copy_attributes(&self.source, &made)?;
         ensure!(is_same(), CHANGED);
         match backup {
             Some(backup) => backup.replace(&made, &scratch),
@@ -175,7 +185,7 @@ impl Unit {
     /// Of all that was baked, or needed to be.
     pub(crate) fn records(self) -> Vec<BakedFile> {
         let failure = self.failure.map(|reason| BakedFile {
-            path: self.source.display().to_string(),
+            path: path_text::of(&self.source),
             outcome: BakeOutcome::Failed,
             reasons: vec![reason],
             ..BakedFile::default()

@@ -6,13 +6,12 @@ use std::io::{self, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use base64::Engine;
 use gpuwhy_fatbin::FileKind;
-use sha2::{Digest, Sha256};
 use zip::write::SimpleFileOptions;
 use zip::{ZipArchive, ZipWriter};
 
-use super::binary::kind_of;
+use super::binary::{self, kind_of};
+use super::record;
 use crate::Scratch;
 
 const MAX_MEMBER_BYTES: u64 = 16 << 30;
@@ -65,6 +64,17 @@ pub(crate) fn unpack(
     Ok(())
 }
 
+pub(crate) fn is_baked(wheel: &Path) -> bool {
+    let mut found = false;
+    let mut look = |_: &str, copy: &Path, _| {
+        found |= binary::is_baked(&File::open(copy)?);
+        Ok(false)
+    };
+    is_named_like_one(wheel)
+        && Scratch::temporary().and_then(|scratch| unpack(wheel, &scratch, &mut look)).is_ok()
+        && found
+}
+
 /// `baked` has the new file of each member that changes.
 pub(crate) fn repack(wheel: &Path, baked: &BTreeMap<String, PathBuf>, made: &Path) -> Result<()> {
     let (mut archive, mut to) = (open(wheel)?, ZipWriter::new(File::create_new(made)?));
@@ -85,14 +95,14 @@ pub(crate) fn repack(wheel: &Path, baked: &BTreeMap<String, PathBuf>, made: &Pat
         } else if role == "RECORD" {
             ensure!(member.size() <= MAX_RECORD_BYTES, "its RECORD is past the limit of 64 MiB");
             drop(member);
-            let mut record = String::new();
+            let mut rows = String::new();
             archive
                 .by_index(index)?
                 .take(MAX_RECORD_BYTES)
-                .read_to_string(&mut record)
+                .read_to_string(&mut rows)
                 .context("its RECORD is damaged")?;
             to.start_file(&name, options)?;
-            to.write_all(updated(&record, baked)?.as_bytes())?;
+            to.write_all(record::of_wheel(&rows, baked)?.as_bytes())?;
         } else {
             to.raw_copy_file(member)?;
         }
@@ -103,23 +113,4 @@ pub(crate) fn repack(wheel: &Path, baked: &BTreeMap<String, PathBuf>, made: &Pat
     baked
         .keys()
         .try_for_each(|name| Ok(io::copy(&mut written.by_name(name)?, &mut io::sink()).map(drop)?))
-}
-
-/// RECORD is CSV: a path, which may be quoted, its hash and its size.
-fn updated(record: &str, baked: &BTreeMap<String, PathBuf>) -> Result<String> {
-    let line = |line: &str| {
-        let row = line.trim_end_matches(['\r', '\n']);
-        let field = row.rsplitn(3, ',').nth(2).unwrap_or_default();
-        let quoted = field.strip_prefix('"').and_then(|inner| inner.strip_suffix('"'));
-        let Some(file) =
-            baked.get(&quoted.map_or_else(|| field.to_owned(), |own| own.replace("\"\"", "\"")))
-        else {
-            return Ok(line.to_owned());
-        };
-        let mut hasher = Sha256::new();
-        let bytes = io::copy(&mut File::open(file)?, &mut hasher)?;
-        let hash = base64::engine::general_purpose::URL_SAFE_NO_PAD.encode(hasher.finalize());
-        Ok(format!("{field},sha256={hash},{bytes}{}", &line[row.len()..]))
-    };
-    record.split_inclusive('\n').map(line).collect()
 }

@@ -52,6 +52,18 @@ fn read(file: &File) -> io::Result<Option<Vec<Row>>> {
     file.take(MAX_BYTES).read_to_end(&mut bytes).map(|_| parse(&bytes))
 }
 
+/// Refuses a file of that name that is no index, whole or damaged. A crash can leave zeros.
+pub(crate) fn check_ours(path: &Path) -> io::Result<()> {
+    let mut bytes = Vec::new();
+    drop(open(path, OFlags::RDONLY).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes)));
+    match number(&bytes, 0, 4) == MAGIC || bytes.iter().all(|byte| *byte == 0) {
+        true => Ok(()),
+        false => Err(io::Error::other(
+            "it is not the index of a JIT cache; give CUDA_CACHE_PATH a folder of its own, or remove the file",
+        )),
+    }
+}
+
 /// Whether the cache has an index that the driver accepts; `None` if this user cannot tell.
 pub fn is_indexed(cache: &Path) -> Option<bool> {
     match open(&cache.join(NAME), OFlags::RDONLY).and_then(|file| read(&file)) {
@@ -71,6 +83,7 @@ pub(crate) struct Locked {
 impl Locked {
     /// `adopt` is given a file that had to be made.
     pub(crate) fn new(path: &Path, adopt: impl Fn(&File)) -> io::Result<Self> {
+        check_ours(path)?;
         let found = path.symlink_metadata().ok();
         if found.as_ref().is_some_and(|own| own.is_symlink()) {
             return Err(io::Error::other(
@@ -79,7 +92,7 @@ impl Locked {
         }
         // After `cp -al`, it is another cache's index too.
         if found.as_ref().is_some_and(|own| own.is_file() && own.nlink() > 1) {
-            let mut copy = tempfile::NamedTempFile::new_in(crate::scratch::folder_of(path))?;
+            let mut copy = tempfile::NamedTempFile::new_in(crate::replace::folder_of(path))?;
             io::copy(&mut open(path, OFlags::NOFOLLOW)?, &mut copy)?;
             adopt(&copy.persist(path)?);
         }

@@ -59,6 +59,12 @@ impl Store {
         entry.and_then(|entry| entry.stamp()).is_some_and(|stamp| stamp.is_whole)
     }
 
+    /// So that a folder which is not a cache is refused before any work.
+    pub(crate) fn check_index(&self) -> Result<()> {
+        let place = self.folder.join(index::NAME);
+        index::check_ours(&place).with_context(|| format!("cannot write {}", place.display()))
+    }
+
     /// Where to make entries. The cache's folder is made as the driver would make it.
     pub(crate) fn scratch(&self) -> Result<Scratch> {
         let made = DirBuilder::new().recursive(true).mode(0o700).create(&self.folder);

@@ -79,6 +79,9 @@ impl Warming {
         let scratch = store.scratch()?;
         let mut first = Compiler::start(0, &scratch.path("first"), deadline)?;
         let (identity, free_bytes) = (first.identify(deadline)?, first.devices.free_bytes);
+        if identity.stamp.is_some() {
+            store.check_index()?;
+        }
         let first = Mutex::new(identity.stamp.is_some().then_some(first));
         let (store, workers_started) = (Mutex::new(store), AtomicUsize::new(0));
         Ok(Self { first, scratch, identity, free_bytes, deadline, workers_started, store })

@@ -24,10 +24,10 @@ pub(crate) fn page(title: &str, body: Markup) -> String {
         html lang="en" {
             head {
                 meta charset="utf-8";
+                title { (title) }
                 meta http-equiv="Content-Security-Policy" content=(POLICY);
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 meta name="referrer" content="no-referrer";
-                title { (title) }
                 style { (PreEscaped(include_str!("style.css"))) }
             }
             body { h1 { (title) } (body) }

@@ -62,7 +62,7 @@ pub(crate) fn labelled(lines: &[(impl AsRef<str>, String)]) -> Markup {
 fn tone(cell: &str) -> Option<&'static str> {
     match cell {
         "fails" | "worse" | "hung" | "failed" => Some("error"),
-        "jit" | "unclear" => Some("warning"),
+        "jit" | "partial" | "unclear" => Some("warning"),
         "native" | "better" => Some("good"),
         _ => cell.ends_with('!').then_some("error"),
     }

@@ -29,6 +29,7 @@ pub(crate) struct Layer {
     layer_links: Vec<(String, String)>,
     /// The files that say something of the image by being there: cache entries and compat drivers.
     pub telling_files: BTreeSet<String>,
+    pub passwd: Option<Vec<u8>>,
     members: usize,
     remembered_bytes: usize,
 }

@@ -18,6 +18,7 @@ use super::contents::Problem;
 use super::member::{Context, Slice, head_of};
 
 const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
+pub(crate) const PASSWD: &str = "etc/passwd";
 const TOP_DOCUMENTS: [&str; 2] = ["manifest.json", "index.json"];
 const JIT_VARIABLES: [&str; 6] = [
     "CUDA_CACHE_DISABLE",
@@ -57,6 +58,15 @@ fn is_named_like_a_document(inner: &str) -> bool {
     is_blob(inner) || is_digest || TOP_DOCUMENTS.contains(&inner)
 }
 
+/// A user's home by name or by number, as the runtime looks it up.
+fn home_in(passwd: &[u8], user: &str) -> Option<String> {
+    String::from_utf8_lossy(passwd).lines().find_map(|line| {
+        let fields: Vec<&str> = line.split(':').collect();
+        let home = fields.get(5).filter(|home| !home.is_empty())?;
+        [fields[0], fields[2]].contains(&user).then(|| home.to_string())
+    })
+}
+
 fn starts_like_json(head: &[u8]) -> bool {
     matches!(head.trim_ascii_start().first(), Some(b'{' | b'[')) && !head.contains(&0)
 }
@@ -64,7 +74,7 @@ fn starts_like_json(head: &[u8]) -> bool {
 impl Context<'_> {
     pub(crate) fn image_member(self, mut slice: Slice, inner: &str, name: &str) -> Contents {
         let is_json = || head_of(slice.clone()).is_ok_and(|head| starts_like_json(&head));
-        if is_named_like_a_document(inner) && is_json() {
+        if inner == PASSWD || is_named_like_a_document(inner) && is_json() {
             let length = slice.len();
             return self.image_stream(&mut slice, length, inner, name);
         }
@@ -78,14 +88,14 @@ impl Context<'_> {
         inner: &str,
         name: &str,
     ) -> Contents {
-        if !is_named_like_a_document(inner) {
+        if !is_named_like_a_document(inner) && inner != PASSWD {
             return self.stream(reader, length, name);
         }
         let mut text = match head_of(&mut *reader) {
             Ok(head) => head,
             Err(error) => return Contents::problem(name, error),
         };
-        if !starts_like_json(&text) {
+        if !starts_like_json(&text) && inner != PASSWD {
             let context = Self { may_be_archive: is_blob(inner), ..self };
             return context.stream(&mut text.as_slice().chain(reader), length, name);
         }
@@ -127,7 +137,7 @@ pub(crate) fn assemble(name: &str, members: Vec<(String, Contents)>) -> Contents
 /// The file system that a container of this image would see.
 fn stack(name: &str, path: String, recipe: &Recipe, members: &Members) -> Contents {
     let (mut contents, mut telling_files) = (Contents::default(), Vec::new());
-    let mut above: Vec<&Layer> = Vec::new();
+    let (mut above, mut passwd) = (Vec::<&Layer>::new(), None);
     for member in recipe.layers.iter().rev() {
         let member =
             &manifest::document::<String>(members, member).unwrap_or_else(|_| member.clone());
@@ -178,19 +188,30 @@ fn stack(name: &str, path: String, recipe: &Recipe, members: &Members) -> Conten
             }
         }
         telling_files.extend(layer.telling_files.iter().filter(|file| is_visible(file)));
+        passwd = passwd.or(layer.passwd.as_deref().filter(|_| is_visible(PASSWD)));
         above.push(layer);
     }
     match manifest::document::<Configuration>(members, &recipe.configuration) {
-        Ok(configuration) => {
-            configure(path, configuration.config.unwrap_or_default(), &telling_files, &mut contents)
-        }
+        Ok(configuration) => configure(
+            path,
+            configuration.config.unwrap_or_default(),
+            passwd,
+            &telling_files,
+            &mut contents,
+        ),
         Err(reason) => contents
             .absorb(Contents::problem(name, format!("it is a container image, but {reason}"))),
     }
     contents
 }
 
-fn configure(path: String, settings: Settings, telling_files: &[&String], contents: &mut Contents) {
+fn configure(
+    path: String,
+    settings: Settings,
+    passwd: Option<&[u8]>,
+    telling_files: &[&String],
+    contents: &mut Contents,
+) {
     let variables: BTreeMap<&str, &str> =
         settings.env.iter().flatten().filter_map(|variable| variable.split_once('=')).collect();
     let get = |name: &str| {
@@ -199,18 +220,19 @@ fn configure(path: String, settings: Settings, telling_files: &[&String], conten
             .filter(|value| !value.is_empty())
             .map(|value| redact::secrets(value).into_owned())
     };
-    let home = get("HOME").unwrap_or_else(|| {
-        match settings.user.as_deref().unwrap_or_default().split(':').next() {
-            None | Some("" | "root" | "0") => "/root".to_owned(),
-            // Docker gives a user that it cannot look up no home.
-            Some(user) if user.parse::<u32>().is_ok() => "/".to_owned(),
-            Some(user) => format!("/home/{user}"),
-        }
+    let user = settings.user.as_deref().and_then(|user| user.split(':').next());
+    let user = user.filter(|user| !user.is_empty()).unwrap_or("0");
+    let home = get("HOME").or_else(|| home_in(passwd?, user)).unwrap_or_else(|| match user {
+        "root" | "0" => "/root".to_owned(),
+        // Docker gives a user that it cannot look up no home.
+        _ if user.parse::<u32>().is_ok() => "/".to_owned(),
+        _ => format!("/home/{user}"),
     });
     let cache_path = get("CUDA_CACHE_PATH")
         .unwrap_or_else(|| format!("{}/.nv/ComputeCache", home.trim_end_matches('/')));
-    let is_checked =
-        get("NVIDIA_DISABLE_REQUIRE").is_none_or(|value| ["0", "false"].contains(&value.as_str()));
+    // The runtime reads it with Go's ParseBool.
+    let is_true = |value: String| ["1", "t", "T", "true", "True", "TRUE"].contains(&value.as_str());
+    let is_checked = !get("NVIDIA_DISABLE_REQUIRE").is_some_and(is_true);
     let cache_folder = normalise(&cache_path);
     contents.images.push(Image {
         path,

@@ -10,6 +10,8 @@ pub(crate) struct Target {
     pub name: String,
     /// For srun, after the user's own.
     pub flags: Vec<String>,
+    /// Variables that srun would take as options, against those.
+    pub unset: &'static [&'static str],
     pub is_busy: bool,
     /// How many are asked for, if those are all that it has.
     pub gpus: u32,
@@ -35,6 +37,18 @@ const RESERVED: [(&str, &str); 6] = [
     ("-o", "--output"),
     ("-e", "--error"),
     ("--pty", "--pty"),
+];
+
+/// An allocation passes its own request on to each step by these.
+const GPU_REQUESTS: [&str; 8] = [
+    "SLURM_GPUS",
+    "SLURM_GPUS_PER_NODE",
+    "SLURM_GPUS_PER_SOCKET",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_GPU_BIND",
+    "SLURM_NTASKS_PER_GPU",
+    "SLURM_TRES_BIND",
+    "SLURM_TRES_PER_TASK",
 ];
 
 /// The value of an option among srun's arguments, in any of its four forms. The last one counts.
@@ -137,6 +151,37 @@ pub(crate) fn allocation() -> Option<String> {
     std::env::var("SLURM_JOB_NODELIST").ok()
 }
 
+/// By node, from lines such as `Nodes=n[1-2] CPU_IDs=0 Mem=10 GRES=gpu:a100:1(IDX:0)`.
+fn allocated_gpus() -> io::Result<BTreeMap<String, u32>> {
+    let job = std::env::var("SLURM_JOB_ID").map_err(io::Error::other)?;
+    let mut counts = BTreeMap::new();
+    for line in ask("scontrol", &["--details", "show", "job", &job])?.lines() {
+        let field = |name: &str| line.split_whitespace().find_map(|word| word.strip_prefix(name));
+        if let Some((nodes, resources)) = field("Nodes=").zip(field("GRES=")) {
+            counts.extend(
+                host_names(nodes.to_owned())?.into_iter().map(|name| (name, gpus(resources))),
+            );
+        }
+    }
+    Ok(counts)
+}
+
+/// sinfo hides some partitions, and those that the user may not use. Their nodes count if they
+/// were asked for, or if there are no others.
+fn lines(partition: Option<&str>, is_named: bool) -> io::Result<Vec<Line>> {
+    let listed = |all: Option<&str>| {
+        let flags = ["--noheader", "--Node", "--format=%N|%P|%a|%T|%G|%E"];
+        let flags: Vec<&str> = flags.into_iter().chain(all).chain(partition).collect();
+        io::Result::Ok(ask("sinfo", &flags)?.lines().filter_map(line).collect::<Vec<_>>())
+    };
+    let mut lines = listed(None)?;
+    if is_named || partition.is_some() || lines.iter().all(|line| line.gpus == 0) {
+        let shown: BTreeSet<String> = lines.iter().map(|line| line.name.clone()).collect();
+        lines.extend(listed(Some("--all"))?.into_iter().filter(|line| !shown.contains(&line.name)));
+    }
+    Ok(lines)
+}
+
 /// Each node that the user's arguments allow, with a line for each of its partitions. One that was
 /// named and does not exist has none.
 fn chosen(
@@ -146,11 +191,7 @@ fn chosen(
     let partition =
         option(arguments, "-p", "--partition").or(std::env::var("SLURM_PARTITION").ok());
     let partition = partition.map(|own| format!("--partition={own}"));
-    let flags = ["--noheader", "--Node", "--format=%N|%P|%a|%T|%G|%E"]
-        .into_iter()
-        .chain(partition.as_deref());
-    let lines: Vec<Line> =
-        ask("sinfo", &flags.collect::<Vec<_>>())?.lines().filter_map(line).collect();
+    let lines = lines(partition.as_deref(), named.is_some())?;
     let knows_gpus = lines.iter().any(|own| own.gpus > 0);
     let is_wanted =
         |own: &Line| named.map_or(own.gpus > 0 || !knows_gpus, |all| all.contains(&own.name));
@@ -180,6 +221,9 @@ pub(crate) fn list(arguments: &[String]) -> io::Result<Vec<Target>> {
     let asks_for_gpus = ["--gres=", "--gpus", "-G"].into_iter().any(has)
         || arguments.iter().any(|word| word == "--gres");
     let is_ours = allocation.is_some() || has("--reservation");
+    // A step would ask one node for the GPUs of the whole allocation, or of one task.
+    let allocated =
+        allocation.as_ref().filter(|_| !asks_for_gpus).and_then(|_| allocated_gpus().ok());
     let target = |(name, lines): (String, Vec<Line>)| {
         let mut flags = vec![format!("--nodelist={name}")];
         let open: Vec<&str> = lines
@@ -197,6 +241,9 @@ pub(crate) fn list(arguments: &[String]) -> io::Result<Vec<Target>> {
             format!("--partition={}", open.join(","))
         });
         flags.extend((gpus > 0).then(|| format!("--gres=gpu:{gpus}")));
+        let ours = allocated.as_ref().and_then(|counts| counts.get(&name));
+        flags.extend(ours.filter(|count| **count > 0).map(|count| format!("--gpus={count}")));
+        let unset: &[&str] = if ours.is_some() { &GPU_REQUESTS } else { &[] };
         let is_closed = open.is_empty() && allocation.is_none();
         let absence = match lines.first() {
             Some(own) => absence(own, is_ours, named.is_some())
@@ -205,7 +252,7 @@ pub(crate) fn list(arguments: &[String]) -> io::Result<Vec<Target>> {
         };
         let is_busy =
             allocation.is_none() && lines.iter().any(|own| !own.state.starts_with("idle"));
-        Target { name, flags, is_busy, gpus, absence }
+        Target { name, flags, unset, is_busy, gpus, absence }
     };
     let mut targets: Vec<Target> =
         chosen(arguments, named.as_ref())?.into_iter().map(target).collect();

@@ -16,6 +16,16 @@ use crate::fleet::{GREETING, MAX_REPORT_BYTES, NO_REPORT, rubbish};
 use crate::job::process::signals::Signals;
 
 const SCRIPT: &str = include_str!("node.sh");
+/// They would take the node's input or answer away. srun reads the last three from 23.02.
+const STREAM_VARIABLES: [&str; 7] = [
+    "SLURM_LABELIO",
+    "SLURM_STDINMODE",
+    "SLURM_STDOUTMODE",
+    "SLURM_STDERRMODE",
+    "SRUN_INPUT",
+    "SRUN_OUTPUT",
+    "SRUN_ERROR",
+];
 const SUBMISSION: Duration = Duration::from_secs(3);
 const ERROR_BYTES: u64 = 8192;
 /// srun passes the first on, which lets the node remove its copy. At the second it ends the job.
@@ -75,8 +85,7 @@ impl Step {
         if nodes::allocation().is_none() {
             command.args([&format!("--time={minutes}"), "--time-min=1"]);
         }
-        for variable in ["SLURM_LABELIO", "SLURM_STDINMODE", "SLURM_STDOUTMODE", "SLURM_STDERRMODE"]
-        {
+        for variable in STREAM_VARIABLES.iter().chain(target.unset) {
             command.env_remove(variable);
         }
         command.arg("--chdir=/tmp").args(&options.srun_arguments).args(&target.flags);

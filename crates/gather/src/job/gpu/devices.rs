@@ -218,7 +218,7 @@ impl Device {
             return 0.0;
         }
         // The first bit only says that the GPU is idle.
-        let bits = (1..8).map(|bit| 1u64 << bit);
+        let bits = (1..u64::BITS).map(|bit| 1u64 << bit);
         let lasting: u64 = bits
             .filter(|bit| total(&|reasons| reasons & bit != 0).0 >= LASTING_SHARE * busy_seconds)
             .sum();

@@ -32,13 +32,13 @@ impl Relay {
         let child = helper.stdin(Stdio::piped()).stderr(Stdio::inherit()).spawn()?;
         let (input, copy) = child.stdin.zip(child.stdout).ok_or(io::ErrorKind::BrokenPipe)?;
         let input = OwnedFd::from(input);
-        job.stderr(input.try_clone()?);
         let reader = std::thread::Builder::new().spawn(move || {
             let mut snapshots = Snapshots::default();
             // What was read before an error is kept.
             drop(text::read("standard error", copy, &mut snapshots));
             snapshots.finish()
         })?;
+        job.stderr(input.try_clone()?);
         Ok(Self { input, reader })
     }
 

@@ -19,18 +19,10 @@ const WITNESS_NAME: &str = "signal-witness";
 /// Slurm and systemd signal a job's processes one after another.
 const WITNESS_PATIENCE: Duration = Duration::from_millis(50);
 const ENDING: [Signal; 4] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM];
-/// Stopping is left alone: the terminal stops the whole group, and the shell continues it.
-const OTHERS: [Signal; 9] = [
-    Signal::CHILD,
-    Signal::USR1,
-    Signal::USR2,
-    Signal::ALARM,
-    Signal::ABORT,
-    Signal::WINCH,
-    Signal::URG,
-    Signal::XCPU,
-    Signal::POWER,
-];
+/// All others are held, and passed on. The terminal stops the whole group, and the shell continues
+/// it. The last two are what gpuwhy's own writes raise.
+const LEFT_ALONE: [c_int; 6] =
+    [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU, libc::SIGCONT, libc::SIGPIPE, libc::SIGXFSZ];
 
 static PIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
 
@@ -51,6 +43,16 @@ fn is_ignored(signal: c_int) -> bool {
         let mut action: libc::sigaction = std::mem::zeroed();
         libc::sigaction(signal, std::ptr::null(), &mut action);
         action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Makes a write past `ulimit -f` an error, and not gpuwhy's end. Unlike ignoring the signal, a
+/// handler is not inherited by a job.
+pub fn survive_file_size_limit() {
+    extern "C" fn nothing(_: c_int) {}
+    if !is_ignored(libc::SIGXFSZ) {
+        // SAFETY: the handler does nothing.
+        unsafe { libc::signal(libc::SIGXFSZ, nothing as *const () as libc::sighandler_t) };
     }
 }
 
@@ -83,7 +85,9 @@ fn take(set: &sigset_t, limit: Option<Duration>) -> Option<Signal> {
     });
     let limit = limit.as_ref().map_or(std::ptr::null(), std::ptr::from_ref);
     // SAFETY: the set is valid, and the other two may be null.
-    Signal::from_named_raw(unsafe { libc::sigtimedwait(set, std::ptr::null_mut(), limit) })
+    let number = unsafe { libc::sigtimedwait(set, std::ptr::null_mut(), limit) };
+    // SAFETY: it is a member of the set, to which libc adds none of those that it reserves.
+    (number > 0).then(|| unsafe { Signal::from_raw_unchecked(number) })
 }
 
 /// Proof that the signals are blocked, and what the job is to inherit instead.
@@ -97,7 +101,7 @@ pub struct Signals {
 impl Signals {
     /// It must be called before any thread starts, since threads inherit the mask.
     pub fn hold() -> Self {
-        let held = set_of(ENDING.into_iter().chain(OTHERS).map(Signal::as_raw));
+        let held = set_of((1..=libc::SIGRTMAX()).filter(|signal| !LEFT_ALONE.contains(signal)));
         let (mut inherited, child_was_ignored) = (set_of([]), is_ignored(libc::SIGCHLD));
         // SAFETY: both sets are valid. While SIGCHLD is ignored, the kernel drops exit statuses.
         unsafe {

@@ -20,14 +20,22 @@ pub(crate) fn parse_xid(text: &str, switch: bool) -> Option<Xid> {
     };
     let address =
         device.strip_prefix("PCI:").unwrap_or(device).split_ascii_whitespace().next()?.parse().ok();
-    Some(Xid { code: leading_number(rest)?, address, switch, fatal, count: 1, ..Xid::default() })
+    let code = leading_number(rest)?;
+    let recovery_action = (code == Xid::RECOVERY_ACTION_CHANGED && !switch)
+        .then(|| Xid::recovery_action_in(rest.split("Xid").next()?))
+        .flatten();
+    Some(Xid { code, address, switch, fatal, recovery_action, count: 1, ..Xid::default() })
 }
 
 pub(crate) fn xid(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
     let mut xid = parse_xid(spot.after(), spot.before().ends_with('S'))?;
     let xids = &mut sink.evidence.xids;
     if let Some(position) = xids.iter().position(|known| known.is_like(&xid)) {
-        xids[position].count += 1;
+        let known = &mut xids[position];
+        known.count += 1;
+        if xid.recovery_action.is_some() {
+            (known.recovery_action, known.quote) = (xid.recovery_action, spot.quote());
+        }
     } else if xids.iter().filter(|known| known.code == xid.code).count() < MAX_PER_KIND {
         xid.quote = spot.quote();
         sink.recognised(FORMAT);

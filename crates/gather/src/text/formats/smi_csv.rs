@@ -61,7 +61,7 @@ fn column(heading: &str) -> Column {
         "fabric.state" => Field::FabricState,
         _ => match name.split_once("_reasons.") {
             Some((_, "active")) => Field::ReasonMask,
-            Some((_, reason)) => return Field::reason(reason).map_or(Column::Other, Column::Field),
+            Some((_, reason)) => Field::any_reason(reason),
             None => return Column::Other,
         },
     })

@@ -46,6 +46,11 @@ pub(crate) enum Field {
 }
 
 impl Field {
+    /// For a name that stands among the reasons, whether it is known or not.
+    pub(crate) fn any_reason(name: &str) -> Self {
+        Self::reason(name).unwrap_or(Self::Reason(Throttle::Unknown))
+    }
+
     /// The throttle reason with this name, in any layout's spelling.
     pub(crate) fn reason(name: &str) -> Option<Self> {
         let name = name.to_ascii_lowercase().replace(' ', "_");
@@ -58,6 +63,9 @@ impl Field {
             "hw_power_brake_slowdown" => Throttle::PowerBrake,
             "sw_thermal_slowdown" => Throttle::SoftwareThermal,
             "sync_boost" => Throttle::SyncBoost,
+            "display_clock_setting" | "display_clocks_setting" => Throttle::DisplayClock,
+            "board_limit" => Throttle::BoardLimit,
+            "reliability" => Throttle::Reliability,
             _ => return None,
         }))
     }

@@ -1,6 +1,8 @@
 //! `nvidia-smi -q`, whole or in fragments. Pasting loses the indentation, so a value's meaning comes
 //! from the headings above it.
 
+use gpuwhy_evidence::Throttle;
+
 use super::Parser;
 use super::smi_fields::{Field, GpuDraft};
 use crate::text::prefix::Margin;
@@ -26,6 +28,7 @@ enum Section {
         double_bit: bool,
     },
     Repairs,
+    Reasons,
     Clocks,
     MaxClocks,
     Fabric,
@@ -56,6 +59,7 @@ impl Section {
                 Self::Ecc { volatile, double_bit: heading == "Double Bit" }
             }
             ("Retired Pages" | "Remapped Rows", _) => Self::Repairs,
+            ("Clocks Throttle Reasons" | "Clocks Event Reasons", _) => Self::Reasons,
             ("Clocks", _) => Self::Clocks,
             ("Max Clocks", _) => Self::MaxClocks,
             ("Fabric", _) => Self::Fabric,
@@ -126,7 +130,7 @@ impl SmiQuery {
                 | Field::FabricState
                 | Field::ComputeMode
         );
-        once_per_gpu && self.draft.has(field)
+        once_per_gpu && field != Field::Reason(Throttle::Unknown) && self.draft.has(field)
     }
 
     fn set(&mut self, field: Field, value: &str, line: Spot, sink: &mut Sink) {
@@ -186,7 +190,11 @@ impl Parser for SmiQuery {
         let text = self.margin.strip(line.line_text());
         if let Some((key, value)) = text.split_once(" : ") {
             self.foreign_lines = 0;
-            let reason = || value.contains("Active").then(|| Field::reason(key)).flatten();
+            let reason = || match self.section {
+                _ if !value.contains("Active") => None,
+                Section::Reasons => Some(Field::any_reason(key)),
+                _ => Field::reason(key),
+            };
             if let Some(field) = self.section.field(key).or_else(reason) {
                 self.set(field, value, line, sink);
             }

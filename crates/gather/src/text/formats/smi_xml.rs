@@ -42,7 +42,7 @@ fn field(path: &[&str]) -> Option<Field> {
         [_, "power_limit" | "current_power_limit"] => Field::PowerLimit,
         [_, "default_power_limit"] => Field::DefaultPowerLimit,
         ["clocks_throttle_reasons" | "clocks_event_reasons", tag] => {
-            Field::reason(tag.split_once("_reason_")?.1)?
+            Field::any_reason(tag.split_once("_reason_")?.1)
         }
         ["ecc_errors", period @ ("volatile" | "aggregate"), counter @ ..]
             if counter == ["double_bit", "total"] || counter.concat().contains("uncorrectable") =>

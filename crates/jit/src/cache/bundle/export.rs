@@ -13,7 +13,7 @@ use super::manifest::{self, Gpu, Listed, Manifest, Origin};
 use super::{Bundle, FOLDER};
 use crate::cache::Identity;
 use crate::cache::entry::{ByPtx, Entry, Stamp, entries, hash_of};
-use crate::scratch::{check_replaceable, put_in_place};
+use crate::replace::{check_replaceable, put_in_place};
 use crate::{Scratch, Spool, sha256_of};
 
 pub struct Exported {
@@ -67,6 +67,7 @@ pub fn export(
     let made = scratch.path("bundle");
     write(&made, &manifest, cache).with_context(|| format!("cannot write {}", target.display()))?;
     Bundle::open(File::open(&made)?).context("the cache changed while it was packed; try again")?;
+    check_target(target)?;
     put_in_place(&made, target)?;
 
     let packed = |(entry, stamp): &(&Entry, Stamp)| PackedEntry {

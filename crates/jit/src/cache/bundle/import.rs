@@ -115,6 +115,7 @@ impl Bundle {
     }
 
     pub fn unpack_into(&self, store: &mut Store) -> Result<()> {
+        store.check_index()?;
         let (scratch, mut entries) = (store.scratch()?, Vec::new());
         let failed = format!("cannot write in {}", store.folder.display());
         each_member(&self.file, &mut |name, _, mut contents| {
@@ -125,7 +126,7 @@ impl Bundle {
                 return Ok(());
             }
             let path = scratch.path(name);
-            let made = std::fs::create_dir_all(crate::scratch::folder_of(&path));
+            let made = std::fs::create_dir_all(crate::replace::folder_of(&path));
             let copied = made.and_then(|()| copy_hashed(&mut contents, &mut File::create(&path)?));
             let (_, sha256) = copied.context(failed.clone())?;
             ensure!(sha256 == member.sha256, "it changed while it was read");

@@ -1,25 +1,35 @@
-//! Reports get shared, so quoted text loses its secrets and its control characters.
+//! Reports get shared, so they lose their secrets and their control characters. A command line
+//! keeps only what is harmless. A log is prose, so there secrets are found by their form.
+
+mod command_line;
+mod harmless;
 
 use std::borrow::Cow;
 use std::sync::LazyLock;
 
 use regex::Regex;
 
+pub use command_line::Masker;
+
+pub const MASK: &str = "[masked]";
+
 /// The first group of each pattern is kept; the rest of the match is the secret.
-const SECRETS: [&str; 5] = [
-    r"([a-zA-Z]://)[^/@ ]+(?<after>@)",
+const SECRETS: [&str; 7] = [
+    r"([a-zA-Z]://)[^/ ]+(?<after>@)",
+    r#"([a-zA-Z]://[^ ?"']+\?[\w.-]+=)[^ "']+"#,
+    r#"([a-zA-Z]://(?:hooks\.[^ /]+|[^ "']+?/webhooks?[\w]*)/)[^ "']+"#,
     r#"((?i:\b(?:bearer|authorization["']? ?[:=] ?["']?(?:basic|token)) ))[\w.~+/=-]{8,}"#,
-    r#"((?i:(?:token|secret|passw(?:or)?d|api[_-]?key|access[_-]?key(?:_id)?|credentials?|signature|\bsig|_key|\bpass|_pass|_pwd)["']? ?[=:] ?))(?:"[^"]*"|'[^']*'|\[masked\]|[^ &"',;]+)"#,
-    r"((?i:--[\w-]*(?:token|secret|password|key) ))[^ -][^ ]*",
+    r#"((?i:(?:token|secret|passw(?:or)?d|api[_-]?key|access[_-]?key(?:_id)?|credentials?|signature|\bsig|[_.-]key|-auth|\bpass|_pass|_pwd)["']? ?[=:] ?))(?:"[^"]*"|'[^']*'|\[masked\]|[^ &"',;]+)"#,
+    r#"((?i:--[\w-]*(?:token|secret|passw(?:or)?d|key|auth)(?: |', ')))(?:"[^"]*"|'[^']*'|[^ '\[-][^ ']*)"#,
     r"(\b)(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|nvapi-|xox[abp]-|AKIA|eyJ)[\w.-]{16,}",
 ];
 
 /// A secret needs one of these nearby. Looking for them first spares compiling the patterns.
 const HINTS: [&str; 19] = [
     "_pwd",
-    "@",
+    "://",
     "bearer",
-    "authoriz",
+    "auth",
     "token",
     "secret",
     "pass",
@@ -60,32 +70,11 @@ pub fn secrets(text: &str) -> Cow<'_, str> {
     text
 }
 
-/// Masks a command line. Unlike text, it shows where a secret with spaces in it ends.
-pub fn arguments(arguments: &[String]) -> Vec<String> {
-    let announces = |start: String| secrets(&(start + "x")).ends_with("[masked]");
-    let mask = |(position, argument): (usize, &String)| {
-        let flag = position.checked_sub(1).map(|before| &arguments[before]);
-        match argument.split_once('=') {
-            _ if !argument.starts_with('-')
-                && flag.is_some_and(|flag| {
-                    !flag.contains([' ', '=']) && announces(format!("{flag} "))
-                }) =>
-            {
-                "[masked]".to_owned()
-            }
-            Some((name, _)) if !name.contains(' ') && announces(format!("{name}=")) => {
-                format!("{name}=[masked]")
-            }
-            _ => secrets(argument).into_owned(),
-        }
-    };
-    arguments.iter().enumerate().map(mask).collect()
-}
-
-/// Whether a character could move a terminal's cursor, or reorder the text around it.
+/// Whether a character could move a terminal's cursor, or reorder the text around it, or is none.
 pub fn is_unprintable(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{2028}' | '\u{2029}')
+        || crate::path_text::byte_of(c).is_some()
 }
 
 /// Replaces each unprintable character with a visible one.
@@ -109,19 +98,16 @@ mod tests {
             "GET /m?X-Amz-Signature=hunter2&x=1",
             "MYSQL_PWD=hunter2 mysql",
             "login hf_hunter2hunter2hunter2",
+            "postgres://bob:p@hunter2@db/a",
+            "GET https://example.org/v1?k=hunter2",
+            "POST https://hooks.example.org/services/T1/hunter2",
+            "Killed python a.py --wandb-key=hunter2 wandb.key=hunter2 --gradio-auth u:hunter2",
+            "Command '['python', '--passwd', 'hunter2']' returned 1",
         ] {
             let masked = secrets(text);
             assert!(!masked.contains("hunter2") && masked.contains("[masked]"), "{masked}");
             assert_eq!(secrets(&masked), masked);
         }
-    }
-
-    #[test]
-    fn masks_whole_arguments() {
-        let given =
-            ["serve", "--api-key", "a b", "--password=c d", "--max-tokens", "5", "--key", "-v"];
-        let masked = arguments(&given.map(str::to_owned)).join(" ");
-        assert_eq!(masked, "serve --api-key [masked] --password=[masked] --max-tokens 5 --key -v");
     }
 
     #[test]

@@ -8,7 +8,8 @@ use gpuwhy_diagnose::compare::label;
 use gpuwhy_diagnose::fleet::{Fleet, hostlist};
 use regex::{Captures, Regex};
 
-use crate::privacy::replace_word;
+use super::identities::is_own_word;
+use super::word_list::WordList;
 
 /// A name, or a range of them.
 static NAME: LazyLock<Regex> = LazyLock::new(|| {
@@ -25,8 +26,8 @@ pub(crate) struct Pseudonyms {
     names: HashMap<String, String>,
     /// With their leading dot. Any other host in one of them is masked whole.
     domains: HashSet<String>,
-    /// The parts of names that have other characters, which must be searched for one by one.
-    irregular: Vec<String>,
+    /// The parts of names that have other characters, which the pattern of a name misses.
+    irregular: WordList,
 }
 
 impl Pseudonyms {
@@ -42,10 +43,9 @@ impl Pseudonyms {
             fleet.groups.iter().any(|own| own.model.split(' ').any(|word| word == name))
         };
         let mut domains = HashSet::new();
-        for name in all
-            .flatten()
-            .filter(|name| name.len() > 1 && name.parse::<u64>().is_err() && !is_model(name))
-        {
+        for name in all.flatten().filter(|name| {
+            name.len() > 1 && name.parse::<u64>().is_err() && !is_model(name) && !is_own_word(name)
+        }) {
             domains.extend(
                 name.find('.')
                     .map(|at| name[at..].to_lowercase())
@@ -54,10 +54,9 @@ impl Pseudonyms {
             let (prefix, digits, suffix) = hostlist::parts(name).unwrap_or((name, "", ""));
             let fresh = format!("host{}", label(families.len()).to_lowercase());
             let family = families.entry((prefix.to_owned(), suffix.to_owned())).or_insert(fresh);
-            let short = name
-                .split('.')
-                .next()
-                .filter(|own| own.contains(char::is_alphabetic) && own.len() > 1);
+            let short = name.split('.').next().filter(|own| {
+                own.contains(char::is_alphabetic) && own.len() > 1 && !is_own_word(own)
+            });
             for own in short.into_iter().chain([name.as_str()]) {
                 names.entry(own.to_lowercase()).or_insert_with(|| format!("{family}{digits}"));
             }
@@ -70,9 +69,7 @@ impl Pseudonyms {
                 );
             }
         }
-        irregular.sort_by(|a, b| (b.len(), b).cmp(&(a.len(), a)));
-        irregular.dedup();
-        Self { families, names, domains, irregular }
+        Self { families, names, domains, irregular: WordList::new(irregular) }
     }
 
     /// Also for a name with something after it, such as a domain, `-ib0` or `.log`.
@@ -89,10 +86,7 @@ impl Pseudonyms {
     }
 
     pub(crate) fn apply(&self, text: &str) -> String {
-        let text = self
-            .irregular
-            .iter()
-            .fold(text.to_owned(), |text, own| replace_word(&text, own, "[host]"));
+        let text = self.irregular.replace(text, |_, _| Some("[host]"));
         let rename = |found: &Captures| {
             let part = |number: usize| found.get(number).map_or("", |own| own.as_str()).to_owned();
             let of_range = || {

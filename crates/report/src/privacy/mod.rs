@@ -1,0 +1,120 @@
+//! What is taken out of a report before it is shown.
+
+mod identities;
+mod pseudonyms;
+mod strings;
+mod word_list;
+
+use gpuwhy_evidence::Skipped;
+use gpuwhy_evidence::redact::{self, MASK};
+
+use crate::Report;
+use identities::Identities;
+use word_list::WordList;
+
+/// These hold what a job printed, and so may repeat its arguments.
+const QUOTED: [&str; 2] = ["text", "last_lines"];
+/// These name files, or were masked word by word. A search for secrets would only damage them.
+const LITERAL: [&str; 8] =
+    ["path", "found_in", "result", "backup", "earlier_backup", "command", "template", "url"];
+/// The values of these keys are gpuwhy's own words, or parsed back into numbers.
+const NOT_PROSE: [&str; 14] = [
+    "tool",
+    "id",
+    "url",
+    "kind",
+    "severity",
+    "confidence",
+    "role",
+    "api",
+    "address",
+    "version",
+    "compute_capability",
+    "action",
+    "verdict",
+    "unit",
+];
+/// A shorter value stands in any text by chance.
+const MIN_VALUE_BYTES: usize = 3;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Level {
+    /// Only control characters go.
+    Identified,
+    WithoutSecrets,
+    Anonymous,
+}
+
+/// What was masked in the jobs' commands, if anything.
+fn masked_values(report: &Report) -> Option<WordList> {
+    let all = report.snapshots().flat_map(|evidence| &evidence.masking).flat_map(|own| &own.values);
+    let values: Vec<&String> = all.filter(|value| value.len() >= MIN_VALUE_BYTES).collect();
+    (!values.is_empty()).then(|| WordList::new(values))
+}
+
+pub(crate) fn cleaned(report: &Report, level: Level) -> serde_json::Result<Report> {
+    let values = masked_values(report);
+    let identities = (level == Level::Anonymous).then(|| Identities::of(report)).transpose()?;
+    let clean_line = |key: &str, line: &str, is_command: bool| {
+        let mut line = match values.as_ref().filter(|_| QUOTED.contains(&key)) {
+            Some(values) => values.replace(line, |_, _| Some(MASK)),
+            None => line.to_owned(),
+        };
+        if level != Level::Identified && !is_command && !LITERAL.contains(&key) {
+            line = redact::secrets(&line).into_owned();
+        }
+        if let Some(identities) = identities.as_ref().filter(|_| !NOT_PROSE.contains(&key)) {
+            line = identities.remove(&line, is_command);
+        }
+        redact::printable(&line)
+    };
+    let mut clean = strings::rewrite(report, |key, text| match key {
+        "fix" | "advice" => {
+            let lines = text.split('\n').map(|line| clean_line(key, line, line.starts_with("$ ")));
+            lines.collect::<Vec<_>>().join("\n")
+        }
+        _ => clean_line(key, text, key == "command"),
+    })?;
+    if level == Level::Anonymous {
+        clean.node = None;
+        clean
+            .comparison
+            .iter_mut()
+            .flat_map(|own| &mut own.sides)
+            .for_each(|side| side.node = None);
+        let reason = "only their numbers are shown; --identify keeps them";
+        clean.skipped.extend(clean.fleet.as_ref().map(|_| Skipped::new("node names", reason)));
+    }
+    Ok(clean)
+}
+
+impl Report {
+    /// For a saved comparison whose commands have only now been masked: its wording repeats them.
+    pub fn without_masked_values_in_findings(self) -> Self {
+        let Some(values) = masked_values(&self).filter(|_| self.comparison.is_some()) else {
+            return self;
+        };
+        let is_wording = |key: &str| {
+            ["name", "values", "summary", "fix", "subjects", "condition", "source", "reason"]
+                .contains(&key)
+        };
+        let mask = |key: &str, text: &str| {
+            values.replace(text, |_, _| (is_wording(key) || QUOTED.contains(&key)).then_some(MASK))
+        };
+        let Self { findings, skipped, comparison, .. } = self.clone();
+        let wording = Self { findings, skipped, comparison, ..Self::default() };
+        let Self { findings, skipped, comparison, .. } =
+            strings::rewrite(&wording, mask).expect("only free text changes");
+        Self { findings, skipped, comparison, ..self }
+    }
+
+    /// Records those of these accounts that it names, so that it can be anonymised elsewhere too.
+    pub fn noting_users(mut self, mut users: Vec<String>) -> Self {
+        users.retain(|user| identities::identifies(user) && !self.evidence.users.contains(user));
+        if !users.is_empty() {
+            let text = strings::of(&self).unwrap_or_default();
+            self.evidence.users.extend(identities::users_in(&text, &users));
+        }
+        self
+    }
+}
