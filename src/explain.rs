@@ -9,8 +9,7 @@ use gpuwhy_gather::Snapshots;
 use gpuwhy_report::Report;
 
 use crate::inputs::{self, STANDARD_INPUT};
-use crate::output::{self, Coverage, Output, Status};
-use crate::report_file::Contents;
+use crate::output::{self, Contents, Coverage, Output, Status};
 
 const WHAT_TO_PASTE: &str = "nothing was recognised; give the job's whole error output, and that of `nvidia-smi -q` and `sudo dmesg`, or run `gpuwhy check` on that machine";
 

@@ -14,7 +14,6 @@ mod output;
 mod probe;
 mod progress;
 mod reference;
-mod report_file;
 mod rules;
 mod run;
 mod scan;

@@ -60,7 +60,9 @@ def compare_gpu_time(scratch: Path) -> Results:
     same, longer = (["--run", f"{shlex.quote(program)} {steps}"] for steps in (500, 650))
     _, comparison = compare(scratch / "gpu-time.json", *same, *same, *longer, "--runs", "5", "--warmup", "0")
     verdicts = {own["name"]: [side["verdict"] for side in own["sides"][1:]] for own in comparison["figures"]}
-    yield "30% more steps are more GPU time", verdicts["gpu_seconds"][1], "worse"
+    change = next(own["sides"][2]["change_percent"] for own in comparison["figures"] if own["name"] == "gpu_seconds")
+    yield "30% more steps are about 30% more GPU time", 25 <= change <= 35, True
+    yield "which is no verdict, since the work differs", verdicts["gpu_seconds"][1], "unclear"
     yield "the same command is worse in nothing", [name for name, own in verdicts.items() if own[0] == "worse"], []
 
 

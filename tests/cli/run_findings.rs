@@ -366,3 +366,13 @@ fn a_running_job_is_sampled_and_left_alone() {
     let gone = machine.run(&["run", "--pid", &job.id().to_string()]);
     assert!(gone.status == 2 && gone.stderr.contains("no such process"));
 }
+
+#[test]
+fn managed_memory_is_not_called_a_fixed_cost() {
+    let job = FakeMachine::for_jobs(1).job(&[], "init context:0 managed:4000 sleep:0.6");
+    assert!(
+        job.number("memory/peak_mib") >= 4000.0 && !job.stderr.contains("fixed"),
+        "{}",
+        job.stderr
+    );
+}

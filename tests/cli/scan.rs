@@ -406,3 +406,14 @@ fn a_program_with_kernels_that_cannot_run_is_not_native() {
         assert!(alarms == 0 || run.says("no-kernel-image", "summary", "1 of 2 modules"));
     }
 }
+
+#[test]
+fn a_packages_library_for_one_other_gpu_is_a_note_beside_one_that_serves() {
+    let (general, hopper) = (library(SM_80_ONLY), library("-gencode=arch=compute_90a,code=sm_90a"));
+    for (other, is_error) in [("p/ops.so", false), ("q/ops.so", true)] {
+        let folder =
+            Folder::with(&[("p.whl", zip(&[(other, &general), ("p/hopper/fast.so", &hopper)]))]);
+        let run = folder.scan("p.whl --gpu 80");
+        assert_eq!(run.finding("no-kernel-image")["severity"] == "error", is_error);
+    }
+}

@@ -29,6 +29,8 @@ fn code_that_mentions_an_error_raises_nothing() {
         "assert '{}' in output",
         "assert count > 0, \"{}\"",
         "message = (\n    \"{}\"\n)",
+        "RETRY_ON = [\n    \"timed out\",\n    \"{}\",\n]",
+        "FATAL = {\"{}\": 1}",
         "throw std::runtime_error(\"{}\");",
         "job> raise RuntimeError(\njob>     \"{}\"",
         "E     raise RuntimeError(\nE         \"{}\"",

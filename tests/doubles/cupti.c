@@ -106,6 +106,11 @@ void fake_context(int device, void (*wait)(double)) {
     if (callbacks[CUPTI_CB_DOMAIN_RESOURCE][CUPTI_CBID_RESOURCE_CONTEXT_CREATED])
         callback(NULL, CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_CONTEXT_CREATED, &data);
 }
+void fake_managed(size_t bytes) {
+    cuMemAllocManaged_params arguments = {.bytesize = bytes};
+    CALL(cuMemAllocManaged, &arguments, 0, (void)0);
+}
+
 void fake_allocation(size_t bytes, int status) {
     static CUdeviceptr address;
     cuMemAlloc_v2_params arguments = {.dptr = &address, .bytesize = bytes};

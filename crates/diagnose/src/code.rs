@@ -19,6 +19,8 @@ pub(crate) const NOTICEABLE_PTX_BYTES: u64 = 2 << 20;
 /// The PTX of a kernel that does nothing, as some libraries launch to test a GPU.
 const EMPTY_KERNEL_BYTES: u64 = 200;
 pub const FORCE_JIT: &str = "CUDA_FORCE_PTX_JIT";
+/// What stands before a Python package in a path.
+pub(crate) const PACKAGE_PLACES: [&str; 3] = [".whl!", "site-packages/", "dist-packages/"];
 const NVIDIA_LIBRARIES: [&str; 15] = [
     "cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse", "cutensor", "cudss", "nccl",
     "npp", "nvjpeg", "nvinfer", "nvshmem", "nvcomp", "cufile",
@@ -182,9 +184,7 @@ pub(crate) fn has_gaps_by_design(binary: &Binary) -> bool {
     let loadable = binary.modules.iter().filter(|modules| modules.place == Place::Loadable);
     let sets: BTreeSet<&Vec<Arch>> = loadable.map(|modules| &modules.cubin).collect();
     let all: BTreeSet<&Arch> = sets.iter().copied().flatten().collect();
-    let is_in_package = [".whl!", "site-packages/", "dist-packages/"]
-        .iter()
-        .any(|place| binary.path.contains(place));
+    let is_in_package = PACKAGE_PLACES.iter().any(|place| binary.path.contains(place));
     sets.len() >= MANY_SETS
         || all.iter().any(|arch| arch.suffix != Suffix::Plain)
         || is_in_package && sets.iter().any(|set| set.len() == all.len())

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gpuwhy_evidence::{Arch, Binary, Coverage, Evidence, Place, Quote, Verdict};
+use gpuwhy_evidence::{Arch, Binary, Coverage, Evidence, Place, Quote, Suffix, Verdict};
 
 use crate::finding::{Confidence, Draft, Severity};
 use crate::knowledge::{architectures, toolkits};
@@ -104,13 +104,38 @@ fn family(binary: &Binary) -> String {
     family + rest
 }
 
+/// The folder of the Python package that holds a file.
+fn package_of(path: &str) -> Option<&str> {
+    let start = code::PACKAGE_PLACES
+        .iter()
+        .filter_map(|place| Some(path.rfind(place)? + place.len()))
+        .max()?;
+    Some(&path[..=start + path[start..].find('/')?])
+}
+
+/// A package such as vLLM has a library for each of some GPUs, beside one that serves them all.
+fn is_for_other_gpus(evidence: &Evidence, case: &Case) -> bool {
+    let mut cubins = case.binary.modules.iter().flat_map(|modules| &modules.cubin);
+    let serves = |other: &Binary| {
+        case.gpu
+            .and_then(|gpu| other.verdicts.get(&gpu))
+            .is_some_and(|verdict| *verdict < Verdict::Fails)
+    };
+    cubins.all(|code| code.suffix != Suffix::Plain)
+        && package_of(&case.binary.path).is_some_and(|package| {
+            evidence.binaries.iter().any(|other| other.path.starts_with(package) && serves(other))
+        })
+}
+
 /// Whether a job that uses this input is sure to be hurt by the file's trouble.
 fn matters(evidence: &Evidence, case: &Case, trouble: Trouble) -> bool {
     let (binary, name) = (case.binary, case.binary.file_name().trim_start_matches("lib"));
     let Some(input) = &binary.found_in else { return true };
     let picks_its_own = !binary.modules.iter().any(|modules| modules.place == Place::Loadable);
     let is_selective = trouble != Trouble::DriverTooOld
-        && (picks_its_own || SELECTIVE_LIBRARIES.iter().any(|start| name.starts_with(start)));
+        && (picks_its_own
+            || trouble == Trouble::NoCode && is_for_other_gpus(evidence, case)
+            || SELECTIVE_LIBRARIES.iter().any(|start| name.starts_with(start)));
     // Healthy environments compile a few tiny modules, as cuDNN does.
     let is_tolerated = evidence.host.is_some() || code::is_nvidias(binary.file_name());
     let is_cheap = trouble == Trouble::Jit

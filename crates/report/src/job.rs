@@ -171,6 +171,9 @@ fn memory(job: &Job) -> String {
             "peak {peak} MiB on {on}: {fixed} MiB fixed (context and libraries) and {own} MiB allocated by the job; {host}"
         ),
         (Some(peak), None) => format!("peak {peak} MiB on {on}; {host}"),
+        (None, _) if let Some(own) = memory.allocated_mib => {
+            format!("{own} MiB allocated on {on}, beside a fixed cost that was not seen; {host}")
+        }
         (None, _) if memory.host_peak_mib > 0 => format!("peak {host}"),
         (None, _) => String::new(),
     }

@@ -22,6 +22,7 @@ mod table;
 mod text;
 mod wrap;
 
+use std::collections::BTreeSet;
 use std::time::SystemTime;
 
 use gpuwhy_diagnose::compare::Comparison;
@@ -142,26 +143,47 @@ impl Report {
         std::iter::once(&self.evidence).chain(&self.other_snapshots)
     }
 
+    pub fn snapshots_mut(&mut self) -> impl Iterator<Item = &mut Evidence> {
+        std::iter::once(&mut self.evidence).chain(&mut self.other_snapshots)
+    }
+
     /// Text has colour codes, for the caller to keep or strip. Markdown and HTML name users,
     /// hosts and devices only with `identify`.
     pub fn render(&self, format: Format, identify: bool) -> serde_json::Result<String> {
-        let level = match format {
-            _ if identify => Level::Identified,
-            Format::Markdown | Format::Html => Level::Anonymous,
-            _ => Level::WithoutSecrets,
-        };
-        let safe = privacy::cleaned(self, level)?;
-        Ok(match format {
-            Format::Text => text::render(&safe),
-            Format::Json => serde_json::to_string_pretty(&safe)? + "\n",
-            Format::Markdown => markdown::render(&safe),
-            Format::Html => html::render(&safe),
-            Format::Prometheus => prometheus::render(&safe),
-        })
+        Ok(self.clone().into_formats(&[format], identify)?.remove(0))
+    }
+
+    /// As [`Self::render`] for each, without a second copy of a large report in memory.
+    pub fn into_formats(
+        mut self,
+        formats: &[Format],
+        identify: bool,
+    ) -> serde_json::Result<Vec<String>> {
+        let mut texts = vec![String::new(); formats.len()];
+        // Each level takes out more than the one before.
+        for level in
+            formats.iter().map(|format| Level::of(*format, identify)).collect::<BTreeSet<_>>()
+        {
+            self = privacy::cleaned(self, level)?;
+            let due = formats
+                .iter()
+                .zip(&mut texts)
+                .filter(|(format, _)| Level::of(**format, identify) == level);
+            for (format, text) in due {
+                *text = match format {
+                    Format::Text => text::render(&self),
+                    Format::Json => serde_json::to_string_pretty(&self)? + "\n",
+                    Format::Markdown => markdown::render(&self),
+                    Format::Html => html::render(&self),
+                    Format::Prometheus => prometheus::render(&self),
+                };
+            }
+        }
+        Ok(texts)
     }
 
     /// JSON that stays whole when many nodes write to one stream.
-    pub fn on_one_line(&self) -> serde_json::Result<String> {
+    pub fn on_one_line(self) -> serde_json::Result<String> {
         Ok(serde_json::to_string(&privacy::cleaned(self, Level::WithoutSecrets)?)? + "\n")
     }
 

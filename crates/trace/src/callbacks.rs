@@ -1,7 +1,7 @@
 //! What is learnt from driver calls: when contexts are made, and what memory is taken and given back.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
+use std::sync::{Mutex, Once};
 
 use gpuwhy_wire::{self as wire, Message, Time};
 
@@ -22,6 +22,7 @@ enum Call {
     /// The address is written through the first argument; the second is the size.
     Allocate,
     AllocatePitched,
+    AllocateManaged,
     Free,
     /// Memory made this way is counted while it is mapped, which outlasts its handle.
     Create,
@@ -30,10 +31,11 @@ enum Call {
 }
 
 /// The ids of cupti_driver_cbid.h.
-const CALLS: [(Call, &[u32]); 7] = [
+const CALLS: [(Call, &[u32]); 8] = [
     (Call::MakeContext, &[235, 386, 645, 757]),
     (Call::Allocate, &[243, 598, 599, 611, 612]),
     (Call::AllocatePitched, &[244]),
+    (Call::AllocateManaged, &[371]),
     (Call::Free, &[245, 600, 601]),
     (Call::Create, &[549]),
     (Call::Map, &[551]),
@@ -141,6 +143,10 @@ unsafe fn driver_call(call: Call, data: &CallData) {
             }
             (Call::Allocate, 0) => lock(&SEEN).take(result(0), argument(1)),
             (Call::AllocatePitched, 0) => lock(&SEEN).take(result(0), result(1) * argument(3)),
+            (Call::AllocateManaged, 0) => {
+                static TOLD: Once = Once::new();
+                TOLD.call_once(|| channel::send(Message::Managed));
+            }
             (Call::Map, 0) => lock(&SEEN).take(argument(0), argument(1)),
             (_, OUT_OF_MEMORY) => {
                 let bytes = matches!(call, Call::Allocate | Call::Create).then(|| argument(1));

@@ -93,6 +93,8 @@ pub enum Message {
         bytes: u64,
         peak_bytes: u64,
     },
+    /// It has allocated managed memory, of which any part may be on the GPU.
+    Managed,
     /// The GPU had no room for an allocation of this size, or for a context.
     OutOfMemory {
         bytes: Option<u64>,

@@ -148,7 +148,14 @@ impl Statement {
         let (name, rest) = split_name(call.unwrap_or(code));
         let defines = above.ends_with("):") || above.ends_with(':') && above.contains(") -> ");
         let is_docstring = defines && code.trim_start_matches('r').starts_with("\"\"\"");
-        if is_docstring || is_called(name, rest) || !name.is_empty() && rest.starts_with(" = (") {
+        let is_constant =
+            name.starts_with(char::is_uppercase) && !name.contains(char::is_lowercase);
+        let is_list = is_constant && [" = [", " = {"].iter().any(|start| rest.starts_with(start));
+        if is_docstring
+            || is_list
+            || is_called(name, rest)
+            || !name.is_empty() && rest.starts_with(" = (")
+        {
             return Some((Self::default(), code));
         }
         // This one is plain to see behind any prefix.
@@ -183,11 +190,11 @@ impl Statement {
             match (quote, self.quote, byte) {
                 (Some("'"), None, _) if in_a_word => return None,
                 (Some(_), open, _) => self.quote = quote.xor(open),
-                (None, None, b'(') => self.brackets += 1,
-                (None, None, b')') => self.brackets = self.brackets.checked_sub(1)?,
+                (None, None, b'(' | b'[' | b'{') => self.brackets += 1,
+                (None, None, b')' | b']' | b'}') => self.brackets = self.brackets.checked_sub(1)?,
                 _ => {}
             }
-            let has_closed = quote.is_some() || *byte == b')';
+            let has_closed = quote.is_some() || b")]}".contains(byte);
             if has_closed && self.brackets == 0 && self.quote.is_none() {
                 return None;
             }

@@ -8,7 +8,7 @@ mod word_list;
 use gpuwhy_evidence::Skipped;
 use gpuwhy_evidence::redact::{self, MASK};
 
-use crate::Report;
+use crate::{Format, Report};
 use identities::Identities;
 use word_list::WordList;
 
@@ -37,12 +37,22 @@ const NOT_PROSE: [&str; 14] = [
 /// A shorter value stands in any text by chance.
 const MIN_VALUE_BYTES: usize = 3;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Level {
     /// Only control characters go.
     Identified,
     WithoutSecrets,
     Anonymous,
+}
+
+impl Level {
+    pub(crate) fn of(format: Format, identify: bool) -> Self {
+        match format {
+            _ if identify => Self::Identified,
+            Format::Markdown | Format::Html => Self::Anonymous,
+            _ => Self::WithoutSecrets,
+        }
+    }
 }
 
 /// What was masked in the jobs' commands, if anything.
@@ -52,9 +62,9 @@ fn masked_values(report: &Report) -> Option<WordList> {
     (!values.is_empty()).then(|| WordList::new(values))
 }
 
-pub(crate) fn cleaned(report: &Report, level: Level) -> serde_json::Result<Report> {
-    let values = masked_values(report);
-    let identities = (level == Level::Anonymous).then(|| Identities::of(report)).transpose()?;
+pub(crate) fn cleaned(report: Report, level: Level) -> serde_json::Result<Report> {
+    let values = masked_values(&report);
+    let identities = (level == Level::Anonymous).then(|| Identities::of(&report)).transpose()?;
     let clean_line = |key: &str, line: &str, is_command: bool| {
         let mut line = match values.as_ref().filter(|_| QUOTED.contains(&key)) {
             Some(values) => values.replace(line, |_, _| Some(MASK)),
@@ -104,7 +114,7 @@ impl Report {
         let Self { findings, skipped, comparison, .. } = self.clone();
         let wording = Self { findings, skipped, comparison, ..Self::default() };
         let Self { findings, skipped, comparison, .. } =
-            strings::rewrite(&wording, mask).expect("only free text changes");
+            strings::rewrite(wording, mask).expect("only free text changes");
         Self { findings, skipped, comparison, ..self }
     }
 

@@ -1,25 +1,83 @@
 //! Passes over every string of a report, so that no field added later can be forgotten.
 
+use std::io;
+
 use gpuwhy_evidence::redact;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::ser::{CharEscape, Formatter};
 
 use crate::{Report, saved};
 
+/// A scan's files are most of a large report, so they are changed one at a time, where they are.
 pub(super) fn rewrite(
-    report: &Report,
-    change: impl FnMut(&str, &str) -> String,
+    mut report: Report,
+    mut change: impl FnMut(&str, &str) -> String,
 ) -> serde_json::Result<Report> {
-    let changed = rewrite_strings(&serde_json::to_string(report)?, change)?;
-    serde_json::from_str(&changed)
+    let mut files: Vec<_> =
+        report.snapshots_mut().map(|evidence| std::mem::take(&mut evidence.binaries)).collect();
+    for file in files.iter_mut().flatten() {
+        *file = rewritten(std::mem::take(file), &mut change)?;
+    }
+    let mut report = rewritten(report, &mut change)?;
+    report.snapshots_mut().zip(files).for_each(|(evidence, files)| evidence.binaries = files);
+    Ok(report)
+}
+
+fn rewritten<T: Serialize + DeserializeOwned>(
+    value: T,
+    change: impl FnMut(&str, &str) -> String,
+) -> serde_json::Result<T> {
+    let json = serde_json::to_string(&value)?;
+    drop(value);
+    serde_json::from_str(&rewrite_strings(&json, change)?)
 }
 
 /// All of them, each on a line.
 pub(super) fn of(report: &Report) -> serde_json::Result<String> {
     let mut lines = String::new();
-    rewrite_strings(&serde_json::to_string(report)?, |_, text| {
-        lines.extend([text, " \n"]);
-        String::new()
-    })?;
+    let collector = Collector { lines: &mut lines, is_key: false };
+    report.serialize(&mut serde_json::Serializer::with_formatter(io::sink(), collector))?;
     Ok(lines)
+}
+
+struct Collector<'a> {
+    lines: &'a mut String,
+    is_key: bool,
+}
+
+impl Formatter for Collector<'_> {
+    fn begin_object_key<W: ?Sized>(&mut self, _: &mut W, _: bool) -> io::Result<()> {
+        self.is_key = true;
+        Ok(())
+    }
+
+    fn end_object_key<W: ?Sized>(&mut self, _: &mut W) -> io::Result<()> {
+        self.is_key = false;
+        Ok(())
+    }
+
+    fn write_string_fragment<W: ?Sized>(&mut self, _: &mut W, text: &str) -> io::Result<()> {
+        self.lines.extend((!self.is_key).then_some(text));
+        Ok(())
+    }
+
+    fn write_char_escape<W: ?Sized + io::Write>(
+        &mut self,
+        to: &mut W,
+        escape: CharEscape,
+    ) -> io::Result<()> {
+        let text = match escape {
+            CharEscape::Quote => "\"",
+            CharEscape::ReverseSolidus => "\\",
+            _ => "\n",
+        };
+        self.write_string_fragment(to, text)
+    }
+
+    fn end_string<W: ?Sized + io::Write>(&mut self, to: &mut W) -> io::Result<()> {
+        self.write_string_fragment(to, " \n")
+    }
 }
 
 /// It works on compact JSON, since a tree of values takes many times the report's memory.

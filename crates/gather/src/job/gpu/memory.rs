@@ -16,6 +16,8 @@ pub(crate) struct MemoryLog {
     /// allocated, a pool may be keeping what was freed.
     settled: Option<(u64, u64)>,
     failed: Option<FailedAllocation>,
+    /// NVML counts as much of that as is on the GPU, which no trace of allocations can match.
+    pub has_managed: bool,
 }
 
 impl MemoryLog {
@@ -54,14 +56,19 @@ impl MemoryLog {
             (Some((_, beyond)), _) => Some(beyond),
             (None, by_peaks) => by_peaks,
         };
+        let saw_everything = saw_everything && !self.has_managed;
         let fixed = fixed.filter(|bytes| saw_everything && *bytes > 0);
-        let peak_mib = Some(held.max(allocated.saturating_add(fixed.unwrap_or(0))) >> 20)
-            .filter(|mib| *mib > 0);
-        let fixed_mib = fixed.map(|bytes| bytes >> 20);
+        // A job can be gone before NVML has seen it, and its allocations alone are no peak.
+        let peak = fixed.map_or((held >= allocated).then_some(held), |fixed| {
+            Some(held.max(allocated.saturating_add(fixed)))
+        });
+        let mib = |bytes: u64| Some(bytes >> 20).filter(|mib| *mib > 0);
+        let (peak_mib, fixed_mib) = (peak.and_then(mib), fixed.map(|bytes| bytes >> 20));
+        let alone = || mib(allocated).filter(|_| saw_everything && peak.is_none());
         JobMemory {
             peak_mib,
             fixed_mib,
-            allocated_mib: peak_mib.zip(fixed_mib).map(|(peak, fixed)| peak - fixed),
+            allocated_mib: peak_mib.zip(fixed_mib).map(|(peak, fixed)| peak - fixed).or_else(alone),
             failed_allocation: self.failed.clone(),
             ..JobMemory::default()
         }
@@ -80,6 +87,16 @@ mod tests {
         assert_eq!(
             (log.summary(true).peak_mib, log.summary(true).fixed_mib),
             (Some(9600), Some(600))
+        );
+    }
+
+    #[test]
+    fn a_job_that_nvml_never_saw_has_its_allocations_and_no_peak() {
+        let mut log = MemoryLog::default();
+        log.add_change(0, 300 << 20, 0, 0.0);
+        assert_eq!(
+            (log.summary(true).peak_mib, log.summary(true).allocated_mib),
+            (None, Some(300))
         );
     }
 

@@ -140,6 +140,7 @@ impl Log {
                 let before = std::mem::replace(&mut process.allocated_bytes, bytes);
                 self.memory.add_change(before, peak_bytes, bytes, now);
             }
+            Message::Managed => self.memory.has_managed = true,
             Message::OutOfMemory { bytes } => self.memory.add_failure(bytes, now),
             Message::Finished => process.has_finished = true,
         }

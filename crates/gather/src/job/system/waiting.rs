@@ -52,8 +52,38 @@ const SELECTS: &[i64] = &[
 
 /// `state` is `S` or `D`.
 pub(crate) fn of(pid: u32, thread: u32, state: char) -> Wait {
-    let text = read_text(format!("/proc/{pid}/task/{thread}/syscall").as_ref()).unwrap_or_default();
-    in_call(pid, &text, state)
+    let read = |name: &str| read_text(format!("/proc/{pid}/task/{thread}/{name}").as_ref());
+    match read("syscall").filter(|text| !text.is_empty()) {
+        Some(text) => in_call(pid, &text, state),
+        // A kernel that forbids tracing other processes still names the function that waits.
+        None => in_function(&read("wchan").unwrap_or_default(), state),
+    }
+}
+
+fn in_function(name: &str, state: char) -> Wait {
+    const OF_STORAGE: [&str; 16] = [
+        "io_schedule",
+        "folio_wait",
+        "on_page_bit",
+        "lock_page",
+        "on_buffer",
+        "blk",
+        "bio",
+        "dirty_pages",
+        "ext4",
+        "jbd2",
+        "xfs",
+        "xlog",
+        "nfs",
+        "rpc",
+        "fuse",
+        "cl_sync_io",
+    ];
+    match state {
+        'D' if OF_STORAGE.iter().any(|part| name.contains(part)) => Wait::Io(None),
+        _ if name.contains("nanosleep") => Wait::Sleep,
+        _ => Wait::Other,
+    }
 }
 
 fn in_call(pid: u32, text: &str, state: char) -> Wait {
@@ -98,6 +128,14 @@ fn on_descriptor(pid: u32, descriptor: u32, state: char) -> Option<Wait> {
 #[cfg(all(test, target_arch = "x86_64"))]
 mod tests {
     use super::*;
+
+    #[test]
+    fn without_the_call_only_a_wait_in_storage_code_is_storage() {
+        let is_storage = |name| matches!(in_function(name, 'D'), Wait::Io(_));
+        let names =
+            ["folio_wait_bit_common", "rpc_wait_bit_killable", "os_acquire_rwlock_write", "0"];
+        assert_eq!(names.map(is_storage), [true, true, false, false]);
+    }
 
     #[test]
     fn an_old_glibcs_select_is_a_sleep_only_without_descriptors() {

@@ -1,7 +1,10 @@
 //! The flags that every reporting command shares, and what they decide: where the report goes, and
 //! the exit status.
 
-use std::io::{self, IsTerminal, Write};
+mod destination;
+mod messages;
+
+use std::io::Write;
 use std::os::fd::RawFd;
 use std::path::PathBuf;
 use std::sync::OnceLock;
@@ -9,14 +12,14 @@ use std::sync::OnceLock;
 use anyhow::Context;
 use clap::{Args, ValueEnum};
 use gpuwhy_diagnose::Severity;
-use gpuwhy_evidence::{Evidence, redact};
+use gpuwhy_evidence::Evidence;
 use gpuwhy_gather::host::Machine;
 use gpuwhy_gather::privacy::{self, Lookup};
 use gpuwhy_report::{Format, Report, signature};
 
-use crate::report_file::{self, Contents, Destination, STANDARD_ERROR, STANDARD_OUTPUT};
-
-pub const COLUMNS: usize = 80;
+pub use destination::Contents;
+use destination::{Destination, STANDARD_ERROR, STANDARD_OUTPUT};
+pub use messages::{Advised, COLUMNS, complain, print, print_error};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Status {
@@ -81,6 +84,13 @@ pub struct Output {
     destination: OnceLock<Destination>,
 }
 
+struct Rendered {
+    command: String,
+    gravest: Option<Severity>,
+    printed: String,
+    for_file: Option<String>,
+}
+
 impl Output {
     pub fn format(&self) -> Format {
         match self.format {
@@ -120,7 +130,7 @@ impl Output {
     }
 
     fn file_format(&self) -> Format {
-        self.report.as_deref().and_then(report_file::format_of).unwrap_or(self.format())
+        self.report.as_deref().and_then(destination::format_of).unwrap_or(self.format())
     }
 
     /// Whether `--report` asks for just what is printed there anyway.
@@ -130,12 +140,10 @@ impl Output {
     }
 
     pub fn deliver(&self, report: Report, coverage: Coverage) -> anyhow::Result<Status> {
-        let report = self.prepare(report);
-        let printed = print(&report.render(self.format(), self.identify)?);
-        if !self.would_repeat(STANDARD_OUTPUT, self.format()) {
-            self.write_report(&report)?;
-        }
-        printed.map(|()| self.status(&report, coverage))
+        let rendered = self.render(report, STANDARD_OUTPUT, self.format())?;
+        let printed = print(&rendered.printed);
+        self.write_report(&rendered)?;
+        printed.map(|()| self.status(rendered.gravest, coverage))
     }
 
     /// For a command whose result is a page, and no report. `heading` starts it in a file.
@@ -159,19 +167,20 @@ impl Output {
         report: Report,
         coverage: Coverage,
     ) -> anyhow::Result<Status> {
-        let report = self.prepare(report);
-        // The file comes first, since the terminal may be gone or stalled.
-        let written = match self.would_repeat(STANDARD_ERROR, Format::Text) {
-            true => Ok(()),
-            false => self.write_report(&report),
+        let (stream, format) = match self.has_file() || self.format() == Format::Text {
+            true => (STANDARD_ERROR, Format::Text),
+            false => (STANDARD_OUTPUT, self.format()),
         };
-        if self.format() == Format::Text || self.has_file() {
-            let text = report.render(Format::Text, self.identify)?;
-            drop(anstream::stderr().write_all(format!("\n{text}").as_bytes()));
+        let rendered = self.render(report, stream, format)?;
+        // The file comes first, since the terminal may be gone or stalled.
+        let written = self.write_report(&rendered);
+        if stream == STANDARD_ERROR {
+            drop(anstream::stderr().write_all(format!("\n{}", rendered.printed).as_bytes()));
         } else {
-            print(&report.render(self.format(), self.identify)?)?;
+            print(&rendered.printed)?;
         }
-        let status = if self.is_gate() { self.status(&report, coverage) } else { Status::Fine };
+        let status =
+            if self.is_gate() { self.status(rendered.gravest, coverage) } else { Status::Fine };
         written.map(|()| status)
     }
 
@@ -188,13 +197,25 @@ impl Output {
 
     /// One that was saved with `--identify`, or by an earlier release, may hold secrets.
     pub fn mask_saved(&self, mut report: Report) -> Report {
-        let all = std::iter::once(&mut report.evidence).chain(&mut report.other_snapshots);
-        self.mask_commands(&Lookup::new(&Machine::current(), None), all);
+        self.mask_commands(&Lookup::new(&Machine::current(), None), report.snapshots_mut());
         report.without_masked_values_in_findings()
     }
 
-    fn prepare(&self, report: Report) -> Report {
-        self.without_ignored(report).noting_users(privacy::users(&Machine::current()))
+    /// In `format` for that stream, and as `--report` asks.
+    fn render(&self, report: Report, stream: RawFd, format: Format) -> anyhow::Result<Rendered> {
+        let report = self.without_ignored(report).noting_users(privacy::users(&Machine::current()));
+        let (command, gravest) =
+            (report.command.clone(), report.findings.iter().map(|finding| finding.severity).max());
+        let of_file =
+            (self.has_file() && !self.would_repeat(stream, format)).then(|| self.file_format());
+        let formats: Vec<Format> = [format].into_iter().chain(of_file).collect();
+        let mut texts = report.into_formats(&formats, self.identify)?.into_iter();
+        Ok(Rendered {
+            command,
+            gravest,
+            printed: texts.next().unwrap_or_default(),
+            for_file: texts.next(),
+        })
     }
 
     pub fn is_gate(&self) -> bool {
@@ -211,13 +232,13 @@ impl Output {
         report
     }
 
-    fn write_report(&self, report: &Report) -> anyhow::Result<()> {
-        if !self.has_file() {
-            return Ok(());
-        }
-        let (format, command) = (self.file_format(), &report.command);
-        let text = report.render(format, self.identify)?;
-        self.write(signature::file_heading(format, command), &text, Contents::ReportOf(command))
+    fn write_report(&self, Rendered { command, for_file, .. }: &Rendered) -> anyhow::Result<()> {
+        let Some(text) = for_file else { return Ok(()) };
+        self.write(
+            signature::file_heading(self.file_format(), command),
+            text,
+            Contents::ReportOf(command),
+        )
     }
 
     fn write(&self, heading: String, text: &str, contents: Contents) -> anyhow::Result<()> {
@@ -239,15 +260,13 @@ impl Output {
         Ok(())
     }
 
-    fn status(&self, report: &Report, coverage: Coverage) -> Status {
+    fn status(&self, gravest: Option<Severity>, coverage: Coverage) -> Status {
         let threshold = match self.fail_on.unwrap_or(FailOn::Error) {
             FailOn::Error => Some(Severity::Error),
             FailOn::Warning => Some(Severity::Warning),
             FailOn::Never => None,
         };
-        let fails = threshold.is_some_and(|threshold| {
-            report.findings.iter().any(|finding| finding.severity >= threshold)
-        });
+        let fails = threshold.is_some() && gravest >= threshold;
         match coverage {
             Coverage::Failed => Status::CouldNotWork,
             Coverage::Partial if self.fail_on.is_some() => {
@@ -265,53 +284,3 @@ impl Output {
         }
     }
 }
-
-/// A reader that has seen enough, as `head` has, is no error.
-pub fn print(text: &str) -> anyhow::Result<()> {
-    let mut out = anstream::stdout().lock();
-    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
-            Err(error).context("cannot write to standard output")
-        }
-        _ => Ok(()),
-    }
-}
-
-pub fn complain(message: &str) {
-    print_error(&format!("gpuwhy: {}", redact::printable(message)));
-}
-
-/// It is wrapped on a terminal. In a log its lines stay whole, so that a search finds all of one.
-pub fn print_error(text: &str) {
-    let width = if io::stderr().is_terminal() { COLUMNS } else { usize::MAX };
-    let whole_words = (textwrap::Options::new(width).break_words(false))
-        .word_splitter(textwrap::WordSplitter::NoHyphenation)
-        .subsequent_indent("  ");
-    let lines: String =
-        text.lines().map(|line| textwrap::fill(line, &whole_words) + "\n").collect();
-    // With standard error closed there is nobody to tell.
-    drop(anstream::stderr().write_all(lines.as_bytes()));
-}
-
-/// An error that comes with a fix, in which a line that starts with `$ ` is a command.
-#[derive(Debug)]
-pub struct Advised {
-    pub reason: String,
-    pub fix: String,
-}
-
-impl Advised {
-    pub fn print_fix(&self) {
-        let mut text = String::new();
-        gpuwhy_report::render_fix(&mut text, &self.fix);
-        drop(anstream::stderr().write_all(text.as_bytes()));
-    }
-}
-
-impl std::fmt::Display for Advised {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.reason)
-    }
-}
-
-impl std::error::Error for Advised {}
