@@ -2,7 +2,7 @@
 #![no_main]
 
 use gpuwhy_diagnose::code::leaves_ptx_unused;
-use gpuwhy_diagnose::knowledge::architectures::{machine_code_runs, ptx_compiles};
+use gpuwhy_diagnose::knowledge::architectures::{machine_code_rule, ptx_compiles};
 use gpuwhy_evidence::{Assembler, BakeOutcome, Version};
 use gpuwhy_fatbin::{Entry, Kind, Place, Positioned, list};
 use gpuwhy_fuzz::{GPU, file_with, files_below};
@@ -21,6 +21,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (original, output) = (folder.path().join("original"), folder.path().join("baked"));
     std::fs::write(&original, input).unwrap();
     let path = std::env::var("FUZZ_CUBIN").unwrap();
+    let machine_code_runs = machine_code_rule(None);
     let done = bake(&Request {
         input: &original,
         destination: Destination::Output(output.clone()),
