@@ -40,6 +40,63 @@ fn xid_154_advises_its_last_action() {
 }
 
 #[test]
+fn xid_154_neither_weakens_nor_hides_other_advice() {
+    let (none, reset) = ("0x0 (None)", "0x1 (GPU Reset Required)");
+    let xid = |code: u32| format!("NVRM: Xid (PCI:0000:3b:00): {code}, pid=1\n");
+    let to = |gpu: &str, action: &str| recovery(gpu, none, action);
+    let shown = |action: &str| {
+        format!(
+            "GPU 00000000:3B:00.0\n    Product Name : NVIDIA H100\n    GPU Recovery Action : {action}\n"
+        )
+    };
+    for (lines, words, resets) in [
+        (vec![xid(79), to("3b", reset)], "riser", false),
+        (vec![to("3b", "0x3 (Drain P2P)"), xid(79)], "riser", false),
+        (vec![xid(119), xid(119), to("3b", reset), to("3b", none)], "Nothing", false),
+        (vec![xid(119), to("3b", none), xid(119)], "reset it", true),
+        (vec![xid(48), to("3b", none)], "Nothing", false),
+        (vec![xid(13), to("5e", "0x2 (Node Reboot Required)")], "Reboot the host", false),
+        (vec![to("3b", reset), xid(13)], "compute-sanitizer", true),
+        (vec![to("3b", reset), to("5e", reset)], "-i 0000:3b:00.0,0000:5e:00.0", true),
+        (vec![to("3b", reset), shown("None")], "Nothing", false),
+        (vec![shown("Reboot")], "Reboot the host", false),
+    ] {
+        let run = explained(lines.concat());
+        assert!(run.says("xid-error", "fix", words), "{}", run.stdout);
+        assert_eq!(run.stdout.contains("--gpu-reset"), resets, "{lines:?}");
+    }
+}
+
+#[test]
+fn orin_is_judged_by_its_driver() {
+    let warning = "UserWarning: Orin with CUDA capability sm_87 is not compatible with the current PyTorch installation.\n\
+        The current PyTorch install supports CUDA capabilities sm_80 sm_90.\n";
+    let with = |banner: &str| explained(format!("{banner}\n{warning}"));
+    assert!(with("").says("no-kernel-image", "confidence", "possible"));
+    let old = with("| NVIDIA-SMI 540.4.0   Driver Version: 540.4.0   CUDA Version: 12.6 |");
+    assert!(old.says("no-kernel-image", "confidence", "certain"));
+    assert!(with("Driver Version: 595.45.04   CUDA Version: 13.2").alarms().is_empty());
+}
+
+#[test]
+fn a_low_clock_is_weighed_with_the_load_and_the_state() {
+    for (row, is_throttled) in [
+        ("P8, 100 %, 0x0", true),
+        ("P0, 60 %, 0x0", true),
+        ("P0, [N/A], 0x200", true),
+        ("P8, 55 %, 0x400", false),
+        ("P5, 55 %, 0x100", false),
+        ("P0, [N/A], 0x201", false),
+    ] {
+        let run = explained(format!(
+            "name, clocks.current.graphics [MHz], clocks.max.graphics [MHz], pstate, utilization.gpu [%], clocks_event_reasons.active\n\
+             NVIDIA GeForce RTX 4090, 210 MHz, 2100 MHz, {row}\n"
+        ));
+        assert_eq!(run.alarms() == ["gpu-throttled"], is_throttled, "{row}");
+    }
+}
+
+#[test]
 fn a_low_clock_under_load_is_throttling_whatever_the_reason() {
     let csv = |percent: u32, mhz: u32, mask: &str| {
         explained(format!(

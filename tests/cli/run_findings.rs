@@ -368,10 +368,10 @@ fn a_running_job_is_sampled_and_left_alone() {
 }
 
 #[test]
-fn managed_memory_is_not_called_a_fixed_cost() {
+fn a_peak_says_that_it_lacks_managed_memory() {
     let job = FakeMachine::for_jobs(1).job(&[], "init context:0 managed:4000 sleep:0.6");
     assert!(
-        job.number("memory/peak_mib") >= 4000.0 && !job.stderr.contains("fixed"),
+        job.stderr.contains("not counting managed") && !job.stderr.contains("fixed"),
         "{}",
         job.stderr
     );

@@ -214,6 +214,9 @@ fn launch_bound_goes_by_the_kernels_alone() {
     };
     assert_only(with_kernels_of(22.0), &["launch-bound", "last only 22 µs"]);
     assert_only(with_kernels_of(67.0), &["cpu-bound", "about 60.0 s", "kernels of 67 µs"]);
+    let mut mixed = with_kernels_of(67.0);
+    mixed["kernels"] = json!([{"name": "long", "seconds": 30.0, "mean_microseconds": 6403.0, "traced_launches": 10}]);
+    assert_only(mixed, &["launch-bound", "nearly all of its kernels are short, 3.0 µs"]);
 }
 
 #[test]

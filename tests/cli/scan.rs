@@ -372,7 +372,11 @@ fn orin_runs_other_ampere_code_from_cuda_13_2() {
     for (driver, verdict) in [("595", "native"), ("580", "fails")] {
         assert_eq!(folder.scan(&format!("k --gpu 8.7 --driver {driver}")).verdicts(), verdict);
     }
-    assert!(folder.scan("k --gpu 8.7").says("no-kernel-image", "fix", "CUDA 13.2"));
+    let unsure = folder.scan("k --gpu 8.7");
+    assert!(
+        unsure.says("no-kernel-image", "fix", "CUDA 13.2")
+            && unsure.says("no-kernel-image", "confidence", "possible")
+    );
 }
 
 #[test]
@@ -387,13 +391,16 @@ fn a_program_with_kernels_that_cannot_run_is_not_native() {
         ("a.o", object(SM_80_ONLY, "a")),
         ("b.o", object(SM_90_ONLY, "b")),
         ("c.o", object(specific, "c")),
+        ("d.o", object(&format!("{SM_80_ONLY} {SM_90_ONLY}"), "d")),
     ]);
-    folder.shell("cc -shared a.o b.o -o mixed; cc -shared a.o c.o -o picking; cp mixed libcublas.so; tar czf mixed.tgz mixed");
+    folder.shell("cc -shared a.o b.o -o mixed; cc -shared a.o c.o -o specific; cc -shared d.o c.o -o picking; mkdir -p site-packages/p; cp specific site-packages/p; cp mixed libcublas.so; tar czf mixed.tgz mixed");
     for (arguments, verdict, alarms) in [
         ("mixed --gpu 90", "partial", 1),
         ("mixed --gpu 80", "partial", 1),
         ("mixed.tgz --gpu 90", "partial", 1),
-        ("picking --gpu 90", "partial", 0),
+        ("specific --gpu 90", "partial", 1),
+        ("site-packages/p/specific --gpu 90", "partial", 0),
+        ("picking --gpu 80", "partial", 0),
         ("libcublas.so --gpu 90", "native", 0),
     ] {
         let run = folder.scan(&format!("{arguments} --fail-on warning"));

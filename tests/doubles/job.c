@@ -89,7 +89,7 @@ int main(int count, char **steps) {
         STEP("init") start_cuda();
         STEP("context") device = number[0], fake_context(device, rest), use(0);
         STEP("allocate") fake_allocation(number[0] * (1 << 20), 0), mib += number[0], use(0);
-        STEP("managed") fake_managed(number[0] * (1 << 20)), mib += number[0], use(0);
+        STEP("managed") fake_managed(number[0] * (1 << 20));
         STEP("refused") fake_allocation(number[0] * (1 << 20), 2);
         STEP("kernels") work(text[3] ?: "_Z4stepPf", 0, number[0], number[1], number[2]);
         STEP("copies") work(NULL, !strcmp(text[0], "pageable"), 2000, 100, number[1]);

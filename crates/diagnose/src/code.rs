@@ -176,18 +176,19 @@ pub(crate) fn lacks_kernels(
         && tally(evidence, binary, Place::Elsewhere, gpu).0.native_modules == 0
 }
 
-/// A build that picks kernels by GPU has code for one architecture alone (`a`, `f`), or many
-/// different sets of architectures, or is a package with common code for them all. One that was
-/// linked from the wrong objects has two or three plain sets.
+/// A build that picks kernels by GPU has common code for several architectures, and beside it code
+/// for one alone (`a`, `f`) or many other sets. In a Python package either sign will do. A file that
+/// was linked from the wrong objects has one architecture in each.
 pub(crate) fn has_gaps_by_design(binary: &Binary) -> bool {
     const MANY_SETS: usize = 4;
     let loadable = binary.modules.iter().filter(|modules| modules.place == Place::Loadable);
     let sets: BTreeSet<&Vec<Arch>> = loadable.map(|modules| &modules.cubin).collect();
     let all: BTreeSet<&Arch> = sets.iter().copied().flatten().collect();
-    let is_in_package = PACKAGE_PLACES.iter().any(|place| binary.path.contains(place));
-    sets.len() >= MANY_SETS
-        || all.iter().any(|arch| arch.suffix != Suffix::Plain)
-        || is_in_package && sets.iter().any(|set| set.len() == all.len())
+    let picks = sets.len() >= MANY_SETS || all.iter().any(|arch| arch.suffix != Suffix::Plain);
+    match PACKAGE_PLACES.iter().any(|place| binary.path.contains(place)) {
+        true => picks || sets.iter().any(|set| set.len() == all.len()),
+        false => picks && sets.iter().any(|set| set.len() > 1),
+    }
 }
 
 fn judge(evidence: &Evidence, binary: &Binary, gpu: Arch) -> (Verdict, Coverage) {

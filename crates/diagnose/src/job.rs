@@ -19,6 +19,7 @@ pub(crate) const THROTTLED_SHARE: f64 = 0.2;
 
 /// The most that one launch takes of the CPU.
 const LAUNCH_SECONDS: f64 = 30e-6;
+const NEARLY_ALL: f64 = 0.9;
 
 /// The job, unless it really ran somewhere else.
 pub fn watched(evidence: &Evidence) -> Option<&Job> {
@@ -79,9 +80,31 @@ pub(crate) fn mean_kernel_seconds(phase: &Phase) -> Option<f64> {
     (phase.traced.kernels > 0).then(|| phase.traced.kernel_seconds / phase.traced.kernels as f64)
 }
 
+/// The mean of the kernels that are shorter than a launch, if a few long ones hide that nearly all are.
+pub(crate) fn mostly_short_seconds(job: &Job) -> Option<f64> {
+    let (start_up, steady) = (&job.start_up.traced, &job.steady.traced);
+    let mut launches = start_up.kernels as f64 + steady.kernels as f64;
+    let (least, mut seconds) =
+        (NEARLY_ALL * launches, start_up.kernel_seconds + steady.kernel_seconds);
+    for long in job.kernels.iter().filter(|own| own.mean_microseconds > LAUNCH_SECONDS * 1e6) {
+        launches -= long.traced_launches as f64;
+        seconds -= long.traced_launches as f64 * long.mean_microseconds / 1e6;
+    }
+    let mean = seconds / launches;
+    (has_long_mean(job) && launches >= least && mean > 0.0 && mean <= LAUNCH_SECONDS)
+        .then_some(mean)
+}
+
+fn has_long_mean(job: &Job) -> bool {
+    mean_kernel_seconds(&job.steady) > Some(LAUNCH_SECONDS)
+}
+
 /// Launches keep up with kernels that outlast them, so gaps between those are the job's own code.
-pub(crate) fn own_gap_seconds(phase: &Phase) -> f64 {
-    if mean_kernel_seconds(phase) > Some(LAUNCH_SECONDS) { phase.launch_gap_seconds } else { 0.0 }
+pub(crate) fn own_gap_seconds(job: &Job) -> f64 {
+    match has_long_mean(job) && mostly_short_seconds(job).is_none() {
+        true => job.steady.launch_gap_seconds,
+        false => 0.0,
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -104,10 +127,18 @@ impl Loss {
         let cpu = host.main_cpu_share.max(host.worker_cpu_share).max(wanted).min(not_io);
         match self {
             Self::Transfers => phase.time.copy_seconds,
-            Self::Launches => phase.launch_gap_seconds - own_gap_seconds(phase),
-            Self::Cpu => host.seconds * cpu + own_gap_seconds(phase),
+            Self::Launches => phase.launch_gap_seconds,
+            Self::Cpu => host.seconds * cpu,
             Self::Io => host.seconds * host.io_wait_share,
             Self::Waiting => host.seconds * (not_io - cpu),
+        }
+    }
+
+    fn steady_seconds(self, job: &Job) -> f64 {
+        match self {
+            Self::Launches => self.seconds(&job.steady) - own_gap_seconds(job),
+            Self::Cpu => self.seconds(&job.steady) + own_gap_seconds(job),
+            _ => self.seconds(&job.steady),
         }
     }
 
@@ -126,7 +157,7 @@ impl Loss {
     pub(crate) fn of(self, evidence: &Evidence) -> Option<Lost<'_>> {
         let job = on_gpu(evidence)?;
         let (cost, all) =
-            (self.seconds(&job.steady), Self::ALL.map(|loss| loss.seconds(&job.steady)));
+            (self.steady_seconds(job), Self::ALL.map(|loss| loss.steady_seconds(job)));
         let working = working_seconds(&job.steady);
         let is_main = all.iter().all(|other| *other <= cost)
             && all.iter().sum::<f64>() >= LOST_SHARE * working;

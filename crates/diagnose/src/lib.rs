@@ -18,6 +18,7 @@ mod memory;
 pub mod probe;
 mod quantities;
 mod ranking;
+mod recovery;
 mod rule;
 mod rules;
 mod shortfall;

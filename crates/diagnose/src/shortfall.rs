@@ -38,7 +38,7 @@ pub(crate) enum Trouble {
 pub(crate) struct Case<'a> {
     pub binary: &'a Binary,
     /// Absent when only the driver was given.
-    gpu: Option<Arch>,
+    pub gpu: Option<Arch>,
     pub coverage: Coverage,
 }
 

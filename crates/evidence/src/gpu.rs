@@ -33,6 +33,8 @@ pub struct Gpu {
     pub nvlinks: Option<NvLinks>,
     /// Whether the GPU has joined its NVSwitch fabric; absent when it has none.
     pub fabric_ready: Option<Fact<bool>>,
+    /// In the words of `nvidia-smi -q`, such as None or Reset.
+    pub recovery_action: Option<Fact<String>>,
     pub processes: Vec<Process>,
     pub quote: Quote,
 }

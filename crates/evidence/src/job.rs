@@ -230,6 +230,8 @@ pub struct JobMemory {
     /// Contexts, and the code and stacks of libraries. With `allocated_mib` it makes the peak.
     pub fixed_mib: Option<u64>,
     pub allocated_mib: Option<u64>,
+    /// It allocated managed memory, which NVML does not count.
+    pub has_managed: Option<bool>,
     /// The last one.
     pub failed_allocation: Option<FailedAllocation>,
     /// The resident memory of its largest process.

@@ -92,6 +92,7 @@ impl Gpu {
         overwrite(&mut self.virtualized, new.virtualized);
         overwrite(&mut self.nvlinks, new.nvlinks);
         overwrite(&mut self.fabric_ready, new.fabric_ready);
+        overwrite(&mut self.recovery_action, new.recovery_action);
         keep_greater(&mut self.usage, new.usage, |u| (u.utilization_percent, u.memory_used_mib));
         keep_greater(&mut self.link, new.link, |link| (link.load_percent(), link.lanes));
         keep_greater(&mut self.clocks, new.clocks, interest);
@@ -159,14 +160,19 @@ impl Evidence {
         }
     }
 
-    pub fn add_xid(&mut self, xid: Xid) {
-        upsert(&mut self.xids, xid, Xid::is_like, |known, new| {
-            known.count = known.count.saturating_add(new.count);
-            overwrite(&mut known.age_seconds, new.age_seconds);
-            if new.recovery_action.is_some() {
-                (known.recovery_action, known.quote) = (new.recovery_action, new.quote);
+    /// They stand in the order of their last lines.
+    pub fn add_xid(&mut self, mut xid: Xid) {
+        if let Some(position) = self.xids.iter().position(|known| known.is_like(&xid)) {
+            let known = self.xids.remove(position);
+            xid.count = xid.count.saturating_add(known.count);
+            xid.age_seconds = xid.age_seconds.or(known.age_seconds);
+            if xid.recovery_action.is_none() {
+                (xid.recovery_action, xid.quote) = (known.recovery_action, known.quote);
             }
-        });
+        }
+        if self.xids.len() < MAX_ENTRIES {
+            self.xids.push(xid);
+        }
     }
 
     pub fn add_iommu_fault(&mut self, fault: IommuFault) {

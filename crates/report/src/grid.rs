@@ -38,7 +38,7 @@ impl Grid {
         let legend = [
             (
                 is_partial,
-                "A verdict of partial means that some kernels have no code for that GPU. That is no fault in a library that picks its kernels by GPU.",
+                "A verdict of partial means that some kernels have no code for that GPU. A file that seems to pick its kernels by GPU gets no finding for that.",
             ),
             (
                 is_unsure,

@@ -170,6 +170,9 @@ fn memory(job: &Job) -> String {
         (Some(peak), Some((fixed, own))) => format!(
             "peak {peak} MiB on {on}: {fixed} MiB fixed (context and libraries) and {own} MiB allocated by the job; {host}"
         ),
+        (Some(peak), None) if memory.has_managed == Some(true) => format!(
+            "peak {peak} MiB on {on}, not counting managed memory, whose migrations are part of the kernels' time; {host}"
+        ),
         (Some(peak), None) => format!("peak {peak} MiB on {on}; {host}"),
         (None, _) if let Some(own) = memory.allocated_mib => {
             format!("{own} MiB allocated on {on}, beside a fixed cost that was not seen; {host}")

@@ -1,6 +1,6 @@
 //! Each figure that a baseline shares with another side, with its change.
 
-use gpuwhy_evidence::Quote;
+use gpuwhy_evidence::{Evidence, Quote};
 
 use super::verdict::{Test, Threshold};
 use super::{Change, ComparedFigure, Measured, Side, label, work};
@@ -19,11 +19,19 @@ pub(crate) struct Judged {
     /// The position of each of the record's sides, and where its figure was read.
     pub sides: Vec<usize>,
     pub quotes: Vec<Option<Quote>>,
+    /// For GPU time, the sides on which it is no verdict.
+    pub doubts: Vec<(usize, work::Doubt)>,
 }
 
 impl Judged {
     pub(crate) fn of(&self, side: usize) -> Option<&Measured> {
         self.record.sides.get(self.sides.iter().position(|own| *own == side)?)
+    }
+
+    fn leave_unclear(&mut self, side: usize) {
+        if let Some(position) = self.sides.iter().position(|own| *own == side) {
+            self.record.sides[position].verdict = Some(Change::Unclear);
+        }
     }
 
     pub(crate) fn sides_that_are(&self, wanted: &[Change]) -> Vec<usize> {
@@ -91,12 +99,7 @@ pub(crate) fn judge(sides: &[Side], group: &[usize], threshold: Threshold) -> Ve
             let is_paired =
                 experiment(*side).is_some() && experiment(*side) == experiment(group[0]);
             let test = Test { quantity, threshold, floor, untested_floor, is_paired, tries };
-            let (shift, mut change) = test.judge(&base.values, &own.values);
-            if *quantity == quantities::GPU_TIME
-                && work::factor(evidence(group[0]), evidence(*side)).is_some()
-            {
-                change = Change::Unclear;
-            }
+            let (shift, change) = test.judge(&base.values, &own.values);
             let changed = Measured {
                 difference: Some(shift.estimate),
                 change_percent: percent(shift.estimate),
@@ -116,7 +119,13 @@ pub(crate) fn judge(sides: &[Side], group: &[usize], threshold: Threshold) -> Ve
             condition: sides[group[0]].condition(),
             sides: records,
         };
-        (positions.len() > 1).then_some(Judged { quantity, record, sides: positions, quotes })
+        (positions.len() > 1).then_some(Judged {
+            quantity,
+            record,
+            sides: positions,
+            quotes,
+            doubts: Vec::new(),
+        })
     };
     let mut kernels = 0;
     let is_shown = |own: &Judged| {
@@ -127,5 +136,30 @@ pub(crate) fn judge(sides: &[Side], group: &[usize], threshold: Threshold) -> Ve
         kernels += usize::from(has_changed);
         has_changed && kernels <= MAX_KERNELS
     };
-    baseline.iter().filter_map(judge).filter(is_shown).collect()
+    let mut all: Vec<Judged> = baseline.iter().filter_map(judge).collect();
+    for side in &group[1..] {
+        weigh_work(&mut all, evidence(group[0]), evidence(*side), *side);
+    }
+    all.into_iter().filter(is_shown).collect()
+}
+
+/// Totals of GPU time say nothing unless the sides did the same work. Nor does a new kernel that
+/// has replaced slower ones.
+fn weigh_work(
+    figures: &mut [Judged],
+    baseline: &Evidence,
+    own: &Evidence,
+    side: usize,
+) -> Option<()> {
+    let gpu_time = figures.iter_mut().find(|own| *own.quantity == quantities::GPU_TIME)?;
+    let change = gpu_time.of(side)?.verdict?;
+    let doubt = work::doubt(baseline, own, [Change::Worse, Change::Better].contains(&change));
+    if let Some(doubt) = doubt {
+        gpu_time.doubts.push((side, doubt));
+        gpu_time.leave_unclear(side);
+    }
+    (doubt.is_some() || change == Change::Better).then_some(())?;
+    let new_kernels = figures.iter_mut().filter(|own| *own.quantity == quantities::NEW_KERNEL);
+    new_kernels.for_each(|figure| figure.leave_unclear(side));
+    Some(())
 }

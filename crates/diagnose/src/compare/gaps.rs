@@ -2,6 +2,7 @@
 
 use gpuwhy_evidence::{Ending, Evidence, Run, Skipped};
 
+use super::work::Doubt;
 use super::{Change, Study, label, outputs};
 use crate::quantities::{self, Reading, Weight};
 use crate::{Unit, masked, traits, words};
@@ -71,16 +72,22 @@ fn unmeasured(study: &Study, side: usize, baseline: usize) -> Vec<Reading> {
 /// With whether it leaves the side's speed unknown. A wall time that moved with the work is what
 /// the user waits for, and stays a verdict.
 fn other_work(study: &Study, side: usize) -> Option<(Skipped, bool)> {
-    let (factor, baseline) = (study.work_factor(side)?, study.baseline_of(side)?);
+    let (_, doubt) =
+        study.figures.iter().flat_map(|own| &own.doubts).find(|(own, _)| *own == side)?;
+    let (own, baseline) = (label(side), label(study.baseline_of(side)?));
     let wall = study.wall_time(side).and_then(|wall| wall.verdict);
     let is_unknown = wall != Some(Change::Worse) && wall != Some(Change::Better);
     let advice =
         if is_unknown { "; give both the same number of steps, not the same time" } else { "" };
-    let reason = format!(
-        "{} launched the same kernels {factor:.2} times as often as {}, so they did different amounts of work, and GPU time is no verdict{advice}",
-        label(side),
-        label(baseline)
-    );
+    let why = match doubt {
+        Doubt::OtherWork(factor) => format!(
+            "{own} launched the same kernels {factor:.2} times as often as {baseline}, so they did"
+        ),
+        Doubt::UnknownWork => format!(
+            "{own} and {baseline} took about as long, and no kernels that they share show the number of steps, so they may have done"
+        ),
+    };
+    let reason = format!("{why} different amounts of work, and GPU time is no verdict{advice}");
     Some((Skipped::new("slower", reason), is_unknown))
 }
 

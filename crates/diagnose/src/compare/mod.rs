@@ -125,11 +125,6 @@ impl Study<'_> {
         self.figures.iter().filter(|own| own.record.is_wall_time()).find_map(|own| own.of(side))
     }
 
-    /// See [`work::factor`].
-    pub(crate) fn work_factor(&self, side: usize) -> Option<f64> {
-        work::factor(&self.sides[self.baseline_of(side)?].evidence, &self.sides[side].evidence)
-    }
-
     pub(crate) fn row(&self, name: &str) -> Option<&Row> {
         self.rows.iter().find(|row| row.name == name)
     }

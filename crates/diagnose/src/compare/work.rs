@@ -1,8 +1,8 @@
-//! Whether two jobs did the same amount of work, which a job that runs for a fixed time does not.
+//! Whether two jobs did the same amount of work, which jobs that run for a fixed time do not.
 
 use std::collections::HashMap;
 
-use gpuwhy_evidence::Evidence;
+use gpuwhy_evidence::{Evidence, Run};
 
 use crate::{quantities, statistics};
 
@@ -14,12 +14,23 @@ const MIN_SHARED: f64 = 0.5;
 const MIN_SECONDS: f64 = 0.1;
 const MIN_WALL_SHARE: f64 = 0.02;
 
+/// Why a side's GPU time is no verdict.
+#[derive(Clone, Copy)]
+pub(crate) enum Doubt {
+    /// It launched the same kernels this many times as often.
+    OtherWork(f64),
+    /// Its GPU time changed, the job's did not, and no kernels show that the work is the same.
+    UnknownWork,
+}
+
 /// By name, a kernel's seconds and launches in the usual run.
-fn kernels(evidence: &Evidence) -> HashMap<String, (f64, f64)> {
+type Kernels = HashMap<String, (f64, f64)>;
+
+fn kernels(runs: &[Run]) -> Kernels {
     let mut all: HashMap<String, (Vec<f64>, Vec<f64>)> = HashMap::new();
-    let timed = quantities::runs(evidence).into_iter().flat_map(|run| run.kernels);
+    let timed = runs.iter().flat_map(|run| &run.kernels);
     for kernel in timed.filter(|kernel| kernel.mean_microseconds > 0.0 && kernel.seconds > 0.0) {
-        let (seconds, launches) = all.entry(kernel.name).or_default();
+        let (seconds, launches) = all.entry(kernel.name.clone()).or_default();
         seconds.push(kernel.seconds);
         launches.push(kernel.seconds / kernel.mean_microseconds * 1e6);
     }
@@ -29,23 +40,51 @@ fn kernels(evidence: &Evidence) -> HashMap<String, (f64, f64)> {
     all.into_iter().filter_map(medians).collect()
 }
 
-/// How many times the baseline's work a side did, if that plainly differs. Each launch counts with
-/// the time that it takes on the baseline.
-pub(crate) fn factor(baseline: &Evidence, side: &Evidence) -> Option<f64> {
-    let (before, after) = (kernels(baseline), kernels(side));
-    let (mut seconds_before, mut seconds_after, mut work) = (0.0, 0.0, 0.0);
-    for (name, (seconds, launches)) in &before {
-        let Some((new_seconds, new_launches)) = after.get(name) else { continue };
-        seconds_before += seconds;
-        seconds_after += new_seconds;
-        work += seconds * new_launches / launches;
-    }
-    let is_most = |shared: f64, all: &HashMap<String, (f64, f64)>| {
-        shared > MIN_SHARED * all.values().map(|(seconds, _)| seconds).sum::<f64>()
+/// How many times the baseline's steps a side did. More steps launch every kernel more often, and a
+/// regression only some, so this is a median, weighted by time.
+fn factor(before: &Kernels, after: &Kernels) -> Option<f64> {
+    let is_most = |own: &Kernels, other: &Kernels| {
+        let shared = own.iter().filter(|(name, _)| other.contains_key(*name));
+        shared.map(|(_, (seconds, _))| seconds).sum::<f64>()
+            > MIN_SHARED * own.values().map(|(seconds, _)| seconds).sum::<f64>()
     };
-    let (factor, wall_seconds) = (work / seconds_before, baseline.job.as_ref()?.wall_seconds);
-    let differs = factor.max(1.0 / factor) >= MIN_FACTOR
-        && (work - seconds_before).abs() >= MIN_SECONDS.max(MIN_WALL_SHARE * wall_seconds);
-    (differs && is_most(seconds_before, &before) && is_most(seconds_after, &after))
-        .then_some(factor)
+    (is_most(before, after) && is_most(after, before)).then_some(())?;
+    let of_kernel = |(name, (seconds, launches)): (&String, &(f64, f64))| {
+        let (new_seconds, new_launches) = after.get(name)?;
+        Some((new_launches / launches, seconds.min(*new_seconds)))
+    };
+    let mut all: Vec<(f64, f64)> = before.iter().filter_map(of_kernel).collect();
+    all.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let mut half = all.iter().map(|(_, weight)| weight).sum::<f64>() / 2.0;
+    all.into_iter().find_map(|(factor, weight)| {
+        half -= weight;
+        (half <= 0.0).then_some(factor)
+    })
+}
+
+/// `has_changed` says whether the side's GPU time would be called worse or better.
+pub(crate) fn doubt(baseline: &Evidence, side: &Evidence, has_changed: bool) -> Option<Doubt> {
+    let runs = [baseline, side].map(quantities::runs);
+    let medians = |figure: fn(&Run) -> Option<f64>| {
+        let [before, after] =
+            runs.each_ref().map(|own| statistics::median(own.iter().filter_map(figure)));
+        before.zip(after)
+    };
+    let (gpu_before, gpu_after) = medians(|run| run.gpu_seconds)?;
+    let explains_it =
+        |factor: f64| has_changed && factor.ln() / (gpu_after / gpu_before).ln() > 0.5;
+    let [before, after] = runs.each_ref().map(|own| kernels(own));
+    if let Some(factor) = factor(&before, &after) {
+        let floor = MIN_SECONDS.max(MIN_WALL_SHARE * medians(|run| Some(run.wall_seconds))?.0);
+        let is_plain =
+            factor.max(1.0 / factor) >= MIN_FACTOR && (factor - 1.0).abs() * gpu_before >= floor;
+        return (is_plain || explains_it(factor)).then_some(Doubt::OtherWork(factor));
+    }
+    let launches = |own: &Kernels| own.values().map(|(_, launches)| launches).sum::<f64>();
+    let is_traced = !before.is_empty() && !after.is_empty();
+    let may_differ =
+        has_changed && (!is_traced || explains_it(launches(&after) / launches(&before)));
+    let (took, takes) = medians(|run| Some(run.wall_seconds - run.start_up_seconds?))?;
+    let shows_in_the_job = (takes - took) / (gpu_after - gpu_before) > 0.5;
+    (may_differ && !shows_in_the_job).then_some(Doubt::UnknownWork)
 }

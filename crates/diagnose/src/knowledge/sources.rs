@@ -55,6 +55,12 @@ pub(crate) const JAX_COMPILE_CACHE: Reference =
 pub(crate) const TENSORFLOW_TUNING: Reference = vendor(
     "https://github.com/tensorflow/docs/blob/0b5a2b246b/site/en/guide/gpu_performance_analysis.md",
 );
+pub(crate) const JAX_MEMORY: Reference =
+    vendor("https://docs.jax.dev/en/latest/gpu_memory_allocation.html");
+pub(crate) const TENSORFLOW_MEMORY: Reference =
+    vendor("https://github.com/tensorflow/docs/blob/023b91c89d/site/en/guide/gpu.ipynb");
+pub(crate) const VLLM_MEMORY: Reference =
+    vendor("https://docs.vllm.ai/en/latest/configuration/conserving_memory/");
 pub(crate) const PY_SPY: Reference = community("https://github.com/benfred/py-spy");
 pub(crate) const CUDA_GRAPHS: Reference = vendor("https://docs.nvidia.com/dl-cuda-graph/latest");
 pub(crate) const CPU_QUOTA: Reference =

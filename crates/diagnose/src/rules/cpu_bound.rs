@@ -57,7 +57,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         job::advice(job, &PARALLELISE).replace("CORES", &usable.min(16.0).to_string());
     let quota = job.cpu_quota_cores.filter(|_| host.throttled_share >= job::THROTTLED_SHARE);
     let workers = host.busy_workers.round().max(1.0) as u32;
-    let is_between_kernels = job::own_gap_seconds(&job.steady) > lost.cost / 2.0;
+    let is_between_kernels = job::own_gap_seconds(job) > lost.cost / 2.0;
     let (what, fix) = if let Some(quota) = quota {
         (
             format!(
@@ -136,9 +136,14 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     };
     let draft =
         lost.draft(Likely, format!("the GPU was idle for {} while {what}", lost.how_long()));
-    let draft =
-        draft.quote(&job::cpu_quote(job, host)).quotes(throttling).quotes(pressure).fix(fix);
+    // The host is not sampled in the short gaps.
+    let cpu = (!is_between_kernels).then(|| job::cpu_quote(job, host));
+    let draft = draft.quotes(cpu).quotes(throttling).quotes(pressure).fix(fix);
     let source =
         if quota.is_some() { Some(sources::CPU_QUOTA) } else { job::advice(job, &SOURCES) };
-    Some(draft.charged_to(is_between_kernels.then_some(Account::LaunchGaps)).cite_only(source))
+    Some(
+        draft
+            .charged_to((job::own_gap_seconds(job) > 0.0).then_some(Account::LaunchGaps))
+            .cite_only(source),
+    )
 }

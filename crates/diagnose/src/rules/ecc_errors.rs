@@ -2,6 +2,7 @@ use super::prelude::*;
 use gpuwhy_evidence::Ecc;
 
 use crate::knowledge::xids::{self, Origin};
+use crate::recovery::Recovery;
 
 pub(crate) const RULE: Rule = Rule {
     id: "ecc-errors",
@@ -93,6 +94,7 @@ fn by_xid(evidence: &Evidence) -> Option<Draft> {
         .xids
         .iter()
         .filter(|xid| xids::find(xid).is_some_and(|known| known.origin == Origin::Memory))
+        .filter(|xid| Recovery::since(evidence, xid) != Some(Recovery::None))
         .collect();
     let summary = format!(
         "Xid {} means that GPU memory had an uncorrectable error, which kills the job that meets it",

@@ -28,8 +28,8 @@ const COOL_CELSIUS: u32 = 60;
 const COOLING: &str =
     "Check the fans, the airflow and the dust. A passively cooled card needs a server's airflow.";
 
-const UNEXPLAINED: &str = "a low clock under full load";
-const OTHER_FIX: &str = "Look again under load with `nvidia-smi -q -d PERFORMANCE,CLOCK`. If the clock stays low and nobody meant to lock it, reset it. If that does not help, reboot, and then send the hardware's vendor the file that nvidia-bug-report.sh writes.\n$ sudo nvidia-smi --reset-gpu-clocks{gpus}";
+const UNEXPLAINED: &str = "a low clock under load";
+const OTHER_FIX: &str = "Look again under load with `nvidia-smi -q -d PERFORMANCE,CLOCK,UTILIZATION`. If the clock stays low and nobody meant to lock it, reset it. If that does not help, reboot, and then send the hardware's vendor the file that nvidia-bug-report.sh writes.\n$ sudo nvidia-smi --reset-gpu-clocks{gpus}";
 
 /// Healthy GPUs show these too, at clocks near their maximum.
 fn other_reason(clocks: &Clocks) -> Option<&'static str> {
@@ -56,16 +56,16 @@ fn cause(gpu: &Gpu) -> Option<Cause> {
     let clocks = &gpu.clocks.clone().unwrap_or_default();
     let is_idle = clocks.held_by(Throttle::Idle)
         || clocks.performance_state >= Some(8) && clocks.load_percent() < Some(BUSY_PERCENT);
-    let is_slow = clocks.load_percent() >= Some(BUSY_PERCENT)
-        && clocks
-            .sm_mhz
-            .zip(clocks.max_sm_mhz)
-            .is_some_and(|(now, max)| f64::from(now) < f64::from(max) * LOW_CLOCK_SHARE);
-    // A desktop can keep a GPU busy in a low state, which it leaves as soon as more is asked.
-    let is_unexplained = is_slow
-        && !is_idle
-        && clocks.load_percent() >= Some(FULL_PERCENT)
-        && clocks.performance_state <= Some(COMPUTE_STATE);
+    let is_low = (clocks.sm_mhz.zip(clocks.max_sm_mhz))
+        .is_some_and(|(now, max)| f64::from(now) < f64::from(max) * LOW_CLOCK_SHARE);
+    let is_slow = is_low && clocks.load_percent() >= Some(BUSY_PERCENT);
+    // A desktop can keep a GPU half busy in a low state, which it leaves as soon as more is asked.
+    let is_full = clocks.load_percent() >= Some(FULL_PERCENT);
+    let computes = clocks.performance_state.map(|state| state <= COMPUTE_STATE);
+    let is_held = is_slow && !is_idle && (is_full || computes != Some(false));
+    let is_unexplained = is_held && (is_full || computes == Some(true));
+    let may_be_held =
+        is_low && !is_idle && computes == Some(true) && clocks.load_percent().is_none();
     if clocks.reasons.is_none() {
         let is_hot = gpu.usage.as_ref().is_some_and(|usage| {
             usage.temperature_celsius >= Some(HOT_CELSIUS)
@@ -125,8 +125,8 @@ fn cause(gpu: &Gpu) -> Option<Cause> {
             "an unusually tight power cap",
             "Compare the power draw with the limit in `nvidia-smi -q`. On a notebook, plug in the charger and choose the performance profile.",
         )
-    } else if let Some(what) = other_reason(clocks).filter(|_| is_slow && !is_idle) {
-        found(Warning, Likely, what, OTHER_FIX)
+    } else if let Some(what) = other_reason(clocks).filter(|_| is_held || may_be_held) {
+        found(Warning, if is_held { Likely } else { Possible }, what, OTHER_FIX)
     } else if is_unexplained {
         found(Warning, Possible, UNEXPLAINED, OTHER_FIX)
     } else {

@@ -35,10 +35,13 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         false if is_x86 => ("iommu=pt", "VT-d, AMD-Vi"),
         false => return Some(draft),
     };
-    let (_, rest) = RULE.fix.split_once(')')?;
-    Some(draft.fix(format!(
-        "Add {option} to the kernel's command line, or turn the IOMMU ({name}){rest}"
-    )))
+    Some(
+        draft.fix(
+            RULE.fix
+                .replace("iommu=pt on x86, or iommu.passthrough=1 on Arm,", option)
+                .replace("VT-d, AMD-Vi, SMMU", name),
+        ),
+    )
 }
 
 /// ACS is the nearer cause where both apply, but a fault of one GPU is not the IOMMU's.

@@ -4,7 +4,7 @@ use crate::job::{self, Loss};
 pub(crate) const RULE: Rule = Rule {
     id: "launch-bound",
     title: "The kernels are shorter than their launches",
-    detects: "A traced job whose GPU spends much of its steady state in gaps of under 0.2 ms between one kernel and the next, and whose kernels last 30 microseconds or less on average. Such gaps between longer kernels are `cpu-bound`.",
+    detects: "A traced job whose GPU spends much of its steady state in gaps of under 0.2 ms between one kernel and the next, and whose kernels last 30 microseconds or less on average, apart from at most a tenth that are longer. Such gaps between longer kernels are `cpu-bound`.",
     matters: "Each launch costs the CPU 3 to 30 microseconds. A kernel that ends sooner leaves the GPU waiting for the next.",
     example: Example::Live(
         "Generating text one token at a time with a small model in eager PyTorch.",
@@ -44,6 +44,12 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let traced = &lost.job.steady.traced;
     let launches = traced.kernels.saturating_add(traced.copies);
     let reason = match job::mean_kernel_seconds(&lost.job.steady) {
+        _ if let Some(mean) = job::mostly_short_seconds(lost.job) => {
+            format!(
+                "nearly all of its kernels are short, {} on average",
+                words::microseconds(mean * 1e6)
+            )
+        }
         None => "it is given its work in such small pieces".to_owned(),
         Some(mean) => {
             format!("its kernels last only {} on average", words::microseconds(mean * 1e6))

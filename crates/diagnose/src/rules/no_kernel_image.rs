@@ -1,6 +1,6 @@
 use super::prelude::*;
 use crate::build_advice;
-use crate::knowledge::architectures::{ORIN, ptx_compiles};
+use crate::knowledge::architectures::{ORIN, machine_code_rule, ptx_compiles};
 
 pub(crate) const RULE: Rule = Rule {
     id: "no-kernel-image",
@@ -10,7 +10,7 @@ pub(crate) const RULE: Rule = Rule {
     example: Example::Pasted(
         "CUDA error: no kernel image is available for execution on the device",
     ),
-    fix: "Install a build that covers this GPU, or build the program for it. This prints the GPU's architecture:\n$ gpuwhy check",
+    fix: "Install a build that covers this GPU, or build the program for it. To be told its architecture, give gpuwhy the output of this too:\n$ nvidia-smi -L",
     sources: &[sources::PLATFORM, sources::FAT_BINARIES],
     causes: &["library-init-failed", "out-of-memory"],
     check,
@@ -52,15 +52,34 @@ fn by_files(evidence: &Evidence) -> Option<Draft> {
         found.subject("has", "have"),
         found.gpus(evidence)
     );
-    let orin = match found.archs().iter().any(|arch| arch.number == ORIN)
+    let may_run = found.cases.iter().all(|case| {
+        let cubins = case.binary.modules.iter().flat_map(|modules| &modules.cubin);
+        case.gpu.is_some_and(|gpu| depends_on_driver(evidence, cubins, gpu))
+    });
+    let draft = found.draft(Error, summary, found.rebuild());
+    Some(if may_run { doubted(draft) } else { draft })
+}
+
+/// Whether the driver is unknown, and a new one would run this machine code.
+fn depends_on_driver<'a>(
+    evidence: &Evidence,
+    mut cubins: impl Iterator<Item = &'a Arch>,
+    gpu: Arch,
+) -> bool {
+    let runs = machine_code_rule(Some(&Version::new(&[u32::MAX])));
+    gpu.number == ORIN
         && stack::driver_cuda(evidence).is_none()
-    {
-        true => {
-            "With a driver for CUDA 13.2 or newer, Orin also runs sm_80 and sm_86 code; give --driver to judge for one. "
-        }
-        false => "",
-    };
-    Some(found.draft(Error, summary, format!("{orin}{}", found.rebuild())))
+        && cubins.any(|code| runs(*code, gpu))
+}
+
+fn doubted(mut draft: Draft) -> Draft {
+    draft.finding.confidence = Possible;
+    draft.finding.summary += ", unless the driver supports CUDA 13.2";
+    let fix = format!(
+        "From CUDA 13.2, Orin also runs sm_80 and sm_86 code; give gpuwhy the driver's version too. {}",
+        draft.finding.fix
+    );
+    draft.fix(fix)
 }
 
 fn by_modules(evidence: &Evidence) -> Option<Draft> {
@@ -140,13 +159,18 @@ fn by_report(evidence: &Evidence) -> Option<Draft> {
         |gpu: &Gpu| gpu.usage.as_ref().is_some_and(|usage| usage.utilization_percent > Some(50));
     let works_on_another =
         error.is_none() && evidence.gpus.len() > 1 && evidence.gpus.iter().any(is_busy);
+    let may_run = error.is_none()
+        && built.as_ref().zip(uncovered).is_some_and(|((machine_code, ..), (_, gpu))| {
+            depends_on_driver(evidence, machine_code.iter(), gpu)
+        });
     let draft = Draft::new(if works_on_another { Note } else { Error }, confidence, summary)
         .quotes(error.map(|error| error.quote.clone()))
         .quotes(stack::quotes_of(evidence, &signs))
         .quotes(range.map(|range| range.quote.clone()))
         .quotes(built.map(|(.., quote)| quote.clone()));
-    Some(match target {
+    let draft = match target {
         Some((gpu, arch)) => draft.subjects([gpu.model()]).fix(build_advice::rebuild(&[arch])),
         None => draft,
-    })
+    };
+    Some(if may_run { doubted(draft) } else { draft })
 }

@@ -39,6 +39,18 @@ const USE_LESS: [(&str, &str); 5] = [
     ("", "Use a smaller batch, input or model, lower precision, or more GPUs."),
 ];
 
+const SOURCES: [(&str, Option<Reference>); 5] = [
+    ("vllm", Some(sources::VLLM_MEMORY)),
+    ("torch", Some(sources::PYTORCH_TUNING)),
+    ("jax", Some(sources::JAX_MEMORY)),
+    ("tensorflow", Some(sources::TENSORFLOW_MEMORY)),
+    ("", None),
+];
+
+fn use_less(job: &Job, draft: Draft) -> Draft {
+    draft.fix(job::advice(job, &USE_LESS)).cite_only(job::advice(job, &SOURCES))
+}
+
 fn check(evidence: &Evidence) -> Option<Draft> {
     let job = job::watched(evidence);
     let draft = by_other_limit(evidence)
@@ -61,7 +73,7 @@ fn by_kill(job: &Job) -> Option<Draft> {
     let fix = "Raise the memory limit (--memory in Docker, --mem in Slurm, resources.limits.memory in Kubernetes), or use fewer data workers.";
     let quote =
         Quote::new("the job's cgroup", format!("oom_kill rose by {}", job.memory.host_oom_kills));
-    Some(Draft::new(Error, Likely, summary).quote(&quote).fix(fix))
+    Some(Draft::new(Error, Likely, summary).quote(&quote).fix(fix).cite_only(None))
 }
 
 fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
@@ -77,7 +89,7 @@ fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
         let is_suspect = job.has_crashed() && job.tracing.fallback.is_some() && !reserves;
         let summary = format!("the job failed after it had taken {}{of_total}", words::mib(peak));
         return (is_suspect && peak > total_mib? / 20 * 19)
-            .then(|| Draft::new(Warning, Possible, summary).fix(job::advice(job, &USE_LESS)));
+            .then(|| use_less(job, Draft::new(Warning, Possible, summary)));
     };
     let request = failed.bytes.map_or_else(|| "the memory to start CUDA".to_owned(), words::bytes);
     let refusal = format!(
@@ -93,14 +105,15 @@ fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
     };
     let is_oversized =
         failed.bytes.zip(total_mib).is_some_and(|(bytes, total)| bytes >> 20 > total);
+    let draft = draft.quote(&memory::traced_quote(failed));
     let fix = match memory::last_straw(job) {
         None => {
             "Nothing, if it is fast enough: frameworks then free their caches or pick a leaner method, which can cost speed."
         }
         Some(_) if is_oversized => ONE_TENSOR,
-        Some(_) => job::advice(job, &USE_LESS),
+        Some(_) => return Some(use_less(job, draft)),
     };
-    Some(draft.quote(&memory::traced_quote(failed)).fix(fix))
+    Some(draft.fix(fix).cite_only(None))
 }
 
 fn by_message(evidence: &Evidence) -> Option<Draft> {
@@ -109,7 +122,8 @@ fn by_message(evidence: &Evidence) -> Option<Draft> {
         return Some(
             Draft::new(Error, Certain, "the model leaves too little GPU memory for its KV cache, so the server cannot start")
                 .quote(&message.quote)
-                .fix(fix),
+                .fix(fix)
+                .cite_only(Some(sources::VLLM_MEMORY)),
         );
     }
     let message = evidence.message(Sign::OutOfMemory);
@@ -117,7 +131,8 @@ fn by_message(evidence: &Evidence) -> Option<Draft> {
         let summary =
             "TensorFlow could not reserve all the memory that it wanted, and tries again with less";
         let fix = "See with `nvidia-smi` whether other processes hold the memory, and have TensorFlow take it as needed.\n$ export TF_FORCE_GPU_ALLOW_GROWTH=true";
-        return Some(Draft::new(Warning, Likely, summary).quote(&retry.quote).fix(fix));
+        let draft = Draft::new(Warning, Likely, summary).quote(&retry.quote).fix(fix);
+        return Some(draft.cite_only(Some(sources::TENSORFLOW_MEMORY)));
     }
     let error = memory::failed_call(evidence);
     let Some(quote) = message.map(|message| &message.quote).or(error.map(|error| &error.quote))
@@ -174,7 +189,8 @@ fn by_message(evidence: &Evidence) -> Option<Draft> {
             RULE.fix,
         ),
     };
-    Some(Draft::new(Error, Certain, summary).quote(quote).fix(fix))
+    let source = (fix == RULE.fix).then_some(sources::MEMORY_CASE);
+    Some(Draft::new(Error, Certain, summary).quote(quote).fix(fix).cite_only(source))
 }
 
 fn by_other_limit(evidence: &Evidence) -> Option<Draft> {
@@ -185,10 +201,11 @@ fn by_other_limit(evidence: &Evidence) -> Option<Draft> {
     let cap = evidence.message(Sign::MemoryCapped).and_then(|cap| words::size_in(cap, "size"));
     let draft = match cap {
         Some(cap) => Draft::new(Error, Certain, format!("{refusal}: it allows itself only {}", words::bytes(cap)))
-            .fix("Raise the fraction that the program gives to torch.cuda.set_per_process_memory_fraction, or use a smaller batch. If much is reserved but unallocated, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."),
+            .fix("Raise the fraction that the program gives to torch.cuda.set_per_process_memory_fraction, or use a smaller batch. If much is reserved but unallocated, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.")
+            .cite_only(None),
         None => Draft::new(Error, Likely, format!("{refusal}, so it reached another limit"))
             .fix("See that `ulimit -v` is unlimited where the job runs, and under Windows or WSL that the host has memory free. Another process may also have held the memory a moment earlier. Failing that, use a smaller batch.")
-            .cite(sources::ADDRESS_SPACE_CASE),
+            .cite_only(Some(sources::ADDRESS_SPACE_CASE)),
     };
     Some(draft.quote(&quote))
 }
@@ -240,6 +257,8 @@ fn by_library(evidence: &Evidence) -> Option<Draft> {
             ),
         )
         .quote(&message.quote)
-        .fix(fix),
+        .fix(fix)
+        .cite_only(Some(sources::TENSORFLOW_MEMORY))
+        .cite(sources::JAX_MEMORY),
     )
 }

@@ -1,12 +1,13 @@
 use super::prelude::*;
 use gpuwhy_evidence::Xid;
 
-use crate::knowledge::xids::{self, Origin, Recovery};
+use crate::knowledge::xids::{self, Origin};
+use crate::recovery::Recovery;
 
 pub(crate) const RULE: Rule = Rule {
     id: "xid-error",
     title: "The driver logged a GPU error",
-    detects: "Xid and SXid lines in the kernel log, and a GPU that has fallen off the bus. The gravest leads, and where the driver names a recovery action (Xid 154), the advice follows the last one. Informational codes are notes, and so on a live machine are the faults of earlier jobs' own code.",
+    detects: "Xid and SXid lines in the kernel log, and a GPU that has fallen off the bus. The gravest leads, and where the driver names a recovery action (Xid 154) or `nvidia-smi -q` shows one, the advice follows the last. Informational codes are notes, and so on a live machine are the faults of earlier jobs' own code.",
     matters: "An Xid says whether a failure was the program's, the driver's or the hardware's, and so whether to debug, upgrade or replace.",
     example: Example::Pasted(
         "NVRM: Xid (PCI:0000:3b:00): 79, pid=2211, name=python, GPU has fallen off the bus.",
@@ -22,29 +23,10 @@ const FALLEN_OFF_THE_BUS: u32 = 79;
 fn origin(xid: &Xid) -> Origin {
     match (xid.fatal, xids::find(xid)) {
         (Some(false), _) => Origin::Information,
-        _ if Recovery::of(xid) == Some(Recovery::None) => Origin::Information,
         (_, Some(known)) => known.origin,
         (Some(true), None) => Origin::Hardware,
         (None, None) => Origin::Driver,
     }
-}
-
-/// What the driver last asked for on this Xid's GPU. That all is well counts only if it came later.
-fn recovery(evidence: &Evidence, xid: &Xid) -> Option<Recovery> {
-    let is_change =
-        |other: &&Xid| other.code == Xid::RECOVERY_ACTION_CHANGED && other.address == xid.address;
-    let change = evidence.xids.iter().find(is_change).filter(|_| !xid.switch)?;
-    let is_later = match change.age_seconds.zip(xid.age_seconds) {
-        _ if change.code == xid.code => true,
-        Some((change, xid)) => change < xid,
-        // The quote is of an Xid's first line.
-        None => {
-            xid.count == 1
-                && change.quote.source == xid.quote.source
-                && change.quote.line > xid.quote.line
-        }
-    };
-    Recovery::of(change).filter(|action| *action != Recovery::None || is_later)
 }
 
 fn came_during_probe(evidence: &Evidence, xid: &Xid) -> bool {
@@ -57,7 +39,7 @@ fn severity(evidence: &Evidence, xid: &Xid) -> Severity {
             && gpu.usage.as_ref().is_some_and(|usage| usage.memory_total_mib.is_some())
     });
     let is_old = xid.age_seconds.is_some_and(|age| age > stack::OLD_SECONDS) && answers
-        || recovery(evidence, xid) == Some(Recovery::None);
+        || Recovery::since(evidence, xid) == Some(Recovery::None);
     match origin(xid) {
         Origin::Information | Origin::HandledMemory => Note,
         Origin::Application if evidence.host.is_some() && !came_during_probe(evidence, xid) => Note,
@@ -85,14 +67,16 @@ fn name(xid: &Xid) -> String {
 fn check(evidence: &Evidence) -> Option<Draft> {
     let mut all: Vec<&Xid> = evidence.xids.iter().collect();
     all.sort_by_cached_key(|xid| {
-        std::cmp::Reverse((severity(evidence, xid), origin(xid), recovery(evidence, xid)))
+        std::cmp::Reverse((severity(evidence, xid), origin(xid), Recovery::since(evidence, xid)))
     });
-    let Some(&worst) = all.first() else { return lost_gpu(evidence) };
-    let action = recovery(evidence, worst);
+    let Some(&worst) = all.first() else {
+        return lost_gpu(evidence).or_else(|| awaits_recovery(evidence));
+    };
+    let action = Recovery::since(evidence, worst);
     let alike = || {
         all.iter().filter(|xid| {
             (xid.code, xid.switch) == (worst.code, worst.switch)
-                && recovery(evidence, xid) == action
+                && Recovery::since(evidence, xid) == action
         })
     };
     let devices = words::distinct(alike().filter_map(|xid| xid.address));
@@ -122,13 +106,19 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         }
         _ => "",
     };
-    summary.extend(
-        action.map(|action| format!("; the driver last said that it needs {}", action.need())),
-    );
+    summary.extend(action.map(|action| format!("; the driver last asked for {}", action.need())));
     let others = words::list(all.iter().map(|xid| name(xid)).filter(|other| *other != name(worst)));
     if !others.is_empty() {
         summary += &format!("; also logged: {others}");
     }
+    let gravest = severity(evidence, worst);
+    let draft = Draft::new(gravest, Certain, summary).fix(fix(evidence, worst, &devices));
+    let draft =
+        if gravest == Error { draft.causes(&["gpu-not-visible", "probe-hung"]) } else { draft };
+    Some(draft.subjects(devices).quotes(all.iter().map(|xid| xid.quote.clone())))
+}
+
+fn fix(evidence: &Evidence, worst: &Xid, devices: &[String]) -> String {
     let by_code = match xids::find(worst) {
         _ if worst.fatal == Some(false) => xids::REPORT,
         Some(known) => known.advice,
@@ -137,17 +127,71 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         }
         None => "Look the code up in NVIDIA's catalogue.",
     };
-    // A fault of the program's is still to be debugged when the GPU is well.
-    let is_programs = origin(worst) == Origin::Application;
-    let advice = action
-        .filter(|action| *action != Recovery::None || !is_programs)
-        .map_or(by_code, Recovery::advice);
-    let gpu = worst.address.map_or_else(|| "GPU_NUMBER".to_owned(), |address| address.to_string());
-    let gravest = severity(evidence, worst);
-    let draft = Draft::new(gravest, Certain, summary).fix(advice.replace("GPU_NUMBER", &gpu));
-    let draft =
-        if gravest == Error { draft.causes(&["gpu-not-visible", "probe-hung"]) } else { draft };
-    Some(draft.subjects(devices).quotes(all.iter().map(|xid| xid.quote.clone())))
+    let action = Recovery::since(evidence, worst);
+    let advice = match action {
+        // A fault of the program's is still to be debugged when the GPU is well.
+        Some(Recovery::None) if origin(worst) == Origin::Application => by_code,
+        // No reset reaches a GPU that is off the bus.
+        Some(action) if action == Recovery::None || worst.code != FALLEN_OFF_THE_BUS => {
+            action.advice()
+        }
+        _ => by_code,
+    };
+    let mut fix = for_gpus(advice, devices);
+    let changes = evidence.xids.iter().filter(|xid| xid.code == Xid::RECOVERY_ACTION_CHANGED);
+    let asked: Vec<_> =
+        changes.filter_map(|xid| Some((Recovery::since(evidence, xid)?, xid))).collect();
+    let graver = asked
+        .iter()
+        .map(|(own, _)| *own)
+        .max()
+        .filter(|own| *own > action.unwrap_or(Recovery::None));
+    if let Some(graver) = graver.filter(|own| advice != xids::REBOOT && advice != own.advice()) {
+        let gpus = words::distinct(
+            asked.iter().filter(|(own, _)| *own == graver).filter_map(|(_, xid)| xid.address),
+        );
+        fix += &format!(
+            "\nThe driver also asks for {} for {}. {}",
+            graver.need(),
+            words::list(&gpus),
+            for_gpus(graver.advice(), &gpus)
+        );
+    }
+    if advice != xids::REBOOT && asked.iter().any(|(own, _)| *own != Recovery::None) {
+        fix += "\nIf `nvidia-smi -q` now shows None as the GPU Recovery Action, the log is out of date.";
+    }
+    fix
+}
+
+fn for_gpus(advice: &str, addresses: &[String]) -> String {
+    match addresses {
+        [] => advice.to_owned(),
+        _ => advice.replace("GPU_NUMBER", &addresses.join(",")),
+    }
+}
+
+/// What `nvidia-smi -q` says after an Xid that the input does not show.
+fn awaits_recovery(evidence: &Evidence) -> Option<Draft> {
+    let action = evidence
+        .gpus
+        .iter()
+        .filter_map(Recovery::shown)
+        .max()
+        .filter(|own| *own != Recovery::None)?;
+    let gpus = || evidence.gpus.iter().filter(|gpu| Recovery::shown(gpu) == Some(action));
+    let summary = format!(
+        "the driver asks for {} for {}, as after an Xid",
+        action.need(),
+        words::gpus(gpus())
+    );
+    let fix = for_gpus(action.advice(), &words::distinct(gpus().filter_map(|gpu| gpu.address)));
+    let quotes = gpus().filter_map(|gpu| Some(gpu.recovery_action.as_ref()?.quote.clone()));
+    Some(
+        Draft::new(Warning, Certain, summary)
+            .subjects(gpus().map(Gpu::label))
+            .quotes(quotes)
+            .fix(fix),
+    )
 }
 
 /// What NVML says after an Xid that the input does not show.

@@ -150,6 +150,7 @@ pub(crate) fn describe(index: u32, device: Device) -> Gpu {
         clocks: Some(clocks(device, performance_state, utilization_percent)),
         ecc: ecc(device, &quote),
         nvlinks: nvlinks(index, device),
+        recovery_action: None,
         fabric_ready: device.fabric_ready().ok().flatten().map(|ready| {
             Fact::new(
                 ready,

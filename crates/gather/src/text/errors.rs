@@ -41,21 +41,18 @@ pub(crate) fn phrases() -> impl Iterator<Item = (&'static str, &'static ErrorCod
     })
 }
 
-/// Two statuses can share a message, and then the name before it says which is meant.
-fn follows_another_name(code: &ErrorCode, spot: Spot) -> bool {
-    let before = tail(spot.before_in_line(), 64).trim_end_matches([':', ' ', '(', '"']);
-    let is_other = |other: &&ErrorCode| other.api == code.api && other.code != code.code;
-    error_codes()
-        .iter()
-        .filter(is_other)
-        .flat_map(|other| &other.names)
-        .any(|name| before.ends_with(name))
+/// Two statuses can share a message, and then a name in the line says which is meant.
+fn stands_by_another_name(code: &ErrorCode, spot: Spot) -> bool {
+    let is_twin =
+        |other: &&ErrorCode| other.usual_cause == code.usual_cause && other.messages.is_empty();
+    let mut names = error_codes().iter().filter(is_twin).flat_map(|other| &other.names);
+    names.any(|name| spot.before_in_line().contains(name) || spot.after_in_line(64).contains(name))
 }
 
 pub(crate) fn record(code: &ErrorCode, spelling: Spelling, spot: Spot, sink: &mut Sink) {
     let genuine = match spelling {
         Spelling::Name => is_reported_name(spot),
-        Spelling::Message => !follows_another_name(code, spot),
+        Spelling::Message => !stands_by_another_name(code, spot),
         Spelling::Everyday => speaker(spot) == Some(code.api),
     };
     if genuine {

@@ -21,7 +21,9 @@ pub(crate) const GPU_NAME_START: &str = r"\b(?-i:NVIDIA|GeForce|Tesla|Quadro|GRI
 fn syntax(field: &str) -> String {
     let syntax = match field {
         "driver" | "logged_driver" | "libcuda" | "nvml" | "client" | "module"
-        | "required_driver" | "found_driver" | "service" => r"[1-9]\d\d\.\d{2,3}(?:\.\d{1,3})?",
+        | "required_driver" | "found_driver" | "service" => {
+            r"[1-9]\d\d\.(?:\d{2,3}(?:\.\d{1,3})?|\d\.\d)"
+        }
         "driver_cuda" | "nvcc" | "built_cuda" | "runtime_cuda" | "soname_cuda"
         | "required_cuda" | "wanted" | "found" | "torch" | "cudnn" | "nccl" | "cublas"
         | "version" => r"\d+(?:\.\d+){0,3}",

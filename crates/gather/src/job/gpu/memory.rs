@@ -69,6 +69,7 @@ impl MemoryLog {
             peak_mib,
             fixed_mib,
             allocated_mib: peak_mib.zip(fixed_mib).map(|(peak, fixed)| peak - fixed).or_else(alone),
+            has_managed: self.has_managed.then_some(true),
             failed_allocation: self.failed.clone(),
             ..JobMemory::default()
         }

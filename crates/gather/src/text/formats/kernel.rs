@@ -29,18 +29,16 @@ pub(crate) fn parse_xid(text: &str, switch: bool) -> Option<Xid> {
 
 pub(crate) fn xid(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
     let mut xid = parse_xid(spot.after(), spot.before().ends_with('S'))?;
-    let xids = &mut sink.evidence.xids;
-    if let Some(position) = xids.iter().position(|known| known.is_like(&xid)) {
-        let known = &mut xids[position];
-        known.count += 1;
-        if xid.recovery_action.is_some() {
-            (known.recovery_action, known.quote) = (xid.recovery_action, spot.quote());
-        }
-    } else if xids.iter().filter(|known| known.code == xid.code).count() < MAX_PER_KIND {
-        xid.quote = spot.quote();
+    let xids = &sink.evidence.xids;
+    let is_new = !xids.iter().any(|known| known.is_like(&xid));
+    if is_new {
+        (xids.iter().filter(|known| known.code == xid.code).count() < MAX_PER_KIND).then_some(())?;
         sink.recognised(FORMAT);
-        sink.evidence.add_xid(xid);
     }
+    if is_new || xid.recovery_action.is_some() {
+        xid.quote = spot.quote();
+    }
+    sink.evidence.add_xid(xid);
     Some(())
 }
 

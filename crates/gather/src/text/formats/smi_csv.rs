@@ -50,14 +50,17 @@ fn column(heading: &str) -> Column {
         "pcie.link.gen.gpumax" => Field::DeviceMaxGeneration,
         "pcie.link.width.current" => Field::Lanes,
         "pcie.link.width.max" => Field::MaxLanes,
-        "clocks.sm" | "clocks.current.sm" => Field::SmClock,
-        "clocks.max.sm" => Field::MaxSmClock,
+        "clocks.sm" | "clocks.current.sm" | "clocks.gr" | "clocks.current.graphics" => {
+            Field::SmClock
+        }
+        "clocks.max.sm" | "clocks.max.gr" | "clocks.max.graphics" => Field::MaxSmClock,
         "power.limit" | "enforced.power.limit" => Field::PowerLimit,
         "power.default_limit" => Field::DefaultPowerLimit,
         "ecc.errors.uncorrected.volatile.total" => Field::VolatileErrors,
         "ecc.errors.uncorrected.aggregate.total" => Field::AggregateErrors,
         "retired_pages.pending" | "remapped_rows.pending" => Field::RepairPending,
         "remapped_rows.failure" => Field::RepairFailed,
+        "gpu_recovery_action" => Field::RecoveryAction,
         "fabric.state" => Field::FabricState,
         _ => match name.split_once("_reasons.") {
             Some((_, "active")) => Field::ReasonMask,

@@ -39,6 +39,7 @@ pub(crate) enum Field {
     RepairFailed,
     FabricState,
     FabricStatus,
+    RecoveryAction,
     ProcessId,
     ProcessType,
     ProcessName,
@@ -173,6 +174,10 @@ impl GpuDraft {
                 self.ecc.repair_pending = self.ecc.repair_pending.max(yes_or_no(value))
             }
             RepairFailed => self.ecc.repair_failed = self.ecc.repair_failed.max(yes_or_no(value)),
+            RecoveryAction => {
+                let quote = spot.saying(format!("GPU Recovery Action: {value}"));
+                gpu.recovery_action = is_name(value).then(|| Fact::new(value.to_owned(), quote));
+            }
             FabricState | FabricStatus => self.set_fabric(field, value, spot),
             ProcessId | ProcessType | ProcessName | ProcessMemory => self.set_process(field, value),
         }

@@ -75,6 +75,7 @@ impl Section {
             (_, "GPU UUID") => Field::Uuid,
             (_, "Bus Id") => Field::Address,
             (_, "Persistence Mode") => Field::Persistence,
+            (_, "GPU Recovery Action") => Field::RecoveryAction,
             (_, "Compute Mode") => Field::ComputeMode,
             (_, "Virtualization Mode" | "Virtualization mode") => Field::Virtualization,
             (_, "Performance State") => Field::State,

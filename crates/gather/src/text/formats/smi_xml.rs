@@ -23,6 +23,7 @@ fn field(path: &[&str]) -> Option<Field> {
         ["product_name"] => Field::Name,
         ["uuid"] => Field::Uuid,
         ["persistence_mode"] => Field::Persistence,
+        ["gpu_recovery_action"] => Field::RecoveryAction,
         ["compute_mode"] => Field::ComputeMode,
         ["performance_state"] => Field::State,
         ["mig_mode", "current_mig"] => Field::Mig,
