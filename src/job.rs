@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use anyhow::{anyhow, bail};
 use gpuwhy_evidence::Ending;
+use gpuwhy_evidence::redact::{MASK, Masker, is_program};
 use gpuwhy_gather::job::{self, Child};
 use gpuwhy_report::Format;
 
@@ -35,9 +36,14 @@ pub fn validate(output: &Output, command: &str, output_files: &[PathBuf]) -> Res
 
 /// Says why the job did not start, and returns the exit status.
 pub fn refuse(program: &OsString, error: &io::Error) -> u8 {
-    let name = program.display();
     let is_there =
         program.as_encoded_bytes().contains(&b'/') && std::path::Path::new(program).exists();
+    // It may be `TOKEN=x`, or a whole command in quotation marks.
+    let (name, hide) = (program.to_string_lossy(), &mut |_: &str| MASK.to_owned());
+    let name = match is_there || is_program(&name) {
+        true => name.into_owned(),
+        false => Masker { exists: &|_| false, hide, placeholders: &[] }.script(&name),
+    };
     let (status, reason) = match error.kind() {
         io::ErrorKind::NotFound if is_there => {
             (NOT_FOUND, "its interpreter was not found".to_owned())

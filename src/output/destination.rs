@@ -95,7 +95,7 @@ fn objection(path: &Path, found: &Metadata, contents: Contents) -> Option<String
         (Some(Signature::Saved(old)), Contents::ReportOf(new)) if old == new => None,
         (Some(Signature::Saved(old)), _) => Some(format!("is a saved report of `gpuwhy {old}`")),
         (None, Contents::Page(page)) if is_copy(page) => None,
-        (None, _) => (found.len() > 0).then(|| "is not a report of gpuwhy's".to_owned()),
+        (None, _) => (found.len() > 0).then(|| "is not marked as a report of gpuwhy's".to_owned()),
     };
     // The mode counts for root too, who could write anything.
     let is_read_only =
@@ -122,7 +122,7 @@ impl Destination {
         };
         if let Some(reason) = reason {
             bail!(
-                "--report would overwrite {}, which {reason}; name another file",
+                "--report would overwrite {}, which {reason}; name another file, or move it away",
                 named.display()
             );
         }

@@ -101,10 +101,10 @@ fn a_launchers_command_keeps_its_image_and_program() {
     let folder = with_data();
     let said = folder.output(
         "ln -s /bin/true docker; ln -s /bin/true ssh
-         gpuwhy run -- ./docker run -e K=S3CR3T org/img:1 my-app --seed 1 S3CR3T 2>&1
+         gpuwhy run -- ./docker run -e K=S3CR3T org/img:1 ./my-app --seed 1 S3CR3T 2>&1
          gpuwhy run -- ./ssh box 'a; b S3CR3T' c 2>&1",
     );
-    assert!(said.contains(":ro org/img:1 gpuwhy run -- my-app --seed 1 [masked]\n"), "{said}");
+    assert!(said.contains(":ro org/img:1 gpuwhy run -- ./my-app --seed 1 [masked]\n"), "{said}");
     assert!(!said.contains("S3CR3T"), "{said}");
 }
 
@@ -133,6 +133,10 @@ fn compare_tells_masked_arguments_apart_and_names_a_batch_size() {
         (
             "--model beta --batch 32",
             r#"["… --model [masked]1 --batch 32","… --model [masked]2 --batch 32"]"#,
+        ),
+        (
+            "--amp --model beta --batch 32",
+            r#"["… [masked] --model [masked]1 --batch 32","… [masked] --amp --model [masked]2 --batch 32"]"#,
         ),
         ("--model alpha --batch 64", r#"["… --batch 32","… --batch 64"]"#),
     ] {
@@ -222,4 +226,21 @@ fn twenty_thousand_users_are_all_replaced() {
     let saved = serde_json::json!({"schema": 1, "tool_version": "0.1.0", "command": "run", "findings": [{"summary": paths.join(" ")}]});
     let shown = explain(saved.to_string(), &["--format", "html"]).stdout;
     assert_eq!(shown.matches("/home/[user]/data").count(), paths.len());
+}
+
+#[test]
+fn a_secret_stays_out_of_parsed_arguments_an_entry_point_and_a_failed_start() {
+    let folder = with_data();
+    folder.shell(r#"printf '#!/bin/sh\n' > docker; printf '#!/bin/sh\necho "${1#-p}" $2 | tr :, "  "\n' > job; chmod +x docker job"#);
+    for command in [
+        "run -- ./docker run img postgres://b:S3CR3T@db/x",
+        "run -- ./docker run img S3CR3T",
+        "run -- HF_TOKEN=S3CR3T true",
+        "run -- 'python a.py --code S3CR3T'",
+        "compare --runs 2 --vary B=8,16 --run './job -pS3CR3T {B}'",
+        "compare --runs 2 --vary B=8,16 --run './job bob:S3CR3T,other {B}'",
+    ] {
+        let said = folder.output(&format!("gpuwhy {command} 2>&1 || true"));
+        assert!(said.contains("[masked]") && !said.contains("S3CR3T"), "{said}");
+    }
 }

@@ -45,22 +45,22 @@ fn a_users_file_is_refused_before_the_work() {
     let before = folder.tree("");
     for (command, status, cause) in [
         ("explain --report *.txt", 2, "dmesg.txt"),
-        ("explain smi.txt --report link.txt", 2, "not a report"),
+        ("explain smi.txt --report link.txt", 2, "not marked as a report"),
         ("explain - --report smi.txt < smi.txt", 2, "reads or writes"),
         ("explain - --report own.json < own.json", 2, "reads or writes"),
         ("explain --report a.json b.json", 2, "saved report of `gpuwhy run`"),
         ("compare --report a.json b.json c.json", 2, "saved report of `gpuwhy run`"),
         ("fleet --report reports/*.json", 2, "saved report of `gpuwhy check`"),
-        ("run --report config.json -- touch started config.json", 125, "not a report"),
-        ("run --report history.json -- touch started", 125, "not a report"),
+        ("run --report config.json -- touch started config.json", 125, "not marked as a report"),
+        ("run --report history.json -- touch started", 125, "not marked as a report"),
         ("run --report new.json --output-file ./new.json -- touch started", 125, "reads or writes"),
         ("run --report /dev/stdin -- touch started < smi.txt", 125, "only for reading"),
-        ("blas run --report smi.txt -- touch started", 125, "not a report"),
-        ("--report log.txt", 2, "not a report"),
+        ("blas run --report smi.txt -- touch started", 125, "not marked as a report"),
+        ("--report log.txt", 2, "not marked as a report"),
         ("--report locked.md", 2, "read-only"),
         ("--report reports", 2, "folder"),
-        ("rules --report notes.md", 2, "not a report"),
-        ("schema --report config.json", 2, "not a report"),
+        ("rules --report notes.md", 2, "not marked as a report"),
+        ("schema --report config.json", 2, "not marked as a report"),
     ] {
         let said = folder.output(&format!("gpuwhy {command} 2>&1 || echo $?"));
         assert!(
@@ -161,4 +161,11 @@ fn a_real_time_signal_reaches_the_job_once() {
         let run = run(std::os::unix::process::CommandExt::process_group(&mut command, 0), b"");
         assert_eq!((run.status, &*run.stdout), (3, "got\n"), "{}", run.stderr);
     }
+}
+
+#[test]
+fn metrics_that_somebody_has_added_to_are_refused() {
+    let folder = with_logs();
+    folder.shell("gpuwhy run --report m.prom -- true; echo 'my_metric 1' >> m.prom");
+    assert_eq!(folder.run("run --report m.prom -- true").status, 125);
 }

@@ -1,79 +1,93 @@
 //! Makes masked commands comparable: an argument reads the same on two sides unless it is known
 //! to differ.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 
 use gpuwhy_evidence::Evidence;
 use gpuwhy_evidence::redact::{MASK, Masker};
 
-struct Side<'a> {
-    words: &'a [String],
-    /// With its paths masked too, since a path may exist for one run and not for another.
-    shapes: Vec<String>,
-    key_id: Option<&'a String>,
-    digests: &'a [String],
+/// What finds an argument again in a command with other flags: the flag before it, its form when
+/// masked, and how many such came earlier.
+type Place = (String, String, usize);
+
+struct Argument<'a> {
+    word: &'a String,
+    place: Place,
+    /// The key's id, and the digest.
+    digest: Option<(&'a String, &'a String)>,
 }
 
-impl<'a> Side<'a> {
-    /// The commands of `compare --run` have been numbered already.
-    fn of(evidence: &'a Evidence) -> Option<Self> {
-        let is_script = evidence.repeats.as_ref().is_some_and(|repeats| repeats.template.is_some());
-        let (words, masking) =
-            (evidence.command().filter(|_| !is_script)?, evidence.masking.as_ref());
-        let hide = &mut |_: &str| MASK.to_owned();
-        Some(Self {
-            words,
-            shapes: Masker { exists: &|_| false, hide, placeholders: &[] }.arguments(words),
-            key_id: masking.and_then(|masking| masking.key_id.as_ref()),
-            digests: masking.map_or(&[], |masking| &masking.digests),
-        })
-    }
-
+impl Argument<'_> {
     /// `None` if masking hides it.
-    fn has_same_word(&self, other: &Self, at: usize) -> Option<bool> {
-        let (own, theirs) = (&self.words[at], &other.words[at]);
-        let digests = self.digests.get(at).zip(other.digests.get(at));
-        match digests.filter(|_| self.key_id == other.key_id) {
-            Some((own, theirs)) => Some(own == theirs),
-            None if !own.contains(MASK) && !theirs.contains(MASK) => Some(own == theirs),
-            None => (self.shapes[at] != other.shapes[at]).then_some(false),
+    fn is_same(&self, other: &Self) -> Option<bool> {
+        match self.digest.zip(other.digest) {
+            Some((own, theirs)) if own.0 == theirs.0 => Some(own == theirs),
+            _ if self.is_masked() || other.is_masked() => None,
+            _ => Some(self.word == other.word),
         }
     }
+
+    fn is_masked(&self) -> bool {
+        self.word.contains(MASK)
+    }
+}
+
+/// The commands of `compare --run` have been numbered already.
+fn arguments(evidence: &Evidence) -> Option<Vec<Argument<'_>>> {
+    let is_script = evidence.repeats.as_ref().is_some_and(|repeats| repeats.template.is_some());
+    let (words, masking) = (evidence.command().filter(|_| !is_script)?, evidence.masking.as_ref());
+    // Paths are masked too, since one may exist for one run and not for another.
+    let hide = &mut |_: &str| MASK.to_owned();
+    let forms = Masker { exists: &|_| false, hide, placeholders: &[] }.arguments(words);
+    let mut counts = HashMap::new();
+    let argument = |(at, word)| {
+        let (earlier, form): (&[String], &String) = (&forms[..at], &forms[at]);
+        let is_its_flag =
+            |flag: &&String| form == MASK && flag.starts_with('-') && !flag.contains('=');
+        let flag = earlier.last().filter(is_its_flag).cloned().unwrap_or_default();
+        let count = counts.entry((flag.clone(), form)).or_insert(0);
+        *count += 1;
+        let digest = masking.and_then(|own| own.key_id.as_ref().zip(own.digests.get(at)));
+        Argument { word, place: (flag, form.clone(), *count), digest }
+    };
+    Some(words.iter().enumerate().map(argument).collect())
 }
 
 /// The words of each side's job. Masked ones that differ are numbered, as `[masked]2`.
 pub(crate) fn commands(all: &[&Evidence]) -> Vec<Option<Vec<String>>> {
-    let sides: Vec<Option<Side>> = all.iter().map(|evidence| Side::of(evidence)).collect();
-    let mut shown: Vec<_> = sides.iter().map(|side| side.as_ref().map(|_| Vec::new())).collect();
-    let mut by_length = BTreeMap::<usize, Vec<(&Side, &mut Vec<String>)>>::new();
-    for (side, words) in sides.iter().flatten().zip(shown.iter_mut().flatten()) {
-        by_length.entry(side.words.len()).or_default().push((side, words));
+    let sides: Vec<_> = all.iter().map(|evidence| arguments(evidence)).collect();
+    let mut distinct = HashMap::<&Place, Vec<&Argument>>::new();
+    for own in sides.iter().flatten().flatten() {
+        let known = distinct.entry(&own.place).or_default();
+        if known.iter().all(|other| other.is_same(own) == Some(false)) {
+            known.push(own);
+        }
     }
-    for (length, mut peers) in by_length {
-        (0..length).for_each(|at| add_word(&mut peers, at));
-    }
-    shown
-}
-
-/// Each side shows the word of the first side from which it is not known to differ.
-fn add_word(peers: &mut [(&Side, &mut Vec<String>)], at: usize) {
-    let (mut firsts, mut positions) = (Vec::<&Side>::new(), Vec::new());
-    for (side, _) in peers.iter() {
-        let known = firsts.iter().position(|first| first.has_same_word(side, at) != Some(false));
-        positions.push(known.unwrap_or(firsts.len()));
-        firsts.extend(known.is_none().then_some(*side));
-    }
-    for ((_, words), position) in peers.iter_mut().zip(positions) {
-        let word = &firsts[position].words[at];
-        let is_ambiguous = firsts.iter().filter(|first| first.words[at] == *word).count() > 1;
-        words.push(if is_ambiguous { format!("{word}{}", position + 1) } else { word.clone() });
-    }
+    // Each side shows the word of the first side from which it is not known to differ.
+    let shown = |own: &Argument| {
+        let known = &distinct[&own.place];
+        let position = known.iter().position(|other| other.is_same(own) != Some(false));
+        let (position, word) = position.map_or((0, own.word), |at| (at, known[at].word));
+        let is_ambiguous = known.iter().filter(|other| other.word == word).count() > 1;
+        if is_ambiguous { format!("{word}{}", position + 1) } else { word.clone() }
+    };
+    sides.iter().map(|side| Some(side.as_ref()?.iter().map(shown).collect())).collect()
 }
 
 /// Whether two commands could differ in a masked argument without its showing.
 pub(crate) fn may_differ_unseen(a: &Evidence, b: &Evidence) -> bool {
-    Side::of(a).zip(Side::of(b)).is_some_and(|(a, b)| {
-        a.words.len() == b.words.len()
-            && (0..a.words.len()).any(|at| a.has_same_word(&b, at).is_none())
-    })
+    let Some((a, b)) = arguments(a).zip(arguments(b)) else { return false };
+    let mut theirs: HashMap<_, _> = b.iter().map(|own| (&own.place, own)).collect();
+    let mut moved = Vec::new();
+    for own in &a {
+        match theirs.remove(&own.place) {
+            Some(other) if other.is_same(own).is_none() => return true,
+            Some(_) => {}
+            None => moved.extend(own.is_masked().then_some(own.digest)),
+        }
+    }
+    // A new switch before a value gives that another place.
+    let others = b.iter().filter(|own| own.is_masked() && theirs.contains_key(&own.place));
+    let others: Vec<_> = others.map(|own| own.digest).collect();
+    !moved.is_empty() && !others.is_empty() && (moved != others || moved.contains(&None))
 }

@@ -1,6 +1,6 @@
 //! The first bytes of each format, by which a file is known as a report of gpuwhy's.
 
-use std::io::Read;
+use std::io::{BufRead, Read};
 
 use regex::bytes::Regex;
 use serde::de::IgnoredAny;
@@ -15,8 +15,9 @@ const OTHERS: &str = concat!(
     r"^(?:Report of gpuwhy [a-z ]+, version [0-9]",
     r"|# gpuwhy [a-z ]+\n\n.*Made by gpuwhy [0-9]",
     r#"|<!DOCTYPE html><html lang="en"><head>(?:<meta [^>]*>)*<title>gpuwhy [a-z ]+</title>"#,
-    r"|# HELP gpuwhy_[a-z_]+ .*\n# TYPE gpuwhy_)",
+    ")",
 );
+const METRICS: &str = r"^(?:# HELP |# TYPE )?gpuwhy_";
 
 /// The first key of a JSON report.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
@@ -45,15 +46,22 @@ pub fn file_heading(format: Format, command: &str) -> String {
     }
 }
 
-/// `None` for anything but a report, and for JSON with more after it.
+/// `None` for anything but a report, and for JSON or metrics with more after them.
 pub fn read(mut file: impl Read) -> Option<Signature> {
     let mut head = Vec::new();
     file.by_ref().take(HEAD_BYTES).read_to_end(&mut head).ok()?;
     let pattern = |text| Regex::new(text).expect("a valid pattern");
+    let whole = std::io::BufReader::new(head.as_slice().chain(file));
+    if head.starts_with(b"# HELP gpuwhy_") {
+        let own = pattern(METRICS);
+        let is_alone = whole
+            .split(b'\n')
+            .all(|line| line.is_ok_and(|line| line.is_empty() || own.is_match(&line)));
+        return is_alone.then_some(Signature::Rendered);
+    }
     let Some(found) = pattern(JSON).captures(&head) else {
         return pattern(OTHERS).is_match(&head).then_some(Signature::Rendered);
     };
-    let whole = std::io::BufReader::new(head.as_slice().chain(file));
     // One that a full disk has cut short is still gpuwhy's.
     let is_alone = serde_json::from_reader::<_, IgnoredAny>(whole).err().is_none_or(|e| e.is_eof());
     is_alone.then(|| Signature::Saved(String::from_utf8_lossy(&found[1]).into_owned()))

@@ -114,9 +114,12 @@ impl Masker<'_> {
     }
 
     fn word(&mut self, word: &str, role: Role) -> String {
-        // A secret may start with a dash, so only a flag of known words counts as the next flag.
-        let is_next_flag = word.strip_prefix("--").is_some_and(|name| {
-            name.starts_with(char::is_alphabetic) && harmless::is_plain_value(name)
+        // A secret may start with dashes, so the next flag must have several words or known ones.
+        let is_next_flag = word.strip_prefix("--").is_some_and(|flag| {
+            let name = flag.split('=').next().unwrap_or_default();
+            name.starts_with(char::is_alphabetic)
+                && (harmless::is_plain_value(name)
+                    || name.contains(['_', '-']) && harmless::is_name(name))
         });
         match role {
             Role::Program if harmless::is_program(word) => return word.to_owned(),
@@ -161,11 +164,12 @@ impl Masker<'_> {
 
 /// With one dash, a long one could be `-p` with a password straight after it.
 fn is_flag(word: &str) -> bool {
-    static SHORT: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new("^[a-zA-Z]{0,3}[0-9]{0,3}$").expect("a valid pattern"));
+    static NAME: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new("^(?:[a-zA-Z]{0,3}[0-9]{0,3}|[a-oq-z][a-z_-]{0,19})$").expect("a valid pattern")
+    });
     match (word.strip_prefix("--"), word.strip_prefix('-')) {
         (Some(name), _) => harmless::is_name(name),
-        (_, Some(name)) => SHORT.is_match(name) || harmless::is_plain_value(name),
+        (_, Some(name)) => NAME.is_match(name) || harmless::is_plain_value(name),
         _ => false,
     }
 }
@@ -193,6 +197,8 @@ mod tests {
             "./a --batch-size=32 --lr 3e-4 --max-len 131072 --steps 100000 --vocab 50257 -j8 -xvf",
             "a --dtype bf16 --device cuda:0 --attn flash_attention_2 --amp True --size 224x224 --mem 4G",
             "a --max-tokens 5 --pin-memory true --use-auth-token --bf16 --maxBatchSize 4 -- -gpu 0,1",
+            "a --use_auth_token --per_device_train_batch_size 32 --no-auth --push_to_hub -ntomp 8 -bind-to core",
+            "env NCCL_ALGO=Ring NCCL_PROTO=LL128 OMP_PROC_BIND=spread a nvcr.io/nvidia/pytorch:24.01-py3",
             "env CUDA_VISIBLE_DEVICES= LD_LIBRARY_PATH=/opt/lib:data python3.12 token=a/b.so +optim.lr=0.1",
             "env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True NCCL_P2P_DISABLE=1 --dir data",
         ] {

@@ -76,7 +76,7 @@ pub(super) fn names_a_secret(name: &str) -> bool {
 }
 
 /// What can be a program's path or an image's name, and no assignment, URL or sentence.
-pub(super) fn is_program(text: &str) -> bool {
+pub fn is_program(text: &str) -> bool {
     !text.contains([' ', '=', '\n', '\t']) && !text.contains("://") && !text.starts_with('-')
 }
 

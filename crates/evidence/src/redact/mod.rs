@@ -10,6 +10,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 pub use command_line::Masker;
+pub use harmless::is_program;
 
 pub const MASK: &str = "[masked]";
 

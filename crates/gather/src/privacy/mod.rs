@@ -6,7 +6,7 @@ mod users;
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use gpuwhy_evidence::redact::{MASK, Masker};
+use gpuwhy_evidence::redact::{MASK, Masker, is_program};
 use gpuwhy_evidence::{Evidence, Launcher, Masking, Repeats};
 
 use crate::experiment::{self, template};
@@ -63,8 +63,9 @@ fn programs_of(launcher: &Launcher) -> Vec<String> {
     };
     let has_image = ["docker", "podman", "nerdctl"].contains(&launcher.name.as_str());
     let image = words[..at].iter().rfind(|word| *word != "gpuwhy").filter(|_| has_image);
-    let is_name = |word: &&String| !word.contains([' ', '=']);
-    image.into_iter().chain(words.get(at + 2)).filter(is_name).cloned().collect()
+    // What follows an image may be an argument of its entry point.
+    let program = words.get(at + 2).filter(|word| !has_image || word.starts_with(['/', '.']));
+    image.into_iter().chain(program).filter(|word| is_program(word)).cloned().collect()
 }
 
 fn mask_job(lookup: &Lookup, key: impl Fn() -> Option<Key>, evidence: &mut Evidence) {

@@ -73,7 +73,7 @@ fn is_vacant(folder: &Path) -> bool {
     folder.symlink_metadata().is_err() || folder.read_dir().is_ok_and(|mut all| all.all(is_ours))
 }
 
-/// Only what is empty, or is the output of an earlier bake. A file that was baked in place is not.
+/// Only what is empty, or is the output of an earlier bake. One with a backup was baked in place.
 fn may_replace(output: &Path, input: &Path) -> bool {
     let Ok(found) = output.metadata() else { return true };
     let is_copy = || sha256_of(output).is_ok_and(|sum| sha256_of(input).ok() == Some(sum));
@@ -82,7 +82,12 @@ fn may_replace(output: &Path, input: &Path) -> bool {
             || binary::is_baked_fat_binary(output, input)
             || wheel::is_baked(output)
     };
-    found.is_file() && (found.len() == 0 || !Backup::of(output).exists() && is_baked() || is_copy())
+    // An output has its input's mode.
+    let is_protected = found.permissions().readonly()
+        && input.metadata().is_ok_and(|own| !own.permissions().readonly());
+    found.is_file()
+        && !is_protected
+        && (found.len() == 0 || !Backup::of(output).exists() && is_baked() || is_copy())
 }
 
 fn for_folder(named: &Path) -> Result<PathBuf> {
@@ -107,7 +112,7 @@ fn for_file(input: &Path, named: &Path) -> Result<PathBuf> {
     );
     ensure!(
         may_replace(&output, input),
-        "-o would overwrite {}, which is not the output of a bake; name another file",
+        "-o would overwrite {}, which is read-only or not known as the output of a bake; name another file, or move it away",
         output.display()
     );
     Ok(output)

@@ -66,7 +66,7 @@ pub(super) fn is_own_word(name: &str) -> bool {
     WORDS.contains(name)
 }
 
-/// Below a folder, or beside an `@`.
+/// In a path, or beside an `@`.
 fn stands_as_a_name(text: &str, place: Range<usize>) -> bool {
     let (before, after) = (&text[..place.start], &text[place.end..]);
     let word = before.chars().rev().take(MAX_PATH_CHARS).take_while(|c| !c.is_whitespace());
@@ -74,7 +74,7 @@ fn stands_as_a_name(text: &str, place: Range<usize>) -> bool {
     let is_component =
         folders > 1 && before.ends_with(['/', '\\']) && !after.starts_with(['.', '-', '_']);
     is_component
-        || folders > 0 && !is_own_word(&text[place])
+        || (folders > 0 || after.starts_with('/')) && !is_own_word(&text[place])
         || before.ends_with(['@', '~'])
         || after.starts_with('@')
 }

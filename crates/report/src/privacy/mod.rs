@@ -5,6 +5,8 @@ mod pseudonyms;
 mod strings;
 mod word_list;
 
+use std::collections::BTreeSet;
+
 use gpuwhy_evidence::Skipped;
 use gpuwhy_evidence::redact::{self, MASK};
 
@@ -36,6 +38,7 @@ const NOT_PROSE: [&str; 14] = [
 ];
 /// A shorter value stands in any text by chance.
 const MIN_VALUE_BYTES: usize = 3;
+const MIN_PART_BYTES: usize = 4;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Level {
@@ -55,15 +58,28 @@ impl Level {
     }
 }
 
-/// What was masked in the jobs' commands, if anything.
-fn masked_values(report: &Report) -> Option<WordList> {
+/// What was masked in the jobs' commands.
+fn masked_values(report: &Report) -> impl Iterator<Item = &str> {
     let all = report.snapshots().flat_map(|evidence| &evidence.masking).flat_map(|own| &own.values);
-    let values: Vec<&String> = all.filter(|value| value.len() >= MIN_VALUE_BYTES).collect();
+    all.map(String::as_str)
+}
+
+/// A job that prints its arguments has parsed them: `-pX`, `user:X` and `a,X` all give `X`.
+fn with_parts(value: &str) -> impl Iterator<Item = &str> {
+    let unflagged = value.strip_prefix('-').and_then(|rest| rest.get(1..));
+    let parts = unflagged.unwrap_or(value).split(|c: char| !c.is_alphanumeric());
+    let telling =
+        parts.filter(|part| part.len() >= MIN_PART_BYTES && !identities::is_own_word(part));
+    telling.chain(unflagged).chain([value])
+}
+
+fn word_list<'a>(values: impl Iterator<Item = &'a str>) -> Option<WordList> {
+    let values: BTreeSet<&str> = values.filter(|value| value.len() >= MIN_VALUE_BYTES).collect();
     (!values.is_empty()).then(|| WordList::new(values))
 }
 
 pub(crate) fn cleaned(report: Report, level: Level) -> serde_json::Result<Report> {
-    let values = masked_values(&report);
+    let values = word_list(masked_values(&report).flat_map(with_parts));
     let identities = (level == Level::Anonymous).then(|| Identities::of(&report)).transpose()?;
     let clean_line = |key: &str, line: &str, is_command: bool| {
         let mut line = match values.as_ref().filter(|_| QUOTED.contains(&key)) {
@@ -101,7 +117,8 @@ pub(crate) fn cleaned(report: Report, level: Level) -> serde_json::Result<Report
 impl Report {
     /// For a saved comparison whose commands have only now been masked: its wording repeats them.
     pub fn without_masked_values_in_findings(self) -> Self {
-        let Some(values) = masked_values(&self).filter(|_| self.comparison.is_some()) else {
+        let Some(values) = word_list(masked_values(&self)).filter(|_| self.comparison.is_some())
+        else {
             return self;
         };
         let is_wording = |key: &str| {
