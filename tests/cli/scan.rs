@@ -393,7 +393,7 @@ fn a_program_with_kernels_that_cannot_run_is_not_native() {
         ("c.o", object(specific, "c")),
         ("d.o", object(&format!("{SM_80_ONLY} {SM_90_ONLY}"), "d")),
     ]);
-    folder.shell("cc -shared a.o b.o -o mixed; cc -shared a.o c.o -o specific; cc -shared d.o c.o -o picking; mkdir -p site-packages/p; cp specific site-packages/p; cp mixed libcublas.so; tar czf mixed.tgz mixed");
+    folder.shell("cc -shared a.o b.o -o mixed; cc -shared a.o c.o -o specific; cc -shared d.o c.o -o picking; cc -shared ?.o -o many; mkdir -p site-packages/p; cp specific site-packages/p; cp mixed libcublas.so; tar czf mixed.tgz mixed");
     for (arguments, verdict, alarms) in [
         ("mixed --gpu 90", "partial", 1),
         ("mixed --gpu 80", "partial", 1),
@@ -402,6 +402,7 @@ fn a_program_with_kernels_that_cannot_run_is_not_native() {
         ("site-packages/p/specific --gpu 90", "partial", 0),
         ("picking --gpu 80", "partial", 0),
         ("libcublas.so --gpu 90", "native", 0),
+        ("many --gpu 90", "native", 0),
     ] {
         let run = folder.scan(&format!("{arguments} --fail-on warning"));
         assert_eq!(

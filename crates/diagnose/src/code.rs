@@ -18,6 +18,7 @@ const CACHE_BYTES_PER_PTX_BYTE: f64 = 1.83;
 pub(crate) const NOTICEABLE_PTX_BYTES: u64 = 2 << 20;
 /// The PTX of a kernel that does nothing, as some libraries launch to test a GPU.
 const EMPTY_KERNEL_BYTES: u64 = 200;
+const MANY_SETS: usize = 4;
 pub const FORCE_JIT: &str = "CUDA_FORCE_PTX_JIT";
 /// What stands before a Python package in a path.
 pub(crate) const PACKAGE_PLACES: [&str; 3] = [".whl!", "site-packages/", "dist-packages/"];
@@ -154,8 +155,8 @@ pub(crate) fn has_machine_code(evidence: &Evidence, binary: &Binary, gpu: Arch) 
 }
 
 /// Whether a module has no code for the GPU, and no other module has its kernels. NVIDIA's
-/// libraries have a kernel of another name for each GPU, and so may a file that keeps code for the
-/// GPU where only it can find it.
+/// libraries have a kernel of another name for each GPU, and so may a file with many sets of
+/// architectures, or one that keeps code for the GPU where only it can find it.
 pub(crate) fn lacks_kernels(
     evidence: &Evidence,
     binary: &Binary,
@@ -172,22 +173,32 @@ pub(crate) fn lacks_kernels(
     };
     coverage.missing_modules > 0
         && !is_nvidias(binary.file_name())
+        && !has_many_sets(binary)
         && binary.modules.iter().any(is_lacking)
         && tally(evidence, binary, Place::Elsewhere, gpu).0.native_modules == 0
 }
 
-/// A build that picks kernels by GPU has common code for several architectures, and beside it code
-/// for one alone (`a`, `f`) or many other sets. In a Python package either sign will do. A file that
-/// was linked from the wrong objects has one architecture in each.
-pub(crate) fn has_gaps_by_design(binary: &Binary) -> bool {
-    const MANY_SETS: usize = 4;
+fn sets_of_architectures(binary: &Binary) -> BTreeSet<&Vec<Arch>> {
     let loadable = binary.modules.iter().filter(|modules| modules.place == Place::Loadable);
-    let sets: BTreeSet<&Vec<Arch>> = loadable.map(|modules| &modules.cubin).collect();
+    loadable.map(|modules| &modules.cubin).collect()
+}
+
+/// As when NVIDIA's libraries are linked in. A file that was linked from the wrong objects has
+/// few sets, or one architecture in each.
+fn has_many_sets(binary: &Binary) -> bool {
+    let sets = sets_of_architectures(binary);
+    sets.len() >= MANY_SETS && sets.iter().any(|set| set.len() > 1)
+}
+
+/// A build that picks kernels by GPU has common code for several architectures, and beside it code
+/// for one alone (`a`, `f`). In a Python package either sign will do.
+pub(crate) fn has_gaps_by_design(binary: &Binary) -> bool {
+    let sets = sets_of_architectures(binary);
     let all: BTreeSet<&Arch> = sets.iter().copied().flatten().collect();
-    let picks = sets.len() >= MANY_SETS || all.iter().any(|arch| arch.suffix != Suffix::Plain);
+    let has_specific = all.iter().any(|arch| arch.suffix != Suffix::Plain);
     match PACKAGE_PLACES.iter().any(|place| binary.path.contains(place)) {
-        true => picks || sets.iter().any(|set| set.len() == all.len()),
-        false => picks && sets.iter().any(|set| set.len() > 1),
+        true => has_specific || sets.iter().any(|set| set.len() == all.len()),
+        false => has_specific && sets.iter().any(|set| set.len() > 1),
     }
 }
 
