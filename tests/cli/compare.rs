@@ -504,6 +504,7 @@ fn other_work_is_told_from_a_regression_whatever_the_kernels() {
         (15.0, &[("half gemm", 5e3, 100.0), ("half add", 10e3, 20.0)], 2),
         (15.0, &[("other gemm", 10e3, 450.0), ("add", 20e3, 25.0)], 1),
         (15.0, &[("other gemm", 10e3, 50.0), ("add", 20e3, 25.0)], 0),
+        (15.0, &[("other gemm", 2e3, 900.0), ("other add", 4e3, 50.0)], 2),
         (15.0, &[("", 29e3, 200.0)], 2),
         (15.0, &[("", 3e3, 200.0)], 2),
         (17.5, &[("", 25e3, 200.0)], 1),

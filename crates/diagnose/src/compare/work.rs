@@ -8,6 +8,9 @@ use crate::{quantities, statistics};
 
 /// Launches are estimated from windows, so a smaller factor may be noise.
 const MIN_FACTOR: f64 = 1.25;
+/// An upgrade may split or fuse kernels.
+const MIN_FACTOR_OF_OTHER_KERNELS: f64 = 2.0;
+const SAME_TIME_SHARE: f64 = 0.1;
 /// Kernels that both sides run must take this much of each one's GPU time to stand for its work.
 const MIN_SHARED: f64 = 0.5;
 /// Less work than this, or than this share of the job, is not worth a word.
@@ -19,7 +22,7 @@ const MIN_WALL_SHARE: f64 = 0.02;
 pub(crate) enum Doubt {
     /// It launched the same kernels this many times as often.
     OtherWork(f64),
-    /// Its GPU time changed, the job's did not, and no kernels show that the work is the same.
+    /// Its GPU time or its launches changed, the job's time did not, and no kernels show that the work is the same.
     UnknownWork,
 }
 
@@ -74,17 +77,24 @@ pub(crate) fn doubt(baseline: &Evidence, side: &Evidence, has_changed: bool) -> 
     let explains_it =
         |factor: f64| has_changed && factor.ln() / (gpu_after / gpu_before).ln() > 0.5;
     let [before, after] = runs.each_ref().map(|own| kernels(own));
+    let floor = MIN_SECONDS.max(MIN_WALL_SHARE * medians(|run| Some(run.wall_seconds))?.0);
+    let is_beyond = |factor: f64, least: f64| {
+        factor.max(1.0 / factor) >= least && (factor - 1.0).abs() * gpu_before >= floor
+    };
     if let Some(factor) = factor(&before, &after) {
-        let floor = MIN_SECONDS.max(MIN_WALL_SHARE * medians(|run| Some(run.wall_seconds))?.0);
-        let is_plain =
-            factor.max(1.0 / factor) >= MIN_FACTOR && (factor - 1.0).abs() * gpu_before >= floor;
-        return (is_plain || explains_it(factor)).then_some(Doubt::OtherWork(factor));
+        let differs = is_beyond(factor, MIN_FACTOR) || explains_it(factor);
+        return differs.then_some(Doubt::OtherWork(factor));
     }
     let launches = |own: &Kernels| own.values().map(|(_, launches)| launches).sum::<f64>();
-    let is_traced = !before.is_empty() && !after.is_empty();
-    let may_differ =
-        has_changed && (!is_traced || explains_it(launches(&after) / launches(&before)));
+    let factor = launches(&after) / launches(&before);
+    let may_differ = match before.is_empty() || after.is_empty() {
+        true => has_changed,
+        false => is_beyond(factor, MIN_FACTOR_OF_OTHER_KERNELS) || explains_it(factor),
+    };
     let (took, takes) = medians(|run| Some(run.wall_seconds - run.start_up_seconds?))?;
-    let shows_in_the_job = (takes - took) / (gpu_after - gpu_before) > 0.5;
+    let shows_in_the_job = match has_changed {
+        true => (takes - took) / (gpu_after - gpu_before) > 0.5,
+        false => (takes - took).abs() > SAME_TIME_SHARE * took,
+    };
     (may_differ && !shows_in_the_job).then_some(Doubt::UnknownWork)
 }
