@@ -198,7 +198,7 @@ mod tests {
             "a --dtype bf16 --device cuda:0 --attn flash_attention_2 --amp True --size 224x224 --mem 4G",
             "a --max-tokens 5 --pin-memory true --use-auth-token --bf16 --maxBatchSize 4 -- -gpu 0,1",
             "a --use_auth_token --per_device_train_batch_size 32 --no-auth --push_to_hub -ntomp 8 -bind-to core",
-            "env NCCL_ALGO=Ring NCCL_PROTO=LL128 OMP_PROC_BIND=spread a nvcr.io/nvidia/pytorch:24.01-py3",
+            "env NCCL_ALGO=Ring NCCL_PROTO=LL128 OMP_PROC_BIND=spread docker run nvcr.io/nvidia/pytorch:24.01-py3",
             "env CUDA_VISIBLE_DEVICES= LD_LIBRARY_PATH=/opt/lib:data python3.12 token=a/b.so +optim.lr=0.1",
             "env PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True NCCL_P2P_DISABLE=1 --dir data",
         ] {
