@@ -16,7 +16,7 @@ pub(crate) struct MemoryLog {
     /// allocated, a pool may be keeping what was freed.
     settled: Option<(u64, u64)>,
     failed: Option<FailedAllocation>,
-    /// NVML counts as much of that as is on the GPU, which no trace of allocations can match.
+    /// Neither NVML nor a trace of allocations says how much of that is on the GPU.
     pub has_managed: bool,
 }
 

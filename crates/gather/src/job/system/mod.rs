@@ -6,9 +6,10 @@ mod tree;
 mod waiting;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::process::Pid;
+use rustix::time::{ClockId, clock_gettime};
 
 pub(crate) use facts::Facts;
 use procfs::Stat;
@@ -66,6 +67,11 @@ struct Sampler {
     has_cuda_variables: bool,
 }
 
+/// Time spent in line for a core is no work, and resting for it would miss a short job.
+fn own_cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
 /// Runs until the log is taken.
 pub(crate) fn watch(root: u32, cgroup: Cgroup, log: &SharedLog) -> Option<()> {
     let counters = cgroup.counters();
@@ -79,9 +85,10 @@ pub(crate) fn watch(root: u32, cgroup: Cgroup, log: &SharedLog) -> Option<()> {
             log.with(|log| log.timeline.hold(Host::Stopped, due..now, 1.0))?;
             last += now - due;
         }
-        let started = Instant::now();
+        let before = own_cpu_time();
         let sample = sampler.sample(last..now, &traced);
-        let rest = (started.elapsed() * REST_PER_WORK).clamp(INTERVAL, MAX_REST);
+        let rest =
+            (own_cpu_time().saturating_sub(before) * REST_PER_WORK).clamp(INTERVAL, MAX_REST);
         due = rest.as_secs_f64()
             + log.with(|log| {
                 record(sample, last..now, log);
