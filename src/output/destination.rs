@@ -8,15 +8,13 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use gpuwhy_jit::replace::{copy_attributes, folder_of, names_beside};
+use gpuwhy_jit::replace::{MAX_LINKS, copy_attributes, folder_of, names_beside, place_of};
 use gpuwhy_report::Format;
 use gpuwhy_report::signature::{self, Signature};
 use rustix::fs::{Access, OFlags};
 
 pub const STANDARD_OUTPUT: RawFd = 1;
 pub const STANDARD_ERROR: RawFd = 2;
-/// As the kernel allows.
-const MAX_LINKS: usize = 40;
 
 pub fn format_of(file: &Path) -> Option<Format> {
     Some(match file.extension()?.to_string_lossy().to_lowercase().as_str() {
@@ -35,7 +33,7 @@ pub enum Contents<'a> {
     ReportOf(&'a str),
     /// Its command is not known yet.
     AnyReport,
-    /// It has no signature, as the man page has none, so it replaces only a copy of itself.
+    /// It has no signature, as the man page has none, so only a copy of it is known again.
     Page(&'a str),
 }
 
@@ -109,12 +107,10 @@ impl Destination {
         let failed = || format!("cannot write {}", named.display());
         let destination = Self::of(named).with_context(failed)?;
         let Self::File(path, found) = &destination else { return Ok(destination) };
-        let place =
-            |path: &Path| Some(folder_of(path).canonicalize().ok()?.join(path.file_name()?));
         let is_other = |other: &PathBuf| match (found, other.metadata()) {
             (Some(found), _) if other == Path::new("-") => is_behind(io::stdin(), found),
             (Some(found), Ok(other)) => is_same_file(found, &other),
-            _ => place(other).is_some_and(|other| Some(other) == place(path)),
+            _ => place_of(other).is_some_and(|other| Some(other) == place_of(path)),
         };
         let reason = match others.iter().any(is_other) {
             true => Some("this command reads or writes".to_owned()),

@@ -15,6 +15,7 @@ mod check;
 mod command_line;
 mod compare;
 mod compare_run;
+mod compare_work;
 mod damage;
 mod docs;
 mod explain;

@@ -2,7 +2,7 @@
 
 use gpuwhy_evidence::{Evidence, Gpu, HostActivity, Jit, Job, JobGpu, Phase, Quote};
 
-use crate::finding::{Confidence, Draft, Severity};
+use crate::finding::{Confidence, Draft, Reference, Severity};
 use crate::words::{count, percent, seconds};
 
 /// A job is bound by something when the GPU loses this much to it.
@@ -227,6 +227,9 @@ pub fn modules(jit: &Jit) -> String {
         ),
     }
 }
+
+/// A fix, and the page that bears it out.
+pub(crate) type CitedFix = (&'static str, Option<Reference>);
 
 /// The advice for the first of these frameworks that the job uses. The last entry is for any job.
 pub(crate) fn advice<T: Clone + Default>(job: &Job, by_framework: &[(&str, T)]) -> T {

@@ -17,7 +17,7 @@ pub(crate) enum Recovery {
 }
 
 impl Recovery {
-    pub(crate) fn logged(xid: &Xid) -> Option<Self> {
+    fn logged(xid: &Xid) -> Option<Self> {
         // A report without the number quotes the first line, which is the last if it is alone.
         let is_alone = xid.code == Xid::RECOVERY_ACTION_CHANGED && xid.count == 1;
         let quoted = || Xid::recovery_action_in(&xid.quote.text).filter(|_| is_alone);

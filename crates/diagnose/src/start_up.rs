@@ -71,7 +71,7 @@ pub fn of_job(job: &Job) -> Vec<(Stage, f64)> {
         (Stage::Reading, Loss::Io.seconds(start)),
         (Stage::Copying, start.time.copy_seconds),
         (Stage::Context, start.time.context_seconds),
-        (Stage::OwnCode, Loss::Cpu.seconds(start) + Loss::Launches.seconds(start)),
+        (Stage::OwnCode, Loss::Cpu.seconds(start) + start.launch_gap_seconds),
         (Stage::Waiting, if awaits_user { 0.0 } else { Loss::Waiting.seconds(start) }),
     ])
 }

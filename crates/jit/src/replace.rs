@@ -8,11 +8,18 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use rustix::fs::XattrFlags;
 
+/// As many as the kernel follows.
+pub const MAX_LINKS: usize = 40;
 const MAX_ATTRIBUTE_BYTES: usize = 64 << 10;
 const MAX_NAMES_BESIDE: u32 = 1000;
 
 pub fn folder_of(file: &Path) -> &Path {
     file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+}
+
+/// Its folder's real path, and its own name, which may be that of a link or of nothing yet.
+pub fn place_of(file: &Path) -> Option<PathBuf> {
+    Some(folder_of(file).canonicalize().ok()?.join(file.file_name()?))
 }
 
 /// A rename would put a file in the place of a device or a pipe.

@@ -8,9 +8,9 @@ use crate::quantities::{self, Quantity, Reading, Weight};
 use crate::statistics;
 
 /// A part of a job that changes by less than this share of the whole is not worth a word.
-const PART_SHARE: f64 = 0.02;
+pub(super) const PART_SHARE: f64 = 0.02;
 /// Any one run can be held up this long by something else on the machine.
-const HICCUP_SECONDS: f64 = 0.1;
+pub(super) const HICCUP_SECONDS: f64 = 0.1;
 const MAX_KERNELS: usize = 6;
 
 pub(crate) struct Judged {

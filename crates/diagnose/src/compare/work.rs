@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use gpuwhy_evidence::{Evidence, Run};
 
+use super::figures::{HICCUP_SECONDS, PART_SHARE};
 use crate::{quantities, statistics};
 
 /// Launches are estimated from windows, so a smaller factor may be noise.
@@ -13,16 +14,14 @@ const MIN_FACTOR_OF_OTHER_KERNELS: f64 = 2.0;
 const SAME_TIME_SHARE: f64 = 0.1;
 /// Kernels that both sides run must take this much of each one's GPU time to stand for its work.
 const MIN_SHARED: f64 = 0.5;
-/// Less work than this, or than this share of the job, is not worth a word.
-const MIN_SECONDS: f64 = 0.1;
-const MIN_WALL_SHARE: f64 = 0.02;
 
 /// Why a side's GPU time is no verdict.
 #[derive(Clone, Copy)]
 pub(crate) enum Doubt {
     /// It launched the same kernels this many times as often.
     OtherWork(f64),
-    /// Its GPU time or its launches changed, the job's time did not, and no kernels show that the work is the same.
+    /// Its GPU time or its launches changed, the job's time did not, and no kernels show that the
+    /// work is the same.
     UnknownWork,
 }
 
@@ -77,7 +76,7 @@ pub(crate) fn doubt(baseline: &Evidence, side: &Evidence, has_changed: bool) -> 
     let explains_it =
         |factor: f64| has_changed && factor.ln() / (gpu_after / gpu_before).ln() > 0.5;
     let [before, after] = runs.each_ref().map(|own| kernels(own));
-    let floor = MIN_SECONDS.max(MIN_WALL_SHARE * medians(|run| Some(run.wall_seconds))?.0);
+    let floor = HICCUP_SECONDS.max(PART_SHARE * medians(|run| Some(run.wall_seconds))?.0);
     let is_beyond = |factor: f64, least: f64| {
         factor.max(1.0 / factor) >= least && (factor - 1.0).abs() * gpu_before >= floor
     };

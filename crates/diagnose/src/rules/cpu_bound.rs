@@ -19,31 +19,36 @@ pub(crate) const RULE: Rule = Rule {
 const ALL_CORES_SHARE: f64 = 0.8;
 const ONE_THREAD_CORES: f64 = 1.5;
 
-const PARALLELISE: [(&str, &str); 5] = [
+const PARALLELISE: [(&str, job::CitedFix); 5] = [
     (
         "vllm",
-        "Tokenising, scheduling or decoding images cannot keep up. See which with `py-spy top --pid PID`.",
+        (
+            "Tokenising, scheduling or decoding images cannot keep up. See which with `py-spy top --pid PID`.",
+            Some(sources::PY_SPY),
+        ),
     ),
     (
         "torch",
-        "If it is data loading, move it into workers: DataLoader(..., num_workers=CORES, persistent_workers=True). If not, find the hot code with `py-spy top --pid PID`.",
+        (
+            "If it is data loading, move it into workers: DataLoader(..., num_workers=CORES, persistent_workers=True). If not, find the hot code with `py-spy top --pid PID`.",
+            Some(sources::PYTORCH_TUNING),
+        ),
     ),
     (
         "tensorflow",
-        "If it is the input pipeline, give map() num_parallel_calls=tf.data.AUTOTUNE and end with prefetch(tf.data.AUTOTUNE). If not, find the hot code with `py-spy top --pid PID`.",
+        (
+            "If it is the input pipeline, give map() num_parallel_calls=tf.data.AUTOTUNE and end with prefetch(tf.data.AUTOTUNE). If not, find the hot code with `py-spy top --pid PID`.",
+            Some(sources::TENSORFLOW_TUNING),
+        ),
     ),
     (
         "python",
-        "Find the hot code with `py-spy top --pid PID`. Prepare the next batch in other processes while the GPU works on this one, or move that code to the GPU.",
+        (
+            "Find the hot code with `py-spy top --pid PID`. Prepare the next batch in other processes while the GPU works on this one, or move that code to the GPU.",
+            Some(sources::PY_SPY),
+        ),
     ),
-    ("", RULE.fix),
-];
-const SOURCES: [(&str, Option<Reference>); 5] = [
-    ("vllm", Some(sources::PY_SPY)),
-    ("torch", Some(sources::PYTORCH_TUNING)),
-    ("tensorflow", Some(sources::TENSORFLOW_TUNING)),
-    ("python", Some(sources::PY_SPY)),
-    ("", Some(sources::BEST_PRACTICES)),
+    ("", (RULE.fix, Some(sources::BEST_PRACTICES))),
 ];
 const BETWEEN_KERNELS: &str = "Do less between one kernel and the next, or give each kernel more to do. Each result that is read back, as by .item() or print, also makes the GPU wait; read them less often.";
 const DO_LESS: &str = "Give it more cores, or less to do on them: prepare the data once and store the result, or decode and augment on the GPU.";
@@ -53,11 +58,12 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let (job, host) = (lost.job, &lost.job.steady.host);
     let cores = f64::from(job.cpu_cores.max(1));
     let usable = job.cpu_quota_cores.unwrap_or(cores).min(cores).ceil();
-    let parallelise =
-        job::advice(job, &PARALLELISE).replace("CORES", &usable.min(16.0).to_string());
+    let (parallelise, source) = job::advice(job, &PARALLELISE);
+    let parallelise = parallelise.replace("CORES", &usable.min(16.0).to_string());
     let quota = job.cpu_quota_cores.filter(|_| host.throttled_share >= job::THROTTLED_SHARE);
     let workers = host.busy_workers.round().max(1.0) as u32;
-    let is_between_kernels = job::own_gap_seconds(job) > lost.cost / 2.0;
+    let gap_seconds = job::own_gap_seconds(job);
+    let is_between_kernels = gap_seconds > lost.cost / 2.0;
     let (what, fix) = if let Some(quota) = quota {
         (
             format!(
@@ -139,11 +145,6 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     // The host is not sampled in the short gaps.
     let cpu = (!is_between_kernels).then(|| job::cpu_quote(job, host));
     let draft = draft.quotes(cpu).quotes(throttling).quotes(pressure).fix(fix);
-    let source =
-        if quota.is_some() { Some(sources::CPU_QUOTA) } else { job::advice(job, &SOURCES) };
-    Some(
-        draft
-            .charged_to((job::own_gap_seconds(job) > 0.0).then_some(Account::LaunchGaps))
-            .cite_only(source),
-    )
+    let source = if quota.is_some() { Some(sources::CPU_QUOTA) } else { source };
+    Some(draft.charged_to((gap_seconds > 0.0).then_some(Account::LaunchGaps)).cite_only(source))
 }

@@ -13,22 +13,22 @@ pub(crate) const RULE: Rule = Rule {
     check,
 };
 
-const READ_AHEAD: [(&str, &str); 3] = [
+const READ_AHEAD: [(&str, job::CitedFix); 3] = [
     (
         "torch",
-        " With a DataLoader, more num_workers and a larger prefetch_factor keep more reads in flight.",
+        (
+            " With a DataLoader, more num_workers and a larger prefetch_factor keep more reads in flight.",
+            Some(sources::PYTORCH_TUNING),
+        ),
     ),
     (
         "tensorflow",
-        " With tf.data, use interleave() with num_parallel_calls, then cache() and prefetch().",
+        (
+            " With tf.data, use interleave() with num_parallel_calls, then cache() and prefetch().",
+            Some(sources::TENSORFLOW_TUNING),
+        ),
     ),
-    ("", ""),
-];
-
-const SOURCES: [(&str, Option<Reference>); 3] = [
-    ("torch", Some(sources::PYTORCH_TUNING)),
-    ("tensorflow", Some(sources::TENSORFLOW_TUNING)),
-    ("", None),
+    ("", ("", None)),
 ];
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -56,6 +56,6 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         }
     };
     let draft = lost.draft(Likely, summary).quote(&Quote::new("/proc", blocked)).quotes(pressure);
-    let draft = draft.cite_only(job::advice(job, &SOURCES));
-    Some(draft.subjects(&job.slow_files).fix(format!("{fix}{}", job::advice(job, &READ_AHEAD))))
+    let (read_ahead, source) = job::advice(job, &READ_AHEAD);
+    Some(draft.subjects(&job.slow_files).fix(format!("{fix}{read_ahead}")).cite_only(source))
 }

@@ -15,28 +15,37 @@ pub(crate) const RULE: Rule = Rule {
     check,
 };
 
-const FEWER_LAUNCHES: [(&str, &str); 6] = [
+const FEWER_LAUNCHES: [(&str, job::CitedFix); 6] = [
     (
         "vllm",
-        "Leave out --enforce-eager, so that vLLM uses CUDA graphs, and send more requests at once.",
+        (
+            "Leave out --enforce-eager, so that vLLM uses CUDA graphs, and send more requests at once.",
+            Some(sources::CUDA_GRAPHS),
+        ),
     ),
     (
         "torch",
-        "Use a larger batch, or fuse the kernels and replay them as a CUDA graph: torch.compile(model, mode=\"reduce-overhead\").",
+        (
+            "Use a larger batch, or fuse the kernels and replay them as a CUDA graph: torch.compile(model, mode=\"reduce-overhead\").",
+            Some(sources::CUDA_GRAPHS),
+        ),
     ),
-    ("jax", "Put the whole step under jax.jit, and the loop in jax.lax.scan."),
-    ("tensorflow", "Use a larger batch, or put the step under tf.function(jit_compile=True)."),
-    ("cupy", "Work on larger arrays, or fuse the steps with cupy.fuse or an ElementwiseKernel."),
-    ("", RULE.fix),
-];
-
-const SOURCES: [(&str, Option<Reference>); 6] = [
-    ("vllm", Some(sources::CUDA_GRAPHS)),
-    ("torch", Some(sources::CUDA_GRAPHS)),
-    ("jax", Some(sources::JAX_JIT)),
-    ("tensorflow", Some(sources::TENSORFLOW_TUNING)),
-    ("cupy", None),
-    ("", Some(sources::CUDA_GRAPHS)),
+    (
+        "jax",
+        ("Put the whole step under jax.jit, and the loop in jax.lax.scan.", Some(sources::JAX_JIT)),
+    ),
+    (
+        "tensorflow",
+        (
+            "Use a larger batch, or put the step under tf.function(jit_compile=True).",
+            Some(sources::TENSORFLOW_TUNING),
+        ),
+    ),
+    (
+        "cupy",
+        ("Work on larger arrays, or fuse the steps with cupy.fuse or an ElementwiseKernel.", None),
+    ),
+    ("", (RULE.fix, Some(sources::CUDA_GRAPHS))),
 ];
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -70,10 +79,11 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         )
     });
     let quotes = seen.into_iter().chain(counted).map(|text| Quote::new("CUPTI", text));
-    let mut fix = job::advice(lost.job, &FEWER_LAUNCHES).to_owned();
+    let (fix, source) = job::advice(lost.job, &FEWER_LAUNCHES);
+    let mut fix = fix.to_owned();
     if traced.copies > launches / 10 && traced.copy_to_host_seconds > traced.copy_seconds / 3.0 {
         fix += " Each result that is read back, as by .item() or print, also makes the CPU wait; read them less often.";
     }
     let draft = lost.draft(Likely, summary).charged_to(Account::LaunchGaps);
-    Some(draft.quotes(quotes).fix(fix).cite_only(job::advice(lost.job, &SOURCES)))
+    Some(draft.quotes(quotes).fix(fix).cite_only(source))
 }

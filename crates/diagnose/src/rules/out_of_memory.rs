@@ -19,36 +19,41 @@ pub(crate) const RULE: Rule = Rule {
 };
 
 const ONE_TENSOR: &str = "No setting makes one such tensor fit. Find it in the traceback, and shrink the batch, sequence or image that sizes it, or use a memory-efficient kernel.";
-const USE_LESS: [(&str, &str); 5] = [
+const USE_LESS: [(&str, job::CitedFix); 5] = [
     (
         "vllm",
-        "Lower --max-model-len, --max-num-seqs or --gpu-memory-utilization, or use a quantised model or more GPUs.",
+        (
+            "Lower --max-model-len, --max-num-seqs or --gpu-memory-utilization, or use a quantised model or more GPUs.",
+            Some(sources::VLLM_MEMORY),
+        ),
     ),
     (
         "torch",
-        "Use a smaller batch with gradient accumulation, torch.autocast, or activation checkpointing; for inference, torch.inference_mode(). `gpuwhy run --capture-stderr` adds PyTorch's own figures, which show fragmentation.",
+        (
+            "Use a smaller batch with gradient accumulation, torch.autocast, or activation checkpointing; for inference, torch.inference_mode(). `gpuwhy run --capture-stderr` adds PyTorch's own figures, which show fragmentation.",
+            Some(sources::PYTORCH_TUNING),
+        ),
     ),
     (
         "jax",
-        "Use a smaller batch, bfloat16 or jax.checkpoint. JAX takes 75% of the GPU, which XLA_PYTHON_CLIENT_MEM_FRACTION changes.",
+        (
+            "Use a smaller batch, bfloat16 or jax.checkpoint. JAX takes 75% of the GPU, which XLA_PYTHON_CLIENT_MEM_FRACTION changes.",
+            Some(sources::JAX_MEMORY),
+        ),
     ),
     (
         "tensorflow",
-        "Use a smaller batch or mixed precision. TensorFlow takes nearly all memory unless TF_FORCE_GPU_ALLOW_GROWTH=true.",
+        (
+            "Use a smaller batch or mixed precision. TensorFlow takes nearly all memory unless TF_FORCE_GPU_ALLOW_GROWTH=true.",
+            Some(sources::TENSORFLOW_MEMORY),
+        ),
     ),
-    ("", "Use a smaller batch, input or model, lower precision, or more GPUs."),
-];
-
-const SOURCES: [(&str, Option<Reference>); 5] = [
-    ("vllm", Some(sources::VLLM_MEMORY)),
-    ("torch", Some(sources::PYTORCH_TUNING)),
-    ("jax", Some(sources::JAX_MEMORY)),
-    ("tensorflow", Some(sources::TENSORFLOW_MEMORY)),
-    ("", None),
+    ("", ("Use a smaller batch, input or model, lower precision, or more GPUs.", None)),
 ];
 
 fn use_less(job: &Job, draft: Draft) -> Draft {
-    draft.fix(job::advice(job, &USE_LESS)).cite_only(job::advice(job, &SOURCES))
+    let (fix, source) = job::advice(job, &USE_LESS);
+    draft.fix(fix).cite_only(source)
 }
 
 fn check(evidence: &Evidence) -> Option<Draft> {

@@ -114,18 +114,11 @@ impl Masker<'_> {
     }
 
     fn word(&mut self, word: &str, role: Role) -> String {
-        // A secret may start with dashes, so the next flag must have several words or known ones.
-        let is_next_flag = word.strip_prefix("--").is_some_and(|flag| {
-            let name = flag.split('=').next().unwrap_or_default();
-            name.starts_with(char::is_alphabetic)
-                && (harmless::is_plain_value(name)
-                    || name.contains(['_', '-']) && harmless::is_name(name))
-        });
         match role {
             Role::Program if harmless::is_program(word) => return word.to_owned(),
             Role::Module if harmless::is_name(word) => return word.to_owned(),
             Role::Script => return self.script(word),
-            Role::Secret if !is_next_flag => return self.hidden(word),
+            Role::Secret if !is_surely_a_flag(word) => return self.hidden(word),
             _ if self.is_harmless(word) && !word.contains('=') || (self.exists)(word) => {
                 return word.to_owned();
             }
@@ -160,6 +153,16 @@ impl Masker<'_> {
     fn hidden(&mut self, value: &str) -> String {
         if value.is_empty() || value == MASK { value.to_owned() } else { (self.hide)(value) }
     }
+}
+
+/// A secret may start with dashes, so in its place a flag must have several words or known ones.
+fn is_surely_a_flag(word: &str) -> bool {
+    word.strip_prefix("--").is_some_and(|flag| {
+        let name = flag.split('=').next().unwrap_or_default();
+        name.starts_with(char::is_alphabetic)
+            && (harmless::is_plain_value(name)
+                || name.contains(['_', '-']) && harmless::is_name(name))
+    })
 }
 
 /// With one dash, a long one could be `-p` with a password straight after it.

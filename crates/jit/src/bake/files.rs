@@ -12,10 +12,8 @@ use anyhow::{Context, Result, bail};
 use gpuwhy_evidence::Binary;
 use sha2::{Digest, Sha256};
 
-use crate::replace::{copy_attributes, folder_of};
+use crate::replace::{MAX_LINKS, copy_attributes, folder_of};
 use crate::scratch::is_in_scratch;
-
-const MAX_LINKS: usize = 40;
 
 /// What changes when a file is replaced or written to. Making a hard link to it changes none.
 pub(crate) type Fingerprint = (u64, u64, u64, Option<SystemTime>);

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use super::backup::Backup;
 use super::{binary, wheel};
 use crate::replace::{
-    check_replaceable, copy_attributes, folder_of, free_name_beside, put_in_place,
+    check_replaceable, copy_attributes, folder_of, free_name_beside, place_of, put_in_place,
 };
 use crate::scratch::is_in_scratch;
 use crate::{Scratch, sha256_of};
@@ -103,10 +103,9 @@ fn for_file(input: &Path, named: &Path) -> Result<PathBuf> {
     let name = input.file_name().unwrap_or_default();
     let output = if is_folder { named.join(name) } else { named.to_owned() };
     check_replaceable(&output)?;
-    let place = |path: &Path| Some(folder_of(path).canonicalize().ok()?.join(path.file_name()?));
-    let inputs = [place(input), input.canonicalize().ok()];
+    let inputs = [place_of(input), input.canonicalize().ok()];
     ensure!(
-        place(&output).is_none_or(|own| !inputs.contains(&Some(own))),
+        place_of(&output).is_none_or(|own| !inputs.contains(&Some(own))),
         "{} is the input; --in-place replaces it and keeps a backup",
         output.display()
     );

@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 use super::backup::Backup;
 use super::files;
 use crate::Scratch;
-use crate::replace::{copy_attributes, folder_of, put_in_place};
+use crate::replace::{copy_attributes, folder_of, place_of, put_in_place};
 
 fn path_in(row: &str) -> String {
     let field = row.rsplitn(3, ',').nth(2).unwrap_or_default();
@@ -61,14 +61,10 @@ fn records_around(file: &Path) -> BTreeSet<PathBuf> {
     packages.filter(is_metadata).map(|folder| folder.join("RECORD")).collect()
 }
 
-/// Its folder's real path, and its own name, since it may be a link into a package cache.
-fn place(path: &Path) -> Option<PathBuf> {
-    Some(folder_of(path).canonicalize().ok()?.join(path.file_name()?))
-}
-
 /// Makes the RECORD of an installed file's package true of that file and of its backups.
 pub(crate) fn update_installed(file: &Path) -> Result<()> {
-    let Some(file) = place(file) else { return Ok(()) };
+    // It may be a link into a package cache.
+    let Some(file) = place_of(file) else { return Ok(()) };
     let name = file.file_name().unwrap_or_default().to_string_lossy();
     for record in records_around(&file) {
         if std::fs::read_to_string(&record).is_ok_and(|rows| rows.contains(&*name)) {
@@ -83,7 +79,8 @@ fn rewrite(record: &Path, file: &Path) -> Result<()> {
     let _turn = files::take_turn(record)?;
     let (site, backups) = (folder_of(folder_of(record)), Backup::files_of(file));
     let names = |path: &Path, target: &Path| {
-        path.file_name() == target.file_name() && place(&site.join(path)).as_deref() == Some(target)
+        path.file_name() == target.file_name()
+            && place_of(&site.join(path)).as_deref() == Some(target)
     };
     let (before, mut after) = (std::fs::read_to_string(record)?, String::new());
     for old in before.split_inclusive('\n') {
