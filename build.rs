@@ -10,19 +10,24 @@ fn variable(name: &str) -> OsString {
 }
 
 fn main() {
-    for input in ["trace", "wire", "blas", "offload"] {
+    for input in ["profile-agent", "profile-protocol", "blas-preload", "blas-core"] {
         println!("cargo::rerun-if-changed=crates/{input}");
     }
     for input in ["Cargo.toml", "Cargo.lock"] {
         println!("cargo::rerun-if-changed={input}");
     }
-    for (name, profile) in [("trace", "injected"), ("blas", "preloaded")] {
+    for (package, file, profile, variable) in [
+        ("profile-agent", "libgpuwhy_profile_agent.so", "injected", "GPUWHY_AGENT_LIBRARY"),
+        ("blas-preload", "libgpuwhy_blas.so", "preloaded", "GPUWHY_BLAS_LIBRARY"),
+    ] {
         // Clippy makes no executable, and need not wait for them.
-        let library = if cfg!(clippy) { PathBuf::from("/dev/null") } else { build(name, profile) };
-        println!("cargo::rustc-env=GPUWHY_{}_LIBRARY={}", name.to_uppercase(), library.display());
+        let library =
+            if cfg!(clippy) { "/dev/null".into() } else { build(package, profile).join(file) };
+        println!("cargo::rustc-env={variable}={}", library.display());
     }
 }
 
+/// Returns the folder that the library is in.
 fn build(name: &str, profile: &str) -> PathBuf {
     // Sharing the outer build's folder would wait for its lock forever.
     let folder = PathBuf::from(variable("OUT_DIR")).join("injected");
@@ -42,5 +47,5 @@ fn build(name: &str, profile: &str) -> PathBuf {
         .status()
         .expect("Cargo starts");
     assert!(status.success(), "crates/{name} did not build");
-    folder.join(variable("TARGET")).join(format!("{profile}/libgpuwhy_{name}.so"))
+    folder.join(variable("TARGET")).join(profile)
 }

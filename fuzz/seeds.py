@@ -18,7 +18,7 @@ LIBRARY = "-shared -Xcompiler -fPIC -cudart none -Xlinker -s,-z,noseparate-code,
 
 
 def nvcc(arguments: str, release: str = "13.0") -> bytes:
-    cuda = ROOT / f"target/cuda-{release}/nvidia/cu13"
+    cuda = ROOT / f".test-tools/cuda-{release}/nvidia/cu13"
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "output")
         command: list[str | Path] = [cuda / "bin/nvcc", *arguments.split(), "-L", cuda / "lib", "-o", output]
@@ -29,7 +29,7 @@ def nvcc(arguments: str, release: str = "13.0") -> bytes:
 def texts() -> list[bytes]:
     pastes = re.split(r"(?m)^=== .*\n", (FIXTURES / "pastes.txt").read_text())[1:]
     examples = re.findall(r"(?s)```text\n(.*?)```", (ROOT / "docs/findings.md").read_text())
-    rows = (ROOT / "crates/gather/data/messages.tsv").read_text().splitlines()
+    rows = (ROOT / "crates/logs/data/messages.tsv").read_text().splitlines()
     patterns = [row.split("\t")[-1] for row in rows if "\t" in row]
     messages = [re.sub(r"{\W+}", "", re.sub(r"{\w+}", field, own)) for own in patterns for field in ["1", "12.4"]]
     groups = ["\n".join(messages[at : at + 8]) for at in range(0, len(messages), 8)]

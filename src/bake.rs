@@ -5,15 +5,17 @@ use std::time::Instant;
 
 use anyhow::{Context, ensure};
 use clap::{ArgGroup, Args};
-use gpuwhy_diagnose::{assembler, code, in_use};
+use gpuwhy_diagnose::analysis::{assembler, code};
+use gpuwhy_diagnose::in_use;
 use gpuwhy_evidence::{
     Assembler, Bake, BakeOutcome, BakedFile, Binary, Evidence, Gpu, Verdict, Version, path_text,
 };
-use gpuwhy_gather::files::{Input, Scan};
-use gpuwhy_gather::host::{self, Machine};
+use gpuwhy_host as host;
 use gpuwhy_jit::Progress;
 use gpuwhy_jit::bake::{self, Destination, Need, Request, identify_assembler};
 use gpuwhy_report::Report;
+use gpuwhy_scan::{Input, Scan};
+use gpuwhy_sys::Machine;
 
 use crate::output::{self, Advised, Coverage, Output, Status};
 use crate::target::{self, parse_driver, parse_gpu};
@@ -124,9 +126,9 @@ fn bake_and_scan(arguments: &Arguments) -> anyhow::Result<(Bake, Evidence, bool)
         output::complain(&format!("{named} has appeared meanwhile, so the result is in {result}"));
     }
 
-    let Scan { evidence: Evidence { binaries, gaps, .. }, is_partial, .. } =
+    let Scan { evidence: Evidence { binaries, skipped, .. }, is_partial, .. } =
         scan::read(&[Input::Path(result)], &target, None);
-    let mut judged = Evidence { binaries, gaps, ..target };
+    let mut judged = Evidence { binaries, skipped, ..target };
     code::give_verdicts(&mut judged);
     // Of the libraries that a program needs, only those are shown that could be baked next.
     judged.binaries.retain(|binary| binary.path.starts_with(&done.result) || needs_jit(binary));

@@ -1,6 +1,7 @@
-use gpuwhy_diagnose::{code, stack};
-use gpuwhy_gather::host::{self, Machine};
+use gpuwhy_diagnose::analysis::{code, environment};
+use gpuwhy_host as host;
 use gpuwhy_report::Report;
+use gpuwhy_sys::Machine;
 
 use crate::output::{Coverage, Output, Status};
 
@@ -23,11 +24,12 @@ pub fn run(arguments: &Arguments, output: &Output) -> anyhow::Result<Status> {
     output.validate("check", &[])?;
     let machine = Machine::current().with_kernel_log(!arguments.no_kernel_log);
     let evidence = host::gather(&machine, code::worth_searching);
-    let coverage =
-        match stack::cuda_works(&evidence) || evidence.gpus.iter().any(|gpu| gpu.usage.is_some()) {
-            true => Coverage::Looked,
-            false => Coverage::NothingToJudge("no GPU answered"),
-        };
+    let coverage = match environment::cuda_works(&evidence)
+        || evidence.gpus.iter().any(|gpu| gpu.usage.is_some())
+    {
+        true => Coverage::Looked,
+        false => Coverage::NothingToJudge("no GPU answered"),
+    };
     output
         .deliver(Report { node: machine.name(), ..Report::new("check", vec![evidence]) }, coverage)
 }

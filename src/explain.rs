@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::bail;
 use gpuwhy_diagnose::Finding;
 use gpuwhy_evidence::Skipped;
-use gpuwhy_gather::Snapshots;
+use gpuwhy_evidence::Snapshots;
 use gpuwhy_report::Report;
 
 use crate::inputs::{self, STANDARD_INPUT};

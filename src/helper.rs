@@ -4,14 +4,14 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::Subcommand;
-use gpuwhy_gather::job;
+use gpuwhy_profile as job;
 
 use crate::output::Status;
 use crate::{blas, run};
 
 #[derive(Subcommand)]
 pub enum Helper {
-    #[command(name = gpuwhy_gather::host::CHILD_COMMAND, hide = true)]
+    #[command(name = gpuwhy_host::CHILD_COMMAND, hide = true)]
     DriverQuery {
         #[arg(long)]
         with_cuda: bool,
@@ -20,23 +20,23 @@ pub enum Helper {
     JitWorker { device: u32 },
     #[command(name = gpuwhy_jit::SCRATCH_COMMAND, hide = true)]
     Scratch { parent: PathBuf },
-    #[command(name = gpuwhy_offload::protocol::SERVER_COMMAND, hide = true)]
+    #[command(name = gpuwhy_blas_core::protocol::SERVER_COMMAND, hide = true)]
     BlasServer {
         version: u32,
         #[arg(long)]
         detached: bool,
     },
-    #[command(name = gpuwhy_gather::blas::STOPWATCH_COMMAND, hide = true)]
+    #[command(name = gpuwhy_blas_tools::STOPWATCH_COMMAND, hide = true)]
     Stopwatch { cpu_library: PathBuf, contender: PathBuf },
-    #[command(name = gpuwhy_gather::probe::WORKER_COMMAND, hide = true)]
+    #[command(name = gpuwhy_probe::WORKER_COMMAND, hide = true)]
     ProbeWorker,
-    #[command(name = gpuwhy_gather::experiment::ATTEMPT_COMMAND, hide = true)]
+    #[command(name = gpuwhy_profile::experiment::ATTEMPT_COMMAND, hide = true)]
     Attempt(run::Attempt),
     #[command(name = job::MONITOR_COMMAND, hide = true)]
     Monitor,
     #[command(name = job::RELAY_COMMAND, hide = true)]
     Relay,
-    #[command(name = job::WITNESS_COMMAND, hide = true)]
+    #[command(name = gpuwhy_sys::signals::WITNESS_COMMAND, hide = true)]
     Witness { job: Vec<OsString> },
 }
 
@@ -45,22 +45,22 @@ pub fn serve(helper: Helper) -> anyhow::Result<Status> {
     let _: std::io::Result<()> = match helper {
         Helper::Attempt(arguments) => return run::attempt(&arguments),
         Helper::DriverQuery { with_cuda } => {
-            gpuwhy_gather::host::serve_driver_query(with_cuda);
+            gpuwhy_host::serve_driver_query(with_cuda);
             Ok(())
         }
         Helper::JitWorker { device } => {
-            gpuwhy_gather::host::close_inherited_descriptors();
+            gpuwhy_sys::process::close_inherited_descriptors();
             gpuwhy_jit::cache::serve_worker(device)
         }
         Helper::Scratch { parent } => gpuwhy_jit::serve_scratch(&parent),
         Helper::BlasServer { version, detached } => blas::server::serve(version, detached),
         Helper::Stopwatch { cpu_library, contender } => {
-            gpuwhy_gather::blas::serve_stopwatch(&cpu_library, &contender)
+            gpuwhy_blas_tools::serve_stopwatch(&cpu_library, &contender)
         }
-        Helper::ProbeWorker => gpuwhy_gather::probe::serve(),
+        Helper::ProbeWorker => gpuwhy_probe::serve(),
         Helper::Monitor => job::serve_monitor(),
         Helper::Relay => job::serve_relay(),
-        Helper::Witness { .. } => job::serve_witness(),
+        Helper::Witness { .. } => gpuwhy_sys::signals::serve_witness(),
     };
     Ok(Status::Fine)
 }

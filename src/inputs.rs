@@ -5,7 +5,8 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
-use gpuwhy_gather::{Snapshots, text};
+use gpuwhy_evidence::Snapshots;
+use gpuwhy_logs as text;
 use gpuwhy_report::{Report, saved};
 
 pub const STANDARD_INPUT: &str = "-";

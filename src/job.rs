@@ -6,10 +6,10 @@ use std::panic::{self, AssertUnwindSafe};
 use std::path::PathBuf;
 
 use anyhow::{anyhow, bail};
-use gpuwhy_evidence::Ending;
+use gpuwhy_evidence::ExitStatus;
 use gpuwhy_evidence::redact::{MASK, Masker, is_program};
-use gpuwhy_gather::job::{self, Child};
 use gpuwhy_report::Format;
+use gpuwhy_sys::process::Child;
 
 use crate::output::{self, Output, Status};
 
@@ -71,9 +71,9 @@ pub fn conclude(
         if output.is_gate() { Status::CouldNotWork } else { Status::Fine }
     });
     match job.wait(None) {
-        Some(Ending::ExitStatus(0)) => u8::from(verdict != Status::Fine),
-        Some(Ending::ExitStatus(status)) => status,
-        Some(Ending::Signal(signal)) => end_as_by(signal),
+        Some(ExitStatus::Code(0)) => u8::from(verdict != Status::Fine),
+        Some(ExitStatus::Code(status)) => status,
+        Some(ExitStatus::Signal(signal)) => end_as_by(signal),
         None => NOT_STARTED,
     }
 }
@@ -81,7 +81,7 @@ pub fn conclude(
 /// Returns the status for that signal, unless a shell needs to see it.
 pub fn end_as_by(signal: u8) -> u8 {
     if signal == INTERRUPT {
-        job::repeat_interrupt_for_a_shell();
+        gpuwhy_sys::signals::repeat_interrupt_for_a_shell();
     }
     SIGNALLED + signal
 }

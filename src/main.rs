@@ -126,8 +126,8 @@ fn run(command: Command, output: &Output) -> anyhow::Result<u8> {
 }
 
 fn main() -> ExitCode {
-    gpuwhy_gather::share_heaps_if_limited();
-    gpuwhy_gather::survive_file_size_limit();
+    gpuwhy_sys::ulimit::share_heaps_if_limited();
+    gpuwhy_sys::signals::survive_file_size_limit();
     let Arguments { command, output } = match Arguments::try_parse() {
         Ok(arguments) => arguments,
         Err(mistake) if mistake.use_stderr() => {

@@ -1,9 +1,9 @@
 use std::path::PathBuf;
 
 use anyhow::Context;
-use gpuwhy_gather::host::Machine;
-use gpuwhy_gather::probe::{self, Options, ProbeError};
+use gpuwhy_probe::{self as probe, Options, ProbeError};
 use gpuwhy_report::Report;
+use gpuwhy_sys::Machine;
 
 use crate::output::{self, Coverage, Output};
 use crate::run::duration;
@@ -54,7 +54,7 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
     if let Some(data) = &data {
         data.metadata().with_context(|| format!("cannot read {}", data.display()))?;
     }
-    let route = gpuwhy_diagnose::probe::route;
+    let route = gpuwhy_diagnose::analysis::probe::route;
     let options = Options { include_busy, risky_pairs, load_seconds: load, data, journal, route };
     let (machine, gather) = (Machine::current(), probe::prepare());
     let evidence = match progress::of_steps(|show| gather(&machine, &options, show)) {

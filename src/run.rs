@@ -4,17 +4,18 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::{Args, ValueEnum};
-use gpuwhy_diagnose::code;
+use gpuwhy_diagnose::analysis::code;
 use gpuwhy_evidence::{Evidence, TraceMode};
-use gpuwhy_gather::host::Machine;
-use gpuwhy_gather::job::{Options, Watcher};
-use gpuwhy_gather::privacy::Lookup;
+use gpuwhy_privacy::Lookup;
+use gpuwhy_profile::Options;
+use gpuwhy_profile::Watcher;
 use gpuwhy_report::Report;
+use gpuwhy_sys::Machine;
 
 use crate::job;
 use crate::output::{self, Coverage, Output, Status};
 
-const LIBRARY: &[u8] = include_bytes!(env!("GPUWHY_TRACE_LIBRARY"));
+const LIBRARY: &[u8] = include_bytes!(env!("GPUWHY_AGENT_LIBRARY"));
 
 const EXAMPLES: &str = "\
 Examples:
@@ -95,7 +96,7 @@ fn options(trace: Trace, capture_stderr: bool, output_files: Vec<PathBuf>) -> Op
 }
 
 pub fn attempt(Attempt { evidence_file, trace, command }: &Attempt) -> anyhow::Result<Status> {
-    gpuwhy_gather::experiment::serve_attempt(evidence_file, || {
+    gpuwhy_profile::experiment::serve_attempt(evidence_file, || {
         let (watcher, mut job) =
             Watcher::start(&Machine::current(), command, options(*trace, true, Vec::new()))?;
         Ok(watcher.finish(job.wait(None)))
@@ -130,8 +131,8 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
         Ok(started) => started,
         Err(error) => return Ok(job::refuse(&arguments.command[0], &error)),
     };
-    let ending = job.wait(arguments.duration);
-    Ok(job::conclude(job, output, || deliver(watcher.finish(ending))))
+    let exit_status = job.wait(arguments.duration);
+    Ok(job::conclude(job, output, || deliver(watcher.finish(exit_status))))
 }
 
 fn deliver(machine: &Machine, evidence: Evidence, output: &Output) -> anyhow::Result<Status> {

@@ -4,11 +4,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::bail;
 use clap::Args;
-use gpuwhy_diagnose::{code, words};
+use gpuwhy_diagnose::analysis::code;
+use gpuwhy_diagnose::words;
 use gpuwhy_evidence::{Evidence, Gpu, Version};
-use gpuwhy_gather::files::{Input, Progress, Scan, Scanner};
 use gpuwhy_jit::Spool;
 use gpuwhy_report::Report;
+use gpuwhy_scan::{Input, Progress, Scan, Scanner};
 
 use crate::output::{self, Coverage, Output, Status};
 use crate::progress;
@@ -87,7 +88,7 @@ pub fn run(arguments: &Arguments, output: &Output) -> anyhow::Result<Status> {
         // An image's cache settings matter only on a GPU for which it must compile.
         scan.evidence.environment.clear();
     }
-    scan.evidence.gaps.extend(target.gaps);
+    scan.evidence.skipped.extend(target.skipped);
     let evidence = Evidence { gpus: target.gpus, driver: target.driver, ..scan.evidence };
     output.deliver(Report::new("scan", vec![evidence]), coverage)
 }

@@ -1,10 +1,11 @@
 //! The GPUs and the driver that a command works for: those named, or those present.
 
+use gpuwhy_diagnose::analysis::{code, environment};
 use gpuwhy_diagnose::knowledge::{architectures, gpus};
-use gpuwhy_diagnose::{code, stack};
 use gpuwhy_evidence::{Arch, Evidence, Fact, Gpu, Quote, Version};
-use gpuwhy_gather::host::{self, Machine};
+use gpuwhy_host as host;
 use gpuwhy_jit::Targets;
+use gpuwhy_sys::Machine;
 
 pub fn parse_gpu(text: &str) -> Result<Gpu, String> {
     let (text, quote) = (text.trim(), Quote::new("--gpu", text));
@@ -45,8 +46,10 @@ pub fn evidence(gpus: &[Gpu], driver: Option<&Version>) -> Evidence {
         gpus => Evidence { gpus: gpus.to_vec(), ..Evidence::default() },
     };
     if let Some(version) = driver {
-        target.driver.version =
-            Some(Fact::new(version.clone(), Quote::new(stack::DRIVER_FLAG, version.to_string())));
+        target.driver.version = Some(Fact::new(
+            version.clone(),
+            Quote::new(environment::DRIVER_FLAG, version.to_string()),
+        ));
     }
     target
 }
@@ -54,7 +57,7 @@ pub fn evidence(gpus: &[Gpu], driver: Option<&Version>) -> Evidence {
 pub fn with_rules(gpus: Vec<Arch>, with_driver: &Evidence) -> Targets {
     Targets {
         gpus,
-        machine_code_runs: stack::machine_code_rule(with_driver),
+        machine_code_runs: environment::machine_code_rule(with_driver),
         ptx_compiles: architectures::ptx_compiles,
         leaves_ptx_unused: code::leaves_ptx_unused,
     }

@@ -1,13 +1,14 @@
 //! ELF rewriting. FUZZ_CUBIN names the cubin that stands for whatever ptxas would make.
 #![no_main]
 
-use gpuwhy_diagnose::code::leaves_ptx_unused;
+use gpuwhy_diagnose::analysis::code::leaves_ptx_unused;
 use gpuwhy_diagnose::knowledge::architectures::{machine_code_rule, ptx_compiles};
 use gpuwhy_evidence::{Assembler, BakeOutcome, Version};
 use gpuwhy_fatbin::{Entry, Kind, Place, Positioned, list};
 use gpuwhy_fuzz::{GPU, file_with, files_below};
 use gpuwhy_jit::bake::{Destination, Request, bake};
-use gpuwhy_jit::{Limits, Targets};
+use gpuwhy_jit::Limits;
+use gpuwhy_jit::Targets;
 
 fn entries(contents: &[u8]) -> Vec<Entry> {
     let length = contents.len() as u64;

@@ -4,7 +4,7 @@
 use gpuwhy_fuzz::{file_with, files_below, origin};
 use gpuwhy_jit::cache::bundle::Bundle;
 use gpuwhy_jit::cache::{Store, entries};
-use gpuwhy_jit::copy_hashed;
+use gpuwhy_sys::copy_hashed;
 
 const SEPARATOR: u8 = 0xfe;
 /// In the first member, each of these becomes the checksum of the next of the others.

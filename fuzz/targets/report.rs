@@ -2,7 +2,7 @@
 #![no_main]
 
 use gpuwhy_diagnose::fleet::Node;
-use gpuwhy_gather::Snapshots;
+use gpuwhy_evidence::Snapshots;
 use gpuwhy_report::{Report, saved};
 
 fn explain(reports: Vec<Report>) -> Report {

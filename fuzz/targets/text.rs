@@ -1,7 +1,8 @@
 //! Pasted text, through the rules and the renderers.
 #![no_main]
 
-use gpuwhy_gather::{Snapshots, text};
+use gpuwhy_evidence::Snapshots;
+use gpuwhy_logs as text;
 use gpuwhy_report::{Report, saved};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

@@ -2,10 +2,10 @@ use std::path::PathBuf;
 
 use anyhow::{anyhow, ensure};
 use clap::Args;
+use gpuwhy_blas_core::{Routine, Shape};
+use gpuwhy_blas_tools::{self as blas, Bench};
 use gpuwhy_diagnose::words;
-use gpuwhy_gather::blas::{self, Bench};
-use gpuwhy_gather::host::Machine;
-use gpuwhy_offload::{Routine, Shape};
+use gpuwhy_sys::Machine;
 
 use super::LIBRARY;
 use crate::output::{Coverage, Output, Status};

@@ -3,10 +3,10 @@ use std::time::SystemTime;
 
 use anyhow::Context;
 use clap::Args;
+use gpuwhy_blas_core::settings;
+use gpuwhy_blas_tools::{self as blas, Calibrator};
 use gpuwhy_evidence::{Blas, BlasAction, Evidence, Skipped};
-use gpuwhy_gather::blas::{self, Calibrator};
-use gpuwhy_gather::host::Machine;
-use gpuwhy_offload::settings;
+use gpuwhy_sys::Machine;
 
 use super::LIBRARY;
 use crate::output::{self, Coverage, Output, Status};
@@ -43,9 +43,9 @@ pub fn run(machine: &Machine, arguments: &Arguments, output: &Output) -> anyhow:
         .and_then(|()| tempfile::tempfile_in(&folder))
         .with_context(|| format!("cannot write in {}", folder.display()))?;
     let mut measured = Blas::default();
-    let gaps = each(machine, &libraries, &folder, arguments.force, &mut measured);
-    let coverage = if gaps.is_empty() { Coverage::Looked } else { Coverage::Failed };
-    let evidence = Evidence { gaps, ..blas::evidence(BlasAction::Calibrate, measured) };
+    let skipped = each(machine, &libraries, &folder, arguments.force, &mut measured);
+    let coverage = if skipped.is_empty() { Coverage::Looked } else { Coverage::Failed };
+    let evidence = Evidence { skipped, ..blas::evidence(BlasAction::Calibrate, measured) };
     output.deliver(super::report(machine, "calibrate", evidence), coverage)
 }
 
@@ -61,7 +61,7 @@ pub fn each(
         output::complain(&format!("calibrating {}", file.display()));
         let done = progress::of_steps(|show| {
             let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
-            let on_routine = &|routine: gpuwhy_offload::Routine| show(routine.to_string());
+            let on_routine = &|routine: gpuwhy_blas_core::Routine| show(routine.to_string());
             let calibrator =
                 Calibrator { machine, library: LIBRARY, folder, is_forced, time, on_routine };
             calibrator.calibrate(file, measured)

@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use clap::Args;
+use gpuwhy_blas_core::{LIBRARY_FILE, nvblas};
 use gpuwhy_diagnose::words;
 use gpuwhy_evidence::{Blas, BlasAction, BlasInstallation, Evidence};
-use gpuwhy_gather::host::{self, Machine};
-use gpuwhy_offload::{LIBRARY_FILE, nvblas};
+use gpuwhy_host as host;
+use gpuwhy_sys::Machine;
 
 use super::{Choices, LIBRARY};
 use crate::output::{Coverage, Output, Status};
@@ -87,7 +88,7 @@ pub fn run(machine: &Machine, arguments: &Arguments, output: &Output) -> anyhow:
         launchers: PROGRAMS.map(|(name, _)| name.to_owned()).into(),
     });
     let blas = Blas { installation, ..Blas::default() };
-    let evidence = Evidence { nvblas, ..gpuwhy_gather::blas::evidence(BlasAction::Install, blas) };
+    let evidence = Evidence { nvblas, ..gpuwhy_blas_tools::evidence(BlasAction::Install, blas) };
     output.deliver(super::report(machine, "install", evidence), Coverage::Looked)
 }
 

@@ -10,10 +10,10 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
+use gpuwhy_blas_core::settings;
 use gpuwhy_evidence::Evidence;
-use gpuwhy_gather::host::Machine;
-use gpuwhy_offload::settings;
 use gpuwhy_report::Report;
+use gpuwhy_sys::Machine;
 
 use crate::output::Output;
 
@@ -86,7 +86,7 @@ fn cpu_libraries(machine: &Machine, named: &[PathBuf]) -> anyhow::Result<Vec<Pat
         file.canonicalize().with_context(|| format!("cannot read {}", file.display()))
     };
     let files = match named {
-        [] => gpuwhy_gather::blas::cpu_libraries(machine),
+        [] => gpuwhy_blas_tools::cpu_libraries(machine),
         _ => named.iter().map(real).collect::<anyhow::Result<_>>()?,
     };
     anyhow::ensure!(!files.is_empty(), "no BLAS was found; name its file with --library");

@@ -1,11 +1,11 @@
 use std::ffi::OsString;
 
 use clap::{Args, ValueEnum};
+use gpuwhy_blas_core::settings;
+use gpuwhy_blas_tools::{Watch, outdated_libraries};
 use gpuwhy_evidence::{Blas, Evidence};
-use gpuwhy_gather::blas::{Watch, outdated_libraries};
-use gpuwhy_gather::host::Machine;
-use gpuwhy_gather::privacy::Lookup;
-use gpuwhy_offload::settings;
+use gpuwhy_privacy::Lookup;
+use gpuwhy_sys::Machine;
 
 use super::{Choices, LIBRARY};
 use crate::job;
@@ -58,8 +58,8 @@ pub fn run(machine: &Machine, arguments: &Arguments, output: &Output) -> u8 {
         Err(error) => return job::refuse(&arguments.command[0], &error),
     };
     watch.failure().inspect(|reason| output::complain(reason));
-    let ending = child.wait(None);
-    job::conclude(child, output, || deliver(machine, watch.finish(machine, ending), output))
+    let exit_status = child.wait(None);
+    job::conclude(child, output, || deliver(machine, watch.finish(machine, exit_status), output))
 }
 
 fn recalibrate(machine: &Machine) {

@@ -3,20 +3,21 @@
 use std::io;
 use std::process::Command;
 
-use gpuwhy_engine::Host;
-use gpuwhy_gather::host::{self, Machine};
-use gpuwhy_offload::protocol::SERVER_COMMAND;
+use gpuwhy_blas_core::protocol::SERVER_COMMAND;
+use gpuwhy_blas_server::Host;
+use gpuwhy_host as host;
+use gpuwhy_sys::Machine;
 
 pub fn serve(version: u32, is_detached: bool) -> io::Result<()> {
-    host::close_inherited_descriptors();
+    gpuwhy_sys::process::close_inherited_descriptors();
     if !is_detached {
         let mut again = Command::new(std::env::current_exe()?);
         return again.args([SERVER_COMMAND, &version.to_string(), "--detached"]).spawn().map(drop);
     }
     drop(std::fs::write("/proc/self/comm", "gpuwhy-blas"));
     let host = Host {
-        cublas_files: gpuwhy_gather::blas::cublas_files,
+        cublas_files: gpuwhy_blas_tools::cublas_files,
         free_memory_bytes: || host::limits(&Machine::current(), None).memory_bytes,
     };
-    gpuwhy_engine::serve(version, &host)
+    gpuwhy_blas_server::serve(version, &host)
 }

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
-use gpuwhy_diagnose::stack;
-use gpuwhy_evidence::{Evidence, Gpu, Skipped, Version};
+use gpuwhy_diagnose::analysis::environment;
+use gpuwhy_evidence::{Evidence, FindingId, Gpu, Skipped, Version};
 use gpuwhy_jit::Spool;
 use gpuwhy_jit::cache::bundle::{self, Bundle, Origin};
 
@@ -35,11 +35,11 @@ pub struct Import {
 }
 
 fn origin_of(evidence: &Evidence) -> Origin {
-    let mut gpus: Vec<_> = stack::archs(evidence)
+    let mut gpus: Vec<_> = environment::archs(evidence)
         .map(|(gpu, arch)| bundle::Gpu { name: gpu.name.clone(), arch })
         .collect();
     gpus.dedup();
-    Origin { driver: stack::driver(evidence).map(|driver| driver.value.clone()), gpus }
+    Origin { driver: environment::driver(evidence).map(|driver| driver.value.clone()), gpus }
 }
 
 impl Invocation {
@@ -61,7 +61,7 @@ impl Invocation {
         self.work.bundle_origin = Some(exported.origin.to_string());
         (self.work.packed, self.work.entries_left_out) = (exported.packed, exported.left_out);
         for kernel in self.work.packed.iter_mut().filter_map(|entry| entry.kernel.as_mut()) {
-            *kernel = gpuwhy_gather::job::readable_kernel_name(kernel);
+            *kernel = gpuwhy_profile::readable_kernel_name(kernel);
         }
         Ok(())
     }
@@ -76,7 +76,7 @@ impl Invocation {
             true => origin_of(&self.evidence),
             false => origin_of(&target::evidence(&arguments.gpu, arguments.driver.as_ref())),
         };
-        if is_for_here && !stack::has_no_gpu(&self.evidence) {
+        if is_for_here && !environment::has_no_gpu(&self.evidence) {
             self.ask_driver("the bundle's compiler was not compared with the driver's");
         }
         self.work.entries_left_out =
@@ -89,7 +89,7 @@ impl Invocation {
                 "the bundle is for {}, which could not be compared with this machine; --gpu and --driver say what to compare it with",
                 bundle.origin
             );
-            self.evidence.gaps.push(Skipped::new("jit-cache-stale", reason));
+            self.evidence.skipped.push(Skipped::new(FindingId::JitCacheStale, reason));
             self.coverage =
                 Coverage::NothingToJudge("the bundle could not be checked against a driver");
         }

@@ -6,13 +6,15 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
-use gpuwhy_diagnose::{storage, words};
-use gpuwhy_evidence::{CacheAction, CacheWork, Evidence, Skipped};
-use gpuwhy_gather::files::Scan;
-use gpuwhy_gather::host::{self, Machine};
+use gpuwhy_diagnose::analysis::storage;
+use gpuwhy_diagnose::words;
+use gpuwhy_evidence::{CacheAction, CacheWork, Evidence, FindingId, Skipped};
+use gpuwhy_host as host;
 use gpuwhy_jit::Spool;
 use gpuwhy_jit::cache::{Full, Identity, Store, check_readable};
 use gpuwhy_report::Report;
+use gpuwhy_scan::Scan;
+use gpuwhy_sys::Machine;
 
 use crate::output::{Advised, Coverage, Output, Status};
 use crate::scan;
@@ -155,7 +157,7 @@ impl Invocation {
             Ok(identity) => self.identity = Some(identity),
             Err(error) => {
                 let reason = format!("{consequence}, as {error:#}");
-                self.evidence.gaps.push(Skipped::new("jit-cache-stale", reason));
+                self.evidence.skipped.push(Skipped::new(FindingId::JitCacheStale, reason));
             }
         }
     }
@@ -183,7 +185,7 @@ impl Invocation {
             () if evidence.binaries.is_empty() => Coverage::NothingToJudge("no GPU code was found"),
             () => Coverage::Looked,
         };
-        self.evidence.gaps.append(&mut evidence.gaps);
+        self.evidence.skipped.append(&mut evidence.skipped);
         Ok(Evidence { binaries: evidence.binaries, ..target })
     }
 

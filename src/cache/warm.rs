@@ -3,11 +3,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use clap::Args;
-use gpuwhy_diagnose::{code, in_use, stack, words};
+use gpuwhy_diagnose::analysis::{code, environment};
+use gpuwhy_diagnose::{in_use, words};
 use gpuwhy_evidence::{Arch, Evidence, Gpu, Verdict, WarmedFile};
-use gpuwhy_gather::host;
+use gpuwhy_host as host;
+use gpuwhy_jit::Progress;
+use gpuwhy_jit::Spool;
 use gpuwhy_jit::cache::warm::{Plan, Warming};
-use gpuwhy_jit::{Progress, Spool};
 
 use super::Invocation;
 use crate::output::{self, Advised, Coverage};
@@ -49,7 +51,7 @@ impl Invocation {
         let store = self.store(arguments.evict);
         let warming =
             Warming::start(store, self.machine.deadline() * CONTEXT_PATIENCE).map_err(|error| {
-                match stack::has_no_gpu(&self.evidence) {
+                match environment::has_no_gpu(&self.evidence) {
                     false => error.context("cannot warm the cache"),
                     true => Advised {
                         reason: format!("cannot warm the cache: {error:#}"),

@@ -9,10 +9,10 @@ use clap::{Args, value_parser};
 use gpuwhy_diagnose::compare::{self, Side};
 use gpuwhy_diagnose::words;
 use gpuwhy_evidence::Evidence;
-use gpuwhy_gather::experiment::{self, Experiment, MAX_SIDES, Schedule, Variable};
-use gpuwhy_gather::host::Machine;
-use gpuwhy_gather::privacy::Lookup;
+use gpuwhy_privacy::Lookup;
+use gpuwhy_profile::experiment::{self, Experiment, MAX_SIDES, Schedule, Variable};
 use gpuwhy_report::Report;
+use gpuwhy_sys::Machine;
 
 use crate::output::{self, Coverage, Output};
 use crate::run::{TRACE_HELP, Trace, duration};

@@ -10,8 +10,8 @@ use anyhow::{Context, bail};
 use clap::{ArgGroup, Args, value_parser};
 use gpuwhy_diagnose::fleet::{Node, hostlist};
 use gpuwhy_evidence::{Absence, Skipped};
-use gpuwhy_gather::fleet::slurm::{self, Survey};
-use gpuwhy_gather::fleet::{self, Collected, Parsed, Source};
+use gpuwhy_fleet::slurm::{self, Survey};
+use gpuwhy_fleet::{self as fleet, Collected, Parsed, Source};
 use gpuwhy_report::Report;
 use gpuwhy_report::saved::{self, SavedError};
 

@@ -1,11 +1,12 @@
 //! What runs on each node.
 
-use gpuwhy_diagnose::code;
-use gpuwhy_evidence::Skipped;
-use gpuwhy_gather::fleet::{self, GREETING};
-use gpuwhy_gather::host::{self, Machine};
-use gpuwhy_gather::probe::{self, Options, ProbeError};
+use gpuwhy_diagnose::analysis::code;
+use gpuwhy_evidence::{FindingId, Skipped};
+use gpuwhy_fleet::{self as fleet, GREETING};
+use gpuwhy_host as host;
+use gpuwhy_probe::{self as probe, Options, ProbeError};
 use gpuwhy_report::Report;
+use gpuwhy_sys::Machine;
 
 use crate::output::{self, Output};
 
@@ -26,7 +27,7 @@ pub fn run(name: &str, with_probe: bool, stay: bool, output: &Output) -> anyhow:
         }
         Some(Err(error)) => {
             let mut evidence = check();
-            evidence.gaps.push(Skipped::new("gpu-underperforms", error.to_string()));
+            evidence.skipped.push(Skipped::new(FindingId::GpuUnderperforms, error.to_string()));
             evidence
         }
     };
@@ -46,6 +47,6 @@ fn options() -> Options {
         load_seconds: crate::probe::DEFAULT_LOAD_SECONDS,
         data: None,
         journal: None,
-        route: gpuwhy_diagnose::probe::route,
+        route: gpuwhy_diagnose::analysis::probe::route,
     }
 }

@@ -13,9 +13,9 @@ use anyhow::Context;
 use clap::{Args, ValueEnum};
 use gpuwhy_diagnose::Severity;
 use gpuwhy_evidence::Evidence;
-use gpuwhy_gather::host::Machine;
-use gpuwhy_gather::privacy::{self, Lookup};
+use gpuwhy_privacy::{self as privacy, Lookup};
 use gpuwhy_report::{Format, Report, signature};
+use gpuwhy_sys::Machine;
 
 pub use destination::Contents;
 use destination::{Destination, STANDARD_ERROR, STANDARD_OUTPUT};

@@ -187,7 +187,8 @@ fn a_volta_takes_a_ptxas_of_cuda_12_and_the_driver_stays() {
 
     // Where the printed command installs it.
     let own = folder.0.text("home/.local/share/gpuwhy");
-    folder.shell(&format!("mkdir -p {own}; ln -s {ROOT}/target/cuda-12.6 {own}/ptxas-12.6.85"));
+    folder
+        .shell(&format!("mkdir -p {own}; ln -s {ROOT}/.test-tools/cuda-12.6 {own}/ptxas-12.6.85"));
     let run = folder.bake("a.so --gpu V100,H100 -o b");
     assert_eq!((run.status, run.verdicts().as_str()), (0, "native native"));
     assert_eq!(run.binaries()[0]["minimum_driver"], "525.60.13");

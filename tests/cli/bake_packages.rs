@@ -2,7 +2,7 @@
 
 use crate::toolkit::*;
 
-const UV: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/uv/bin/uv");
+const UV: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/.test-tools/uv/bin/uv");
 /// Prints each row of a RECORD that is false, and each file of the package that has no row.
 const CHECK: &str = r#"
 import base64, csv, glob, hashlib, os, sys

@@ -110,7 +110,7 @@ fn a_call_larger_than_the_memory_is_tiled_unless_it_is_a_factorisation() {
 #[test]
 fn integers_of_64_bits_work_under_their_own_names_and_the_plain_ones() {
     let folder = with_gpu().tiled(11).and("COMPARE_EVERY", "5");
-    let libraries = std::fs::read_dir(format!("{PROJECT}/target/numpy-2/numpy.libs")).unwrap();
+    let libraries = std::fs::read_dir(format!("{PROJECT}/.test-tools/numpy-2/numpy.libs")).unwrap();
     let mut libraries = libraries.map(|file| file.unwrap().path().display().to_string());
     let of_wheel = libraries.find(|file| file.contains("openblas")).unwrap();
     let of_debian = system("openblas64-pthread/libopenblas64.so.0");
@@ -133,7 +133,7 @@ fn the_wheels_of_numpy_and_scipy_use_the_gpu() {
     let of_numpy = "dgemm 1, dgesv 1, dgetrf 1, dpotrf 1, dsyrk 1, sgemm 1, zgemm 1";
     folder.forced("python3 scenarios.py numpy_algebra").went(of_numpy, "");
     folder.forced("python3 scenarios.py scipy_algebra").went("dgetrf 1, dgetrs 1, dtrsm 1", "");
-    let old = folder.and("PYTHONPATH", &format!("{PROJECT}/target/numpy-1"));
+    let old = folder.and("PYTHONPATH", &format!("{PROJECT}/.test-tools/numpy-1"));
     old.forced("python3 scenarios.py numpy_algebra").went(of_numpy, "");
 }
 

@@ -137,7 +137,7 @@ fn every_command_has_examples_the_shared_flags_and_a_place_in_the_manual() {
         let word = name.rsplit(' ').next().unwrap();
         assert!(completions.iter().all(|script| script.contains(word)), "{name}");
     }
-    let helper = gpuwhy_gather::probe::WORKER_COMMAND;
+    let helper = gpuwhy_probe::WORKER_COMMAND;
     assert!(completions.iter().chain([&manual]).all(|text| !text.contains(helper)));
 }
 

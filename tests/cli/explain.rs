@@ -28,7 +28,10 @@ fn each_manual_example_raises_its_finding() {
         assert!(!rule.sources.is_empty() && !rule.fix.is_empty(), "{} is undocumented", rule.id);
         if let Example::Pasted(text) = rule.example {
             let report = report_of(text.as_bytes()).unwrap();
-            assert_eq!(report.findings.first().map(|finding| finding.id.as_str()), Some(rule.id));
+            assert_eq!(
+                report.findings.first().map(|finding| finding.id.as_str()),
+                Some(rule.id.as_str())
+            );
         }
     }
 }

@@ -49,7 +49,7 @@ fn with_programs(machine: FakeMachine) -> Folder {
     }
     folder
         .and("PATH", &std::env::var("PATH").unwrap())
-        .and("PYTHONPATH", &format!("{PROJECT}/target/numpy-2"))
+        .and("PYTHONPATH", &format!("{PROJECT}/.test-tools/numpy-2"))
         .and("OPENBLAS_NUM_THREADS", "1")
         .and("FAKE_LAPACK", &openblas())
 }

@@ -30,7 +30,7 @@ pub static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
         let copy = if release == 11 { 5 } else { 6 };
         cc(format!(
             "-shared -fPIC -Wl,-Bsymbolic-functions,-soname,libcupti.so.13 -o {release}/libcupti.so.13 {ROOT}/tests/doubles/cupti.c \
-             -I{ROOT}/target/cupti-{release}/nvidia/{package}/include -I{ROOT}/target/cuda-13.0/nvidia/cu13/include \
+             -I{ROOT}/.test-tools/cupti-{release}/nvidia/{package}/include -I{ROOT}/.test-tools/cuda-13.0/nvidia/cu13/include \
              -DKERNEL=CUpti_ActivityKernel{kernel} -DCOPY=CUpti_ActivityMemcpy{copy} -DJIT=CUpti_ActivityJit{jit}"
         ));
     }

@@ -145,6 +145,6 @@ fn files_and_text_are_read_where_no_thread_can_start() {
         checked.stdout
     );
 
-    let asked = user.under("--nproc=1", gpuwhy_gather::host::CHILD_COMMAND);
+    let asked = user.under("--nproc=1", gpuwhy_host::CHILD_COMMAND);
     assert!(asked.status == 0 && asked.stdout.contains("L40S"), "{}", asked.stderr);
 }

@@ -320,7 +320,7 @@ fn the_kernels_compile_for_old_and_new_architectures() {
         ("13.0/nvidia/cu13", "sm_90"),
         ("13.5/nvidia/cu13", "sm_120"),
     ] {
-        let ptxas = format!("{}/target/cuda-{folder}/bin/ptxas", env!("CARGO_MANIFEST_DIR"));
+        let ptxas = format!("{}/.test-tools/cuda-{folder}/bin/ptxas", env!("CARGO_MANIFEST_DIR"));
         let status =
             std::process::Command::new(ptxas).args(["-arch", arch, &ptx, "-o", &cubin]).status();
         assert!(status.unwrap().success(), "{arch}");

@@ -11,7 +11,7 @@ use crate::fake_server::server;
 use crate::fleet::{fleet, node};
 use crate::support::*;
 
-const TOOLS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/prometheus/usr/bin");
+const TOOLS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/.test-tools/prometheus/usr/bin");
 const FORMAT: [&str; 2] = ["--format", "prometheus"];
 
 #[test]

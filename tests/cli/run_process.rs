@@ -378,7 +378,7 @@ fn as_process_1_it_reaps_orphans_and_passes_signals_on() {
 
 #[test]
 fn the_injected_library_asks_nothing_of_a_new_glibc() {
-    let bytes = include_bytes!(env!("GPUWHY_TRACE_LIBRARY"));
+    let bytes = include_bytes!(env!("GPUWHY_AGENT_LIBRARY"));
     for version in String::from_utf8_lossy(bytes).split("GLIBC_2.").skip(1) {
         let minor = version.split(['.', '\0']).next().unwrap();
         assert!(minor.parse::<u32>().unwrap() <= 17, "it needs glibc 2.{minor}");

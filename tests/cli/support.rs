@@ -118,9 +118,8 @@ pub fn texts() -> Vec<&'static str> {
 
 /// `explain` without starting a process, for tests that run it thousands of times.
 pub fn report_of(input: &[u8]) -> Option<gpuwhy_report::Report> {
-    let mut snapshots = gpuwhy_gather::Snapshots::default();
-    gpuwhy_gather::text::read("paste", gpuwhy_gather::text::decode(input).ok()?, &mut snapshots)
-        .ok()?;
+    let mut snapshots = gpuwhy_evidence::Snapshots::default();
+    gpuwhy_logs::read("paste", gpuwhy_logs::decode(input).ok()?, &mut snapshots).ok()?;
     Some(gpuwhy_report::Report::new("explain", snapshots.finish()))
 }
 

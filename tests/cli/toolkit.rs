@@ -21,8 +21,10 @@ pub fn nvcc_of(release: &str, arguments: &str) -> Vec<u8> {
     let build = BUILDS.lock().unwrap().entry(format!("{release} {arguments}")).or_default().clone();
     let compile = || {
         let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-        let (cuda, folder) =
-            (root.join(format!("target/cuda-{release}/nvidia/cu13")), tempfile::tempdir().unwrap());
+        let (cuda, folder) = (
+            root.join(format!(".test-tools/cuda-{release}/nvidia/cu13")),
+            tempfile::tempdir().unwrap(),
+        );
         let mut command = Command::new(cuda.join("bin/nvcc"));
         command
             .current_dir(root.join("tests/kernels"))
@@ -53,11 +55,11 @@ pub fn library(flags: &str) -> Vec<u8> {
 }
 
 pub fn ptxas(release: &str) -> String {
-    format!("{}/target/cuda-{release}/nvidia/cu13/bin/ptxas", env!("CARGO_MANIFEST_DIR"))
+    format!("{}/.test-tools/cuda-{release}/nvidia/cu13/bin/ptxas", env!("CARGO_MANIFEST_DIR"))
 }
 
 pub fn cuobjdump() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("target/cuobjdump/nvidia/cu13/bin/cuobjdump")
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(".test-tools/cuobjdump/nvidia/cu13/bin/cuobjdump")
 }
 
 /// A folder in which gpuwhy runs.

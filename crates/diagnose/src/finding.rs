@@ -1,7 +1,7 @@
 use std::borrow::Cow;
 use std::fmt;
 
-use gpuwhy_evidence::Quote;
+use gpuwhy_evidence::{FindingId, Quote};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -114,9 +114,9 @@ pub(crate) enum Account {
 pub(crate) struct Draft {
     pub(crate) finding: Finding,
     /// The findings that explain the same evidence better.
-    pub(crate) unless: Vec<&'static str>,
+    pub(crate) unless: Vec<FindingId>,
     /// The findings that this one may cause, beyond those that its rule always lists.
-    pub(crate) causes: &'static [&'static str],
+    pub(crate) causes: &'static [FindingId],
     pub(crate) account: Option<Account>,
     /// Whether it gets its rule's sources when it has none of its own.
     pub(crate) takes_sources: bool,
@@ -186,12 +186,12 @@ impl Draft {
     }
 
     /// Withdraws the finding if one of `ids` is raised, above a note and at least as gravely.
-    pub(crate) fn unless(mut self, ids: &[&'static str]) -> Self {
+    pub(crate) fn unless(mut self, ids: &[FindingId]) -> Self {
         self.unless.extend(ids);
         self
     }
 
-    pub(crate) fn causes(mut self, ids: &'static [&'static str]) -> Self {
+    pub(crate) fn causes(mut self, ids: &'static [FindingId]) -> Self {
         self.causes = ids;
         self
     }

@@ -1,42 +1,23 @@
 //! Judges evidence. Each rule is a pure function of one `Evidence`, or of several set side by side.
 
-pub mod assembler;
-mod bugs;
-mod build_advice;
-pub mod code;
-mod command;
+pub mod analysis;
 pub mod compare;
-mod coverage;
+mod engine;
 mod finding;
 pub mod fleet;
-mod image;
-mod jit_advice;
-pub mod job;
 pub mod knowledge;
-mod masked;
-mod memory;
-pub mod probe;
-mod quantities;
-mod ranking;
-mod recovery;
 mod rule;
 mod rules;
-mod shortfall;
-pub mod stack;
-pub mod start_up;
-mod statistics;
-pub mod storage;
-pub mod topology;
-mod traits;
 pub mod words;
 
 use gpuwhy_evidence::{Evidence, Skipped};
 
+pub use analysis::incompatibility::{has_alternatives, in_use};
+pub use analysis::metrics::Unit;
+use engine::{coverage, ranking};
 pub use finding::{Confidence, Finding, Reference, Severity, SourceKind};
-pub use quantities::Unit;
 pub use rule::{Example, Rule};
 pub use rules::RULES;
-pub use shortfall::{has_alternatives, in_use};
 
 #[derive(Debug, Default)]
 pub struct Diagnosis {
@@ -53,5 +34,5 @@ pub fn diagnose(evidence: &Evidence) -> Diagnosis {
 }
 
 pub fn rule(id: &str) -> Option<&'static Rule> {
-    RULES.iter().copied().find(|rule| rule.id == id)
+    RULES.iter().copied().find(|rule| rule.id.as_str() == id)
 }

@@ -1,10 +1,10 @@
-use gpuwhy_evidence::Evidence;
+use gpuwhy_evidence::{Evidence, FindingId};
 
 use crate::finding::{Draft, Reference};
 
 /// One kind of finding: how it is detected, and its manual page.
 pub struct Rule {
-    pub id: &'static str,
+    pub id: FindingId,
     pub title: &'static str,
     pub detects: &'static str,
     pub matters: &'static str,
@@ -13,7 +13,7 @@ pub struct Rule {
     pub fix: &'static str,
     pub sources: &'static [Reference],
     /// The findings that this one may cause, and is therefore reported before.
-    pub(crate) causes: &'static [&'static str],
+    pub(crate) causes: &'static [FindingId],
     pub(crate) check: fn(&Evidence) -> Option<Draft>,
 }
 

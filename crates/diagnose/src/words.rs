@@ -1,6 +1,6 @@
 //! Wording that rules and reports share.
 
-use gpuwhy_evidence::{Ending, Gpu, Message, path_text, redact};
+use gpuwhy_evidence::{ExitStatus, Gpu, Message, path_text, redact};
 
 /// Lists longer than this end in "and N more".
 const MAX_LISTED: usize = 8;
@@ -166,7 +166,7 @@ pub fn shortened(text: &str, most: usize) -> String {
     }
 }
 
-pub fn ending(ending: Option<Ending>) -> String {
+pub fn exit_status(exit_status: Option<ExitStatus>) -> String {
     let signal_names = [
         (1, "HUP"),
         (2, "INT"),
@@ -178,12 +178,14 @@ pub fn ending(ending: Option<Ending>) -> String {
         (13, "PIPE"),
         (15, "TERM"),
     ];
-    match ending {
-        Some(Ending::ExitStatus(status)) => format!("exited with status {status}"),
-        Some(Ending::Signal(number)) => match signal_names.iter().find(|(own, _)| *own == number) {
-            Some((_, name)) => format!("was ended by SIG{name}"),
-            None => format!("was ended by signal {number}"),
-        },
+    match exit_status {
+        Some(ExitStatus::Code(status)) => format!("exited with status {status}"),
+        Some(ExitStatus::Signal(number)) => {
+            match signal_names.iter().find(|(own, _)| *own == number) {
+                Some((_, name)) => format!("was ended by SIG{name}"),
+                None => format!("was ended by signal {number}"),
+            }
+        }
         None => "ended".to_owned(),
     }
 }

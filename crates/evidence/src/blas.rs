@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Ending, Quote};
+use crate::{ExitStatus, Quote};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
@@ -49,7 +49,7 @@ pub struct BlasJob {
     pub command: Vec<String>,
     pub seconds: f64,
     pub cpu_seconds: f64,
-    pub ending: Option<Ending>,
+    pub exit_status: Option<ExitStatus>,
     /// How many programs loaded the library.
     pub processes: u64,
     /// A program such as docker or sbatch, which starts the real job elsewhere.

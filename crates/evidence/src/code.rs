@@ -54,7 +54,7 @@ impl Binary {
     }
 
     pub fn is_named_like_an_archive(name: &str) -> bool {
-        ARCHIVE_ENDINGS.iter().any(|ending| name.ends_with(ending))
+        ARCHIVE_ENDINGS.iter().any(|exit_status| name.ends_with(exit_status))
     }
 
     /// The outermost archive or image that it is in. A plain file's name can have a `!` too.

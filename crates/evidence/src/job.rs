@@ -12,7 +12,8 @@ pub struct Job {
     /// It was already running, so the times start when gpuwhy began to watch.
     pub attached: bool,
     /// Absent while it runs, and when gpuwhy did not start it.
-    pub ending: Option<Ending>,
+    #[serde(rename = "ending")]
+    pub exit_status: Option<ExitStatus>,
     pub still_running: bool,
     /// Present when the command only starts the real job somewhere else.
     pub launcher: Option<Launcher>,
@@ -55,18 +56,18 @@ pub struct Job {
 
 impl Job {
     pub fn has_succeeded(&self) -> bool {
-        self.ending == Some(Ending::ExitStatus(0))
+        self.exit_status == Some(ExitStatus::Code(0))
     }
 
     pub fn has_failed(&self) -> bool {
-        self.ending.is_some_and(|ending| ending != Ending::ExitStatus(0))
+        self.exit_status.is_some_and(|exit_status| exit_status != ExitStatus::Code(0))
     }
 
     /// Whether it was told to end, by SIGHUP, SIGINT or SIGTERM, itself or through a shell.
     pub fn was_stopped(&self) -> bool {
         matches!(
-            self.ending,
-            Some(Ending::Signal(1 | 2 | 15) | Ending::ExitStatus(129 | 130 | 143))
+            self.exit_status,
+            Some(ExitStatus::Signal(1 | 2 | 15) | ExitStatus::Code(129 | 130 | 143))
         )
     }
 
@@ -81,8 +82,9 @@ impl Job {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Ending {
-    ExitStatus(u8),
+pub enum ExitStatus {
+    #[serde(rename = "exit_status")]
+    Code(u8),
     Signal(u8),
 }
 
@@ -212,10 +214,13 @@ pub struct JobGpu {
     /// The most that others held at once.
     pub others_memory_mib: u64,
     /// How long several of the job's own processes competed, and how many at most.
-    pub own_rivalry_seconds: f64,
-    pub own_rivals: u32,
+    #[serde(rename = "own_rivalry_seconds")]
+    pub contention_seconds: f64,
+    #[serde(rename = "own_rivals")]
+    pub contending_processes: u32,
     /// How long it was busy with its clocks held down, in the whole job.
-    pub held_down_seconds: f64,
+    #[serde(rename = "held_down_seconds")]
+    pub throttled_seconds: f64,
     pub peak_memory_mib: Option<u64>,
     /// Kernels and copies, in equal steps from the job's start to its end.
     pub timeline_percent: Vec<u8>,

@@ -6,6 +6,7 @@ mod arch;
 mod blas;
 mod code;
 mod errors;
+mod finding_id;
 mod gpu;
 mod host;
 mod jit;
@@ -20,8 +21,10 @@ mod probe;
 mod quote;
 pub mod redact;
 mod repeats;
+mod snapshots;
 mod software;
 pub mod table;
+pub mod variables;
 mod version;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -37,26 +40,28 @@ pub use blas::{
 };
 pub use code::{Binary, Coverage, Image, Modules, Place, Ptx, Verdict};
 pub use errors::{Api, ApiError, ErrorCode, error_codes};
+pub use finding_id::FindingId;
 pub use gpu::{Clocks, ComputeMode, Ecc, Gpu, Link, NvLinks, Process, Throttle, Usage};
 pub use host::{CacheBuild, Directory, Host, JitCache};
 pub use jit::{
     Assembler, Bake, BakeOutcome, BakedFile, CacheAction, CacheWork, PackedEntry, WarmedFile,
 };
 pub use job::{
-    Ending, FailedAllocation, HostActivity, Jit, Job, JobGpu, JobMemory, Kernel, Launcher,
+    ExitStatus, FailedAllocation, HostActivity, Jit, Job, JobGpu, JobMemory, Kernel, Launcher,
     OutputFile, Phase, Split, TraceMode, Traced, Tracing,
 };
 pub use kernel::{IommuFault, Xid};
 pub use merge::MAX_PER_KIND;
-pub use message::{Message, Sign};
+pub use message::{Message, MessageKind};
 pub use pci::{PciAddress, PciDevice, PciKind};
 pub use peers::{Measure, Measurement, PeerAccess, PeerPath, Peers, Rank};
 pub use probe::{
-    DataRead, Failure, FailureKind, Figure, Grade, Hardware, Metric, PathKind, Probe, ProbedGpu,
-    ProbedPair, Risk, Route, Start, Trial, TriedLibrary, Unfinished, WrongData, Yardstick,
+    DataRead, ExpectedValue, Failure, FailureKind, Figure, Grade, Hardware, Metric, PathKind,
+    Probe, ProbedGpu, ProbedPair, Risk, Route, Start, Trial, TriedLibrary, Unfinished, WrongData,
 };
 pub use quote::{Fact, Quote};
 pub use repeats::{FailedRun, Repeats, Run, Varied};
+pub use snapshots::Snapshots;
 pub use software::{Driver, Library, Toolkit, ToolkitRole};
 pub use version::Version;
 
@@ -111,8 +116,9 @@ pub struct Evidence {
     pub masking: Option<Masking>,
     /// The known accounts whose names are in this report, which Markdown and HTML leave out.
     pub users: Vec<String>,
-    /// What the gatherer could not look at.
-    pub gaps: Vec<Skipped>,
+    /// What the source of this evidence could not look at.
+    #[serde(rename = "gaps")]
+    pub skipped: Vec<Skipped>,
 }
 
 /// What lets `compare` tell masked arguments apart. Without the key, which no report holds, a
@@ -185,16 +191,16 @@ impl Evidence {
         self.host.as_ref()?.jit_cache.as_ref()
     }
 
-    pub fn messages_of(&self, sign: Sign) -> impl Iterator<Item = &Message> {
+    pub fn messages_of(&self, sign: MessageKind) -> impl Iterator<Item = &Message> {
         self.messages.iter().filter(move |message| message.kind == sign && !message.outdated)
     }
 
     /// The most detailed message of a kind; the first among equals.
-    pub fn message(&self, sign: Sign) -> Option<&Message> {
+    pub fn message(&self, sign: MessageKind) -> Option<&Message> {
         self.messages_of(sign).min_by_key(|message| std::cmp::Reverse(message.fields.len()))
     }
 
-    pub fn has(&self, sign: Sign) -> bool {
+    pub fn has(&self, sign: MessageKind) -> bool {
         self.messages_of(sign).next().is_some()
     }
 
@@ -219,12 +225,15 @@ impl Evidence {
     pub fn in_container(&self) -> bool {
         match &self.host {
             Some(host) => host.container.is_some(),
-            None => self.has(Sign::Container) || self.has(Sign::ContainerWithoutDriver),
+            None => {
+                self.has(MessageKind::Container) || self.has(MessageKind::ContainerWithoutDriver)
+            }
         }
     }
 
     pub fn in_virtual_machine(&self) -> bool {
-        self.has(Sign::VirtualMachine) || self.gpus.iter().any(|gpu| gpu.virtualized == Some(true))
+        self.has(MessageKind::VirtualMachine)
+            || self.gpus.iter().any(|gpu| gpu.virtualized == Some(true))
     }
 
     pub fn pci_device(&self, address: PciAddress) -> Option<&PciDevice> {

@@ -274,7 +274,7 @@ impl Evidence {
             probe,
             masking,
             users,
-            gaps,
+            skipped,
         } = other;
         self.formats.extend(formats);
         let precision = |fact: &Fact<crate::Version>| fact.value.precision();
@@ -318,7 +318,9 @@ impl Evidence {
         peers.access.into_iter().for_each(|access| self.add_access(access));
         peers.measurements.into_iter().for_each(|cell| self.add_measurement(cell));
         peers.ranks.into_iter().for_each(|rank| self.add_rank(rank));
-        gaps.into_iter().for_each(|gap| upsert(&mut self.gaps, gap, |a, b| a == b, keep_first));
+        skipped
+            .into_iter()
+            .for_each(|check| upsert(&mut self.skipped, check, |a, b| a == b, keep_first));
     }
 }
 

@@ -11,7 +11,7 @@ use crate::Quote;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Message {
-    pub kind: Sign,
+    pub kind: MessageKind,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub fields: BTreeMap<String, String>,
     /// The same log shows a successful start after it.
@@ -21,7 +21,7 @@ pub struct Message {
 }
 
 impl Message {
-    pub fn new(kind: Sign, quote: Quote) -> Self {
+    pub fn new(kind: MessageKind, quote: Quote) -> Self {
         Self { kind, fields: BTreeMap::new(), outdated: false, quote }
     }
 
@@ -37,7 +37,7 @@ impl Message {
 /// What a message says, whoever worded it. It is an observation: several are harmless alone.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
-pub enum Sign {
+pub enum MessageKind {
     // The setting.
     Container,
     VirtualMachine,
@@ -169,7 +169,7 @@ pub enum Sign {
     Unknown,
 }
 
-impl FromStr for Sign {
+impl FromStr for MessageKind {
     type Err = ();
 
     fn from_str(name: &str) -> Result<Self, ()> {

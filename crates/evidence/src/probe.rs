@@ -184,7 +184,7 @@ pub struct Figure {
     /// In the unit that its key names.
     pub value: f64,
     /// What it is held against.
-    pub reference: Option<Yardstick>,
+    pub reference: Option<ExpectedValue>,
     /// The median of the like GPUs or pairs.
     pub siblings: Option<f64>,
     /// Absent when there is nothing to judge it by.
@@ -193,7 +193,7 @@ pub struct Figure {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Yardstick {
+pub struct ExpectedValue {
     /// Such as `PCIe 5 x16`.
     pub name: String,
     pub value: f64,

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Ending, Evidence, Job, Kernel, OutputFile, Quote};
+use crate::{Evidence, ExitStatus, Job, Kernel, OutputFile, Quote};
 
 #[serde_with::apply(
     Option => #[serde(skip_serializing_if = "Option::is_none")],
@@ -68,7 +68,7 @@ pub struct Run {
 pub struct FailedRun {
     /// Counted from 1, with the warm-up.
     pub number: u32,
-    pub ending: Option<Ending>,
+    pub exit_status: Option<ExitStatus>,
     /// The end of its error output.
     pub last_lines: Vec<String>,
 }

@@ -10,7 +10,7 @@ use crate::table::{self, Row, Table};
 
 pub(crate) fn heading(evidence: &Evidence) -> Option<String> {
     let job = evidence.blas.as_ref()?.job.as_ref()?;
-    Some(crate::job::heading_of(&job.command, &words::ending(job.ending), job.seconds))
+    Some(crate::job::heading_of(&job.command, &words::exit_status(job.exit_status), job.seconds))
 }
 
 pub(crate) fn lines(evidence: &Evidence) -> Vec<(&'static str, String)> {

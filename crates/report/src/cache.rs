@@ -1,7 +1,7 @@
 //! The JIT cache, and what a `cache` command did to it.
 
+use gpuwhy_diagnose::analysis::{code, storage};
 use gpuwhy_diagnose::words::{self, bytes, count};
-use gpuwhy_diagnose::{code, storage};
 use gpuwhy_evidence::{
     Binary, CacheAction, CacheBuild, CacheWork, Evidence, JitCache, PackedEntry, WarmedFile,
 };

@@ -1,9 +1,9 @@
 //! A comparison, laid out once for every format.
 
+use gpuwhy_diagnose::analysis::probe::wording::range;
 use gpuwhy_diagnose::compare::{
     self, Change, ComparedFigure, Comparison, Difference, Measured, Side,
 };
-use gpuwhy_diagnose::probe::wording::range;
 use gpuwhy_diagnose::{Severity, Unit, words};
 use gpuwhy_evidence::Evidence;
 

@@ -1,12 +1,12 @@
 //! The few lines with which a report opens.
 
-use gpuwhy_diagnose::stack;
+use gpuwhy_diagnose::analysis::environment;
 use gpuwhy_diagnose::words::{self, joined};
-use gpuwhy_evidence::{Binary, Evidence, Gpu, Host, PciKind, Sign, ToolkitRole, Verdict};
+use gpuwhy_evidence::{Binary, Evidence, Gpu, Host, MessageKind, PciKind, ToolkitRole, Verdict};
 
 /// Failures that no finding is about.
-pub(crate) const UNJUDGED: [Sign; 3] =
-    [Sign::KernelAssertion, Sign::RdmaCompletionError, Sign::EncoderRefused];
+pub(crate) const UNJUDGED: [MessageKind; 3] =
+    [MessageKind::KernelAssertion, MessageKind::RdmaCompletionError, MessageKind::EncoderRefused];
 
 /// A label and its text. Lines with nothing to say are left out.
 pub(crate) fn lines(evidence: &Evidence, node: Option<&str>) -> Vec<(&'static str, String)> {
@@ -63,7 +63,7 @@ pub(crate) fn lines(evidence: &Evidence, node: Option<&str>) -> Vec<(&'static st
     lines.push(("GPU code", host.and_then(|_| code(evidence)).unwrap_or_default()));
     lines.push((
         "JIT cache",
-        host.filter(|_| !stack::has_no_gpu(evidence)).and_then(jit_cache).unwrap_or_default(),
+        host.filter(|_| !environment::has_no_gpu(evidence)).and_then(jit_cache).unwrap_or_default(),
     ));
     lines.extend(crate::bake::lines(evidence));
     lines.extend(crate::cache::lines(evidence));
@@ -77,7 +77,7 @@ pub(crate) fn lines(evidence: &Evidence, node: Option<&str>) -> Vec<(&'static st
             .unwrap_or_default();
         ("Seen", format!("{error}{cause}"))
     }));
-    lines.extend(stack::quotes_of(evidence, &UNJUDGED).map(|quote| ("Seen", quote.text)));
+    lines.extend(environment::quotes_of(evidence, &UNJUDGED).map(|quote| ("Seen", quote.text)));
     let earlier =
         evidence.messages.iter().filter(|message| message.outdated).map(|message| &message.quote);
     let earlier = earlier
@@ -115,14 +115,15 @@ fn machine(evidence: &Evidence, node: Option<&str>) -> String {
 }
 
 fn driver(evidence: &Evidence) -> String {
-    let version = stack::driver(evidence);
+    let version = environment::driver(evidence);
     let libcuda = evidence.driver.libcuda_version.as_ref();
     joined([
         version.map(|version| version.value.to_string()),
         libcuda
             .filter(|libcuda| version.is_none_or(|version| version.value != libcuda.value))
             .map(|libcuda| format!("libcuda {}", libcuda.value)),
-        stack::driver_cuda(evidence).map(|limit| format!("supports up to CUDA {}", limit.value)),
+        environment::driver_cuda(evidence)
+            .map(|limit| format!("supports up to CUDA {}", limit.value)),
         evidence
             .host
             .as_ref()
@@ -134,10 +135,10 @@ fn driver(evidence: &Evidence) -> String {
 fn describe(evidence: &Evidence, gpu: &Gpu) -> String {
     let link = gpu.link.as_ref();
     joined([
-        stack::gpu_name(evidence, gpu)
+        environment::gpu_name(evidence, gpu)
             .or(gpu.compute_capability.is_none().then_some("unnamed"))
             .map(str::to_owned),
-        stack::arch(evidence, gpu).map(|arch| arch.to_string()),
+        environment::arch(evidence, gpu).map(|arch| arch.to_string()),
         gpu.usage.as_ref().and_then(|usage| usage.memory_total_mib).map(|mib| format!("{mib} MiB")),
         link.and_then(|link| link.max_generation.zip(link.lanes))
             .map(|(generation, lanes)| format!("PCIe {generation} x{lanes}")),

@@ -1,6 +1,7 @@
 //! A watched job's figures, laid out once for every format.
 
-use gpuwhy_diagnose::{Finding, Severity, job, start_up, words};
+use gpuwhy_diagnose::analysis::{job, start_up};
+use gpuwhy_diagnose::{Finding, Severity, words};
 use gpuwhy_evidence::redact::MASK;
 use gpuwhy_evidence::{Evidence, Job, Kernel, Split, TraceMode};
 
@@ -223,21 +224,21 @@ fn command_line(words: &[String]) -> String {
     words.iter().map(quoted).collect::<Vec<_>>().join(" ")
 }
 
-fn ending(job: &Job) -> String {
-    match job.ending {
+fn exit_status(job: &Job) -> String {
+    match job.exit_status {
         None if job.still_running => "was still running".to_owned(),
-        end => words::ending(end),
+        end => words::exit_status(end),
     }
 }
 
 pub(crate) fn heading(job: &Job) -> String {
     let watching = if job.attached { " of watching" } else { "" };
-    heading_of(&job.command, &ending(job), job.wall_seconds) + watching
+    heading_of(&job.command, &exit_status(job), job.wall_seconds) + watching
 }
 
-pub(crate) fn heading_of(command: &[String], ending: &str, seconds: f64) -> String {
+pub(crate) fn heading_of(command: &[String], exit_status: &str, seconds: f64) -> String {
     let command = words::shortened(&command_line(command), COMMAND_CHARS);
-    format!("{command}: {ending} after {}", words::seconds(seconds))
+    format!("{command}: {exit_status} after {}", words::seconds(seconds))
 }
 
 pub(crate) fn inside_command(evidence: &Evidence) -> Option<String> {
@@ -258,13 +259,13 @@ pub(crate) fn conclusion(job: &Job, findings: &[Finding]) -> String {
     }
     let sentence = match first.filter(|finding| finding.severity > Severity::Note) {
         Some(finding) if has_crashed && finding.severity < Severity::Error => {
-            format!("the job {}; before that, {}", ending(job), finding.summary)
+            format!("the job {}; before that, {}", exit_status(job), finding.summary)
         }
         Some(finding) => finding.summary.clone(),
         None if has_crashed => {
             format!(
                 "the job {}, and nothing that was seen says why; run it again with --capture-stderr, to have its error output read",
-                ending(job)
+                exit_status(job)
             )
         }
         None if !job.gpus_watched => "there was no GPU to watch".to_owned(),

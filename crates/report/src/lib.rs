@@ -89,8 +89,8 @@ impl Report {
 
     /// Judges each snapshot by itself.
     pub fn new(command: &str, mut snapshots: Vec<Evidence>) -> Self {
-        snapshots.iter_mut().for_each(gpuwhy_diagnose::code::give_verdicts);
-        snapshots.iter_mut().for_each(gpuwhy_diagnose::probe::give_grades);
+        snapshots.iter_mut().for_each(gpuwhy_diagnose::analysis::code::give_verdicts);
+        snapshots.iter_mut().for_each(gpuwhy_diagnose::analysis::probe::give_grades);
         let mut report = Self::empty(command);
         let several = snapshots.len() > 1;
         for (number, evidence) in (1..).zip(&snapshots) {

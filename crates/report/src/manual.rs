@@ -10,7 +10,7 @@ use crate::{Format, html, markdown};
 /// One rule's page, or with `None` all of them: as a list in text, and whole otherwise.
 pub fn render(rule: Option<&'static Rule>, format: Format) -> String {
     let mut rules = rule.map_or_else(|| RULES.to_vec(), |rule| vec![rule]);
-    rules.sort_by_key(|rule| rule.id);
+    rules.sort_by_key(|rule| rule.id.as_str());
     match (format, rule) {
         (Format::Text, Some(rule)) => text_page(rule),
         (Format::Text, None) => {
@@ -36,7 +36,7 @@ pub fn render(rule: Option<&'static Rule>, format: Format) -> String {
             let page = |rule: &&Rule| {
                 let (Example::Pasted(example) | Example::Live(example)) = rule.example;
                 json!({
-                    "id": rule.id, "title": rule.title, "detects": rule.detects, "matters": rule.matters,
+                    "id": rule.id.as_str(), "title": rule.title, "detects": rule.detects, "matters": rule.matters,
                     "example": example, "fix": rule.fix, "references": rule.sources,
                 })
             };
@@ -92,7 +92,7 @@ fn markdown_page(rule: &Rule) -> String {
 
 fn html_page(rule: &Rule) -> maud::Markup {
     maud::html! {
-        h2 id=(rule.id) { (rule.id) }
+        h2 id=(rule.id.as_str()) { (rule.id.as_str()) }
         p.lead { (rule.title) }
         p { b { "What is detected: " } (html::prose(rule.detects)) }
         p { b { "Why it matters: " } (html::prose(rule.matters)) }

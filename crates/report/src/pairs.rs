@@ -1,7 +1,7 @@
 //! Rates between pairs of GPUs, as a matrix.
 
-use gpuwhy_diagnose::probe::wording;
-use gpuwhy_diagnose::topology;
+use gpuwhy_diagnose::analysis::probe::wording;
+use gpuwhy_diagnose::analysis::topology;
 use gpuwhy_evidence::{Evidence, Measure};
 
 use crate::table::{Row, Table};

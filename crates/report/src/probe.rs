@@ -1,6 +1,6 @@
 //! What `probe` measured: a line for each figure, and a matrix for the pairs.
 
-use gpuwhy_diagnose::probe::wording;
+use gpuwhy_diagnose::analysis::probe::wording;
 use gpuwhy_diagnose::words;
 use gpuwhy_evidence::{
     Api, DataRead, Evidence, FailureKind, Figure, Grade, Metric, PathKind, Probe, ProbedGpu,

@@ -3,9 +3,10 @@
 
 use std::collections::BTreeMap;
 
+use gpuwhy_diagnose::analysis::environment;
 use gpuwhy_diagnose::compare::Comparison;
 use gpuwhy_diagnose::fleet::Fleet;
-use gpuwhy_diagnose::{Rule, Severity, Unit, stack};
+use gpuwhy_diagnose::{Rule, Severity, Unit};
 use gpuwhy_evidence::{Evidence, Job, Metric, Probe};
 
 use crate::Report;
@@ -51,7 +52,8 @@ impl Gauges {
 
 pub(crate) fn render(report: &Report) -> String {
     let mut gauges = Gauges { command: report.command.clone(), ..Gauges::default() };
-    let driver = stack::driver(&report.evidence).filter(|_| report.other_snapshots.is_empty());
+    let driver =
+        environment::driver(&report.evidence).filter(|_| report.other_snapshots.is_empty());
     let driver = driver.map(|own| own.value.to_string()).unwrap_or_default();
     let labels = [("version", report.tool_version.as_str()), ("driver", &driver)];
     gauges.set(("info", "The versions of gpuwhy and of the driver."), &labels, 1.0);
@@ -102,7 +104,7 @@ pub(crate) fn rules(rules: &[&Rule]) -> String {
     for rule in rules {
         gauges.set(
             ("rule_info", "What a finding's id means."),
-            &[("id", rule.id), ("title", rule.title)],
+            &[("id", rule.id.as_str()), ("title", rule.title)],
             1.0,
         );
     }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use gpuwhy_evidence::Version;
 
 use super::{Difference, Side};
-use crate::traits::{self, Layer, Trait};
+use crate::analysis::attributes::{self, Attribute, Layer};
 
 pub(crate) const MACHINE: &str = "machine";
 
@@ -72,14 +72,14 @@ impl Row {
 
 pub(crate) fn rows(sides: &[Side]) -> Vec<Row> {
     let (mut rows, mut places) = (Vec::<Row>::new(), HashMap::new());
-    let stacks = traits::of_each(&sides.iter().map(|side| &side.evidence).collect::<Vec<_>>());
+    let stacks = attributes::of_each(&sides.iter().map(|side| &side.evidence).collect::<Vec<_>>());
     for (position, (side, stack)) in sides.iter().zip(stacks).enumerate() {
         let node = side.node.as_deref().map(gpuwhy_evidence::redact::printable);
         let node =
-            node.map(|value| Trait { name: MACHINE.to_owned(), layer: Layer::Machine, value });
+            node.map(|value| Attribute { name: MACHINE.to_owned(), layer: Layer::Machine, value });
         // A container has a new name each time.
         let node = node.filter(|_| !side.evidence.in_container());
-        for Trait { name, layer, value } in stack.into_iter().chain(node) {
+        for Attribute { name, layer, value } in stack.into_iter().chain(node) {
             let place = *places.entry(name.clone()).or_insert(rows.len());
             if place == rows.len() {
                 rows.push(Row { name, layer, values: vec![None; sides.len()] });
@@ -89,11 +89,11 @@ pub(crate) fn rows(sides: &[Side]) -> Vec<Row> {
     }
     for row in &mut rows {
         row.complete_versions();
-        if row.name == traits::ARGUMENTS {
+        if row.name == attributes::ARGUMENTS {
             row.drop_shared_words();
         }
         // Beside a paste, or a library that is only installed, an absence says nothing.
-        let absent = |side: &Side| traits::when_absent(&side.evidence, row.layer);
+        let absent = |side: &Side| attributes::when_absent(&side.evidence, row.layer);
         let is_meaningful = (sides.iter().zip(&row.values))
             .any(|(side, value)| value.is_some() && absent(side).is_some());
         let is_recorded = row.layer == Layer::Variable;

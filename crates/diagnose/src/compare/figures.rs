@@ -4,8 +4,8 @@ use gpuwhy_evidence::{Evidence, Quote};
 
 use super::verdict::{Test, Threshold};
 use super::{Change, ComparedFigure, Measured, Side, label, work};
-use crate::quantities::{self, Quantity, Reading, Weight};
-use crate::statistics;
+use crate::analysis::metrics::{self, Quantity, Reading, Weight};
+use crate::analysis::statistics;
 
 /// A part of a job that changes by less than this share of the whole is not worth a word.
 pub(super) const PART_SHARE: f64 = 0.02;
@@ -55,7 +55,7 @@ fn measured(side: usize, reading: &Reading) -> Measured {
 
 /// A kernel that the baseline does not run takes no time there. The others are compared by launch.
 fn with_new_kernels(mut baseline: Vec<Reading>, others: &[Vec<Reading>]) -> Vec<Reading> {
-    let is_total = |own: &Reading| *own.quantity == quantities::NEW_KERNEL;
+    let is_total = |own: &Reading| *own.quantity == metrics::NEW_KERNEL;
     let runs = baseline.iter().filter(|own| is_total(own)).map(|own| own.values.len()).max();
     let mut new: Vec<Reading> = Vec::new();
     for own in others.iter().flatten().filter(|own| is_total(own)) {
@@ -74,10 +74,10 @@ fn with_new_kernels(mut baseline: Vec<Reading>, others: &[Vec<Reading>]) -> Vec<
 pub(crate) fn judge(sides: &[Side], group: &[usize], threshold: Threshold) -> Vec<Judged> {
     let evidence = |side: usize| &sides[side].evidence;
     let beside_pastes = group.iter().any(|side| evidence(*side).host.is_none());
-    let read = |side: &usize| quantities::of(evidence(*side), beside_pastes);
+    let read = |side: &usize| metrics::of(evidence(*side), beside_pastes);
     let others: Vec<Vec<Reading>> = group[1..].iter().map(read).collect();
     let baseline = with_new_kernels(read(&group[0]), &others);
-    let wall = baseline.iter().find(|own| *own.quantity == quantities::WALL);
+    let wall = baseline.iter().find(|own| *own.quantity == metrics::WALL);
     let wall = wall.and_then(|own| statistics::median(own.values.clone())).unwrap_or_default();
     let looks = group.iter().filter_map(|side| evidence(*side).repeats.as_ref()?.looks).max();
     let tries = others.len().saturating_mul(looks.unwrap_or(1) as usize);
@@ -129,7 +129,7 @@ pub(crate) fn judge(sides: &[Side], group: &[usize], threshold: Threshold) -> Ve
     };
     let mut kernels = 0;
     let is_shown = |own: &Judged| {
-        if ![&quantities::KERNEL, &quantities::NEW_KERNEL].contains(&own.quantity) {
+        if ![&metrics::KERNEL, &metrics::NEW_KERNEL].contains(&own.quantity) {
             return true;
         }
         let has_changed = !own.sides_that_are(&[Change::Worse, Change::Better]).is_empty();
@@ -151,7 +151,7 @@ fn weigh_work(
     own: &Evidence,
     side: usize,
 ) -> Option<()> {
-    let gpu_time = figures.iter_mut().find(|own| *own.quantity == quantities::GPU_TIME)?;
+    let gpu_time = figures.iter_mut().find(|own| *own.quantity == metrics::GPU_TIME)?;
     let change = gpu_time.of(side)?.verdict?;
     let doubt = work::doubt(baseline, own, [Change::Worse, Change::Better].contains(&change));
     if let Some(doubt) = doubt {
@@ -159,7 +159,7 @@ fn weigh_work(
         gpu_time.leave_unclear(side);
     }
     (doubt.is_some() || change == Change::Better).then_some(())?;
-    let new_kernels = figures.iter_mut().filter(|own| *own.quantity == quantities::NEW_KERNEL);
+    let new_kernels = figures.iter_mut().filter(|own| *own.quantity == metrics::NEW_KERNEL);
     new_kernels.for_each(|figure| figure.leave_unclear(side));
     Some(())
 }

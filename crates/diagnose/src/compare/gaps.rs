@@ -1,37 +1,38 @@
 //! What a comparison could not look at.
 
-use gpuwhy_evidence::{Ending, Evidence, Run, Skipped};
+use gpuwhy_evidence::{Evidence, ExitStatus, FindingId, Run, Skipped};
 
 use super::work::Doubt;
 use super::{Change, Study, label, outputs};
-use crate::quantities::{self, Reading, Weight};
-use crate::{Unit, masked, traits, words};
+use crate::analysis::metrics::{self, Reading, Weight};
+use crate::analysis::{attributes, masked};
+use crate::{Unit, words};
 
 /// Why the figures of a side's job do not count.
 pub(crate) fn untimed(evidence: &Evidence) -> Option<String> {
     if let Some(repeats) = &evidence.repeats {
         return match &repeats.failure {
             Some(failure) => {
-                Some(format!("run {} {}", failure.number, words::ending(failure.ending)))
+                Some(format!("run {} {}", failure.number, words::exit_status(failure.exit_status)))
             }
             None => repeats.runs.is_empty().then(|| "it had no timed run".to_owned()),
         };
     }
-    let ending = match &evidence.job {
+    let exit_status = match &evidence.job {
         Some(job) if job.launcher.is_some() => return Some("its job ran elsewhere".to_owned()),
-        Some(job) => job.ending,
-        None => evidence.blas.as_ref()?.job.as_ref()?.ending,
+        Some(job) => job.exit_status,
+        None => evidence.blas.as_ref()?.job.as_ref()?.exit_status,
     };
-    match ending {
-        Some(Ending::ExitStatus(0)) => None,
-        Some(_) => Some(format!("its job {}", words::ending(ending))),
+    match exit_status {
+        Some(ExitStatus::Code(0)) => None,
+        Some(_) => Some(format!("its job {}", words::exit_status(exit_status))),
         None => Some("its job was not watched from start to end".to_owned()),
     }
 }
 
 /// The outputs that were asked of a side or of its baseline, and that it cannot answer with.
 fn unwritten(study: &Study, side: usize) -> String {
-    let runs = |side: usize| quantities::runs(&study.sides[side].evidence);
+    let runs = |side: usize| metrics::runs(&study.sides[side].evidence);
     let (own, group) =
         (outputs::written(&runs(side)), study.groups.iter().find(|own| own.contains(&side)));
     let is_matched = |path: &&String| {
@@ -60,9 +61,9 @@ fn unmeasured(study: &Study, side: usize, baseline: usize) -> Vec<Reading> {
     let is_alike =
         theirs.job.is_some() && own.job.is_some() || theirs.probe.is_some() && own.probe.is_some();
     let is_main = |own: &Reading| {
-        own.quantity.weight == Weight::Decides || *own.quantity == quantities::GPU_TIME
+        own.quantity.weight == Weight::Decides || *own.quantity == metrics::GPU_TIME
     };
-    let mut all = quantities::of(theirs, false);
+    let mut all = metrics::of(theirs, false);
     all.retain(|own| {
         (is_alike || shared.is_empty()) && is_main(own) && !shared.contains(&own.quantity)
     });
@@ -88,7 +89,7 @@ fn other_work(study: &Study, side: usize) -> Option<(Skipped, bool)> {
         ),
     };
     let reason = format!("{why} different amounts of work, and GPU time is no verdict{advice}");
-    Some((Skipped::new("slower", reason), is_unknown))
+    Some((Skipped::new(FindingId::Slower, reason), is_unknown))
 }
 
 /// What a side that ran lacks, and so cannot pass a gate with.
@@ -102,17 +103,16 @@ pub(crate) fn lacking(study: &Study, side: usize) -> Vec<Skipped> {
         let titles =
             words::list(missing.iter().map(|own| own.quantity.title.trim_end_matches(" of")));
         let reason = format!("{own} does not show {titles}, as {} does", label(baseline));
-        let check =
-            |own: &Reading| if own.quantity.unit == Unit::Mib { "more-memory" } else { "slower" };
+        let check = |own: &Reading| {
+            if own.quantity.unit == Unit::Mib { FindingId::MoreMemory } else { FindingId::Slower }
+        };
         all.extend(missing.iter().map(|own| Skipped::new(check(own), &reason)));
     }
     all.extend(other_work(study, side).filter(|(_, is_unknown)| *is_unknown).map(|(gap, _)| gap));
     let files = unwritten(study, side);
-    all.extend(
-        (!files.is_empty()).then(|| {
-            Skipped::new("output-differs", format!("not every run of {own} wrote {files}"))
-        }),
-    );
+    all.extend((!files.is_empty()).then(|| {
+        Skipped::new(FindingId::OutputDiffers, format!("not every run of {own} wrote {files}"))
+    }));
     all
 }
 
@@ -138,7 +138,7 @@ fn doubts(study: &Study, side: usize) -> Vec<Skipped> {
     let job = study.sides[side].evidence.job.as_ref();
     let elsewhere = job.and_then(|job| job.launcher.as_ref()).map(|own| {
         Skipped::new(
-            "more-memory",
+            FindingId::MoreMemory,
             format!("{} starts the job where its GPU cannot be watched", own.name),
         )
     });
@@ -147,7 +147,7 @@ fn doubts(study: &Study, side: usize) -> Vec<Skipped> {
     let unclear = wall.map(|own| {
         let most = own.change_interval_percent.map(|[_, high]| format!(" by up to {high:.0}%"));
         Skipped::new(
-            "slower",
+            FindingId::Slower,
             format!("{} may be slower{}; more runs would tell", own.side, most.unwrap_or_default()),
         )
     });
@@ -161,14 +161,14 @@ fn doubts(study: &Study, side: usize) -> Vec<Skipped> {
             label(baseline),
             label(side)
         );
-        Skipped::new(traits::ARGUMENTS, reason)
+        Skipped::new(attributes::ARGUMENTS, reason)
     });
     let work = other_work(study, side).filter(|(_, is_unknown)| !is_unknown).map(|(gap, _)| gap);
     elsewhere.into_iter().chain(unclear).chain(hidden).chain(work).collect()
 }
 
 pub(crate) fn skipped(study: &Study) -> Vec<Skipped> {
-    let everything = ["slower", "more-memory", "output-differs"];
+    let everything = [FindingId::Slower, FindingId::MoreMemory, FindingId::OutputDiffers];
     let mut all = Vec::new();
     for side in 0..study.sides.len() {
         match obstacle(study, side) {
@@ -178,7 +178,7 @@ pub(crate) fn skipped(study: &Study) -> Vec<Skipped> {
     }
     let has = |is_memory| {
         study.figures.iter().any(|own| {
-            (own.quantity.unit == Unit::Mib) == is_memory && *own.quantity != quantities::HOST
+            (own.quantity.unit == Unit::Mib) == is_memory && *own.quantity != metrics::HOST
         })
     };
     let has_run = study.sides.iter().all(|side| side.evidence.job.is_some());
@@ -186,7 +186,7 @@ pub(crate) fn skipped(study: &Study) -> Vec<Skipped> {
         everything.into_iter().zip([has(false), has(true), !study.outputs.is_empty()])
     {
         let reason = match check {
-            "more-memory" if has_run => "no GPU memory was seen in use",
+            FindingId::MoreMemory if has_run => "no GPU memory was seen in use",
             _ => {
                 "the sides share no such figure; save a report on each with `gpuwhy run --report FILE.json --output-file RESULT -- COMMAND`"
             }

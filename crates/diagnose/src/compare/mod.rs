@@ -14,8 +14,8 @@ mod work;
 
 use gpuwhy_evidence::{Evidence, Skipped};
 
-use crate::rules::{more_memory, output_differs, slower};
-use crate::{Diagnosis, Finding, Severity, ranking};
+use crate::rules::{compare::more_memory, compare::output_differs, compare::slower};
+use crate::{Diagnosis, Finding, Severity, engine::ranking};
 use differences::Row;
 pub(crate) use figures::Judged;
 pub use record::*;
@@ -45,12 +45,12 @@ pub(crate) struct Study<'a> {
 
 /// Runs are repeats of one another if theirs are equal.
 pub fn stacks_of(all: &[&Evidence]) -> Vec<Vec<(String, String)>> {
-    let pairs = |stack: Vec<crate::traits::Trait>| {
+    let pairs = |stack: Vec<crate::analysis::attributes::Attribute>| {
         // A scheduler gives each run other GPUs.
         let lasting = stack.into_iter().filter(|own| !own.name.ends_with("VISIBLE_DEVICES"));
         lasting.map(|own| (own.name, own.value)).collect()
     };
-    crate::traits::of_each(all).into_iter().map(pairs).collect()
+    crate::analysis::attributes::of_each(all).into_iter().map(pairs).collect()
 }
 
 /// A, B, and after Z, AA.

@@ -3,7 +3,8 @@
 use gpuwhy_evidence::Run;
 
 use super::{ComparedOutput, Hashed, Side, label};
-use crate::{quantities, words};
+use crate::analysis::metrics;
+use crate::words;
 
 pub(crate) struct Judged {
     pub record: ComparedOutput,
@@ -66,7 +67,7 @@ pub(crate) fn counterpart<'a>(
 
 pub(crate) fn judge(sides: &[Side], group: &[usize]) -> Vec<Judged> {
     let runs: Vec<Vec<Run>> =
-        group.iter().map(|side| quantities::runs(&sides[*side].evidence)).collect();
+        group.iter().map(|side| metrics::runs(&sides[*side].evidence)).collect();
     let paths: Vec<Vec<String>> = runs.iter().map(|own| written(own)).collect();
     let judge = |path: &String| {
         let of_side = |at: usize| {

@@ -69,7 +69,7 @@ pub struct ComparedFigure {
 
 impl ComparedFigure {
     pub fn is_wall_time(&self) -> bool {
-        self.name == crate::quantities::WALL.key
+        self.name == crate::analysis::metrics::WALL.key
     }
 
     /// `GPU memory of python`.

@@ -4,10 +4,11 @@ use gpuwhy_evidence::Quote;
 
 use super::suspects::{self, Attribution};
 use super::{Change, Judged, Measured, Study, label};
+use crate::analysis::attributes;
+use crate::analysis::metrics::{self, Weight};
+use crate::analysis::probe::wording;
 use crate::finding::{Confidence, Draft, Severity};
-use crate::probe::wording;
-use crate::quantities::{self, Weight};
-use crate::{Unit, traits, words};
+use crate::{Unit, words};
 
 /// One side's figure.
 #[derive(Clone, Copy)]
@@ -21,14 +22,14 @@ pub(crate) struct Regression<'a> {
 /// Start-up and the steady state trade time with each other, so it must show in the whole too.
 fn shows_in_the_whole(study: &Study, figure: &Judged, side: usize) -> bool {
     let half = figure.of(side).and_then(|own| own.difference).map(|own| own / 2.0);
-    ![&quantities::START_UP, &quantities::JIT].contains(&figure.quantity)
+    ![&metrics::START_UP, &metrics::JIT].contains(&figure.quantity)
         || study.wall_time(side).and_then(|own| own.difference) > half
 }
 
 /// A process's name says little. On another kind of GPU, it is probably another job.
 fn may_be_another_job(study: &Study, figure: &Judged, side: usize) -> bool {
-    let gpus = study.row(traits::GPU).and_then(|row| row.both(figure.sides[0], side));
-    *figure.quantity == quantities::PROCESS && gpus.is_none_or(|(theirs, own)| theirs != own)
+    let gpus = study.row(attributes::GPU).and_then(|row| row.both(figure.sides[0], side));
+    *figure.quantity == metrics::PROCESS && gpus.is_none_or(|(theirs, own)| theirs != own)
 }
 
 fn severity(study: &Study, figure: &Judged, side: usize, own: &Measured) -> Option<Severity> {
@@ -42,7 +43,7 @@ fn severity(study: &Study, figure: &Judged, side: usize, own: &Measured) -> Opti
         Change::Unclear if weight == Weight::Decides && own.change_interval_percent.is_none() => {
             let is_larger =
                 own.difference.is_some_and(|own| own * figure.quantity.unit.harm() > 0.0);
-            (is_larger && figure.quantity.noise < quantities::HOST_NOISE).then_some(Severity::Note)
+            (is_larger && figure.quantity.noise < metrics::HOST_NOISE).then_some(Severity::Note)
         }
         _ => None,
     }
@@ -61,7 +62,7 @@ pub(crate) fn all<'a>(study: &'a Study, of_memory: bool) -> Vec<Regression<'a>> 
     all.sort_by(|a, b| {
         let rank = |own: &Regression| {
             let quantity = own.figure.quantity;
-            (own.severity, *quantity == quantities::WALL, quantity.weight == Weight::Decides)
+            (own.severity, *quantity == metrics::WALL, quantity.weight == Weight::Decides)
         };
         let size = |own: &Regression| own.own.change_percent.map_or(f64::MAX, f64::abs);
         rank(b).cmp(&rank(a)).then(size(b).total_cmp(&size(a)))
@@ -119,7 +120,7 @@ impl<'a> Regression<'a> {
         };
         let is_tested = self.own.change_interval_percent.is_some();
         let is_unclear = self.own.verdict == Some(Change::Unclear);
-        let doubt = match *self.figure.quantity == quantities::PROCESS {
+        let doubt = match *self.figure.quantity == metrics::PROCESS {
             true => ", if it is the same job",
             false if is_unclear => ", which so few measurements cannot tell from noise",
             false => "",
@@ -134,7 +135,7 @@ impl<'a> Regression<'a> {
         let summary = format!("{} in {}{also}{doubt}{details}", self.describe(), label(self.side));
         let quotes = (0..self.figure.sides.len()).map(|at| self.quote(study, at));
         let draft = Draft::new(self.severity, confidence, summary).quotes(quotes);
-        if *self.figure.quantity == quantities::WALL && confidence == Confidence::Possible {
+        if *self.figure.quantity == metrics::WALL && confidence == Confidence::Possible {
             return draft.fix("First make sure with repeated runs.\n$ gpuwhy compare --run 'OLD COMMAND' --run 'NEW COMMAND'");
         }
         draft

@@ -1,7 +1,8 @@
 //! Findings that one side has and another lacks.
 
 use super::{Change, SharedFinding, Side, Study, label};
-use crate::{Finding, Severity, bugs, words};
+use crate::analysis::known_bugs;
+use crate::{Finding, Severity, words};
 
 pub(crate) fn find<'a>(side: &'a Side, id: &str) -> Option<&'a Finding> {
     side.findings.iter().find(|finding| finding.id == id)
@@ -35,7 +36,7 @@ pub(crate) fn beyond(side: &Side, other: &Side) -> Vec<Finding> {
     let is_new = |own: &&Finding| {
         !own.is_known_bug() && find(other, &own.id).is_none_or(|old| old.severity < own.severity)
     };
-    let mut all = bugs::findings(bugs::gained(&other.evidence, &side.evidence));
+    let mut all = known_bugs::findings(known_bugs::gained(&other.evidence, &side.evidence));
     all.extend(side.findings.iter().filter(is_new).cloned());
     all
 }

@@ -3,10 +3,11 @@
 
 use super::differences::Row;
 use super::{Study, Suspects, label};
+use crate::analysis::attributes::{self, Layer};
+use crate::analysis::{known_bugs, metrics};
 use crate::finding::Draft;
 use crate::knowledge::bugs::Harm;
-use crate::traits::{self, Layer};
-use crate::{bugs, quantities, words};
+use crate::words;
 
 mod experiment;
 mod wording;
@@ -59,7 +60,7 @@ fn step<'a>(rows: &[&'a Row], good: &[usize], bad: &[usize]) -> Option<Step<'a>>
     suspects.retain(|row| Some(reach(row)) == widest);
     // Then its libraries are not loaded either, which is no cause.
     if let Some(unused) =
-        suspects.iter().find(|row| row.name == traits::GPUS_USED && row.of(to) == Some("0"))
+        suspects.iter().find(|row| row.name == attributes::GPUS_USED && row.of(to) == Some("0"))
     {
         suspects = vec![unused];
     }
@@ -77,8 +78,8 @@ fn step<'a>(rows: &[&'a Row], good: &[usize], bad: &[usize]) -> Option<Step<'a>>
 /// A path matters mostly through the libraries that it brings. So does another copy of one program.
 fn is_route(row: &Row) -> bool {
     let programs =
-        || words::distinct(row.values.iter().flatten().map(|own| quantities::program_name(own)));
-    traits::is_route(&row.name) && (row.name != traits::PROGRAM || programs().len() == 1)
+        || words::distinct(row.values.iter().flatten().map(|own| metrics::program_name(own)));
+    attributes::is_route(&row.name) && (row.name != attributes::PROGRAM || programs().len() == 1)
 }
 
 /// `good` starts with the baseline.
@@ -130,7 +131,7 @@ impl Attribution<'_> {
             sentences.push(whose + &step.sentence(self.is_pair && caveats.is_empty()));
             sentences.extend(caveats);
             let [good, bad] = [step.good, step.bad].map(|side| &self.study.sides[side].evidence);
-            for bug in bugs::gained(good, bad).iter().filter(|own| own.harm() == Some(harm)) {
+            for bug in known_bugs::gained(good, bad).iter().filter(|own| own.harm() == Some(harm)) {
                 sentences.push(format!(
                     "A known bug of {} may fit: {}.",
                     bug.subject(),

@@ -1,8 +1,8 @@
 //! Whether one side's values are worse than another's.
 
 use super::{Change, DEFAULT_THRESHOLD_PERCENT};
-use crate::quantities::{HOST_NOISE, Quantity, WALL, Weight};
-use crate::statistics::{self, Shift};
+use crate::analysis::metrics::{HOST_NOISE, Quantity, WALL, Weight};
+use crate::analysis::statistics::{self, Shift};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Threshold {

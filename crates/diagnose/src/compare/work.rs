@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use gpuwhy_evidence::{Evidence, Run};
 
 use super::figures::{HICCUP_SECONDS, PART_SHARE};
-use crate::{quantities, statistics};
+use crate::analysis::{metrics, statistics};
 
 /// Launches are estimated from windows, so a smaller factor may be noise.
 const MIN_FACTOR: f64 = 1.25;
@@ -66,7 +66,7 @@ fn factor(before: &Kernels, after: &Kernels) -> Option<f64> {
 
 /// `has_changed` says whether the side's GPU time would be called worse or better.
 pub(crate) fn doubt(baseline: &Evidence, side: &Evidence, has_changed: bool) -> Option<Doubt> {
-    let runs = [baseline, side].map(quantities::runs);
+    let runs = [baseline, side].map(metrics::runs);
     let medians = |figure: fn(&Run) -> Option<f64>| {
         let [before, after] =
             runs.each_ref().map(|own| statistics::median(own.iter().filter_map(figure)));

@@ -11,8 +11,8 @@ use std::collections::BTreeMap;
 
 use gpuwhy_evidence::{Absence, Skipped};
 
-use crate::rules::{node_unreachable, odd_node};
-use crate::{Diagnosis, Severity, ranking, words};
+use crate::rules::{fleet::node_unreachable, fleet::odd_node};
+use crate::{Diagnosis, Severity, engine::ranking, words};
 pub use node::Node;
 pub use record::*;
 

@@ -3,15 +3,15 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use gpuwhy_evidence::{Evidence, Skipped};
+use gpuwhy_evidence::{Evidence, FindingId, Skipped};
 
 use crate::Finding;
-use crate::quantities::{self, Reading};
-use crate::traits::{self, Layer, Trait};
+use crate::analysis::attributes::{self, Attribute, Layer};
+use crate::analysis::metrics::{self, Reading};
 
 /// These belong to the job or the container in which the report was made.
 const NOT_THE_NODES: [&str; 6] = [
-    traits::GPUS_USED,
+    attributes::GPUS_USED,
     "CUDA_VISIBLE_DEVICES",
     "NVIDIA_VISIBLE_DEVICES",
     "CUDA_CACHE_PATH",
@@ -34,7 +34,7 @@ pub struct Node {
     pub(super) skipped: Vec<Skipped>,
     pub(super) model: String,
     pub(super) gpus: usize,
-    pub(super) traits: Vec<Trait>,
+    pub(super) traits: Vec<Attribute>,
     pub(super) readings: Vec<Reading>,
     /// Its variables and installed libraries were all looked at, so that one not listed is absent.
     pub(super) is_whole: bool,
@@ -48,20 +48,20 @@ impl Node {
         findings: Vec<Finding>,
         skipped: Vec<Skipped>,
     ) -> Self {
-        let mut traits = traits::of(evidence);
+        let mut traits = attributes::of(evidence);
         let mut take =
             |name: &str| Some(traits.remove(traits.iter().position(|own| own.name == name)?).value);
-        let model = take(traits::GPU).unwrap_or_default();
-        take(traits::GPU_COUNT);
+        let model = take(attributes::GPU).unwrap_or_default();
+        take(attributes::GPU_COUNT);
         traits.retain(|own| {
             own.layer != Layer::Command && !NOT_THE_NODES.contains(&own.name.as_str())
         });
-        let is_late = evidence.gaps.iter().any(|gap| gap.check == "library-conflict");
+        let is_late = evidence.skipped.iter().any(|gap| gap.check == FindingId::LibraryConflict);
         Self {
             is_whole: OF_MACHINES.contains(&command.as_str())
                 && evidence.host.is_some()
                 && !is_late,
-            readings: quantities::of_hardware(evidence),
+            readings: metrics::of_hardware(evidence),
             gpus: evidence.gpus.len(),
             command,
             time,

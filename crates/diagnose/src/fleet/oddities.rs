@@ -4,14 +4,15 @@ use std::cmp::Reverse;
 
 use gpuwhy_evidence::Version;
 
-use super::{Group, Member, Node, Oddity, Usual, UsualFigure, grouped, hostlist, names};
-use crate::probe::wording;
-use crate::quantities::{HOST_NOISE, Reading, TEST_NOISE};
-use crate::traits::{self, Layer, Trait};
-use crate::{Severity, statistics, words};
+use super::{Group, Member, Node, Outlier, Usual, UsualFigure, grouped, hostlist, names};
+use crate::analysis::attributes::{self, Attribute, Layer};
+use crate::analysis::metrics::{HOST_NOISE, Reading, TEST_NOISE};
+use crate::analysis::probe::wording;
+use crate::analysis::statistics;
+use crate::{Severity, words};
 
 /// Healthy nodes differ in these, or do on purpose.
-const HARMLESS: [&str; 3] = [traits::KERNEL, "persistence", "MIG"];
+const HARMLESS: [&str; 3] = [attributes::KERNEL, "persistence", "MIG"];
 const NOT_FOUND: &str = "not found";
 /// Fewer nodes say nothing about how much healthy ones vary.
 const MANY_NODES: usize = 8;
@@ -54,9 +55,9 @@ fn missing_gpus(members: &[Member], group: &mut Group) {
         // Half as many may be a smaller machine, unless it is rare.
         let is_doubtful =
             listed.is_none() && count > 0 && 2 * count <= usual && 10 * alike.len() > members.len();
-        group.oddities.push(Oddity {
+        group.oddities.push(Outlier {
             nodes: names(&alike),
-            name: traits::GPU_COUNT.to_owned(),
+            name: attributes::GPU_COUNT.to_owned(),
             description: format!("{}, where {against}", words::count(count, "GPU")),
             severity: if is_doubtful { Severity::Note } else { Severity::Warning },
             is_tie: false,
@@ -72,9 +73,9 @@ fn stacks(members: &[Member], group: &mut Group) {
         .enumerate()
         .flat_map(|(at, (_, node))| node.traits.iter().map(move |own| (at, own)));
     for having in grouped(all, |(_, own)| &own.name) {
-        let Trait { name, layer, .. } = having[0].1;
+        let Attribute { name, layer, .. } = having[0].1;
         let absent = match layer {
-            Layer::Variable => Some(traits::UNSET),
+            Layer::Variable => Some(attributes::UNSET),
             Layer::Library | Layer::Toolkit => Some(NOT_FOUND),
             _ => None,
         };
@@ -100,14 +101,14 @@ fn stacks(members: &[Member], group: &mut Group) {
             group.stack.push(Usual { name: name.clone(), usual: usual.to_owned(), nodes: count });
         }
         for odd in &by_value[1..] {
-            let is_harmless = HARMLESS.contains(&name.as_str()) || traits::is_route(name);
+            let is_harmless = HARMLESS.contains(&name.as_str()) || attributes::is_route(name);
             let [own, usual] = [odd[0].1, usual].map(|value| words::shortened(value, 120));
             let others = if count == 1 {
                 format!("{} has", by_value[0][0].0.0)
             } else {
                 format!("{count} others have")
             };
-            group.oddities.push(Oddity {
+            group.oddities.push(Outlier {
                 nodes: odd.iter().map(|((node, _), _)| (*node).clone()).collect(),
                 name: name.clone(),
                 description: format!(
@@ -138,7 +139,7 @@ fn findings(members: &[Member], group: &mut Group) {
             members.iter().filter(is_clear).count(),
         );
         if nodes.len() <= clear {
-            group.oddities.push(Oddity {
+            group.oddities.push(Outlier {
                 nodes,
                 name: id.clone(),
                 description: format!(
@@ -193,7 +194,7 @@ fn figures(members: &[Member], group: &mut Group) {
                 .as_ref()
                 .filter(|_| alike.iter().all(|(_, own)| own.place == alike[0].1.place));
             let place = place.map(|place| format!(" ({place})")).unwrap_or_default();
-            group.oddities.push(Oddity {
+            group.oddities.push(Outlier {
                 nodes: alike.iter().map(|(name, _)| (*name).clone()).collect(),
                 name: quantity.key.to_owned(),
                 description: format!("{} of {range} {}{place}, where {} is usual", quantity.title, unit.symbol(), unit.number(median)),

@@ -40,7 +40,7 @@ pub struct Group {
     pub nodes: Vec<String>,
     pub stack: Vec<Usual>,
     pub figures: Vec<UsualFigure>,
-    pub oddities: Vec<Oddity>,
+    pub oddities: Vec<Outlier>,
 }
 
 impl Group {
@@ -77,7 +77,7 @@ pub struct UsualFigure {
 /// One way in which some nodes are unlike their group.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Oddity {
+pub struct Outlier {
     pub nodes: Vec<String>,
     /// Of the setting or the figure, or the id of the finding.
     pub name: String,

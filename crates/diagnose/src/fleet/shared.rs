@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use gpuwhy_evidence::{Quote, Skipped};
+use gpuwhy_evidence::{FindingId, Quote, Skipped};
 
 use super::{Member, grouped, hostlist};
 use crate::{Finding, RULES, words};
@@ -17,8 +17,10 @@ pub(crate) fn without_numbers(text: &str) -> String {
 
 /// Two Xids or two buggy versions are two faults; two addresses are one.
 fn kind(finding: &Finding) -> String {
-    match finding.id.as_str() {
-        "xid-error" => finding.summary.split(" (").next().unwrap_or_default().to_owned(),
+    match finding.id.parse() {
+        Ok(FindingId::XidError) => {
+            finding.summary.split(" (").next().unwrap_or_default().to_owned()
+        }
         _ if finding.is_known_bug() => finding.subjects.concat(),
         _ => without_numbers(finding.fix.lines().next().unwrap_or_default()),
     }
@@ -28,7 +30,8 @@ pub(crate) fn findings(members: &[Member]) -> Vec<Finding> {
     let all =
         members.iter().flat_map(|(name, node)| node.findings.iter().map(move |own| (*name, own)));
     let mut alike = grouped(all, |(_, own)| (&own.id, own.severity, kind(own)));
-    let depth = |id: &str| RULES.iter().position(|rule| rule.id == id).unwrap_or(usize::MAX);
+    let depth =
+        |id: &str| RULES.iter().position(|rule| rule.id.as_str() == id).unwrap_or(usize::MAX);
     alike.sort_by_key(|all| (Reverse(all[0].1.severity), depth(&all[0].1.id), Reverse(all.len())));
     // Past the limit, the rest of each id become one, so that no node is lost.
     let rest = alike.split_off(alike.len().min(MAX_KINDS));

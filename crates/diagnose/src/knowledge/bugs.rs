@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use gpuwhy_evidence::{Sign, Version, table};
+use gpuwhy_evidence::{MessageKind, Version, table};
 
 use crate::finding::{Reference, SourceKind};
 
@@ -18,7 +18,7 @@ pub(crate) enum Symptom {
     Hang,
     Xid(u32),
     Error { code: u32, at_start: bool },
-    Message(Sign),
+    Message(MessageKind),
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -13,8 +13,9 @@ use gpuwhy_evidence::Arch;
 
 use super::entry::{Entry, Stamp, entries};
 use super::worker::{self, Answer, Devices, WORKER_COMMAND};
+use crate::Scratch;
 use crate::scratch::dying_with_us;
-use crate::{Scratch, json_lines};
+use gpuwhy_sys::json_lines;
 
 /// Old enough for every driver, and its entry shows which compiler the driver has.
 const PROBE: &str =

@@ -222,8 +222,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded())]
-
         #[test]
         fn any_key_is_read_or_unknown(key in "(Jul  7 2026)?.{0,12}(sm_)?.{0,12}", size: u64) {
             let head = head(key.as_bytes());

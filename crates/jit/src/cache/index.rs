@@ -140,8 +140,6 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(crate::seeded())]
-
         #[test]
         fn rows_come_back_whole_or_not_at_all(rows: Vec<Row>, cut in 1..40usize) {
             let bytes = encode(&rows);

@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use gpuwhy_cuda::{Context, Driver, Error};
 use serde::{Deserialize, Serialize};
 
-use crate::json_lines::send;
+use gpuwhy_sys::json_lines::send;
 
 /// The hidden subcommand that the child runs.
 pub const WORKER_COMMAND: &str = "__jit-worker";

@@ -1,6 +1,7 @@
 //! Where a job's time went, and when its GPUs were busy.
 
-use gpuwhy_diagnose::{job, words};
+use gpuwhy_diagnose::analysis::job;
+use gpuwhy_diagnose::words;
 use gpuwhy_evidence::{Job, JobGpu};
 use maud::{Markup, html};
 

@@ -2,20 +2,21 @@
 
 use std::collections::BTreeMap;
 
-use gpuwhy_diagnose::{Finding, Severity, topology};
-use gpuwhy_evidence::{Evidence, PciAddress, PciKind};
+use gpuwhy_diagnose::analysis::topology;
+use gpuwhy_diagnose::{Finding, Severity};
+use gpuwhy_evidence::{Evidence, FindingId, PciAddress, PciKind};
 use maud::{Markup, html};
 
 /// Findings about a job's use of a GPU are no fault of the device.
-const OF_HARDWARE: [&str; 8] = [
-    "acs-redirects-p2p",
-    "iommu-translates-p2p",
-    "pcie-link-degraded",
-    "xid-error",
-    "ecc-errors",
-    "gpu-throttled",
-    "gpu-corrupts",
-    "gpu-underperforms",
+const OF_HARDWARE: [FindingId; 8] = [
+    FindingId::AcsRedirectsP2p,
+    FindingId::IommuTranslatesP2p,
+    FindingId::PcieLinkDegraded,
+    FindingId::XidError,
+    FindingId::EccErrors,
+    FindingId::GpuThrottled,
+    FindingId::GpuCorrupts,
+    FindingId::GpuUnderperforms,
 ];
 
 #[derive(Default)]
@@ -50,7 +51,7 @@ fn device(address: PciAddress, evidence: &Evidence, findings: &[&Finding]) -> Ma
     let names = [Some(address.to_string()), gpu.map(|own| own.label())];
     let names_it = |finding: &&&Finding| {
         finding.severity > Severity::Note
-            && OF_HARDWARE.contains(&finding.id.as_str())
+            && OF_HARDWARE.iter().any(|id| finding.id == *id)
             && names.iter().flatten().any(|name| finding.subjects.contains(name))
     };
     let faults: Vec<_> = findings.iter().filter(names_it).collect();

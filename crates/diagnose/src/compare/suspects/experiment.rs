@@ -2,14 +2,14 @@
 
 use super::wording::{noun, state};
 use super::{Row, Step};
+use crate::analysis::attributes::{self, Layer};
 use crate::compare::differences::MACHINE;
 use crate::compare::{Study, label};
-use crate::traits::{self, Layer};
 use crate::words;
 
 const TEST_BOTH: &str = "To narrow it down, test both machines, and compare the two reports.\n$ gpuwhy probe --report \"$(hostname).json\"";
 /// Nobody can go back on these.
-const HARDWARE: [&str; 4] = [MACHINE, traits::GPU, traits::GPU_COUNT, "PCIe generation"];
+const HARDWARE: [&str; 4] = [MACHINE, attributes::GPU, attributes::GPU_COUNT, "PCIe generation"];
 
 fn is_hardware(row: &Row) -> bool {
     HARDWARE.contains(&row.name.as_str())
@@ -29,9 +29,9 @@ pub(super) fn propose(study: &Study, step: &Step, faults: &str) -> String {
         all if !faults.is_empty() && all.iter().all(|row| is_hardware(row)) => format!("Deal with {faults} first, and compare again."),
         [] => "Look for what gpuwhy does not record: the code, the data, the cooling, and other users of the machine.".to_owned() + &unseen(),
         all if all.iter().all(|row| is_hardware(row)) => TEST_BOTH.to_owned(),
-        [only] if only.name == traits::GPUS_USED => format!("See why, in the environment of {bad}.\n$ gpuwhy check"),
+        [only] if only.name == attributes::GPUS_USED => format!("See why, in the environment of {bad}.\n$ gpuwhy check"),
         [only] if only.layer == Layer::Command => format!("The cause lies in what the command of {bad} does differently."),
-        [only] if only.layer == Layer::Variable && only.of(step.good) == Some(traits::UNSET) => format!("Unset {} again, unless you need it.{}", only.name, unseen()),
+        [only] if only.layer == Layer::Variable && only.of(step.good) == Some(attributes::UNSET) => format!("Unset {} again, unless you need it.{}", only.name, unseen()),
         [only] => format!("Go back to {}, unless you need the change.{}", state(only, step.good), unseen()),
         all if step.is_joint => format!("Undo any one of {}.", step.states(all)),
         all => separate(study, step, all, &unseen()),
@@ -46,17 +46,17 @@ fn separate(study: &Study, step: &Step, all: &[&Row], unseen: &str) -> String {
         _ => boundaries.min_by_key(|at| at.abs_diff(all.len() / 2)),
     };
     // A machine's hardware cannot be exchanged in parts, but its driver can.
-    let cut = cut.or((all[0].name == traits::DRIVER).then_some(1));
+    let cut = cut.or((all[0].name == attributes::DRIVER).then_some(1));
     let (lower, upper) = all.split_at(cut.unwrap_or(all.len() / 2));
-    if lower.iter().any(|row| row.layer == Layer::Machine && row.name != traits::DRIVER)
+    if lower.iter().any(|row| row.layer == Layer::Machine && row.name != attributes::DRIVER)
         && upper[0].layer == Layer::Machine
     {
         return TEST_BOTH.to_owned();
     }
     // A new driver runs old software, but not the other way round.
-    let is_downgrade = lower
-        .iter()
-        .any(|row| row.name == traits::DRIVER && row.version(step.bad) < row.version(step.good));
+    let is_downgrade = lower.iter().any(|row| {
+        row.name == attributes::DRIVER && row.version(step.bad) < row.version(step.good)
+    });
     let (kept, undone) = if is_downgrade { (upper, lower) } else { (lower, upper) };
     let names = |rows: &[&Row]| words::list(rows.iter().map(|row| noun(row)));
     let mut text = format!(
@@ -76,9 +76,9 @@ fn separate(study: &Study, step: &Step, all: &[&Row], unseen: &str) -> String {
         let mut settings: Vec<(&Row, usize)> = kept.iter().map(|row| (*row, step.bad)).collect();
         settings.extend(undone.iter().map(|row| (*row, step.good)));
         // `env` takes its options first.
-        settings.sort_by_key(|(row, side)| row.of(*side) != Some(traits::UNSET));
+        settings.sort_by_key(|(row, side)| row.of(*side) != Some(attributes::UNSET));
         let setting = |(row, side): &(&Row, usize)| match row.of(*side).unwrap_or_default() {
-            traits::UNSET => format!("-u {}", words::shell(&row.name)),
+            attributes::UNSET => format!("-u {}", words::shell(&row.name)),
             value => words::shell(&format!("{}={value}", row.name)),
         };
         let own = job.command.iter().skip_while(|word| *word == "env" || word.contains('='));

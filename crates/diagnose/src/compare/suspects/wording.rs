@@ -1,26 +1,27 @@
 //! Suspects in words.
 
 use super::{Row, Step};
+use crate::analysis::attributes::{self, Layer};
 use crate::compare::differences::MACHINE;
 use crate::compare::{Study, label, side_findings};
-use crate::traits::{self, Layer};
 use crate::{Severity, words};
+use gpuwhy_evidence::FindingId;
 
 /// These say where a slower job's time went, and not what changed.
-const SYMPTOMS: [&str; 7] = [
-    "slow-start",
-    "gpu-idle",
-    "cpu-bound",
-    "io-bound",
-    "transfer-bound",
-    "launch-bound",
-    "communication-bound",
+const SYMPTOMS: [FindingId; 7] = [
+    FindingId::SlowStart,
+    FindingId::GpuIdle,
+    FindingId::CpuBound,
+    FindingId::IoBound,
+    FindingId::TransferBound,
+    FindingId::LaunchBound,
+    FindingId::CommunicationBound,
 ];
 
 /// `driver 384.90`, `CUDA_MODULE_LOADING=EAGER`.
 pub(super) fn state(row: &Row, side: usize) -> String {
     match (row.layer, row.of(side).unwrap_or_default()) {
-        (Layer::Variable, traits::UNSET) => format!("{} unset", row.name),
+        (Layer::Variable, attributes::UNSET) => format!("{} unset", row.name),
         (Layer::Variable, value) => format!("{}={}", row.name, words::shortened(value, 80)),
         (Layer::Command, value) => format!("{} \"{}\"", row.name, words::shortened(value, 80)),
         (_, value) => format!("{} {value}", row.name),
@@ -42,7 +43,7 @@ impl Step<'_> {
         let faults = all.iter().filter(|own| {
             own.severity > Severity::Note
                 && !own.is_known_bug()
-                && !SYMPTOMS.contains(&own.id.as_str())
+                && SYMPTOMS.iter().all(|symptom| own.id != *symptom)
         });
         words::list(faults.map(|own| &own.id))
     }
@@ -54,7 +55,10 @@ impl Step<'_> {
         let is_pasted =
             [self.good, self.bad].iter().any(|side| study.sides[*side].evidence.host.is_none());
         let unseen = words::list(
-            [traits::DRIVER, traits::GPU].into_iter().filter(|_| is_pasted).filter(is_unseen),
+            [attributes::DRIVER, attributes::GPU]
+                .into_iter()
+                .filter(|_| is_pasted)
+                .filter(is_unseen),
         );
 
         let all = [
@@ -89,7 +93,7 @@ impl Step<'_> {
             [only] if only.name == MACHINE => {
                 "It goes with the machine; nothing else that was seen differs.".to_owned()
             }
-            [only] if only.name == traits::GPUS_USED && only.of(self.bad) == Some("0") => {
+            [only] if only.name == attributes::GPUS_USED && only.of(self.bad) == Some("0") => {
                 format!("{} did not use a GPU at all.", label(self.bad))
             }
             [_] if !moving.is_empty() => format!("It starts with {all}, in {}.", label(self.bad)),

@@ -10,7 +10,8 @@ use super::FOLDER;
 use super::manifest::{self, Manifest, Origin};
 use crate::cache::entry::{Entry, HEAD_BYTES, HEADER_BYTES, Stamp, hash_of};
 use crate::cache::{Identity, Store};
-use crate::{Rationed, copy_hashed};
+use crate::copy_hashed;
+use gpuwhy_sys::LimitedReader;
 
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 /// A full cache of 4 GiB, with room for the archive's own headers.
@@ -169,7 +170,7 @@ type Visitor<'a> = dyn FnMut(&str, u64, &mut dyn Read) -> Result<()> + 'a;
 fn each_member(file: &File, visit: &mut Visitor) -> Result<()> {
     let allowance = std::cell::Cell::new(MAX_OVERHEAD_BYTES);
     let complaint = "it holds data that is in no member";
-    let reader = Rationed { reader: decompressed(file)?, allowance: &allowance, complaint };
+    let reader = LimitedReader { reader: decompressed(file)?, allowance: &allowance, complaint };
     let (mut archive, mut total) = (tar::Archive::new(reader), 0u64);
     for (position, member) in archive.entries().map_err(damaged)?.enumerate() {
         let mut member = member.map_err(damaged)?;

@@ -1,0 +1,104 @@
+//! gecon: how ill-conditioned a matrix is, from its LU factors. R's and SciPy's `solve` spend
+//! longer on this than the GPU does on solving.
+
+use gpuwhy_blas_core::{A, C, Call, Family, Transpose, Triangle};
+use gpuwhy_cuda::Direction;
+
+use crate::Failure;
+use crate::device::Device;
+use crate::kernels::Memory;
+use crate::op::Op;
+use crate::tiling::Window;
+
+/// As in LAPACK, so that both stop at the same estimate.
+const MAX_ROUNDS: usize = 4;
+/// Within this many roundings of singular, programs act on the figure, so the CPU's is used.
+const NEARLY_SINGULAR: f64 = 100.0;
+
+/// For factors that are in A's window. `None` leaves the matrix to the CPU, which also scales what
+/// would overflow here.
+pub(crate) fn reciprocal(
+    device: &Device,
+    call: &Call,
+    memory: &Memory,
+) -> Result<Option<f64>, Failure> {
+    let mut memory = *memory;
+    memory.windows[C] = Window { offset: memory.workspace - memory.base, stride: call.n };
+    let mut is_finite = true;
+    let inverse_norm = estimate_norm(call.n, |vector, is_transposed| {
+        let is_transposed = is_transposed != (call.transpose[A] == Transpose::Yes);
+        let solution = solve(device, call, &memory, vector, is_transposed)?;
+        is_finite &= solution.iter().all(|value| value.is_finite());
+        Ok(solution)
+    })?;
+    let rounding = if call.routine.scalar.is_double() { f64::EPSILON } else { f32::EPSILON.into() };
+    let reciprocal = 1.0 / inverse_norm / call.alpha[0];
+    Ok((is_finite && reciprocal.is_finite() && reciprocal > NEARLY_SINGULAR * rounding)
+        .then_some(reciprocal))
+}
+
+fn solve(
+    device: &Device,
+    call: &Call,
+    memory: &Memory,
+    vector: &[f64],
+    is_transposed: bool,
+) -> Result<Vec<f64>, Failure> {
+    let is_double = call.routine.scalar.is_double();
+    let mut bytes: Vec<u8> = match is_double {
+        true => vector.iter().flat_map(|value| value.to_ne_bytes()).collect(),
+        false => vector.iter().flat_map(|value| (*value as f32).to_ne_bytes()).collect(),
+    };
+    device.exchange(&mut bytes, memory.workspace, Direction::ToDevice)?;
+    let (turn, triangles) = match is_transposed {
+        true => (Transpose::Yes, [Triangle::Upper, Triangle::Lower]),
+        false => (Transpose::No, [Triangle::Lower, Triangle::Upper]),
+    };
+    for triangle in triangles {
+        let unit_diagonal = triangle == Triangle::Lower;
+        let step =
+            Call { triangle, unit_diagonal, transpose: [turn; 2], n: 1, alpha: Call::ONE, ..*call };
+        device.blas.launch(&Op::whole(step).as_family(Family::Trsm), 0, memory)?;
+    }
+    device.exchange(&mut bytes, memory.workspace, Direction::ToHost)?;
+    Ok(match is_double {
+        true => bytes.as_chunks().0.iter().map(|own| f64::from_ne_bytes(*own)).collect(),
+        false => bytes.as_chunks().0.iter().map(|own| f32::from_ne_bytes(*own).into()).collect(),
+    })
+}
+
+/// Hager's and Higham's estimate of a matrix's 1-norm, from its products with vectors: it climbs
+/// from column to column along the gradient. `apply` is told whether to use the transpose.
+fn estimate_norm(
+    order: usize,
+    mut apply: impl FnMut(&[f64], bool) -> Result<Vec<f64>, Failure>,
+) -> Result<f64, Failure> {
+    let norm = |vector: &[f64]| vector.iter().map(|value| value.abs()).sum::<f64>();
+    let signs_of = |vector: &[f64]| -> Vec<f64> {
+        vector.iter().map(|value| if *value > 0.0 { 1.0 } else { -1.0 }).collect()
+    };
+    let mean = apply(&vec![1.0 / order as f64; order], false)?;
+    let (mut estimate, mut signs, mut column) = (norm(&mean), signs_of(&mean), None::<usize>);
+    if order == 1 {
+        return Ok(estimate);
+    }
+    for _ in 0..MAX_ROUNDS {
+        let gradient = apply(&signs, true)?;
+        let by_size = |a: &usize, b: &usize| gradient[*a].abs().total_cmp(&gradient[*b].abs());
+        let steepest = (0..order).rev().max_by(by_size).unwrap_or(0);
+        if column.replace(steepest).is_some_and(|last| gradient[last] == gradient[steepest].abs()) {
+            break;
+        }
+        let unit: Vec<f64> = (0..order).map(|row| f64::from(row == steepest)).collect();
+        let found = apply(&unit, false)?;
+        let has_stalled = signs_of(&found) == signs || norm(&found) <= estimate;
+        (estimate, signs) = (norm(&found), signs_of(&found));
+        if has_stalled {
+            break;
+        }
+    }
+    // This vector catches the matrices on which climbing is known to fail.
+    let growing = |row: usize| [1.0, -1.0][row % 2] * (1.0 + row as f64 / (order - 1) as f64);
+    let last = apply(&(0..order).map(growing).collect::<Vec<_>>(), false)?;
+    Ok(estimate.max(2.0 * norm(&last) / (3 * order) as f64))
+}

@@ -1,0 +1,97 @@
+//! The commands that take JIT compilation out of a start, ready to paste.
+
+use gpuwhy_evidence::{Arch, Binary, Evidence, Place};
+
+use crate::analysis::{code, environment};
+use crate::words;
+
+const MAX_FILES: usize = 4;
+const STREAM: &str = "standard input";
+
+/// What `cache warm` takes to reach the file: itself, or the archive that it is in.
+fn outermost(binary: &Binary) -> Option<&str> {
+    let outer = binary.archive().unwrap_or(&binary.path);
+    (outer != STREAM && !outer.starts_with("/dev/fd/")).then_some(outer)
+}
+
+/// What `bake` takes to reach the file, and whether that is a path inside an image.
+fn bakeable(evidence: &Evidence, binary: &Binary) -> Option<(String, bool)> {
+    let is_for_windows = [".dll", ".exe", ".pyd"].iter().any(|end| binary.path.ends_with(end));
+    let is_registered = binary.modules.iter().any(|modules| modules.place != Place::Elsewhere);
+    (binary.loadable && is_registered && !is_for_windows).then_some(())?;
+    let was_tried =
+        evidence.bake.as_ref().is_some_and(|bake| binary.path.starts_with(&bake.result));
+    (!Binary::is_in_package_cache(&binary.path) && !was_tried).then_some(())?;
+    if let Some(image) = evidence.images.iter().find(|image| image.holds(binary)) {
+        let inner = binary.path.strip_prefix(&image.path)?.trim_start_matches(['!', '/']);
+        return (!inner.contains('!')).then(|| (format!("/{inner}"), true));
+    }
+    let outer = outermost(binary)?;
+    let is_in_wheel =
+        outer.ends_with(".whl") && binary.path[outer.len()..].matches('!').count() == 1;
+    (outer == binary.path || is_in_wheel).then(|| (outer.to_owned(), false))
+}
+
+fn bake(evidence: &Evidence, files: &[&Binary], gpus: &[Arch]) -> Option<String> {
+    evidence.switch(code::FORCE_JIT).is_none().then_some(())?;
+    let found: Vec<_> = files.iter().filter_map(|file| bakeable(evidence, file)).collect();
+    let is_in_image = found.first()?.1;
+    let gpus = gpus.iter().map(Arch::to_string).collect::<Vec<_>>().join(",");
+    // With the driver known, whichever ptxas is at hand will usually do.
+    let driver = environment::driver(evidence)
+        .map(|own| format!(" --driver {}", own.value))
+        .unwrap_or_default();
+    let (place, undo, backup) = match is_in_image {
+        true => (", in a RUN line of the Dockerfile", "changes only the image", " --no-backup"),
+        false => ("", "keeps a backup", ""),
+    };
+    let paths = words::distinct(found.iter().filter(|own| own.1 == is_in_image).map(|own| &own.0));
+    let mut fix = format!(
+        "Add the machine code to the file{place}. That needs neither source nor a GPU, and {undo}:"
+    );
+    for path in paths.iter().take(MAX_FILES) {
+        fix += &format!(
+            "\n$ gpuwhy bake {} --gpu {gpus}{driver} --in-place{backup}",
+            words::path_argument(path)
+        );
+    }
+    if let more @ 1.. = paths.len().saturating_sub(MAX_FILES) {
+        fix += &format!(
+            "\nFor the {}, name a folder that holds them.",
+            words::count(more, "other file")
+        );
+    }
+    Some(fix)
+}
+
+fn warm(files: &[&Binary]) -> Option<String> {
+    let mut paths = words::distinct(files.iter().filter_map(|file| outermost(file)));
+    if paths.len() > MAX_FILES {
+        let is_path =
+            |input: &&String| files.iter().any(|file| file.path.starts_with(input.as_str()));
+        let inputs =
+            files.iter().map(|file| file.found_in.as_ref().filter(is_path).unwrap_or(&file.path));
+        paths = words::distinct(inputs.filter(|input| *input != STREAM));
+    }
+    let arguments: Vec<String> = paths.iter().map(|path| words::path_argument(path)).collect();
+    (!paths.is_empty()).then(|| format!("$ gpuwhy cache warm {}", arguments.join(" ")))
+}
+
+/// `files` are those that need compiling, the dearest first. `rebuild` is how to get a proper build.
+pub(crate) fn fix(
+    evidence: &Evidence,
+    files: &[&Binary],
+    gpus: &[Arch],
+    rebuild: String,
+) -> String {
+    let bake = bake(evidence, files, gpus);
+    let opening = if bake.is_some() { "Or edit nothing, and have" } else { "Have" };
+    let warm = warm(files).map(|command| {
+        format!("{opening} that GPU's driver compile it once, on all cores:\n{command}")
+    });
+    let quick: Vec<String> = bake.into_iter().chain(warm).collect();
+    match quick.is_empty() {
+        true => rebuild,
+        false => format!("{}\nA proper build is better still. {rebuild}", quick.join("\n")),
+    }
+}

@@ -1,0 +1,262 @@
+//! Holds each figure against what the hardware should give, and against its siblings.
+
+use gpuwhy_evidence::{
+    Evidence, ExpectedValue, Figure, Grade, Metric, PathKind, Probe, ProbedGpu, ProbedPair, Trial,
+};
+
+use super::described;
+use crate::analysis::statistics::upper_median;
+use crate::analysis::topology::{
+    self, FLOOR_GB_PER_SECOND, SLOW_MICROSECONDS, SLOW_SHARE_OF_STAGED,
+};
+use crate::knowledge::rates;
+use crate::words;
+
+/// Shares of the yardstick. Between `slow` and `normal` lie healthy machines of modest make.
+#[derive(Clone, Copy)]
+struct Limits {
+    normal: f64,
+    slow: f64,
+    /// Below this share of its siblings, it is slow whatever the yardstick says.
+    of_siblings: f64,
+}
+
+/// Half the lanes, or one generation less, gives half of the siblings' rate.
+const LINK: Limits = Limits { normal: 0.5, slow: 0.3, of_siblings: 0.6 };
+/// A guest cannot see a narrow link above its GPU's switch, which some clouds have by design.
+const GUEST_LINK: Limits = Limits { slow: 0.1, ..LINK };
+/// ECC takes a fifth of GDDR's bandwidth.
+const MEMORY: Limits = Limits { normal: 0.6, slow: 0.45, of_siblings: 0.75 };
+/// The peak is at the boost clock, which a card within its power limit need not reach.
+const FP32: Limits = Limits { normal: 0.55, slow: 0.35, of_siblings: 0.75 };
+/// Only siblings raise an alarm: the ratio that the driver states is not checked for every model.
+const FP64: Limits = Limits { slow: 0.0, ..FP32 };
+/// The CPU's own copying sets the pace, which the same few GB/s do on any link.
+const PAGEABLE: Limits = Limits { normal: 0.03, slow: 0.0, of_siblings: 0.0 };
+const PEER: Limits = Limits { of_siblings: 0.5, ..LINK };
+/// Through the CPU, healthy machines range from the link's full rate to a tenth of it.
+const PEER_THROUGH_CPU: Limits = Limits { normal: 0.25, slow: 0.0, ..PEER };
+/// A staged copy is as fast as its two links, which are judged themselves.
+const STAGED: Limits = Limits { normal: 0.4, slow: 0.0, of_siblings: 0.0 };
+/// Through the CPU, staging may well be faster, but not this much.
+const SLOW_SHARE_THROUGH_CPU: f64 = 0.2;
+const NORMAL_MICROSECONDS: f64 = 30.0;
+/// No copy outruns its link. One that seems to has another, as on a Grace superchip.
+const MOST_OF_LINK: f64 = 1.1;
+
+pub fn give_grades(evidence: &mut Evidence) {
+    let Some(mut probe) = evidence.probe.take() else { return };
+    let measured = probe.clone();
+    for gpu in &mut probe.gpus {
+        let own = gpu.clone();
+        for (metric, figure) in &mut gpu.tests.figures {
+            *figure = of_gpu(evidence, &measured, &own, *metric, figure.value);
+        }
+    }
+    let graded = Probe { gpus: probe.gpus.clone(), ..measured };
+    for (pair, own) in probe.pairs.iter_mut().zip(&graded.pairs) {
+        for (trial, direct) in [(&mut pair.direct, true), (&mut pair.staged, false)] {
+            for (metric, figure) in &mut trial.figures {
+                let ungraded = Figure { value: figure.value, ..Figure::default() };
+                *figure = of_pair(evidence, &graded, own, direct, *metric, figure.value)
+                    .unwrap_or(ungraded);
+            }
+        }
+    }
+    evidence.probe = Some(probe);
+}
+
+fn yardstick(name: impl Into<String>, value: f64) -> Option<ExpectedValue> {
+    (value > 0.0 && value.is_finite())
+        .then(|| ExpectedValue { name: name.into(), value: (value * 1e3).round() / 1e3 })
+}
+
+fn graded(
+    value: f64,
+    reference: Option<ExpectedValue>,
+    siblings: Option<f64>,
+    limits: Limits,
+) -> Figure {
+    let by_hardware = reference.as_ref().map(|reference| match value / reference.value {
+        share if share < limits.slow => Grade::Slow,
+        share if share < limits.normal => Grade::Weak,
+        _ => Grade::Normal,
+    });
+    let siblings = siblings.filter(|_| limits.of_siblings > 0.0);
+    let by_siblings = siblings
+        .map(|usual| if value < usual * limits.of_siblings { Grade::Slow } else { Grade::Normal });
+    Figure { value, reference, siblings, grade: by_hardware.max(by_siblings) }
+}
+
+fn latency(value: f64, slow_from: f64) -> Figure {
+    let grade = match value {
+        _ if value > slow_from => Grade::Slow,
+        ..=NORMAL_MICROSECONDS => Grade::Normal,
+        _ => Grade::Weak,
+    };
+    Figure { value, grade: Some(grade), ..Figure::default() }
+}
+
+/// The link as it ran under load. One that is worse than it could be has a finding of its own.
+fn link(evidence: &Evidence, gpu: &ProbedGpu) -> Option<ExpectedValue> {
+    let link =
+        described(evidence, gpu)?.link.as_ref().filter(|link| link.under_test == Some(true))?;
+    pcie(gpu, link.generation?, link.lanes?, "")
+}
+
+/// `None` also when this GPU's uploads outran such a link.
+fn pcie(gpu: &ProbedGpu, generation: u32, lanes: u32, place: &str) -> Option<ExpectedValue> {
+    let upload = gpu.tests.value(Metric::PinnedUploadGbPerSecond).unwrap_or_default();
+    let name = format!("PCIe {generation} x{lanes}{place}");
+    yardstick(name, rates::pcie_gb_per_second(generation, lanes)?)
+        .filter(|link| upload < link.value * MOST_OF_LINK)
+}
+
+/// The way to the host, as wide as its bridges allow. One that runs below that still shows as slow.
+fn way_to_host(evidence: &Evidence, gpu: &ProbedGpu) -> Option<ExpectedValue> {
+    let bridges = topology::bridges_above(evidence, gpu.address).into_iter().skip(1);
+    let hops = bridges.filter(|_| !evidence.in_virtual_machine()).filter_map(|bridge| {
+        let link = bridge.link.as_ref()?;
+        pcie(gpu, link.max_generation?, link.max_lanes?, " above its switch")
+    });
+    Some(hops.fold(link(evidence, gpu)?, slower))
+}
+
+fn slower(a: ExpectedValue, b: ExpectedValue) -> ExpectedValue {
+    if b.value < a.value { b } else { a }
+}
+
+fn memory_peak(gpu: &ProbedGpu) -> Option<ExpectedValue> {
+    let (mhz, bits) = gpu.hardware.memory_clock_mhz.zip(gpu.hardware.memory_bus_bits)?;
+    yardstick(format!("{bits} bits at {mhz} MHz"), 2.0 * f64::from(mhz) * f64::from(bits) / 8e3)
+}
+
+fn arithmetic_peak(gpu: &ProbedGpu, slower_by: Option<u32>) -> Option<ExpectedValue> {
+    let hardware = &gpu.hardware;
+    let (count, mhz) = hardware.multiprocessors.zip(hardware.clock_mhz)?;
+    let lanes = rates::fp32_lanes(hardware.compute_capability?)? / f64::from(slower_by?);
+    yardstick(
+        format!("{count} SMs at {mhz} MHz"),
+        2.0 * lanes * f64::from(count) * f64::from(mhz) / 1e6,
+    )
+}
+
+/// What others share, or a part of a GPU, has no figure that it must reach.
+fn is_judged(gpu: &ProbedGpu) -> bool {
+    gpu.busy.is_none() && !gpu.partial && !gpu.hardware.integrated && gpu.index.is_some()
+}
+
+fn of_gpu(
+    evidence: &Evidence,
+    probe: &Probe,
+    gpu: &ProbedGpu,
+    metric: Metric,
+    value: f64,
+) -> Figure {
+    let pinned = |metric| yardstick("pinned", gpu.tests.value(metric)?);
+    let (reference, limits) = match metric {
+        _ if !is_judged(gpu) => return Figure { value, ..Figure::default() },
+        Metric::LaunchMicroseconds => return latency(value, f64::MAX),
+        Metric::PinnedUploadGbPerSecond | Metric::PinnedDownloadGbPerSecond => (
+            way_to_host(evidence, gpu),
+            if evidence.in_virtual_machine() { GUEST_LINK } else { LINK },
+        ),
+        Metric::PageableUploadGbPerSecond => (pinned(Metric::PinnedUploadGbPerSecond), PAGEABLE),
+        Metric::PageableDownloadGbPerSecond => {
+            (pinned(Metric::PinnedDownloadGbPerSecond), PAGEABLE)
+        }
+        Metric::MemoryGbPerSecond => (memory_peak(gpu), MEMORY),
+        Metric::Fp32Tflops => (arithmetic_peak(gpu, Some(1)), FP32),
+        Metric::Fp64Tflops => (arithmetic_peak(gpu, gpu.hardware.fp64_ratio), FP64),
+        _ => return Figure { value, ..Figure::default() },
+    };
+    // One name can stand for cards with different memory.
+    let is_like = |other: &&ProbedGpu| {
+        other.cuda_index != gpu.cuda_index
+            && is_judged(other)
+            && (&other.name, other.hardware.memory_bus_bits)
+                == (&gpu.name, gpu.hardware.memory_bus_bits)
+    };
+    let siblings = probe.gpus.iter().filter(is_like).filter_map(|other| other.tests.value(metric));
+    graded(value, reference, upper_median(siblings), limits)
+}
+
+fn has_slow_link(gpu: &ProbedGpu) -> bool {
+    let metrics = [Metric::PinnedUploadGbPerSecond, Metric::PinnedDownloadGbPerSecond];
+    metrics
+        .iter()
+        .filter_map(|metric| gpu.tests.figures.get(metric))
+        .any(|own| own.grade == Some(Grade::Slow))
+}
+
+fn of_pair(
+    evidence: &Evidence,
+    probe: &Probe,
+    pair: &ProbedPair,
+    direct: bool,
+    metric: Metric,
+    value: f64,
+) -> Option<Figure> {
+    let [from, to] = probe.ends(pair).filter(|ends| ends.iter().all(|gpu| is_judged(gpu)))?;
+    if metric == Metric::PeerMicroseconds {
+        // A staged copy is two copies and a wait between them.
+        return Some(if direct {
+            latency(value, SLOW_MICROSECONDS)
+        } else {
+            Figure { value, ..latency(value / 3.0, f64::MAX) }
+        });
+    }
+    (metric == Metric::PeerGbPerSecond).then_some(())?;
+    let down = from.tests.value(Metric::PinnedDownloadGbPerSecond)?;
+    let to_host = yardstick(
+        "the slower link to the host",
+        down.min(to.tests.value(Metric::PinnedUploadGbPerSecond)?),
+    );
+    if !direct {
+        return Some(graded(value, to_host, None, STAGED));
+    }
+    let is_like = |other: &&ProbedPair| {
+        let names = |pair| probe.ends(pair).map(|ends| ends.map(|gpu| (&gpu.name, is_judged(gpu))));
+        !std::ptr::eq(*other, pair)
+            && (other.route.path, other.route.nvlinks, names(other))
+                == (pair.route.path, pair.route.nvlinks, names(pair))
+    };
+    let rate = |trial: &Trial| trial.value(Metric::PeerGbPerSecond);
+    let siblings =
+        upper_median(probe.pairs.iter().filter(is_like).filter_map(|other| rate(&other.direct)));
+    let slower_of = |way: fn(&Evidence, &ProbedGpu) -> Option<ExpectedValue>| {
+        Some(slower(way(evidence, from)?, way(evidence, to)?))
+    };
+    let mut figure = match (pair.route.path, pair.route.nvlinks) {
+        (PathKind::Nvlink, Some(count)) => {
+            let each = from.hardware.compute_capability.and_then(rates::nvlink_gb_per_second);
+            let links = each
+                .and_then(|each| yardstick(words::count(count, "NVLink"), each * f64::from(count)));
+            graded(value, links, siblings, PEER)
+        }
+        // That GPU is at fault, and not the path.
+        (path, _) if path != PathKind::Nvlink && (has_slow_link(from) || has_slow_link(to)) => {
+            graded(value, to_host.clone(), None, PEER_THROUGH_CPU)
+        }
+        (PathKind::Switch, _) => graded(value, slower_of(link), siblings, PEER),
+        (PathKind::HostBridge | PathKind::AcrossSockets, _) => {
+            graded(value, slower_of(way_to_host), siblings, PEER_THROUGH_CPU)
+        }
+        // Pairs on unknown paths need not be alike.
+        (PathKind::Nvlink | PathKind::Unknown, _) => {
+            graded(value, to_host.clone(), None, PEER_THROUGH_CPU)
+        }
+    };
+    let floor =
+        FLOOR_GB_PER_SECOND.min(to_host.map_or(0.0, |link| link.value * SLOW_SHARE_OF_STAGED));
+    let share = rate(&pair.staged).map_or(1.0, |staged| value / staged);
+    let passes_cpu = !matches!(pair.route.path, PathKind::Nvlink | PathKind::Switch);
+    if value < floor
+        || share < if passes_cpu { SLOW_SHARE_THROUGH_CPU } else { SLOW_SHARE_OF_STAGED }
+    {
+        figure.grade = Some(Grade::Slow);
+    } else if share < SLOW_SHARE_OF_STAGED {
+        figure.grade = figure.grade.max(Some(Grade::Weak));
+    }
+    Some(figure)
+}

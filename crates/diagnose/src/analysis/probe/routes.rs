@@ -1,0 +1,71 @@
+//! How two GPUs are joined, and whether direct traffic between them is safe to try.
+
+use gpuwhy_evidence::{Evidence, PathKind, PciDevice, ProbedGpu, Risk, Route};
+
+use crate::analysis::topology;
+
+pub fn route(evidence: &Evidence, from: &ProbedGpu, to: &ProbedGpu) -> Route {
+    if from.address.is_some() && from.address == to.address {
+        return Route::default();
+    }
+    if let Some(nvlinks) = nvlinks(evidence, from, to) {
+        return Route { path: PathKind::Nvlink, nvlinks, risk: None };
+    }
+    let [a, b] = [from, to].map(|gpu| topology::bridges_above(evidence, gpu.address));
+    let sockets = from.hardware.socket.zip(to.hardware.socket);
+    let is_placed = !a.is_empty() && !b.is_empty();
+    let path = match sockets {
+        _ if evidence.in_virtual_machine() || !is_placed => PathKind::Unknown,
+        _ if !topology::shared_path(&a, &b).is_empty() => PathKind::Switch,
+        Some((own, other)) if own != other => PathKind::AcrossSockets,
+        _ => PathKind::HostBridge,
+    };
+    let risks = [
+        (evidence.in_virtual_machine(), Risk::VirtualMachine),
+        (!is_placed, Risk::UnknownPath),
+        (!redirecting(evidence, from, to).is_empty(), Risk::AcsRedirects),
+        (a.iter().chain(&b).any(|bridge| bridge.acs_control.is_none()), Risk::AcsUnreadable),
+    ];
+    Route {
+        path,
+        nvlinks: None,
+        risk: risks.iter().find(|(holds, _)| *holds).map(|(_, risk)| *risk),
+    }
+}
+
+pub(crate) fn is_translated(evidence: &Evidence, gpu: &ProbedGpu) -> bool {
+    gpu.address
+        .and_then(|address| evidence.pci_device(address))
+        .is_some_and(topology::is_translated)
+}
+
+/// Traffic between two root ports passes the CPU anyway, so they count only if they send it
+/// through an IOMMU that translates.
+pub(crate) fn redirecting<'a>(
+    evidence: &'a Evidence,
+    from: &ProbedGpu,
+    to: &ProbedGpu,
+) -> Vec<&'a PciDevice> {
+    let [mut a, mut b] = [from, to].map(|gpu| topology::bridges_above(evidence, gpu.address));
+    let mut path = topology::shared_path(&a, &b);
+    if path.is_empty() {
+        if !is_translated(evidence, from) && !is_translated(evidence, to) {
+            a.pop();
+            b.pop();
+        }
+        path = [a, b].concat();
+    }
+    path.retain(|bridge| topology::redirects(bridge));
+    path
+}
+
+/// `None` without NVLink, and `Some(None)` when the number of links is not known.
+fn nvlinks(evidence: &Evidence, from: &ProbedGpu, to: &ProbedGpu) -> Option<Option<u32>> {
+    let ends = [from.index, to.index];
+    let mut paths = evidence.peers.paths.iter().filter(|path| path.is_nvlink());
+    paths.find(|path| ends.contains(&Some(path.from)) && ends.contains(&Some(path.to)))?;
+    let wired =
+        from.hardware.nvlinks_to_gpus.iter().filter(|far| Some(**far) == to.address).count();
+    let switched = from.hardware.nvlinks_to_switches.min(to.hardware.nvlinks_to_switches);
+    Some(Some(switched.saturating_add(wired as u32)).filter(|count| *count > 0))
+}

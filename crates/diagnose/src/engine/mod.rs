@@ -1,0 +1,4 @@
+//! Chooses the rules that apply, and orders their findings.
+
+pub(crate) mod coverage;
+pub(crate) mod ranking;

@@ -1,0 +1,128 @@
+use gpuwhy_evidence::Nvblas;
+
+use crate::rules::prelude::*;
+
+pub(crate) const RULE: Rule = Rule {
+    id: FindingId::NvblasMisconfigured,
+    title: "NVBLAS's set-up cannot work as written",
+    detects: "NVBLAS reporting that it has no configuration, no CPU library or no GPU, or that a call failed. On a machine, a preloaded NVBLAS or an nvblas.conf with a missing file, a missing GPU or a line that cannot be read. Under `gpuwhy blas`, the lines of an nvblas.conf that have no effect.",
+    matters: "Without a CPU library to fall back on, the first matrix product crashes the program.",
+    example: Example::Pasted("[NVBLAS] Cannot open CPU Library '/usr/lib/libopenblas.so'"),
+    fix: "Write a file with the lines `NVBLAS_CPU_BLAS_LIB /path/to/libopenblas.so` and `NVBLAS_GPU_LIST ALL`, and name it in NVBLAS_CONFIG_FILE. Or stop loading libnvblas, and use gpuwhy's replacement, which needs no file:\n$ gpuwhy blas install ~/gpu-blas",
+    sources: &[sources::NVBLAS],
+    causes: &[],
+    check,
+};
+
+const FAULTS: [(MessageKind, Severity, &str); 5] = [
+    (MessageKind::NvblasConfigUnreadable, Error, "cannot open its configuration file"),
+    (MessageKind::NvblasNoCpuLibrary, Error, "has no CPU BLAS to fall back on"),
+    (MessageKind::NvblasCallFailed, Error, "failed to run a routine on the GPU"),
+    (MessageKind::NvblasNoGpu, Warning, "has no GPU to use"),
+    (MessageKind::NvblasBadLine, Warning, "cannot read a line of its configuration"),
+];
+
+type Fault = (Severity, String);
+
+fn check(evidence: &Evidence) -> Option<Draft> {
+    let faults: Vec<_> = FAULTS
+        .iter()
+        .filter_map(|(sign, severity, what)| Some((evidence.message(*sign)?, *severity, what)))
+        .collect();
+    if let Some((_, severity, _)) = faults.first() {
+        let effect =
+            if *severity == Error { ", so a matrix product can fail or crash" } else { "" };
+        let summary =
+            format!("NVBLAS {}{effect}", words::list(faults.iter().map(|(.., what)| what)));
+        return Some(
+            Draft::new(*severity, Certain, summary)
+                .subjects(["libnvblas"])
+                .quotes(faults.iter().map(|(message, ..)| message.quote.clone())),
+        );
+    }
+    match &evidence.nvblas {
+        Some(found) if evidence.blas.is_some() => return replaced(evidence, found),
+        Some(found) if found.file.is_some() || found.preload_is_missing => {
+            return in_use(evidence, found);
+        }
+        _ => {}
+    }
+    let of_variable = || {
+        let preload = evidence.variable("LD_PRELOAD").filter(|preload| {
+            preload.value.contains("libnvblas") && evidence.variable("NVBLAS_CONFIG_FILE").is_none()
+        });
+        preload.map(|preload| &preload.quote)
+    };
+    let quote =
+        evidence.nvblas.as_ref().and_then(|own| own.preload.as_ref()).or_else(of_variable)?;
+    let summary = "NVBLAS is preloaded without NVBLAS_CONFIG_FILE, so it works only in a folder that has an nvblas.conf";
+    Some(Draft::new(Note, Possible, summary).subjects(["libnvblas"]).quote(quote))
+}
+
+/// What is wrong with the file for NVBLAS and for its replacement alike.
+fn faults_of_file(evidence: &Evidence, found: &Nvblas) -> Vec<Fault> {
+    let mut faults = Vec::new();
+    faults.extend(found.file_fault.as_ref().map(|why| (Error, format!("cannot be read: {why}"))));
+    if let Some((library, why)) = found.cpu_library.as_ref().zip(found.cpu_library_fault.as_ref()) {
+        faults.push((Error, format!("names {library} as the CPU's BLAS, but {why}")));
+    }
+    let present = evidence.host.as_ref().and_then(|host| host.cuda_devices);
+    let present = present.map_or(evidence.gpus.len(), |count| count as usize);
+    if let Some(number) = found.gpus.iter().find(|own| present > 0 && **own as usize >= present) {
+        faults.push((Warning, format!("lists GPU {number}, but the last is {}", present - 1)));
+    }
+    if !found.bad_lines.is_empty() {
+        let count = words::count(found.bad_lines.len(), "line");
+        faults.push((Warning, format!("has {count} that cannot be understood")));
+    }
+    if let Some(file) = found.log_file.as_ref().filter(|_| found.log_is_unwritable) {
+        faults.push((Note, format!("logs to {file}, which cannot be written")));
+    }
+    faults
+}
+
+fn about_file(found: &Nvblas, severity: Severity, faults: &[Fault], end: &str) -> Option<Draft> {
+    let file = found.file.as_ref().filter(|_| !faults.is_empty())?;
+    let faults: Vec<&str> = faults.iter().map(|(_, what)| what.as_str()).collect();
+    let summary = format!("{file} {}{end}", faults.join("; it "));
+    Some(Draft::new(severity, Certain, summary).subjects([file]).quotes(found.bad_lines.clone()))
+}
+
+fn in_use(evidence: &Evidence, found: &Nvblas) -> Option<Draft> {
+    if let Some(entry) = found.preload.as_ref().filter(|_| found.preload_is_missing) {
+        let summary =
+            format!("{} is preloaded but does not exist, so the GPU is never used", entry.text);
+        let fix = format!(
+            "Correct the path in {}, or remove it and use gpuwhy's replacement:\n$ gpuwhy blas install ~/gpu-blas",
+            entry.source
+        );
+        return Some(
+            Draft::new(Warning, Certain, summary).subjects(["libnvblas"]).quote(entry).fix(fix),
+        );
+    }
+    let mut faults = faults_of_file(evidence, found);
+    if found.file_fault.is_none() && found.cpu_library.is_none() {
+        faults.insert(0, (Error, "has no NVBLAS_CPU_BLAS_LIB, which NVBLAS needs".to_owned()));
+    }
+    // A wrapper script may preload it for one program, or the file may be a leftover.
+    let (severity, end) = match found.preload {
+        Some(_) => (faults.iter().map(|(severity, _)| *severity).max()?, ""),
+        None => {
+            (Note, "; that matters to a program that preloads NVBLAS, which this shell does not")
+        }
+    };
+    Some(about_file(found, severity, &faults, end)?.quotes(found.preload.clone()))
+}
+
+fn replaced(evidence: &Evidence, found: &Nvblas) -> Option<Draft> {
+    let mut faults = faults_of_file(evidence, found);
+    if !found.tuning.is_empty() {
+        let keywords = words::list(&found.tuning);
+        faults.push((Note, format!("sets {keywords}, which gpuwhy does not need and ignores")));
+    }
+    if found.gpus.len() > 1 || found.lists_all_gpus && evidence.gpus.len() > 1 {
+        faults.push((Note, "lists several GPUs, of which gpuwhy uses the first".to_owned()));
+    }
+    let fix = "Those lines can be removed. gpuwhy needs no such file, and uses the program's own BLAS unless the file names one that works.";
+    Some(about_file(found, Note, &faults, "")?.fix(fix))
+}

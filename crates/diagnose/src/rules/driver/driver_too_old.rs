@@ -1,0 +1,283 @@
+use gpuwhy_evidence::Image;
+
+use crate::analysis::image;
+use crate::knowledge::{architectures, toolkits};
+use crate::rules::prelude::*;
+
+pub(crate) const RULE: Rule = Rule {
+    id: FindingId::DriverTooOld,
+    title: "The driver is older than the program needs",
+    detects: "CUDA errors 35 and 36, the container toolkit's requirement check, NVENC's, a driver function that is not found, or a toolkit, a file or an image newer than the driver allows. From CUDA 11 on, a toolkit runs on any driver of its own major release, so 12.8 on a 12.2 driver is no finding.",
+    matters: "The program cannot start CUDA. The \"CUDA Version\" of nvidia-smi is the newest that the driver supports, not one that is installed.",
+    example: Example::Pasted(
+        "Driver Version: 470.82.01 CUDA Version: 11.4\nCUDA used to build PyTorch: 12.1",
+    ),
+    fix: "Upgrade the driver, which takes root and stops every GPU job, or use a build of the program for an older CUDA release.",
+    sources: &[sources::RELEASE_NOTES],
+    causes: &[],
+    check,
+};
+
+/// Error 35 is also what the runtime says when it finds no usable libcuda at all.
+const NO_LIBCUDA: [FindingId; 5] = [
+    FindingId::StubLibrary,
+    FindingId::DriverNotLoaded,
+    FindingId::DriverLibraryMismatch,
+    FindingId::GpuNotVisible,
+    FindingId::ForwardCompatUnsupported,
+];
+
+fn check(evidence: &Evidence) -> Option<Draft> {
+    by_image(evidence)
+        .or_else(|| by_versions(evidence))
+        .or_else(|| by_requirement(evidence))
+        .or_else(|| by_files(evidence))
+        .or_else(|| by_target(evidence))
+        .or_else(|| by_error(evidence))
+}
+
+fn symptoms(evidence: &Evidence) -> impl Iterator<Item = Quote> {
+    let error = evidence.error(Api::Cuda, &[35, 36]).or(evidence.error(Api::Cudnn, &[3005]));
+    error
+        .map(|error| error.quote.clone())
+        .into_iter()
+        .chain(environment::quotes_of(evidence, &[MessageKind::DriverBelowRequired]))
+}
+
+/// How closely a build must match the newest CUDA that the driver supports.
+enum Match {
+    /// As the container toolkit demands of an image.
+    Release,
+    /// From CUDA 11 on, a program runs with any release of that series.
+    Series,
+}
+
+fn upgrade(evidence: &Evidence, minimum: Option<Version>, needed: Match) -> String {
+    let target = minimum
+        .filter(|_| !environment::uses_windows_driver(evidence))
+        .map(|version| environment::also_for_the_gpus(evidence, version))
+        .map(|version| format!(" to {version} or newer"))
+        .unwrap_or_default();
+    let older = match (needed, environment::driver_cuda(evidence)) {
+        (Match::Series, Some(limit)) if limit.value.major() >= 11 => {
+            format!("CUDA {}.x or older", limit.value.major())
+        }
+        (_, Some(limit)) => format!("CUDA {} or older", limit.value),
+        (_, None) => "an older CUDA release".to_owned(),
+    };
+    let last_branch = environment::archs(evidence)
+        .filter_map(|(gpu, arch)| Some((gpu, architectures::find(arch)?.last_branch?)))
+        .min_by_key(|(_, last)| *last);
+    let caveat = last_branch
+        .map(|(gpu, last)| format!(" The last branch that supports the {} is {last}.", gpu.model()))
+        .unwrap_or_default();
+    let whose = if evidence.in_container() { "the host's" } else { "the" };
+    format!(
+        "Upgrade {whose} driver{target}, which takes root and stops every GPU job, or use a build or image for {older}.{caveat}"
+    )
+}
+
+fn by_versions(evidence: &Evidence) -> Option<Draft> {
+    let (toolkit, limit) = environment::toolkit_ahead_of_driver(evidence)?;
+    let has_symptom = symptoms(evidence).next().is_some();
+    if toolkits::starts_on(&toolkit.version, &limit.value)
+        || evidence.has(MessageKind::CudaAvailable) && !has_symptom
+    {
+        return None;
+    }
+    let (release, minimum) =
+        (toolkit.version.release(), toolkits::minimum_driver(&toolkit.version));
+    let what = if toolkit.role == ToolkitRole::Compiler {
+        "programs built with the installed toolkit cannot use the GPU: they need"
+    } else {
+        "the program cannot use the GPU: it needs"
+    };
+    let summary = format!(
+        "{what} CUDA {release}, but {} supports only up to CUDA {}",
+        environment::the_driver(evidence),
+        limit.value
+    );
+    let severity =
+        if has_symptom || toolkit.role != ToolkitRole::Compiler { Error } else { Warning };
+    let draft = Draft::new(severity, if has_symptom { Certain } else { Likely }, summary);
+    let draft = draft
+        .quotes(symptoms(evidence))
+        .quote(&toolkit.quote)
+        .quote(&limit.quote)
+        .fix(upgrade(evidence, minimum, Match::Series));
+    Some(draft.causes(&[FindingId::GpuNotVisible, FindingId::LibraryInitFailed]))
+}
+
+fn by_image(evidence: &Evidence) -> Option<Draft> {
+    let limit = environment::driver_cuda(evidence)?.value;
+    evidence.images.iter().find_map(|found| {
+        let draft = refused_image(evidence, found, &limit)
+            .or_else(|| newer_image(evidence, found, &limit))?;
+        Some(draft.subjects([&found.path]).causes(&[FindingId::PtxTooNew]))
+    })
+}
+
+fn refused_image(evidence: &Evidence, found: &Image, limit: &Version) -> Option<Draft> {
+    let required = image::unmet_requirement(evidence, found)?;
+    let summary = format!(
+        "the container toolkit will refuse {}: it requires {required}, and {} supports CUDA {limit}",
+        found.path,
+        environment::the_driver(evidence)
+    );
+    let minimum = required.split_once(">=").and_then(|(name, version)| {
+        let version: Version = version.parse().ok()?;
+        match name {
+            "cuda" => Some(toolkits::release(&version)?.paired_driver.clone()),
+            _ => Some(version),
+        }
+    });
+    let text = format!("NVIDIA_REQUIRE_CUDA has {required}, and no exception for this driver");
+    let draft = Draft::new(Error, Certain, summary).quote(&Quote::new(&found.path, text));
+    Some(draft.fix(upgrade(evidence, minimum, Match::Release)))
+}
+
+fn newer_image(evidence: &Evidence, found: &Image, limit: &Version) -> Option<Draft> {
+    let own = found.cuda_version.as_ref()?;
+    (!toolkits::starts_on(own, limit) && !image::uses_compat(evidence, found)).then_some(())?;
+    let summary = format!(
+        "{} is built on CUDA {own}, but {} supports only up to CUDA {limit}, so its programs cannot use the GPU",
+        found.path,
+        environment::the_driver(evidence)
+    );
+    let quote = Quote::new(&found.path, format!("CUDA_VERSION={own}"));
+    let draft = Draft::new(Error, Likely, summary).quote(&quote);
+    Some(draft.fix(upgrade(evidence, toolkits::minimum_driver(own), Match::Release)))
+}
+
+fn by_files(evidence: &Evidence) -> Option<Draft> {
+    let found = incompatibility::find(evidence, Trouble::DriverTooOld)?;
+    let newest = found.cases.iter().filter_map(|case| case.binary.toolkit.as_ref()).max()?;
+    let limit = environment::driver_cuda(evidence)?.value;
+    let summary = format!(
+        "{} built with CUDA {newest}, but {} supports only up to CUDA {limit} and cannot run such code",
+        found.subject("was", "were"),
+        environment::the_driver(evidence)
+    );
+    let fix = upgrade(evidence, toolkits::minimum_driver(newest), Match::Series);
+    Some(found.draft(Error, summary, fix).causes(&[FindingId::PtxTooNew]))
+}
+
+fn by_target(evidence: &Evidence) -> Option<Draft> {
+    let limit =
+        environment::driver_cuda(evidence).filter(|_| environment::is_only_named(evidence))?;
+    let first_toolkit = |arch| {
+        Some(&architectures::find(arch)?.first_toolkit).filter(|first| **first > limit.value)
+    };
+    let (gpu, arch, first) = environment::archs(evidence)
+        .find_map(|(gpu, arch)| Some((gpu, arch, first_toolkit(arch)?)))?;
+    let summary = format!(
+        "{} cannot run {}, which came later, with CUDA {first}",
+        environment::the_driver(evidence),
+        environment::describe(gpu, arch)
+    );
+    let least =
+        environment::also_for_the_gpus(evidence, toolkits::release(first)?.paired_driver.clone());
+    let draft = Draft::new(Error, Likely, summary).subjects([arch]).quote(&limit.quote);
+    Some(draft.fix(format!("Use driver {least} or newer.")).causes(&[FindingId::PtxTooNew]))
+}
+
+fn by_requirement(evidence: &Evidence) -> Option<Draft> {
+    let driver = environment::the_driver(evidence);
+    let required = |sign| {
+        evidence.messages_of(sign).find_map(|message| message.value::<Version>("required_driver"))
+    };
+    // ffmpeg names the driver that it needs also when it has found no encoder library at all.
+    let has_encoder = !evidence.libraries.iter().any(|library| library.path.is_none());
+    if evidence.has(MessageKind::VideoApiTooOld) && has_encoder {
+        let target = required(MessageKind::VideoApiTooOld)
+            .map(|version| format!(" to {version} or newer"))
+            .unwrap_or_default();
+        let draft = Draft::new(
+            Error,
+            Certain,
+            format!(
+                "this ffmpeg needs a newer NVENC interface than {driver} has, so it cannot encode on the GPU"
+            ),
+        );
+        let draft = draft.quotes(
+            evidence.messages_of(MessageKind::VideoApiTooOld).map(|message| message.quote.clone()),
+        );
+        return Some(draft.fix(format!(
+            "Upgrade the driver{target}, or use an ffmpeg built with older NVENC headers."
+        )));
+    }
+    let cuda: Option<Version> =
+        evidence.message(MessageKind::DriverBelowRequired)?.value("required_cuda");
+    let minimum = required(MessageKind::DriverBelowRequired)
+        .or_else(|| Some(toolkits::release(cuda.as_ref()?)?.paired_driver.clone()));
+    let summary = match (cuda, environment::driver_cuda(evidence)) {
+        (Some(cuda), _) => {
+            format!(
+                "the container cannot start: its image requires CUDA {cuda}, which {driver} does not support"
+            )
+        }
+        (None, Some(limit)) => format!(
+            "{driver} supports only up to CUDA {}, which is too old for this program",
+            limit.value
+        ),
+        (None, None) => format!("{driver} is too old for this program"),
+    };
+    let fix = upgrade(evidence, minimum, Match::Release);
+    Some(Draft::new(Error, Certain, summary).quotes(symptoms(evidence)).fix(fix))
+}
+
+fn by_error(evidence: &Evidence) -> Option<Draft> {
+    let driver = environment::the_driver(evidence);
+    if let Some(message) = evidence
+        .messages_of(MessageKind::UndefinedSymbol)
+        .find(|message| message.text("symbol").is_some_and(is_driver_function))
+    {
+        let summary = format!(
+            "the program fails because it calls {}, which {driver} does not have",
+            message.text("symbol")?
+        );
+        return Some(
+            Draft::new(Error, Likely, summary)
+                .quote(&message.quote)
+                .fix(upgrade(evidence, None, Match::Series))
+                .unless(&NO_LIBCUDA),
+        );
+    }
+    if let Some((error, (toolkit, limit))) =
+        evidence.error(Api::Cuda, &[200, 300]).zip(environment::toolkit_ahead_of_driver(evidence))
+    {
+        let summary = format!(
+            "{driver} supports CUDA {}, and cannot load this machine code from CUDA {}",
+            limit.value, toolkit.version
+        );
+        return Some(Draft::new(Error, Possible, summary).quote(&error.quote).fix(upgrade(
+            evidence,
+            None,
+            Match::Series,
+        )));
+    }
+    symptoms(evidence).next()?;
+    let lacks_libcuda = evidence.has(MessageKind::CudaVersionAbsent)
+        || evidence
+            .libraries
+            .iter()
+            .any(|library| library.stem() == "libcuda" && library.path.is_none());
+    let draft = Draft::new(
+        Error,
+        Likely,
+        format!("{driver} is older than the program's CUDA runtime needs, so CUDA cannot start"),
+    );
+    let fix = format!(
+        "{} If nvidia-smi does not work where the program runs, the driver is missing instead.",
+        upgrade(evidence, None, Match::Series)
+    );
+    (!lacks_libcuda).then(|| draft.quotes(symptoms(evidence)).fix(fix).unless(&NO_LIBCUDA))
+}
+
+/// `cuLaunchKernelEx` is the driver's; `cublasSgemm` and `cudaMalloc` are the toolkit's.
+fn is_driver_function(symbol: &str) -> bool {
+    let rest = symbol.strip_prefix("cu").or(symbol.strip_prefix("nvml"));
+    rest.is_some_and(|rest| {
+        rest.starts_with(|c: char| c.is_ascii_uppercase()) && !rest.starts_with("File")
+    })
+}

@@ -1,0 +1,59 @@
+use crate::analysis::probe::wording;
+use crate::rules::prelude::*;
+use gpuwhy_evidence::Probe;
+
+pub(crate) const RULE: Rule = Rule {
+    id: FindingId::GpuCorrupts,
+    title: "A GPU computes wrong results",
+    detects: "A wrong result or a wrong copy in the tests that `probe` runs on one GPU, or a GPU that gpu-burn calls faulty.",
+    matters: "Its results cannot be trusted, and nothing reports an error.",
+    example: Example::Pasted("Tested 2 GPUs:\n\tGPU 0: OK\n\tGPU 1: FAULTY"),
+    fix: "Take the GPU out of service. Undo any overclocking, check its cooling and power, and if it still fails, have it replaced.",
+    sources: &[sources::XID_CATALOGUE],
+    causes: &[],
+    check,
+};
+
+fn check(evidence: &Evidence) -> Option<Draft> {
+    by_probe(evidence).or_else(|| by_burn_test(evidence))
+}
+
+fn by_probe(evidence: &Evidence) -> Option<Draft> {
+    let wrong = || {
+        probe::gpus(evidence)
+            .flat_map(|gpu| gpu.tests.wrong.iter().map(move |data| (gpu.label(), data)))
+    };
+    let gpus = words::distinct(wrong().map(|(label, _)| label));
+    let summary = format!(
+        "{} gave wrong data in {}, so a job's results there cannot be trusted",
+        words::list(&gpus),
+        words::list(wrong().map(|(_, data)| &data.step))
+    );
+    let quotes = wrong().map(|(label, data)| {
+        Quote::new(Probe::SOURCE, format!("{label}: {}", wording::wrong(data)))
+    });
+    let draft = Draft::new(Error, Certain, summary).quotes(quotes);
+    let only_in_transit = wrong().all(|(_, data)| data.step.contains("loads "));
+    let draft = match only_in_transit {
+        true => draft.fix("Only copies between the host and the GPU went wrong. Keep jobs off it, reseat the card and its riser, and test the host's memory."),
+        false => draft,
+    };
+    (!gpus.is_empty()).then(|| draft.subjects(gpus))
+}
+
+fn by_burn_test(evidence: &Evidence) -> Option<Draft> {
+    let faulty = || evidence.messages_of(MessageKind::BurnTestFaulty);
+    let gpus = words::distinct(
+        faulty().filter_map(|message| Some(format!("GPU {}", message.text("index")?))),
+    );
+    let draft = Draft::new(
+        Error,
+        Likely,
+        format!(
+            "{} gave wrong results in a stress test, so a job's results there cannot be trusted",
+            words::list(&gpus)
+        ),
+    );
+    (!gpus.is_empty())
+        .then(|| draft.subjects(gpus).quotes(faulty().map(|message| message.quote.clone())))
+}

@@ -1,0 +1,63 @@
+use crate::rules::prelude::*;
+
+pub(crate) const RULE: Rule = Rule {
+    id: FindingId::P2pUnavailable,
+    title: "GPUs cannot reach each other directly",
+    detects: "Pairs without peer access. That is a note, since it is normal for GeForce cards and across some sockets. It is a warning when no pair on an NVLink board has it, and an error when a program demanded it (CUDA error 217).",
+    matters: "Traffic between those GPUs is staged through host memory. It works, with more latency and less bandwidth.",
+    example: Example::Pasted("Device=0 CANNOT Access Peer Device=1"),
+    fix: "Nothing, for GeForce cards. Otherwise see with `nvidia-smi topo -m` whether the GPUs share a socket, and whether MIG or a virtual machine is in the way.",
+    sources: &[sources::MULTI_GPU],
+    causes: &[FindingId::CommunicationBound],
+    check,
+};
+
+fn check(evidence: &Evidence) -> Option<Draft> {
+    if let Some(error) = evidence.error(Api::Cuda, &[217]) {
+        let fix = "Turn the program's use of peer access off, or choose GPUs that have it. For NCCL:\n$ export NCCL_P2P_DISABLE=1";
+        return Some(
+            Draft::new(
+                Error,
+                Certain,
+                "the program failed because it needs peer access between GPUs that do not have it",
+            )
+            .quote(&error.quote)
+            .fix(fix),
+        );
+    }
+    let refused: Vec<_> = evidence.peers.access.iter().filter(|pair| !pair.possible).collect();
+    // With one GPU, the test is waived for want of a second.
+    let waived = evidence.message(MessageKind::PeerTestWaived).filter(|_| evidence.gpus.len() != 1);
+    (!refused.is_empty() || waived.is_some()).then_some(())?;
+    let pairs = words::distinct(refused.iter().map(|pair| words::pair(pair.from, pair.to)));
+    let which = match pairs.as_slice() {
+        [] => "the GPUs".to_owned(),
+        [only] => only.clone(),
+        _ => format!("{} pairs of GPUs", pairs.len()),
+    };
+    let geforce = evidence.gpus.iter().any(|gpu| environment::is_geforce(evidence, gpu));
+    let on_one_board =
+        evidence.gpus.iter().all(|gpu| topology::is_sxm(evidence, gpu) && gpu.mig != Some(true));
+    let unexpected =
+        on_one_board && !evidence.gpus.is_empty() && topology::has_no_peer_access(evidence);
+    let remark = if geforce {
+        ", which is normal for GeForce cards"
+    } else if unexpected {
+        ", although their board has NVLink"
+    } else {
+        ""
+    };
+    let draft = Draft::new(
+        if unexpected { Warning } else { Note },
+        Certain,
+        format!(
+            "there is no peer access between {which}{remark}; their copies go through the host's memory, which is slower"
+        ),
+    );
+    Some(
+        draft
+            .subjects(pairs)
+            .quotes(refused.iter().take(2).map(|pair| pair.quote.clone()))
+            .quotes(waived.map(|message| message.quote.clone())),
+    )
+}

@@ -1,0 +1,133 @@
+use crate::rules::prelude::*;
+use gpuwhy_evidence::Link;
+
+pub(crate) const RULE: Rule = Rule {
+    id: FindingId::PcieLinkDegraded,
+    title: "A GPU's PCIe link is narrower or slower than it can be",
+    detects: "Fewer lanes than the card has, unless it is idle in P8, a notebook's, or of a model that is narrow by design (a card that is not named may have 8); or a lower generation while the GPU is busy. An idle GPU lowers its generation to save power.",
+    matters: "Copies to and from the GPU slow in proportion. Jobs that keep their data on the GPU hardly notice.",
+    example: Example::Pasted(
+        "GPU Link Info\n    Link Width\n        Max : 16x\n        Current : 2x",
+    ),
+    fix: "An idle link saves power, so measure it under load, with `gpuwhy probe` or by running this during a job:\n$ nvidia-smi --query-gpu=pcie.link.gen.current,pcie.link.gen.max,pcie.link.width.current,pcie.link.width.max,pstate,utilization.gpu --format=csv\nIf it stays so, see in the mainboard's manual how many lanes that slot gets. Then reseat the card and its riser, or move it to a full slot.",
+    sources: &[sources::NVIDIA_SMI],
+    causes: &[FindingId::P2pSlow, FindingId::GpuUnderperforms],
+    check,
+};
+
+const BUSY_PERCENT: u32 = 30;
+const IDLE_STATE: u32 = 8;
+
+/// What is wrong with a link, in words.
+fn shortfall(link: &Link, normal_lanes: Option<u32>) -> Option<String> {
+    let is_busy = link.load_percent() >= Some(BUSY_PERCENT);
+    // Below P2 the driver lowers the link even while a desktop keeps the GPU somewhat busy.
+    let at_full_speed = is_busy && link.performance_state.is_none_or(|state| state <= 2);
+    let is_idle = link.performance_state >= Some(IDLE_STATE)
+        || link.performance_state.is_none() && link.load_percent() == Some(0);
+    let max_lanes = link.max_lanes.or(link.marked_narrow.map(|_| 16));
+    let narrow = link.lanes.zip(max_lanes).filter(|(lanes, max)| {
+        !is_idle && (1..normal_lanes.unwrap_or(*max).min(*max)).contains(lanes)
+    });
+    let slow = link
+        .generation
+        .zip(link.max_generation)
+        .filter(|(generation, max)| at_full_speed && generation < max);
+    let narrow = narrow.map(|(lanes, _)| {
+        link.max_lanes.map_or(format!("only x{lanes}"), |max| format!("x{lanes} of x{max}"))
+    });
+    let slow = slow.map(|(generation, max)| format!("generation {generation} of {max} under load"));
+    Some(words::list(narrow.into_iter().chain(slow))).filter(|text| !text.is_empty())
+}
+
+fn normal_lanes(evidence: &Evidence, gpu: &Gpu) -> Option<u32> {
+    let is_notebook = environment::gpu_name(evidence, gpu)
+        .is_some_and(|name| ["Laptop", "Max-Q", "Mobile"].iter().any(|word| name.contains(word)));
+    match environment::model(evidence, gpu) {
+        _ if is_notebook => Some(4),
+        Some(model) => model.normal_lanes,
+        // The kernel and lspci may not name the model, and many are x8 by design.
+        None => gpu.link.is_none().then_some(8),
+    }
+}
+
+/// The driver's reading knows the load; the others do not, and in a virtual machine they are invented.
+fn link_of(evidence: &Evidence, gpu: &Gpu) -> Option<Link> {
+    let from_bus = || {
+        let address = gpu.address.filter(|_| !evidence.in_virtual_machine())?;
+        let performance_state = gpu.usage.as_ref().and_then(|usage| usage.performance_state);
+        let listed = evidence.pci_device(address).and_then(|device| device.link.clone());
+        let logged = || {
+            let message = evidence
+                .messages_of(MessageKind::LinkLimited)
+                .find(|message| message.value("address") == Some(address))?;
+            Some(Link {
+                lanes: message.value("lanes"),
+                max_lanes: message.value("max_lanes"),
+                quote: message.quote.clone(),
+                ..Link::default()
+            })
+        };
+        listed.or_else(logged).map(|link| Link { performance_state, ..link })
+    };
+    gpu.link.clone().or_else(from_bus)
+}
+
+fn has_half_its_lanes(gpu: &Gpu) -> bool {
+    gpu.link.as_ref().is_some_and(|link| {
+        link.lanes.map(|lanes| lanes.saturating_mul(2)) == link.max_lanes
+            && link.generation == link.max_generation
+    })
+}
+
+fn check(evidence: &Evidence) -> Option<Draft> {
+    let degraded: Vec<_> = evidence
+        .gpus
+        .iter()
+        .filter_map(|gpu| {
+            let link = link_of(evidence, gpu)?;
+            Some((gpu, shortfall(&link, normal_lanes(evidence, gpu))?, link.quote))
+        })
+        .collect();
+    if degraded.is_empty() {
+        return without_heading(evidence);
+    }
+    let summary = format!(
+        "the PCIe link of {} runs at {}, which slows copies to and from the GPU in proportion",
+        words::gpus(degraded.iter().map(|(gpu, ..)| *gpu)),
+        words::list(degraded.iter().map(|(_, text, _)| text))
+    );
+    let quotes =
+        degraded.iter().map(|(gpu, text, quote)| quote.saying(format!("{}: {text}", gpu.label())));
+    let was_tested =
+        |gpu: &Gpu| gpu.link.as_ref().is_some_and(|link| link.under_test == Some(true));
+    let draft = match degraded.iter().all(|(gpu, ..)| was_tested(gpu)) {
+        true if evidence.in_virtual_machine() => {
+            let severity = if evidence.gpus.iter().all(has_half_its_lanes) { Note } else { Warning };
+            Draft::new(severity, Possible, summary).fix("This is a virtual machine, and some instance types give each GPU fewer lanes by design. Ask the provider what this one should have.")
+        }
+        true => Draft::new(Warning, Certain, summary).fix("See in the mainboard's manual how many lanes that slot gets, and of which generation. Then reseat the card and its riser, or move it to a full slot."),
+        false => Draft::new(Warning, Possible, summary),
+    };
+    Some(draft.quotes(quotes).subjects(degraded.iter().map(|(gpu, ..)| gpu.label())))
+}
+
+/// `lspci -s GPU -vv | grep Lnk`. Among many nameless links, a narrow one is just some other card.
+fn without_heading(evidence: &Evidence) -> Option<Draft> {
+    let nameless = || {
+        evidence
+            .pci
+            .iter()
+            .filter(|device| device.kind == PciKind::Unknown)
+            .filter_map(|device| device.link.as_ref())
+    };
+    (nameless().all(|link| link.max_lanes.is_none_or(|lanes| lanes == 16))
+        && evidence.gpus.iter().all(|gpu| gpu.link.is_none()))
+    .then_some(())?;
+    let normal = evidence.gpus.iter().filter_map(|gpu| normal_lanes(evidence, gpu)).min();
+    let (link, text) = nameless().find_map(|link| Some((link, shortfall(link, normal)?)))?;
+    Some(
+        Draft::new(Warning, Possible, format!("a PCIe link, presumably the GPU's, runs at {text}, which slows copies in proportion"))
+            .quote(&link.quote),
+    )
+}

@@ -1,0 +1,37 @@
+use crate::analysis::storage;
+use crate::rules::prelude::*;
+
+pub(crate) const RULE: Rule = Rule {
+    id: FindingId::JitCacheStale,
+    title: "The JIT cache has entries of another driver",
+    detects: "Entries that were written by more than one build of the driver's compiler. The `cache` commands ask the driver which is its own.",
+    matters: "A driver uses only its own entries. After an upgrade the others take up room, and the first start compiles again.",
+    example: Example::Live("A workstation whose driver was upgraded."),
+    fix: "Nothing: old entries make way when the cache fills. It is safe to delete the folder, at the cost of compiling again.",
+    sources: &[sources::PLATFORM],
+    causes: &[],
+    check: |evidence| storage::weigh(evidence, check(evidence)?),
+};
+
+fn check(evidence: &Evidence) -> Option<Draft> {
+    let cache = storage::jit_cache(evidence)?;
+    let mut older = cache.builds.iter().filter(|build| storage::is_stale(cache, build)).peekable();
+    older.peek()?;
+    let bytes = older.fold(0, |total: u64, build| total.saturating_add(build.size_bytes));
+    let summary = format!(
+        "{} of the JIT cache's {} was written by other drivers, and this one cannot use it",
+        words::bytes(bytes),
+        words::bytes(cache.size_bytes)
+    );
+    let quotes = cache.builds.iter().map(|build| {
+        Quote::new(
+            &cache.directory.path,
+            format!(
+                "{} from the compiler of {}",
+                words::count(build.entries, "entry"),
+                build.compiler_date
+            ),
+        )
+    });
+    Some(Draft::new(Note, Likely, summary).subjects([&cache.directory.path]).quotes(quotes))
+}

@@ -1,0 +1,33 @@
+use crate::rules::prelude::*;
+
+pub(crate) const RULE: Rule = Rule {
+    id: FindingId::JitForced,
+    title: "Machine code is ignored in favour of PTX",
+    detects: "CUDA_FORCE_PTX_JIT=1, or its older name CUDA_FORCE_JIT=1.",
+    matters: "It is meant for testing. Every library is compiled again, which takes minutes, and code without PTX fails.",
+    example: Example::Pasted("export CUDA_FORCE_PTX_JIT=1"),
+    fix: "Unset it, and take it out of the script or image that sets it.",
+    sources: &[sources::VARIABLES],
+    causes: &[FindingId::JitRequired, FindingId::NoKernelImage, FindingId::PtxTooNew],
+    check,
+};
+
+fn check(evidence: &Evidence) -> Option<Draft> {
+    let name = if evidence.variable("CUDA_FORCE_PTX_JIT").is_some() {
+        "CUDA_FORCE_PTX_JIT"
+    } else {
+        "CUDA_FORCE_JIT"
+    };
+    let variable = evidence.switch(name)?;
+    let summary = format!(
+        "{name}=1 makes the driver compile every kernel from PTX, even where machine code exists, which can add minutes to a start"
+    );
+    Some(
+        Draft::new(Warning, Certain, summary)
+            .cost(crate::analysis::job::watched(evidence).map(|job| job.time.jit_seconds))
+            .charged_to(Account::Jit)
+            .subjects([name])
+            .quote(&variable.quote)
+            .fix(environment::unset(evidence, name)),
+    )
+}

@@ -1,0 +1,81 @@
+use crate::knowledge::toolkits;
+use crate::rules::prelude::*;
+
+pub(crate) const RULE: Rule = Rule {
+    id: FindingId::PtxTooNew,
+    title: "The PTX is newer than the driver's compiler",
+    detects: "CUDA error 222, a compiler that refuses a PTX version, error 218 with a toolkit newer than the driver, or a file whose only code for the GPU is PTX that the driver does not read.",
+    matters: "A newer toolkit runs on an older driver of the same major release only while it has machine code for the GPU. Its PTX needs a driver at least as new as itself.",
+    example: Example::Pasted(
+        "CUDA error: the provided PTX was compiled with an unsupported toolchain.",
+    ),
+    fix: "Upgrade the driver to the toolkit's release, or build with a toolkit no newer than the \"CUDA Version\" that nvidia-smi shows, or build machine code for this GPU so that no PTX is needed.",
+    sources: &[sources::BEST_PRACTICES, sources::PTX],
+    causes: &[FindingId::LibraryInitFailed],
+    check,
+};
+
+fn check(evidence: &Evidence) -> Option<Draft> {
+    by_report(evidence)
+        .map(|draft| draft.causes(&[FindingId::DriverTooOld]))
+        .or_else(|| by_files(evidence))
+}
+
+fn by_files(evidence: &Evidence) -> Option<Draft> {
+    let found = incompatibility::find(evidence, Trouble::PtxTooNew)?;
+    let version = found.cases.iter().filter_map(|case| case.coverage.ptx_version.as_ref()).max()?;
+    let summary = format!(
+        "{} {} for {}, and PTX of version {version}, which {} cannot compile, so those kernels fail",
+        found.subject("has", "have"),
+        found.lack(),
+        found.gpus(evidence),
+        environment::the_driver(evidence)
+    );
+    let target = toolkits::release_of_ptx(version)
+        .map(|release| environment::also_for_the_gpus(evidence, release.paired_driver.clone()))
+        .map(|driver| format!(" to {driver} or newer"))
+        .unwrap_or_default();
+    let fix = format!("Upgrade the driver{target}, or do without the PTX. {}", found.rebuild());
+    Some(found.draft(Error, summary, fix))
+}
+
+fn by_report(evidence: &Evidence) -> Option<Draft> {
+    let refused = evidence.message(MessageKind::PtxVersionRefused);
+    let error = evidence.error(Api::Cuda, &[222]).or(evidence.error(Api::Cuda, &[218]));
+    let ahead = environment::toolkit_ahead_of_driver(evidence);
+    let mut needed = ahead.as_ref().and_then(|(toolkit, _)| toolkits::release(&toolkit.version));
+    let driver = environment::the_driver(evidence);
+    let (confidence, summary) = match (refused, &ahead) {
+        (Some(refused), _) => {
+            let (wanted, found) = (refused.value("wanted")?, refused.text("found")?);
+            needed = toolkits::release_of_ptx(&wanted);
+            let origin = needed.map(|release| format!(", from CUDA {}", release.version)).unwrap_or_default();
+            (Certain, format!("the program's PTX is version {wanted}{origin}, but the compiler that got it reads only up to {found}"))
+        }
+        (None, Some((toolkit, limit))) => (
+            if error?.code == 222 { Certain } else { Likely },
+            format!("the program's PTX is from CUDA {}, but {driver} compiles only up to CUDA {}", toolkit.version.release(), limit.value),
+        ),
+        (None, None) if error?.code == 222 => (Certain, format!("the program's PTX is from a newer toolkit than {driver} supports")),
+        // With versions that fit, the PTX itself is at fault.
+        (None, None) if environment::oldest_toolkit(evidence).is_some() && environment::driver_cuda(evidence).is_some() => return None,
+        (None, None) => (Possible, "the driver could not compile the program's PTX; old drivers say this of PTX that is too new".to_owned()),
+    };
+    let mut draft = Draft::new(Error, confidence, format!("kernels fail to load: {summary}"))
+        .quotes(refused.map(|message| message.quote.clone()))
+        .quotes(error.map(|error| error.quote.clone()))
+        .quotes(
+            ahead.into_iter().flat_map(|(toolkit, limit)| [toolkit.quote.clone(), limit.quote]),
+        );
+    if let Some(release) = needed {
+        draft = draft.fix(
+            RULE.fix
+                .replace("the toolkit's release", &format!("{} or newer", release.paired_driver)),
+        );
+    }
+    Some(if confidence == Possible {
+        draft.unless(&[FindingId::ToolkitLacksArch, FindingId::NoKernelImage])
+    } else {
+        draft
+    })
+}

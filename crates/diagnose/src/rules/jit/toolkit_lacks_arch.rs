@@ -1,0 +1,103 @@
+use crate::analysis::build_advice;
+use crate::knowledge::architectures;
+use crate::rules::prelude::*;
+
+pub(crate) const RULE: Rule = Rule {
+    id: FindingId::ToolkitLacksArch,
+    title: "The CUDA toolkit cannot compile for this GPU",
+    detects: "nvcc, ptxas, NVRTC or a framework refusing an architecture, or a toolkit that can make no machine code that the GPU runs. A framework's own toolkit is judged, not the system's nvcc beside it.",
+    matters: "A toolkit older than the GPU leaves it to slow JIT compilation at best. One that has dropped the GPU cannot serve it at all.",
+    example: Example::Pasted("nvcc fatal : Unsupported gpu architecture 'compute_90'"),
+    fix: "Use a toolkit, or a build of the framework, whose CUDA release knows this GPU. Check which nvcc comes first on the PATH: a distribution's package is often an old one.",
+    sources: &[sources::PTX, sources::RELEASE_NOTES],
+    causes: &[FindingId::JitRequired, FindingId::LibraryInitFailed],
+    check,
+};
+
+fn check(evidence: &Evidence) -> Option<Draft> {
+    by_refusal(evidence).or_else(|| by_versions(evidence)).or_else(|| by_fallback(evidence))
+}
+
+fn by_refusal(evidence: &Evidence) -> Option<Draft> {
+    let message = evidence
+        .message(MessageKind::ArchRefused)
+        .filter(|_| !evidence.has(MessageKind::CompilerFallback))?;
+    let named =
+        message.value("arch").or_else(|| evidence.message(MessageKind::ArchOption)?.value("arch"));
+    let arch: Option<Arch> = named.or_else(|| Some(environment::archs(evidence).next()?.1));
+    let known = arch.and_then(architectures::find);
+    let toolkit = evidence
+        .toolkits
+        .iter()
+        .find(|toolkit| known.is_some_and(|known| !known.is_target_of(&toolkit.version)));
+    let compiler = toolkit.map_or_else(
+        || "the CUDA compiler".to_owned(),
+        |toolkit| format!("CUDA {}", toolkit.version.release()),
+    );
+    let target = arch.map_or_else(|| "this GPU's architecture".to_owned(), |arch| arch.to_string());
+    let draft = Draft::new(
+        Error,
+        Certain,
+        format!("{compiler} cannot compile for {target}, so the build fails"),
+    )
+    .subjects(arch)
+    .quote(&message.quote)
+    .quotes(toolkit.map(|toolkit| toolkit.quote.clone()));
+    Some(match known {
+        Some(known) => draft.fix(format!(
+            "{} Use such a toolkit, or a build of the framework made with one. If you have no such GPU, take it out of the build's list of architectures.",
+            build_advice::toolkits_for(known)
+        )),
+        None => draft,
+    })
+}
+
+fn by_versions(evidence: &Evidence) -> Option<Draft> {
+    let newest = environment::newest_toolkit(evidence)?;
+    let is_unserved = |arch| environment::is_unserved(evidence, arch);
+    let (gpu, arch) = environment::archs(evidence).find(|(_, arch)| is_unserved(*arch))?;
+    let known = architectures::find(arch)?;
+    let (verb, effect) = match newest.version < known.first_toolkit {
+        true => ("is older than", "jobs start slowly there, or fail"),
+        false => ("has dropped", "what is built with it fails there"),
+    };
+    let whose =
+        if newest.role == ToolkitRole::Compiler { "the installed" } else { "the program's" };
+    let summary = format!(
+        "{whose} CUDA {} {verb} {} and has no machine code for it, so {effect}",
+        newest.version.release(),
+        environment::describe(gpu, arch)
+    );
+    // An old card that only drives the display harms nothing.
+    let others_served = environment::archs(evidence).any(|(_, other)| !is_unserved(other));
+    let draft = Draft::new(if others_served { Note } else { Warning }, Likely, summary)
+        .subjects([gpu.model()])
+        .quote(&newest.quote);
+    let fix = format!(
+        "{} Use such a toolkit, or a build of the framework made with one.",
+        build_advice::toolkits_for(known)
+    );
+    let announced =
+        evidence.has(MessageKind::JitAnnounced) || evidence.has(MessageKind::BuiltTooEarly);
+    // Where the program has reported the consequence itself, that finding says all this too.
+    let has_failed = evidence.error(Api::Cuda, &[209, 98]).is_some()
+        || evidence.has(MessageKind::BuiltArchs)
+        || evidence.has(MessageKind::GpuBelowMinimum);
+    let draft = if has_failed {
+        draft.unless(&[FindingId::NoKernelImage])
+    } else {
+        draft.causes(&[FindingId::NoKernelImage])
+    };
+    Some(draft.fix(fix).unless(if announced { &[FindingId::JitRequired] } else { &[] }))
+}
+
+fn by_fallback(evidence: &Evidence) -> Option<Draft> {
+    let message = evidence.message(MessageKind::CompilerFallback)?;
+    let arch: Arch = message
+        .value("arch")
+        .or_else(|| evidence.message(MessageKind::ArchRefused)?.value("arch"))?;
+    let summary = format!(
+        "the framework's compiler does not know {arch}, and falls back on slower or more generic compilation"
+    );
+    Some(Draft::new(Warning, Certain, summary).subjects([arch]).quote(&message.quote))
+}

@@ -1,0 +1,38 @@
+use crate::analysis::job;
+use crate::rules::prelude::*;
+
+pub(crate) const RULE: Rule = Rule {
+    id: FindingId::CommunicationBound,
+    title: "The GPUs spend their time exchanging data",
+    detects: "A traced job in which every GPU runs nothing but NCCL's kernels for much of the steady state.",
+    matters: "Those kernels run while they wait, so the GPUs look fully used. The cause is a slow path between them, a slow rank on another machine, or too little work for each exchange.",
+    example: Example::Live("Data-parallel training across a PCIe switch with ACS on."),
+    fix: "Look for a slow path between the GPUs, on each machine of the job. The first command finds faults of PCIe, and the second a slow network.\n$ sudo \"$(command -v gpuwhy)\" check\n$ NCCL_DEBUG=INFO NCCL_DEBUG_FILE=/dev/stderr gpuwhy run --capture-stderr -- COMMAND\nIf all is well, exchange less often, with larger batches or gradient accumulation.",
+    sources: &[sources::NCCL_TROUBLESHOOTING],
+    causes: &[],
+    check,
+};
+
+fn check(evidence: &Evidence) -> Option<Draft> {
+    let job = job::on_gpu(evidence)?;
+    let steady = job::working_seconds(&job.steady);
+    // The others also wait for the slowest GPU, which itself waits only for the exchange.
+    let least = job.gpus.iter().map(|gpu| gpu.collective_seconds).reduce(f64::min)?;
+    (least >= job::MIN_SECONDS.max(job::BOUND_SHARE * steady)).then_some(())?;
+    let summary = format!(
+        "the GPU did nothing but exchange data, or wait to, for about {} of the {} after start-up",
+        words::seconds(least),
+        words::seconds(steady)
+    );
+    let quotes = job.gpus.iter().map(|gpu| {
+        Quote::new(
+            "CUPTI",
+            format!(
+                "{}: only NCCL's kernels for {}",
+                job::label(gpu),
+                words::seconds(gpu.collective_seconds)
+            ),
+        )
+    });
+    Some(Draft::new(Warning, Likely, summary).cost(least).quotes(quotes))
+}

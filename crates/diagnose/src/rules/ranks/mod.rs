@@ -1,0 +1,4 @@
+//! Jobs on several GPUs.
+
+pub(crate) mod communication_bound;
+pub(crate) mod gpu_imbalance;

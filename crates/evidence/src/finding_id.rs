@@ -1,0 +1,91 @@
+//! The id of each kind of finding. Sources of evidence need them too, to say what they skipped.
+
+use strum::{Display, EnumIter, EnumString, IntoStaticStr};
+
+/// Reports spell it in kebab case, as in `gpu-idle`. They hold it as a string, so that a report with
+/// the ids of a later release still opens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumIter, EnumString, IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
+pub enum FindingId {
+    AcsRedirectsP2p,
+    AddressSpaceLimited,
+    BlasCallsTooSmall,
+    BlasNotIntercepted,
+    BlasUnoptimized,
+    CommunicationBound,
+    CompileCacheEphemeral,
+    ComputeModeExclusive,
+    CpuBound,
+    DriverKnownBug,
+    DriverLibraryMismatch,
+    DriverNotLoaded,
+    DriverTooOld,
+    EccErrors,
+    FabricManagerNotReady,
+    ForwardCompatUnsupported,
+    GpuCorrupts,
+    GpuIdle,
+    GpuImbalance,
+    GpuNotVisible,
+    GpuShared,
+    GpuThrottled,
+    GpuUnderperforms,
+    IoBound,
+    IommuTranslatesP2p,
+    JitCacheDisabled,
+    JitCacheEphemeral,
+    JitCacheOnNetwork,
+    JitCacheStale,
+    JitCacheTooSmall,
+    JitCacheUnwritable,
+    JitForced,
+    JitRequired,
+    LaunchBound,
+    LibraryConflict,
+    LibraryInitFailed,
+    LibraryKnownBug,
+    LibraryMissing,
+    MoreMemory,
+    NcclSocketFallback,
+    NoKernelImage,
+    NodeUnreachable,
+    NvblasMisconfigured,
+    OddNode,
+    OutOfMemory,
+    OutputDiffers,
+    P2pCorrupts,
+    P2pSlow,
+    P2pUnavailable,
+    PcieLinkDegraded,
+    PersistenceOff,
+    ProbeHung,
+    PtxTooNew,
+    ShmTooSmall,
+    SlowSetting,
+    SlowStart,
+    Slower,
+    SoftLockup,
+    StubLibrary,
+    ToolkitLacksArch,
+    TransferBound,
+    UvmUnavailable,
+    XidError,
+}
+
+impl FindingId {
+    pub fn as_str(self) -> &'static str {
+        self.into()
+    }
+}
+
+impl From<FindingId> for String {
+    fn from(id: FindingId) -> Self {
+        id.to_string()
+    }
+}
+
+impl PartialEq<FindingId> for String {
+    fn eq(&self, id: &FindingId) -> bool {
+        self == id.as_str()
+    }
+}

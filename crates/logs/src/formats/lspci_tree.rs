@@ -1,0 +1,102 @@
+//! `lspci -tv`. Its columns rarely survive pasting, but `+-` (more siblings follow) and `\-` (the
+//! last one) are enough to tell which bus a line belongs to.
+
+use gpuwhy_evidence::{PciAddress, PciDevice, PciKind};
+
+use super::{Parser, pci};
+use crate::sink::Sink;
+use crate::spot::Spot;
+
+const NVSWITCH_NAMES: [&str; 4] = ["NVSwitch", "Device 1ac2", "Device 1af1", "Device 22a3"];
+const MAX_DEPTH: usize = 32;
+
+#[derive(Default)]
+pub(crate) struct LspciTree {
+    domain: u32,
+    /// The buses that still have devices to come.
+    open_buses: Vec<u8>,
+    foreign_lines: u32,
+}
+
+fn kind(function: u8, description: &str) -> PciKind {
+    if NVSWITCH_NAMES.iter().any(|name| description.contains(name)) {
+        PciKind::NvSwitch
+    } else if description.starts_with("NVIDIA") && function == 0 && !description.contains("Audio") {
+        PciKind::NvidiaGpu
+    } else if description.starts_with("Mellanox") {
+        PciKind::RdmaAdapter
+    } else {
+        PciKind::Other
+    }
+}
+
+/// `[0000:3a]` or `[3b-40]`: the domain if it is given, the first bus, and what follows.
+fn bus_range(text: &str) -> Option<(Option<u32>, u8, &str)> {
+    let (range, rest) = text.strip_prefix('[')?.split_once(']')?;
+    let (domain, buses) =
+        range.split_once(':').map_or((None, range), |(domain, buses)| (Some(domain), buses));
+    let bus = u8::from_str_radix(buses.split('-').next()?, 16).ok()?;
+    Some((domain.and_then(|domain| u32::from_str_radix(domain, 16).ok()), bus, rest))
+}
+
+impl LspciTree {
+    fn branch(&mut self, line: Spot, sink: &mut Sink) -> Option<()> {
+        let text = line.line_text();
+        let start = ["+-", "\\-", "-["].iter().filter_map(|mark| text.find(mark)).min()?;
+        let mut rest = text[start..].trim_start_matches(['+', '\\', '-']);
+        let mut bus;
+        if let Some((domain, root, after)) = bus_range(rest) {
+            (self.domain, bus, rest) = (domain?, root, after);
+            self.open_buses.clear();
+        } else {
+            bus = *self.open_buses.last()?;
+            rest.get(..4).filter(|slot| slot.contains('.'))?;
+            if text[start..].starts_with('\\') {
+                self.open_buses.pop();
+            }
+        }
+        loop {
+            let device = rest.trim_start_matches(['+', '-']);
+            if rest[..rest.len() - device.len()].contains('+') && self.open_buses.len() < MAX_DEPTH
+            {
+                self.open_buses.push(bus);
+            }
+            let Some((slot, after)) = device.split_at_checked(4) else { return Some(()) };
+            let address: PciAddress =
+                format!("{:04x}:{bus:02x}:{slot}", self.domain).parse().ok()?;
+            let mut found = PciDevice {
+                address: Some(address),
+                quote: line.saying(address.to_string()),
+                ..PciDevice::default()
+            };
+            sink.recognised("lspci -tv");
+            let Some((_, secondary, after)) = after.strip_prefix('-').and_then(bus_range) else {
+                found.kind = kind(address.function, after.trim());
+                found.name = Some(pci::product_name(after.trim()));
+                pci::record(found, &mut sink.evidence);
+                return Some(());
+            };
+            (found.kind, found.secondary_bus) = (PciKind::Bridge, Some(secondary));
+            pci::record(found, &mut sink.evidence);
+            (bus, rest) = (secondary, after);
+        }
+    }
+}
+
+impl Parser for LspciTree {
+    fn anchors(&self) -> Vec<&'static str> {
+        vec!["-[000"]
+    }
+
+    fn anchor(&mut self, _: &'static str, _: Spot, _: &mut Sink) -> bool {
+        self.foreign_lines = 0;
+        true
+    }
+
+    fn line(&mut self, line: Spot, sink: &mut Sink) -> bool {
+        // Long names wrap onto lines of their own.
+        self.foreign_lines =
+            if self.branch(line, sink).is_some() { 0 } else { self.foreign_lines + 1 };
+        self.foreign_lines < 4
+    }
+}

@@ -1,0 +1,204 @@
+//! What is learnt from driver calls: when contexts are made, and what memory is taken and given back.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, Once};
+
+use gpuwhy_profile_protocol::{self as wire, Message, Time};
+
+use crate::cupti::{DRIVER_API, Library, Pointer, RESOURCE, Status};
+use crate::session::{CLIENT, Client};
+use crate::{channel, contained, lock, traffic};
+
+const CONTEXT_CREATED: u32 = 1;
+const INIT_FINISHED: u32 = 5;
+const OUT_OF_MEMORY: Status = 2;
+/// Retaining a context that exists takes microseconds, and some programs do it all the time.
+const MIN_SET_UP: Time = 1_000_000;
+const MAX_ALLOCATIONS: usize = 1 << 20;
+
+#[derive(Clone, Copy)]
+enum Call {
+    MakeContext,
+    /// The address is written through the first argument; the second is the size.
+    Allocate,
+    AllocatePitched,
+    AllocateManaged,
+    Free,
+    /// Memory made this way is counted while it is mapped, which outlasts its handle.
+    Create,
+    Map,
+    Unmap,
+}
+
+/// The ids of cupti_driver_cbid.h.
+const CALLS: [(Call, &[u32]); 8] = [
+    (Call::MakeContext, &[235, 386, 645, 757]),
+    (Call::Allocate, &[243, 598, 599, 611, 612]),
+    (Call::AllocatePitched, &[244]),
+    (Call::AllocateManaged, &[371]),
+    (Call::Free, &[245, 600, 601]),
+    (Call::Create, &[549]),
+    (Call::Map, &[551]),
+    (Call::Unmap, &[552]),
+];
+
+/// The start of CUpti_CallbackData.
+#[repr(C)]
+struct CallData {
+    is_exit: u32,
+    name: Pointer,
+    arguments: *const u64,
+    status: *const Status,
+    symbol: Pointer,
+    context: Pointer,
+    context_id: u32,
+    /// Ours to use, from a call's entry to its exit.
+    scratch: *mut u64,
+}
+
+struct Seen {
+    init_since: Time,
+    unnamed_devices: Vec<u32>,
+    allocations: BTreeMap<u64, u64>,
+    bytes: u64,
+    /// The most since the last report; absent when nothing has changed.
+    peak_bytes: Option<u64>,
+}
+
+static SEEN: Mutex<Seen> = Mutex::new(Seen {
+    init_since: 0,
+    unnamed_devices: Vec::new(),
+    allocations: BTreeMap::new(),
+    bytes: 0,
+    peak_bytes: None,
+});
+
+pub(crate) fn enable(Client { cupti, subscription }: &Client, init_since: Time) {
+    lock(&SEEN).init_since = init_since;
+    for id in [CONTEXT_CREATED, INIT_FINISHED] {
+        cupti.switch_callback(subscription, RESOURCE, id, true);
+    }
+}
+
+fn call_of(id: u32) -> Option<Call> {
+    CALLS.iter().find(|(_, ids)| ids.contains(&id)).map(|(call, _)| *call)
+}
+
+/// Whether a function is watched also between windows.
+pub(crate) fn needs(id: u32) -> bool {
+    call_of(id).is_some()
+}
+
+/// # Safety
+/// Only for CUPTI to call, with the data of that domain and id.
+pub(crate) unsafe extern "C" fn receive(_: Pointer, domain: u32, id: u32, data: *const u8) {
+    contained(|| match (domain, id) {
+        (RESOURCE, INIT_FINISHED) => {
+            let since = lock(&SEEN).init_since;
+            channel::send(Message::SetUp { since });
+        }
+        (RESOURCE, CONTEXT_CREATED) => {
+            // SAFETY: CUpti_ResourceData starts with the context that has just been made.
+            let device = |client: &Client| unsafe { client.cupti.device_of(*data.cast()) };
+            if let Some(device) = CLIENT.get().and_then(device) {
+                lock(&SEEN).unnamed_devices.push(device);
+                channel::send(Message::Context { device });
+            }
+        }
+        // SAFETY: in this domain the data is a CUpti_CallbackData, for the call with this id.
+        (DRIVER_API, _) => unsafe {
+            let data: &CallData = &*data.cast();
+            if data.is_exit == 0 {
+                traffic::enter(id);
+            } else if !traffic::exit(id) {
+                return;
+            }
+            call_of(id).into_iter().for_each(|call| driver_call(call, data));
+        },
+        _ => {}
+    });
+}
+
+/// # Safety
+/// `data` must be CUPTI's, for a call of that kind.
+unsafe fn driver_call(call: Call, data: &CallData) {
+    // SAFETY: the arguments are laid out as in generated_cuda_meta.h, and those read are 8 bytes
+    // each. The status is there at an exit, and results are written when it is 0.
+    unsafe {
+        let argument = |position: usize| *data.arguments.add(position);
+        let result = |position: usize| *(argument(position) as *const u64);
+        if data.is_exit == 0 {
+            *data.scratch = wire::now();
+            // Once the call is made, another thread may be given the same address.
+            match call {
+                Call::Free => lock(&SEEN).release(argument(0), 1),
+                Call::Unmap => lock(&SEEN).release(argument(0), argument(1)),
+                _ => {}
+            }
+            return;
+        }
+        match (call, *data.status) {
+            (Call::MakeContext, 0) if wire::now().saturating_sub(*data.scratch) > MIN_SET_UP => {
+                channel::send(Message::SetUp { since: *data.scratch })
+            }
+            (Call::Allocate, 0) => lock(&SEEN).take(result(0), argument(1)),
+            (Call::AllocatePitched, 0) => lock(&SEEN).take(result(0), result(1) * argument(3)),
+            (Call::AllocateManaged, 0) => {
+                static TOLD: Once = Once::new();
+                TOLD.call_once(|| channel::send(Message::Managed));
+            }
+            (Call::Map, 0) => lock(&SEEN).take(argument(0), argument(1)),
+            (_, OUT_OF_MEMORY) => {
+                let bytes = matches!(call, Call::Allocate | Call::Create).then(|| argument(1));
+                // The job may die of this before our thread next wakes.
+                report_memory();
+                channel::send(Message::OutOfMemory { bytes });
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Seen {
+    fn take(&mut self, address: u64, bytes: u64) {
+        if self.allocations.len() < MAX_ALLOCATIONS {
+            self.bytes += bytes;
+            self.bytes -= self.allocations.insert(address, bytes).unwrap_or(0);
+            self.peak_bytes = self.peak_bytes.max(Some(self.bytes));
+        }
+    }
+
+    fn release(&mut self, address: u64, length: u64) {
+        let range = address..address.saturating_add(length);
+        self.bytes -= self.allocations.extract_if(range, |_, _| true).map(|(_, n)| n).sum::<u64>();
+        self.peak_bytes = self.peak_bytes.max(Some(self.bytes));
+    }
+}
+
+fn report_memory() {
+    let mut seen = lock(&SEEN);
+    let (bytes, peak_bytes) = (seen.bytes, seen.peak_bytes.take());
+    drop(seen);
+    if let Some(peak_bytes) = peak_bytes {
+        channel::send(Message::Memory { bytes, peak_bytes });
+    }
+}
+
+/// Sends what has changed. It calls the driver, which a callback must not.
+pub(crate) fn report() {
+    let devices = std::mem::take(&mut lock(&SEEN).unnamed_devices);
+    for device in devices {
+        uuid_of(device).inspect(|uuid| channel::send(Message::Device { device, uuid: *uuid }));
+    }
+    report_memory();
+}
+
+fn uuid_of(device: u32) -> Option<[u8; 16]> {
+    type GetUuid = unsafe extern "C" fn(*mut [u8; 16], u32) -> Status;
+    let mut uuid = [0; 16];
+    // SAFETY: that is cuda.h's signature. Under MIG this first version names the whole GPU.
+    let status = unsafe {
+        Library::open("libcuda.so.1")?.function::<GetUuid>(c"cuDeviceGetUuid")?(&mut uuid, device)
+    };
+    (status == 0).then_some(uuid)
+}

@@ -1,0 +1,110 @@
+//! The library that the CUDA driver loads into a watched job, in cuInit.
+//!
+//! It passes CUPTI's records on to gpuwhy, and analyses nothing. It prints nothing, and whatever
+//! goes wrong, it stops tracing and lets the job go on.
+#![allow(unsafe_code, reason = "this crate is an edge to C")]
+
+mod budget;
+mod callbacks;
+mod channel;
+mod cupti;
+mod handover;
+mod locate;
+mod maps;
+mod records;
+mod session;
+mod traffic;
+
+use std::ffi::c_int;
+use std::panic::{self, AssertUnwindSafe};
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use gpuwhy_profile_protocol::{self as wire, Message, Settings};
+
+static HAS_STARTED: AtomicBool = AtomicBool::new(false);
+/// A forked child has neither our thread nor CUDA, and may have our locks for ever.
+static IS_FORKED_CHILD: AtomicBool = AtomicBool::new(false);
+static HAS_PANICKED: AtomicBool = AtomicBool::new(false);
+
+type Handler = Option<extern "C" fn()>;
+
+// SAFETY: the signature is glibc's.
+unsafe extern "C" {
+    // Plain pthread_atfork is not in the shared C library.
+    fn __register_atfork(
+        before: Handler,
+        parent: Handler,
+        child: Handler,
+        library: cupti::Pointer,
+    ) -> c_int;
+}
+
+/// The driver's entry point. 1 is success, and nothing here is the job's failure.
+// SAFETY: the driver looks the name up in this file alone, and calls it without arguments.
+#[unsafe(no_mangle)]
+pub extern "C" fn InitializeInjection() -> c_int {
+    extern "C" fn in_child() {
+        IS_FORKED_CHILD.store(true, Relaxed);
+    }
+    if !HAS_STARTED.swap(true, Relaxed) {
+        // SAFETY: the handler only sets a flag, and the library is never unloaded.
+        unsafe { __register_atfork(None, None, Some(in_child), std::ptr::null_mut()) };
+        // The hook belongs to this library's own copy of the standard library.
+        panic::set_hook(Box::new(|_| {}));
+        contained(|| start().unwrap_or_default());
+    }
+    1
+}
+
+/// Stands in for the functions that old C libraries lack; see build.rs.
+// SAFETY: the name is ours alone, and a C function may ignore its arguments.
+#[unsafe(no_mangle)]
+extern "C" fn gpuwhy_unavailable() -> c_int {
+    -1
+}
+
+fn start() -> Option<()> {
+    let library = std::env::var_os(wire::INJECTION_VARIABLE)?;
+    let folder = Path::new(&library).parent()?;
+    let settings: Settings = wire::decode(&maps::read(&folder.join(wire::SETTINGS_FILE))?)?;
+    channel::connect(folder.join(wire::SOCKET_FILE));
+    let since = wire::now();
+    let value = |name: &String| Some((name.clone(), std::env::var(name).ok()?));
+    channel::send(Message::Started {
+        variables: settings.variables.iter().filter_map(value).collect(),
+    });
+    if !channel::is_closed()
+        && let Err(reason) = session::start(&settings, since)
+    {
+        channel::send(Message::Untraced { reason });
+    }
+    Some(())
+}
+
+/// Every way into the library leads through here.
+fn contained(work: impl FnOnce()) {
+    if !IS_FORKED_CHILD.load(Relaxed) && panic::catch_unwind(AssertUnwindSafe(work)).is_err() {
+        HAS_PANICKED.store(true, Relaxed);
+    }
+}
+
+/// Goes on after a panic that held the lock, since stopping needs the same locks.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_does_not_cross_into_the_job() {
+        extern "C" fn called_by_the_driver() -> c_int {
+            contained(|| panic!("a fault of ours"));
+            1
+        }
+        assert_eq!(called_by_the_driver(), 1);
+        assert!(HAS_PANICKED.load(Relaxed));
+    }
+}

@@ -1,0 +1,246 @@
+//! Starts tracing, opens and closes its windows from a thread of our own, and stops it.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use gpuwhy_profile_protocol::{self as wire, Message, Settings, Time};
+
+use crate::budget::{self, Budget, Mode};
+use crate::cupti::{self, Cupti, Library, Status, Subscription, kind};
+use crate::{
+    HAS_PANICKED, callbacks, channel, contained, handover, locate, lock, maps, records, traffic,
+};
+
+/// Graphs are traced node by node. CUPTI's kind for whole graphs would be cheaper, but switching it
+/// on after a graph was instantiated crashes that graph's next launch.
+const WINDOW_KINDS: [u32; 4] = [kind::KERNEL, kind::COPY, kind::PEER_COPY, kind::MEMSET];
+const TICKS_PER_FLUSH: u64 = 4;
+/// How long an exiting job waits for our thread to come out of CUPTI.
+const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+/// How often a profiler waits for a gap in the job's work, before it is given way without one.
+const HANDOVER_ATTEMPTS: usize = 250;
+
+pub(crate) struct Client {
+    pub cupti: Cupti,
+    pub subscription: Subscription,
+}
+
+pub(crate) static CLIENT: OnceLock<Client> = OnceLock::new();
+/// Empty while CUPTI is not ours. Whoever holds it may switch CUPTI.
+static SESSION: Mutex<Option<Session>> = Mutex::new(None);
+
+struct Session {
+    client: &'static Client,
+    jit_kind: u32,
+    mode: Mode,
+    last_tick: Time,
+    /// Absent when everything is traced.
+    budget: Option<Budget>,
+    /// Why tracing is to end for good.
+    failure: Option<String>,
+}
+
+// SAFETY: the signature is that of the C++ ABI.
+unsafe extern "C" {
+    // Plain atexit is not in the shared C library.
+    fn __cxa_atexit(
+        handler: extern "C" fn(cupti::Pointer),
+        argument: cupti::Pointer,
+        library: cupti::Pointer,
+    ) -> i32;
+}
+
+/// The error is the reason to show the user.
+pub(crate) fn start(settings: &Settings, since: Time) -> Result<(), String> {
+    let (file, library, client) = subscribe(settings)?;
+    let mut session = Session {
+        client: CLIENT.get_or_init(|| client),
+        jit_kind: kind::JIT,
+        mode: Mode::Rest,
+        last_tick: since,
+        budget: (!settings.full).then(Budget::new),
+        failure: None,
+    };
+    let mut slot = lock(&SESSION);
+    if let Err(reason) = session.begin(library, since) {
+        session.end();
+        return Err(reason);
+    }
+    *slot = Some(session);
+    channel::send(Message::Tracing { cupti: file });
+    // SAFETY: the handler ignores its argument, and the library is never unloaded.
+    unsafe { __cxa_atexit(at_exit, std::ptr::null_mut(), std::ptr::null_mut()) };
+    Ok(())
+}
+
+fn subscribe(settings: &Settings) -> Result<(String, Library, Client), String> {
+    let mut reason =
+        "no CUPTI was found; it comes with the CUDA toolkit, and as a wheel of NVIDIA's".to_owned();
+    if locate::mixes_cupti_11_with_a_newer_runtime() {
+        return Err("the job has loaded CUPTI 11 beside a newer CUDA runtime".to_owned());
+    }
+    for file in locate::candidates(&maps::current(), &settings.cupti_files)? {
+        let Some(library) = Library::open(&file) else { continue };
+        let Some(cupti) = Cupti::of(library) else { continue };
+        match cupti.subscribe(callbacks::receive) {
+            Ok(subscription) => return Ok((file, library, Client { cupti, subscription })),
+            Err(cupti::OTHER_SUBSCRIBER) => return Err(locate::PROFILER.to_owned()),
+            Err(status) => reason = format!("{file} does not work here (CUPTI error {status})"),
+        }
+    }
+    Err(reason)
+}
+
+impl Session {
+    fn begin(&mut self, library: Library, since: Time) -> Result<(), String> {
+        let refused = |status| format!("CUPTI refused to trace (error {status})");
+        let cupti = &self.client.cupti;
+        handover::install(library)
+            .ok_or("a profiler that the job started later could not have been given way")?;
+        callbacks::enable(self.client, since);
+        cupti.register_buffers(records::requested, records::completed).map_err(refused)?;
+        if cupti.switch(kind::JIT, true).is_err() {
+            // Older releases report a compilation only as an overhead.
+            self.jit_kind = kind::OVERHEAD;
+            cupti.switch(kind::OVERHEAD, true).map_err(refused)?;
+        }
+        self.enter(Mode::Trace).map_err(refused)?;
+        spawn_without_signals().map_err(|error| format!("no thread could be started: {error}"))
+    }
+
+    /// Kernels are what matters; a GPU without peers may refuse their copies.
+    fn switch_window(&self, is_open: bool) -> Result<(), Status> {
+        WINDOW_KINDS.map(|kind| self.client.cupti.switch(kind, is_open))[0]
+    }
+
+    /// A window that cannot be closed just now stays open.
+    fn enter(&mut self, mode: Mode) -> Result<(), Status> {
+        if mode == self.mode {
+            return Ok(());
+        }
+        if self.mode == Mode::Trace {
+            if traffic::between_work(|| self.switch_window(false)).is_none() {
+                return Ok(());
+            }
+            channel::send(Message::Window { is_open: false });
+        }
+        self.mode = mode;
+        traffic::watch(|id| match mode {
+            Mode::Trace => true,
+            Mode::Count => callbacks::needs(id) || traffic::is_work(id),
+            Mode::Rest => callbacks::needs(id),
+        });
+        (_, self.last_tick) = (traffic::take_launches(), wire::now());
+        if mode == Mode::Trace {
+            records::open_window();
+            self.switch_window(true)?;
+            channel::send(Message::Window { is_open: true });
+        }
+        Ok(())
+    }
+
+    /// Returns whether there is to be another.
+    fn tick(&mut self, number: u64) -> bool {
+        if HAS_PANICKED.load(Relaxed) || channel::is_closed() {
+            self.failure.get_or_insert("gpuwhy's library met a fault of its own".to_owned());
+        }
+        if let Some(reason) = self.failure.clone() {
+            // The subscription is kept, since ending it is safe only at the price that `end` pays.
+            let _ = self.enter(Mode::Rest);
+            if self.mode == Mode::Rest {
+                traffic::watch(|_| false);
+                channel::send(Message::Untraced { reason });
+            }
+            return self.mode != Mode::Rest;
+        }
+        callbacks::report();
+        let (mode, count) = (self.mode, traffic::take_launches());
+        let since = std::mem::replace(&mut self.last_tick, wire::now());
+        if mode == Mode::Count {
+            channel::send(Message::Launches { since, count });
+        }
+        let wanted =
+            self.budget.as_mut().map_or(mode, |left| left.tick(mode, records::made(), count));
+        self.failure =
+            self.enter(wanted).err().map(|status| format!("CUPTI failed (error {status})"));
+        if number.is_multiple_of(TICKS_PER_FLUSH) {
+            self.client.cupti.flush(false);
+        }
+        true
+    }
+
+    fn close_in_any_case(&mut self) {
+        let _ = (0..HANDOVER_ATTEMPTS)
+            .find(|_| self.enter(Mode::Rest).is_ok() && self.mode == Mode::Rest);
+        if self.mode != Mode::Rest {
+            let _ = self.switch_window(false);
+        }
+    }
+
+    /// Leaves CUPTI as a profiler expects to find it.
+    fn end(mut self) {
+        self.close_in_any_case();
+        // After a second window CUPTI watches every call by itself, so none loses its exit when our
+        // callbacks all go at once. The profiler would bring that about anyway.
+        let _ = self.enter(Mode::Trace);
+        self.close_in_any_case();
+        let _ = self.client.cupti.switch(self.jit_kind, false);
+        records::flush_for_good(&self.client.cupti);
+        self.client.cupti.unsubscribe(&self.client.subscription);
+    }
+}
+
+pub(crate) fn give_way() {
+    // The lock is kept to the end, so that a second caller also finds CUPTI free.
+    let mut slot = lock(&SESSION);
+    if let Some(session) = slot.take() {
+        // What is complete is taken now, since the next window would disown it.
+        session.client.cupti.flush(false);
+        session.end();
+        channel::send(Message::Untraced { reason: locate::PROFILER.to_owned() });
+    }
+}
+
+/// The job's signals must reach the job's threads.
+fn spawn_without_signals() -> std::io::Result<()> {
+    // SAFETY: both sets are filled before they are read, and this thread's mask is put back.
+    unsafe {
+        let (mut all, mut before) = (std::mem::zeroed(), std::mem::zeroed());
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let spawned = std::thread::Builder::new().name("gpuwhy-trace".to_owned()).spawn(control);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        spawned.map(drop)
+    }
+}
+
+fn control() {
+    for number in 1.. {
+        std::thread::sleep(budget::TICK);
+        let mut goes_on = true;
+        contained(|| goes_on = lock(&SESSION).as_mut().is_some_and(|own| own.tick(number)));
+        if !goes_on {
+            break;
+        }
+    }
+}
+
+extern "C" fn at_exit(_: cupti::Pointer) {
+    contained(|| {
+        let deadline = Instant::now() + EXIT_PATIENCE;
+        while Instant::now() < deadline {
+            let Ok(mut slot) = SESSION.try_lock() else {
+                std::thread::sleep(Duration::from_millis(1));
+                continue;
+            };
+            // Taking it keeps our thread out of a CUPTI that is being torn down.
+            if let Some(session) = slot.take() {
+                callbacks::report();
+                records::flush_for_good(&session.client.cupti);
+                channel::send(Message::Finished);
+            }
+            return;
+        }
+    });
+}

@@ -1,0 +1,140 @@
+//! One run of one command. A child of gpuwhy's watches it, as `run` would.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::os::unix::fs::MetadataExt;
+use std::process::{Child, Stdio};
+use std::time::Duration;
+
+use gpuwhy_evidence::{Evidence, OutputFile, Run};
+use gpuwhy_jit::Scratch;
+use rustix::process::{self as system, Pid, Signal};
+
+use super::Contender;
+use crate::outputs;
+use gpuwhy_sys::process;
+use gpuwhy_sys::signals::Signals;
+
+pub const ATTEMPT_COMMAND: &str = "__attempt";
+/// A difference further on is found by the hash, and not quoted.
+const KEPT_OUTPUT_BYTES: u64 = 256 << 10;
+const LAST_BYTES: i64 = 4096;
+const LAST_LINES: usize = 5;
+/// More than the evidence of a run takes.
+const EVIDENCE_BYTES: usize = 1 << 20;
+
+pub(crate) struct Attempt {
+    pub evidence: Evidence,
+    pub output_start: Vec<u8>,
+    pub last_error_lines: Vec<String>,
+}
+
+/// Without pipefail, `job | tee log` would succeed whatever became of the job.
+fn shell() -> &'static [&'static str] {
+    match std::path::Path::new("/bin/bash").exists() {
+        true => &["/bin/bash", "-o", "pipefail"],
+        false => &["/bin/sh"],
+    }
+}
+
+/// It changes whenever a file is written.
+fn stamp(file: &String) -> Option<(u64, i64, i64)> {
+    std::fs::metadata(file).ok().map(|own| (own.ino(), own.ctime(), own.ctime_nsec()))
+}
+
+/// Returns the signal that asked gpuwhy to end. The job gets it too, and is killed at the next.
+fn wait(child: &mut Child, signals: &Signals) -> io::Result<Option<i32>> {
+    let (pid, mut asked) = (Pid::from_child(child), None);
+    while child.try_wait()?.is_none() {
+        if let Some(signal) = signals.next_request_to_end(Duration::from_secs(1)) {
+            let passed_on =
+                if asked.replace(signal.as_raw()).is_some() { Signal::KILL } else { signal };
+            // It may not have its own group yet.
+            let _ = system::kill_process_group(pid, passed_on)
+                .or_else(|_| system::kill_process(pid, passed_on));
+        }
+    }
+    Ok(asked)
+}
+
+fn last_lines(mut file: File) -> io::Result<Vec<String>> {
+    let mut end = Vec::new();
+    file.seek(SeekFrom::End(-LAST_BYTES)).or_else(|_| file.seek(SeekFrom::Start(0)))?;
+    file.take(LAST_BYTES as u64).read_to_end(&mut end)?;
+    let text = String::from_utf8_lossy(&end);
+    let lines: Vec<&str> =
+        text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()).collect();
+    Ok(lines[lines.len().saturating_sub(LAST_LINES)..]
+        .iter()
+        .map(|line| line.to_string())
+        .collect())
+}
+
+fn no_room(error: io::Error) -> io::Error {
+    let folder = std::env::temp_dir();
+    io::Error::other(format!(
+        "cannot keep the runs' output in {}: {error}; set TMPDIR to a folder with room",
+        folder.display()
+    ))
+}
+
+/// The inner error is the signal that cut it short. `flags` are for the watching child.
+pub(crate) fn make(
+    contender: &Contender,
+    flags: &[&str],
+    scratch: &Scratch,
+    signals: &Signals,
+) -> io::Result<Result<Attempt, i32>> {
+    let paths = ["evidence", "output", "errors"].map(|name| scratch.path(name));
+    // A daemon of the last run may still write to the old files.
+    paths.iter().for_each(|file| drop(std::fs::remove_file(file)));
+    let [saved, output, errors] = paths;
+    let before: Vec<_> = contender.output_files.iter().map(stamp).collect();
+    let mut command = process::helper(ATTEMPT_COMMAND, "gpuwhy")?;
+    command.arg(&saved).args(flags).arg("--").args(shell()).args(["-c", &contender.command]);
+    command.envs(
+        contender.varied.iter().filter(|own| own.is_exported).map(|own| (&own.name, &own.text)),
+    );
+    // A file, since a reader would compete with the job, and wait for any daemon that it leaves.
+    let create = |file| File::create(file).map_err(no_room);
+    command.stdin(Stdio::null()).stdout(create(&output)?).stderr(create(&errors)?);
+    signals.restore_in(&mut command);
+    if let Some(signal) = wait(&mut command.spawn()?, signals)? {
+        return Ok(Err(signal));
+    }
+    let last_error_lines = last_lines(File::open(errors)?)?;
+    let read =
+        File::open(&saved).and_then(|file| Ok(serde_json::from_reader(BufReader::new(file))?));
+    let mut evidence: Evidence = read.map_err(|_| {
+        // On a full disk the child could not even say so.
+        match std::fs::write(scratch.path("trial"), vec![0; EVIDENCE_BYTES]) {
+            Err(error) => no_room(error),
+            Ok(()) => io::Error::other(format!(
+                "the command could not be watched: {}",
+                last_error_lines.join(" ")
+            )),
+        }
+    })?;
+    if let Some(job) = &mut evidence.job {
+        let hash = |(file, before): (&String, _)| match stamp(file) == before {
+            // What is there is another run's.
+            true => OutputFile { path: file.clone(), ..OutputFile::default() },
+            false => outputs::hash(file.as_ref(), &mut Vec::new()),
+        };
+        job.outputs = contender.output_files.iter().zip(before).map(hash).collect();
+        let path = Run::STANDARD_OUTPUT.to_owned();
+        job.outputs.push(OutputFile { path, ..outputs::hash(&output, &mut Vec::new()) });
+    }
+    let mut output_start = Vec::new();
+    File::open(output)?.take(KEPT_OUTPUT_BYTES).read_to_end(&mut output_start)?;
+    Ok(Ok(Attempt { evidence, output_start, last_error_lines }))
+}
+
+/// The child's side of it. Without a terminal, a job that would ask for a password fails at once.
+pub fn serve_attempt(
+    file: &std::path::Path,
+    watch: impl FnOnce() -> io::Result<Evidence>,
+) -> io::Result<()> {
+    system::setsid()?;
+    std::fs::write(file, serde_json::to_vec(&watch()?)?)
+}

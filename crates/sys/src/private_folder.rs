@@ -1,0 +1,100 @@
+//! A private folder from which a job can load a library.
+
+use std::fs::{DirBuilder, File};
+use std::io::{self, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{MemfdFlags, StatVfsMountFlags};
+use rustix::process::geteuid;
+use tempfile::TempDir;
+
+use crate::Machine;
+
+const OWNER_ONLY: u32 = 0o700;
+const WRITABLE_BY_ALL: u32 = 0o002;
+const STICKY: u32 = 0o1000;
+
+/// It is removed when dropped.
+pub struct PrivateFolder {
+    folder: TempDir,
+    /// Libraries that the folder only links to.
+    in_memory: Vec<File>,
+}
+
+impl PrivateFolder {
+    /// Tries each place for temporary files until `lay_out` succeeds, those that are noexec or unsafe
+    /// for root last. The error is the first place's.
+    pub fn anywhere<T>(
+        machine: &Machine,
+        lay_out: impl Fn(Self) -> io::Result<T>,
+    ) -> io::Result<T> {
+        let named = ["TMPDIR", "XDG_RUNTIME_DIR"].into_iter().filter_map(|own| machine.folder(own));
+        let usual = ["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from);
+        let mut places: Vec<PathBuf> = named.chain(usual).collect();
+        places.sort_by_cached_key(|place| (exposes_root(place), !allows_code(place)));
+        let mut attempts = places.iter().map(|place| lay_out(Self::inside(place)?));
+        let first = attempts.next().unwrap_or(Err(io::ErrorKind::NotFound.into()));
+        first.or_else(|error| attempts.find_map(Result::ok).ok_or(error))
+    }
+
+    fn inside(place: &Path) -> io::Result<Self> {
+        let place = std::path::absolute(place)?;
+        let mut builder = tempfile::Builder::new();
+        builder.prefix("gpuwhy-").permissions(PermissionsExt::from_mode(OWNER_ONLY));
+        let folder = builder.tempdir_in(own_corner(&place).unwrap_or(place))?;
+        Ok(Self { folder, in_memory: Vec::new() })
+    }
+
+    pub fn path(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// On a noexec mount it is a link to this process's memory, and so lasts only as long as that.
+    pub fn add_library(&mut self, name: &str, library: &[u8]) -> io::Result<PathBuf> {
+        let file = self.path().join(name);
+        if allows_code(self.path()) {
+            return std::fs::write(&file, library).map(|()| file);
+        }
+        let unplaced = |error| io::Error::other(format!("temporary folders are noexec: {error}"));
+        let mut memory =
+            File::from(rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC).map_err(unplaced)?);
+        memory.write_all(library)?;
+        // In a PID namespace, /proc may know this process by another number.
+        let process = std::fs::canonicalize("/proc/self")?;
+        std::os::unix::fs::symlink(process.join(format!("fd/{}", memory.as_raw_fd())), &file)?;
+        self.in_memory.push(memory);
+        Ok(file)
+    }
+}
+
+pub fn allows_code(folder: &Path) -> bool {
+    rustix::fs::statvfs(folder).is_ok_and(|own| !own.f_flag.contains(StatVfsMountFlags::NOEXEC))
+}
+
+/// Whether nobody but this user, or their group, can put a file there.
+pub fn is_ours(folder: &std::fs::Metadata) -> bool {
+    folder.uid() == geteuid().as_raw() && folder.mode() & WRITABLE_BY_ALL == 0
+}
+
+/// Under sudo, a variable can name a place on the way to which another user could exchange a
+/// folder, and so choose root's code.
+pub fn exposes_root(place: &Path) -> bool {
+    let is_exposed = |found: std::fs::Metadata| {
+        found.uid() != 0 || found.mode() & (WRITABLE_BY_ALL | STICKY) == WRITABLE_BY_ALL
+    };
+    let real = place.ancestors().find_map(|own| own.canonicalize().ok()).unwrap_or_default();
+    let mut way = place.ancestors().chain(real.ancestors());
+    geteuid().is_root() && way.any(|own| own.metadata().is_ok_and(is_exposed))
+}
+
+/// A job can outlive gpuwhy with the library's path in its variables. In a place that everyone can
+/// write to, this folder stays behind so that nobody else can then put a library at that path.
+pub fn own_corner(place: &Path) -> Option<PathBuf> {
+    place.metadata().ok().filter(|found| found.mode() & WRITABLE_BY_ALL != 0)?;
+    let corner = place.join(format!("gpuwhy-user-{}", geteuid().as_raw()));
+    // It may be there already, and its owner is checked either way.
+    drop(DirBuilder::new().mode(OWNER_ONLY).create(&corner));
+    corner.symlink_metadata().is_ok_and(|found| found.is_dir() && is_ours(&found)).then_some(corner)
+}

@@ -1,0 +1,141 @@
+//! Runs the job so that it cannot tell: with its own streams, terminal, signals and exit status.
+
+use std::ffi::OsString;
+use std::io::{self, IsTerminal, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+
+use crate::json_lines;
+use gpuwhy_evidence::ExitStatus;
+use rustix::process::{self as system, Pid, Signal, WaitOptions};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::signals::{self, Signals, Witness};
+
+/// A key that is pressed twice to end the job must not cost the report.
+const REPORT_GRACE: Duration = Duration::from_secs(5);
+
+/// Gpuwhy again, as one of its helpers. It inherits the blocked signals, and so survives Ctrl-C.
+pub fn helper(subcommand: &str, name: &str) -> io::Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.arg0(name).arg(subcommand).stdin(Stdio::null()).stderr(Stdio::null());
+    command.stdout(Stdio::piped());
+    Ok(command)
+}
+
+/// The first thing that a helper does.
+pub fn become_helper(name: &str) {
+    close_inherited_descriptors();
+    drop(std::fs::write("/proc/self/comm", name));
+}
+
+/// A helper's messages, which can then be waited for with a deadline.
+pub fn messages<T: DeserializeOwned + Send + 'static>(
+    helper: &mut std::process::Child,
+) -> io::Result<Receiver<T>> {
+    let output = helper.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
+    let (sender, messages) = mpsc::channel();
+    std::thread::Builder::new()
+        .spawn(move || json_lines::receive(output).all(|message| sender.send(message).is_ok()))?;
+    Ok(messages)
+}
+
+/// If the helper has died, its silence says so.
+pub fn tell(helper: &mut std::process::Child, message: &impl Serialize) {
+    let line = serde_json::to_string(message).unwrap_or_default() + "\n";
+    drop(helper.stdin.as_mut().map(|input| input.write_all(line.as_bytes())));
+}
+
+pub struct Child {
+    pub pid: u32,
+    endings: Receiver<ExitStatus>,
+    exit_status: Option<ExitStatus>,
+}
+
+impl Child {
+    /// It stays in gpuwhy's process group, where the terminal and the shell expect it.
+    pub fn spawn(mut job: Command, signals: Signals, witness: Witness) -> io::Result<Self> {
+        let (sender, endings) = mpsc::channel();
+        let (announce, announced) = mpsc::channel();
+        // The thread comes first, since a job that has started must be looked after.
+        std::thread::Builder::new().spawn(move || {
+            let Ok(pid) = announced.recv() else { return };
+            let _ = sender.send(supervise(pid, signals, witness));
+            let ended = Instant::now();
+            loop {
+                let signal = signals.next(None);
+                if signal.is_some_and(signals::ends_a_process) && ended.elapsed() > REPORT_GRACE {
+                    std::process::exit(128 + signal.map_or(0, Signal::as_raw));
+                }
+            }
+        })?;
+        signals.restore_in(&mut job);
+        let child = job.spawn()?;
+        let _ = announce.send(Pid::from_child(&child));
+        Ok(Self { pid: child.id(), endings, exit_status: None })
+    }
+
+    /// `None` if it still runs after `limit`.
+    pub fn wait(&mut self, limit: Option<Duration>) -> Option<ExitStatus> {
+        let receive = || self.endings.recv_timeout(limit.unwrap_or(Duration::MAX)).ok();
+        self.exit_status = self.exit_status.or_else(receive);
+        self.exit_status
+    }
+}
+
+pub fn command(arguments: &[OsString]) -> Command {
+    let mut command = Command::new(arguments.first().cloned().unwrap_or_default());
+    command.args(arguments.iter().skip(1));
+    command
+}
+
+pub fn words(arguments: &[OsString]) -> Vec<String> {
+    arguments.iter().map(|word| word.to_string_lossy().into()).collect()
+}
+
+fn supervise(job: Pid, signals: Signals, mut witness: Witness) -> ExitStatus {
+    loop {
+        // As process 1 of a container, gpuwhy inherits every orphan, and reaps them all.
+        while let Ok(Some((pid, status))) =
+            system::wait(WaitOptions::NOHANG | WaitOptions::UNTRACED)
+        {
+            // The shell takes its terminal back only when it sees gpuwhy stop as well.
+            if pid == job
+                && status.stopping_signal() == Some(Signal::TSTP.as_raw())
+                && io::stdin().is_terminal()
+            {
+                let _ = system::kill_process(system::getpid(), Signal::TSTP);
+            }
+            let signal = status.terminating_signal().map(|signal| ExitStatus::Signal(signal as u8));
+            let exit = status.exit_status().map(|code| ExitStatus::Code(code as u8));
+            if let Some(exit_status) = signal.or(exit).filter(|_| pid == job) {
+                return exit_status;
+            }
+        }
+        let Some(signal) = signals.next(None).filter(|signal| *signal != Signal::CHILD) else {
+            continue;
+        };
+        if !(witness.also_got(signal) && signals::is_in_our_group(job)) {
+            let _ = system::kill_process(job, signal);
+        }
+    }
+}
+
+/// Whoever reads a pipe that gpuwhy inherited would otherwise wait for as long as this child sticks.
+/// It must be the first thing that a child does.
+#[allow(unsafe_code, reason = "an inherited descriptor has no owner to close it")]
+pub fn close_inherited_descriptors() {
+    for descriptor in
+        crate::procfs::ids("/proc/self/fd").into_iter().filter(|descriptor| *descriptor > 2)
+    {
+        // The listing's own descriptor is in the list, and closed by now.
+        if std::fs::read_link(format!("/proc/self/fd/{descriptor}")).is_ok() {
+            // SAFETY: it is open, and nothing owns it: every caller is a child that has just
+            // started, with one thread and no file of its own.
+            unsafe { rustix::io::close(descriptor as i32) };
+        }
+    }
+}

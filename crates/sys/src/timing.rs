@@ -1,0 +1,7 @@
+//! The one statistic that measuring needs.
+
+/// Of an even number of times, the longer of the middle two.
+pub fn median(mut seconds: Vec<f64>) -> Option<f64> {
+    seconds.sort_by(f64::total_cmp);
+    seconds.get(seconds.len() / 2).copied()
+}

@@ -1,0 +1,76 @@
+//! Keeps parallel work within the process's limits. A login node has many cores, and lets each user
+//! have little memory and few processes.
+
+use rayon::ThreadPoolBuilder;
+use rustix::process::{Resource, getrlimit};
+
+/// For the standard streams, and the pipes to helpers.
+const SPARE_FILES: u64 = 32;
+
+/// What one worker takes at most.
+pub struct Needs {
+    pub bytes: u64,
+    pub files: u64,
+    pub threads: u64,
+}
+
+/// A decompressor's window is the largest thing that it holds.
+const READER: Needs = Needs { bytes: 128 << 20, files: 2, threads: 1 };
+
+impl Needs {
+    /// As many as fit, and at least one. Half of the memory and the threads is left for the rest.
+    pub fn at_once(&self, wanted: usize) -> usize {
+        let half = |resource| Some(getrlimit(resource).current? / 2);
+        let files = getrlimit(Resource::Nofile).current.map(|all| all.saturating_sub(SPARE_FILES));
+        let rooms = [
+            (half(Resource::As), self.bytes),
+            (half(Resource::Data), self.bytes),
+            (half(Resource::Nproc), self.threads),
+            (files, self.files),
+        ];
+        let fitting = rooms.into_iter().filter_map(|(room, each)| room?.checked_div(each));
+        fitting.fold(wanted as u64, u64::min).max(1) as usize
+    }
+}
+
+/// The soft limit in the text of /proc/PID/limits, unless it is `unlimited`.
+pub fn address_limit_bytes(limits: &str) -> Option<u64> {
+    limits.split_once("Max address space")?.1.split_whitespace().next()?.parse().ok()
+}
+
+fn cores() -> usize {
+    let chosen = std::env::var("RAYON_NUM_THREADS").ok().and_then(|text| text.parse().ok());
+    chosen.or(std::thread::available_parallelism().ok()).map_or(1, usize::from)
+}
+
+/// Gives the parallel iterators in `work` up to `most` threads, which end with it. Rayon's own pool
+/// panics when it cannot have a thread for each core.
+pub fn in_parallel<T: Send>(most: usize, work: impl Fn() -> T + Sync) -> T {
+    if rayon::current_thread_index().is_some() {
+        return work();
+    }
+    let mut threads = READER.at_once(most.min(cores()));
+    while threads > 0 {
+        let pool = ThreadPoolBuilder::new().num_threads(threads);
+        match pool.build_scoped(|thread| thread.run(), |pool| pool.install(&work)) {
+            Ok(result) => return result,
+            // The user's other processes count too.
+            Err(_) => threads /= 2,
+        }
+    }
+    // This thread can never leave that pool.
+    std::mem::forget(ThreadPoolBuilder::new().num_threads(1).use_current_thread().build());
+    work()
+}
+
+/// glibc reserves 64 MiB of addresses for each thread's heap, so that under `ulimit -v` a few idle
+/// threads would leave none for data. It must be called before any thread starts.
+#[allow(unsafe_code)]
+pub fn share_heaps_if_limited() {
+    #[cfg(target_env = "gnu")]
+    if let Some(bytes) = getrlimit(Resource::As).current {
+        let heaps = (bytes >> 30).clamp(1, 1024) as i32;
+        // SAFETY: it takes two numbers, and changes only where later allocations are made.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, heaps) };
+    }
+}
