@@ -14,7 +14,7 @@ const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 fn objects() -> Folder {
     let folder =
         Folder::baking(&[("main.o", nvcc(&format!("{PTX_ONLY} -Xcompiler -fPIC -c main.cu")))]);
-    folder.shell(&format!("cc -w -fPIC -c {ROOT}/tests/doubles/runtime.c"));
+    folder.shell(&format!("cc -w -fPIC -c {ROOT}/tests/mocks/runtime.c"));
     folder
 }
 
@@ -75,7 +75,7 @@ fn the_old_segments_stay_and_the_build_id_stays_in_the_first_page() {
 fn a_library_for_aarch64_gets_its_relocation_changed() {
     let folder = Folder::baking(&[("code.fatbin", nvcc(&format!("{PTX_ONLY} -fatbin main.cu")))]);
     folder.shell(&format!(
-        "aarch64-linux-gnu-as {ROOT}/tests/doubles/host.s -o host.o
+        "aarch64-linux-gnu-as {ROOT}/tests/mocks/host.s -o host.o
          aarch64-linux-gnu-ld -shared --build-id host.o -o arm.so"
     ));
     assert_eq!(folder.bake("arm.so --gpu 90 --in-place").verdicts(), "native");
@@ -122,7 +122,7 @@ fn a_new_entry_is_the_one_that_nvcc_would_have_written() {
 fn separately_compiled_objects_get_cubins_for_the_driver_to_link() {
     for arch in [PTX_ONLY, "-arch=sm_80"] {
         let program = nvcc(&format!(
-            "{arch} -DSPLIT -rdc=true -Xlinker=-z,muldefs -w main.cu twice.cu ../doubles/runtime.c"
+            "{arch} -DSPLIT -rdc=true -Xlinker=-z,muldefs -w main.cu twice.cu ../mocks/runtime.c"
         ));
         let folder = Folder::baking(&[("program", program)]);
         assert_eq!(folder.scan("program --gpu 90").verdicts(), "jit");
@@ -169,7 +169,7 @@ fn of_cuda_12() -> Vec<u8> {
     )]);
     folder.shell(&format!(
         "{} --create code.fatbin -64 --image3=kind=ptx,sm=60,file=a.ptx
-         cc -shared -Wl,-z,noexecstack {ROOT}/tests/doubles/host.s -o a.so",
+         cc -shared -Wl,-z,noexecstack {ROOT}/tests/mocks/host.s -o a.so",
         ptxas("13.0").replace("bin/ptxas", "bin/fatbinary")
     ));
     folder.read("a.so")

@@ -29,14 +29,14 @@ pub static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
         std::fs::create_dir_all(folder.join(release.to_string())).unwrap();
         let copy = if release == 11 { 5 } else { 6 };
         cc(format!(
-            "-shared -fPIC -Wl,-Bsymbolic-functions,-soname,libcupti.so.13 -o {release}/libcupti.so.13 {ROOT}/tests/doubles/cupti.c \
+            "-shared -fPIC -Wl,-Bsymbolic-functions,-soname,libcupti.so.13 -o {release}/libcupti.so.13 {ROOT}/tests/mocks/cupti.c \
              -I{ROOT}/.test-tools/cupti-{release}/nvidia/{package}/include -I{ROOT}/.test-tools/cuda-13.0/nvidia/cu13/include \
              -DKERNEL=CUpti_ActivityKernel{kernel} -DCOPY=CUpti_ActivityMemcpy{copy} -DJIT=CUpti_ActivityJit{jit}"
         ));
     }
     cc("-shared -x c /dev/null -Wl,-soname,libcupti.so.11.8 -o named-11.so".to_owned());
     cc("-shared -x c /dev/null -Wl,-soname,libcudart.so.13 -o runtime-13.so".to_owned());
-    cc(format!("{ROOT}/tests/doubles/job.c -o job -Wl,-z,now,-z,relro 13/libcupti.so.13 -ldl"));
+    cc(format!("{ROOT}/tests/mocks/job.c -o job -Wl,-z,now,-z,relro 13/libcupti.so.13 -ldl"));
     folder
 });
 

@@ -9,12 +9,12 @@ use crate::support::{Run, gpuwhy, run};
 
 static DOUBLE: LazyLock<Vec<u8>> = LazyLock::new(|| double(&["driver.c", "compiler.c"]));
 
-/// A shared library from tests/doubles.
+/// A shared library from tests/mocks.
 pub fn double(arguments: &[&str]) -> Vec<u8> {
     let output = tempfile::NamedTempFile::new().unwrap();
     assert!(
         Command::new("cc")
-            .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/doubles"))
+            .current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mocks"))
             .args(arguments)
             .args(["-shared", "-fPIC", "-ldl", "-o"])
             .arg(output.path())

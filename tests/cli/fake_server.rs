@@ -30,7 +30,7 @@ pub fn card(gpu: u8) -> String {
     format!("{}/0000:{:02x}:00.0", port(gpu), 16 * (gpu + 1))
 }
 
-/// `faults` are those of tests/doubles/probed.c.
+/// `faults` are those of tests/mocks/probed.c.
 pub fn server(count: u8, faults: &str) -> FakeMachine {
     let machine = FakeMachine::with_gpus(0).with("FAKE_GPUS", &count.to_string());
     for library in ["libcuda.so.570.86.15", "libnvidia-ml.so.570.86.15"] {

@@ -38,7 +38,7 @@ impl Reader {
         run(shell.env("PATH", path), b"").stdout
     }
 
-    /// From now on `python3` plays these steps of tests/doubles/job.c.
+    /// From now on `python3` plays these steps of tests/mocks/job.c.
     fn python_does(&self, steps: &str) {
         self.machine
             .write("bin/python3", format!("#!/bin/sh\nexec {}/job {steps}", BUILT.display()));
