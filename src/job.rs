@@ -13,7 +13,7 @@ use gpuwhy_sys::process::Child;
 
 use crate::output::{self, Output, Status};
 
-/// As a shell and `env` have them.
+/// The exit statuses that a shell and `env` use.
 const NOT_STARTED: u8 = 125;
 const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
@@ -28,17 +28,20 @@ pub fn validate(output: &Output, command: &str, output_files: &[PathBuf]) -> Res
             "standard output is the job's, so that format needs a file: add --report FILE, or --report - to append it there"
         )),
     };
-    validated.map_err(|error| {
-        output::complain(&format!("{error:#}"));
-        NOT_STARTED
-    })
+    validated.map_err(not_started)
+}
+
+/// Prints the error, and returns the exit status.
+pub fn not_started(error: anyhow::Error) -> u8 {
+    output::complain(&format!("{error:#}"));
+    NOT_STARTED
 }
 
 /// Says why the job did not start, and returns the exit status.
 pub fn refuse(program: &OsString, error: &io::Error) -> u8 {
     let is_there =
         program.as_encoded_bytes().contains(&b'/') && std::path::Path::new(program).exists();
-    // It may be `TOKEN=x`, or a whole command in quotation marks.
+    // A name that is no program may be `TOKEN=x`, or a whole command in quotation marks.
     let (name, hide) = (program.to_string_lossy(), &mut |_: &str| MASK.to_owned());
     let name = match is_there || is_program(&name) {
         true => name.into_owned(),
@@ -78,7 +81,8 @@ pub fn conclude(
     }
 }
 
-/// Returns the status for that signal, unless a shell needs to see it.
+/// Returns the exit status for a job that a signal ended. After Ctrl-C under a shell it does not
+/// return, but dies of the same signal.
 pub fn end_as_by(signal: u8) -> u8 {
     if signal == INTERRUPT {
         gpuwhy_sys::signals::repeat_interrupt_for_a_shell();

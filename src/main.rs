@@ -10,6 +10,7 @@ mod fleet;
 mod helper;
 mod inputs;
 mod job;
+mod logging;
 mod output;
 mod probe;
 mod progress;
@@ -54,6 +55,9 @@ Examples:
 struct Arguments<Commands: Subcommand> {
     #[command(subcommand)]
     command: Option<Commands>,
+    /// Log what gpuwhy and its helper processes do, as RUST_LOG=gpuwhy=debug does
+    #[arg(short, long, global = true)]
+    verbose: bool,
     #[command(flatten)]
     output: Output,
 }
@@ -128,7 +132,7 @@ fn run(command: Command, output: &Output) -> anyhow::Result<u8> {
 fn main() -> ExitCode {
     gpuwhy_sys::ulimit::share_heaps_if_limited();
     gpuwhy_sys::signals::survive_file_size_limit();
-    let Arguments { command, output } = match Arguments::try_parse() {
+    let Arguments { command, verbose, output } = match Arguments::try_parse() {
         Ok(arguments) => arguments,
         Err(mistake) if mistake.use_stderr() => {
             output::print_error(&mistake.render().ansi().to_string());
@@ -136,6 +140,7 @@ fn main() -> ExitCode {
         }
         Err(help) => help.exit(),
     };
+    logging::start(verbose);
     let status = match command {
         None => run(Command::Check(check::Arguments::default()), &output),
         Some(AnyCommand::Public(command)) => run(*command, &output),

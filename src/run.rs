@@ -1,26 +1,31 @@
+//! `gpuwhy run`: profiles a job, and reports on it.
+
 use std::ffi::OsString;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use clap::{Args, ValueEnum};
 use gpuwhy_diagnose::analysis::code;
-use gpuwhy_evidence::{Evidence, TraceMode};
+use gpuwhy_evidence::{ExitStatus, TraceMode};
 use gpuwhy_privacy::Lookup;
-use gpuwhy_profile::Options;
-use gpuwhy_profile::Watcher;
+use gpuwhy_profile::{FinishedProfile, Options, Profiler, experiment};
 use gpuwhy_report::Report;
 use gpuwhy_sys::Machine;
+use gpuwhy_sys::process::Child;
 
 use crate::job;
-use crate::output::{self, Coverage, Output, Status};
+use crate::output::{self, Coverage, Output, RecordingFile, Status};
 
+/// How often `-v` logs the state of the job.
+const LOG_INTERVAL: Duration = Duration::from_secs(5);
 const LIBRARY: &[u8] = include_bytes!(env!("GPUWHY_AGENT_LIBRARY"));
 
 const EXAMPLES: &str = "\
 Examples:
   gpuwhy run -- python train.py
   gpuwhy run --report run.json --output-file model.pt -- python train.py
+  gpuwhy run --record job.jsonl.gz -- python train.py
   gpuwhy run --duration 5m -- vllm serve MODEL
   gpuwhy run --pid 4242 --duration 30s
 
@@ -37,11 +42,11 @@ pub enum Trace {
 
 impl Trace {
     pub fn name(self) -> String {
-        self.to_possible_value().map(|own| own.get_name().to_owned()).unwrap_or_default()
+        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
     }
 }
 
-/// One run for `compare`.
+/// The arguments of the helper that profiles one run for `compare`.
 #[derive(Args)]
 pub struct Attempt {
     evidence_file: PathBuf,
@@ -62,7 +67,7 @@ pub struct Arguments {
     /// Report after this long, such as 90, 30s or 5m, and let the job go on
     #[arg(long, value_name = "TIME", value_parser = duration)]
     duration: Option<Duration>,
-    /// Watch a job that is already running, by sampling, until it ends or Ctrl-C
+    /// Attach to a job that is already running, by sampling, until it ends or Ctrl-C
     #[arg(long, conflicts_with_all = ["command", "trace", "capture_stderr"])]
     pid: Option<u32>,
     /// Also explain the job's error output, which then is a pipe and no terminal
@@ -71,6 +76,9 @@ pub struct Arguments {
     /// Record the hash of a file that the job writes; may be repeated
     #[arg(long, value_name = "FILE")]
     output_file: Vec<PathBuf>,
+    /// Also save the raw events, from which `gpuwhy explain` gives the same report
+    #[arg(long, value_name = "FILE")]
+    record: Option<PathBuf>,
 }
 
 pub fn duration(text: &str) -> Result<Duration, String> {
@@ -80,7 +88,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     found.filter(|time| !time.is_zero()).ok_or_else(|| "give a time such as 90, 30s or 5m".into())
 }
 
-fn options(trace: Trace, capture_stderr: bool, output_files: Vec<PathBuf>) -> Options {
+fn options(trace: Trace) -> Options {
     let trace = match trace {
         Trace::Windows => TraceMode::Windows,
         Trace::Full => TraceMode::Full,
@@ -89,58 +97,97 @@ fn options(trace: Trace, capture_stderr: bool, output_files: Vec<PathBuf>) -> Op
     Options {
         trace,
         library: LIBRARY,
-        capture_stderr,
-        output_files,
+        capture_stderr: false,
+        output_files: Vec::new(),
+        keeps_events: false,
         give_verdicts: code::give_verdicts,
     }
 }
 
 pub fn attempt(Attempt { evidence_file, trace, command }: &Attempt) -> anyhow::Result<Status> {
-    gpuwhy_profile::experiment::serve_attempt(evidence_file, || {
-        let (watcher, mut job) =
-            Watcher::start(&Machine::current(), command, options(*trace, true, Vec::new()))?;
-        Ok(watcher.finish(job.wait(None)))
+    experiment::serve_attempt(evidence_file, || {
+        let options = Options { capture_stderr: true, ..options(*trace) };
+        let (profiler, mut job) = Profiler::start(&Machine::current(), command, options)?;
+        Ok(profiler.finish(job.wait(None)).summarize())
     })?;
     Ok(Status::Fine)
 }
 
 /// Returns the exit status.
 pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
+    let Arguments { command, trace, duration, pid, capture_stderr, output_file, record } =
+        arguments;
     let machine = Machine::current();
-    let options = options(arguments.trace, arguments.capture_stderr, arguments.output_file.clone());
-    let lookup = Lookup::new(&machine, arguments.pid);
-    let deliver = |mut evidence| {
-        output.mask_commands(&lookup, [&mut evidence]);
-        deliver(&machine, evidence, output)
-    };
-    if let Some(pid) = arguments.pid {
-        output.validate("run", &arguments.output_file)?;
-        let watcher = Watcher::attach(&machine, pid, options)
-            .with_context(|| format!("cannot watch process {pid}"))?;
-        if arguments.duration.is_none() {
-            output::complain(&format!("watching process {pid} until it ends; Ctrl-C reports now"));
+    let (output_files, keeps_events) = (output_file.clone(), record.is_some());
+    let options = Options { capture_stderr, output_files, keeps_events, ..options(trace) };
+    let lookup = Lookup::new(&machine, pid);
+    let written: Vec<PathBuf> = output_file.iter().chain(&record).cloned().collect();
+    let recording = record.map(|file| RecordingFile::choose(file, &output_file)).transpose();
+
+    if let Some(pid) = pid {
+        let recording = recording?;
+        output.validate("run", &written)?;
+        let profiler = Profiler::attach(&machine, pid, options)
+            .with_context(|| format!("cannot attach to process {pid}"))?;
+        if duration.is_none() {
+            output::complain(&format!("profiling process {pid} until it ends; Ctrl-C reports now"));
         }
-        watcher.follow(arguments.duration);
-        return Ok(deliver(watcher.finish(None))? as u8);
+        profiler.follow(duration);
+        return Ok(deliver(profiler.finish(None), &lookup, recording, output)? as u8);
     }
 
-    if let Err(status) = job::validate(output, "run", &arguments.output_file) {
-        return Ok(status);
-    }
-    let (watcher, mut job) = match Watcher::start(&machine, &arguments.command, options) {
-        Ok(started) => started,
-        Err(error) => return Ok(job::refuse(&arguments.command[0], &error)),
+    let validated = recording
+        .map_err(job::not_started)
+        .and_then(|recording| job::validate(output, "run", &written).map(|()| recording));
+    let recording = match validated {
+        Ok(recording) => recording,
+        Err(status) => return Ok(status),
     };
-    let exit_status = job.wait(arguments.duration);
-    Ok(job::conclude(job, output, || deliver(watcher.finish(exit_status))))
+    let (profiler, mut job) = match Profiler::start(&machine, &command, options) {
+        Ok(started) => started,
+        Err(error) => return Ok(job::refuse(&command[0], &error)),
+    };
+    let exit_status = wait(&mut job, &profiler, duration.unwrap_or(Duration::MAX));
+    let report = || deliver(profiler.finish(exit_status), &lookup, recording, output);
+    Ok(job::conclude(job, output, report))
 }
 
-fn deliver(machine: &Machine, evidence: Evidence, output: &Output) -> anyhow::Result<Status> {
+/// `None` if the job still runs after `limit`.
+fn wait(job: &mut Child, profiler: &Profiler, limit: Duration) -> Option<ExitStatus> {
+    let started = Instant::now();
+    loop {
+        let exit_status = job.wait(Some(limit.saturating_sub(started.elapsed()).min(LOG_INTERVAL)));
+        if exit_status.is_some() || started.elapsed() >= limit {
+            return exit_status;
+        }
+        if let Some(state) =
+            log::log_enabled!(log::Level::Debug).then(|| profiler.snapshot().job).flatten()
+        {
+            let (count, busy) = (state.process_count, state.time.gpu_busy_seconds);
+            log::debug!(
+                "processes so far: {count}; GPU busy for {busy:.1} s of {:.1} s",
+                state.wall_seconds
+            );
+        }
+    }
+}
+
+fn deliver(
+    mut profile: FinishedProfile,
+    lookup: &Lookup,
+    recording: Option<RecordingFile>,
+    output: &Output,
+) -> anyhow::Result<Status> {
+    output.mask_commands(lookup, [profile.raw_evidence()]);
+    let evidence = profile.summarize();
+    // The recording comes first, since the terminal may be gone or stalled.
+    let saved = recording.map_or(Ok(()), |file| file.save(profile, output));
     let coverage = match &evidence.job {
         Some(job) if job.launcher.is_some() => Coverage::NothingToJudge("the job ran elsewhere"),
         Some(job) if !job.gpus_watched => Coverage::NothingToJudge("no GPU answered"),
         _ => Coverage::Looked,
     };
-    let report = Report { node: machine.name(), ..Report::new("run", vec![evidence]) };
-    output.deliver_beside_a_job(report, coverage)
+    let report = Report { node: Machine::current().name(), ..Report::new("run", vec![evidence]) };
+    let status = output.deliver_beside_a_job(report, coverage)?;
+    saved.map(|()| status)
 }

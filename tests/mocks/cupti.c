@@ -1,4 +1,4 @@
-/* A stand-in for CUPTI, with the records and rules of NVIDIA's header. job.c plays the driver's part
+/* A mock of CUPTI, with the records and rules of NVIDIA's header. job.c plays the driver's part
    through the fake_* functions. It proves gpuwhy's logic, and says nothing about real hardware. */
 #include <cupti.h>
 #include <pthread.h>
@@ -14,11 +14,11 @@ static CUpti_BuffersCallbackCompleteFunc complete;
 static volatile char kinds[100], callbacks[4][2000], is_launching;
 static uint8_t *buffer;
 static size_t size, used;
-int fake_windows;
+int fake_windows, fake_dropped;
 
 /* What the real one does not survive. */
 static void forbid(int has_happened, const char *what) {
-    if (has_happened) fprintf(stderr, "CUPTI double: %s\n", what), abort();
+    if (has_happened) fprintf(stderr, "mock CUPTI: %s\n", what), abort();
 }
 
 CUptiResult cuptiSubscribe(CUpti_SubscriberHandle *handle, CUpti_CallbackFunc function, void *data) {
@@ -67,6 +67,10 @@ CUptiResult cuptiActivityGetNextRecord(uint8_t *start, size_t length, CUpti_Acti
     uint8_t *next = *record ? (uint8_t *)*record + sizeof(KERNEL) : start;
     *record = (CUpti_Activity *)next;
     return next < start + length ? 0 : CUPTI_ERROR_MAX_LIMIT_REACHED;
+}
+CUptiResult cuptiActivityGetNumDroppedRecords(CUcontext context, uint32_t stream, size_t *count) {
+    *count = fake_dropped, fake_dropped = 0;
+    return 0;
 }
 CUptiResult cuptiGetTimestamp(uint64_t *nanoseconds) {
     struct timespec now;
@@ -117,12 +121,15 @@ void fake_allocation(size_t bytes, int status) {
     CALL(cuMemAlloc_v2, &arguments, status, address += 1ull << 40);
 }
 void fake_kernel(int device, const char *name, uint64_t start, uint64_t end) {
-    KERNEL record = {.kind = CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, .deviceId = device, .name = name, .start = start, .end = end};
+    KERNEL record = {.kind = CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, .deviceId = device, .name = name, .start = start, .end = end,
+                     .streamId = 7, .correlationId = 42, .gridX = 1, .gridY = 2, .gridZ = 3, .blockX = 32, .blockY = 4, .blockZ = 1,
+                     .registersPerThread = 40, .staticSharedMemory = 1000, .dynamicSharedMemory = 24, .localMemoryPerThread = 16};
     char was_watched = callbacks[CUPTI_CB_DOMAIN_DRIVER_API][CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel];
     CALL(cuLaunchKernel, NULL, 0, (is_launching = was_watched || kinds[record.kind], add(&record, sizeof record), is_launching = 0));
 }
 void fake_copy(int is_pageable, uint64_t bytes, uint64_t start, uint64_t end) {
     COPY record = {.kind = CUPTI_ACTIVITY_KIND_MEMCPY, .copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_HTOD, .bytes = bytes, .start = start, .end = end,
+                   .streamId = 8, .correlationId = 43,
                    .srcKind = is_pageable ? CUPTI_ACTIVITY_MEMORY_KIND_PAGEABLE : CUPTI_ACTIVITY_MEMORY_KIND_PINNED};
     CALL(cuMemcpyAsync, NULL, 0, add(&record, sizeof record));
 }

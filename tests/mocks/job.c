@@ -1,4 +1,4 @@
-/* A stand-in for a CUDA job and its driver. Each argument is a step, such as `kernels:900:100:2`. */
+/* A mock of a CUDA job and its driver. Each argument is a step, such as `kernels:900:100:2`. */
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <signal.h>
@@ -14,7 +14,7 @@
 int cuptiSubscribe(void *, void *, void *), cuptiActivityRegisterCallbacks(void *, void *);
 void fake_context(int, void (*)(double)), fake_allocation(size_t, int), fake_managed(size_t), fake_jit(const char *, uint64_t, uint64_t);
 void fake_kernel(int, const char *, uint64_t, uint64_t), fake_copy(int, uint64_t, uint64_t, uint64_t);
-extern int fake_windows;
+extern int fake_windows, fake_dropped;
 
 static int device;
 static long mib;
@@ -27,7 +27,7 @@ static uint64_t now(void) {
 static void rest(double seconds) { usleep(seconds * 1e6); }
 static void compute(double seconds) { for (uint64_t end = now() + seconds * 1e9; now() < end;) {} }
 
-/* Tells the double of NVML. In a container, the host knows the process by another id. */
+/* Tells the mock of NVML. In a container, the host knows the process by another id. */
 static void use(int percent) {
     char draft[4096], name[4096];
     snprintf(draft, sizeof draft, "%s/.%d", getenv("FAKE_USERS"), getpid());
@@ -104,6 +104,7 @@ int main(int count, char **steps) {
         STEP("profiler") profile(cuptiSubscribe);
         STEP("late-bound-profiler") profile(dlsym(RTLD_DEFAULT, "cuptiSubscribe"));
         STEP("windows") printf("windows: %d\n", fake_windows);
+        STEP("drop") fake_dropped = number[0];
         STEP("say") puts(text[0]);
         STEP("await") read(0, &byte, 1);
         STEP("signal") raise(number[0]);

@@ -75,7 +75,7 @@ impl Watch {
             cpu_seconds: cpu_seconds_of_children() - self.earlier_cpu_seconds,
             exit_status,
             processes: preload.record.processes(),
-            launcher: launcher::find(&self.command, "gpuwhy").map(|launcher| launcher.name),
+            launcher: launcher::find(&self.command).map(|launcher| launcher.name),
             bypassing: bypassing.collect(),
             command: self.command,
         };

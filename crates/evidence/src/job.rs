@@ -1,4 +1,4 @@
-//! What watching a job showed. docs/run.md says how each figure is measured.
+//! What profiling a job showed. docs/run.md says how each metric is measured.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 pub struct Job {
     /// With all but its harmless words masked, unless `--identify` was given.
     pub command: Vec<String>,
-    /// It was already running, so the times start when gpuwhy began to watch.
+    /// It was already running, so the times start when gpuwhy attached to it.
     pub attached: bool,
-    /// Absent while it runs, and when gpuwhy did not start it.
+    /// Absent if the job still runs, or if gpuwhy did not start it.
     #[serde(rename = "ending")]
     pub exit_status: Option<ExitStatus>,
     pub still_running: bool,
@@ -21,25 +21,29 @@ pub struct Job {
     pub wall_seconds: f64,
     /// Its parts add up to `wall_seconds`.
     pub time: Split,
-    /// Until the GPU's work reached its usual pace.
+    /// Until GPU activity reached its steady level.
     pub start_up: Phase,
     pub steady: Phase,
-    /// The moments between its last work on the GPU and its exit.
+    /// From its last work on the GPU to its exit.
     pub exit_seconds: f64,
     /// The GPUs on which it had a context.
     pub gpus: Vec<JobGpu>,
     /// Whether one of its processes started CUDA, with a context or without.
     pub started_cuda: bool,
-    /// Whether its use of a GPU would have been seen.
+    /// Whether NVML or the trace showed any GPU, so that the job's use of one would have been seen.
     pub gpus_watched: bool,
+    /// Those that used CUDA first, by rank, and then the busiest; 32 at most.
+    pub processes: Vec<JobProcess>,
+    /// All that were seen. One that lives under 0.1 s may be missed.
+    pub process_count: u64,
     pub memory: JobMemory,
-    /// By library, the dearest first.
+    /// The driver's JIT compilation by library, the slowest first.
     pub jit: Vec<Jit>,
-    /// What it compiled with, apart from the driver.
+    /// The compilers that it used besides the driver's, such as Triton.
     pub compilers: Vec<String>,
     /// The kernels that took longest.
     pub kernels: Vec<Kernel>,
-    /// Present when most of its work came after the last window: `kernels` are of this long only.
+    /// Present when most work came after the last tracing window. `kernels` then covers only this long.
     pub kernels_until_seconds: Option<f64>,
     /// Such as `torch`, by the libraries that it loaded.
     pub frameworks: Vec<String>,
@@ -92,7 +96,7 @@ pub enum ExitStatus {
 #[serde(default)]
 pub struct Launcher {
     pub name: String,
-    /// The command that runs gpuwhy where the job runs.
+    /// How to run gpuwhy where the job runs, with placeholders such as `COMMAND`.
     pub command: Vec<String>,
 }
 
@@ -107,6 +111,8 @@ pub struct Tracing {
     pub fallback: Option<String>,
     /// Whether `gpu_busy_seconds`, `copy_seconds` and the kernels' times rest on samples.
     pub is_estimate: bool,
+    /// Records that CUPTI dropped, or that did not reach gpuwhy. Samples stand in for their time.
+    pub lost_records: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -120,7 +126,7 @@ pub enum TraceMode {
     Unknown,
 }
 
-/// Each moment belongs to one part.
+/// What the time was spent on. The parts do not overlap.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Split {
@@ -141,16 +147,17 @@ pub struct Phase {
     pub time: Split,
     /// A part of `copy_seconds`.
     pub pageable_copy_seconds: f64,
-    /// This, the next four and `host.seconds` are estimates that add up to the time before CUDA
-    /// and the GPU's idle time.
+    /// `compiling_seconds`, `importing_seconds`, `reading_weights_seconds`, `launch_gap_seconds`,
+    /// `stopped_seconds` and `host.seconds` are estimates. They add up to `time.before_cuda_seconds`
+    /// plus `time.gpu_idle_seconds`.
     pub compiling_seconds: f64,
     pub importing_seconds: f64,
     pub reading_weights_seconds: f64,
     /// Idle for microseconds at a time, between one launch and the next.
     pub launch_gap_seconds: f64,
-    /// As by Ctrl-Z.
+    /// The job was suspended, as by Ctrl-Z.
     pub stopped_seconds: f64,
-    /// The time in unbroken stretches of seconds without any work on the GPU.
+    /// The time in stretches of 2 s or more without any work on the GPU.
     pub pause_seconds: f64,
     pub host: HostActivity,
     pub traced: Traced,
@@ -203,7 +210,7 @@ pub struct Traced {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct JobGpu {
-    /// As in `gpus`.
+    /// Its index in `evidence.gpus`.
     pub index: Option<u32>,
     pub busy_seconds: f64,
     /// The part of that with only NCCL's kernels, which also run while they wait for another GPU.
@@ -213,12 +220,12 @@ pub struct JobGpu {
     pub other_processes: Vec<crate::Process>,
     /// The most that others held at once.
     pub others_memory_mib: u64,
-    /// How long several of the job's own processes competed, and how many at most.
+    /// How long several of the job's processes competed for this GPU.
     #[serde(rename = "own_rivalry_seconds")]
     pub contention_seconds: f64,
     #[serde(rename = "own_rivals")]
     pub contending_processes: u32,
-    /// How long it was busy with its clocks held down, in the whole job.
+    /// How long it was busy and throttled, in the whole job.
     #[serde(rename = "held_down_seconds")]
     pub throttled_seconds: f64,
     pub peak_memory_mib: Option<u64>,
@@ -237,7 +244,7 @@ pub struct JobMemory {
     pub allocated_mib: Option<u64>,
     /// It allocated managed memory, which NVML does not count.
     pub has_managed: Option<bool>,
-    /// The last one.
+    /// The last allocation that the GPU had no room for.
     pub failed_allocation: Option<FailedAllocation>,
     /// The resident memory of its largest process.
     pub host_peak_mib: u64,
@@ -281,6 +288,7 @@ impl Jit {
     }
 }
 
+#[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Kernel {
@@ -289,6 +297,58 @@ pub struct Kernel {
     pub seconds: f64,
     pub mean_microseconds: f64,
     pub traced_launches: u64,
+    /// Absent for memsets and copies.
+    pub longest_launch: Option<Launch>,
+}
+
+/// The shape and resources of one launch of a kernel.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Launch {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub registers_per_thread: u16,
+    /// Static and dynamic shared memory, for each block.
+    pub shared_bytes: u32,
+    pub local_bytes_per_thread: u32,
+}
+
+/// One of the job's processes. Times are in seconds since the job started.
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct JobProcess {
+    pub pid: u32,
+    pub parent_pid: Option<u32>,
+    pub name: String,
+    /// From torchrun, MPI or Slurm. Only a process that uses CUDA has one.
+    pub rank: Option<u32>,
+    pub uses_cuda: bool,
+    /// The indices of the GPUs on which it was seen to have a context.
+    pub gpus: Vec<u32>,
+    pub first_seen_seconds: f64,
+    pub last_seen_seconds: f64,
+    pub cpu_seconds: f64,
+    /// How long its kernels and copies ran while they were traced.
+    pub traced_gpu_seconds: f64,
+    pub host_peak_mib: u64,
+    /// The most at once.
+    pub thread_count: u32,
+    /// The four busiest.
+    pub threads: Vec<JobThread>,
+    /// In equal steps from the job's start to its end, where 100 is one core.
+    pub cpu_percent: Vec<u32>,
+    /// In the same steps. It is 0 between tracing windows.
+    pub traced_gpu_percent: Vec<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct JobThread {
+    pub id: u32,
+    pub name: String,
+    pub cpu_seconds: f64,
+    pub storage_wait_seconds: f64,
 }
 
 #[serde_with::skip_serializing_none]

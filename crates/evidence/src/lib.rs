@@ -47,8 +47,8 @@ pub use jit::{
     Assembler, Bake, BakeOutcome, BakedFile, CacheAction, CacheWork, PackedEntry, WarmedFile,
 };
 pub use job::{
-    ExitStatus, FailedAllocation, HostActivity, Jit, Job, JobGpu, JobMemory, Kernel, Launcher,
-    OutputFile, Phase, Split, TraceMode, Traced, Tracing,
+    ExitStatus, FailedAllocation, HostActivity, Jit, Job, JobGpu, JobMemory, JobProcess, JobThread,
+    Kernel, Launch, Launcher, OutputFile, Phase, Split, TraceMode, Traced, Tracing,
 };
 pub use kernel::{IommuFault, Xid};
 pub use merge::MAX_PER_KIND;
@@ -98,7 +98,7 @@ pub struct Evidence {
     pub images: Vec<Image>,
     /// Present only when gpuwhy looked at the machine itself.
     pub host: Option<Host>,
-    /// Present only when gpuwhy watched a job.
+    /// Present only when gpuwhy profiled a job.
     pub job: Option<Job>,
     /// Present when `job` is the median of several runs, or the one of them that failed.
     pub repeats: Option<Repeats>,
@@ -157,7 +157,7 @@ impl Skipped {
 }
 
 impl Evidence {
-    /// The format of a message that no one program owns.
+    /// The entry of `formats` for a message that any program may print.
     pub const ANY_PROGRAM: &str = "program output";
 
     pub fn is_empty(&self) -> bool {
@@ -181,7 +181,7 @@ impl Evidence {
         self.cache.is_some()
     }
 
-    /// The command of the job that `run` or `blas run` watched.
+    /// The command of the job that `run` or `blas run` started.
     pub fn command(&self) -> Option<&Vec<String>> {
         let of_blas = || Some(&self.blas.as_ref()?.job.as_ref()?.command);
         self.job.as_ref().map(|job| &job.command).or_else(of_blas)
@@ -191,17 +191,17 @@ impl Evidence {
         self.host.as_ref()?.jit_cache.as_ref()
     }
 
-    pub fn messages_of(&self, sign: MessageKind) -> impl Iterator<Item = &Message> {
-        self.messages.iter().filter(move |message| message.kind == sign && !message.outdated)
+    pub fn messages_of(&self, kind: MessageKind) -> impl Iterator<Item = &Message> {
+        self.messages.iter().filter(move |message| message.kind == kind && !message.outdated)
     }
 
     /// The most detailed message of a kind; the first among equals.
-    pub fn message(&self, sign: MessageKind) -> Option<&Message> {
-        self.messages_of(sign).min_by_key(|message| std::cmp::Reverse(message.fields.len()))
+    pub fn message(&self, kind: MessageKind) -> Option<&Message> {
+        self.messages_of(kind).min_by_key(|message| std::cmp::Reverse(message.fields.len()))
     }
 
-    pub fn has(&self, sign: MessageKind) -> bool {
-        self.messages_of(sign).next().is_some()
+    pub fn has(&self, kind: MessageKind) -> bool {
+        self.messages_of(kind).next().is_some()
     }
 
     pub fn current_errors(&self) -> impl Iterator<Item = &ApiError> {

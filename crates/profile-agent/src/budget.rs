@@ -1,9 +1,11 @@
 //! When to trace kernels and copies. Tracing costs microseconds for each of them, so a job that
 //! launches few is traced all the time, and one that launches many in short windows.
 //!
-//! CUPTI undoes the first window, which opens inside cuInit, completely. Once a second has opened,
-//! every launch stays about 0.6 µs slower for good. So a job gets one only if it launches slowly
-//! enough not to feel that. Until then its launches are just counted now and then.
+//! The first window, which opens inside cuInit, has no lasting cost. Once a second has opened, every
+//! launch stays about 0.6 µs slower. So a job gets more windows only if it launches slowly enough not
+//! to notice. To find that out, its launch rate is sampled now and then.
+//!
+//! The budget is a token bucket: each tick adds credit, and each record uses one.
 
 use std::time::Duration;
 
@@ -19,13 +21,15 @@ const LATE_RECORDS_PER_TICK: i64 = 25;
 const WINDOW_RECORDS: i64 = 2000;
 /// At 40,000 launches a second, a second window would cost 2.4% for good.
 const FAST_LAUNCHES_PER_TICK: u64 = 2000;
-const CENSUS_TICKS: u32 = 4;
-/// One slow census may be a pause.
-const SLOW_CENSUSES: u32 = 2;
+const SAMPLE_TICKS: u32 = 4;
+/// One sample with a low rate may be only a pause.
+const SLOW_SAMPLES: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Mode {
+    /// A window is open.
     Trace,
+    /// Launches are only counted.
     Count,
     Rest,
 }
@@ -34,10 +38,10 @@ pub(crate) struct Budget {
     credit: i64,
     spent: u64,
     ticks: u64,
-    census_ticks: u32,
-    /// The most launches in one tick of the census.
-    census_peak: u64,
-    slow_censuses: u32,
+    sample_ticks: u32,
+    /// The most launches in one tick of the current sample.
+    sample_peak: u64,
+    slow_samples: u32,
 }
 
 impl Budget {
@@ -46,9 +50,9 @@ impl Budget {
             credit: FIRST_RECORDS,
             spent: 0,
             ticks: 0,
-            census_ticks: 0,
-            census_peak: 0,
-            slow_censuses: 0,
+            sample_ticks: 0,
+            sample_peak: 0,
+            slow_samples: 0,
         }
     }
 
@@ -59,7 +63,7 @@ impl Budget {
         let cost = records as i64 - self.spent as i64;
         self.spent = records;
         self.credit = (self.credit + earned - cost).clamp(-WINDOW_RECORDS, FIRST_RECORDS);
-        let may_trace = self.slow_censuses >= SLOW_CENSUSES;
+        let may_trace = self.slow_samples >= SLOW_SAMPLES;
         match mode {
             Mode::Trace if self.credit >= 0 => Mode::Trace,
             Mode::Count => self.count(launches),
@@ -71,18 +75,18 @@ impl Budget {
     }
 
     fn count(&mut self, launches: u64) -> Mode {
-        self.census_peak = self.census_peak.max(launches);
-        self.census_ticks = (self.census_ticks + 1) % CENSUS_TICKS;
-        if self.census_ticks > 0 {
+        self.sample_peak = self.sample_peak.max(launches);
+        self.sample_ticks = (self.sample_ticks + 1) % SAMPLE_TICKS;
+        if self.sample_ticks > 0 {
             return Mode::Count;
         }
-        match std::mem::take(&mut self.census_peak) {
-            // Counting nothing costs nothing, and says nothing.
+        match std::mem::take(&mut self.sample_peak) {
+            // No launches: go on counting, which is free, until there are some.
             0 => return Mode::Count,
-            FAST_LAUNCHES_PER_TICK.. => (self.slow_censuses, self.credit) = (0, -WINDOW_RECORDS),
-            _ => self.slow_censuses += 1,
+            FAST_LAUNCHES_PER_TICK.. => (self.slow_samples, self.credit) = (0, -WINDOW_RECORDS),
+            _ => self.slow_samples += 1,
         }
-        if (1..SLOW_CENSUSES).contains(&self.slow_censuses) { Mode::Count } else { Mode::Rest }
+        if (1..SLOW_SAMPLES).contains(&self.slow_samples) { Mode::Count } else { Mode::Rest }
     }
 }
 

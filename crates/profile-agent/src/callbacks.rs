@@ -1,13 +1,13 @@
-//! What is learnt from driver calls: when contexts are made, and what memory is taken and given back.
+//! CUPTI's callbacks for driver calls, which show new contexts, and memory allocated and freed.
 
 use std::collections::BTreeMap;
 use std::sync::{Mutex, Once};
 
-use gpuwhy_profile_protocol::{self as wire, Message, Time};
+use gpuwhy_profile_protocol::{self as protocol, Message, Time};
 
 use crate::cupti::{DRIVER_API, Library, Pointer, RESOURCE, Status};
 use crate::session::{CLIENT, Client};
-use crate::{channel, contained, lock, traffic};
+use crate::{catch_panics, channel, in_flight, lock};
 
 const CONTEXT_CREATED: u32 = 1;
 const INIT_FINISHED: u32 = 5;
@@ -56,7 +56,7 @@ struct CallData {
     scratch: *mut u64,
 }
 
-struct Seen {
+struct Tracked {
     init_since: Time,
     unnamed_devices: Vec<u32>,
     allocations: BTreeMap<u64, u64>,
@@ -65,7 +65,7 @@ struct Seen {
     peak_bytes: Option<u64>,
 }
 
-static SEEN: Mutex<Seen> = Mutex::new(Seen {
+static TRACKED: Mutex<Tracked> = Mutex::new(Tracked {
     init_since: 0,
     unnamed_devices: Vec::new(),
     allocations: BTreeMap::new(),
@@ -74,7 +74,7 @@ static SEEN: Mutex<Seen> = Mutex::new(Seen {
 });
 
 pub(crate) fn enable(Client { cupti, subscription }: &Client, init_since: Time) {
-    lock(&SEEN).init_since = init_since;
+    lock(&TRACKED).init_since = init_since;
     for id in [CONTEXT_CREATED, INIT_FINISHED] {
         cupti.switch_callback(subscription, RESOURCE, id, true);
     }
@@ -84,7 +84,7 @@ fn call_of(id: u32) -> Option<Call> {
     CALLS.iter().find(|(_, ids)| ids.contains(&id)).map(|(call, _)| *call)
 }
 
-/// Whether a function is watched also between windows.
+/// Whether a function's callback stays enabled between tracing windows.
 pub(crate) fn needs(id: u32) -> bool {
     call_of(id).is_some()
 }
@@ -92,16 +92,16 @@ pub(crate) fn needs(id: u32) -> bool {
 /// # Safety
 /// Only for CUPTI to call, with the data of that domain and id.
 pub(crate) unsafe extern "C" fn receive(_: Pointer, domain: u32, id: u32, data: *const u8) {
-    contained(|| match (domain, id) {
+    catch_panics(|| match (domain, id) {
         (RESOURCE, INIT_FINISHED) => {
-            let since = lock(&SEEN).init_since;
+            let since = lock(&TRACKED).init_since;
             channel::send(Message::SetUp { since });
         }
         (RESOURCE, CONTEXT_CREATED) => {
             // SAFETY: CUpti_ResourceData starts with the context that has just been made.
             let device = |client: &Client| unsafe { client.cupti.device_of(*data.cast()) };
             if let Some(device) = CLIENT.get().and_then(device) {
-                lock(&SEEN).unnamed_devices.push(device);
+                lock(&TRACKED).unnamed_devices.push(device);
                 channel::send(Message::Context { device });
             }
         }
@@ -109,8 +109,8 @@ pub(crate) unsafe extern "C" fn receive(_: Pointer, domain: u32, id: u32, data: 
         (DRIVER_API, _) => unsafe {
             let data: &CallData = &*data.cast();
             if data.is_exit == 0 {
-                traffic::enter(id);
-            } else if !traffic::exit(id) {
+                in_flight::enter(id);
+            } else if !in_flight::exit(id) {
                 return;
             }
             call_of(id).into_iter().for_each(|call| driver_call(call, data));
@@ -128,26 +128,30 @@ unsafe fn driver_call(call: Call, data: &CallData) {
         let argument = |position: usize| *data.arguments.add(position);
         let result = |position: usize| *(argument(position) as *const u64);
         if data.is_exit == 0 {
-            *data.scratch = wire::now();
+            *data.scratch = protocol::now();
             // Once the call is made, another thread may be given the same address.
             match call {
-                Call::Free => lock(&SEEN).release(argument(0), 1),
-                Call::Unmap => lock(&SEEN).release(argument(0), argument(1)),
+                Call::Free => lock(&TRACKED).release(argument(0), 1),
+                Call::Unmap => lock(&TRACKED).release(argument(0), argument(1)),
                 _ => {}
             }
             return;
         }
         match (call, *data.status) {
-            (Call::MakeContext, 0) if wire::now().saturating_sub(*data.scratch) > MIN_SET_UP => {
+            (Call::MakeContext, 0)
+                if protocol::now().saturating_sub(*data.scratch) > MIN_SET_UP =>
+            {
                 channel::send(Message::SetUp { since: *data.scratch })
             }
-            (Call::Allocate, 0) => lock(&SEEN).take(result(0), argument(1)),
-            (Call::AllocatePitched, 0) => lock(&SEEN).take(result(0), result(1) * argument(3)),
+            (Call::Allocate, 0) => lock(&TRACKED).allocate(result(0), argument(1)),
+            (Call::AllocatePitched, 0) => {
+                lock(&TRACKED).allocate(result(0), result(1) * argument(3))
+            }
             (Call::AllocateManaged, 0) => {
                 static TOLD: Once = Once::new();
                 TOLD.call_once(|| channel::send(Message::Managed));
             }
-            (Call::Map, 0) => lock(&SEEN).take(argument(0), argument(1)),
+            (Call::Map, 0) => lock(&TRACKED).allocate(argument(0), argument(1)),
             (_, OUT_OF_MEMORY) => {
                 let bytes = matches!(call, Call::Allocate | Call::Create).then(|| argument(1));
                 // The job may die of this before our thread next wakes.
@@ -159,8 +163,8 @@ unsafe fn driver_call(call: Call, data: &CallData) {
     }
 }
 
-impl Seen {
-    fn take(&mut self, address: u64, bytes: u64) {
+impl Tracked {
+    fn allocate(&mut self, address: u64, bytes: u64) {
         if self.allocations.len() < MAX_ALLOCATIONS {
             self.bytes += bytes;
             self.bytes -= self.allocations.insert(address, bytes).unwrap_or(0);
@@ -176,9 +180,9 @@ impl Seen {
 }
 
 fn report_memory() {
-    let mut seen = lock(&SEEN);
-    let (bytes, peak_bytes) = (seen.bytes, seen.peak_bytes.take());
-    drop(seen);
+    let mut tracked = lock(&TRACKED);
+    let (bytes, peak_bytes) = (tracked.bytes, tracked.peak_bytes.take());
+    drop(tracked);
     if let Some(peak_bytes) = peak_bytes {
         channel::send(Message::Memory { bytes, peak_bytes });
     }
@@ -186,7 +190,7 @@ fn report_memory() {
 
 /// Sends what has changed. It calls the driver, which a callback must not.
 pub(crate) fn report() {
-    let devices = std::mem::take(&mut lock(&SEEN).unnamed_devices);
+    let devices = std::mem::take(&mut lock(&TRACKED).unnamed_devices);
     for device in devices {
         uuid_of(device).inspect(|uuid| channel::send(Message::Device { device, uuid: *uuid }));
     }

@@ -4,17 +4,19 @@ use std::io::ErrorKind;
 use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use gpuwhy_profile_protocol::{self as wire, Datagram, Message};
+use gpuwhy_profile_protocol::{self as protocol, Datagram, Message};
 
-const PATIENCE: Duration = Duration::from_millis(200);
+const SEND_TIMEOUT: Duration = Duration::from_millis(200);
 
 static ADDRESS: OnceLock<PathBuf> = OnceLock::new();
 static IS_CLOSED: AtomicBool = AtomicBool::new(false);
-/// After one wait in vain, messages are dropped at once until one gets through.
+/// After one timeout, sending does not block until a message gets through again.
 static IS_CONGESTED: AtomicBool = AtomicBool::new(false);
+/// The next datagram reports them.
+static LOST_RECORDS: AtomicU64 = AtomicU64::new(0);
 
 pub(crate) fn connect(address: PathBuf) {
     ADDRESS.get_or_init(|| address);
@@ -24,18 +26,31 @@ pub(crate) fn is_closed() -> bool {
     IS_CLOSED.load(Relaxed)
 }
 
+pub(crate) fn count_lost(records: u64) {
+    LOST_RECORDS.fetch_add(records, Relaxed);
+}
+
 pub(crate) fn send(message: Message) {
     let Some(address) = ADDRESS.get().filter(|_| !is_closed()) else { return };
-    let bytes = wire::encode(&Datagram { pid: std::process::id(), time: wire::now(), message });
+    let records = match &message {
+        Message::Operations { operations, .. } => operations.len() as u64,
+        _ => 1,
+    };
+    let (pid, time, lost_records) =
+        (std::process::id(), protocol::now(), LOST_RECORDS.swap(0, Relaxed));
+    let bytes = protocol::encode(&Datagram { pid, time, lost_records, message });
     // A socket kept open could be closed by the job, and its number reused for the job's own file.
     let sent = UnixDatagram::unbound().and_then(|socket| {
         match IS_CONGESTED.load(Relaxed) {
             true => socket.set_nonblocking(true),
-            false => socket.set_write_timeout(Some(PATIENCE)),
+            false => socket.set_write_timeout(Some(SEND_TIMEOUT)),
         }?;
         socket.send_to(&bytes, address)
     });
     let error = sent.err().map(|error| error.kind());
+    if error.is_some() {
+        count_lost(lost_records + records);
+    }
     IS_CONGESTED.store(error == Some(ErrorKind::WouldBlock), Relaxed);
     if matches!(error, Some(ErrorKind::NotFound | ErrorKind::ConnectionRefused)) {
         IS_CLOSED.store(true, Relaxed);

@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString, c_char, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use gpuwhy_profile_protocol::{self as wire, Time};
+use gpuwhy_profile_protocol::{self as protocol, Time};
 
 pub(crate) type Status = u32;
 pub(crate) type Pointer = *mut c_void;
@@ -17,16 +17,6 @@ pub(crate) const OTHER_SUBSCRIBER: Status = 39;
 /// The values of CUpti_CallbackDomain.
 pub(crate) const DRIVER_API: u32 = 1;
 pub(crate) const RESOURCE: u32 = 3;
-
-/// The values of CUpti_ActivityKind.
-pub(crate) mod kind {
-    pub(crate) const COPY: u32 = 1;
-    pub(crate) const MEMSET: u32 = 2;
-    pub(crate) const KERNEL: u32 = 10;
-    pub(crate) const OVERHEAD: u32 = 17;
-    pub(crate) const PEER_COPY: u32 = 22;
-    pub(crate) const JIT: u32 = 52;
-}
 
 /// A loaded library, which is never unloaded.
 #[derive(Clone, Copy)]
@@ -63,7 +53,7 @@ impl Library {
     }
 }
 
-/// The addresses are taken once, since `handover` changes what the names lead to.
+/// The addresses are taken once, since `handover` later redirects some of these symbols.
 pub(crate) struct Cupti {
     subscribe: unsafe extern "C" fn(*mut usize, Callback, Pointer) -> Status,
     unsubscribe: unsafe extern "C" fn(usize) -> Status,
@@ -74,6 +64,7 @@ pub(crate) struct Cupti {
     disable: unsafe extern "C" fn(u32) -> Status,
     flush: unsafe extern "C" fn(u32) -> Status,
     next_record: unsafe extern "C" fn(*const u8, usize, *mut *const u8) -> Status,
+    dropped: unsafe extern "C" fn(Pointer, u32, *mut usize) -> Status,
     timestamp: unsafe extern "C" fn(*mut u64) -> Status,
     device_of: unsafe extern "C" fn(Pointer, *mut u32) -> Status,
 }
@@ -101,6 +92,7 @@ impl Cupti {
                 disable: library.function(c"cuptiActivityDisable")?,
                 flush: library.function(c"cuptiActivityFlushAll")?,
                 next_record: library.function(c"cuptiActivityGetNextRecord")?,
+                dropped: library.function(c"cuptiActivityGetNumDroppedRecords")?,
                 timestamp: library.function(c"cuptiGetTimestamp")?,
                 device_of: library.function(c"cuptiGetDeviceId")?,
             })
@@ -174,12 +166,20 @@ impl Cupti {
         })
     }
 
+    /// How many records CUPTI has had no buffer for since the last call.
+    pub(crate) fn take_dropped(&self) -> u64 {
+        let mut count = 0;
+        // SAFETY: a null context means the global queue, and it writes one size.
+        unsafe { (self.dropped)(null_mut(), 0, &mut count) };
+        count as u64
+    }
+
     /// What to add, wrapping, to CUPTI's timestamps to get ours.
     pub(crate) fn clock_offset(&self) -> Option<Time> {
         let mut theirs = 0;
         // SAFETY: it writes one 64-bit number.
         check(unsafe { (self.timestamp)(&mut theirs) }).ok()?;
-        Some(wire::now().wrapping_sub(theirs))
+        Some(protocol::now().wrapping_sub(theirs))
     }
 
     /// # Safety

@@ -1,4 +1,4 @@
-//! Gives way to a profiler that the job starts later.
+//! Hands CUPTI over to a profiler that the job starts later.
 //!
 //! CUPTI serves one client, and does not tell it of a second, which is refused or has its buffers
 //! mixed with ours. So the functions with which a profiler begins are made to stop our tracing
@@ -12,30 +12,30 @@ use libc::{Elf64_Rela, Elf64_Sym, dl_phdr_info};
 
 use crate::cupti::{Library, Status};
 use crate::maps::{self, Mapping};
-use crate::{contained, session};
+use crate::{catch_panics, session};
 
 /// None of the functions takes more than four arguments, and all are integers or pointers.
 type Function = unsafe extern "C" fn(usize, usize, usize, usize) -> Status;
 
-const ENTRANCES: [(&CStr, Function); 10] = [
-    (c"cuptiSubscribe", give_way::<0>),
-    (c"cuptiSubscribe_v2", give_way::<1>),
-    (c"cuptiActivityRegisterCallbacks", give_way::<2>),
-    (c"cuptiActivityRegisterCallbacks_v2", give_way::<3>),
-    (c"cuptiActivityRegisterTimestampCallback", give_way::<4>),
-    (c"cuptiActivitySetAttribute", give_way::<5>),
-    (c"cuptiActivityEnable", give_way::<6>),
-    (c"cuptiSetThreadIdType", give_way::<7>),
-    (c"cuptiProfilerInitialize", give_way::<8>),
-    (c"cuptiFinalize", give_way::<9>),
+const HOOKS: [(&CStr, Function); 10] = [
+    (c"cuptiSubscribe", hand_over::<0>),
+    (c"cuptiSubscribe_v2", hand_over::<1>),
+    (c"cuptiActivityRegisterCallbacks", hand_over::<2>),
+    (c"cuptiActivityRegisterCallbacks_v2", hand_over::<3>),
+    (c"cuptiActivityRegisterTimestampCallback", hand_over::<4>),
+    (c"cuptiActivitySetAttribute", hand_over::<5>),
+    (c"cuptiActivityEnable", hand_over::<6>),
+    (c"cuptiSetThreadIdType", hand_over::<7>),
+    (c"cuptiProfilerInitialize", hand_over::<8>),
+    (c"cuptiFinalize", hand_over::<9>),
 ];
 
-static ORIGINALS: [AtomicUsize; ENTRANCES.len()] = [const { AtomicUsize::new(0) }; ENTRANCES.len()];
+static ORIGINALS: [AtomicUsize; HOOKS.len()] = [const { AtomicUsize::new(0) }; HOOKS.len()];
 
 /// # Safety
 /// As for the function of CUPTI whose place it takes.
-unsafe extern "C" fn give_way<const N: usize>(a: usize, b: usize, c: usize, d: usize) -> Status {
-    contained(session::give_way);
+unsafe extern "C" fn hand_over<const N: usize>(a: usize, b: usize, c: usize, d: usize) -> Status {
+    catch_panics(session::hand_over);
     // SAFETY: the address was stored before anything led here, and spare arguments are ignored.
     unsafe { std::mem::transmute::<usize, Function>(ORIGINALS[N].load(SeqCst))(a, b, c, d) }
 }
@@ -46,11 +46,11 @@ struct Patcher {
     has_failed: bool,
 }
 
-/// `None` if some way into CUPTI could not be covered. Those that were do no harm.
+/// `None` if one of the functions could not be redirected. Redirecting only some does no harm.
 pub(crate) fn install(cupti: Library) -> Option<()> {
     const WANT_SYMBOL: c_int = 1;
     let mut patcher = Patcher { mappings: maps::current(), cupti_base: 0, has_failed: false };
-    for ((name, hook), original) in ENTRANCES.into_iter().zip(&ORIGINALS) {
+    for ((name, hook), original) in HOOKS.into_iter().zip(&ORIGINALS) {
         let Some(address) = cupti.address(name) else { continue };
         original.store(address.expose_provenance(), SeqCst);
         // SAFETY: dladdr1 fills both results, the second with the symbol's entry in its table. The
@@ -60,7 +60,9 @@ pub(crate) fn install(cupti: Library) -> Option<()> {
             libc::dladdr1(address, &mut place, &mut symbol, WANT_SYMBOL);
             // No reference to the entry is made, since it is about to be written.
             let symbol = std::ptr::NonNull::new(symbol.cast::<Elf64_Sym>())?.as_ptr();
-            (CStr::from_ptr(place.dli_sname) == name).then_some(())?;
+            if CStr::from_ptr(place.dli_sname) != name {
+                return None;
+            }
             patcher.cupti_base = address.addr().wrapping_sub((*symbol).st_value as usize);
             let value = (hook as usize).wrapping_sub(patcher.cupti_base);
             patcher.write((&raw mut (*symbol).st_value).expose_provenance(), value)?;
@@ -84,10 +86,10 @@ unsafe extern "C" fn patch_object(object: *mut dl_phdr_info, _: usize, data: *mu
         let slot = base.wrapping_add(relocation.r_offset as usize);
         // SAFETY: the loader has written an address there.
         let bound = unsafe { (slot as *const usize).read_unaligned() };
-        let entrance = originals.iter().position(|original| bound != 0 && *original == bound);
-        if let Some(entrance) = entrance.filter(|_| base != patcher.cupti_base) {
+        let hook = originals.iter().position(|original| bound != 0 && *original == bound);
+        if let Some(hook) = hook.filter(|_| base != patcher.cupti_base) {
             // SAFETY: the hook behaves as the function that the slot held.
-            let written = unsafe { patcher.write(slot, ENTRANCES[entrance].1 as usize) };
+            let written = unsafe { patcher.write(slot, HOOKS[hook].1 as usize) };
             patcher.has_failed |= written.is_none();
         }
     }
@@ -123,9 +125,10 @@ unsafe fn relocations(object: &dl_phdr_info) -> [&[Elf64_Rela]; 2] {
         };
         let table = |(address, size): (u64, u64), skip: u64| {
             // The loader makes these addresses absolute, unless the section is read-only.
-            let address = value(address).map(|at| if at < base { at + base } else { at })?;
+            let address = value(address)
+                .filter(|at| *at != 0)
+                .map(|at| if at < base { at + base } else { at })?;
             let count = value(size)? as usize / size_of::<Elf64_Rela>();
-            (address != 0).then_some(())?;
             std::slice::from_raw_parts(address as *const Elf64_Rela, count).get(skip as usize..)
         };
         [table(PLT, 0), table(GENERAL, value(RELATIVE_COUNT).unwrap_or(0))]
@@ -135,7 +138,7 @@ unsafe fn relocations(object: &dl_phdr_info) -> [&[Elf64_Rela]; 2] {
 
 impl Patcher {
     /// # Safety
-    /// Whoever reads the word must be content with the new value.
+    /// The new value must be valid for all code that reads the word.
     unsafe fn write(&self, address: usize, value: usize) -> Option<()> {
         let mapping = self.mappings.iter().find(|mapping| mapping.addresses.contains(&address));
         let protection = mapping.filter(|_| address.is_multiple_of(8))?.protection;
@@ -143,7 +146,9 @@ impl Patcher {
         unsafe {
             let page_bytes = libc::sysconf(libc::_SC_PAGESIZE) as usize;
             let page = (address - address % page_bytes) as *mut c_void;
-            (libc::mprotect(page, page_bytes, protection | libc::PROT_WRITE) == 0).then_some(())?;
+            if libc::mprotect(page, page_bytes, protection | libc::PROT_WRITE) != 0 {
+                return None;
+            }
             AtomicUsize::from_ptr(address as *mut usize).store(value, SeqCst);
             libc::mprotect(page, page_bytes, protection);
         }

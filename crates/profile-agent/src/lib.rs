@@ -1,29 +1,30 @@
-//! The library that the CUDA driver loads into a watched job, in cuInit.
+//! The agent: the library that the CUDA driver loads into a profiled job, in cuInit.
 //!
 //! It passes CUPTI's records on to gpuwhy, and analyses nothing. It prints nothing, and whatever
 //! goes wrong, it stops tracing and lets the job go on.
-#![allow(unsafe_code, reason = "this crate is an edge to C")]
+#![allow(unsafe_code, reason = "it calls CUPTI and the C library")]
 
+mod activity;
 mod budget;
 mod callbacks;
 mod channel;
 mod cupti;
 mod handover;
+mod in_flight;
 mod locate;
 mod maps;
 mod records;
 mod session;
-mod traffic;
 
 use std::ffi::c_int;
 use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use gpuwhy_profile_protocol::{self as wire, Message, Settings};
+use gpuwhy_profile_protocol::{self as protocol, Message, Settings};
 
 static HAS_STARTED: AtomicBool = AtomicBool::new(false);
-/// A forked child has neither our thread nor CUDA, and may have our locks for ever.
+/// A forked child has neither our thread nor CUDA, and may have inherited a lock that is held.
 static IS_FORKED_CHILD: AtomicBool = AtomicBool::new(false);
 static HAS_PANICKED: AtomicBool = AtomicBool::new(false);
 
@@ -52,7 +53,7 @@ pub extern "C" fn InitializeInjection() -> c_int {
         unsafe { __register_atfork(None, None, Some(in_child), std::ptr::null_mut()) };
         // The hook belongs to this library's own copy of the standard library.
         panic::set_hook(Box::new(|_| {}));
-        contained(|| start().unwrap_or_default());
+        catch_panics(|| start().unwrap_or_default());
     }
     1
 }
@@ -65,11 +66,11 @@ extern "C" fn gpuwhy_unavailable() -> c_int {
 }
 
 fn start() -> Option<()> {
-    let library = std::env::var_os(wire::INJECTION_VARIABLE)?;
+    let library = std::env::var_os(protocol::INJECTION_VARIABLE)?;
     let folder = Path::new(&library).parent()?;
-    let settings: Settings = wire::decode(&maps::read(&folder.join(wire::SETTINGS_FILE))?)?;
-    channel::connect(folder.join(wire::SOCKET_FILE));
-    let since = wire::now();
+    let settings: Settings = protocol::decode(&maps::read(&folder.join(protocol::SETTINGS_FILE))?)?;
+    channel::connect(folder.join(protocol::SOCKET_FILE));
+    let since = protocol::now();
     let value = |name: &String| Some((name.clone(), std::env::var(name).ok()?));
     channel::send(Message::Started {
         variables: settings.variables.iter().filter_map(value).collect(),
@@ -82,8 +83,8 @@ fn start() -> Option<()> {
     Some(())
 }
 
-/// Every way into the library leads through here.
-fn contained(work: impl FnOnce()) {
+/// Wraps every entry point, so that a panic never reaches the job and a forked child does nothing.
+fn catch_panics(work: impl FnOnce()) {
     if !IS_FORKED_CHILD.load(Relaxed) && panic::catch_unwind(AssertUnwindSafe(work)).is_err() {
         HAS_PANICKED.store(true, Relaxed);
     }
@@ -101,7 +102,7 @@ mod tests {
     #[test]
     fn a_panic_does_not_cross_into_the_job() {
         extern "C" fn called_by_the_driver() -> c_int {
-            contained(|| panic!("a fault of ours"));
+            catch_panics(|| panic!("a fault of ours"));
             1
         }
         assert_eq!(called_by_the_driver(), 1);

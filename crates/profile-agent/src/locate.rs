@@ -55,8 +55,8 @@ pub(crate) fn candidates(
     let sites = site_folders(mappings);
     let in_sites = sites.iter().flat_map(|site| IN_SITE.map(|way| format!("{site}/{way}")));
     let folders = wheels.into_iter().chain(in_sites).chain(toolkit);
-    let own = folders.flat_map(|folder| SONAMES.map(|name| format!("{folder}/{name}")));
-    Ok(own.chain(fallbacks.iter().cloned()).collect())
+    let files = folders.flat_map(|folder| SONAMES.map(|name| format!("{folder}/{name}")));
+    Ok(files.chain(fallbacks.iter().cloned()).collect())
 }
 
 /// CUPTI 11 does not report such a runtime's launches. Windows would close in the middle of them,
@@ -88,8 +88,8 @@ fn is_called_from(mappings: &[Mapping], library: &str) -> bool {
     let mut frames = [std::ptr::null_mut::<c_void>(); 64];
     // SAFETY: it writes at most the number of frames that it is given.
     let count = unsafe { libc::backtrace(frames.as_mut_ptr(), frames.len() as i32) };
-    let own = mappings.iter().filter(|mapping| mapping.path == library);
-    own.into_iter().any(|mapping| {
+    let mut of_library = mappings.iter().filter(|mapping| mapping.path == library);
+    of_library.any(|mapping| {
         frames.iter().take(count as usize).any(|frame| mapping.addresses.contains(&frame.addr()))
     })
 }

@@ -1,4 +1,5 @@
-//! This process's own mappings.
+//! This process's mappings. They are parsed here, since the agent must stay small, and may call no
+//! function that glibc 2.17 lacks.
 
 use std::ffi::c_int;
 use std::io::Read;

@@ -1,15 +1,17 @@
-//! Starts tracing, opens and closes its windows from a thread of our own, and stops it.
+//! Starts and stops tracing. In between, a thread of the agent's opens and closes tracing windows.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use gpuwhy_profile_protocol::{self as wire, Message, Settings, Time};
+use gpuwhy_profile_protocol::{self as protocol, Message, Settings, Time};
 
+use crate::activity::kind;
 use crate::budget::{self, Budget, Mode};
-use crate::cupti::{self, Cupti, Library, Status, Subscription, kind};
+use crate::cupti::{self, Cupti, Library, Status, Subscription};
 use crate::{
-    HAS_PANICKED, callbacks, channel, contained, handover, locate, lock, maps, records, traffic,
+    HAS_PANICKED, callbacks, catch_panics, channel, handover, in_flight, locate, lock, maps,
+    records,
 };
 
 /// Graphs are traced node by node. CUPTI's kind for whole graphs would be cheaper, but switching it
@@ -17,8 +19,8 @@ use crate::{
 const WINDOW_KINDS: [u32; 4] = [kind::KERNEL, kind::COPY, kind::PEER_COPY, kind::MEMSET];
 const TICKS_PER_FLUSH: u64 = 4;
 /// How long an exiting job waits for our thread to come out of CUPTI.
-const EXIT_PATIENCE: Duration = Duration::from_secs(1);
-/// How often a profiler waits for a gap in the job's work, before it is given way without one.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
+/// How often to wait for a gap between the job's launches, before a window is closed without one.
 const HANDOVER_ATTEMPTS: usize = 250;
 
 pub(crate) struct Client {
@@ -27,7 +29,7 @@ pub(crate) struct Client {
 }
 
 pub(crate) static CLIENT: OnceLock<Client> = OnceLock::new();
-/// Empty while CUPTI is not ours. Whoever holds it may switch CUPTI.
+/// `None` unless the agent is CUPTI's subscriber. Only the holder of this lock may switch CUPTI.
 static SESSION: Mutex<Option<Session>> = Mutex::new(None);
 
 struct Session {
@@ -97,7 +99,7 @@ impl Session {
         let refused = |status| format!("CUPTI refused to trace (error {status})");
         let cupti = &self.client.cupti;
         handover::install(library)
-            .ok_or("a profiler that the job started later could not have been given way")?;
+            .ok_or("CUPTI could not be prepared for a profiler that the job might start later")?;
         callbacks::enable(self.client, since);
         cupti.register_buffers(records::requested, records::completed).map_err(refused)?;
         if cupti.switch(kind::JIT, true).is_err() {
@@ -109,7 +111,7 @@ impl Session {
         spawn_without_signals().map_err(|error| format!("no thread could be started: {error}"))
     }
 
-    /// Kernels are what matters; a GPU without peers may refuse their copies.
+    /// Only a failure for kernels is an error, since a GPU without peers may refuse peer copies.
     fn switch_window(&self, is_open: bool) -> Result<(), Status> {
         WINDOW_KINDS.map(|kind| self.client.cupti.switch(kind, is_open))[0]
     }
@@ -120,18 +122,18 @@ impl Session {
             return Ok(());
         }
         if self.mode == Mode::Trace {
-            if traffic::between_work(|| self.switch_window(false)).is_none() {
+            if in_flight::between_work(|| self.switch_window(false)).is_none() {
                 return Ok(());
             }
             channel::send(Message::Window { is_open: false });
         }
         self.mode = mode;
-        traffic::watch(|id| match mode {
+        in_flight::watch(|id| match mode {
             Mode::Trace => true,
-            Mode::Count => callbacks::needs(id) || traffic::is_work(id),
+            Mode::Count => callbacks::needs(id) || in_flight::is_work(id),
             Mode::Rest => callbacks::needs(id),
         });
-        (_, self.last_tick) = (traffic::take_launches(), wire::now());
+        (_, self.last_tick) = (in_flight::take_launches(), protocol::now());
         if mode == Mode::Trace {
             records::open_window();
             self.switch_window(true)?;
@@ -140,28 +142,28 @@ impl Session {
         Ok(())
     }
 
-    /// Returns whether there is to be another.
+    /// Returns whether to go on ticking.
     fn tick(&mut self, number: u64) -> bool {
         if HAS_PANICKED.load(Relaxed) || channel::is_closed() {
-            self.failure.get_or_insert("gpuwhy's library met a fault of its own".to_owned());
+            self.failure.get_or_insert("gpuwhy's tracing library failed".to_owned());
         }
         if let Some(reason) = self.failure.clone() {
-            // The subscription is kept, since ending it is safe only at the price that `end` pays.
+            // Stay subscribed: unsubscribing safely needs a second window, which slows all later launches.
             let _ = self.enter(Mode::Rest);
             if self.mode == Mode::Rest {
-                traffic::watch(|_| false);
+                in_flight::watch(|_| false);
                 channel::send(Message::Untraced { reason });
             }
             return self.mode != Mode::Rest;
         }
         callbacks::report();
-        let (mode, count) = (self.mode, traffic::take_launches());
-        let since = std::mem::replace(&mut self.last_tick, wire::now());
+        let (mode, count) = (self.mode, in_flight::take_launches());
+        let since = std::mem::replace(&mut self.last_tick, protocol::now());
         if mode == Mode::Count {
             channel::send(Message::Launches { since, count });
         }
         let wanted =
-            self.budget.as_mut().map_or(mode, |left| left.tick(mode, records::made(), count));
+            self.budget.as_mut().map_or(mode, |budget| budget.tick(mode, records::count(), count));
         self.failure =
             self.enter(wanted).err().map(|status| format!("CUPTI failed (error {status})"));
         if number.is_multiple_of(TICKS_PER_FLUSH) {
@@ -170,7 +172,7 @@ impl Session {
         true
     }
 
-    fn close_in_any_case(&mut self) {
+    fn force_close(&mut self) {
         let _ = (0..HANDOVER_ATTEMPTS)
             .find(|_| self.enter(Mode::Rest).is_ok() && self.mode == Mode::Rest);
         if self.mode != Mode::Rest {
@@ -180,22 +182,23 @@ impl Session {
 
     /// Leaves CUPTI as a profiler expects to find it.
     fn end(mut self) {
-        self.close_in_any_case();
-        // After a second window CUPTI watches every call by itself, so none loses its exit when our
-        // callbacks all go at once. The profiler would bring that about anyway.
+        self.force_close();
+        // After a second window CUPTI tracks every driver call itself, so unsubscribing cannot make it
+        // miss a call's exit. That slows launches, but the profiler would do so anyway.
         let _ = self.enter(Mode::Trace);
-        self.close_in_any_case();
+        self.force_close();
         let _ = self.client.cupti.switch(self.jit_kind, false);
-        records::flush_for_good(&self.client.cupti);
+        records::final_flush(&self.client.cupti);
         self.client.cupti.unsubscribe(&self.client.subscription);
     }
 }
 
-pub(crate) fn give_way() {
+/// Ends tracing, because the job is starting a profiler.
+pub(crate) fn hand_over() {
     // The lock is kept to the end, so that a second caller also finds CUPTI free.
     let mut slot = lock(&SESSION);
     if let Some(session) = slot.take() {
-        // What is complete is taken now, since the next window would disown it.
+        // Flush now, since records from before the window that `end` opens are discarded.
         session.client.cupti.flush(false);
         session.end();
         channel::send(Message::Untraced { reason: locate::PROFILER.to_owned() });
@@ -219,7 +222,9 @@ fn control() {
     for number in 1.. {
         std::thread::sleep(budget::TICK);
         let mut goes_on = true;
-        contained(|| goes_on = lock(&SESSION).as_mut().is_some_and(|own| own.tick(number)));
+        catch_panics(|| {
+            goes_on = lock(&SESSION).as_mut().is_some_and(|session| session.tick(number))
+        });
         if !goes_on {
             break;
         }
@@ -227,8 +232,8 @@ fn control() {
 }
 
 extern "C" fn at_exit(_: cupti::Pointer) {
-    contained(|| {
-        let deadline = Instant::now() + EXIT_PATIENCE;
+    catch_panics(|| {
+        let deadline = Instant::now() + EXIT_TIMEOUT;
         while Instant::now() < deadline {
             let Ok(mut slot) = SESSION.try_lock() else {
                 std::thread::sleep(Duration::from_millis(1));
@@ -237,7 +242,7 @@ extern "C" fn at_exit(_: cupti::Pointer) {
             // Taking it keeps our thread out of a CUPTI that is being torn down.
             if let Some(session) = slot.take() {
                 callbacks::report();
-                records::flush_for_good(&session.client.cupti);
+                records::final_flush(&session.client.cupti);
                 channel::send(Message::Finished);
             }
             return;

@@ -1,8 +1,9 @@
-//! What the injected library and the executable tell each other. Both come from one build, so
-//! none of this is a stable format.
+//! The messages from the agent, the library that the driver loads into a job, to gpuwhy.
 //!
-//! The library finds its [`Settings`] and the socket in its own folder. Each [`Datagram`] stands
-//! alone, so that losing one loses nothing else.
+//! The agent finds its [`Settings`] and a Unix socket in its own folder, and sends one [`Datagram`]
+//! for each [`Message`]. Both ends come from one build, so the binary encoding can change freely.
+//! Recordings store the messages as JSON, so a new field needs `#[serde(default)]`, and none may be
+//! renamed.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -45,28 +46,31 @@ pub struct Settings {
 pub struct Datagram {
     pub pid: u32,
     pub time: Time,
+    /// How many records the process has lost since its last datagram that arrived.
+    pub lost_records: u64,
     pub message: Message,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Message {
-    /// The process has called cuInit.
+    /// The process has called cuInit. The variables are those of [`Settings::variables`].
     Started {
         variables: Vec<(String, String)>,
     },
-    /// It is traced, with this file.
+    /// Tracing has begun, with this CUPTI library.
     Tracing {
         cupti: String,
     },
-    /// It is not traced, or no longer, for this reason.
+    /// Tracing could not begin, or has ended early.
     Untraced {
         reason: String,
     },
-    /// The driver has been starting, or making a context, since then.
+    /// The driver has been initialising, or creating a context, since then.
     SetUp {
         since: Time,
     },
-    /// It has a context on the GPU that it knows by this number.
+    /// The process has a context on the GPU with this CUDA device number.
     Context {
         device: u32,
     },
@@ -74,7 +78,7 @@ pub enum Message {
         device: u32,
         uuid: [u8; 16],
     },
-    /// Kernels and copies are traced only while a window is open.
+    /// Operations are traced only while a tracing window is open.
     Window {
         is_open: bool,
     },
@@ -88,45 +92,75 @@ pub enum Message {
         operations: Vec<Operation>,
     },
     Jit(Jit),
-    /// What it has allocated on all GPUs, and the most since it last said so.
+    /// What the process has allocated on all GPUs, and the peak since the last such message.
     Memory {
         bytes: u64,
         peak_bytes: u64,
     },
-    /// It has allocated managed memory, of which any part may be on the GPU.
+    /// The process has allocated managed memory, of which any part may be on the GPU.
     Managed,
     /// The GPU had no room for an allocation of this size, or for a context.
     OutOfMemory {
         bytes: Option<u64>,
     },
-    /// It is exiting, and has sent everything.
+    /// The process is exiting, and has sent everything.
     Finished,
 }
 
+/// One kernel, copy or memset that ran on a GPU.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Operation {
     pub device: u32,
+    pub stream: u32,
+    /// CUPTI's id of the driver call that launched it.
+    pub correlation_id: u32,
     pub start: Time,
     pub end: Time,
-    /// It is a node of a CUDA graph, and had no launch of its own.
-    pub in_graph: bool,
     pub work: Work,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Work {
-    /// Or other work that stays inside the GPU. `name` is an index into the message's names.
-    Kernel {
-        name: u32,
-    },
+    Kernel(Kernel),
+    /// Between this GPU and the host or another GPU.
     Copy {
         bytes: u64,
         to_host: bool,
         pageable: bool,
     },
+    /// Within this GPU's memory.
+    DeviceCopy {
+        bytes: u64,
+    },
+    Memset {
+        bytes: u64,
+    },
 }
 
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Kernel {
+    /// An index into the names of its message.
+    pub name: u32,
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub registers_per_thread: u16,
+    /// Static and dynamic, for each block.
+    pub shared_bytes: u32,
+    /// Stack and spilled registers.
+    pub local_bytes_per_thread: u32,
+    /// It is a node of a CUDA graph, and had no launch of its own.
+    pub in_graph: bool,
+}
+
+impl Work {
+    pub fn is_graph_node(&self) -> bool {
+        matches!(self, Self::Kernel(kernel) if kernel.in_graph)
+    }
+}
+
+/// One step of the driver's JIT compilation of a module.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Jit {
     /// Shared by the steps for one module.
     pub id: u64,
@@ -135,8 +169,9 @@ pub struct Jit {
     pub step: JitStep,
 }
 
-/// Loads and stores name their cache entry.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+/// A load or a store has the path of its entry in the JIT cache.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum JitStep {
     Compile,
     Load(String),

@@ -1,20 +1,19 @@
-//! Runs a job, or finds one that runs, and watches it. docs/run.md describes the method.
+//! Profiles a job: runs it, or attaches to one that runs. docs/run.md describes the method.
 //!
-//! Three threads fill one `Log`: from /proc, from NVML's child process, and from the library that
-//! the driver loads into the job. `recording` and `summary` then make evidence of it.
+//! `record` observes the job and emits events. `analyze` turns events into evidence, and does no
+//! I/O. They share only `event`, so replaying a `recording` gives the same result as the live run.
+//! `profiler` connects them, and `experiment` profiles several commands in turns.
 
+mod analyze;
+mod checksum;
+mod event;
 pub mod experiment;
-mod gpu;
-mod log;
-pub(crate) mod outputs;
-mod recording;
-mod relay;
-mod summary;
-pub(crate) mod system;
-mod timeline;
-mod watcher;
+mod profiler;
+mod record;
+pub mod recording;
 
-pub use gpu::monitor::{MONITOR_COMMAND, serve_monitor};
-pub use gpu::readable_kernel_name;
-pub use relay::{RELAY_COMMAND, serve_relay};
-pub use watcher::{Options, Watcher};
+pub use analyze::readable_kernel_name;
+pub use profiler::{FinishedProfile, Profiler};
+pub use record::Options;
+pub use record::nvml::{MONITOR_COMMAND, serve_monitor};
+pub use record::stderr::{RELAY_COMMAND, serve_relay};

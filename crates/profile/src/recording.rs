@@ -1,123 +1,144 @@
-//! Joins what was recorded of a job with what can be read afterwards: the part of `check` that
-//! bears on it, its libraries, and its caches.
+//! The file that `run --record` writes: JSON Lines in gzip. A header is followed by a line for each
+//! event, and a last line with what was read at the end.
 
-use std::ops::Range;
-use std::path::PathBuf;
-use std::time::{Instant, SystemTime};
+use std::io::{self, BufRead, BufReader, Read, Write};
 
-use gpuwhy_evidence::{Evidence, FindingId, Job, Skipped};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use gpuwhy_evidence::{Evidence, Skipped};
+use gpuwhy_profile_protocol::{self as protocol, Time};
+use serde::{Deserialize, Serialize};
 
-use super::gpu::injection;
-use super::log::Log;
-use super::summary::{self, Remains};
-use super::timeline::Host;
-use gpuwhy_host as host;
-use gpuwhy_host::Observed;
-use gpuwhy_host::caches;
-use gpuwhy_host::pci;
-use gpuwhy_host::system;
-use gpuwhy_sys::Machine;
-use gpuwhy_sys::ulimit::address_limit_bytes;
+use crate::analyze::Profile;
+use crate::event::{End, Event};
 
-pub(crate) struct Recording {
-    pub job: Job,
-    pub log: Log,
-    pub period: Range<SystemTime>,
-    /// Where the job's files are, if it is in another container.
-    pub root: Option<PathBuf>,
-    pub driver_hangs: bool,
+const FORMAT: u32 = 1;
+const SIGNATURE: &[u8] = br#"{"gpuwhy_recording":"#;
+const END_LINE: &[u8] = br#"{"end":"#;
+/// The limit of the events, before compression.
+pub const MAX_EVENT_BYTES: u64 = 512 << 20;
+const MAX_LINE_BYTES: u64 = 32 << 20;
+
+#[derive(Serialize, Deserialize)]
+struct Header {
+    gpuwhy_recording: u32,
+    tool_version: String,
 }
 
-impl Recording {
-    pub(crate) fn into_evidence(
-        mut self,
-        machine: &Machine,
-        give_verdicts: fn(&mut Evidence),
-    ) -> Evidence {
-        let machine = self.as_seen_by_job(machine);
-        let used: Vec<_> = self.log.devices.held().map(|(_, _, gpu)| gpu.index).collect();
-        let mut evidence = self.surroundings(&machine, used.len());
-        let mut described = std::mem::take(&mut self.log.devices.described);
-        // What ails the other GPUs is not this job's trouble.
-        for gpu in described.gpus.iter_mut().filter(|gpu| !used.contains(&gpu.index)) {
-            (gpu.clocks, gpu.link, gpu.ecc) = (None, None, None);
-        }
-        evidence.merge(described);
+#[derive(Serialize, Deserialize)]
+struct EndLine {
+    end: End,
+}
 
-        let root = self.root.take().unwrap_or_else(|| "/".into());
-        let mut remains = self.remains(&machine, root.clone(), &mut evidence);
-        evidence.merge(std::mem::take(&mut remains.software));
-        evidence.host.get_or_insert_default().compile_caches = remains.written_caches();
-        give_verdicts(&mut evidence);
-        let Self { mut job, log, .. } = self;
-        summary::fill(&mut job, log, remains, &root, &mut evidence);
-        // A file without code for the GPU matters if it was compiled, or if the job crashed.
-        let was_compiled =
-            |path: &String| job.jit.iter().any(|jit| jit.library.as_ref() == Some(path));
-        evidence.binaries.retain(|binary| job.has_crashed() || was_compiled(&binary.path));
-        Evidence { job: Some(job), ..evidence }
-    }
+/// Compresses events in memory, so that a slow or full disk cannot hold up the job.
+pub(crate) struct Writer {
+    compressed: GzEncoder<Vec<u8>>,
+    bytes_left: u64,
+    /// When the size limit was reached.
+    cut_at: Option<Time>,
+}
 
-    /// The machine with the job's variables, and not gpuwhy's.
-    fn as_seen_by_job(&self, machine: &Machine) -> Machine {
-        let own = || {
-            let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-            std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect()
-        };
-        let known = self.log.facts.variables.clone();
-        let mut variables = known.or_else(|| (!self.job.attached).then(own)).unwrap_or_default();
-        if let Some(at_init) = &self.log.traces.variables {
-            injection::variable_names().for_each(|name| drop(variables.remove(name)));
-            variables.extend(at_init.iter().cloned());
-        }
-        variables.extend(self.log.facts.cache_variables.clone());
-        machine.as_seen_with(variables)
-    }
+fn line(value: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(value).expect("events have only string keys");
+    line.push(b'\n');
+    line
+}
 
-    fn surroundings(&self, machine: &Machine, gpus_used: usize) -> Evidence {
-        // A job that never got a GPU may not have been able to. If so, `check` knows why.
-        if gpus_used == 0 && self.job.launcher.is_none() && !self.job.attached && !self.driver_hangs
-        {
-            let checked = host::gather(machine, |_, _| false);
-            if checked.host.as_ref().is_some_and(|host| host.cuda_devices.unwrap_or(0) == 0) {
-                return Evidence { binaries: Vec::new(), ..checked };
-            }
-        }
-        let deadline = Instant::now() + machine.deadline();
-        let caches = self.root.is_none().then(|| host::start(machine, deadline, caches::gather));
-        let bus = (gpus_used > 1).then(|| host::start(machine, deadline, pci::gather));
-        let Observed { mut evidence, mut host } = system::gather(machine);
-        let found = caches.ok_or("the job is in another container; run gpuwhy there");
-        match found.and_then(|caches| caches().ok_or("reading the caches did not finish in time")) {
-            Ok(found) => {
-                (host.jit_cache, host.compile_caches) = (found.jit_cache, found.compile_caches)
-            }
-            Err(reason) => evidence.skipped.extend(
-                [FindingId::JitCacheEphemeral, FindingId::CompileCacheEphemeral]
-                    .map(|check| Skipped::new(check, reason)),
-            ),
-        }
-        if let Some(limits) = &self.log.facts.limits {
-            host.address_limit_bytes = address_limit_bytes(limits);
-        }
-        host.hung_call = self.driver_hangs.then(|| "NVML's queries".to_owned());
-        evidence.merge(bus.and_then(|bus| bus()).unwrap_or_default());
-        Evidence { host: Some(host), ..evidence }
-    }
-
-    fn remains(&self, machine: &Machine, root: PathBuf, evidence: &mut Evidence) -> Remains {
-        let files: Vec<String> = self.log.facts.code_files.keys().cloned().collect();
-        let with_code = summary::may_have_compiled(&self.log)
-            || self.job.has_crashed() && self.job.started_cuda;
-        let saw_compiler = !self.log.timeline.cells(Host::Compiling).is_empty();
-        let (caches, period) = (evidence.host.clone().unwrap_or_default(), self.period.clone());
-        let read = move |_: &Machine| {
-            Remains::gather(&files, &root, &caches, &period, with_code, saw_compiler)
-        };
-        host::start(machine, Instant::now() + machine.deadline(), read)().unwrap_or_else(|| {
-            let reason = "reading the job's libraries and caches did not finish in time";
-            evidence.skipped.push(Skipped::new(FindingId::CompileCacheEphemeral, reason));
-            Remains::default()
-        })
+impl Default for Writer {
+    fn default() -> Self {
+        Self::with_limit(MAX_EVENT_BYTES)
     }
 }
+
+impl Writer {
+    pub(crate) fn with_limit(bytes_left: u64) -> Self {
+        let compressed = GzEncoder::new(Vec::new(), Compression::new(3));
+        let mut writer = Self { compressed, bytes_left, cut_at: None };
+        let tool_version = env!("CARGO_PKG_VERSION").to_owned();
+        writer.add(&Header { gpuwhy_recording: FORMAT, tool_version });
+        writer
+    }
+
+    pub(crate) fn add(&mut self, event: &impl Serialize) {
+        if self.cut_at.is_some() {
+            return;
+        }
+        let line = line(event);
+        match self.bytes_left.checked_sub(line.len() as u64) {
+            Some(left) if self.compressed.write_all(&line).is_ok() => self.bytes_left = left,
+            _ => self.cut_at = Some(protocol::now()),
+        }
+    }
+
+    /// Returns the file's bytes, and whether it reached the limit. If so, it ends at that moment.
+    pub(crate) fn finish(mut self, mut end: End) -> io::Result<(Vec<u8>, bool)> {
+        if let Some((time, job)) = self.cut_at.zip(end.evidence.job.as_mut()) {
+            (end.time, job.exit_status, job.still_running) = (time.min(end.time), None, true);
+            let reason = "the recording reached its size limit, and ends before the job did";
+            end.evidence.skipped.push(Skipped::new("the rest of the job", reason));
+        }
+        self.compressed.write_all(&line(&EndLine { end }))?;
+        Ok((self.compressed.finish()?, self.cut_at.is_some()))
+    }
+}
+
+/// Whether text that has been decompressed starts like a recording.
+pub fn is_recording(head: &[u8]) -> bool {
+    head.starts_with(SIGNATURE)
+}
+
+/// Whether a file that has not been decompressed is a recording.
+pub fn is_recording_file(file: impl Read) -> bool {
+    let mut head = [0; SIGNATURE.len()];
+    flate2::read::GzDecoder::new(file).read_exact(&mut head).is_ok() && is_recording(&head)
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReplayError {
+    #[error("it is a recording in format {0}, and this gpuwhy reads format {FORMAT}; upgrade it")]
+    Newer(u32),
+    #[error("line {0} of the recording is damaged: {1}")]
+    Damaged(usize, serde_json::Error),
+    #[error("the recording is cut short")]
+    CutShort,
+    #[error("a recording may have {} MiB of events at most", MAX_EVENT_BYTES >> 20)]
+    TooLarge,
+    #[error("the recording is cut short or damaged: {0}")]
+    Read(#[from] io::Error),
+}
+
+/// Analyses a decompressed recording. Returns the evidence, and the name of the job's machine.
+pub fn replay(text: impl Read) -> Result<(Evidence, Option<String>), ReplayError> {
+    let (mut text, mut profile) = (BufReader::new(text), Profile::default());
+    let (mut line, mut total_bytes) = (Vec::new(), 0);
+    for number in 1.. {
+        line.clear();
+        let bytes = text.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut line)? as u64;
+        let damaged = |error: serde_json::Error| match line.ends_with(b"\n") || !error.is_eof() {
+            true => ReplayError::Damaged(number, error),
+            false if bytes == MAX_LINE_BYTES => ReplayError::TooLarge,
+            false => ReplayError::CutShort,
+        };
+        total_bytes += bytes;
+        if number == 1 {
+            let header: Header = serde_json::from_slice(&line).map_err(damaged)?;
+            if header.gpuwhy_recording > FORMAT {
+                return Err(ReplayError::Newer(header.gpuwhy_recording));
+            }
+        } else if line.starts_with(END_LINE) {
+            let EndLine { mut end } = serde_json::from_slice(&line).map_err(damaged)?;
+            // Only reading to the end verifies gzip's checksum.
+            io::copy(&mut text.take(MAX_LINE_BYTES), &mut io::sink())?;
+            let node = end.node.take();
+            return Ok((profile.summarize(end), node));
+        } else if total_bytes > MAX_EVENT_BYTES {
+            break;
+        } else {
+            profile.apply(serde_json::from_slice::<Event>(&line).map_err(damaged)?);
+        }
+    }
+    Err(ReplayError::TooLarge)
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,12 +1,13 @@
-//! A watched job's figures, laid out once for every format.
+//! A profiled job's metrics, laid out once for every format.
 
 use gpuwhy_diagnose::analysis::{job, start_up};
 use gpuwhy_diagnose::{Finding, Severity, words};
 use gpuwhy_evidence::redact::MASK;
-use gpuwhy_evidence::{Evidence, Job, Kernel, Split, TraceMode};
+use gpuwhy_evidence::{Evidence, Job, JobProcess, Kernel, Split, TraceMode};
 
 const WIDTH: usize = 66;
 const SHOWN_KERNELS: usize = 5;
+const SHOWN_PROCESSES: usize = 8;
 const COMMAND_CHARS: usize = 200;
 const LEVELS: [char; 9] = ['·', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
@@ -61,6 +62,14 @@ impl<'a> JobView<'a> {
             );
             ("JIT", format!("{}: {time}, {}", name.unwrap_or("other PTX"), job::modules(jit)))
         }));
+        let with_cuda: Vec<_> = job.processes.iter().filter(|process| process.uses_cuda).collect();
+        if with_cuda.len() > 1 {
+            let shown = with_cuda.iter().take(SHOWN_PROCESSES);
+            lines.extend(shown.map(|process| ("Processes", process_line(process))));
+            let has_more = with_cuda.len() > SHOWN_PROCESSES;
+            lines
+                .extend(has_more.then(|| ("Processes", "and more, in the JSON report".to_owned())));
+        }
         lines.push(("Memory", memory(job)));
         let all: f64 = job.kernels.iter().map(|kernel| kernel.seconds).sum();
         let all = if job.kernels_until_seconds.is_some() { all } else { job.time.gpu_busy_seconds };
@@ -84,11 +93,15 @@ impl<'a> JobView<'a> {
             ))
         }));
         lines.push(("Method", method(job)));
+        if let lost @ 1.. = job.tracing.lost_records {
+            let records = words::count(lost as usize, "trace record");
+            lines.push(("Method", format!("{records} lost; samples stand in for that time")));
+        }
         lines.retain(|(_, text)| !text.is_empty());
         Some(Self { job, lines })
     }
 
-    /// The bar, its table and the timelines, which need letters of one width.
+    /// The bar, its table and the timelines, which need a monospace font.
     pub(crate) fn pictures(&self) -> Vec<(String, String)> {
         let job = self.job;
         if job.gpus.is_empty() {
@@ -141,7 +154,7 @@ pub(crate) fn split(job: &Job) -> Vec<[String; 5]> {
     PARTS.iter().enumerate().map(row).chain([all]).collect()
 }
 
-/// Rounding where each part ends keeps the width whole.
+/// The end of each part is rounded, and not its length, so that the total width is exact.
 fn bar(job: &Job) -> String {
     let (mut bar, mut sum) = (Vec::new(), 0.0);
     for part in &PARTS {
@@ -168,19 +181,29 @@ fn memory(job: &Job) -> String {
     let on =
         if job.gpus.len() > 1 { words::count(job.gpus.len(), "GPU") } else { "the GPU".to_owned() };
     match (memory.peak_mib, memory.fixed_mib.zip(memory.allocated_mib)) {
-        (Some(peak), Some((fixed, own))) => format!(
-            "peak {peak} MiB on {on}: {fixed} MiB fixed (context and libraries) and {own} MiB allocated by the job; {host}"
+        (Some(peak), Some((fixed, allocated))) => format!(
+            "peak {peak} MiB on {on}: {fixed} MiB fixed (context and libraries) and {allocated} MiB allocated by the job; {host}"
         ),
         (Some(peak), None) if memory.has_managed == Some(true) => format!(
             "peak {peak} MiB on {on}, not counting managed memory, whose migrations are part of the kernels' time; {host}"
         ),
         (Some(peak), None) => format!("peak {peak} MiB on {on}; {host}"),
-        (None, _) if let Some(own) = memory.allocated_mib => {
-            format!("{own} MiB allocated on {on}, beside a fixed cost that was not seen; {host}")
+        (None, _) if let Some(allocated) = memory.allocated_mib => {
+            format!(
+                "{allocated} MiB allocated on {on}, beside a fixed cost that was not seen; {host}"
+            )
         }
         (None, _) if memory.host_peak_mib > 0 => format!("peak {host}"),
         (None, _) => String::new(),
     }
+}
+
+fn process_line(process: &JobProcess) -> String {
+    let rank = process.rank.map(|rank| format!("rank {rank}, ")).unwrap_or_default();
+    let gpus = words::list(process.gpus.iter().map(|index| format!("GPU {index}")));
+    let on = if gpus.is_empty() { gpus } else { format!(" on {gpus}") };
+    let (name, pid, cpu) = (&process.name, process.pid, words::seconds(process.cpu_seconds));
+    format!("{rank}{name} (pid {pid}){on}: {cpu} of CPU time")
 }
 
 fn kernel_line(job: &Job, kernel: &Kernel, all_seconds: f64) -> String {
@@ -232,7 +255,7 @@ fn exit_status(job: &Job) -> String {
 }
 
 pub(crate) fn heading(job: &Job) -> String {
-    let watching = if job.attached { " of watching" } else { "" };
+    let watching = if job.attached { " of profiling" } else { "" };
     heading_of(&job.command, &exit_status(job), job.wall_seconds) + watching
 }
 
@@ -250,10 +273,8 @@ pub(crate) fn conclusion(job: &Job, findings: &[Finding]) -> String {
     let first = findings.first();
     let has_crashed = job.has_crashed();
     if let Some(launcher) = &job.launcher {
-        let is_masked = launcher.command.iter().any(|word| word.contains(MASK));
-        let values = if is_masked { ", with your own values for the masked ones" } else { "" };
         return format!(
-            "The real job runs where {} starts it, so gpuwhy must be installed and run there{values}:",
+            "The real job runs where {} starts it, so gpuwhy must be installed and run there:",
             launcher.name
         );
     }

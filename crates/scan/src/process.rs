@@ -2,13 +2,13 @@ use std::collections::BTreeSet;
 use std::io;
 use std::path::PathBuf;
 
-use gpuwhy_sys::maps::{Mapping, mappings, read_maps};
+use gpuwhy_sys::maps::{self, Mapping};
 
 use super::folder::Entry;
 
 /// The program and the libraries that a process has loaded, in whichever container it runs.
 pub(crate) fn mapped_files(pid: u32) -> io::Result<Vec<Entry>> {
-    let maps = read_maps(pid).map_err(|error| match error.kind() {
+    let maps = maps::mapped_files(pid).map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => io::Error::other("there is no such process"),
         io::ErrorKind::PermissionDenied => {
             io::Error::other("it is another user's; run gpuwhy as that user, or as root")
@@ -16,15 +16,18 @@ pub(crate) fn mapped_files(pid: u32) -> io::Result<Vec<Entry>> {
         _ => error,
     })?;
     let mut seen = BTreeSet::new();
-    let entry = |Mapping { addresses, name, .. }| {
+    let entry = |Mapping { addresses: (start, end), name, .. }| {
         // A file that has been replaced since is reachable only through its mapping, and by root.
         let path = PathBuf::from(if name.ends_with(" (deleted)") {
-            let ends = addresses.split('-').map(|address| address.trim_start_matches('0'));
-            format!("/proc/{pid}/map_files/{}", ends.collect::<Vec<_>>().join("-"))
+            format!("/proc/{pid}/map_files/{start:x}-{end:x}")
         } else {
             format!("/proc/{pid}/root{name}")
         });
-        Entry { bytes: path.metadata().map_or(0, |found| found.len()), path, name: name.to_owned() }
+        Entry { bytes: path.metadata().map_or(0, |found| found.len()), path, name }
     };
-    Ok(mappings(&maps).filter(|file| file.is_code && seen.insert(file.name)).map(entry).collect())
+    Ok(maps
+        .into_iter()
+        .filter(|file| file.is_code && seen.insert(file.name.clone()))
+        .map(entry)
+        .collect())
 }

@@ -2,24 +2,27 @@
 
 use std::io;
 
-/// A file that a process has mapped.
-pub struct Mapping<'a> {
-    pub addresses: &'a str,
+use procfs_core::FromBufRead;
+use procfs_core::process::{MMPermissions, MMapPath, MemoryMaps};
+
+pub struct Mapping {
+    /// The start and the end.
+    pub addresses: (u64, u64),
     pub is_code: bool,
-    pub name: &'a str,
+    pub name: String,
 }
 
-pub fn read_maps(pid: u32) -> io::Result<String> {
-    Ok(String::from_utf8_lossy(&std::fs::read(format!("/proc/{pid}/maps"))?).into_owned())
-}
-
-pub fn mappings(maps: &str) -> impl Iterator<Item = Mapping<'_>> {
-    maps.lines().filter_map(|line| {
-        let mut fields = line.splitn(6, ' ');
-        let (addresses, is_code) = (fields.next()?, fields.next()?.contains('x'));
-        let name = fields.nth(3)?.trim_start();
-        let is_file = name.starts_with('/')
-            && !["/dev/", "/memfd:", "/SYSV"].iter().any(|start| name.starts_with(start));
-        is_file.then_some(Mapping { addresses, is_code, name })
-    })
+/// Without devices and shared memory.
+pub fn mapped_files(pid: u32) -> io::Result<Vec<Mapping>> {
+    let bytes = std::fs::read(format!("/proc/{pid}/maps"))?;
+    let maps = MemoryMaps::from_buf_read(String::from_utf8_lossy(&bytes).as_bytes());
+    let files = maps.map_err(io::Error::other)?.into_iter().filter_map(|map| {
+        let MMapPath::Path(path) = map.pathname else { return None };
+        let name = path.into_os_string().into_string().ok()?;
+        let is_code = map.perms.contains(MMPermissions::EXECUTE);
+        let is_file =
+            name.starts_with('/') && !name.starts_with("/dev/") && !name.starts_with("/memfd:");
+        is_file.then_some(Mapping { addresses: map.address, is_code, name })
+    });
+    Ok(files.collect())
 }

@@ -1,4 +1,5 @@
-//! Runs the job so that it cannot tell: with its own streams, terminal, signals and exit status.
+//! Starts child processes: a job, with its own streams, terminal, signals and exit status; and
+//! helpers, which are gpuwhy itself with a hidden subcommand.
 
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
@@ -15,14 +16,19 @@ use serde::de::DeserializeOwned;
 
 use crate::signals::{self, Signals, Witness};
 
-/// A key that is pressed twice to end the job must not cost the report.
+/// For this long after the job's end, a repeated Ctrl-C is ignored so that the report gets written.
 const REPORT_GRACE: Duration = Duration::from_secs(5);
 
-/// Gpuwhy again, as one of its helpers. It inherits the blocked signals, and so survives Ctrl-C.
+/// The command for a helper, shown in `ps` as `name`. It inherits the blocked signals, and so survives
+/// Ctrl-C. Its error output is discarded, unless logging is on.
 pub fn helper(subcommand: &str, name: &str) -> io::Result<Command> {
+    log::debug!("starting the helper {subcommand}");
     let mut command = Command::new(std::env::current_exe()?);
-    command.arg0(name).arg(subcommand).stdin(Stdio::null()).stderr(Stdio::null());
-    command.stdout(Stdio::piped());
+    command.arg0(name).stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null());
+    if log::max_level() >= log::Level::Debug {
+        command.arg("--verbose").stderr(Stdio::inherit());
+    }
+    command.arg(subcommand);
     Ok(command)
 }
 
@@ -43,26 +49,27 @@ pub fn messages<T: DeserializeOwned + Send + 'static>(
     Ok(messages)
 }
 
-/// If the helper has died, its silence says so.
+/// Errors are ignored: if the helper has died, no answer comes.
 pub fn tell(helper: &mut std::process::Child, message: &impl Serialize) {
     let line = serde_json::to_string(message).unwrap_or_default() + "\n";
     drop(helper.stdin.as_mut().map(|input| input.write_all(line.as_bytes())));
 }
 
+/// A job that gpuwhy has started.
 pub struct Child {
     pub pid: u32,
-    endings: Receiver<ExitStatus>,
+    ended_with: Receiver<ExitStatus>,
     exit_status: Option<ExitStatus>,
 }
 
 impl Child {
     /// It stays in gpuwhy's process group, where the terminal and the shell expect it.
     pub fn spawn(mut job: Command, signals: Signals, witness: Witness) -> io::Result<Self> {
-        let (sender, endings) = mpsc::channel();
-        let (announce, announced) = mpsc::channel();
-        // The thread comes first, since a job that has started must be looked after.
+        let (sender, ended_with) = mpsc::channel();
+        let (send_pid, receive_pid) = mpsc::channel();
+        // The thread starts first, so that no job is ever left running without a supervisor.
         std::thread::Builder::new().spawn(move || {
-            let Ok(pid) = announced.recv() else { return };
+            let Ok(pid) = receive_pid.recv() else { return };
             let _ = sender.send(supervise(pid, signals, witness));
             let ended = Instant::now();
             loop {
@@ -74,13 +81,13 @@ impl Child {
         })?;
         signals.restore_in(&mut job);
         let child = job.spawn()?;
-        let _ = announce.send(Pid::from_child(&child));
-        Ok(Self { pid: child.id(), endings, exit_status: None })
+        let _ = send_pid.send(Pid::from_child(&child));
+        Ok(Self { pid: child.id(), ended_with, exit_status: None })
     }
 
     /// `None` if it still runs after `limit`.
     pub fn wait(&mut self, limit: Option<Duration>) -> Option<ExitStatus> {
-        let receive = || self.endings.recv_timeout(limit.unwrap_or(Duration::MAX)).ok();
+        let receive = || self.ended_with.recv_timeout(limit.unwrap_or(Duration::MAX)).ok();
         self.exit_status = self.exit_status.or_else(receive);
         self.exit_status
     }
@@ -96,6 +103,7 @@ pub fn words(arguments: &[OsString]) -> Vec<String> {
     arguments.iter().map(|word| word.to_string_lossy().into()).collect()
 }
 
+/// Forwards signals to the job until it ends.
 fn supervise(job: Pid, signals: Signals, mut witness: Witness) -> ExitStatus {
     loop {
         // As process 1 of a container, gpuwhy inherits every orphan, and reaps them all.
@@ -112,6 +120,7 @@ fn supervise(job: Pid, signals: Signals, mut witness: Witness) -> ExitStatus {
             let signal = status.terminating_signal().map(|signal| ExitStatus::Signal(signal as u8));
             let exit = status.exit_status().map(|code| ExitStatus::Code(code as u8));
             if let Some(exit_status) = signal.or(exit).filter(|_| pid == job) {
+                log::debug!("the job ended: {exit_status:?}");
                 return exit_status;
             }
         }
@@ -119,13 +128,14 @@ fn supervise(job: Pid, signals: Signals, mut witness: Witness) -> ExitStatus {
             continue;
         };
         if !(witness.also_got(signal) && signals::is_in_our_group(job)) {
+            log::debug!("forwarding signal {} to the job", signal.as_raw());
             let _ = system::kill_process(job, signal);
         }
     }
 }
 
-/// Whoever reads a pipe that gpuwhy inherited would otherwise wait for as long as this child sticks.
-/// It must be the first thing that a child does.
+/// A child that gets stuck in the driver would keep gpuwhy's inherited pipes open, and their readers
+/// waiting. It must be the first thing that a child does.
 #[allow(unsafe_code, reason = "an inherited descriptor has no owner to close it")]
 pub fn close_inherited_descriptors() {
     for descriptor in

@@ -1,24 +1,32 @@
-//! What /proc says of one process. Any of it may vanish, or be another user's.
+//! Reads one process's files in /proc. The process may be gone, or be another user's, so every
+//! result is optional or empty.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+
+use procfs_core::net::{TcpNetEntries, TcpState};
+use procfs_core::process::{self, Io, StatFlags};
+use procfs_core::{ExplicitSystemInfo, FromRead, FromReadSI};
+use rustix::param::{clock_ticks_per_second, page_size};
 
 use crate::machine::{Machine, list, read_start, read_text};
 
 /// Past this many, a process's descriptors are data files and sockets.
 const MAX_DESCRIPTORS: usize = 512;
 
+/// The fields of /proc/PID/stat that gpuwhy uses.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Stat {
     pub name: String,
     pub state: char,
     pub parent: u32,
-    /// It was forked, and runs its parent's program.
+    /// It was forked, and has not called exec.
     pub is_fork: bool,
-    /// With that of the children that it has waited for.
     pub cpu_ticks: u64,
-    pub own_cpu_ticks: u64,
+    /// The part of `cpu_ticks` that was spent in the kernel.
     pub system_ticks: u64,
+    /// Of the children that it has reaped.
+    pub children_cpu_ticks: u64,
     pub threads: u64,
     pub started_ticks: u64,
     pub virtual_bytes: u64,
@@ -28,48 +36,43 @@ pub struct Stat {
 impl Stat {
     /// `task` is a pid, or `PID/task/TID`.
     pub fn of(task: impl std::fmt::Display) -> Option<Self> {
-        Self::parse(&read_text(format!("/proc/{task}/stat").as_ref())?)
+        Self::read(format!("/proc/{task}/stat").as_ref())
     }
 
-    /// Of a process that is not the job's, and so may be a test's made-up one.
+    /// Through `machine`, whose /proc a test can replace.
     pub fn on(machine: &Machine, pid: u32) -> Option<Self> {
-        Self::parse(&machine.read(&format!("/proc/{pid}/stat"))?)
+        Self::read(&machine.path(&format!("/proc/{pid}/stat")))
     }
 
-    fn parse(text: &str) -> Option<Self> {
-        const FORKED_WITHOUT_EXEC: u64 = 0x40;
-        // The name may hold anything, brackets too.
-        let (name, rest) = text.split_once(" (")?.1.rsplit_once(") ")?;
-        let fields: Vec<&str> = rest.split(' ').take(22).collect();
-        let number = |at: usize| fields.get(at)?.parse::<u64>().ok();
-        let own_cpu_ticks = number(11)?.saturating_add(number(12)?);
+    fn read(path: &Path) -> Option<Self> {
+        let stat = process::Stat::from_file(path).ok()?;
         Some(Self {
-            name: name.to_owned(),
-            state: rest.chars().next()?,
-            parent: number(1)? as u32,
-            is_fork: number(6)? & FORKED_WITHOUT_EXEC != 0,
-            cpu_ticks: own_cpu_ticks.saturating_add(number(13)?).saturating_add(number(14)?),
-            own_cpu_ticks,
-            system_ticks: number(12)?,
-            threads: number(17)?,
-            started_ticks: number(19)?,
-            virtual_bytes: number(20)?,
-            resident_bytes: number(21)?.saturating_mul(rustix::param::page_size() as u64),
+            name: stat.comm,
+            state: stat.state,
+            parent: stat.ppid as u32,
+            is_fork: stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0,
+            cpu_ticks: stat.utime + stat.stime,
+            system_ticks: stat.stime,
+            children_cpu_ticks: (stat.cutime + stat.cstime) as u64,
+            threads: stat.num_threads as u64,
+            started_ticks: stat.starttime,
+            virtual_bytes: stat.vsize,
+            resident_bytes: stat.rss.saturating_mul(page_size() as u64),
         })
     }
 
     pub fn age_seconds(&self, machine: &Machine) -> Option<f64> {
-        Some(machine.uptime_seconds()? - seconds(self.started_ticks))
+        Some(machine.uptime_seconds()? - milliseconds(self.started_ticks) as f64 / 1e3)
     }
 
-    /// A first thread that has ended shows the same state while the others go on.
+    /// A process whose main thread has ended also shows as a zombie, while its other threads go on.
     pub fn has_ended(&self) -> bool {
         matches!(self.state, 'Z' | 'X') && self.threads <= 1
     }
 }
 
-pub fn seconds(ticks: u64) -> f64 {
-    ticks as f64 / rustix::param::clock_ticks_per_second() as f64
+pub fn milliseconds(ticks: u64) -> u64 {
+    ticks * 1000 / clock_ticks_per_second()
 }
 
 /// The numbers among the names in a folder.
@@ -111,39 +114,22 @@ pub fn link(path: &str) -> Option<PathBuf> {
     std::fs::read_link(path).ok()
 }
 
-/// What it has asked to read, from anything.
+/// From files, pipes and sockets.
 pub fn read_bytes(pid: u32) -> u64 {
-    let text = read_text(format!("/proc/{pid}/io").as_ref()).unwrap_or_default();
-    crate::cgroup::number_after(&text, "rchar")
+    Io::from_file(format!("/proc/{pid}/io")).map_or(0, |io| io.rchar)
 }
 
-/// Whether it listens for TCP connections.
-pub fn listens(pid: u32, open: &[String]) -> bool {
-    const LISTENING: &str = "0A";
-    let tables = ["tcp", "tcp6"].map(|name| read_text(format!("/proc/{pid}/net/{name}").as_ref()));
-    tables.iter().flatten().flat_map(|table| table.lines()).any(|row| {
-        let cells: Vec<&str> = row.split_whitespace().collect();
-        cells.get(3) == Some(&LISTENING)
-            && cells.get(9).is_some_and(|inode| open.contains(&format!("socket:[{inode}]")))
+/// Whether one of its `open_files` is a listening TCP socket.
+pub fn listens(pid: u32, open_files: &[String]) -> bool {
+    let system = ExplicitSystemInfo {
+        boot_time_secs: 0,
+        ticks_per_second: clock_ticks_per_second(),
+        page_size: page_size() as u64,
+        is_little_endian: cfg!(target_endian = "little"),
+    };
+    let table = |name| TcpNetEntries::from_file(format!("/proc/{pid}/net/{name}"), &system).ok();
+    ["tcp", "tcp6"].into_iter().filter_map(table).flat_map(|table| table.0).any(|socket| {
+        socket.state == TcpState::Listen
+            && open_files.contains(&format!("socket:[{}]", socket.inode))
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    const REST: &str = "S 7 7 7 0 -1 4194368 1 0 0 0 10 5 100 50 20 0 3 0 999 4096 0 1 2";
-
-    proptest! {
-        #[test]
-        fn a_name_cannot_pose_as_a_field(name in "[ ()0-9RZ\né]{0,15}", cut in 0..REST.len()) {
-            let stat = Stat::parse(&format!("12 ({name}) {REST}")).unwrap();
-            prop_assert_eq!(&stat.name, &name);
-            prop_assert_eq!((stat.state, stat.parent, stat.cpu_ticks, stat.is_fork), ('S', 7, 165, true));
-            let short = Stat::parse(&format!("12 ({name}) {}", &REST[..cut]));
-            prop_assert!(short.is_none_or(|short| short == stat));
-        }
-    }
 }

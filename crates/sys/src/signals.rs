@@ -1,4 +1,4 @@
-//! Passes each signal on to the job, unless the job has had it too.
+//! Blocks gpuwhy's signals, so that it can forward them to a job and still report when the job ends.
 #![allow(unsafe_code, reason = "signal masks have no safe interface")]
 
 use std::ffi::OsString;
@@ -16,12 +16,12 @@ use crate::procfs::Stat;
 pub const WITNESS_COMMAND: &str = "__signal-witness";
 /// Without "gpuwhy" in it, so that `pkill gpuwhy` counts as a signal for gpuwhy alone.
 const WITNESS_NAME: &str = "signal-witness";
-/// Slurm and systemd signal a job's processes one after another.
-const WITNESS_PATIENCE: Duration = Duration::from_millis(50);
-const ENDING: [Signal; 4] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM];
-/// All others are held, and passed on. The terminal stops the whole group, and the shell continues
-/// it. The last two are what gpuwhy's own writes raise.
-const LEFT_ALONE: [c_int; 6] =
+/// Slurm and systemd signal a job's processes one after another, so the witness may get one late.
+const WITNESS_TIMEOUT: Duration = Duration::from_millis(50);
+const TERMINATING: [Signal; 4] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM];
+/// All other signals are blocked, and forwarded. The first four are job control, which already
+/// reaches the whole process group. The last two are raised by gpuwhy's own writes.
+const NOT_FORWARDED: [c_int; 6] =
     [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU, libc::SIGCONT, libc::SIGPIPE, libc::SIGXFSZ];
 
 static PIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
@@ -57,11 +57,11 @@ pub fn survive_file_size_limit() {
 }
 
 pub fn ends_a_process(signal: Signal) -> bool {
-    ENDING.contains(&signal)
+    TERMINATING.contains(&signal)
 }
 
 /// In a container a group can have the id 0, which rustix takes for impossible.
-pub fn is_in_our_group(process: Pid) -> bool {
+pub(crate) fn is_in_our_group(process: Pid) -> bool {
     // SAFETY: it takes a number and returns one.
     unsafe { libc::getpgid(process.as_raw_pid()) == libc::getpgid(0) }
 }
@@ -90,10 +90,10 @@ fn take(set: &sigset_t, limit: Option<Duration>) -> Option<Signal> {
     (number > 0).then(|| unsafe { Signal::from_raw_unchecked(number) })
 }
 
-/// Proof that the signals are blocked, and what the job is to inherit instead.
+/// Exists once the signals are blocked. It keeps the earlier settings, for the job to inherit.
 #[derive(Clone, Copy)]
 pub struct Signals {
-    held: sigset_t,
+    blocked: sigset_t,
     inherited: sigset_t,
     child_was_ignored: bool,
 }
@@ -101,24 +101,26 @@ pub struct Signals {
 impl Signals {
     /// It must be called before any thread starts, since threads inherit the mask.
     pub fn hold() -> Self {
-        let held = set_of((1..=libc::SIGRTMAX()).filter(|signal| !LEFT_ALONE.contains(signal)));
+        let blocked =
+            set_of((1..=libc::SIGRTMAX()).filter(|signal| !NOT_FORWARDED.contains(signal)));
         let (mut inherited, child_was_ignored) = (set_of([]), is_ignored(libc::SIGCHLD));
         // SAFETY: both sets are valid. While SIGCHLD is ignored, the kernel drops exit statuses.
         unsafe {
-            libc::pthread_sigmask(libc::SIG_BLOCK, &held, &mut inherited);
+            libc::pthread_sigmask(libc::SIG_BLOCK, &blocked, &mut inherited);
             libc::signal(libc::SIGCHLD, libc::SIG_DFL);
         }
-        Self { held, inherited, child_was_ignored }
+        Self { blocked, inherited, child_was_ignored }
     }
 
     pub fn next(&self, limit: Option<Duration>) -> Option<Signal> {
-        take(&self.held, limit)
+        take(&self.blocked, limit)
     }
 
-    /// A waiting signal that would have ended the process, had it not been held.
+    /// A pending signal that would have ended the process, had it not been blocked.
     pub fn request_to_end(&self) -> Option<c_int> {
-        let heeded = ENDING.map(Signal::as_raw).into_iter().filter(|signal| !is_ignored(*signal));
-        take(&set_of(heeded), Some(Duration::ZERO)).map(Signal::as_raw)
+        let effective =
+            TERMINATING.map(Signal::as_raw).into_iter().filter(|signal| !is_ignored(*signal));
+        take(&set_of(effective), Some(Duration::ZERO)).map(Signal::as_raw)
     }
 
     /// Waits that long for such a signal, or until a child ends.
@@ -127,6 +129,7 @@ impl Signals {
             .filter(|signal| ends_a_process(*signal) && !is_ignored(signal.as_raw()))
     }
 
+    /// Gives a child the signal settings that gpuwhy was started with.
     pub fn restore_in(self, job: &mut Command) {
         let ignored = [
             (libc::SIGPIPE, PIPE_WAS_IGNORED.load(Relaxed)),
@@ -146,7 +149,7 @@ impl Signals {
 }
 
 /// A shell ends its loop or script only if the command really died of Ctrl-C, and then shows the same
-/// status. Any other parent is owed the status 130 itself.
+/// status. Any other parent expects the exit status 130.
 pub fn repeat_interrupt_for_a_shell() {
     let parent = rustix::process::getppid().and_then(|pid| Stat::of(pid.as_raw_pid()));
     if parent.is_some_and(|parent| {
@@ -160,9 +163,9 @@ pub fn repeat_interrupt_for_a_shell() {
     }
 }
 
-/// A process in our group that does nothing. A signal does not say whether it was sent to a process
-/// or to its group, but if the witness got it, so did the job; a second Ctrl-C would cut its
-/// clean-up short.
+/// An idle process in gpuwhy's process group. A signal does not say whether it was sent to gpuwhy or
+/// to the group. If the witness got it too then so did the job, and forwarding it would deliver it
+/// twice: a second Ctrl-C or SIGTERM cuts short the saving of a checkpoint.
 pub struct Witness(Option<(ChildStdin, ChildStdout)>);
 
 impl Witness {
@@ -173,7 +176,7 @@ impl Witness {
         Self(child.ok().and_then(|child| child.stdin.zip(child.stdout)))
     }
 
-    pub fn also_got(&mut self, signal: Signal) -> bool {
+    pub(crate) fn also_got(&mut self, signal: Signal) -> bool {
         let mut answer = [0];
         self.0.as_mut().is_some_and(|(questions, answers)| {
             let asked = questions.write_all(&[signal.as_raw() as u8]);
@@ -182,12 +185,12 @@ impl Witness {
     }
 }
 
-/// The witness's whole life, which ends with gpuwhy's.
+/// The witness's main function. It ends when gpuwhy does.
 pub fn serve_witness() -> io::Result<()> {
     crate::process::become_helper(WITNESS_NAME);
     let mut answers = io::stdout().lock();
     io::stdin().lock().bytes().try_for_each(|signal| {
-        let got = take(&set_of([signal?.into()]), Some(WITNESS_PATIENCE)).is_some();
+        let got = take(&set_of([signal?.into()]), Some(WITNESS_TIMEOUT)).is_some();
         answers.write_all(&[got.into()]).and_then(|()| answers.flush())
     })
 }

@@ -1,19 +1,19 @@
-//! One run of one command. A child of gpuwhy's watches it, as `run` would.
+//! One run of one command. A helper process profiles it, as `gpuwhy run` would.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
 use gpuwhy_evidence::{Evidence, OutputFile, Run};
-use gpuwhy_jit::Scratch;
+use gpuwhy_sys::process;
+use gpuwhy_sys::signals::Signals;
 use rustix::process::{self as system, Pid, Signal};
 
 use super::Contender;
-use crate::outputs;
-use gpuwhy_sys::process;
-use gpuwhy_sys::signals::Signals;
+use crate::checksum;
 
 pub const ATTEMPT_COMMAND: &str = "__attempt";
 /// A difference further on is found by the hash, and not quoted.
@@ -31,18 +31,18 @@ pub(crate) struct Attempt {
 
 /// Without pipefail, `job | tee log` would succeed whatever became of the job.
 fn shell() -> &'static [&'static str] {
-    match std::path::Path::new("/bin/bash").exists() {
+    match Path::new("/bin/bash").exists() {
         true => &["/bin/bash", "-o", "pipefail"],
         false => &["/bin/sh"],
     }
 }
 
-/// It changes whenever a file is written.
+/// A value that changes whenever the file is written.
 fn stamp(file: &String) -> Option<(u64, i64, i64)> {
-    std::fs::metadata(file).ok().map(|own| (own.ino(), own.ctime(), own.ctime_nsec()))
+    std::fs::metadata(file).ok().map(|file| (file.ino(), file.ctime(), file.ctime_nsec()))
 }
 
-/// Returns the signal that asked gpuwhy to end. The job gets it too, and is killed at the next.
+/// Returns the signal that asked gpuwhy to end. The job gets it too, and a second one kills it.
 fn wait(child: &mut Child, signals: &Signals) -> io::Result<Option<i32>> {
     let (pid, mut asked) = (Pid::from_child(child), None);
     while child.try_wait()?.is_none() {
@@ -70,7 +70,7 @@ fn last_lines(mut file: File) -> io::Result<Vec<String>> {
         .collect())
 }
 
-fn no_room(error: io::Error) -> io::Error {
+pub(super) fn no_room(error: io::Error) -> io::Error {
     let folder = std::env::temp_dir();
     io::Error::other(format!(
         "cannot keep the runs' output in {}: {error}; set TMPDIR to a folder with room",
@@ -78,14 +78,14 @@ fn no_room(error: io::Error) -> io::Error {
     ))
 }
 
-/// The inner error is the signal that cut it short. `flags` are for the watching child.
+/// The inner error is the signal that interrupted the run. `flags` are for the helper.
 pub(crate) fn make(
     contender: &Contender,
     flags: &[&str],
-    scratch: &Scratch,
+    folder: &Path,
     signals: &Signals,
 ) -> io::Result<Result<Attempt, i32>> {
-    let paths = ["evidence", "output", "errors"].map(|name| scratch.path(name));
+    let paths = ["evidence", "output", "errors"].map(|name| folder.join(name));
     // A daemon of the last run may still write to the old files.
     paths.iter().for_each(|file| drop(std::fs::remove_file(file)));
     let [saved, output, errors] = paths;
@@ -93,7 +93,11 @@ pub(crate) fn make(
     let mut command = process::helper(ATTEMPT_COMMAND, "gpuwhy")?;
     command.arg(&saved).args(flags).arg("--").args(shell()).args(["-c", &contender.command]);
     command.envs(
-        contender.varied.iter().filter(|own| own.is_exported).map(|own| (&own.name, &own.text)),
+        contender
+            .varied
+            .iter()
+            .filter(|value| value.is_exported)
+            .map(|value| (&value.name, &value.text)),
     );
     // A file, since a reader would compete with the job, and wait for any daemon that it leaves.
     let create = |file| File::create(file).map_err(no_room);
@@ -106,35 +110,35 @@ pub(crate) fn make(
     let read =
         File::open(&saved).and_then(|file| Ok(serde_json::from_reader(BufReader::new(file))?));
     let mut evidence: Evidence = read.map_err(|_| {
-        // On a full disk the child could not even say so.
-        match std::fs::write(scratch.path("trial"), vec![0; EVIDENCE_BYTES]) {
+        // On a full disk the helper could not write its error either, so test for that.
+        match std::fs::write(folder.join("space-test"), vec![0; EVIDENCE_BYTES]) {
             Err(error) => no_room(error),
             Ok(()) => io::Error::other(format!(
-                "the command could not be watched: {}",
+                "the command could not be profiled: {}",
                 last_error_lines.join(" ")
             )),
         }
     })?;
     if let Some(job) = &mut evidence.job {
         let hash = |(file, before): (&String, _)| match stamp(file) == before {
-            // What is there is another run's.
+            // This run did not write it, so its contents are an earlier run's.
             true => OutputFile { path: file.clone(), ..OutputFile::default() },
-            false => outputs::hash(file.as_ref(), &mut Vec::new()),
+            false => checksum::hash(file.as_ref(), &mut Vec::new()),
         };
         job.outputs = contender.output_files.iter().zip(before).map(hash).collect();
         let path = Run::STANDARD_OUTPUT.to_owned();
-        job.outputs.push(OutputFile { path, ..outputs::hash(&output, &mut Vec::new()) });
+        job.outputs.push(OutputFile { path, ..checksum::hash(&output, &mut Vec::new()) });
     }
     let mut output_start = Vec::new();
     File::open(output)?.take(KEPT_OUTPUT_BYTES).read_to_end(&mut output_start)?;
     Ok(Ok(Attempt { evidence, output_start, last_error_lines }))
 }
 
-/// The child's side of it. Without a terminal, a job that would ask for a password fails at once.
+/// The helper's main function. It leaves the terminal, so a job that asks for a password fails at once.
 pub fn serve_attempt(
-    file: &std::path::Path,
-    watch: impl FnOnce() -> io::Result<Evidence>,
+    file: &Path,
+    profile: impl FnOnce() -> io::Result<Evidence>,
 ) -> io::Result<()> {
     system::setsid()?;
-    std::fs::write(file, serde_json::to_vec(&watch()?)?)
+    std::fs::write(file, serde_json::to_vec(&profile()?)?)
 }

@@ -8,26 +8,26 @@ use std::io;
 use std::time::{Duration, Instant, SystemTime};
 
 use gpuwhy_evidence::{Evidence, FailedRun, Quote, Repeats, Run};
-use gpuwhy_jit::Scratch;
+use gpuwhy_sys::signals::Signals;
 
 use attempt::Attempt;
 pub use attempt::{ATTEMPT_COMMAND, serve_attempt};
-use gpuwhy_sys::signals::Signals;
 pub use plan::{Contender, MAX_SIDES, Variable, plan};
 
 const QUOTED_CHARS: usize = 160;
 
-/// It is given two commands' wall times, and how many tries chance has.
-type Judge<'a> = dyn Fn(&[f64], &[f64], usize) -> bool + 'a;
+/// Whether it is still unclear which is faster, given two commands' wall times and the number of
+/// statistical tests that the experiment may make.
+type IsUnclear<'a> = dyn Fn(&[f64], &[f64], usize) -> bool + 'a;
 
 pub struct Schedule<'a> {
     pub warm_ups: u32,
-    /// The numbers of timed runs at which it may end. It goes on from one while `is_unclear`.
+    /// The numbers of timed runs at which the result is tested. The runs go on while it `is_unclear`.
     pub stops: &'a [u32],
-    /// After this long, the first of those is enough.
+    /// After this long, it ends as soon as it has the runs of the first stop.
     pub patience: Duration,
-    pub is_unclear: &'a Judge<'a>,
-    /// For the child that watches each run.
+    pub is_unclear: &'a IsUnclear<'a>,
+    /// For the helper that profiles each run.
     pub flags: &'a [&'a str],
 }
 
@@ -38,8 +38,9 @@ pub struct Outcome {
     pub interruption: Option<i32>,
 }
 
+/// One contender's runs so far.
 #[derive(Default)]
-struct Tally {
+struct Runs {
     repeats: Repeats,
     timed: Vec<Evidence>,
     failed: Option<Evidence>,
@@ -47,7 +48,7 @@ struct Tally {
     output: Option<Vec<u8>>,
 }
 
-/// A side's command as one would type it. A value whose place is masked goes before it.
+/// A side's command as one would type it. A value without a placeholder in it goes before it.
 pub fn name(repeats: &Repeats) -> String {
     let text = repeats.template.as_deref().unwrap_or_default();
     let unplaced = repeats.varied.iter().filter(|value| !template::has(text, &value.name));
@@ -79,7 +80,7 @@ fn first_difference(outputs: [(&str, &[u8]); 2]) -> Vec<Quote> {
     if a == b { Vec::new() } else { outputs.map(quote).to_vec() }
 }
 
-impl Tally {
+impl Runs {
     fn add(&mut self, number: u32, is_timed: bool, attempt: Attempt) {
         let Attempt { evidence, output_start, last_error_lines: last_lines } = attempt;
         let Some(job) = evidence.job.as_ref().filter(|job| job.has_succeeded()) else {
@@ -100,7 +101,7 @@ impl Tally {
     }
 
     fn seconds(&self) -> Vec<f64> {
-        self.timed.iter().filter_map(|own| Some(own.job.as_ref()?.wall_seconds)).collect()
+        self.timed.iter().filter_map(|run| Some(run.job.as_ref()?.wall_seconds)).collect()
     }
 
     fn into_evidence(self) -> Evidence {
@@ -116,31 +117,31 @@ impl Tally {
     }
 }
 
-/// The contenders that are held against each other, the baseline first.
+/// The positions of the contenders that are compared with each other, each group's baseline first.
 fn groups(contenders: &[Contender]) -> Vec<Vec<usize>> {
     let all: Vec<usize> = (0..contenders.len()).collect();
     all.chunk_by(|a, b| contenders[*a].baseline == contenders[*b].baseline).map(Vec::from).collect()
 }
 
 impl Schedule<'_> {
-    /// Whether a group has another round, after that many with the warm-up.
-    fn goes_on(&self, group: &[usize], tallies: &[Tally], rounds: u32, elapsed: Duration) -> bool {
-        let baseline = &tallies[group[0]];
-        let mut rivals =
-            group[1..].iter().map(|own| &tallies[*own]).filter(|own| own.failed.is_none());
+    /// Whether a group gets another round, after `rounds` of them, the warm-up included.
+    fn goes_on(&self, group: &[usize], results: &[Runs], rounds: u32, elapsed: Duration) -> bool {
+        let baseline = &results[group[0]];
+        let mut others =
+            group[1..].iter().map(|at| &results[*at]).filter(|side| side.failed.is_none());
         let timed = rounds.saturating_sub(self.warm_ups);
-        let tries = (group.len() - 1) * self.stops.len();
+        let tests = (group.len() - 1) * self.stops.len();
         baseline.failed.is_none()
             && self.stops.iter().any(|stop| timed < *stop)
             && (elapsed < self.patience || self.stops.iter().all(|stop| timed < *stop))
-            && rivals.any(|own| {
+            && others.any(|side| {
                 !self.stops.contains(&timed)
-                    || (self.is_unclear)(&baseline.seconds(), &own.seconds(), tries)
+                    || (self.is_unclear)(&baseline.seconds(), &side.seconds(), tests)
             })
     }
 }
 
-/// Proof that the signals which would end gpuwhy are held.
+/// While it exists, the signals that would end gpuwhy are blocked.
 pub struct Experiment(Signals);
 
 impl Experiment {
@@ -149,46 +150,47 @@ impl Experiment {
         Self(Signals::hold())
     }
 
-    /// `show` is told each round and contender.
+    /// `show` is called with the round and the contender's position, before each run.
     pub fn conduct(
         &self,
         contenders: &[Contender],
         schedule: &Schedule,
         show: impl Fn(u32, usize),
     ) -> io::Result<Outcome> {
-        let scratch =
-            Scratch::temporary().map_err(|error| io::Error::other(format!("{error:#}")))?;
+        let folder = tempfile::tempdir().map_err(attempt::no_room)?;
         let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().to_string();
-        let tally = |own: &Contender| {
-            let (template, experiment) = (Some(own.template.clone()), Some(started.clone()));
-            Tally {
+        let no_runs = |contender: &Contender| {
+            let (template, experiment) = (Some(contender.template.clone()), Some(started.clone()));
+            Runs {
                 repeats: Repeats {
                     template,
-                    varied: own.varied.clone(),
+                    varied: contender.varied.clone(),
                     experiment,
                     looks: Some(schedule.stops.len() as u32).filter(|looks| *looks > 1),
                     ..Repeats::default()
                 },
-                ..Tally::default()
+                ..Runs::default()
             }
         };
-        let mut tallies: Vec<Tally> = contenders.iter().map(tally).collect();
+        let mut results: Vec<Runs> = contenders.iter().map(no_runs).collect();
         let (mut open, began, mut interruption) = (groups(contenders), Instant::now(), None);
         'rounds: for round in 0.. {
-            open.retain(|group| schedule.goes_on(group, &tallies, round, began.elapsed()));
+            open.retain(|group| schedule.goes_on(group, &results, round, began.elapsed()));
             if open.is_empty() {
                 break;
             }
-            // Each round starts one further on, so that none always follows the same other.
-            let order =
-                open.iter().flat_map(|own| own.iter().cycle().skip(round as usize).take(own.len()));
+            // The order rotates each round, so that no command always runs after the same one.
+            let order = open
+                .iter()
+                .flat_map(|group| group.iter().cycle().skip(round as usize).take(group.len()));
             let order: Vec<usize> =
-                order.copied().filter(|own| tallies[*own].failed.is_none()).collect();
+                order.copied().filter(|at| results[*at].failed.is_none()).collect();
             for position in order {
-                let own = &contenders[position];
+                let contender = &contenders[position];
                 show(round, position);
-                match attempt::make(own, schedule.flags, &scratch, &self.0)? {
-                    Ok(made) => tallies[position].add(round + 1, round >= schedule.warm_ups, made),
+                log::debug!("round {round}: running command {position}");
+                match attempt::make(contender, schedule.flags, folder.path(), &self.0)? {
+                    Ok(made) => results[position].add(round + 1, round >= schedule.warm_ups, made),
                     Err(signal) => {
                         interruption = Some(signal);
                         break 'rounds;
@@ -196,15 +198,15 @@ impl Experiment {
                 }
             }
         }
-        for (position, own) in contenders.iter().enumerate() {
+        for (position, contender) in contenders.iter().enumerate() {
             if let [Some(theirs), Some(ours)] =
-                [own.baseline, position].map(|at| &tallies[at].output)
+                [contender.baseline, position].map(|at| &results[at].output)
             {
-                tallies[position].repeats.unlike_baseline =
+                results[position].repeats.unlike_baseline =
                     first_difference([("the baseline's output", theirs), ("this output", ours)]);
             }
         }
-        Ok(Outcome { sides: tallies.into_iter().map(Tally::into_evidence).collect(), interruption })
+        Ok(Outcome { sides: results.into_iter().map(Runs::into_evidence).collect(), interruption })
     }
 }
 
@@ -219,12 +221,12 @@ mod tests {
                 warm_ups: 1,
                 stops: &[10, 20, 40],
                 patience: Duration::from_secs(seconds_allowed.into()),
-                is_unclear: &|_, _, tries| is_unclear && tries == 3,
+                is_unclear: &|_, _, tests| is_unclear && tests == 3,
                 flags: &[],
             };
-            let tallies = [Tally::default(), Tally::default()];
+            let results = [Runs::default(), Runs::default()];
             (0..).find(|rounds| {
-                !schedule.goes_on(&[0, 1], &tallies, *rounds, Duration::from_secs((*rounds).into()))
+                !schedule.goes_on(&[0, 1], &results, *rounds, Duration::from_secs((*rounds).into()))
             })
         };
         let all = [(false, 99), (true, 99), (true, 15), (true, 2)].map(|(a, b)| last_round(a, b));

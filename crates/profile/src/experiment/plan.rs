@@ -1,4 +1,4 @@
-//! Which commands are run, and which is held against which.
+//! Which commands are run, and which is compared with which.
 
 use gpuwhy_evidence::Varied;
 
@@ -34,7 +34,7 @@ pub struct Contender {
     /// As it was given, on one line.
     pub template: String,
     pub output_files: Vec<String>,
-    /// The position of the contender that it is held against, which may be its own.
+    /// The position of its baseline. For a baseline, that is its own position.
     pub baseline: usize,
 }
 
@@ -44,7 +44,7 @@ fn combinations(variables: &[Vec<Varied>]) -> Vec<Vec<Varied>> {
         let extend = |known: &Vec<Varied>| {
             values
                 .iter()
-                .map(|own| [&known[..], std::slice::from_ref(own)].concat())
+                .map(|value| [&known[..], std::slice::from_ref(value)].concat())
                 .collect::<Vec<_>>()
         };
         all.iter().flat_map(extend).collect()
@@ -61,19 +61,25 @@ pub fn plan(
     if commands.iter().any(|command| command.trim().is_empty()) {
         return Err(PlanError::Empty);
     }
-    if variables.iter().fold(commands.len(), |all, own| all.saturating_mul(own.values.len()))
+    if variables
+        .iter()
+        .fold(commands.len(), |all, variable| all.saturating_mul(variable.values.len()))
         > MAX_SIDES
     {
         return Err(PlanError::TooMany);
     }
     let choices = || {
-        variables.iter().enumerate().filter(|(_, own)| commands.len() == 1 && own.values.len() > 1)
+        variables
+            .iter()
+            .enumerate()
+            .filter(|(_, variable)| commands.len() == 1 && variable.values.len() > 1)
     };
-    let is_words =
-        |(_, own): &(usize, &Variable)| own.values.iter().any(|text| text.parse::<f64>().is_err());
+    let is_words = |(_, variable): &(usize, &Variable)| {
+        variable.values.iter().any(|text| text.parse::<f64>().is_err())
+    };
     let compared = choices().find(is_words).or(choices().next()).map(|(position, _)| position);
-    let rivals = compared.map_or(commands.len(), |position| variables[position].values.len());
-    if rivals < 2 {
+    let group_size = compared.map_or(commands.len(), |position| variables[position].values.len());
+    if group_size < 2 {
         return Err(PlanError::OneSide);
     }
     let mut values = Vec::new();
@@ -82,18 +88,20 @@ pub fn plan(
         if variables[..position].iter().any(|other| other.name == *name) {
             return Err(PlanError::Twice(name.clone()));
         }
-        let is_alike = |place: &&str| {
-            let [a, b] = [place, name.as_str()].map(str::to_lowercase);
-            variables.iter().all(|own| own.name != *place)
-                && (a.starts_with(&b) || b.starts_with(&a) || place.to_uppercase() == *place)
+        let is_alike = |placeholder: &&str| {
+            let [a, b] = [placeholder, name.as_str()].map(str::to_lowercase);
+            variables.iter().all(|variable| variable.name != *placeholder)
+                && (a.starts_with(&b)
+                    || b.starts_with(&a)
+                    || placeholder.to_uppercase() == *placeholder)
         };
-        if let Some(place) = commands
+        if let Some(placeholder) = commands
             .iter()
-            .flat_map(|own| template::places(own))
+            .flat_map(|command| template::placeholders(command))
             .find(is_alike)
             .filter(|_| is_exported)
         {
-            return Err(PlanError::Misspelt(name.clone(), place.to_owned()));
+            return Err(PlanError::Misspelt(name.clone(), placeholder.to_owned()));
         }
         let is_condition = compared != Some(position);
         let varied = |text: &String| Varied {
@@ -104,14 +112,14 @@ pub fn plan(
         };
         values.push(texts.iter().map(varied).collect::<Vec<_>>());
     }
-    // The last one changes fastest, which keeps rivals together.
-    values.sort_by_key(|own| own.iter().any(|value| !value.is_condition));
+    // The last one changes fastest, which keeps each group of compared commands together.
+    values.sort_by_key(|values| values.iter().any(|value| !value.is_condition));
     let mut all = Vec::new();
     for varied in combinations(&values) {
         for text in commands {
             let fill = |file: &String| {
-                varied.iter().fold(file.clone(), |file, own| {
-                    file.replace(&format!("{{{}}}", own.name), &own.text)
+                varied.iter().fold(file.clone(), |file, value| {
+                    file.replace(&format!("{{{}}}", value.name), &value.text)
                 })
             };
             all.push(Contender {
@@ -119,7 +127,7 @@ pub fn plan(
                 command: template::fill(text, &varied),
                 output_files: output_files.iter().map(fill).collect(),
                 varied: varied.clone(),
-                baseline: all.len() / rivals * rivals,
+                baseline: all.len() / group_size * group_size,
             });
         }
     }

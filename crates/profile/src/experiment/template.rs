@@ -4,7 +4,7 @@ use gpuwhy_evidence::Varied;
 use gpuwhy_evidence::redact::MASK;
 
 /// The names between braces. `${NAME}` is the shell's own.
-pub fn places(command: &str) -> impl Iterator<Item = &str> {
+pub fn placeholders(command: &str) -> impl Iterator<Item = &str> {
     let opening = command.match_indices('{').filter(|(at, _)| !command[..*at].ends_with('$'));
     let names = opening.filter_map(|(at, _)| Some(command[at + 1..].split_once('}')?.0));
     names.filter(|name| {
@@ -14,10 +14,10 @@ pub fn places(command: &str) -> impl Iterator<Item = &str> {
 }
 
 pub fn has(command: &str, name: &str) -> bool {
-    places(command).any(|own| own == name)
+    placeholders(command).any(|found| found == name)
 }
 
-/// `open` is the quotation mark that the place is inside.
+/// `open` is the quotation mark that the placeholder is inside.
 fn quoted(text: &str, open: Option<char>) -> String {
     let is_plain = |c: char| c.is_alphanumeric() || "_-./:,+=@%~".contains(c);
     let is_mask = text.strip_prefix(MASK).is_some_and(|number| number.parse::<u32>().is_ok());
@@ -35,13 +35,13 @@ pub fn fill(command: &str, values: &[Varied]) -> String {
     // Quoting starts afresh inside `$(`, also between double quotes.
     let (mut open, mut outer) = (None, Vec::new());
     while let Some(c) = rest.chars().next() {
-        let value = values.iter().find_map(|own| {
-            Some((own, rest.strip_prefix('{')?.strip_prefix(&own.name)?.strip_prefix('}')?))
+        let value = values.iter().find_map(|value| {
+            Some((value, rest.strip_prefix('{')?.strip_prefix(&value.name)?.strip_prefix('}')?))
         });
-        if let Some((own, after)) =
+        if let Some((value, after)) =
             value.filter(|_| !command[..command.len() - rest.len()].ends_with('$'))
         {
-            filled += &quoted(&own.text, open);
+            filled += &quoted(&value.text, open);
             rest = after;
             continue;
         }

@@ -29,7 +29,7 @@ pub(crate) fn pictures(job: &Job) -> Markup {
                     }
                 } }
             }
-            @for gpu in job.gpus.iter().filter(|own| !own.timeline_percent.is_empty()) { (timeline(job, gpu)) }
+            @for gpu in job.gpus.iter().filter(|gpu| !gpu.timeline_percent.is_empty()) { (timeline(job, gpu)) }
         }
     }
 }

@@ -1,0 +1,66 @@
+//! What the driver compiled and what it found in its cache, by the size of each module's PTX.
+
+use std::collections::BTreeMap;
+
+use gpuwhy_evidence::Jit;
+use gpuwhy_profile_protocol::JitStep;
+
+const MAX_MODULES: usize = 8192;
+
+#[derive(Clone, Default)]
+pub(super) struct JitModules {
+    /// A module's size is read from its cache entry, and is unknown without one.
+    pub by_ptx_bytes: BTreeMap<Option<u64>, Jit>,
+    /// When the last traced step ended.
+    pub last_end: f64,
+    /// The seconds of each compilation that is not in the cache yet, by process and id.
+    unsaved: BTreeMap<(u32, u64), f64>,
+}
+
+impl JitModules {
+    pub(super) fn seconds(&self) -> f64 {
+        self.by_ptx_bytes
+            .values()
+            .map(|module| module.seconds)
+            .chain(self.unsaved.values().copied())
+            .sum()
+    }
+
+    /// `ptx_bytes` is from the entry that the step names, and is absent if there is no such file.
+    pub(super) fn add(
+        &mut self,
+        module: (u32, u64),
+        step: &JitStep,
+        seconds: f64,
+        ptx_bytes: Option<u64>,
+    ) {
+        match step {
+            JitStep::Compile => *self.unsaved.entry(module).or_default() += seconds,
+            JitStep::Store(_) if ptx_bytes.is_none() => {}
+            JitStep::Store(_) => {
+                let compiling = self.unsaved.remove(&module).unwrap_or(0.0);
+                self.add_module(ptx_bytes, compiling + seconds).misses += 1;
+            }
+            JitStep::Load(_) => self.add_module(ptx_bytes, seconds).hits += 1,
+        }
+        if self.unsaved.len() > MAX_MODULES {
+            self.give_up_on_unsaved();
+        }
+    }
+
+    pub(super) fn add_module(&mut self, ptx_bytes: Option<u64>, seconds: f64) -> &mut Jit {
+        let fits =
+            self.by_ptx_bytes.len() < MAX_MODULES || self.by_ptx_bytes.contains_key(&ptx_bytes);
+        let total = self.by_ptx_bytes.entry(ptx_bytes.filter(|_| fits)).or_default();
+        total.seconds += seconds;
+        total
+    }
+
+    /// Counts the compilations that have not reached the cache as ones that never will.
+    pub(super) fn give_up_on_unsaved(&mut self) {
+        for seconds in std::mem::take(&mut self.unsaved).into_values() {
+            let total = self.add_module(None, seconds);
+            (total.misses, total.unsaved) = (total.misses + 1, total.unsaved + 1);
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Turns a job's events into evidence, in bounded memory. It does no I/O, and reads no clock.
+//!
+//! `host`, `devices` and `traces` each take one kind of event, and add it to the job's `timeline` and
+//! `processes`. `summary` then makes the evidence from those.
+
+mod activity;
+mod devices;
+mod host;
+mod jit;
+mod jit_sources;
+mod kernels;
+mod memory;
+mod operations;
+mod owners;
+mod phases;
+mod processes;
+mod summary;
+mod timeline;
+mod traces;
+
+use gpuwhy_evidence::Launcher;
+use gpuwhy_profile_protocol::Time;
+
+use crate::event::{Event, Setup};
+use devices::Devices;
+use host::HostTotals;
+use jit::JitModules;
+pub use kernels::readable_kernel_name;
+use memory::GpuMemory;
+use processes::Processes;
+use timeline::{Host, Timeline};
+use traces::TraceTotals;
+
+/// Less JIT time than this is not worth reading the job's libraries for.
+const NOTICEABLE_JIT_SECONDS: f64 = 0.02;
+
+/// All that is known of a job so far. A clone can be summarised while the job goes on.
+#[derive(Clone, Default)]
+pub(crate) struct Profile {
+    setup: Setup,
+    /// When the job started, once it has.
+    origin: Option<Time>,
+    processes: Processes,
+    timeline: Timeline,
+    devices: Devices,
+    host: HostTotals,
+    traces: TraceTotals,
+    memory: GpuMemory,
+    jit: JitModules,
+}
+
+impl Profile {
+    pub(crate) fn apply(&mut self, event: Event) {
+        match event {
+            Event::Setup(setup) => {
+                (self.setup, self.devices.owners.ids_match) = (setup, setup.has_host_pids)
+            }
+            Event::Started { time } => self.origin = Some(time),
+            Event::Sample(sample) => self.add_sample(sample),
+            Event::Readings { time, gpus } => self.add_readings(self.seconds(time), gpus),
+            Event::Agent(event) => self.add_agent_event(event),
+            Event::Rank { pid, rank } => self.processes.entry(pid).rank = Some(rank),
+            Event::Stopped { since, time } => {
+                self.timeline.hold(Host::Stopped, self.seconds(since)..self.seconds(time), 1.0)
+            }
+        }
+    }
+
+    /// Seconds since the job started. Any time before that is negative.
+    fn seconds(&self, time: Time) -> f64 {
+        self.origin.map_or(-1, |origin| time.wrapping_sub(origin) as i64) as f64 / 1e9
+    }
+
+    pub(crate) fn gpus_used(&self) -> usize {
+        self.devices.used().count()
+    }
+
+    pub(crate) fn started_cuda(&self) -> bool {
+        self.traces.first_started.is_some() || self.host.most_cuda_processes > 0
+    }
+
+    /// For a script that spent most of its time, up to `end`, in a command such as docker.
+    pub(crate) fn launcher(&self, end: Time) -> Option<Launcher> {
+        let seconds: f64 = self.timeline.values(Host::Launcher).iter().sum();
+        let ran_elsewhere = !self.started_cuda() && seconds > self.seconds(end) / 2.0;
+        gpuwhy_sys::launcher::named(self.host.launcher.as_deref().filter(|_| ran_elsewhere)?)
+    }
+
+    pub(crate) fn saw_compiler(&self) -> bool {
+        !self.timeline.values(Host::Compiling).is_empty()
+    }
+
+    pub(crate) fn may_have_used_jit(&self) -> bool {
+        self.jit.seconds() > NOTICEABLE_JIT_SECONDS
+            || !self.traces.is_complete() && self.host.jit_compiler_loaded.is_some()
+    }
+}

@@ -1,0 +1,112 @@
+//! Feeds the recorder's events to the analysis, and to a recording if one is wanted.
+
+use std::ffi::OsString;
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use gpuwhy_evidence::{Evidence, ExitStatus};
+use gpuwhy_profile_protocol as protocol;
+use gpuwhy_sys::Machine;
+use gpuwhy_sys::process::Child;
+
+use crate::analyze::Profile;
+use crate::event::End;
+use crate::record::{Options, Recorder, Sink, Wanted};
+use crate::recording::Writer;
+
+#[derive(Default)]
+struct Consumers {
+    profile: Profile,
+    writer: Option<Writer>,
+}
+
+pub struct Profiler {
+    recorder: Recorder,
+    consumers: Arc<Mutex<Consumers>>,
+}
+
+pub struct FinishedProfile {
+    consumers: Consumers,
+    end: End,
+}
+
+fn lock(consumers: &Mutex<Consumers>) -> MutexGuard<'_, Consumers> {
+    consumers.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// One lock covers both consumers, so that a recording has the events in the order of their analysis.
+fn connect(options: &Options) -> (Arc<Mutex<Consumers>>, Sink) {
+    let writer = options.keeps_events.then(Writer::default);
+    let consumers = Arc::new(Mutex::new(Consumers { writer, ..Consumers::default() }));
+    let shared = consumers.clone();
+    let sink: Sink = Arc::new(move |event| {
+        let mut consumers = lock(&shared);
+        consumers.writer.iter_mut().for_each(|writer| writer.add(&event));
+        consumers.profile.apply(event);
+    });
+    (consumers, sink)
+}
+
+impl Profiler {
+    /// Starts a job. It must be called before any thread starts. The error is that of exec, unless
+    /// its kind is `Other`.
+    pub fn start(
+        machine: &Machine,
+        arguments: &[OsString],
+        options: Options,
+    ) -> io::Result<(Self, Child)> {
+        let (consumers, sink) = connect(&options);
+        let (recorder, child) = Recorder::start(machine, arguments, options, sink)?;
+        Ok((Self { recorder, consumers }, child))
+    }
+
+    pub fn attach(machine: &Machine, pid: u32, options: Options) -> io::Result<Self> {
+        let (consumers, sink) = connect(&options);
+        Ok(Self { recorder: Recorder::attach(machine, pid, options, sink)?, consumers })
+    }
+
+    /// After `attach`: waits until the job ends, the time is up, or gpuwhy is interrupted.
+    pub fn follow(&self, limit: Option<Duration>) {
+        self.recorder.follow(limit);
+    }
+
+    /// The job as it stands, without what is read from disk at the end. Profiling goes on.
+    pub fn snapshot(&self) -> Evidence {
+        let evidence = Evidence { job: Some(self.recorder.running_job()), ..Evidence::default() };
+        let profile = lock(&self.consumers).profile.clone();
+        profile.summarize(End { time: protocol::now(), evidence, ..End::default() })
+    }
+
+    /// A job that has not ended goes on, and is no longer traced.
+    pub fn finish(mut self, exit_status: Option<ExitStatus>) -> FinishedProfile {
+        let has_used_gpu = lock(&self.consumers).profile.gpus_used() > 0;
+        let time = self.recorder.stop(exit_status, has_used_gpu);
+        let consumers = std::mem::take(&mut *lock(&self.consumers));
+        let profile = &consumers.profile;
+        let wanted = Wanted {
+            gpus_used: profile.gpus_used(),
+            ran_elsewhere: profile.launcher(time).is_some(),
+            started_cuda: profile.started_cuda(),
+            may_have_used_jit: profile.may_have_used_jit(),
+            saw_compiler: profile.saw_compiler(),
+        };
+        FinishedProfile { end: self.recorder.read_artifacts(time, wanted), consumers }
+    }
+}
+
+impl FinishedProfile {
+    /// The evidence that needs no analysis. It holds the job's command, for the caller to mask.
+    pub fn raw_evidence(&mut self) -> &mut Evidence {
+        &mut self.end.evidence
+    }
+
+    pub fn summarize(&self) -> Evidence {
+        self.consumers.profile.clone().summarize(self.end.clone())
+    }
+
+    /// The file's bytes and whether it reached the size limit, if `Options::keeps_events` was set.
+    pub fn into_recording(self) -> Option<io::Result<(Vec<u8>, bool)>> {
+        Some(self.consumers.writer?.finish(self.end))
+    }
+}

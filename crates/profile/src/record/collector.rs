@@ -1,0 +1,71 @@
+//! What the recorder's three threads share: the way out for events, and the notes that stay behind.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use gpuwhy_evidence::Evidence;
+use gpuwhy_profile_protocol::Time;
+
+use crate::event::Event;
+
+/// Where a launcher puts a process's rank, the most specific first: torchrun and DeepSpeed, Open MPI,
+/// other MPIs, and Slurm.
+pub(super) const RANK_VARIABLES: [&str; 5] =
+    ["RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"];
+
+pub(crate) type Sink = Arc<dyn Fn(Event) + Send + Sync>;
+pub(super) type Variables = BTreeMap<String, String>;
+
+/// What only the recorder needs. It is never stored, so it may hold secrets.
+#[derive(Default)]
+pub(super) struct Notes {
+    pub is_stopped: bool,
+    /// The processes that have loaded the agent since the last sample.
+    pub newly_traced: BTreeSet<u32>,
+    /// Of the first process to use CUDA, or else of the job's first process.
+    pub variables: Option<Variables>,
+    pub address_limit_bytes: Option<Option<u64>>,
+    pub cores: Option<u32>,
+    /// A job may set variables for itself, so these are from inside its first cuInit.
+    pub variables_at_init: Option<Variables>,
+    /// Where compilers were told to keep their caches, which frameworks decide at run time.
+    pub cache_variables: Variables,
+    /// The programs and libraries that the job has loaded.
+    pub code_files: BTreeSet<String>,
+    /// The driver and the GPUs, as NVML describes them.
+    pub gpus: Evidence,
+    pub last_reading: Option<Time>,
+    pub has_monitor_ended: bool,
+}
+
+#[derive(Clone)]
+pub(super) struct Collector {
+    sink: Sink,
+    notes: Arc<Mutex<Notes>>,
+}
+
+impl Collector {
+    pub(super) fn new(sink: Sink) -> Self {
+        Self { sink, notes: Arc::default() }
+    }
+
+    pub(super) fn notes(&self) -> MutexGuard<'_, Notes> {
+        self.notes.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Returns false once recording has stopped, which tells the calling thread to end.
+    pub(super) fn emit(&self, event: Event) -> bool {
+        let is_recording = !self.notes().is_stopped;
+        if is_recording {
+            (self.sink)(event);
+        }
+        is_recording
+    }
+
+    pub(super) fn emit_rank(&self, pid: u32, variables: &Variables) {
+        let rank = RANK_VARIABLES.iter().find_map(|name| variables.get(*name)?.parse().ok());
+        if let Some(rank) = rank {
+            self.emit(Event::Rank { pid, rank });
+        }
+    }
+}

@@ -1,0 +1,300 @@
+//! Observes a job. Three threads emit its events: `sampler` from /proc, `nvml` from a helper process,
+//! and `agent` from the library that the driver loads into the job.
+
+mod agent;
+mod artifacts;
+mod collector;
+pub(crate) mod nvml;
+mod sampler;
+mod software;
+pub(crate) mod stderr;
+
+use std::ffi::OsString;
+use std::io;
+use std::path::PathBuf;
+use std::time::{Duration, Instant, SystemTime};
+
+use gpuwhy_evidence::{Evidence, ExitStatus, FindingId, Job, Skipped, TraceMode};
+use gpuwhy_host::driver_child;
+use gpuwhy_host::kernel_log::Tail;
+use gpuwhy_profile_protocol::{self as protocol, INJECTION_VARIABLE, Time};
+use gpuwhy_sys::cgroup::Cgroup;
+use gpuwhy_sys::process::{self, Child};
+use gpuwhy_sys::procfs::{self, Stat};
+use gpuwhy_sys::signals::{self, Signals, Witness};
+use gpuwhy_sys::{Machine, launcher};
+
+use crate::checksum;
+use crate::event::{End, Event, Setup};
+use agent::Agent;
+use artifacts::Artifacts;
+pub(crate) use artifacts::Wanted;
+use collector::Collector;
+pub(crate) use collector::Sink;
+use nvml::Monitor;
+use stderr::Relay;
+
+/// The job's start waits this long at most for a reading of the GPUs without it.
+const FIRST_READING_TIMEOUT: Duration = Duration::from_secs(2);
+/// NVML's readings lag, so one from this much later covers the job's end.
+const LAST_READING_DELAY: Time = 150_000_000;
+const LAST_READING_TIMEOUT: Duration = Duration::from_millis(500);
+/// The kernel gives the host's PID namespace this fixed number.
+const HOST_PID_NAMESPACE: &str = "pid:[4026531836]";
+
+pub struct Options {
+    pub trace: TraceMode,
+    /// The agent, which is injected into the job.
+    pub library: &'static [u8],
+    pub capture_stderr: bool,
+    pub output_files: Vec<PathBuf>,
+    /// Whether to keep the events for a recording.
+    pub keeps_events: bool,
+    /// Fills in which binaries need JIT compilation. That is for the rules to say.
+    pub give_verdicts: fn(&mut Evidence),
+}
+
+pub(crate) struct Recorder {
+    machine: Machine,
+    options: Options,
+    signals: Signals,
+    collector: Collector,
+    /// What is known of it without analysis.
+    job: Job,
+    skipped: Vec<Skipped>,
+    pid: u32,
+    started: (SystemTime, Time),
+    driver_hangs: bool,
+    /// The root of the job's files, if it is in another container.
+    root: Option<PathBuf>,
+    cgroup: Cgroup,
+    oom_kills_before: u64,
+    kernel_log: Tail,
+    monitor: Option<Monitor>,
+    agent: Option<Agent>,
+    relay: Option<Relay>,
+}
+
+impl Recorder {
+    fn new(
+        machine: &Machine,
+        options: Options,
+        sink: Sink,
+        attached_pid: Option<u32>,
+        command: &[String],
+    ) -> Self {
+        let (signals, collector) = (Signals::hold(), Collector::new(sink));
+        let pid_namespace = procfs::link("/proc/self/ns/pid").unwrap_or_default();
+        collector.emit(Event::Setup(Setup {
+            is_attached: attached_pid.is_some(),
+            uses_mps: machine.variable("CUDA_MPS_PIPE_DIRECTORY").is_some()
+                || machine.path("/tmp/nvidia-mps/control").exists(),
+            has_host_pids: machine.is_real() && pid_namespace.as_os_str() == HOST_PID_NAMESPACE,
+        }));
+        let cgroup =
+            Cgroup::of(machine, &attached_pid.map_or("self".into(), |pid| pid.to_string()));
+        let command = command.iter().map(|word| word.replace(['\n', '\t'], " ")).collect();
+        let mut job = Job { command, attached: attached_pid.is_some(), ..Job::default() };
+        job.tracing.mode = options.trace;
+        Self {
+            machine: machine.clone(),
+            options,
+            signals,
+            collector,
+            job,
+            skipped: Vec::new(),
+            pid: 0,
+            started: (SystemTime::now(), protocol::now()),
+            driver_hangs: false,
+            root: None,
+            oom_kills_before: cgroup.counters().oom_kills,
+            cgroup,
+            kernel_log: Tail::start(machine),
+            monitor: None,
+            agent: None,
+            relay: None,
+        }
+    }
+
+    pub(crate) fn start(
+        machine: &Machine,
+        arguments: &[OsString],
+        options: Options,
+        sink: Sink,
+    ) -> io::Result<(Self, Child)> {
+        let words = process::words(arguments);
+        let mut recorder = Self::new(machine, options, sink, None, &words);
+        recorder.job.launcher = launcher::find(&words);
+        let witness = Witness::start(&recorder.signals, arguments);
+        let mut command = process::command(arguments);
+        if recorder.job.launcher.is_none() {
+            recorder.start_monitor();
+            match recorder.prepare_agent(&words) {
+                Ok(agent) => {
+                    drop(command.env(INJECTION_VARIABLE, recorder.agent.insert(agent).path()))
+                }
+                Err(reason) => recorder.job.tracing.fallback = Some(reason),
+            }
+        }
+        if recorder.options.capture_stderr {
+            match Relay::attach(&mut command) {
+                Ok(relay) => recorder.relay = Some(relay),
+                Err(error) => {
+                    recorder.skipped.push(Skipped::new("standard error", error.to_string()))
+                }
+            }
+        }
+        recorder.start_clock();
+        let child = Child::spawn(command, recorder.signals, witness)?;
+        recorder.start_sampler(child.pid);
+        Ok((recorder, child))
+    }
+
+    pub(crate) fn attach(
+        machine: &Machine,
+        pid: u32,
+        options: Options,
+        sink: Sink,
+    ) -> io::Result<Self> {
+        if Stat::of(pid).is_none_or(|stat| stat.has_ended()) {
+            return Err(io::Error::other("there is no such process"));
+        }
+        let mut recorder = Self::new(machine, options, sink, Some(pid), &procfs::arguments(pid));
+        recorder.job.tracing.fallback = Some("nothing can be injected into a running job".into());
+        match (procfs::link(&format!("/proc/{pid}/ns/mnt")), procfs::link("/proc/self/ns/mnt")) {
+            (Some(theirs), Some(ours)) if theirs != ours => {
+                recorder.root = Some(format!("/proc/{pid}/root").into())
+            }
+            (None, Some(_)) => {
+                let reason = "the job is another user's; run gpuwhy as that user, or as root";
+                let checks = [FindingId::GpuIdle, FindingId::JitRequired, FindingId::SlowSetting];
+                recorder.skipped.extend(checks.map(|check| Skipped::new(check, reason)));
+            }
+            _ => {}
+        }
+        recorder.start_monitor();
+        recorder.start_clock();
+        recorder.start_sampler(pid);
+        Ok(recorder)
+    }
+
+    fn start_monitor(&mut self) {
+        // If an earlier helper is stuck in the driver, a new one would only get stuck too.
+        if driver_child::stuck_child(&self.machine).is_none() {
+            let started = Monitor::start(self.collector.clone());
+            self.monitor =
+                started.inspect_err(|error| log::debug!("no NVML monitor: {error}")).ok();
+        }
+    }
+
+    /// The error is the reason to show the user.
+    fn prepare_agent(&self, command: &[String]) -> Result<Agent, String> {
+        if self.options.trace == TraceMode::Off {
+            return Err("--trace off was given".to_owned());
+        }
+        if let Some(profiler) = launcher::profiler(command) {
+            return Err(format!("{profiler} needs CUPTI for itself"));
+        }
+        if self.machine.folder(INJECTION_VARIABLE).is_some() {
+            return Err(format!("another tool has set {INJECTION_VARIABLE}"));
+        }
+        let full = self.options.trace == TraceMode::Full;
+        Agent::prepare(&self.machine, self.options.library, full, self.collector.clone()).map_err(
+            |error| format!("gpuwhy's library could not be written to a temporary folder: {error}"),
+        )
+    }
+
+    fn await_reading_after(&self, time: Time, timeout: Duration) {
+        let deadline = Instant::now() + self.machine.time_allowed(timeout);
+        let has_come = || {
+            let notes = self.collector.notes();
+            notes.has_monitor_ended || notes.last_reading > Some(time)
+        };
+        while self.monitor.is_some() && !has_come() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+
+    fn start_clock(&mut self) {
+        self.await_reading_after(0, FIRST_READING_TIMEOUT);
+        self.started = (SystemTime::now(), protocol::now());
+        self.collector.emit(Event::Started { time: self.started.1 });
+    }
+
+    fn start_sampler(&mut self, pid: u32) {
+        log::debug!("profiling process {pid}");
+        self.pid = pid;
+        let (cgroup, collector, since) =
+            (self.cgroup.clone(), self.collector.clone(), self.started.1);
+        // Without the thread the report has fewer metrics, and the job runs all the same.
+        drop(
+            std::thread::Builder::new().spawn(move || sampler::run(pid, since, cgroup, &collector)),
+        );
+    }
+
+    pub(crate) fn follow(&self, limit: Option<Duration>) {
+        const INTERVAL: Duration = Duration::from_millis(50);
+        let (since, started) = (Instant::now(), Stat::of(self.pid).map(|stat| stat.started_ticks));
+        while limit.is_none_or(|limit| since.elapsed() < limit)
+            && Stat::of(self.pid)
+                .is_some_and(|stat| Some(stat.started_ticks) == started && !stat.has_ended())
+            && !self.signals.next(Some(INTERVAL)).is_some_and(signals::ends_a_process)
+        {}
+    }
+
+    pub(crate) fn running_job(&self) -> Job {
+        Job { still_running: true, ..self.job.clone() }
+    }
+
+    /// Emits the last events, and returns the time at which the profile ends.
+    pub(crate) fn stop(&mut self, exit_status: Option<ExitStatus>, has_used_gpu: bool) -> Time {
+        let time = protocol::now();
+        self.job.exit_status = exit_status;
+        self.job.still_running =
+            exit_status.is_none() && Stat::of(self.pid).is_some_and(|stat| !stat.has_ended());
+        if has_used_gpu {
+            self.await_reading_after(time + LAST_READING_DELAY, LAST_READING_TIMEOUT);
+        }
+        self.agent.take().into_iter().for_each(Agent::finish);
+        let mut notes = self.collector.notes();
+        notes.is_stopped = true;
+        let silence = protocol::now() - notes.last_reading.unwrap_or(self.started.1);
+        self.driver_hangs = self.monitor.take().is_some()
+            && !notes.has_monitor_ended
+            && Duration::from_nanos(silence) > self.machine.deadline();
+        time
+    }
+
+    /// After `stop`, which gives `time`.
+    pub(crate) fn read_artifacts(self, time: Time, mut wanted: Wanted) -> End {
+        let Self { machine, options, mut job, mut skipped, cgroup, .. } = self;
+        let notes = std::mem::take(&mut *self.collector.notes());
+        self.collector.notes().is_stopped = true;
+        let all_cores =
+            || std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
+        job.cpu_cores = notes.cores.unwrap_or_else(all_cores);
+        job.cpu_quota_cores = cgroup.quota_cores();
+        job.memory.host_oom_kills =
+            cgroup.counters().oom_kills.saturating_sub(self.oom_kills_before);
+        let files = options.output_files.iter();
+        job.outputs = files.map(|file| checksum::hash(file, &mut skipped)).collect();
+        wanted.ran_elsewhere |= job.launcher.is_some();
+
+        let mut logged = self.kernel_log.finish(&machine);
+        for mut output in self.relay.map(Relay::finish).unwrap_or_default() {
+            // This machine is read directly, which is better than what the job prints about it.
+            if !wanted.ran_elsewhere {
+                (output.driver, output.gpus, output.environment) = Default::default();
+            }
+            logged.merge(output);
+        }
+        logged.skipped.extend(skipped);
+        let (started, origin) = self.started;
+        let period = started..started + Duration::from_nanos(time - origin);
+        let (root, driver_hangs) = (self.root, self.driver_hangs);
+        let artifacts = Artifacts { job, notes, wanted, period, root, driver_hangs };
+        let mut end = artifacts.read(&machine, options.give_verdicts);
+        end.evidence.merge(logged);
+        End { time, node: machine.name(), ..end }
+    }
+}

@@ -1,0 +1,42 @@
+//! Where `run --record` goes. As with a report, only an earlier recording is ever replaced.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, ensure};
+use gpuwhy_profile::FinishedProfile;
+use gpuwhy_profile::recording::MAX_EVENT_BYTES;
+
+use super::destination::{Contents, Destination};
+use super::{Output, complain};
+
+pub struct RecordingFile {
+    name: PathBuf,
+    destination: Destination,
+}
+
+impl RecordingFile {
+    /// `others` are the files that the job writes.
+    pub fn choose(name: PathBuf, others: &[PathBuf]) -> anyhow::Result<Self> {
+        let destination = Destination::choose(&name, Contents::Recording, others)?;
+        ensure!(matches!(destination, Destination::File(..)), "--record needs a regular file");
+        Ok(Self { name, destination })
+    }
+
+    /// The job's command must have been masked.
+    pub fn save(self, mut profile: FinishedProfile, output: &Output) -> anyhow::Result<()> {
+        let evidence = profile.raw_evidence();
+        *evidence = gpuwhy_report::as_saved(std::mem::take(evidence), output.identify)?;
+        let (bytes, is_cut) = profile.into_recording().context("no events were kept")??;
+        let name = self.name.display();
+        let elsewhere = (self.destination.write(&bytes, Contents::Recording))
+            .with_context(|| format!("cannot write {name}"))?;
+        if let Some(path) = elsewhere {
+            complain(&format!("something else now uses {name}, so the recording is in {}", path.display()));
+        }
+        if is_cut {
+            let limit = MAX_EVENT_BYTES >> 20;
+            complain(&format!("the recording holds only the job's first {limit} MiB of events"));
+        }
+        Ok(())
+    }
+}
