@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail};
 use gpuwhy_evidence::Snapshots;
 use gpuwhy_logs as text;
+use gpuwhy_profile::recording;
 use gpuwhy_report::{Report, saved};
 
 pub const STANDARD_INPUT: &str = "-";
@@ -47,6 +48,11 @@ pub fn read(
     let mut text = open(path)?;
     let mut head = Vec::new();
     let mut read = text.by_ref().take(HEAD_BYTES).read_to_end(&mut head);
+    if recording::is_recording(&head) {
+        let (evidence, node) = recording::replay(head.as_slice().chain(text))?;
+        take(Report { node, evidence, ..Report::default() }, snapshots);
+        return Ok(());
+    }
     if let Some(start) = saved::find_start(&head) {
         read = text.by_ref().take(saved::MAX_BYTES).read_to_end(&mut head);
         let too_large = head.len() as u64 > saved::MAX_BYTES;

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use gpuwhy_jit::replace::{MAX_LINKS, copy_attributes, folder_of, names_beside, place_of};
+use gpuwhy_profile::recording::is_recording_file;
 use gpuwhy_report::Format;
 use gpuwhy_report::signature::{self, Signature};
 use rustix::fs::{Access, OFlags};
@@ -35,6 +36,8 @@ pub enum Contents<'a> {
     AnyReport,
     /// It has no signature, as the man page has none, so only a copy of it is known again.
     Page(&'a str),
+    /// Of `run --record`.
+    Recording,
 }
 
 pub enum Destination {
@@ -89,6 +92,10 @@ fn objection(path: &Path, found: &Metadata, contents: Contents) -> Option<String
             && std::fs::read(path).is_ok_and(|old| old == page.as_bytes())
     };
     let reason = match (File::open(path).ok().and_then(signature::read), contents) {
+        (_, Contents::Recording) => {
+            let is_recording = File::open(path).is_ok_and(is_recording_file);
+            (found.len() > 0 && !is_recording).then(|| "is not a recording".to_owned())
+        }
         (Some(Signature::Saved(_)), Contents::AnyReport) | (Some(Signature::Rendered), _) => None,
         (Some(Signature::Saved(old)), Contents::ReportOf(new)) if old == new => None,
         (Some(Signature::Saved(old)), _) => Some(format!("is a saved report of `gpuwhy {old}`")),
@@ -117,8 +124,10 @@ impl Destination {
             false => found.as_ref().and_then(|found| objection(path, found, contents)),
         };
         if let Some(reason) = reason {
+            let flag =
+                if matches!(contents, Contents::Recording) { "--record" } else { "--report" };
             bail!(
-                "--report would overwrite {}, which {reason}; name another file, or move it away",
+                "{flag} would overwrite {}, which {reason}; name another file, or move it away",
                 named.display()
             );
         }
@@ -157,11 +166,11 @@ impl Destination {
     }
 
     /// Returns the path that it took instead, if something else has come to be in its place.
-    pub fn write(&self, text: &str, contents: Contents) -> io::Result<Option<PathBuf>> {
+    pub fn write(&self, bytes: &[u8], contents: Contents) -> io::Result<Option<PathBuf>> {
         let (path, before) = match self {
-            Self::Descriptor(_, stream) => return append(stream, text).map(|()| None),
+            Self::Descriptor(_, stream) => return append(stream, bytes).map(|()| None),
             Self::Stream(path) => {
-                return append(&File::options().append(true).open(path)?, text).map(|()| None);
+                return append(&File::options().append(true).open(path)?, bytes).map(|()| None);
             }
             Self::File(path, before) => (path, before.as_ref()),
         };
@@ -171,7 +180,7 @@ impl Destination {
                 !is_in_use(found, before) && objection(&candidate, found, contents).is_none()
             });
             if is_free {
-                match replace(&candidate, text, found.is_some()) {
+                match replace(&candidate, bytes, found.is_some()) {
                     Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
                     done => return done.map(|()| Some(candidate).filter(|taken| taken != path)),
                 }
@@ -191,17 +200,17 @@ fn is_in_use(now: &Metadata, before: Option<&Metadata>) -> bool {
     has_changed || is_behind(io::stdout(), now) || is_behind(io::stderr(), now)
 }
 
-fn append(mut stream: &File, text: &str) -> io::Result<()> {
+fn append(mut stream: &File, bytes: &[u8]) -> io::Result<()> {
     // A pipe has no end to seek.
     let _ = stream.seek(SeekFrom::End(0));
-    match stream.write_all(text.as_bytes()) {
+    match stream.write_all(bytes) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         other => other,
     }
 }
 
 /// In one step, so that a reader never sees half a report, and a failure leaves the old one.
-fn replace(path: &Path, text: &str, exists: bool) -> io::Result<()> {
+fn replace(path: &Path, bytes: &[u8], exists: bool) -> io::Result<()> {
     let anyone = PermissionsExt::from_mode(0o666);
     if let Ok(mut draft) = tempfile::Builder::new().permissions(anyone).tempfile_in(folder_of(path))
     {
@@ -209,7 +218,7 @@ fn replace(path: &Path, text: &str, exists: bool) -> io::Result<()> {
             // Some file systems have no modes.
             drop(copy_attributes(path, draft.path()));
         }
-        draft.as_file_mut().write_all(text.as_bytes())?;
+        draft.as_file_mut().write_all(bytes)?;
         let renamed = if exists { draft.persist(path) } else { draft.persist_noclobber(path) };
         if renamed.is_ok() {
             return Ok(());
@@ -217,5 +226,5 @@ fn replace(path: &Path, text: &str, exists: bool) -> io::Result<()> {
     }
     // A file in a read-only folder, or one that is mounted into a container, cannot be renamed over.
     let mut file = File::options().write(true).truncate(true).create_new(!exists).open(path)?;
-    file.write_all(text.as_bytes())
+    file.write_all(bytes)
 }

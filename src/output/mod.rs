@@ -3,6 +3,7 @@
 
 mod destination;
 mod messages;
+mod recording;
 
 use std::io::Write;
 use std::os::fd::RawFd;
@@ -20,6 +21,7 @@ use gpuwhy_sys::Machine;
 pub use destination::Contents;
 use destination::{Destination, STANDARD_ERROR, STANDARD_OUTPUT};
 pub use messages::{Advised, COLUMNS, complain, print, print_error};
+pub use recording::RecordingFile;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Status {
@@ -249,8 +251,9 @@ impl Output {
             if let Destination::File(..) = destination { heading } else { String::new() };
         whole.extend(anstream::adapter::strip_str(text));
         let named = named.display();
-        let elsewhere =
-            destination.write(&whole, contents).with_context(|| format!("cannot write {named}"))?;
+        let elsewhere = destination
+            .write(whole.as_bytes(), contents)
+            .with_context(|| format!("cannot write {named}"))?;
         if let Some(path) = elsewhere {
             complain(&format!(
                 "something else has come to use {named}, so the report is in {}",

@@ -31,7 +31,10 @@ impl RecordingFile {
         let elsewhere = (self.destination.write(&bytes, Contents::Recording))
             .with_context(|| format!("cannot write {name}"))?;
         if let Some(path) = elsewhere {
-            complain(&format!("something else now uses {name}, so the recording is in {}", path.display()));
+            complain(&format!(
+                "something else now uses {name}, so the recording is in {}",
+                path.display()
+            ));
         }
         if is_cut {
             let limit = MAX_EVENT_BYTES >> 20;

@@ -49,6 +49,7 @@ fn the_page_on_run_shows_real_output() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn the_commands_of_the_cache_recipes_work() {
     let page = include_str!("../../docs/cache.md");
     let recipes = page.split("\n## Recipes").nth(1).unwrap().split("\n## ").next().unwrap();

@@ -1,8 +1,8 @@
-//! A made-up CUDA job, on a machine with the doubles of CUPTI and NVML.
+//! A mock CUDA job, on a machine with mocks of CUPTI and NVML.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
-use std::sync::{LazyLock, Mutex, MutexGuard};
+use std::sync::LazyLock;
 
 use serde_json::Value;
 
@@ -11,10 +11,12 @@ use crate::support::{Run, run};
 
 const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
-/// A folder with `job`, and with `11/` and `13/`, each holding a double of that CUPTI.
-/// `named-11.so` has only the soname of the older.
+const FOLDER: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/fake-job");
+
+/// A folder with `job`, and with `11/` and `13/`, each holding a mock of that CUPTI. `named-11.so` has
+/// only the soname of the older. Building them needs CUPTI's headers.
 pub static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
-    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("fake-job");
+    let folder = PathBuf::from(FOLDER);
     let cc = |arguments: String| {
         let mut command = Command::new("cc");
         command.args(["-w", "-D_GNU_SOURCE"]).args(arguments.split(' ')).current_dir(&folder);
@@ -40,12 +42,6 @@ pub static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
     folder
 });
 
-/// These jobs play out in real time, and two that compute at once would starve each other.
-pub fn alone() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
-}
-
 impl FakeMachine {
     pub fn for_jobs(gpus: u8) -> Self {
         let machine = Self::with_gpus(gpus);
@@ -58,7 +54,7 @@ impl FakeMachine {
     }
 
     pub fn with_cupti(self, release: u32) -> Self {
-        let path = format!("{}:{}/{release}", self.text("driver"), BUILT.display());
+        let path = format!("{}:{FOLDER}/{release}", self.text("driver"));
         self.with("LD_LIBRARY_PATH", &path)
     }
 

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use crate::fake_gpu::with_gpu;
-use crate::fake_job::{BUILT, alone};
+use crate::fake_job::BUILT;
 use crate::fake_machine::FakeMachine;
 use crate::fake_server::{ACS_ON, port, server};
 use crate::support::run;
@@ -49,7 +49,7 @@ impl Reader {
     #[track_caller]
     fn sees(&self, command: &str, phrases: &[&str]) -> String {
         assert!(self.page.contains(command), "the guide lacks {command}");
-        // The double computes on the CPU, so it gets small matrices, and a library of one routine.
+        // The mock computes on the CPU, so it gets small matrices, and a library of one routine.
         let output = flat(&self.shell(
             &command.replace("6000", "60").replace("/opt/R/lib/libopenblas.so.0", "work/one.so"),
         ));
@@ -72,8 +72,8 @@ impl Reader {
 }
 
 #[test]
-fn timed_slow_start() {
-    let _turn = alone();
+#[ignore = "needs nvcc"]
+fn slow_start() {
     let machine =
         FakeMachine::for_jobs(1).with_driver("580.65.06").with("FAKE_CUDA_VERSION", "13000");
     machine.write(".dockerenv", "");
@@ -107,8 +107,8 @@ fn timed_slow_start() {
 }
 
 #[test]
-fn timed_upgrade() {
-    let _turn = alone();
+#[ignore = "needs CUPTI's headers"]
+fn upgrade() {
     let reader = Reader::of("upgrade", FakeMachine::for_jobs(1));
     reader.python_does(
         "init context:0 allocate:$2 ${CUDA_MODULE_LOADING:+allocate:800} sleep:0.7 say:1$NVIDIA_TF32_OVERRIDE",
@@ -134,6 +134,7 @@ fn timed_upgrade() {
 }
 
 #[test]
+#[ignore = "needs R"]
 fn r_on_the_gpu() {
     let mut reader = Reader::of("r-on-the-gpu", with_gpu().0);
     reader.shell("cp examples/jobs/ridge.R .");
@@ -179,8 +180,8 @@ fn several_gpus() {
 }
 
 #[test]
-fn timed_several_gpus_and_their_job() {
-    let _turn = alone();
+#[ignore = "needs CUPTI's headers"]
+fn several_gpus_and_their_job() {
     let reader = Reader::of("several-gpus", FakeMachine::for_jobs(2));
     let command = "gpuwhy run -- python3 slow_reads.py";
     reader.python_does("init context:1 context:0 kernels:1900:100:2");

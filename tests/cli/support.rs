@@ -159,7 +159,7 @@ pub fn put(into: &mut Value, path: &str, value: &Value) {
 /// Whether all of `stored` is in `now`, which may have gained keys.
 pub fn holds(now: &Value, stored: &Value) -> bool {
     match (now, stored) {
-        (_, Value::Object(all)) => all.iter().all(|(key, own)| holds(&now[key], own)),
+        (_, Value::Object(all)) => all.iter().all(|(key, value)| holds(&now[key], value)),
         (Value::Array(a), Value::Array(b)) => {
             a.len() == b.len() && a.iter().zip(b).all(|(a, b)| holds(a, b))
         }

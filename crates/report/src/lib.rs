@@ -266,6 +266,12 @@ impl Report {
     }
 }
 
+/// The evidence as a JSON report would hold it: without secrets, unless `identify`.
+pub fn as_saved(evidence: Evidence, identify: bool) -> serde_json::Result<Evidence> {
+    let report = Report { evidence, ..Report::default() };
+    Ok(privacy::cleaned(report, Level::of(Format::Json, identify))?.evidence)
+}
+
 pub fn json_schema() -> serde_json::Result<String> {
     let generator = schemars::generate::SchemaSettings::default().for_serialize().into_generator();
     Ok(serde_json::to_string_pretty(&generator.into_root_schema_for::<Report>())? + "\n")

@@ -121,10 +121,9 @@ impl Profile {
         }
         device.first_used.get_or_insert(span.start.max(0.0));
         for user in users.job.iter().filter(|_| owners.ids_match) {
-            self.processes
-                .live
-                .entry(user.pid)
-                .and_modify(|process| drop(process.gpus.insert(track)));
+            if let Some(process) = self.processes.live.get_mut(&user.pid) {
+                process.gpus.insert(track);
+            }
         }
         let listed =
             users.job.iter().try_fold(0, |sum: u64, user| sum.checked_add(user.used_bytes?));

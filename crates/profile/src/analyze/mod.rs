@@ -95,3 +95,6 @@ impl Profile {
             || !self.traces.is_complete() && self.host.jit_compiler_loaded.is_some()
     }
 }
+
+#[cfg(test)]
+pub(crate) mod tests;

@@ -104,7 +104,8 @@ impl Profile {
         if trace.contexts.values().any(|context| context.pending.len() > MAX_PENDING) {
             self.flush(&mut process, &mut trace, f64::INFINITY);
         }
-        self.processes.live.insert(pid, Process { trace: Some(trace), ..process });
+        process.trace = Some(trace);
+        self.processes.live.insert(pid, process);
     }
 
     fn add_message(&mut self, trace: &mut Trace, event: AgentEvent, now: f64) {

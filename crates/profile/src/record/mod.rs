@@ -131,7 +131,8 @@ impl Recorder {
             recorder.start_monitor();
             match recorder.prepare_agent(&words) {
                 Ok(agent) => {
-                    drop(command.env(INJECTION_VARIABLE, recorder.agent.insert(agent).path()))
+                    command.env(INJECTION_VARIABLE, agent.path());
+                    recorder.agent = Some(agent);
                 }
                 Err(reason) => recorder.job.tracing.fallback = Some(reason),
             }
