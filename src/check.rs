@@ -1,5 +1,6 @@
+//! `gpuwhy check`.
+
 use gpuwhy_diagnose::analysis::{code, environment};
-use gpuwhy_host as host;
 use gpuwhy_report::Report;
 use gpuwhy_sys::Machine;
 
@@ -22,14 +23,13 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, output: &Output) -> anyhow::Result<Status> {
     output.validate("check", &[])?;
-    let machine = Machine::current().with_kernel_log(!arguments.no_kernel_log);
-    let evidence = host::gather(&machine, code::worth_searching);
-    let coverage = match environment::cuda_works(&evidence)
-        || evidence.gpus.iter().any(|gpu| gpu.usage.is_some())
-    {
-        true => Coverage::Looked,
-        false => Coverage::NothingToJudge("no GPU answered"),
-    };
-    output
-        .deliver(Report { node: machine.name(), ..Report::new("check", vec![evidence]) }, coverage)
+    let mut machine = Machine::current();
+    machine.has_kernel_log = !arguments.no_kernel_log;
+    let evidence = gpuwhy_host::gather(&machine, code::worth_searching);
+    let has_gpu =
+        environment::cuda_works(&evidence) || evidence.gpus.iter().any(|gpu| gpu.usage.is_some());
+    let coverage =
+        if has_gpu { Coverage::Looked } else { Coverage::NothingToJudge("no GPU answered") };
+    let report = Report { node: machine.name(), ..Report::new("check", vec![evidence]) };
+    output.deliver(report, coverage)
 }

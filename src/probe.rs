@@ -1,9 +1,13 @@
+//! `gpuwhy probe`.
+
 use std::path::PathBuf;
 
 use anyhow::Context;
-use gpuwhy_probe::{self as probe, Options, ProbeError};
+use gpuwhy_diagnose::analysis::probe::route;
+use gpuwhy_probe::{Options, ProbeError};
 use gpuwhy_report::Report;
 use gpuwhy_sys::Machine;
+use gpuwhy_sys::signals::Signals;
 
 use crate::output::{self, Coverage, Output};
 use crate::run::duration;
@@ -23,7 +27,7 @@ const MAX_LOAD_SECONDS: f64 = 3600.0;
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// Also copy directly between GPUs whose PCIe path redirects or cannot be seen. On a sick
+    /// Also copy directly between GPUs whose PCIe path redirects or cannot be seen. On a faulty
     /// machine this can cause a lockup that needs a reboot
     #[arg(long)]
     risky_pairs: bool,
@@ -37,7 +41,7 @@ pub struct Arguments {
     /// How long each GPU computes before its clocks and link are read, such as 30s or 5m
     #[arg(long, value_name = "TIME", default_value_t = DEFAULT_LOAD_SECONDS, value_parser = seconds)]
     load: f64,
-    /// Where to note each test before it starts. It must outlast a reboot [default: /var/tmp]
+    /// Where to record each test before it starts. It must survive a reboot [default: /var/tmp]
     #[arg(long, value_name = "DIR")]
     journal: Option<PathBuf>,
 }
@@ -54,23 +58,23 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
     if let Some(data) = &data {
         data.metadata().with_context(|| format!("cannot read {}", data.display()))?;
     }
-    let route = gpuwhy_diagnose::analysis::probe::route;
     let options = Options { include_busy, risky_pairs, load_seconds: load, data, journal, route };
-    let (machine, gather) = (Machine::current(), probe::prepare());
-    let evidence = match progress::of_steps(|show| gather(&machine, &options, show)) {
+    let (machine, signals) = (Machine::current(), Signals::hold());
+    let gather = |show: &dyn Fn(String)| gpuwhy_probe::gather(&machine, &options, signals, show);
+    let evidence = match progress::of_steps(gather) {
         Err(ProbeError::Interrupted { signal }) => return Ok(job::end_as_by(signal as u8)),
         other => other?,
     };
-    let shortfall = evidence.probe.as_ref().and_then(|probe| {
-        let no_data = options.data.is_some() && probe.data.is_none();
-        probe
-            .tested_nothing()
-            .then_some("no GPU was tested")
-            .or(no_data.then_some("the data could not be read"))
-    });
-    let coverage = if shortfall.is_some() { Coverage::Failed } else { Coverage::Looked };
+    let failure = match &evidence.probe {
+        Some(probe) if probe.tested_nothing() => Some("no GPU was tested"),
+        Some(probe) if options.data.is_some() && probe.data.is_none() => {
+            Some("the data could not be read")
+        }
+        _ => None,
+    };
+    let coverage = if failure.is_some() { Coverage::Failed } else { Coverage::Looked };
     let report = Report { node: machine.name(), ..Report::new("probe", vec![evidence]) };
     let status = output.deliver(report, coverage)?;
-    shortfall.inspect(|reason| output::complain(reason));
+    failure.inspect(|reason| output::complain(reason));
     Ok(status as u8)
 }

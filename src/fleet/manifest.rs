@@ -1,5 +1,4 @@
-//! The DaemonSet for Kubernetes. Each value is checked against what its field allows, so none
-//! can add to the YAML.
+//! Prints the Kubernetes DaemonSet. Flag values are limited to safe characters, so none can inject YAML.
 
 use clap::{Args, value_parser};
 
@@ -13,6 +12,8 @@ const GPU_NODES: [&str; 3] = [
     r#"{key: feature.node.kubernetes.io/pci-10de.present, operator: In, values: ["true"]}"#,
     "{key: cloud.google.com/gke-accelerator, operator: Exists}",
 ];
+/// Where GKE's device plug-in mounts the driver.
+const GKE_DRIVER: &str = "- {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}";
 
 #[derive(Args)]
 #[group(id = "manifest_options", multiple = true, requires = "kubernetes_manifest")]
@@ -35,9 +36,7 @@ pub struct Arguments {
 fn name(text: &str) -> Result<String, String> {
     let is_allowed = |c: char| c.is_ascii_alphanumeric() || "._-/:@".contains(c);
     let is_valid = !text.is_empty() && text.chars().all(is_allowed);
-    is_valid
-        .then(|| text.to_owned())
-        .ok_or_else(|| "use only letters, digits and . _ - / : @".into())
+    if is_valid { Ok(text.into()) } else { Err("use only letters, digits and . _ - / : @".into()) }
 }
 
 fn label(text: &str) -> Result<(String, String), String> {
@@ -50,32 +49,26 @@ pub fn write(arguments: &Arguments, with_probe: bool) -> String {
         output::complain(&format!("without --image, the nodes must have {DEFAULT_IMAGE}; the manifest says how to build it"));
         DEFAULT_IMAGE
     });
-    let chosen = arguments.node_label.as_ref().map(|(key, value)| {
-        vec![format!(r#"{{key: "{key}", operator: In, values: ["{value}"]}}"#)]
-    });
-    let terms = chosen.unwrap_or_else(|| GPU_NODES.map(str::to_owned).to_vec());
-    let terms: Vec<String> =
-        terms.iter().map(|term| format!("- matchExpressions: [{term}]")).collect();
-    let class = arguments.runtime_class.as_deref().or(arguments.gpus.is_none().then_some("nvidia"));
-    let access = match arguments.gpus {
-        // GKE's device plug-in puts the driver there.
-        Some(_) => "- {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}",
-        None => "- {name: NVIDIA_VISIBLE_DEVICES, value: all}",
-    };
-    let lines = |place: &str| match place {
-        "NODES" => terms.clone(),
-        "IMAGE" => vec![format!("image: \"{image}\"")],
-        "RUNTIME" => Vec::from_iter(
-            class.filter(|own| *own != "none").map(|own| format!("runtimeClassName: \"{own}\"")),
-        ),
-        "PROBE" => Vec::from_iter(with_probe.then(|| "- --probe".to_owned())),
-        "ACCESS" => vec![access.to_owned()],
-        _ => Vec::from_iter(arguments.gpus.map(|count| format!("nvidia.com/gpu: {count}"))),
-    };
-    let fill = |line: &str| match line.split_once("%") {
-        Some((indent, place)) => {
-            lines(place).iter().map(|own| format!("{indent}{own}\n")).collect()
+    let terms = match &arguments.node_label {
+        Some((key, value)) => {
+            vec![format!(r#"{{key: "{key}", operator: In, values: ["{value}"]}}"#)]
         }
+        None => GPU_NODES.map(str::to_owned).to_vec(),
+    };
+    let class = arguments.runtime_class.as_deref().or(arguments.gpus.is_none().then_some("nvidia"));
+    let class = class.filter(|name| *name != "none");
+    // Each `%NAME` line of the template becomes any number of lines, at the same indentation.
+    let expand = |placeholder: &str| match placeholder {
+        "NODES" => terms.iter().map(|term| format!("- matchExpressions: [{term}]")).collect(),
+        "IMAGE" => vec![format!("image: \"{image}\"")],
+        "RUNTIME" => Vec::from_iter(class.map(|name| format!("runtimeClassName: \"{name}\""))),
+        "PROBE" => Vec::from_iter(with_probe.then(|| "- --probe".to_owned())),
+        "GPUS" => Vec::from_iter(arguments.gpus.map(|count| format!("nvidia.com/gpu: {count}"))),
+        "ACCESS" if arguments.gpus.is_some() => vec![GKE_DRIVER.to_owned()],
+        _ => vec!["- {name: NVIDIA_VISIBLE_DEVICES, value: all}".to_owned()],
+    };
+    let fill = |line: &str| match line.split_once('%') {
+        Some((indent, name)) => expand(name).iter().map(|new| format!("{indent}{new}\n")).collect(),
         None => format!("{line}\n"),
     };
     TEMPLATE.lines().map(fill).collect()

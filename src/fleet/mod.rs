@@ -1,3 +1,5 @@
+//! `gpuwhy fleet`: collects the nodes' reports, and combines them into one.
+
 mod manifest;
 mod this_node;
 
@@ -10,8 +12,8 @@ use anyhow::{Context, bail};
 use clap::{ArgGroup, Args, value_parser};
 use gpuwhy_diagnose::fleet::{Node, hostlist};
 use gpuwhy_evidence::{Absence, Skipped};
-use gpuwhy_fleet::slurm::{self, Survey};
-use gpuwhy_fleet::{self as fleet, Collected, Parsed, Source};
+use gpuwhy_fleet::slurm::{self, Collector};
+use gpuwhy_fleet::{Collected, INTERRUPTED, Parsed, Source};
 use gpuwhy_report::Report;
 use gpuwhy_report::saved::{self, SavedError};
 
@@ -27,8 +29,8 @@ Examples:
   gpuwhy fleet --kubernetes-manifest --image IMAGE | kubectl apply -f -
   kubectl logs -l app=gpuwhy --prefix --tail=-1 | gpuwhy fleet -";
 const HOW_TO_SAVE: &str = "save one on each node with `gpuwhy --report NODE.json`, or give pasted text to `gpuwhy compare`";
-/// What gpuwhy writes beside its JSON.
-const NOT_REPORTS: [&str; 3] = ["md", "html", "prom"];
+/// The extensions of gpuwhy's other report formats, which are skipped in a folder.
+const OTHER_FORMATS: [&str; 3] = ["md", "html", "prom"];
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
@@ -84,39 +86,29 @@ fn node_list(text: &str) -> Result<NodeList, String> {
     hostlist::expand(text).map(NodeList).ok_or_else(wrong)
 }
 
-/// A report of `fleet` or `compare` is about several machines, and no node's own.
 enum Saved {
     Node(Node),
+    /// A report of `fleet` or `compare`, which is about several machines.
     Several(Box<Report>),
 }
 
-fn parse(bytes: &[u8], ignored: &[String]) -> Vec<Parsed<Saved>> {
-    let parsed = |found: Result<Report, SavedError>| match found {
-        Ok(report) if report.is_of_several() => {
-            Parsed::Report(None, Saved::Several(Box::new(report)))
-        }
+/// Keeps only what the comparison needs, so that thousands of reports fit in memory.
+fn summarize(saved: Result<Report, SavedError>, ignored_ids: &[String]) -> Parsed<Saved> {
+    match saved {
+        Ok(report) if report.is_of_several() => Parsed::Report(None, Saved::Several(report.into())),
         Ok(Report { node, command, time, evidence, mut findings, skipped, .. }) => {
-            findings.retain(|own| !ignored.contains(&own.id));
+            findings.retain(|finding| !ignored_ids.contains(&finding.id));
             let name =
                 node.filter(|name| !["", "localhost"].contains(&hostlist::short(name.trim())));
-            let time = humantime::parse_rfc3339_weak(&time)
-                .ok()
-                .and_then(|own| own.duration_since(UNIX_EPOCH).ok());
-            let time = time.unwrap_or_default().as_secs();
-            Parsed::Report(
-                name,
-                Saved::Node(Node::new(command, time, &evidence, findings, skipped)),
-            )
+            let time = humantime::parse_rfc3339_weak(&time).unwrap_or(UNIX_EPOCH);
+            let time = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
+            let node = Node::new(command, time, &evidence, findings, skipped);
+            Parsed::Report(name, Saved::Node(node))
         }
-        Err(error @ SavedError::TooNew { .. }) => Parsed::Refused(error.to_string()),
-        Err(SavedError::Damaged(error)) => {
-            Parsed::Rubbish(format!("its report is damaged: {error}"))
-        }
-        Err(SavedError::NoReport) => {
-            Parsed::Rubbish("its answer is JSON, but no report".to_owned())
-        }
-    };
-    saved::parse_each(&saved::as_text(bytes)).into_iter().map(parsed).collect()
+        Err(error @ SavedError::TooNew { .. }) => Parsed::Unsupported(error.to_string()),
+        Err(SavedError::Damaged(why)) => Parsed::Invalid(format!("its report is damaged: {why}")),
+        Err(SavedError::NoReport) => Parsed::Invalid("its answer is JSON, but not a report".into()),
+    }
 }
 
 /// Returns the exit status.
@@ -128,17 +120,25 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
         output::print(&manifest::write(&arguments.manifest, arguments.probe))?;
         return Ok(Status::Fine as u8);
     }
-    let ignored = output.ignored();
-    let parse = move |bytes: &[u8]| parse(bytes, &ignored);
-    let mut collected = match arguments.slurm {
-        true => {
-            output.validate("fleet", &[])?;
-            let survey = Survey::prepare(slurm_options(&arguments))?;
-            progress::of_steps(|show| {
-                survey.run(parse, |done, all| show(format!("{done} of {all} nodes are done")))
-            })
-        }
-        false => fleet::read(&files(&arguments.reports, output)?, parse)?,
+    let ignored_ids = output.ignored();
+    let parse = move |json: &[u8]| {
+        let reports = saved::parse_each(&saved::as_text(json));
+        reports.into_iter().map(|report| summarize(report, &ignored_ids)).collect()
+    };
+    let mut collected = if arguments.slurm {
+        output.validate("fleet", &[])?;
+        let default_timeout = Duration::from_mins(if arguments.probe { 5 } else { 2 });
+        let collector = Collector::new(slurm::Options {
+            srun_arguments: arguments.srun_arguments,
+            probe: arguments.probe,
+            node_gpuwhy: arguments.node_gpuwhy,
+            timeout: arguments.deadline.unwrap_or(default_timeout),
+            queue_timeout: arguments.wait,
+            parallel: arguments.parallel.into(),
+        })?;
+        progress::of_steps(|show| collector.run(parse, show))
+    } else {
+        gpuwhy_fleet::read(sources(&arguments.reports, output)?, parse)?
     };
     arguments.expect.into_iter().for_each(|expected| add_missing(expected, &mut collected));
     let interruption = collected.interruption;
@@ -146,71 +146,49 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
     Ok(interruption.map_or(status as u8, |signal| job::end_as_by(signal as u8)))
 }
 
-/// A node may be there under its prefix or its file's name, and with or without its domain.
+/// Adds the expected nodes that are not in the input under any name, with or without their domain.
 fn add_missing(NodeList(mut expected): NodeList, collected: &mut Collected<Saved>) {
-    let named =
-        collected.reports.iter().map(|own| &own.0).chain(collected.absent.iter().map(|own| &own.0));
-    let seen: HashSet<&str> =
-        named.chain(&collected.aliases).map(|name| hostlist::short(name)).collect();
+    let answered = collected.reports.iter().map(|(name, _)| name);
+    let names = answered.chain(collected.absent.iter().map(|(name, _)| name));
+    let seen: HashSet<_> =
+        names.chain(&collected.aliases).map(|name| hostlist::short(name)).collect();
     expected.retain(|name| !seen.contains(hostlist::short(name)));
     let absence = match collected.interruption {
-        Some(_) => Absence::excused("gpuwhy was interrupted first"),
+        Some(_) => Absence::excused(INTERRUPTED),
         None => Absence::unreachable("it was expected, and has no report in the input"),
     };
-    // Those pods are on these nodes, which must not be counted twice.
-    let pods = collected
-        .absent
-        .extract_if(.., |(name, _)| name.starts_with("pod/") && !expected.is_empty());
-    collected.strays.extend(pods.map(|(name, own)| (name, own.reason)));
+    // A pod that gave no node name is on one of the missing nodes, which must not count twice.
+    let is_pod = |name: &str| name.starts_with("pod/") && !expected.is_empty();
+    let pods = collected.absent.extract_if(.., |(name, _)| is_pod(name));
+    collected.ignored.extend(pods.map(|(name, absence)| (name, absence.reason)));
     collected.absent.extend(expected.into_iter().map(|name| (name, absence.clone())));
 }
 
-fn slurm_options(arguments: &Arguments) -> slurm::Options {
-    slurm::Options {
-        srun_arguments: arguments.srun_arguments.clone(),
-        node_flags: arguments.probe.then(|| "--probe".to_owned()).into_iter().collect(),
-        installed: arguments.node_gpuwhy.clone(),
-        deadline: arguments.deadline.unwrap_or(Duration::from_secs(if arguments.probe {
-            300
-        } else {
-            120
-        })),
-        wait: arguments.wait,
-        parallel: arguments.parallel.into(),
-    }
-}
-
-fn files(paths: &[PathBuf], output: &Output) -> anyhow::Result<Vec<Source>> {
+fn sources(paths: &[PathBuf], output: &Output) -> anyhow::Result<Vec<Source>> {
     if paths.is_empty() && io::stdin().is_terminal() {
-        bail!(
-            "fleet needs saved reports, --slurm or --kubernetes-manifest; see `gpuwhy fleet --help`"
-        );
+        bail!("give saved reports, --slurm or --kubernetes-manifest; see `gpuwhy fleet --help`");
     }
-    let mut all: Vec<PathBuf> =
-        paths.is_empty().then(|| inputs::STANDARD_INPUT.into()).into_iter().collect();
+    let mut all = Vec::from_iter(paths.is_empty().then(|| PathBuf::from(inputs::STANDARD_INPUT)));
     for path in paths {
-        let is_other = |file: &PathBuf| {
-            file != path
-                && file.extension().is_some_and(|own| NOT_REPORTS.iter().any(|other| own == *other))
-        };
-        let before = all.len();
-        all.extend(
-            inputs::files_in(path.clone())
-                .into_iter()
-                .filter(|file| !is_other(file) && !file.is_dir()),
-        );
-        if all.len() == before {
+        let mut files = inputs::files_in(path.clone());
+        files.retain(|file| {
+            let extension = file.extension().unwrap_or_default();
+            !file.is_dir()
+                && (file == path || OTHER_FORMATS.iter().all(|other| extension != *other))
+        });
+        if files.is_empty() {
             path.read_dir().with_context(|| format!("cannot read {}", path.display()))?;
             bail!("{} holds no JSON reports; {HOW_TO_SAVE}", path.display());
         }
+        all.extend(files);
     }
     output.validate("fleet", &all)?;
-    let named: HashSet<&PathBuf> = paths.iter().collect();
-    Ok(all.into_iter().map(|path| Source { is_named: named.contains(&path), path }).collect())
+    let given: HashSet<&PathBuf> = paths.iter().collect();
+    Ok(all.into_iter().map(|path| Source { is_argument: given.contains(&path), path }).collect())
 }
 
 fn deliver(collected: Collected<Saved>, output: &Output) -> anyhow::Result<Status> {
-    let Collected { reports, absent, unreadable, strays, listed_gpus, .. } = collected;
+    let Collected { reports, absent, unreadable, ignored, listed_gpus, .. } = collected;
     let (mut nodes, mut several) = (Vec::new(), Vec::new());
     for (name, saved) in reports {
         match saved {
@@ -221,32 +199,30 @@ fn deliver(collected: Collected<Saved>, output: &Output) -> anyhow::Result<Statu
             Saved::Several(report) => several.push((name, report)),
         }
     }
-    unreadable
-        .iter()
-        .for_each(|(name, reason)| output::complain(&format!("cannot read {name}: {reason}")));
+    for (name, reason) in &unreadable {
+        output::complain(&format!("cannot read {name}: {reason}"));
+    }
     if nodes.len() + several.len() + absent.len() == 0 {
-        if let Some((name, _)) = strays.first() {
-            let others = if strays.len() > 1 { ", nor does any other file" } else { "" };
+        if let Some((name, _)) = ignored.first() {
+            let others = if ignored.len() > 1 { ", nor does any other file" } else { "" };
             bail!("{name} holds no JSON report{others}; {HOW_TO_SAVE}");
         }
         return Ok(Status::CouldNotWork);
     }
+    // A saved fleet report that is given alone is shown as it is.
     let is_alone = several.len() == 1 && nodes.len() + absent.len() == 0;
-    let whole = several.pop_if(|(_, own)| is_alone && own.fleet.is_some());
-    let mut report = whole.map_or_else(|| Report::of_fleet(nodes, absent), |(_, own)| *own);
-    report.add_skipped(several.into_iter().map(|(name, _)| {
-        Skipped::new(name, "it is about several machines; `gpuwhy explain` shows it")
-    }));
-    report.skipped.extend(strays.into_iter().map(|(name, reason)| Skipped::new(name, reason)));
-    let has_failed =
-        !unreadable.is_empty() || report.fleet.as_ref().is_some_and(|own| own.answered() == 0);
-    report.add_skipped(
-        unreadable
-            .into_iter()
-            .map(|(name, reason)| Skipped::new(name, format!("cannot be read: {reason}"))),
-    );
+    let saved_fleet = several.pop_if(|(_, report)| is_alone && report.fleet.is_some());
+    let mut report =
+        saved_fleet.map_or_else(|| Report::of_fleet(nodes, absent), |(_, saved)| *saved);
+    let reason = "it is about several machines; `gpuwhy explain` shows it";
+    report.add_skipped(several.into_iter().map(|(name, _)| Skipped::new(name, reason)));
+    report.skipped.extend(ignored.into_iter().map(|(name, reason)| Skipped::new(name, reason)));
+    for (name, reason) in &unreadable {
+        report.add_skipped([Skipped::new(name, format!("cannot be read: {reason}"))]);
+    }
+    let nobody_answered = report.fleet.as_ref().is_some_and(|fleet| fleet.answered() == 0);
     let coverage = match report.shortfall() {
-        _ if has_failed => Coverage::Failed,
+        _ if nobody_answered || !unreadable.is_empty() => Coverage::Failed,
         Some(reason) => Coverage::NothingToJudge(reason),
         None => Coverage::Looked,
     };

@@ -1,7 +1,9 @@
+//! The CUDA driver API: devices, contexts, and the loading of GPU code.
+
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::ptr::null_mut;
 
-use crate::{Handle, Library, Result, call, text};
+use crate::{Handle, Library, Result, call, output, output_text};
 
 /// Numbered as in cuda.h.
 #[derive(Clone, Copy)]
@@ -20,7 +22,7 @@ pub enum Attribute {
     SingleToDoubleRatio = 87,
 }
 
-/// The CUDA driver API, libcuda.
+/// libcuda.
 pub struct Driver(pub(crate) Library);
 
 impl Driver {
@@ -42,50 +44,44 @@ impl Driver {
         self.integer("cuDeviceGetCount")
     }
 
-    /// As 90 for sm_90.
+    /// The compute capability as one number: 90 for sm_90.
     pub fn architecture(&self, device: u32) -> Result<u32> {
         let attribute = |which| self.attribute(device, which);
         Ok(10 * attribute(Attribute::Major)? + attribute(Attribute::Minor)?)
     }
 
     pub fn attribute(&self, device: u32, which: Attribute) -> Result<u32> {
-        let mut value: c_int = 0;
         // SAFETY: it writes one int. A device's handle is its number.
-        unsafe {
-            call!(self.0, &["cuDeviceGetAttribute"], &mut value => *mut c_int, which as c_int => c_int, device => c_uint)
-        }?;
-        Ok(value.unsigned_abs())
+        let value = output(|value| unsafe {
+            call!(self.0, &["cuDeviceGetAttribute"], value => *mut c_int, which as c_int => c_int, device => c_uint)
+        });
+        value.map(c_int::unsigned_abs)
     }
 
     pub fn device_name(&self, device: u32) -> Result<String> {
-        let mut name = [0u8; 256];
-        // SAFETY: it writes at most the number of bytes that it is given.
-        unsafe {
-            call!(self.0, &["cuDeviceGetName"], name.as_mut_ptr() => *mut u8, name.len() as c_int => c_int, device => c_uint)
-        }?;
-        Ok(text(&name))
+        // SAFETY: it writes at most `length` bytes.
+        output_text(|name, length| unsafe {
+            call!(self.0, &["cuDeviceGetName"], name => *mut u8, length => c_uint, device => c_uint)
+        })
     }
 
-    /// A MIG instance has its own.
+    /// For a MIG instance, this is the instance's UUID and not its GPU's.
     pub fn device_uuid(&self, device: u32) -> Result<[u8; 16]> {
-        let mut bytes = [0u8; 16];
         // SAFETY: it writes 16 bytes.
-        unsafe {
-            call!(self.0, &["cuDeviceGetUuid_v2"], &mut bytes => *mut [u8; 16], device => c_uint)
-        }?;
-        Ok(bytes)
+        output(|uuid| unsafe {
+            call!(self.0, &["cuDeviceGetUuid_v2"], uuid => *mut [u8; 16], device => c_uint)
+        })
     }
 
     pub fn can_access_peer(&self, device: u32, peer: u32) -> Result<bool> {
-        let mut value: c_int = 0;
         // SAFETY: it writes one int.
-        unsafe {
-            call!(self.0, &["cuDeviceCanAccessPeer"], &mut value => *mut c_int, device => c_uint, peer => c_uint)
-        }?;
-        Ok(value != 0)
+        let flag = output(|flag| unsafe {
+            call!(self.0, &["cuDeviceCanAccessPeer"], flag => *mut c_int, device => c_uint, peer => c_uint)
+        });
+        Ok(flag? != 0)
     }
 
-    /// The name that cuda.h gives a status.
+    /// The name that cuda.h gives a status code.
     pub fn status_name(&self, status: u32) -> Option<String> {
         let mut name = std::ptr::null();
         // SAFETY: it writes the address of a constant string, in a library that is never unloaded.
@@ -96,7 +92,7 @@ impl Driver {
         }
     }
 
-    /// Makes a device's primary context this thread's, for the rest of the process.
+    /// Makes a device's primary context current on this thread. It is never released.
     pub fn enter(&self, device: u32) -> Result<Context<'_>> {
         let mut context = null_mut();
         // SAFETY: the first writes one handle, and the second is given it.
@@ -108,16 +104,15 @@ impl Driver {
     }
 
     fn integer(&self, function: &str) -> Result<u32> {
-        let mut value: c_int = 0;
         // SAFETY: both callers name a function whose one argument is an int to write to.
-        unsafe { call!(self.0, &[function], &mut value => *mut c_int) }?;
-        Ok(value.unsigned_abs())
+        output(|value| unsafe { call!(self.0, &[function], value => *mut c_int) })
+            .map(c_int::unsigned_abs)
     }
 }
 
+/// Makes calls in whichever CUDA context is current on this thread.
 pub struct Context<'a>(pub(crate) &'a Library);
 
-/// The driver trusts the sizes inside the code that it is given, so bad code may crash the process.
 impl Context<'_> {
     pub fn free_bytes(&self) -> Result<u64> {
         let (mut free, mut total) = (0, 0);
@@ -129,10 +124,10 @@ impl Context<'_> {
     }
 
     /// Loads a fat binary or PTX as a program does, and unloads it. None of it runs.
+    /// The driver trusts the sizes inside the code, so call this only in a process that may crash.
     pub fn load(&self, code: &[u8]) -> Result<()> {
         let (image, mut module) = (aligned_and_terminated(code), null_mut());
-        // SAFETY: the image is aligned, ends in a zero and outlives the module. The sizes inside it
-        // are not checked, so only a process that may crash is given a stranger's code.
+        // SAFETY: the image is aligned, ends in a zero and outlives the module.
         unsafe {
             call!(self.0, &["cuModuleLoadData"], &mut module => *mut Handle, image.as_ptr() => *const u64)?;
             call!(self.0, &["cuModuleUnload"], module => Handle)

@@ -1,14 +1,14 @@
-//! NVIDIA's libraries, loaded at run time. A missing library, a missing function and a failed call
-//! are all values, since each is evidence.
+//! Bindings to NVIDIA's libraries, which are loaded at run time. A missing library, a missing
+//! function and a failed call are all returned as errors, since each one is evidence.
 //!
-//! Any of these calls can hang on a sick machine: make them in a child process.
-#![allow(unsafe_code, reason = "this crate is the edge to C")]
+//! Any of these calls can hang on a faulty machine, so make them in a child process.
+#![allow(unsafe_code, reason = "this crate calls C libraries")]
 
 mod driver;
 mod math;
 mod nvml;
-mod rig;
 mod streams;
+mod test_context;
 pub mod test_kernels;
 
 use std::ffi::{CStr, c_uint, c_void};
@@ -17,31 +17,22 @@ use std::mem::ManuallyDrop;
 pub use driver::{Attribute, Context, Driver};
 pub use math::{Create, MathLibrary};
 pub use nvml::{Device, Memory, Nvml, Reading, uuid_text};
-pub use rig::{Buffer, Precision, Rig};
 pub use streams::{Allocation, Direction, Event, Runs, Stream};
+pub use test_context::{Buffer, Precision, TestContext};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
-    /// The loader's own words.
+    /// With the dynamic loader's message.
+    #[error("{0}")]
     NotLoaded(String),
-    /// The library is older than the function.
+    #[error("the library is too old")]
     NoSuchFunction,
-    /// The library's status code.
+    #[error("status {0}")]
     Status(u32),
 }
 
-/// The driver's status for a lack of memory, or of addresses.
+/// `CUDA_ERROR_OUT_OF_MEMORY`, which the driver also returns when address space runs out.
 pub const OUT_OF_MEMORY: u32 = 2;
-
-impl std::fmt::Display for Error {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::NotLoaded(reason) => f.write_str(reason),
-            Self::NoSuchFunction => f.write_str("the library is too old"),
-            Self::Status(status) => write!(f, "status {status}"),
-        }
-    }
-}
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -53,13 +44,10 @@ struct Library(ManuallyDrop<libloading::Library>);
 impl Library {
     fn open(name: impl AsRef<std::ffi::OsStr>) -> Result<Self> {
         // SAFETY: loading runs the library's initialisers, as it would in the user's own job.
-        match unsafe { libloading::Library::new(name.as_ref()) } {
-            Ok(library) => Ok(Self(ManuallyDrop::new(library))),
-            Err(error) => {
-                let cause = std::error::Error::source(&error).map(ToString::to_string);
-                Err(Error::NotLoaded(cause.unwrap_or_else(|| error.to_string())))
-            }
-        }
+        let library = unsafe { libloading::Library::new(name.as_ref()) }.map_err(|error| {
+            Error::NotLoaded(std::error::Error::source(&error).unwrap_or(&error).to_string())
+        })?;
+        Ok(Self(ManuallyDrop::new(library)))
     }
 
     /// The first of `names` that exists; NVIDIA renames a function when its meaning changes.
@@ -77,11 +65,20 @@ fn check(status: c_uint) -> Result<()> {
     if status == 0 { Ok(()) } else { Err(Error::Status(status)) }
 }
 
-fn text(buffer: &[u8]) -> String {
-    CStr::from_bytes_until_nul(buffer).unwrap_or_default().to_string_lossy().into_owned()
+/// Runs a call that returns its result through a pointer, and gives that result.
+fn output<T: Default>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
+    let mut value = T::default();
+    call(&mut value).map(|()| value)
 }
 
-/// Calls a function that returns a status. Each argument is given with its C type.
+/// Runs a call that writes a C string into a buffer of a given length, and gives that string.
+fn output_text(call: impl FnOnce(*mut u8, c_uint) -> Result<()>) -> Result<String> {
+    let mut buffer = [0; 256];
+    call(buffer.as_mut_ptr(), buffer.len() as c_uint)?;
+    Ok(CStr::from_bytes_until_nul(&buffer).unwrap_or_default().to_string_lossy().into_owned())
+}
+
+/// Looks up a function that returns a status code, and calls it. Each argument is `value => C type`.
 macro_rules! call {
     ($library:expr, $names:expr $(, $value:expr => $type:ty)*) => {
         $library

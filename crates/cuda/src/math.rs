@@ -1,4 +1,4 @@
-//! cuBLAS and its siblings, whose functions take only integers and addresses.
+//! cuBLAS, cuDNN, cuRAND and cuSOLVER. The functions used here take only integers and addresses.
 
 use std::path::Path;
 
@@ -53,8 +53,8 @@ impl MathLibrary {
     /// `arguments` must be valid for the function. It may take up to 15.
     pub unsafe fn call(&self, function: &str, arguments: &[usize]) -> Result<()> {
         let w: [usize; 15] = std::array::from_fn(|at| arguments.get(at).copied().unwrap_or(0));
-        // SAFETY: the caller's promise. On x86-64 and aarch64 each argument takes one word, and a
-        // function ignores those that it does not have.
+        // SAFETY: the caller guarantees the arguments. On x86-64 and aarch64 each takes one word,
+        // and a function ignores surplus ones.
         unsafe {
             call!(
                 self.0, &[function], w[0] => usize, w[1] => usize, w[2] => usize, w[3] => usize,

@@ -3,11 +3,9 @@
 use std::ffi::c_uint;
 use std::time::SystemTime;
 
-use crate::{Error, Handle, Library, Result, call, text};
+use crate::{Error, Handle, Library, Result, call, output, output_text};
 
 const INSUFFICIENT_SIZE: u32 = 7;
-/// Longer than any of NVML's strings.
-const TEXT_BYTES: usize = 256;
 
 pub struct Nvml(Library);
 
@@ -54,21 +52,16 @@ impl Nvml {
     }
 
     pub fn driver_version(&self) -> Result<String> {
-        let mut buffer = [0; TEXT_BYTES];
-        // SAFETY: it writes at most the length that it is given.
-        unsafe {
-            call!(self.0, &["nvmlSystemGetDriverVersion"], buffer.as_mut_ptr() => *mut u8, TEXT_BYTES as c_uint => c_uint)
-        }?;
-        Ok(text(&buffer))
+        // SAFETY: it writes at most `length` bytes.
+        output_text(|text, length| unsafe {
+            call!(self.0, &["nvmlSystemGetDriverVersion"], text => *mut u8, length => c_uint)
+        })
     }
 
     pub fn device_count(&self) -> Result<u32> {
-        let mut count = 0;
+        let names = ["nvmlDeviceGetCount_v2", "nvmlDeviceGetCount"];
         // SAFETY: it writes one unsigned int.
-        unsafe {
-            call!(self.0, &["nvmlDeviceGetCount_v2", "nvmlDeviceGetCount"], &mut count => *mut c_uint)
-        }?;
-        Ok(count)
+        output(|count| unsafe { call!(self.0, &names, count => *mut c_uint) })
     }
 
     pub fn device(&self, index: u32) -> Result<Device<'_>> {
@@ -79,18 +72,18 @@ impl Nvml {
         Ok(Device { library: &self.0, handle })
     }
 
-    /// It also finds a MIG instance.
+    /// Finds a GPU or a MIG instance.
     pub fn device_by_uuid(&self, uuid: &str) -> Result<Device<'_>> {
-        let (text, mut handle) = (format!("{uuid}\0"), std::ptr::null_mut());
+        let text = format!("{uuid}\0");
         // SAFETY: the text is terminated, and it writes one handle.
-        unsafe {
-            call!(self.0, &["nvmlDeviceGetHandleByUUID"], text.as_ptr() => *const u8, &mut handle => *mut Handle)
-        }?;
+        let handle = output(|handle| unsafe {
+            call!(self.0, &["nvmlDeviceGetHandleByUUID"], text.as_ptr() => *const u8, handle => *mut Handle)
+        })?;
         Ok(Device { library: &self.0, handle })
     }
 }
 
-/// As NVML writes it. The kind is `GPU` or `MIG`.
+/// Formats a UUID as NVML does. `kind` is `GPU` or `MIG`.
 pub fn uuid_text(kind: &str, uuid: [u8; 16]) -> String {
     let hex = format!("{:032x}", u128::from_be_bytes(uuid));
     [kind, &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..]].join("-")
@@ -131,26 +124,22 @@ impl Device<'_> {
             Reading::NvLinkRemoteKind(link) => ("nvmlDeviceGetNvLinkRemoteDeviceType", Some(link)),
             Reading::DisplayActive => ("nvmlDeviceGetDisplayActive", None),
         };
-        let mut value: c_uint = 0;
         // SAFETY: each writes one unsigned int or enum, and those with a selector take it first.
-        unsafe {
+        output(|value| unsafe {
             match selector {
-                None => return self.fill(&[name], value),
+                None => call!(self.library, &[name], self.handle => Handle, value => *mut c_uint),
                 Some(selector) => {
-                    call!(self.library, &[name], self.handle => Handle, selector => c_uint, &mut value => *mut c_uint)?
+                    call!(self.library, &[name], self.handle => Handle, selector => c_uint, value => *mut c_uint)
                 }
             }
-        }
-        Ok(value)
+        })
     }
 
     fn string(&self, name: &str) -> Result<String> {
-        let mut buffer = [0; TEXT_BYTES];
-        // SAFETY: both callers name a function that writes at most the length that it is given.
-        unsafe {
-            call!(self.library, &[name], self.handle => Handle, buffer.as_mut_ptr() => *mut u8, TEXT_BYTES as c_uint => c_uint)
-        }?;
-        Ok(text(&buffer))
+        // SAFETY: both callers name a function that writes at most `length` bytes.
+        output_text(|text, length| unsafe {
+            call!(self.library, &[name], self.handle => Handle, text => *mut u8, length => c_uint)
+        })
     }
 
     pub fn name(&self) -> Result<String> {
@@ -186,7 +175,7 @@ impl Device<'_> {
         Ok((words[4], words[5], words[6]))
     }
 
-    /// The slot at the far end of an NVLink.
+    /// The PCI slot at the far end of an NVLink.
     pub fn nvlink_remote_slot(&self, link: u32) -> Result<(u32, u32, u32)> {
         let mut words = [0u32; 32];
         // SAFETY: as in `pci_slot`.
@@ -202,7 +191,7 @@ impl Device<'_> {
             .map(|[gpu, _memory]| gpu)
     }
 
-    /// As nvidia-smi counts it, without what the driver reserves, where the driver tells them apart.
+    /// Like nvidia-smi, it leaves the driver's reserved memory out of the used memory, if it can.
     pub fn memory(&self) -> Result<Memory> {
         const VERSION_2: u64 = 40 | 2 << 24;
         // SAFETY: nvmlMemory_v2_t is a padded version word and four 64-bit counts.
@@ -224,16 +213,14 @@ impl Device<'_> {
         unsafe { self.fill(&names, 0u64) }
     }
 
-    /// In the card's lifetime, or since the driver was loaded.
+    /// Counts ECC errors in the card's lifetime, or since the driver was loaded.
     pub fn uncorrectable_errors(&self, lifetime: bool) -> Result<u64> {
         const UNCORRECTED: c_uint = 1;
-        let mut count = 0;
         // SAFETY: it takes two enums and writes one 64-bit count.
-        unsafe {
+        output(|count| unsafe {
             call!(self.library, &["nvmlDeviceGetTotalEccErrors"], self.handle => Handle,
-                UNCORRECTED => c_uint, lifetime.into() => c_uint, &mut count => *mut u64)
-        }?;
-        Ok(count)
+                UNCORRECTED => c_uint, lifetime.into() => c_uint, count => *mut u64)
+        })
     }
 
     /// Whether a row remapping is pending, and whether one has failed.
@@ -258,7 +245,7 @@ impl Device<'_> {
     }
 
     /// Whether the driver offers direct reads from `peer`, or, with `nvlink`, offers them over NVLink.
-    pub fn reaches(&self, peer: Device, nvlink: bool) -> Result<bool> {
+    pub fn can_read_peer(&self, peer: Device, nvlink: bool) -> Result<bool> {
         let capability = if nvlink { 2 } else { 0 };
         let mut status = 0;
         // SAFETY: it takes two handles and an enum, and writes one enum.
@@ -269,7 +256,7 @@ impl Device<'_> {
         Ok(status == 0)
     }
 
-    /// Each sample of a process's id and its share of the GPU in percent, after that time.
+    /// The samples taken after `since`, each a process id and its GPU utilization in percent.
     pub fn process_utilization(&self, since: SystemTime) -> Result<Vec<(u32, u32)>> {
         const NOT_FOUND: u32 = 6;
         let since = since.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_micros();
@@ -307,10 +294,9 @@ impl Device<'_> {
             };
             if result != Err(Error::Status(INSUFFICIENT_SIZE)) {
                 result?;
-                let known = |info: &ProcessInfo| {
-                    (info.pid, Some(info.used_bytes).filter(|bytes| *bytes != u64::MAX))
-                };
-                return Ok(list.iter().take(count as usize).map(known).collect());
+                list.truncate(count as usize);
+                let known = |bytes| (bytes != u64::MAX).then_some(bytes);
+                return Ok(list.iter().map(|info| (info.pid, known(info.used_bytes))).collect());
             }
         }
         Err(Error::Status(INSUFFICIENT_SIZE))

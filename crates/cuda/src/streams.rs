@@ -3,12 +3,12 @@
 use std::ffi::c_uint;
 use std::ptr::null_mut;
 
-use crate::{Context, Error, Handle, Result, call};
+use crate::{Context, Error, Handle, Result, call, output};
 
 const NOT_READY: u32 = 600;
 
 #[derive(Clone, Copy)]
-pub struct Stream(Handle);
+pub struct Stream(pub(crate) Handle);
 
 impl Stream {
     pub fn address(self) -> usize {
@@ -17,7 +17,7 @@ impl Stream {
 }
 
 #[derive(Clone, Copy)]
-pub struct Event(Handle);
+pub struct Event(pub(crate) Handle);
 
 /// Freed when dropped.
 pub struct Allocation<'a> {
@@ -39,7 +39,7 @@ pub enum Direction {
     ToHost,
 }
 
-/// Runs of bytes that lie end to end on the host, and `pitch` apart on the device.
+/// A 2D copy: `count` rows of `bytes`, contiguous on the host and `pitch` apart on the device.
 pub struct Runs {
     pub host: *mut u8,
     pub device: u64,
@@ -48,9 +48,9 @@ pub struct Runs {
     pub count: usize,
 }
 
-/// Half of a CUDA_MEMCPY2D.
+/// The source or the destination half of a CUDA_MEMCPY2D.
 #[repr(C)]
-struct End {
+struct CopySide {
     origin: [usize; 2],
     kind: c_uint,
     host: *mut u8,
@@ -61,8 +61,8 @@ struct End {
 
 #[repr(C)]
 struct Copy2d {
-    from: End,
-    to: End,
+    from: CopySide,
+    to: CopySide,
     bytes: usize,
     count: usize,
 }
@@ -78,27 +78,27 @@ impl Context<'_> {
     /// # Safety
     /// The memory must stay mapped for as long as the GPU is used.
     pub unsafe fn pin(&self, start: *mut u8, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory mapped.
         unsafe {
             call!(self.0, &["cuMemHostRegister_v2"], start => *mut u8, bytes => usize, 0 => c_uint)
         }
     }
 
-    /// One that does not wait for the default stream.
+    /// Creates a stream that does not wait for the default stream.
     pub fn stream(&self) -> Result<Stream> {
         self.create("cuStreamCreate", 1).map(Stream)
     }
 
-    /// One without a time stamp, which is faster.
+    /// Creates an event without a time stamp, which is faster.
     pub fn event(&self) -> Result<Event> {
         self.create("cuEventCreate", 2).map(Event)
     }
 
-    fn create(&self, function: &str, flags: c_uint) -> Result<Handle> {
-        let mut handle = null_mut();
-        // SAFETY: both callers name a function that writes one handle, and takes flags.
-        unsafe { call!(self.0, &[function], &mut handle => *mut Handle, flags => c_uint) }?;
-        Ok(handle)
+    pub(crate) fn create(&self, function: &str, flags: c_uint) -> Result<Handle> {
+        // SAFETY: every caller names a function that writes one handle, and takes flags.
+        output(|handle| unsafe {
+            call!(self.0, &[function], handle => *mut Handle, flags => c_uint)
+        })
     }
 
     pub fn record(&self, event: Event, stream: Stream) -> Result<()> {
@@ -120,13 +120,13 @@ impl Context<'_> {
     }
 
     /// # Safety
-    /// The host's side must be valid, and left alone, until the stream has done the copy.
+    /// The host memory must stay valid and untouched until the stream has done the copy.
     pub unsafe fn copy(&self, runs: &Runs, direction: Direction, stream: Stream) -> Result<()> {
         let &Runs { host, device, pitch, bytes, count } = runs;
-        let end =
-            |kind, pitch| End { origin: [0; 2], kind, host, device, array: null_mut(), pitch };
-        let (on_host, on_device, all) = (end(1, bytes), end(2, pitch), bytes * count);
-        // SAFETY: the caller's promise; the signatures and the structure are cuda.h's.
+        let side =
+            |kind, pitch| CopySide { origin: [0; 2], kind, host, device, array: null_mut(), pitch };
+        let (on_host, on_device, all) = (side(1, bytes), side(2, pitch), bytes * count);
+        // SAFETY: the caller keeps the host memory valid; the signatures and the structure are cuda.h's.
         unsafe {
             let (from, to) = match (direction, count == 1 || pitch == bytes) {
                 (Direction::ToDevice, true) => {

@@ -7,7 +7,8 @@ const STEPS_PER_LOOP: u64 = 32;
 pub const MAX_LOOPS: u64 = 1 << 15;
 pub const FLOPS_PER_LOOP: u64 = 2 * CHAINS * STEPS_PER_LOOP;
 
-const PLACE: &str = "ld.param.u64 %base, [start];
+/// PTX that loads the parameters, and computes this thread's first index and the stride.
+const PROLOGUE: &str = "ld.param.u64 %base, [start];
     ld.param.u64 %wide, [words];
     cvt.u32.u64 %n, %wide;
     ld.param.u64 %wide, [seed];
@@ -18,6 +19,7 @@ const PLACE: &str = "ld.param.u64 %base, [start];
     mad.lo.u32 %i, %block, %size, %i;
     mov.u32 %stride, %nctaid.x;
     mul.lo.u32 %stride, %stride, %size;";
+/// PTX that computes the pattern's word for index `%i` in `%x`, and its address in `%at`.
 const PATTERN: &str = "setp.ge.u32 %done, %i, %n;
     @%done bra end;
     xor.b32 %x, %i, %s;
@@ -31,22 +33,23 @@ pub(crate) fn ptx() -> String {
     let step = |n| format!("fma.rn.TYPE %x{0}, %x{0}, %one, %one;\n", n % CHAINS);
     let chains: String = (0..CHAINS * STEPS_PER_LOOP).map(step).collect();
     let arithmetic = include_str!("arithmetic.ptx").replace("CHAINS", &chains);
-    let copies = include_str!("patterns.ptx").replace("PLACE", PLACE).replace("PATTERN", PATTERN);
-    copies + &arithmetic.replace("TYPE", "f32") + &arithmetic.replace("TYPE", "f64")
+    let patterns = include_str!("patterns.ptx").replace("PROLOGUE", PROLOGUE);
+    let patterns = patterns.replace("PATTERN", PATTERN);
+    patterns + &arithmetic.replace("TYPE", "f32") + &arithmetic.replace("TYPE", "f64")
 }
 
-/// Two seeds give different words at every place, so stale data never passes.
-fn pattern(place: usize, seed: u32) -> u32 {
-    let mixed = (place as u32 ^ seed).wrapping_mul(2_654_435_761);
+/// Two seeds give different words at every index, so stale data never passes.
+fn pattern(index: usize, seed: u32) -> u32 {
+    let mixed = (index as u32 ^ seed).wrapping_mul(2_654_435_761);
     mixed ^ mixed >> 15
 }
 
-/// Puts right the words that are not the pattern's, and counts them.
-pub fn mend(words: &mut [u32], seed: u32) -> usize {
-    let is_wrong = |(place, word): &(usize, &u32)| **word != pattern(*place, seed);
+/// Overwrites the words that differ from the pattern, and returns how many there were.
+pub fn repair_pattern(words: &mut [u32], seed: u32) -> usize {
+    let is_wrong = |(index, word): &(usize, &u32)| **word != pattern(*index, seed);
     let wrong = words.iter().enumerate().filter(is_wrong).count();
     if wrong > 0 {
-        words.iter_mut().enumerate().for_each(|(place, word)| *word = pattern(place, seed));
+        words.iter_mut().enumerate().for_each(|(index, word)| *word = pattern(index, seed));
     }
     wrong
 }

@@ -1,139 +1,134 @@
-//! Works out whose each report in one file or stream is, and who is missing from it.
+//! Works out which node each report in one file or stream belongs to, and which nodes gave none.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 
 use gpuwhy_evidence::Absence;
 
-use super::stream::Piece;
-use super::{Collected, INTERRUPTED, NO_REPORT, Parsed, Source, rubbish};
-use gpuwhy_logs::InputError;
+use crate::stream::Label;
+use crate::{Collected, INTERRUPTED, NO_REPORT, Parsed};
 
-type Label = Option<String>;
+const HOLDS_NO_REPORT: &str = "it holds no report";
 
-pub(crate) enum Event<T> {
-    /// With the name that one that cannot be used still shows.
-    Value {
-        label: Label,
-        parsed: Parsed<T>,
-        named: Option<String>,
-    },
-    Other(Piece),
-    Failed(InputError),
-    Done,
+#[derive(Clone)]
+pub struct Source {
+    /// `-` is standard input.
+    pub path: PathBuf,
+    /// It was given on the command line, and not found in a folder.
+    pub is_argument: bool,
 }
 
+impl Source {
+    pub(crate) fn is_stdin(&self) -> bool {
+        self.path == Path::new("-")
+    }
+
+    fn name(&self) -> String {
+        if self.is_stdin() { "standard input".to_owned() } else { self.path.display().to_string() }
+    }
+
+    fn file_name(&self) -> String {
+        let file = self.path.file_name().filter(|_| !self.is_stdin());
+        file.map_or(self.name(), |name| name.to_string_lossy().into())
+    }
+
+    fn node_name(&self) -> String {
+        let suffixes = [".gz", ".json", ".jsonl", ".log", ".out", ".txt"];
+        suffixes.iter().fold(&*self.file_name(), |name, end| name.trim_end_matches(end)).to_owned()
+    }
+}
+
+/// What has been read from one source so far.
 pub(crate) struct Input<T> {
     reports: Vec<(Option<String>, T)>,
-    greeted: BTreeMap<Label, Vec<String>>,
-    answered: BTreeSet<Label>,
-    silent: BTreeMap<Label, Absence>,
-    named: Vec<(String, Absence)>,
-    unreadable: Option<String>,
-    pub is_done: bool,
+    /// The labels under which some node's report came, usable or not.
+    pub answered: BTreeSet<Label>,
+    /// The nodes that printed the start marker under each label.
+    pub started: BTreeMap<Label, Vec<String>>,
+    /// What came under each label in place of a report.
+    pub failures: BTreeMap<Label, Absence>,
+    /// The nodes that are named in an unusable report.
+    absent: Vec<(String, Absence)>,
+    pub read_error: Option<String>,
+    pub is_complete: bool,
 }
 
 impl<T> Input<T> {
     pub(crate) fn new() -> Self {
-        let (reports, greeted, answered, silent, named) = Default::default();
-        Self { reports, greeted, answered, silent, named, unreadable: None, is_done: false }
+        let (reports, answered, started, failures, absent) = Default::default();
+        Self { reports, answered, started, failures, absent, read_error: None, is_complete: false }
     }
 
-    fn add_value(&mut self, label: Label, parsed: Parsed<T>, named: Option<String>) {
-        match (parsed, named) {
-            (Parsed::Rubbish(reason), None) => {
-                return drop(self.silent.insert(label, Absence::unreachable(reason)));
-            }
-            (Parsed::Rubbish(reason), Some(name)) => {
-                self.named.push((name, Absence::unreachable(reason)))
-            }
-            (Parsed::Refused(reason), name) => {
-                self.named
-                    .extend(name.map(|name| (name, Absence::excused("its report cannot be read"))));
-                self.unreadable = Some(reason);
-            }
-            (Parsed::Report(name, report), _) => {
-                self.reports.push((name.or(label.clone()), report))
+    /// `node` gives the name that an unusable report still shows.
+    pub(crate) fn add(
+        &mut self,
+        label: Label,
+        parsed: Parsed<T>,
+        node: impl Fn() -> Option<String>,
+    ) {
+        match parsed {
+            Parsed::Report(name, report) => self.reports.push((name.or(label.clone()), report)),
+            Parsed::Invalid(reason) => match node() {
+                Some(node) => self.absent.push((node, Absence::unreachable(reason))),
+                None => return drop(self.failures.insert(label, Absence::unreachable(reason))),
+            },
+            Parsed::Unsupported(reason) => {
+                let absence = Absence::excused("its report cannot be read");
+                self.absent.extend(node().map(|node| (node, absence)));
+                self.read_error = Some(reason);
             }
         }
         self.answered.insert(label);
     }
 
-    pub(crate) fn add(&mut self, event: Event<T>) {
-        match event {
-            Event::Value { label, parsed, named } => self.add_value(label, parsed, named),
-            Event::Other(Piece::Greeting { label, node }) => {
-                self.greeted.entry(label).or_default().push(node)
-            }
-            Event::Other(Piece::Text { label, line }) => {
-                self.silent.entry(label).or_insert_with(|| rubbish(NO_REPORT, &line));
-            }
-            Event::Other(Piece::Json { .. } | Piece::TooLong { .. }) => {}
-            Event::Failed(InputError::Unreadable(error)) => {
-                self.unreadable = Some(error.to_string())
-            }
-            Event::Failed(error) => {
-                self.silent.insert(None, Absence::unreachable(format!("{NO_REPORT}: {error}")));
-            }
-            Event::Done => self.is_done = true,
-        }
-    }
-
-    /// The nodes that greeted, or have a label, and gave no report. Returns whether there are any.
-    fn add_silent(&mut self, into: &mut Collected<T>) -> bool {
-        let before = into.absent.len();
-        for (label, nodes) in &self.greeted {
-            let absence = match self.silent.remove(label).filter(|_| label.is_some()) {
+    /// The nodes that are known from a start marker or a label, and may have given no report. The
+    /// diagnosis later drops those that did give one.
+    fn silent_nodes(&mut self) -> Vec<(String, Absence)> {
+        let mut silent = Vec::new();
+        for (label, nodes) in &self.started {
+            let absence = match self.failures.remove(label).filter(|_| label.is_some()) {
                 Some(absence) => absence,
-                None if self.is_done => Absence::unreachable("it started, and has not finished"),
+                None if self.is_complete => {
+                    Absence::unreachable("it started, and has not finished")
+                }
                 None => Absence::excused("it had not finished when gpuwhy was interrupted"),
             };
-            into.absent.extend(nodes.iter().map(|node| (node.clone(), absence.clone())));
+            silent.extend(nodes.iter().map(|node| (node.clone(), absence.clone())));
         }
         // In plain text, what looks like a label is more likely a time or a line number.
-        let has_labels = self.answered.iter().chain(self.greeted.keys()).any(Option::is_some);
-        for (label, absence) in
-            self.silent.iter().filter(|(label, _)| !self.answered.contains(label))
-        {
-            let label = label.clone().filter(|own| has_labels || own.starts_with("pod/"));
-            into.absent.extend(label.map(|own| (own, absence.clone())));
+        let has_labels = self.answered.iter().chain(self.started.keys()).any(Option::is_some);
+        let failures = self.failures.iter().filter(|(label, _)| !self.answered.contains(label));
+        for (label, absence) in failures {
+            let node = label.clone().filter(|label| has_labels || label.starts_with("pod/"));
+            silent.extend(node.map(|node| (node, absence.clone())));
         }
-        into.absent.len() > before
+        silent
     }
 
-    pub(crate) fn has_answers(&self) -> bool {
-        !self.answered.is_empty()
-    }
-
-    pub(crate) fn finish(
-        mut self,
-        source: &Source,
-        is_among_reports: bool,
-        into: &mut Collected<T>,
-    ) {
-        let file = source.node_name();
-        into.absent.append(&mut self.named);
-        if !self.add_silent(into) && self.answered.is_empty() && self.unreadable.is_none() {
-            let said = self.silent.into_values().next();
-            match self.is_done {
-                false => into.absent.push((file.clone(), Absence::excused(INTERRUPTED))),
-                true if source.is_stream() => {
-                    self.unreadable = Some("it holds no report".to_owned())
-                }
-                true if !source.is_a_nodes(is_among_reports) => {
-                    into.strays.push((source.shown(), "it holds no report".to_owned()))
-                }
-                true => into
-                    .absent
-                    .push((file.clone(), said.unwrap_or_else(|| Absence::unreachable(NO_REPORT)))),
+    /// `has_reports` says whether any source at all holds a report.
+    pub(crate) fn finish(mut self, source: &Source, has_reports: bool, into: &mut Collected<T>) {
+        let (file_node, silent) = (source.node_name(), self.silent_nodes());
+        if silent.is_empty() && self.answered.is_empty() && self.read_error.is_none() {
+            if !self.is_complete {
+                into.absent.push((file_node.clone(), Absence::excused(INTERRUPTED)));
+            } else if source.is_stdin() {
+                self.read_error = Some(HOLDS_NO_REPORT.to_owned());
+            } else if source.file_name().contains(".json") || source.is_argument && has_reports {
+                let failure = self.failures.into_values().next();
+                into.absent
+                    .push((file_node.clone(), failure.unwrap_or(Absence::unreachable(NO_REPORT))));
+            } else {
+                into.ignored.push((source.name(), HOLDS_NO_REPORT.to_owned()));
             }
         }
-        into.unreadable.extend(self.unreadable.map(|reason| (source.shown(), reason)));
-        into.aliases.extend((self.answered.len() == 1).then(|| file.clone()));
-        into.aliases.extend(self.answered.into_iter().chain(self.greeted.into_keys()).flatten());
-        let is_one = self.reports.iter().filter(|(name, _)| name.is_none()).count() == 1;
+        into.absent.extend(self.absent.into_iter().chain(silent));
+        into.unreadable.extend(self.read_error.map(|reason| (source.name(), reason)));
+        into.aliases.extend((self.answered.len() == 1).then(|| file_node.clone()));
+        into.aliases.extend(self.answered.into_iter().chain(self.started.into_keys()).flatten());
+        let unnamed = self.reports.iter().filter(|(name, _)| name.is_none()).count();
         for (number, (name, report)) in (1..).zip(self.reports) {
-            let fallback = || if is_one { file.clone() } else { format!("{file}#{number}") };
-            into.reports.push((name.unwrap_or_else(fallback), report));
+            let suffix = if unnamed == 1 { String::new() } else { format!("#{number}") };
+            into.reports.push((name.unwrap_or(format!("{file_node}{suffix}")), report));
         }
     }
 }

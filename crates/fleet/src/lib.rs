@@ -1,70 +1,66 @@
-//! Collects many nodes' reports: from files, from a stream, or through Slurm. What a report means
-//! is for the caller's `parse` to say.
+//! Collects the reports of many nodes: from files, from a stream, or through Slurm. This crate only
+//! finds each report and its node. The caller's `parse` function reads what is in it.
 
-mod cut_lines;
+mod files;
 mod input;
-mod saved;
 pub mod slurm;
+mod srun_label;
 mod stream;
 
 use std::collections::BTreeMap;
-use std::fmt::Write;
 
 use gpuwhy_evidence::{Absence, redact};
 
-pub use saved::{Source, read};
+pub use files::read;
+pub use input::Source;
 
-/// What a node prints before its work, so that one that never finishes is known by name.
-pub const GREETING: &str = "gpuwhy: looking at node ";
+/// A node prints this and its name before it starts work, so that it is known even if it hangs.
+pub const START_MARKER: &str = "gpuwhy: looking at node ";
+pub const INTERRUPTED: &str = "gpuwhy was interrupted first";
+const NO_REPORT: &str = "its answer is not a report";
 /// A report of a thousand libraries is a few megabytes.
 const MAX_REPORT_BYTES: usize = 32 << 20;
 
-const NO_REPORT: &str = "its answer is no report";
-const INTERRUPTED: &str = "gpuwhy was interrupted first";
-
-/// One JSON value.
+/// The result of parsing one JSON value.
 pub enum Parsed<T> {
-    /// With the node's name, if it has one.
+    /// With the node's name, if the report has one.
     Report(Option<String>, T),
-    /// It is no report, for this reason.
-    Rubbish(String),
-    /// It is a report that cannot be used here.
-    Refused(String),
+    /// It is damaged or not a report, which counts against the node.
+    Invalid(String),
+    /// It is a report that this gpuwhy cannot read, which is not the node's fault.
+    Unsupported(String),
 }
 
+/// In each list, the first string is the name of a node or an input.
 pub struct Collected<T> {
     pub reports: Vec<(String, T)>,
     pub absent: Vec<(String, Absence)>,
-    /// The inputs that could not be read, with the reason.
+    /// Inputs that could not be read, with the reason.
     pub unreadable: Vec<(String, String)>,
-    /// Files and pods that hold no report, and may be no node.
-    pub strays: Vec<(String, String)>,
-    /// Other names of the nodes above: their prefixes in a stream, and their files.
+    /// Files and pods that hold no report and do not count as nodes, with the reason.
+    pub ignored: Vec<(String, String)>,
+    /// Other names of the nodes above: their line prefixes and their file names.
     pub aliases: Vec<String>,
-    /// How many GPUs the scheduler gave on each.
+    /// How many GPUs Slurm lists for each node.
     pub listed_gpus: BTreeMap<String, u32>,
-    /// The signal that ended it early.
+    /// The signal that ended the collection early.
     pub interruption: Option<i32>,
 }
 
+// Deriving it would require `T: Default`.
 impl<T> Default for Collected<T> {
     fn default() -> Self {
-        let (reports, absent, unreadable, strays, aliases, listed_gpus) = Default::default();
-        Self { reports, absent, unreadable, strays, aliases, listed_gpus, interruption: None }
+        let (reports, absent, unreadable, ignored, aliases, listed_gpus) = Default::default();
+        Self { reports, absent, unreadable, ignored, aliases, listed_gpus, interruption: None }
     }
 }
 
-/// `its answer is no report: "…"`.
-fn rubbish(what: &str, last_line: &str) -> Absence {
-    let (mut reason, masked) = (what.to_owned(), redact::secrets(last_line.trim()));
-    if !masked.is_empty() {
-        let _ = write!(reason, ": \"{}\"", masked.chars().take(200).collect::<String>());
-    }
-    Absence::unreachable(reason)
-}
-
-/// As process 1 of a container, it would ignore a signal that it does not wait for.
-pub fn wait_to_be_ended() {
-    let signals = gpuwhy_sys::signals::Signals::hold();
-    while signals.next_request_to_end(std::time::Duration::MAX).is_none() {}
+/// An unreachable node, with a line of its output after the reason: `REASON: "LINE"`.
+fn unreachable_with_output(reason: &str, line: &str) -> Absence {
+    let line: String = redact::secrets(line.trim()).chars().take(200).collect();
+    Absence::unreachable(if line.is_empty() {
+        reason.into()
+    } else {
+        format!("{reason}: \"{line}\"")
+    })
 }

@@ -1,5 +1,8 @@
-//! Cuts a stream into reports, whether each is on one line or on many, and whatever kubectl, srun
-//! or pdsh has put before each line.
+//! Splits a stream into JSON reports and other lines.
+//!
+//! A report is on one line, or indented over many. kubectl, srun and pdsh put a prefix before each
+//! line, and interleave the lines of different nodes, so each indented report is collected by its
+//! prefix. It ends at the first closing brace that is not indented.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, BufRead, Read};
@@ -7,238 +10,216 @@ use std::sync::LazyLock;
 
 use memchr::memmem::Finder;
 
-use super::cut_lines::CutLines;
-use super::{GREETING, MAX_REPORT_BYTES};
+use crate::srun_label::LineJoiner;
+use crate::{MAX_REPORT_BYTES, START_MARKER};
 
-/// Reports whose lines can be interleaved.
 const MAX_OPEN: usize = 4096;
 const MAX_OPEN_BYTES: usize = 8 * MAX_REPORT_BYTES;
-const TOO_MANY: &str = "the reports whose lines are interleaved are past the limit of 4,096, or of 256 MiB in all; those of `gpuwhy fleet --this-node` have one line each";
+const TOO_MANY: &str = "the interleaved reports are past the limit of 4,096, or of 256 MiB in all; run `gpuwhy fleet --this-node` on the nodes, which prints each report on one line";
 const MAX_LABELS: usize = 100_000;
 const MAX_PREFIX_BYTES: usize = 512;
-/// A report names its node within this much.
-pub(crate) const START_BYTES: usize = 4096;
 
-#[derive(Debug, PartialEq)]
+/// The name of the node, pod or task in a line's prefix.
+pub(crate) type Label = Option<String>;
+
 pub(crate) enum Piece {
-    /// It starts as JSON does, and may be cut short.
-    Json {
-        label: Option<String>,
-        bytes: Vec<u8>,
-    },
-    TooLong {
-        label: Option<String>,
-        start: Vec<u8>,
-    },
-    Greeting {
-        label: Option<String>,
-        node: String,
-    },
-    /// The last other line under a label, or under none. These come at the end.
-    Text {
-        label: Option<String>,
-        line: String,
-    },
+    /// It starts like a JSON object. It may be cut short, or longer than a report may be.
+    Json(Vec<u8>),
+    /// The start marker of this node.
+    Started(String),
+    /// The last other line under a label. These come at the end of the stream.
+    Text(String),
 }
 
-struct Open {
-    /// What stood before its first brace.
+/// An indented report whose closing brace has not come yet.
+struct OpenReport {
+    /// The text before its first brace.
     prefix: Vec<u8>,
-    label: Option<String>,
-    bytes: Vec<u8>,
+    label: Label,
+    json: Vec<u8>,
 }
 
 pub(crate) struct Splitter<R> {
     input: R,
-    line: Vec<u8>,
-    /// The one that was last added to is last.
-    open: Vec<Open>,
+    /// The most recently extended one is last.
+    open: Vec<OpenReport>,
     open_bytes: usize,
-    cut: CutLines,
-    texts: BTreeMap<Option<String>, String>,
-    ready: VecDeque<io::Result<Piece>>,
+    joiner: LineJoiner,
+    last_lines: BTreeMap<Label, String>,
+    ready: VecDeque<io::Result<(Label, Piece)>>,
     has_ended: bool,
 }
 
-/// `pod/a/b` of `[pod/a/b] text`, and `gpu-7` of `gpu-7: text`; then the text.
-fn labelled(line: &str) -> (Option<String>, &str) {
+/// Splits off the label of `[pod/a/b] text` or of `gpu-7: text`.
+fn split_label(line: &str) -> (Label, &str) {
     let line = line.trim_start();
-    let of_pod =
-        || line.strip_prefix('[')?.split_once("] ").filter(|(label, _)| label.starts_with("pod/"));
-    // pdsh's own words about a node.
-    let line =
-        line.strip_prefix("pdsh@").and_then(|rest| rest.split_once(": ")).map_or(line, |own| own.1);
-    let is_name = |label: &str| {
+    // pdsh's own messages look like `pdsh@login: gpu-7: text`.
+    let from_pdsh = line.strip_prefix("pdsh@").and_then(|rest| rest.split_once(": "));
+    let line = from_pdsh.map_or(line, |(_, message)| message);
+    let is_host = |label: &str| {
         label.contains(|c: char| c.is_ascii_digit())
             && label.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c))
     };
-    let found = of_pod().or_else(|| line.split_once(": ").filter(|(label, _)| is_name(label)));
+    let found = match line.starts_with("[pod/") {
+        true => line[1..].split_once("] "),
+        false => line.split_once(": ").filter(|(label, _)| is_host(label)),
+    };
     found.map_or((None, line), |(label, rest)| (Some(label.to_owned()), rest))
-}
-
-fn piece(Open { label, bytes, .. }: Open) -> io::Result<Piece> {
-    Ok(match bytes.len() {
-        ..=MAX_REPORT_BYTES => Piece::Json { label, bytes },
-        _ => Piece::TooLong { label, start: bytes[..START_BYTES].to_vec() },
-    })
 }
 
 impl<R: BufRead> Splitter<R> {
     pub(crate) fn new(input: R) -> Self {
-        let (line, open, cut, texts, ready) = Default::default();
-        Self { input, line, open, open_bytes: 0, cut, texts, ready, has_ended: false }
+        let (open, joiner, last_lines, ready) = Default::default();
+        Self { input, open, open_bytes: 0, joiner, last_lines, ready, has_ended: false }
     }
 
-    fn close(&mut self, position: usize) {
-        let open = self.open.remove(position);
-        self.open_bytes -= open.bytes.len();
-        self.ready.push_back(piece(open));
+    fn close(&mut self, index: usize) {
+        let OpenReport { label, json, .. } = self.open.remove(index);
+        self.open_bytes -= json.len();
+        self.ready.push_back(Ok((label, Piece::Json(json))));
     }
 
-    /// Returns what is left of the line for a report that is not open yet.
-    fn go_on<'a>(&mut self, line: &'a [u8]) -> Option<&'a [u8]> {
-        let Some(position) = self.open.iter().rposition(|own| line.starts_with(&own.prefix)) else {
-            return Some(line);
+    /// Adds a line to the open report with its prefix, if it belongs there.
+    fn add_line(&mut self, line: &[u8]) {
+        let Some(index) = self.open.iter().rposition(|open| line.starts_with(&open.prefix)) else {
+            return self.add_new(line);
         };
-        let rest = &line[self.open[position].prefix.len()..];
-        // Whatever is inside a report is indented, or a key.
-        if !matches!(rest.first(), Some(b' ' | b'\t' | b'"' | b'}' | b']' | b'\r' | b'\n')) {
-            // Another node's line is no end of one without a prefix, unless it starts a report.
-            if rest.first() == Some(&b'{') {
-                self.close(position);
+        let rest = &line[self.open[index].prefix.len()..];
+        let (added, is_last) = match rest.first() {
+            Some(b'}') => (&rest[..1], true),
+            Some(b' ' | b'\t' | b'"' | b']' | b'\r' | b'\n') => (rest, false),
+            // The open report was cut short, and the next one starts.
+            Some(b'{') => {
+                self.close(index);
+                return self.add_new(line);
             }
-            return Some(line);
-        }
-        let is_end = rest.first() == Some(&b'}');
-        let added = if is_end { &rest[..1] } else { rest };
-        self.open[position].bytes.extend_from_slice(added);
+            _ => return self.add_new(line),
+        };
+        self.open[index].json.extend_from_slice(added);
         self.open_bytes += added.len();
-        if is_end || self.open[position].bytes.len() > MAX_REPORT_BYTES {
-            self.close(position);
+        if is_last || self.open[index].json.len() > MAX_REPORT_BYTES {
+            self.close(index);
         } else {
             let last = self.open.len() - 1;
-            self.open.swap(position, last);
+            self.open.swap(index, last);
         }
-        // Files without a last line break, joined by cat.
-        (is_end && rest.get(1) == Some(&b'{')).then(|| &rest[1..])
+        // cat joins files like this if they lack a final line break.
+        if rest.starts_with(b"}{") {
+            self.add_new(&rest[1..]);
+        }
     }
 
-    fn start(&mut self, line: &[u8]) {
+    /// Handles a line that is not part of an open report.
+    fn add_new(&mut self, line: &[u8]) {
         let brace = memchr::memchr(b'{', &line[..line.len().min(MAX_PREFIX_BYTES)]);
-        let opens =
-            |at: &usize| matches!(line[at + 1..].trim_ascii_start().first(), None | Some(b'"'));
-        if let Some((prefix, rest)) = brace.filter(opens).map(|at| line.split_at(at)) {
-            let label = labelled(&String::from_utf8_lossy(prefix)).0;
-            let open = Open { prefix: prefix.to_vec(), label, bytes: rest.to_vec() };
-            if rest.trim_ascii_end().len() > 1 && !rest.trim_ascii_end().ends_with(b",")
-                || rest.trim_ascii_end().ends_with(b"},")
-                || rest.len() > MAX_REPORT_BYTES
-            {
-                return self.ready.push_back(piece(open));
-            }
-            // Any log has lines that end in a brace, but not under a node's label.
-            if self.open.len() == MAX_OPEN
-                && let Some(position) = self.open.iter().position(|own| own.label.is_none())
-            {
-                self.close(position);
-            }
-            self.open_bytes += rest.len();
-            return self.open.push(open);
+        if let Some((prefix, json)) = brace.map(|index| line.split_at(index))
+            && matches!(json[1..].trim_ascii_start().first(), None | Some(b'"'))
+        {
+            return self.add_json(prefix, json);
         }
         let text = String::from_utf8_lossy(&line[..line.len().min(2 * MAX_PREFIX_BYTES)]);
-        let (label, rest) = labelled(text.trim_end());
-        match rest.split_once(GREETING) {
-            Some((_, node)) => {
-                self.ready.push_back(Ok(Piece::Greeting { label, node: node.to_owned() }))
-            }
-            None if rest.len() < 2 || self.texts.len() >= MAX_LABELS => {}
-            None => drop(self.texts.insert(label, rest.to_owned())),
+        let (label, text) = split_label(text.trim_end());
+        if let Some((_, node)) = text.split_once(START_MARKER) {
+            self.ready.push_back(Ok((label, Piece::Started(node.to_owned()))));
+        } else if text.len() > 1 && self.last_lines.len() < MAX_LABELS {
+            self.last_lines.insert(label, text.to_owned());
         }
     }
 
-    /// Most of an indented report needs no look at each line, which would take as long as parsing.
-    fn take_indented_lines(&mut self) {
-        static ENDS: LazyLock<[Finder; 2]> = LazyLock::new(|| [b"\n}", b"\n{"].map(Finder::new));
-        let [open] = self.open.as_mut_slice() else { return };
-        if !open.prefix.is_empty() || open.bytes.len() > MAX_REPORT_BYTES {
-            return;
+    fn add_json(&mut self, prefix: &[u8], json: &[u8]) {
+        let (label, trimmed) =
+            (split_label(&String::from_utf8_lossy(prefix)).0, json.trim_ascii_end());
+        // A line that ends in `},` is a whole element of an array.
+        let continues = trimmed == b"{" || trimmed.ends_with(b",") && !trimmed.ends_with(b"},");
+        if !continues || json.len() > MAX_REPORT_BYTES {
+            return self.ready.push_back(Ok((label, Piece::Json(json.to_vec()))));
         }
-        match self.input.fill_buf() {
-            Ok(buffer @ [b' ', ..]) => {
-                let whole = memchr::memrchr(b'\n', buffer).map_or(0, |at| at + 1);
-                let length = ENDS
-                    .iter()
-                    .fold(whole, |end, own| own.find(&buffer[..end]).map_or(end, |at| at + 1));
-                open.bytes.extend_from_slice(&buffer[..length]);
-                self.open_bytes += length;
-                self.input.consume(length);
-            }
-            Ok(_) => {}
-            Err(error) => self.end(Some(error)),
-        }
-    }
-
-    fn add(&mut self, line: &[u8]) {
-        if let Some(rest) = self.go_on(line) {
-            self.start(rest);
-        }
-    }
-
-    /// Of a line that is too long for a report, it keeps enough to show that.
-    fn read_line(&mut self, line: &mut Vec<u8>) -> io::Result<usize> {
-        let most = MAX_REPORT_BYTES + MAX_PREFIX_BYTES;
-        line.clear();
-        if self.input.by_ref().take(most as u64).read_until(b'\n', line)? == most
-            && !line.ends_with(b"\n")
+        // Make room. One without a label is probably just a log line that ends in a brace.
+        if self.open.len() == MAX_OPEN
+            && let Some(index) = self.open.iter().position(|open| open.label.is_none())
         {
+            self.close(index);
+        }
+        self.open_bytes += json.len();
+        self.open.push(OpenReport { prefix: prefix.to_vec(), label, json: json.to_vec() });
+    }
+
+    /// A fast path for a plain indented report: it takes all buffered lines up to the next one that
+    /// starts with a brace. Handling them one by one would take as long as parsing the JSON.
+    fn take_indented_lines(&mut self) -> io::Result<()> {
+        static BRACES: LazyLock<[Finder; 2]> = LazyLock::new(|| [b"\n}", b"\n{"].map(Finder::new));
+        if let [open] = self.open.as_mut_slice()
+            && open.prefix.is_empty()
+            && open.json.len() <= MAX_REPORT_BYTES
+            && let buffer @ [b' ', ..] = self.input.fill_buf()?
+        {
+            let mut end = memchr::memrchr(b'\n', buffer).map_or(0, |index| index + 1);
+            for brace in &*BRACES {
+                end = brace.find(&buffer[..end]).map_or(end, |index| index + 1);
+            }
+            open.json.extend_from_slice(&buffer[..end]);
+            self.open_bytes += end;
+            self.input.consume(end);
+        }
+        Ok(())
+    }
+
+    /// Reads and handles one line. Returns false at the end of the input.
+    fn read_line(&mut self, line: &mut Vec<u8>) -> io::Result<bool> {
+        self.take_indented_lines()?;
+        line.clear();
+        // Of an overlong line, keep only enough to see that it is too long.
+        let limit = MAX_REPORT_BYTES + MAX_PREFIX_BYTES;
+        let length = self.input.by_ref().take(limit as u64).read_until(b'\n', line)?;
+        if length == limit && !line.ends_with(b"\n") {
             self.input.skip_until(b'\n')?;
         }
-        Ok(line.len())
+        if length > 0 && self.joiner.join(line) {
+            self.add_line(line);
+        }
+        if self.open.len() > MAX_OPEN || self.open_bytes + self.joiner.bytes > MAX_OPEN_BYTES {
+            // Drop the partial reports. They would look damaged, and their nodes are not at fault.
+            (self.open, self.open_bytes, self.joiner, self.last_lines) = Default::default();
+            return Err(io::Error::other(TOO_MANY));
+        }
+        Ok(length > 0)
     }
 
     fn end(&mut self, error: Option<io::Error>) {
         self.has_ended = true;
-        std::mem::take(&mut self.cut).into_rest().for_each(|line| self.add(&line));
-        self.ready.extend(self.open.drain(..).map(piece));
-        let texts = std::mem::take(&mut self.texts);
-        self.ready.extend(texts.into_iter().map(|(label, line)| Ok(Piece::Text { label, line })));
+        std::mem::take(&mut self.joiner).into_rest().for_each(|line| self.add_line(&line));
+        self.ready.extend(self.open.drain(..).map(|open| Ok((open.label, Piece::Json(open.json)))));
+        let lines = std::mem::take(&mut self.last_lines).into_iter();
+        self.ready.extend(lines.map(|(label, line)| Ok((label, Piece::Text(line)))));
         self.ready.extend(error.map(Err));
     }
 }
 
 impl<R: BufRead> Iterator for Splitter<R> {
-    type Item = io::Result<Piece>;
+    type Item = io::Result<(Label, Piece)>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let mut line = std::mem::take(&mut self.line);
+        let mut line = Vec::new();
         while self.ready.is_empty() && !self.has_ended {
-            self.take_indented_lines();
             match self.read_line(&mut line) {
-                Ok(0) => self.end(None),
-                Ok(_) if self.cut.join(&mut line) => self.add(&line),
-                Ok(_) => {}
-                Err(error) => self.end(Some(error)),
-            }
-            if self.open.len() > MAX_OPEN || self.open_bytes + self.cut.bytes > MAX_OPEN_BYTES {
-                // As pieces they would look damaged, and their nodes are not at fault.
-                (self.open, self.open_bytes, self.cut, self.texts) = Default::default();
-                self.end(Some(io::Error::other(TOO_MANY)));
+                Ok(true) => {}
+                last => self.end(last.err()),
             }
         }
-        self.line = line;
         self.ready.pop_front()
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use proptest::prelude::*;
     use serde_json::{Value, json};
 
+    use super::*;
+
     fn values(text: &str) -> Vec<(Option<String>, Value)> {
-        let json = |piece: io::Result<Piece>| match piece.unwrap() {
-            Piece::Json { label, bytes } => {
+        let json = |piece: io::Result<(Label, Piece)>| match piece.unwrap() {
+            (label, Piece::Json(bytes)) => {
                 Some((label, serde_json::from_slice(&bytes).unwrap_or_default()))
             }
             _ => None,
@@ -276,11 +257,11 @@ mod tests {
         }
 
         #[test]
-        fn a_report_that_is_cut_short_does_not_cost_the_next(cut in 1..60usize, is_pretty: bool) {
+        fn a_report_that_is_cut_short_does_not_spoil_the_next(cut in 1..60usize, is_pretty: bool) {
             let value = json!({ "alpha": { "beta": ["gamma", "delta"] }, "epsilon": [{ "zeta": 1 }] });
             let whole = if is_pretty { format!("{value:#}") } else { value.to_string() };
             let found = values(&format!("{}\n{whole}\n{whole}", &whole[..cut.min(whole.len() - 1)]));
-            prop_assert_eq!(found.iter().filter(|(_, own)| *own == value).count(), 2);
+            prop_assert_eq!(found.iter().filter(|(_, parsed)| *parsed == value).count(), 2);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The driver's JIT cache and the frameworks' own: where they are, and on what kind of storage.
+//! Finds the driver's JIT cache and the frameworks' compile caches, and the file systems under them.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -6,12 +6,12 @@ use std::time::{Duration, SystemTime};
 
 use gpuwhy_evidence::{CacheBuild, Directory, Host, JitCache};
 use gpuwhy_jit::cache::{Entry, Stamp, entries, is_indexed};
+use gpuwhy_sys::Machine;
+use gpuwhy_sys::procfs::Stat;
+use procfs_core::process::MountInfo;
 use rustix::fs::Access;
 
-use gpuwhy_sys::machine::Machine;
-use gpuwhy_sys::procfs::Stat;
-
-/// The owner, its variable, and its place in the home folder.
+/// The framework, the variable that moves its cache, and the default path in the home folder.
 const COMPILE_CACHES: [(&str, &str, &str); 4] = [
     ("Triton", "TRITON_CACHE_DIR", ".triton/cache"),
     ("CuPy", "CUPY_CACHE_DIR", ".cupy/kernel_cache"),
@@ -25,26 +25,24 @@ const MAX_OPENED_ENTRIES: u64 = 2000;
 
 pub fn gather(machine: &Machine) -> Host {
     let mounts = machine.read("/proc/self/mountinfo").unwrap_or_default();
-    let place = |owner: &str, variable: &str, default: Option<PathBuf>| {
+    let locate = |owner: &str, variable: &str, default: Option<PathBuf>| {
         let path = std::path::absolute(machine.folder(variable).or(default)?).ok()?;
         Some(directory(owner, variable, &path, &mounts))
     };
     let in_home = |relative: &str| machine.folder("HOME").map(|home| home.join(relative));
     let temporary = machine.folder("TMPDIR").unwrap_or_else(|| "/tmp".into());
     let inductor = user_name(machine).map(|user| temporary.join(format!("torchinductor_{user}")));
-    let frameworks = COMPILE_CACHES
-        .iter()
-        .map(|(owner, variable, relative)| place(owner, variable, in_home(relative)));
+    let usual =
+        COMPILE_CACHES.map(|(owner, variable, path)| locate(owner, variable, in_home(path)));
     let others =
-        [place("torch.compile", INDUCTOR_VARIABLE, inductor), place("JAX", JAX_VARIABLE, None)];
-    let frameworks = frameworks.chain(others).flatten();
+        [locate("torch.compile", INDUCTOR_VARIABLE, inductor), locate("JAX", JAX_VARIABLE, None)];
     let is_used = |cache: &Directory| {
         std::fs::read_dir(&cache.path).is_ok_and(|mut entries| entries.next().is_some())
     };
     Host {
-        jit_cache: place("the driver", "CUDA_CACHE_PATH", in_home(".nv/ComputeCache"))
+        jit_cache: locate("the driver", "CUDA_CACHE_PATH", in_home(".nv/ComputeCache"))
             .map(|directory| contents(machine, directory, MAX_OPENED_ENTRIES)),
-        compile_caches: frameworks.filter(is_used).collect(),
+        compile_caches: usual.into_iter().chain(others).flatten().filter(is_used).collect(),
         ..Host::default()
     }
 }
@@ -54,7 +52,7 @@ pub fn variables() -> impl Iterator<Item = &'static str> {
     COMPILE_CACHES.iter().map(|(_, variable, _)| *variable).chain([INDUCTOR_VARIABLE, JAX_VARIABLE])
 }
 
-/// As Python's getpass finds it. Containers seldom set the variables.
+/// The name that Python's getpass would return. Containers seldom set the variables.
 fn user_name(machine: &Machine) -> Option<String> {
     ["LOGNAME", "USER"].iter().find_map(|name| machine.variable(name)).or_else(|| {
         let (users, id) = (machine.read("/etc/passwd")?, rustix::process::getuid().as_raw());
@@ -65,35 +63,25 @@ fn user_name(machine: &Machine) -> Option<String> {
 
 fn directory(owner: &str, variable: &str, path: &Path, mounts: &str) -> Directory {
     // A cache that does not exist yet will be made in its nearest existing ancestor.
-    let existing =
-        path.ancestors().find_map(|ancestor| ancestor.canonicalize().ok()).unwrap_or_default();
-    let mount = mount_of(&existing, mounts);
-    Directory {
-        owner: owner.to_owned(),
-        variable: variable.to_owned(),
-        path: path.display().to_string(),
-        file_system: mount.as_ref().map(|(_, kind)| (*kind).to_owned()),
-        mount_point: mount.map(|(point, _)| point),
-        writable: existing.is_dir()
-            && rustix::fs::access(&existing, Access::WRITE_OK | Access::EXEC_OK).is_ok(),
-    }
+    let existing = path.ancestors().find_map(|path| path.canonicalize().ok()).unwrap_or_default();
+    let (mount_point, file_system) = mount_of(&existing, mounts).unzip();
+    let writable = existing.is_dir()
+        && rustix::fs::access(&existing, Access::WRITE_OK | Access::EXEC_OK).is_ok();
+    let (owner, variable, path) = (owner.into(), variable.into(), path.display().to_string());
+    Directory { owner, variable, path, file_system, mount_point, writable }
 }
 
 /// The mount point and the file system's type. Of two mounts at one point, the later is on top.
-fn mount_of<'a>(path: &Path, mounts: &'a str) -> Option<(String, &'a str)> {
-    let mount = |line: &'a str| {
-        let (place, kind) = line.split_once(" - ")?;
-        Some((place.split(' ').nth(4)?.replace(r"\040", " "), kind.split(' ').next()?))
-    };
+fn mount_of(path: &Path, mounts: &str) -> Option<(String, String)> {
+    let mounts = mounts.lines().filter_map(|line| MountInfo::from_line(line).ok());
     mounts
-        .lines()
-        .filter_map(mount)
+        .map(|mount| (mount.mount_point.to_string_lossy().replace(r"\040", " "), mount.fs_type))
         .filter(|(point, _)| path.starts_with(point))
         .max_by_key(|(point, _)| point.len())
 }
 
-/// Past `most_opened`, entries are only counted.
-pub fn contents(machine: &Machine, directory: Directory, most_opened: u64) -> JitCache {
+/// Counts the cache's entries, and groups the first `max_opened` by the compiler that wrote them.
+pub(crate) fn contents(machine: &Machine, directory: Directory, max_opened: u64) -> JitCache {
     let folder = PathBuf::from(&directory.path);
     let mut cache = JitCache { directory, ..JitCache::default() };
     let (mut builds, started) = (BTreeMap::new(), first_process_start(machine));
@@ -103,7 +91,7 @@ pub fn contents(machine: &Machine, directory: Directory, most_opened: u64) -> Ji
         if entry.modified.zip(started).is_some_and(|(modified, started)| modified < started) {
             cache.inherited_bytes += entry.size_bytes;
         }
-        if let Some(stamp) = (cache.entries <= most_opened).then(|| entry.stamp()).flatten() {
+        if let Some(stamp) = (cache.entries <= max_opened).then(|| entry.stamp()).flatten() {
             let Stamp { date: compiler_date, time: compiler_time, target, .. } = stamp;
             let key = (compiler_date.clone(), compiler_time.clone(), target);
             let empty = CacheBuild { compiler_date, compiler_time, target, ..Default::default() };
@@ -114,16 +102,16 @@ pub fn contents(machine: &Machine, directory: Directory, most_opened: u64) -> Ji
     }
     cache.builds = builds.into_values().collect();
     cache.lacks_index = is_indexed(&folder).filter(|_| !cache.builds.is_empty()).map(|has| !has);
-    cache.is_index_read_only =
-        match rustix::fs::access(folder.join("index"), Access::READ_OK | Access::WRITE_OK) {
-            Err(rustix::io::Errno::NOENT) => !cache.directory.writable,
-            other => other.is_err(),
-        };
+    let index = folder.join("index");
+    cache.is_index_read_only = match rustix::fs::access(index, Access::READ_OK | Access::WRITE_OK) {
+        Err(rustix::io::Errno::NOENT) => !cache.directory.writable,
+        other => other.is_err(),
+    };
     cache.directory.writable &= !cache.is_index_read_only;
     cache
 }
 
-/// When the container started, or outside one the machine.
+/// When the container started or, outside a container, when the machine booted.
 fn first_process_start(machine: &Machine) -> Option<SystemTime> {
     let age = Stat::on(machine, 1)?.age_seconds(machine)?;
     SystemTime::now().checked_sub(Duration::try_from_secs_f64(age).ok()?)

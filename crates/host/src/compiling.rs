@@ -1,90 +1,105 @@
-//! What `bake` and the `cache` commands need to know of this machine.
+//! The facts that `bake`, `cache` and `scan` need: the GPUs, the JIT cache, and the compilers.
 
+use std::collections::HashSet;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
+use std::time::Instant;
 
-use gpuwhy_evidence::{Evidence, Host};
+use gpuwhy_evidence::{Evidence, Gpu, Host, Skipped};
 use gpuwhy_jit::Limits;
-
-use super::python::Environment;
-use super::{Observed, caches, driver_child, system};
 use gpuwhy_sys::cgroup::{Cgroup, number_after};
-use gpuwhy_sys::machine::{Machine, list};
+use gpuwhy_sys::machine::{Machine, list_paths};
 use gpuwhy_sys::ulimit::Needs;
 
-/// A process with its pipes, and the threads that serve them.
+use crate::driver_query::Library;
+use crate::python::Environment;
+use crate::{Observed, caches, driver_child, system};
+
+/// One compiler process, with its pipes and the threads that read them.
 const COMPILER: Needs = Needs { bytes: 0, files: 4, threads: 4 };
-
-/// From a folder of Python packages: the wheels of CUDA 11 and 12, those since, and Triton's copy.
-const IN_SITE: [&str; 3] =
+/// Where ptxas is in site-packages: in the wheels of CUDA 11 and 12, of CUDA 13, and of Triton.
+const PTXAS_FOLDERS: [&str; 3] =
     ["nvidia/cuda_nvcc/bin", "nvidia/cu13/bin", "triton/backends/nvidia/bin"];
-/// Where the command that `bake` prints installs wheels, a folder for each.
-const OWN_WHEELS: &str = ".local/share/gpuwhy";
+/// Where in the home folder `bake` tells the user to install ptxas wheels.
+const SUGGESTED_FOLDER: &str = ".local/share/gpuwhy";
 
-/// The variables and the JIT cache's place. It makes no call into the driver.
+/// The driver's version, and each GPU's name, index and compute capability.
+fn identify_gpus(machine: &Machine) -> Observed {
+    let mut all = Observed::default();
+    driver_child::query(machine, Instant::now() + machine.deadline(), &[Library::Nvml], &mut all);
+    let mut evidence = Evidence { driver: all.evidence.driver, ..Evidence::default() };
+    for Gpu { name, index, compute_capability, quote, .. } in all.evidence.gpus {
+        evidence.gpus.push(Gpu { name, index, compute_capability, quote, ..Gpu::default() });
+    }
+    Observed { evidence, host: all.host }
+}
+
+/// The GPUs that are present and their driver, and nothing more.
+pub fn gpus(machine: &Machine) -> Evidence {
+    let Observed { mut evidence, host } = identify_gpus(machine);
+    if let Some(call) = host.hung_call {
+        let reason = format!("the driver is not answering ({call}); name the GPU with --gpu");
+        evidence.skipped.push(Skipped::new("gpu", reason));
+    }
+    evidence
+}
+
+/// The variables and the JIT cache's location. It makes no call into the driver.
 pub fn cache_setting(machine: &Machine) -> Evidence {
     let Observed { evidence, host } = system::gather(machine);
-    let (hung_call, jit_cache) =
-        (driver_child::stuck_call(machine), caches::gather(machine).jit_cache);
+    let hung_call = driver_child::stuck_call(machine);
+    let jit_cache = caches::gather(machine).jit_cache;
     Evidence { host: Some(Host { hung_call, jit_cache, ..host }), ..evidence }
 }
 
 /// Adds the GPUs that are present, and their driver.
 pub fn add_gpus(machine: &Machine, evidence: &mut Evidence) {
-    let present = super::ask_for_gpus(machine);
+    let present = identify_gpus(machine);
     evidence.merge(present.evidence);
     if let Some(host) = &mut evidence.host {
         host.hung_call = present.host.hung_call;
     }
 }
 
-/// Reads the JIT cache afresh, and every entry of it.
+/// Reads the JIT cache again, and this time opens every entry.
 pub fn cache_contents(machine: &Machine, evidence: &mut Evidence) {
     if let Some(cache) = evidence.host.as_mut().and_then(|host| host.jit_cache.as_mut()) {
         *cache = caches::contents(machine, cache.directory.clone(), u64::MAX);
     }
 }
 
-/// Those jobs, or one for each core, as far as the user's limits allow; and most of the memory.
+/// What compilers may use: `jobs` or one per core, within the ulimits, and 90% of the free memory.
 pub fn limits(machine: &Machine, jobs: Option<NonZeroUsize>) -> Limits {
+    // procfs-core rejects a meminfo that lacks any of the usual lines, as a sandbox may.
     let meminfo = machine.read("/proc/meminfo").unwrap_or_default();
     let bytes = |names: &[&str]| {
         let kib: u64 = names.iter().map(|name| number_after(&meminfo, name)).sum();
         Some(kib << 10).filter(|bytes| *bytes > 0)
     };
-    // Kernels before 3.14 make no estimate of their own.
+    // Kernels before 3.14 have no MemAvailable.
     let available =
         bytes(&["MemAvailable"]).or_else(|| bytes(&["MemFree", "Active(file)", "Inactive(file)"]));
-    let room = available.into_iter().chain(Cgroup::of(machine, "self").memory_room_bytes()).min();
-    Limits {
-        jobs: COMPILER
-            .at_once(jobs.or(std::thread::available_parallelism().ok()).map_or(1, usize::from)),
-        memory_bytes: room.map_or(u64::MAX, |bytes| bytes / 10 * 9),
-    }
+    let in_cgroup = Cgroup::of(machine, "self").available_memory_bytes();
+    let available = available.into_iter().chain(in_cgroup).min();
+    let jobs = jobs.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
+    let memory_bytes = available.map_or(u64::MAX, |bytes| bytes / 10 * 9);
+    Limits { jobs: COMPILER.max_workers(jobs), memory_bytes }
 }
 
-/// Every ptxas in the usual places, each once.
+/// Every ptxas in the usual places, without duplicates.
 pub fn assemblers(machine: &Machine) -> Vec<PathBuf> {
-    let listed = |name: &str| {
-        let folders = machine.raw_variable(name).unwrap_or_default();
-        std::env::split_paths(&folders).filter(|folder| folder.is_absolute()).collect::<Vec<_>>()
-    };
-    let inside = |folder: PathBuf, start: &'static str| {
-        let names = list(&folder).into_iter().filter(move |name| name.starts_with(start));
-        names.map(move |name| folder.join(name))
-    };
-    let toolkits = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].map(|name| machine.folder(name));
-    let toolkits = toolkits.into_iter().flatten().chain(inside(machine.path("/usr/local"), "cuda"));
-    let own =
-        machine.folder("HOME").into_iter().flat_map(|home| inside(home.join(OWN_WHEELS), "ptxas"));
-    let sites = Environment::active(machine).into_iter().flat_map(|found| found.site_packages);
-    let in_sites = own
-        .chain(sites)
-        .chain(listed("PYTHONPATH"))
-        .flat_map(|site| IN_SITE.map(|way| site.join(way)));
-    let folders =
-        listed("PATH").into_iter().chain(toolkits.map(|home| home.join("bin"))).chain(in_sites);
-    let mut seen = std::collections::HashSet::new();
+    let search_path =
+        |name| machine.search_path(name).into_iter().filter(|path| path.is_absolute());
+    let named = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].map(|name| machine.folder(name));
+    let toolkits =
+        named.into_iter().flatten().chain(list_paths(&machine.path("/usr/local"), "cuda"));
+    let suggested = machine.folder("HOME").map(|home| home.join(SUGGESTED_FOLDER));
+    let mut sites = suggested.map(|folder| list_paths(&folder, "ptxas")).unwrap_or_default();
+    sites.extend(Environment::active(machine).into_iter().flat_map(|python| python.site_packages));
+    sites.extend(search_path("PYTHONPATH"));
+    let in_wheels = sites.iter().flat_map(|site| PTXAS_FOLDERS.map(|folder| site.join(folder)));
+    let folders = search_path("PATH").chain(toolkits.map(|home| home.join("bin"))).chain(in_wheels);
+    let mut seen = HashSet::new();
     let is_new = |file: &PathBuf| file.canonicalize().is_ok_and(|real| seen.insert(real));
     folders.map(|folder| folder.join("ptxas")).filter(is_new).collect()
 }

@@ -1,4 +1,4 @@
-//! What the child asks of libcuda and NVML.
+//! The calls into libcuda and NVML. They can hang, so they run in a child process.
 
 use gpuwhy_cuda::{Device, Driver, Error, Nvml, OUT_OF_MEMORY, Reading};
 use gpuwhy_evidence::{
@@ -6,60 +6,84 @@ use gpuwhy_evidence::{
     MessageKind, NvLinks, PciAddress, PeerAccess, PeerPath, Process, Quote, Skipped, Throttle,
     Usage, Version,
 };
-
-use super::driver_child::{Event, Library};
+use serde::{Deserialize, Serialize};
 
 const NVML: &str = "NVML";
+const NVML_NO_PERMISSION: u32 = 4;
 pub const MAX_NVLINKS: u32 = 36;
 const MIB: u64 = 1 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum Library {
+    Cuda,
+    Nvml,
+}
+
+/// A message to the parent. Each result is sent at once, so that a later hang loses nothing.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Event {
+    Calling(Library, String),
+    Found(Box<Evidence>),
+    CudaDevices(u32),
+    Finished(Library),
+}
+
+fn send(event: Event) {
+    // If the write fails, the parent is gone.
+    drop(gpuwhy_sys::json_lines::send(&event));
+}
+
+pub(crate) fn run(library: Library) {
+    match library {
+        Library::Cuda => query_cuda(),
+        Library::Nvml => query_nvml(),
+    }
+    send(Event::Finished(library));
+}
 
 fn report(fill: impl FnOnce(&mut Evidence)) {
     let mut evidence = Evidence::default();
     fill(&mut evidence);
-    Event::Saw(Box::new(evidence)).send();
+    send(Event::Found(Box::new(evidence)));
 }
 
 fn report_failure(api: Api, call: &str, error: Error) {
+    let skip = |reason| Skipped::new(FindingId::DriverNotLoaded, reason);
+    let returned = |code| Quote::new(api.to_string(), format!("{call} returned {code}"));
     report(|evidence| match error {
+        Error::Status(code @ OUT_OF_MEMORY) if api == Api::Cuda => {
+            evidence.add_message(Message::new(MessageKind::DriverStartLackedMemory, returned(code)))
+        }
         Error::Status(code) => {
-            let quote = Quote::new(api.to_string(), format!("{call} returned {code}"));
-            if (api, code) == (Api::Cuda, OUT_OF_MEMORY) {
-                evidence.add_message(Message::new(MessageKind::DriverStartLackedMemory, quote));
-                return;
-            }
+            let quote = returned(code);
             evidence.add_error(ApiError { api, code, at_start: true, outdated: false, quote });
         }
-        // The loader's side of a missing driver library is gathered from the files.
+        // `libraries::gather` reports a missing library.
         Error::NotLoaded(cause) if cause.contains("No such file") => {}
-        Error::NotLoaded(cause) => evidence
-            .skipped
-            .push(Skipped::new(FindingId::DriverNotLoaded, format!("{api} did not load: {cause}"))),
-        Error::NoSuchFunction => evidence.skipped.push(Skipped::new(
-            FindingId::DriverNotLoaded,
-            format!("the {api} library has no {call}"),
-        )),
+        Error::NotLoaded(why) => evidence.skipped.push(skip(format!("{api} did not load: {why}"))),
+        Error::NoSuchFunction => evidence.skipped.push(skip(format!("{api} has no {call}"))),
     });
 }
 
-pub fn cuda() {
+fn query_cuda() {
     let started = Driver::load().and_then(|driver| {
         if let Ok(number @ 1..) = driver.cuda_version() {
             let version = Version::from_cuda_integer(number);
             let quote = Quote::new("cuDriverGetVersion", format!("CUDA {version}"));
             report(|evidence| evidence.driver.cuda_version = Some(Fact::new(version, quote)));
         }
-        Event::Calling(Library::Cuda, "cuInit".to_owned()).send();
+        send(Event::Calling(Library::Cuda, "cuInit".to_owned()));
         driver.init()?;
         driver.device_count()
     });
     match started {
-        Ok(count) => Event::CudaDevices(count).send(),
+        Ok(count) => send(Event::CudaDevices(count)),
         Err(error) => report_failure(Api::Cuda, "cuInit", error),
     }
 }
 
-pub fn nvml() {
-    Event::Calling(Library::Nvml, "nvmlInit".to_owned()).send();
+fn query_nvml() {
+    send(Event::Calling(Library::Nvml, "nvmlInit".to_owned()));
     let nvml = match Nvml::start() {
         Ok(nvml) => nvml,
         Err(error) => return report_failure(Api::Nvml, "nvmlInit", error),
@@ -71,21 +95,21 @@ pub fn nvml() {
     });
     let mut devices = Vec::new();
     for index in 0..count {
-        Event::Calling(Library::Nvml, format!("NVML's queries of GPU {index}")).send();
+        send(Event::Calling(Library::Nvml, format!("NVML's queries of GPU {index}")));
         match nvml.device(index) {
             Ok(device) => {
                 report(|evidence| evidence.add_gpu(describe(index, device)));
                 devices.push((index, device));
             }
             // A device cgroup, as Slurm sets up, forbids the GPUs of other jobs.
-            Err(Error::Status(NO_PERMISSION)) => {}
+            Err(Error::Status(NVML_NO_PERMISSION)) => {}
             Err(error) => report(|evidence| {
                 let quote = Quote::new(NVML, format!("no handle for GPU {index}: {error:?}"));
                 evidence.add_message(Message::new(MessageKind::DeviceHandleFailed, quote));
             }),
         }
     }
-    report(|evidence| pairs(&devices, evidence));
+    report(|evidence| add_peer_access(&devices, evidence));
 }
 
 pub fn driver_version(nvml: &Nvml) -> Option<Fact<Version>> {
@@ -94,18 +118,14 @@ pub fn driver_version(nvml: &Nvml) -> Option<Fact<Version>> {
     Some(Fact::new(version, quote))
 }
 
-const NO_PERMISSION: u32 = 4;
-
-fn pairs(devices: &[(u32, Device)], evidence: &mut Evidence) {
+fn add_peer_access(devices: &[(u32, Device)], evidence: &mut Evidence) {
     for (position, &(from, device)) in devices.iter().enumerate() {
         for &(to, peer) in &devices[position + 1..] {
-            let Ok(possible) = device.reaches(peer, false) else { continue };
-            let quote = Quote::new(
-                NVML,
-                format!("GPU {from} {} read GPU {to}", if possible { "can" } else { "cannot" }),
-            );
+            let Ok(possible) = device.can_read_peer(peer, false) else { continue };
+            let can = if possible { "can" } else { "cannot" };
+            let quote = Quote::new(NVML, format!("GPU {from} {can} read GPU {to}"));
             evidence.add_access(PeerAccess { from, to, possible, quote });
-            if device.reaches(peer, true) == Ok(true) {
+            if device.can_read_peer(peer, true) == Ok(true) {
                 evidence.add_path(PeerPath { from, to, path: "NV".to_owned() });
             }
         }
@@ -123,15 +143,15 @@ pub fn describe(index: u32, device: Device) -> Gpu {
         name: None,
         memory_mib: bytes.map(|bytes| bytes / MIB),
     };
+    let arch = |(major, minor): (u32, u32)| Arch::new(major * 10 + minor);
+    let joined = |ready| quote.saying(if ready { "fabric: joined" } else { "fabric: not joined" });
+    let fabric = |ready| Fact::new(ready, joined(ready));
     Gpu {
         name: device.name().ok(),
         index: Some(index),
         address: device.pci_slot().ok().map(PciAddress::of_slot),
         uuid: device.uuid().ok(),
-        compute_capability: device
-            .compute_capability()
-            .ok()
-            .map(|(major, minor)| Arch::new(major * 10 + minor)),
+        compute_capability: device.compute_capability().ok().map(arch),
         persistence: read(Reading::PersistenceMode).map(|mode| mode != 0),
         compute_mode: read(Reading::ComputeMode).map(|mode| match mode {
             0 => ComputeMode::Default,
@@ -139,6 +159,7 @@ pub fn describe(index: u32, device: Device) -> Gpu {
             _ => ComputeMode::Exclusive,
         }),
         mig: device.mig_enabled().ok(),
+        // 1 is pass-through, and 2 a virtual GPU.
         virtualized: read(Reading::VirtualizationMode).map(|mode| matches!(mode, 1 | 2)),
         usage: Some(Usage {
             utilization_percent,
@@ -153,12 +174,7 @@ pub fn describe(index: u32, device: Device) -> Gpu {
         ecc: ecc(device, &quote),
         nvlinks: nvlinks(index, device),
         recovery_action: None,
-        fabric_ready: device.fabric_ready().ok().flatten().map(|ready| {
-            Fact::new(
-                ready,
-                quote.saying(if ready { "fabric: joined" } else { "fabric: not joined" }),
-            )
-        }),
+        fabric_ready: device.fabric_ready().ok().flatten().map(fabric),
         processes: device.processes().unwrap_or_default().into_iter().map(process).collect(),
         quote,
     }

@@ -1,25 +1,22 @@
-//! The kernel's log since boot, read with the parsers for pasted text.
+//! Reads the kernel log from /dev/kmsg, and parses it like pasted `dmesg` output.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 
-use gpuwhy_evidence::{Evidence, FindingId, MessageKind, Skipped};
-use rustix::fs::{Mode, OFlags};
-
-use gpuwhy_evidence::Snapshots;
-use gpuwhy_logs as text;
+use gpuwhy_evidence::{Evidence, FindingId, MessageKind, Skipped, Snapshots};
 use gpuwhy_sys::Machine;
+use rustix::fs::{Mode, OFlags};
 
 const MAX_LOG_BYTES: usize = 32 << 20;
 
-pub fn gather(machine: &Machine) -> Evidence {
+pub(crate) fn gather(machine: &Machine) -> Evidence {
     if !machine.has_kernel_log {
-        return unread("--no-kernel-log was given");
+        return skipped("--no-kernel-log was given");
     }
     parse(machine, open(machine).and_then(|log| read_records(&log)))
 }
 
-/// The lines that are logged from now on.
+/// Follows the log from the moment it is started.
 pub struct Tail {
     log: io::Result<File>,
     bytes: usize,
@@ -34,8 +31,8 @@ impl Tail {
 
     pub fn so_far(&mut self, machine: &Machine) -> &Evidence {
         let log = self.log.as_ref().ok().filter(|_| self.bytes < MAX_LOG_BYTES);
-        if let Some(new) = log.and_then(|log| read_records(log).ok()).filter(|new| !new.is_empty())
-        {
+        let new = log.and_then(|log| read_records(log).ok()).unwrap_or_default();
+        if !new.is_empty() {
             self.bytes += new.len();
             self.found.merge(parse(machine, Ok(new)));
         }
@@ -48,63 +45,48 @@ impl Tail {
     }
 }
 
-fn unread(reason: &str) -> Evidence {
+fn skipped(reason: &str) -> Evidence {
     let skipped =
         [FindingId::XidError, FindingId::SoftLockup].map(|check| Skipped::new(check, reason));
     Evidence { skipped: skipped.into(), ..Evidence::default() }
 }
 
 fn parse(machine: &Machine, records: io::Result<String>) -> Evidence {
-    let records = match records {
-        Ok(records) => records,
-        Err(error) => {
-            let reason = format!(
-                "the kernel log cannot be read here ({}); run `sudo dmesg | gpuwhy explain -` on the host",
-                error.kind()
-            );
-            return unread(&reason);
-        }
-    };
+    records.map(|records| parse_records(machine, &records)).unwrap_or_else(|error| {
+        let fix = "run `sudo dmesg | gpuwhy explain -` on the host";
+        skipped(&format!("the kernel log cannot be read here ({}); {fix}", error.kind()))
+    })
+}
+
+fn parse_records(machine: &Machine, records: &str) -> Evidence {
     let entries: Vec<(f64, &str)> = records.lines().filter_map(entry).collect();
-    let log: String =
-        entries.iter().map(|(_, message)| message.replace(r"\x0a", "\n") + "\n").collect();
+    let log: String = entries.iter().map(|(_, text)| text.replace(r"\x0a", "\n") + "\n").collect();
     let mut snapshots = Snapshots::default();
     // Reading from memory cannot fail.
-    drop(text::read("kernel log", log.as_bytes(), &mut snapshots));
-    let found = snapshots.finish().swap_remove(0);
+    drop(gpuwhy_logs::read("kernel log", log.as_bytes(), &mut snapshots));
+    let Evidence { xids, iommu_faults, messages, driver, .. } = snapshots.finish().swap_remove(0);
+    let mut evidence = Evidence { xids, iommu_faults, messages, ..Evidence::default() };
+    evidence.driver.logged_version = driver.logged_version;
 
-    let mut evidence = Evidence {
-        xids: found.xids,
-        iommu_faults: found.iommu_faults,
-        messages: found.messages,
-        ..Evidence::default()
-    };
-    evidence.driver.logged_version = found.driver.logged_version;
-    let uptime = machine.uptime_seconds();
-    let latest_lockup =
-        entries.iter().rfind(|(_, message)| message.to_lowercase().contains(" lockup"));
-    if let Some((now, (seconds, _))) = uptime.zip(latest_lockup) {
-        for lockup in
-            evidence.messages.iter_mut().filter(|message| message.kind == MessageKind::Lockup)
-        {
-            lockup.fields.insert("age_seconds".to_owned(), ((now - seconds) as u64).to_string());
-        }
+    // The parser saw no time stamps, so give the lockups and Xids the age of their latest record.
+    let Some(uptime) = machine.uptime_seconds() else { return evidence };
+    let age = |seconds: f64| (uptime - seconds) as u64;
+    let latest_lockup = entries.iter().rfind(|(_, text)| text.to_lowercase().contains(" lockup"));
+    for lockup in evidence.messages.iter_mut().filter(|found| found.kind == MessageKind::Lockup) {
+        let Some((seconds, _)) = latest_lockup else { break };
+        lockup.fields.insert("age_seconds".to_owned(), age(*seconds).to_string());
     }
-    for (seconds, message) in entries {
-        let Some((before, rest)) = message.split_once("Xid (") else { continue };
-        let logged = text::parse_xid(rest, before.ends_with('S'));
-        if let Some(xid) = evidence
-            .xids
-            .iter_mut()
-            .find(|xid| logged.as_ref().is_some_and(|logged| xid.is_like(logged)))
-        {
-            xid.age_seconds = uptime.map(|now| (now - seconds) as u64);
+    for (seconds, text) in entries {
+        let Some((before, rest)) = text.split_once("Xid (") else { continue };
+        let Some(logged) = gpuwhy_logs::parse_xid(rest, before.ends_with('S')) else { continue };
+        if let Some(xid) = evidence.xids.iter_mut().find(|xid| xid.is_like(&logged)) {
+            xid.age_seconds = Some(age(seconds));
         }
     }
     evidence
 }
 
-/// `priority,sequence,microseconds,flags;message`
+/// The seconds since boot and the text of a record: `priority,sequence,microseconds,flags;text`.
 fn entry(record: &str) -> Option<(f64, &str)> {
     let (header, message) = record.split_once(';')?;
     Some((header.split(',').nth(2)?.parse::<f64>().ok()? / 1e6, message))

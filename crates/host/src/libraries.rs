@@ -1,16 +1,16 @@
 //! The CUDA libraries that a job started from this shell would load.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use gpuwhy_evidence::{
     Evidence, Fact, Library, Message, MessageKind, Quote, Toolkit, ToolkitRole, Version,
 };
-
-use super::Observed;
-use super::python::Environment;
 use gpuwhy_sys::loader::{BY_LIBRARY_PATH, BY_PRELOAD, Loader};
-use gpuwhy_sys::machine::{Machine, list, read_start, read_text};
+use gpuwhy_sys::machine::{Machine, list, list_paths, read_start, read_text};
+
+use crate::Observed;
+use crate::python::Environment;
 
 /// The toolkit's libraries, each with the PyPI package that ships it.
 pub const TOOLKIT_LIBRARIES: [(&str, &str); 11] = [
@@ -30,13 +30,13 @@ pub const BY_ENVIRONMENT: &str = "the Python environment";
 /// Stubs are tens of kilobytes; the real libraries are megabytes.
 const MAX_STUB_BYTES: u64 = 512 << 10;
 
-pub fn gather(machine: &Machine) -> Observed {
+pub(crate) fn gather(machine: &Machine) -> Observed {
     let Observed { mut evidence, mut host } = Observed::default();
     let loader = Loader::new(machine);
     driver_libraries(&loader, &mut evidence);
     let environment = Environment::active(machine);
     toolkit_libraries(&loader, environment.as_ref(), &mut evidence);
-    evidence.nvblas = super::nvblas::gather(machine);
+    evidence.nvblas = crate::nvblas::gather(machine);
     evidence.toolkits.extend(installed_toolkit(machine));
     if let Some(environment) = environment {
         describe_torch(&environment, &mut evidence);
@@ -51,18 +51,12 @@ pub fn describe_torch(environment: &Environment, evidence: &mut Evidence) {
         let quote = Quote::new(&source, format!("torch {version}"));
         evidence.versions.insert("torch".to_owned(), Fact::new(version, quote));
     }
-    if let Some((version, file)) = environment.torch_cuda() {
-        let quote = |value: &str| Quote::new(file.display().to_string(), format!("cuda = {value}"));
-        match version {
-            Some(version) => evidence.add_toolkit(Toolkit {
-                quote: quote(&version.to_string()),
-                version,
-                role: ToolkitRole::Built,
-            }),
-            None => {
-                evidence.add_message(Message::new(MessageKind::BuiltWithoutCuda, quote("None")))
-            }
-        }
+    let Some((cuda, file)) = environment.torch_cuda() else { return };
+    let value = cuda.as_ref().map_or("None".to_owned(), Version::to_string);
+    let quote = Quote::new(file.display().to_string(), format!("cuda = {value}"));
+    match cuda {
+        Some(version) => evidence.add_toolkit(Toolkit { version, role: ToolkitRole::Built, quote }),
+        None => evidence.add_message(Message::new(MessageKind::BuiltWithoutCuda, quote)),
     }
 }
 
@@ -72,71 +66,57 @@ fn driver_libraries(loader: &Loader, evidence: &mut Evidence) {
         let version = library.version.clone().filter(|version| version.major() >= 100)?;
         Some(Fact::new(version, library.quote.clone()))
     };
-    let [libcuda, nvml] =
-        ["libcuda.so.1", "libnvidia-ml.so.1"].map(|name| match loader.find(name) {
-            Some((file, found_by)) => describe(name, &file, found_by),
-            None => Library {
-                name: name.to_owned(),
-                quote: Quote::new("loader", format!("{name} => not found")),
-                ..Library::default()
-            },
-        });
+    let find = |name| loader.find(name).map(|(file, found_by)| describe(name, &file, found_by));
+    let [libcuda, nvml] = ["libcuda.so.1", "libnvidia-ml.so.1"].map(|name| {
+        let quote = Quote::new("loader", format!("{name} => not found"));
+        find(name).unwrap_or(Library { name: name.to_owned(), quote, ..Library::default() })
+    });
     (evidence.driver.libcuda_version, evidence.driver.nvml_version) = (fact(&libcuda), fact(&nvml));
     evidence.libraries.extend([libcuda, nvml]);
-    // Some programs ask for the bare names, which a stubs folder has and a driver need not.
-    for name in ["libcuda.so", "libnvidia-ml.so"] {
-        let found = loader.find(name).map(|(file, found_by)| describe(name, &file, found_by));
-        evidence.libraries.extend(found.filter(|library| library.stub));
-    }
+    // Some programs load the unversioned names, and can get the toolkit's stubs that way.
+    let unversioned = ["libcuda.so", "libnvidia-ml.so"].into_iter().filter_map(find);
+    evidence.libraries.extend(unversioned.filter(|library| library.stub));
 }
 
-/// The package of a toolkit library's name as programs ask for it: `libcublas.so.12`.
+/// The PyPI package for a toolkit library's soname, such as `libcublas.so.12`.
 fn package_of(name: &str) -> Option<&'static str> {
     let (stem, number) = name.split_once(".so.")?;
     // Up to CUDA 11 the runtime's name has a minor version.
     let is_soname =
         number.parse::<u8>().is_ok() || stem == "libcudart" && number.matches('.').count() == 1;
-    TOOLKIT_LIBRARIES
-        .iter()
-        .find(|(known, _)| is_soname && *known == stem)
-        .map(|(_, package)| *package)
+    let (_, package) = TOOLKIT_LIBRARIES.iter().find(|(known, _)| *known == stem)?;
+    is_soname.then_some(package)
 }
 
 fn toolkit_libraries(loader: &Loader, environment: Option<&Environment>, evidence: &mut Evidence) {
-    let mut own: BTreeMap<String, PathBuf> = BTreeMap::new();
+    let mut in_wheels: BTreeMap<String, PathBuf> = BTreeMap::new();
     for folder in environment.map(Environment::library_folders).unwrap_or_default() {
         for name in list(&folder).into_iter().filter(|name| package_of(name).is_some()) {
-            own.entry(name.clone()).or_insert_with(|| folder.join(name));
+            in_wheels.entry(name.clone()).or_insert_with(|| folder.join(name));
         }
     }
-    let names: BTreeSet<String> = loader
-        .names()
-        .filter(|name| package_of(name).is_some())
-        .chain(own.keys().cloned())
-        .collect();
-    for name in names {
-        let bundled = own.get(&name).map(|file| {
-            let mut library = describe(&name, file, BY_ENVIRONMENT);
-            library.version =
-                library.version.or_else(|| environment?.version_of(package_of(&name)?));
-            library
+    let names = loader.names().filter(|name| package_of(name).is_some());
+    for name in names.chain(in_wheels.keys().cloned()).collect::<BTreeSet<String>>() {
+        let bundled = in_wheels.get(&name).map(|file| {
+            let library = describe(&name, file, BY_ENVIRONMENT);
+            let version = library.version.or_else(|| environment?.version_of(package_of(&name)?));
+            Library { version, ..library }
         });
-        let system =
-            loader.find(&name).map(|(file, found_by)| (describe(&name, &file, found_by), found_by));
-        // A wheel's own search path comes after the two variables, and before the system's folders.
+        let system = loader.find(&name).map(|(file, found_by)| describe(&name, &file, found_by));
+        // A wheel's RUNPATH is searched after these two variables, and before the system's folders.
+        let found_by = system.as_ref().and_then(|library| library.found_by.as_deref());
+        let overrides = matches!(found_by, Some(BY_PRELOAD | BY_LIBRARY_PATH));
         let picked = match (system, bundled) {
-            (Some((system, BY_PRELOAD | BY_LIBRARY_PATH)), Some(bundled))
-                if system.path != bundled.path =>
-            {
+            (Some(system), Some(bundled)) if overrides && system.path != bundled.path => {
                 Library { hides: Some(Box::new(bundled)), ..system }
             }
-            (_, Some(library)) | (Some((library, _)), None) => library,
+            (_, Some(library)) | (Some(library), None) => library,
             (None, None) => continue,
         };
         let key = picked.stem().trim_start_matches("lib").to_owned();
-        if let Some(version) =
-            picked.version.clone().filter(|_| ["cudnn", "nccl", "cublas"].contains(&key.as_str()))
-            && (own.contains_key(&name) || !evidence.versions.contains_key(&key))
+        if let Some(version) = picked.version.clone()
+            && ["cudnn", "nccl", "cublas"].contains(&key.as_str())
+            && (in_wheels.contains_key(&name) || !evidence.versions.contains_key(&key))
         {
             evidence.versions.insert(key, Fact::new(version, picked.quote.clone()));
         }
@@ -167,48 +147,34 @@ pub fn describe(name: &str, file: &Path, found_by: &str) -> Library {
 
 /// The toolkit of the nvcc on the path, of CUDA_HOME, or in the usual place.
 fn installed_toolkit(machine: &Machine) -> Option<Toolkit> {
-    let of_nvcc = || {
-        let path = machine.raw_variable("PATH")?;
-        let nvcc = std::env::split_paths(&path)
-            .find_map(|folder| folder.join("nvcc").canonicalize().ok())?;
-        Some(nvcc.parent()?.parent()?.to_owned())
-    };
-    let home = of_nvcc()
-        .or_else(|| machine.folder("CUDA_HOME"))
-        .unwrap_or_else(|| machine.path("/usr/local/cuda"));
+    let path = machine.search_path("PATH");
+    let nvcc = path.iter().find_map(|folder| folder.join("nvcc").canonicalize().ok());
+    let home = nvcc.and_then(|nvcc| Some(nvcc.parent()?.parent()?.to_owned()));
+    let home = home.or(machine.folder("CUDA_HOME")).unwrap_or(machine.path("/usr/local/cuda"));
     let header = home.join("include/cuda.h");
     let text = read_text(&header)?;
-    let number = text
-        .lines()
-        .find_map(|line| line.strip_prefix("#define CUDA_VERSION"))?
-        .trim()
-        .parse()
-        .ok()?;
+    let definition = text.lines().find_map(|line| line.strip_prefix("#define CUDA_VERSION"))?;
+    let number = definition.trim().parse().ok()?;
     let version = Version::from_cuda_integer(number);
     let quote = Quote::new(header.display().to_string(), format!("CUDA {version}"));
     Some(Toolkit { version, role: ToolkitRole::Compiler, quote })
 }
 
-/// The libraries whose names begin with `start`: those of the Python environment, of the loader, and
-/// of the installed toolkits; newer ones first.
-pub fn toolkit_files(machine: &Machine, start: &str) -> Vec<PathBuf> {
-    let is_wanted = |name: &String| name.starts_with(start);
-    let in_folder = |folder: PathBuf| {
-        list(&folder).into_iter().rev().filter(is_wanted).map(move |name| folder.join(name))
-    };
+/// The libraries whose names start with `prefix`: first the Python environment's, then the loader's,
+/// then those of the installed toolkits. In each folder, newer versions come first.
+pub fn toolkit_files(machine: &Machine, prefix: &str) -> Vec<PathBuf> {
+    let in_folder = |folder: PathBuf| list_paths(&folder, prefix).into_iter().rev();
     let wheels =
-        Environment::active(machine).map(|found| found.library_folders()).unwrap_or_default();
+        Environment::active(machine).into_iter().flat_map(|python| python.library_folders());
     let loader = Loader::new(machine);
-    let by_loader = loader.names().filter(is_wanted).filter_map(|name| Some(loader.find(&name)?.0));
-    let local = machine.path("/usr/local");
-    let installed = list(&local).into_iter().rev().filter(|name| name.starts_with("cuda"));
+    let names = loader.names().filter(|name| name.starts_with(prefix));
+    let by_loader = names.filter_map(|name| Some(loader.find(&name)?.0));
     let toolkits = (["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(|name| machine.folder(name)))
-        .chain([local.join("cuda"), machine.path("/opt/cuda")])
-        .chain(installed.map(|name| local.join(name)))
+        .chain([machine.path("/usr/local/cuda"), machine.path("/opt/cuda")])
+        .chain(list_paths(&machine.path("/usr/local"), "cuda").into_iter().rev())
         .flat_map(|home| ["lib64", "extras/CUPTI/lib64"].map(|folder| home.join(folder)));
-    let all =
-        wheels.into_iter().flat_map(in_folder).chain(by_loader).chain(toolkits.flat_map(in_folder));
-    let mut seen = std::collections::HashSet::new();
+    let all = wheels.flat_map(in_folder).chain(by_loader).chain(toolkits.flat_map(in_folder));
+    let mut seen = HashSet::new();
     let real = all.filter_map(|file| file.canonicalize().ok());
     real.filter(|file| seen.insert(file.clone())).collect()
 }

@@ -1,24 +1,21 @@
-//! NVBLAS's set-up, as a program started from this shell would meet it.
+//! Checks the NVBLAS preload and configuration that a program started from this shell would get.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use gpuwhy_blas_core::nvblas::{Config, DEFAULT_FILE, FILE_VARIABLE};
 use gpuwhy_evidence::{MAX_PER_KIND, Nvblas, Quote};
+use gpuwhy_sys::Machine;
+use gpuwhy_sys::loader::{BY_PRELOAD, Loader};
 use object::{Object, ObjectSymbol};
 use rustix::fs::Access;
 
-use gpuwhy_sys::Machine;
-use gpuwhy_sys::loader::{BY_PRELOAD, Loader};
-
 const GLOBAL_PRELOAD: &str = "/etc/ld.so.preload";
 
-/// `None` if there is no sign of it.
+/// `None` if NVBLAS is neither preloaded nor configured.
 pub fn gather(machine: &Machine) -> Option<Nvblas> {
-    let lists = [
-        (BY_PRELOAD, machine.variable(BY_PRELOAD)),
-        (GLOBAL_PRELOAD, machine.read(GLOBAL_PRELOAD)),
-    ];
+    let (variable, global) = (machine.variable(BY_PRELOAD), machine.read(GLOBAL_PRELOAD));
+    let lists = [(BY_PRELOAD, variable), (GLOBAL_PRELOAD, global)];
     let preload = lists.iter().find_map(|(source, list)| {
         let lines = list.as_ref()?.lines().filter(|line| !line.trim_start().starts_with('#'));
         let mut entries = lines.flat_map(|line| line.split([':', ' ', '\t']));
@@ -67,7 +64,7 @@ pub fn gather(machine: &Machine) -> Option<Nvblas> {
     })
 }
 
-/// A file that needs another BLAS or LAPACK gets the benefit of the doubt.
+/// `None` if it is not a shared library. An imported `dgemm_` counts, since a dependency provides it.
 fn defines_dgemm(file: &Path) -> Option<bool> {
     let bytes = object::ReadCache::new(File::open(file).ok()?);
     let library = object::File::parse(&bytes).ok()?;

@@ -1,4 +1,4 @@
-//! The GPUs, the RDMA adapters and the bridges above them, from sysfs.
+//! Reads the GPUs, the RDMA adapters and the PCI bridges above them from sysfs.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -7,15 +7,14 @@ use std::path::Path;
 use gpuwhy_evidence::{
     Evidence, Fact, FindingId, Link, PciAddress, PciDevice, PciKind, Quote, Skipped,
 };
-
-use gpuwhy_sys::machine::{Machine, list, read_text};
+use gpuwhy_sys::machine::{Machine, list_paths, read_text};
 
 const SOURCE: &str = "/sys/bus/pci";
 const NVIDIA: u32 = 0x10de;
 const MELLANOX: u32 = 0x15b3;
 const INTEL: u32 = 0x8086;
 const ACS_CAPABILITY: u32 = 0x000d;
-/// Intel chipset root ports that keep the ACS control register two bytes further on.
+/// The ranges of device ids of Intel root ports that keep the ACS control register two bytes further on.
 const MISPLACED_CONTROL: [(u32, u32); 5] =
     [(0xa110, 0xa11f), (0xa167, 0xa16a), (0xa290, 0xa29f), (0xa2e7, 0xa2ee), (0x9d10, 0x9d1b)];
 
@@ -29,6 +28,7 @@ fn address_of(device: &Path) -> Option<PciAddress> {
 
 fn kind(device: &Path) -> Option<PciKind> {
     let vendor = hex(device, "vendor").filter(|vendor| [NVIDIA, MELLANOX].contains(vendor))?;
+    // The classes: VGA and 3D controller; other bridge; Ethernet and the two for InfiniBand.
     match (vendor, hex(device, "class")? >> 8) {
         (NVIDIA, 0x0300 | 0x0302) => Some(PciKind::NvidiaGpu),
         (NVIDIA, 0x0680) => Some(PciKind::NvSwitch),
@@ -38,29 +38,25 @@ fn kind(device: &Path) -> Option<PciKind> {
 }
 
 pub fn gather(machine: &Machine) -> Evidence {
-    let folder = machine.path("/sys/bus/pci/devices");
-    let paths = list(&folder).into_iter().map(|name| folder.join(name));
+    let paths = list_paths(&machine.path("/sys/bus/pci/devices"), "");
     let devices: Vec<_> =
-        paths.filter_map(|path| Some((kind(&path)?, path.canonicalize().ok()?))).collect();
+        paths.iter().filter_map(|path| Some((kind(path)?, path.canonicalize().ok()?))).collect();
+    let gpus: Vec<_> = devices.iter().filter(|(kind, _)| *kind == PciKind::NvidiaGpu).collect();
     let mut evidence = Evidence::default();
-    if !devices.iter().any(|(kind, _)| *kind == PciKind::NvidiaGpu) {
+    if gpus.is_empty() {
         return evidence;
     }
     for (kind, path) in &devices {
         evidence.add_pci_device(endpoint(*kind, path));
         if *kind != PciKind::NvSwitch {
-            bridges_above(path, &mut evidence);
+            add_bridges_above(path, &mut evidence);
         }
     }
-    let unread = evidence
-        .pci
-        .iter()
-        .any(|device| device.kind == PciKind::Bridge && device.acs_control.is_none());
-    if unread && devices.len() > 1 {
+    let mut bridges = evidence.pci.iter().filter(|device| device.kind == PciKind::Bridge);
+    if bridges.any(|bridge| bridge.acs_control.is_none()) && devices.len() > 1 {
         let reason = "reading PCI registers needs root, outside any container: `sudo \"$(command -v gpuwhy)\" check`";
         evidence.skipped.push(Skipped::new(FindingId::AcsRedirectsP2p, reason));
     }
-    let gpus: Vec<_> = devices.iter().filter(|(kind, _)| *kind == PciKind::NvidiaGpu).collect();
     if gpus.len() > 1 && gpus.iter().any(|(_, path)| is_iommu_mode_hidden(machine, path)) {
         let reason = "an IOMMU is on, and this kernel does not say whether it translates";
         evidence.skipped.push(Skipped::new(FindingId::IommuTranslatesP2p, reason));
@@ -80,11 +76,8 @@ fn endpoint(kind: PciKind, path: &Path) -> PciDevice {
     let address = address_of(path);
     let driver = std::fs::read_link(path.join("driver")).ok();
     let kernel_driver = driver.and_then(|link| Some(link.file_name()?.to_str()?.to_owned()));
-    let text = format!(
-        "{} bound to {}",
-        address.map(|address| address.to_string()).unwrap_or_default(),
-        kernel_driver.as_deref().unwrap_or("no driver")
-    );
+    let name = address.map(|address| address.to_string()).unwrap_or_default();
+    let text = format!("{name} bound to {}", kernel_driver.as_deref().unwrap_or("no driver"));
     PciDevice {
         address,
         kind,
@@ -97,14 +90,13 @@ fn endpoint(kind: PciKind, path: &Path) -> PciDevice {
 }
 
 fn link(device: &Path) -> Option<Link> {
-    // Reading a sleeping GPU's link would wake it, and say nothing of its speed at work.
-    read_text(&device.join("power/runtime_status"))
-        .is_none_or(|status| status != "suspended")
-        .then_some(())?;
-    let generation =
-        |file| Link::generation_of(read_text(&device.join(file))?.split(' ').next()?.parse().ok()?);
-    let lanes =
-        |file| read_text(&device.join(file))?.parse().ok().filter(|lanes| (1..=32).contains(lanes));
+    let read = |file| read_text(&device.join(file));
+    // Reading a suspended GPU's link would wake it, and would not show its speed under load.
+    if read("power/runtime_status").as_deref() == Some("suspended") {
+        return None;
+    }
+    let generation = |file| Link::generation_of(read(file)?.split(' ').next()?.parse().ok()?);
+    let lanes = |file| read(file)?.parse().ok().filter(|lanes| (1..=32).contains(lanes));
     Some(Link {
         lanes: Some(lanes("current_link_width")?),
         max_lanes: lanes("max_link_width"),
@@ -116,7 +108,7 @@ fn link(device: &Path) -> Option<Link> {
 }
 
 /// A device's real path in sysfs is the chain of its bridges.
-fn bridges_above(device: &Path, evidence: &mut Evidence) {
+fn add_bridges_above(device: &Path, evidence: &mut Evidence) {
     for (child, bridge) in device.ancestors().zip(device.ancestors().skip(1)) {
         let Some((address, below)) = address_of(bridge).zip(address_of(child)) else { return };
         if evidence.pci_device(address).is_none() {
@@ -136,7 +128,7 @@ fn bridges_above(device: &Path, evidence: &mut Evidence) {
     }
 }
 
-/// `None` when the registers cannot be read: without root, the file ends after 64 bytes.
+/// Walks the list of PCIe extended capabilities to the ACS control register. It is 0 if there is none.
 fn acs_control(bridge: &Path) -> Option<u16> {
     const EXTENDED_START: u64 = 0x100;
     const MAX_CAPABILITIES: usize = 480;
@@ -145,6 +137,7 @@ fn acs_control(bridge: &Path) -> Option<u16> {
         let mut bytes = [0; 4];
         config.read_exact_at(&mut bytes, offset).ok().map(|()| u32::from_le_bytes(bytes))
     };
+    // Without root, the file ends after 64 bytes.
     word(0x40)?;
     let (vendor, id) = word(0).map(|ids| (ids & 0xffff, ids >> 16))?;
     let misplaced = vendor == INTEL
@@ -153,12 +146,8 @@ fn acs_control(bridge: &Path) -> Option<u16> {
     for _ in 0..MAX_CAPABILITIES {
         let Some(header) = word(offset).filter(|_| offset >= EXTENDED_START) else { break };
         if header & 0xffff == ACS_CAPABILITY {
-            return if misplaced {
-                word(offset + 8)
-            } else {
-                word(offset + 4).map(|both| both >> 16)
-            }
-            .map(|bits| bits as u16);
+            let bits = if misplaced { word(offset + 8)? } else { word(offset + 4)? >> 16 };
+            return Some(bits as u16);
         }
         offset = u64::from(header >> 20 & 0xffc);
     }

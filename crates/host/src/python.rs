@@ -3,8 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use gpuwhy_evidence::Version;
-
-use gpuwhy_sys::machine::{Machine, list, read_text};
+use gpuwhy_sys::machine::{Machine, list, list_paths, read_text};
 
 const SITE_FOLDERS: [&str; 2] = ["site-packages", "dist-packages"];
 
@@ -12,50 +11,42 @@ pub struct Environment {
     pub prefix: PathBuf,
     is_conda: bool,
     pub site_packages: Vec<PathBuf>,
-    /// From the names of the `.dist-info` folders, in lower case with underscores.
+    /// Names (lower case, with underscores) and versions, from the `.dist-info` folders.
     packages: Vec<(String, Version)>,
 }
 
 impl Environment {
     pub fn active(machine: &Machine) -> Option<Self> {
         let on_path = || {
-            let path = machine.raw_variable("PATH")?;
-            let bin =
-                std::env::split_paths(&path).find(|folder| folder.join("python3").exists())?;
+            let path = machine.search_path("PATH");
+            let prefix = path.iter().find(|folder| folder.join("python3").exists())?.parent()?;
             // pip installs the system Python's packages under /usr/local.
-            bin.parent().map(|prefix| {
-                if prefix == Path::new("/usr") {
-                    machine.path("/usr/local")
-                } else {
-                    prefix.to_owned()
-                }
+            Some(if prefix == Path::new("/usr") {
+                machine.path("/usr/local")
+            } else {
+                prefix.into()
             })
         };
-        let prefix = machine
-            .folder("VIRTUAL_ENV")
-            .or_else(|| machine.folder("CONDA_PREFIX"))
-            .or_else(on_path)?;
-        // `pip install --user` comes first, except in a venv.
-        let user = machine
-            .folder("HOME")
-            .filter(|_| !prefix.join("pyvenv.cfg").exists())
-            .map(|home| home.join(".local/lib"));
+        let activated = machine.folder("VIRTUAL_ENV").or(machine.folder("CONDA_PREFIX"));
+        let prefix = activated.or_else(on_path)?;
         let lib = prefix.join("lib");
-        let pythons: Vec<String> =
-            list(&lib).into_iter().filter(|name| name.starts_with("python3")).collect();
-        let mut site_packages: Vec<PathBuf> = user
-            .iter()
-            .chain([&lib])
-            .flat_map(|lib| pythons.iter().map(|python| lib.join(python)))
+        let mut pythons = list(&lib);
+        pythons.retain(|name| name.starts_with("python3"));
+        // `pip install --user` comes first, except in a venv.
+        let home = machine.folder("HOME").filter(|_| !prefix.join("pyvenv.cfg").exists());
+        let libs = home.map(|home| home.join(".local/lib")).into_iter().chain([lib]);
+        let mut site_packages: Vec<PathBuf> = libs
+            .flat_map(|lib| pythons.iter().map(move |python| lib.join(python)))
             .flat_map(|python| SITE_FOLDERS.map(|folder| python.join(folder)))
             .filter_map(|folder| folder.canonicalize().ok())
             .collect();
         site_packages.dedup();
-        Some(Self::new(prefix, site_packages))
-            .filter(|found| found.is_conda || !found.site_packages.is_empty())
+        log::debug!("the Python environment {prefix:?} has its packages in {site_packages:?}");
+        let found = Self::new(prefix, site_packages);
+        (found.is_conda || !found.site_packages.is_empty()).then_some(found)
     }
 
-    /// The folder of packages that a file is in.
+    /// The site-packages folder that contains a file.
     pub fn site_of(file: &Path) -> Option<&Path> {
         file.ancestors().find(|folder| SITE_FOLDERS.iter().any(|name| folder.ends_with(name)))
     }
@@ -70,8 +61,8 @@ impl Environment {
     pub fn library_folders(&self) -> Vec<PathBuf> {
         let mut folders = Vec::new();
         for site in &self.site_packages {
-            let nvidia = site.join("nvidia");
-            folders.extend(list(&nvidia).iter().map(|package| nvidia.join(package).join("lib")));
+            let packages = list_paths(&site.join("nvidia"), "");
+            folders.extend(packages.iter().map(|package| package.join("lib")));
             folders.push(site.join("torch/lib"));
         }
         folders.extend(self.is_conda.then(|| self.prefix.join("lib")));
@@ -80,21 +71,19 @@ impl Environment {
 
     /// The version of `name`, or of `name_cu12`, `name_cuda12x` and the like.
     pub fn version_of(&self, name: &str) -> Option<Version> {
-        let is_it = |package: &str| {
-            package.strip_prefix(name).is_some_and(|rest| {
-                rest.is_empty()
-                    || rest.strip_prefix("_cu").is_some_and(|major| {
-                        major.trim_start_matches("da").trim_end_matches('x').parse::<u8>().is_ok()
-                    })
-            })
+        let is_cuda_suffix = |suffix: &str| {
+            let major = suffix.strip_prefix("_cuda").or(suffix.strip_prefix("_cu"));
+            major.is_some_and(|major| major.trim_end_matches('x').parse::<u8>().is_ok())
         };
-        let mut found = self.packages.iter().filter(|(package, _)| is_it(package));
-        // With builds for two CUDA releases side by side, neither speaks for a given file.
+        let mut found = self.packages.iter().filter(|(package, _)| {
+            package.strip_prefix(name).is_some_and(|rest| rest.is_empty() || is_cuda_suffix(rest))
+        });
+        // With builds for two CUDA releases installed, the version is ambiguous.
         found.next().filter(|_| found.next().is_none()).map(|(_, version)| version.clone())
     }
 
     /// The CUDA release that PyTorch was built with, if any, and the file that says so.
-    pub fn torch_cuda(&self) -> Option<(Option<Version>, PathBuf)> {
+    pub(crate) fn torch_cuda(&self) -> Option<(Option<Version>, PathBuf)> {
         self.site_packages.iter().map(|site| site.join("torch/version.py")).find_map(|file| {
             let text = read_text(&file)?;
             let line = text.lines().find(|line| line.starts_with("cuda"))?;

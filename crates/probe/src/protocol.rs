@@ -1,86 +1,58 @@
-//! What `probe` and its worker say to each other. GPUs are given by CUDA's numbers.
+//! The messages between `probe` and its worker. GPUs are identified by their CUDA index.
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 
 use gpuwhy_evidence::{DataRead, Gpu, Metric, PciAddress, ProbedGpu, Start, TriedLibrary};
 use serde::{Deserialize, Serialize};
 
 /// The hidden subcommand that the worker runs.
 pub const WORKER_COMMAND: &str = "__probe-worker";
-pub(crate) use gpuwhy_host::PROBE_WORKER_NAME as WORKER_NAME;
 
+/// From the parent. The first two create no CUDA context, and so disturb no job.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Task {
-    /// Lists the GPUs, and creates no context.
-    Survey,
-    /// Says who else is using them.
-    Look,
-    Gpu {
-        gpu: usize,
-        load_seconds: f64,
-    },
-    Library {
-        gpu: usize,
-        library: TriedLibrary,
-    },
-    Pair {
-        from: usize,
-        to: usize,
-        direct: bool,
-    },
-    /// A path need not be UTF-8, which JSON is.
-    ReadData(std::ffi::OsString),
+    ListGpus,
+    CheckUsage,
+    Gpu { gpu: usize, load_seconds: f64 },
+    Library { gpu: usize, library: TriedLibrary },
+    Pair { from: usize, to: usize, direct: bool },
+    // Not a `PathBuf`, which serde can write only if it is UTF-8.
+    ReadData(OsString),
 }
 
-/// Each is sent at once, so that a later hang loses nothing.
+/// From the worker. Each is sent at once, so that a later hang loses nothing, and restarts the
+/// timeout. `Done` or `Failed` ends a task.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Event {
-    /// It renews the deadline.
-    Step {
-        name: String,
-        at_start: bool,
-    },
+    Step { name: String, is_start: bool },
     Started(Start),
     Measured(Metric, f64),
-    Verified {
-        words: u64,
-        wrong_words: u64,
-    },
-    Saw(Sight),
+    Verified { words: u64, wrong: u64 },
+    Observed(Observation),
     Done,
-    /// The context may be broken after it, so the worker ends.
-    Failed {
-        status: Option<u32>,
-        text: String,
-    },
+    Failed { status: Option<u32>, text: String },
 }
 
-/// What is not a part of a trial.
+/// A fact about the machine, as opposed to the result of a test.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Sight {
+pub(crate) enum Observation {
     Gpu(Box<ProbedGpu>),
     PeerAccess { from: usize, to: usize, possible: bool },
     UnderLoad(Box<Gpu>),
-    Users { offered: Vec<Occupancy>, hidden: Vec<Occupancy> },
+    Usage { visible: Vec<GpuUsage>, hidden: Vec<GpuUsage> },
     Data(DataRead),
 }
 
-/// `None` is what NVML would not say.
+/// Who is using a GPU. A field is `None` if NVML did not report it.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Occupancy {
+pub(crate) struct GpuUsage {
     pub address: Option<PciAddress>,
-    /// The worker has a context on it, and may be among the processes.
-    pub is_held: bool,
+    /// If so, the worker itself may be among the processes.
+    pub worker_has_context: bool,
     pub processes: Option<BTreeSet<u32>>,
-    /// Beyond what was in use when the worker last tested it.
+    /// If the worker has a context, this is only the increase since its last test.
     pub used_mib: Option<u64>,
-    pub percent: Option<u32>,
+    pub utilization_percent: Option<u32>,
     pub drives_a_display: bool,
-}
-
-impl Event {
-    pub(crate) fn send(&self) {
-        // If the write fails, the parent is gone, and the worker is about to be killed.
-        drop(gpuwhy_sys::json_lines::send(self));
-    }
 }

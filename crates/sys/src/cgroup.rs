@@ -1,15 +1,15 @@
-//! A process's cgroup, of either version: its limits, its stalls, and its kills for lack of memory.
+//! Reads a process's cgroup, v1 or v2: its limits, pressure stalls and out-of-memory kills.
+//!
+//! procfs-core is not used: it rejects a pressure file without a `full` line, as old kernels write.
 
 use std::path::{Path, PathBuf};
 
-use crate::Machine;
-use crate::machine::read_text;
+use crate::machine::{Machine, read_text};
 
 #[derive(Clone)]
 pub struct Cgroup {
-    /// The tightest quota above the job, in cores, and where it is set.
+    /// The tightest CPU quota of the cgroup and its ancestors, in cores, and the folder that sets it.
     quota: Option<(f64, PathBuf)>,
-    /// The files that count I/O and CPU stalls, and kills.
     io_pressure: Option<PathBuf>,
     cpu_pressure: Option<PathBuf>,
     memory_events: Option<PathBuf>,
@@ -29,29 +29,12 @@ impl Cgroup {
     /// `process` is a pid, or `self`.
     pub fn of(machine: &Machine, process: &str) -> Self {
         let memberships = machine.read(&format!("/proc/{process}/cgroup")).unwrap_or_default();
-        // Innermost first. A container that is not told its own place finds itself at the top.
-        let folders = |controller: &str| -> Vec<PathBuf> {
-            let named = |name: &str| {
-                memberships.lines().find_map(|line| {
-                    let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-                    controllers.split(',').any(|own| own == name).then_some((controllers, path))
-                })
-            };
-            let Some((mount, path)) = named(controller).or_else(|| named("")) else {
-                return Vec::new();
-            };
-            // Old kernels say "cpuacct,cpu" of the mount "cpu,cpuacct", which has a link for each.
-            let is_mounted = machine.path(&format!("/sys/fs/cgroup/{mount}")).exists();
-            let mount = if is_mounted { mount } else { controller };
-            let folder =
-                |path: &Path| machine.path(&format!("/sys/fs/cgroup/{mount}{}", path.display()));
-            Path::new(path).ancestors().map(folder).collect()
-        };
-        let innermost = |controller: &str, files: &[&str]| {
+        let folders = |controller| folders(machine, &memberships, controller);
+        let innermost = |controller, names: &[&str]| {
             let folders = folders(controller);
-            let mut all =
-                folders.iter().flat_map(|folder| files.iter().map(|file| folder.join(file)));
-            all.find(|file| read_text(file).is_some())
+            let mut files =
+                folders.iter().flat_map(|folder| names.iter().map(|name| folder.join(name)));
+            files.find(|file| read_text(file).is_some())
         };
         let quotas =
             folders("cpu").into_iter().filter_map(|folder| Some((quota(&folder)?, folder)));
@@ -68,20 +51,20 @@ impl Cgroup {
         self.quota.as_ref().map(|(cores, _)| *cores)
     }
 
-    /// What can still be taken under the tightest limit. The page cache counts as free.
-    pub fn memory_room_bytes(&self) -> Option<u64> {
-        let room = |folder: &PathBuf| {
+    /// How much more memory the tightest limit allows. The page cache counts as free.
+    pub fn available_memory_bytes(&self) -> Option<u64> {
+        let available = |folder: &PathBuf| {
             let number = |name: &str| read_text(&folder.join(name))?.parse::<u64>().ok();
             let limits = ["memory.max", "memory.high", "memory.limit_in_bytes"].map(number);
             let used = number("memory.current").or_else(|| number("memory.usage_in_bytes"));
             let stat = read_text(&folder.join("memory.stat")).unwrap_or_default();
-            let cached = ["active_file", "inactive_file"].map(|own| {
-                number_after(&stat, own).max(number_after(&stat, &format!("total_{own}")))
+            let cached = ["active_file", "inactive_file"].map(|key| {
+                number_after(&stat, key).max(number_after(&stat, &format!("total_{key}")))
             });
             let held = cached.into_iter().fold(used.unwrap_or(0), u64::saturating_sub);
             Some(limits.into_iter().flatten().min()?.saturating_sub(held))
         };
-        self.memory_folders.iter().filter_map(room).min()
+        self.memory_folders.iter().filter_map(available).min()
     }
 
     pub fn shows_pressure(&self) -> bool {
@@ -89,20 +72,32 @@ impl Cgroup {
     }
 
     pub fn counters(&self) -> Counters {
-        let text =
-            |file: Option<&PathBuf>| file.and_then(|file| read_text(file)).unwrap_or_default();
-        let cpu = text(self.quota.as_ref().map(|(_, folder)| folder.join("cpu.stat")).as_ref());
-        // The first total is that of "some", in microseconds.
-        let stalled =
-            |file: &Option<PathBuf>| number_after(&text(file.as_ref()), "total") as f64 / 1e6;
+        let text = |file: &Option<PathBuf>| file.as_deref().and_then(read_text).unwrap_or_default();
+        let cpu = text(&self.quota.as_ref().map(|(_, folder)| folder.join("cpu.stat")));
+        // The first total is on the line "some", in microseconds.
+        let stalled = |file| number_after(&text(file), "total") as f64 / 1e6;
         Counters {
             periods: number_after(&cpu, "nr_periods"),
             throttled_periods: number_after(&cpu, "nr_throttled"),
             cpu_stall_seconds: stalled(&self.cpu_pressure),
             io_stall_seconds: stalled(&self.io_pressure),
-            oom_kills: number_after(&text(self.memory_events.as_ref()), "oom_kill"),
+            oom_kills: number_after(&text(&self.memory_events), "oom_kill"),
         }
     }
+}
+
+/// The folders of a controller's cgroup and of its ancestors, innermost first. `""` means cgroup v2.
+/// A container may have its cgroup mounted as the root, which is therefore always included.
+fn folders(machine: &Machine, memberships: &str, controller: &str) -> Vec<PathBuf> {
+    // Each line is `ID:CONTROLLERS:PATH`.
+    let entries = || memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+    let find = |wanted| entries().find(|(names, _)| names.split(',').any(|name| name == wanted));
+    let Some((mount, path)) = find(controller).or_else(|| find("")) else { return Vec::new() };
+    // Old kernels write "cpuacct,cpu" for the mount "cpu,cpuacct", which has a link for each name.
+    let is_mounted = machine.path(&format!("/sys/fs/cgroup/{mount}")).exists();
+    let mount = if is_mounted { mount } else { controller };
+    let folder = |path: &Path| machine.path(&format!("/sys/fs/cgroup/{mount}{}", path.display()));
+    Path::new(path).ancestors().map(folder).collect()
 }
 
 fn quota(folder: &Path) -> Option<f64> {

@@ -23,36 +23,29 @@ impl Loader {
     pub fn new(machine: &Machine) -> Self {
         let split = |name: &str, separators: [char; 2]| -> Vec<PathBuf> {
             let value = machine.variable(name).filter(|value| !value.is_empty());
-            // An empty entry is the working folder.
             let entries = value.iter().flat_map(|value| value.split(separators));
+            // An empty entry is the working folder.
             entries.map(|entry| if entry.is_empty() { "." } else { entry }.into()).collect()
         };
-        let multiarch = format!("{}-linux-gnu", std::env::consts::ARCH);
-        let defaults = [
-            &format!("/lib/{multiarch}"),
-            &format!("/usr/lib/{multiarch}"),
-            "/lib64",
-            "/usr/lib64",
-            "/lib",
-            "/usr/lib",
-        ];
+        let multiarch = format!("lib/{}-linux-gnu", std::env::consts::ARCH);
+        let defaults = [&multiarch, "lib64", "lib"]
+            .map(|lib| [machine.path(lib), machine.path("/usr").join(lib)]);
+        let cache = std::fs::read(machine.path("/etc/ld.so.cache")).unwrap_or_default();
         Self {
             preloads: split(BY_PRELOAD, [':', ' ']),
             library_path: split(BY_LIBRARY_PATH, [':', ';']),
-            cache: parse_cache(
-                &std::fs::read(machine.path("/etc/ld.so.cache")).unwrap_or_default(),
-            ),
-            defaults: defaults.iter().map(|folder| machine.path(folder)).collect(),
+            cache: parse_cache(&cache),
+            defaults: defaults.concat(),
         }
     }
 
-    /// Every name that the path or the cache offers.
+    /// The name of every file on LD_LIBRARY_PATH or in ld.so.cache.
     pub fn names(&self) -> impl Iterator<Item = String> {
         let on_path = self.library_path.iter().flat_map(|folder| list(folder));
         on_path.chain(self.cache.iter().map(|(name, _)| name.clone()))
     }
 
-    /// The file, and what put it first.
+    /// The file, and the mechanism that found it, such as `LD_PRELOAD`.
     pub fn find(&self, name: &str) -> Option<(PathBuf, &'static str)> {
         self.find_for(name, &[], &[])
     }
@@ -61,55 +54,48 @@ impl Loader {
         &self.preloads
     }
 
-    /// The same for a file that has search paths of its own.
+    /// Like `find`, for a dependency of a file that has an RPATH or a RUNPATH.
     pub fn find_for(
         &self,
         name: &str,
         rpath: &[PathBuf],
         runpath: &[PathBuf],
     ) -> Option<(PathBuf, &'static str)> {
-        let by_rpath = rpath.iter().map(|folder| (folder.join(name), "RPATH"));
-        let by_runpath = runpath.iter().map(|folder| (folder.join(name), "RUNPATH"));
-        let provides = |file: &&PathBuf| {
-            let own = file.file_name().unwrap_or_default().to_string_lossy();
-            // libcublas.so.12.4.5 and libcublas.so both go by the name libcublas.so.12.
-            let real = file
-                .canonicalize()
-                .ok()
-                .and_then(|real| Some(real.file_name()?.to_string_lossy().into_owned()));
-            [Some(own.into_owned()), real]
-                .iter()
-                .flatten()
-                .any(|own| own == name || own.starts_with(&format!("{name}.")))
+        let search = |folders: &[PathBuf], mechanism| {
+            let mut files = folders.iter().map(|folder| folder.join(name));
+            Some((files.find(|file| is_loadable(file))?, mechanism))
         };
-        let preloaded =
-            self.preloads.iter().filter(provides).map(|file| (file.clone(), BY_PRELOAD));
-        let on_path = self.library_path.iter().map(|folder| (folder.join(name), BY_LIBRARY_PATH));
-        let cached = self
-            .cache
-            .iter()
-            .filter(|(key, _)| key == name)
-            .map(|(_, file)| (file.clone(), "ld.so.cache"));
-        let by_default = self.defaults.iter().map(|folder| (folder.join(name), "system folder"));
+        let preloaded = self.preloads.iter().find(|file| provides(file, name) && is_loadable(file));
+        let cached = || self.cache.iter().find(|(key, file)| key == name && is_loadable(file));
         preloaded
-            .chain(by_rpath)
-            .chain(on_path)
-            .chain(by_runpath)
-            .chain(cached)
-            .chain(by_default)
-            .find(|(file, _)| is_loadable(file))
+            .map(|file| (file.clone(), BY_PRELOAD))
+            .or_else(|| search(rpath, "RPATH"))
+            .or_else(|| search(&self.library_path, BY_LIBRARY_PATH))
+            .or_else(|| search(runpath, "RUNPATH"))
+            .or_else(|| cached().map(|(_, file)| (file.clone(), "ld.so.cache")))
+            .or_else(|| search(&self.defaults, "system folder"))
     }
 }
 
-/// The loader passes over files for another processor, such as the driver's 32-bit libraries.
+/// libcublas.so.12.4.5, and a link to it such as libcublas.so, both provide libcublas.so.12.
+fn provides(file: &Path, name: &str) -> bool {
+    [file, &file.canonicalize().unwrap_or_default()].iter().any(|path| {
+        let file_name = path.file_name().unwrap_or_default().to_string_lossy();
+        file_name == name || file_name.starts_with(&format!("{name}."))
+    })
+}
+
+/// The loader skips files for another processor, such as the driver's 32-bit libraries.
 fn is_loadable(file: &Path) -> bool {
+    // The class is the fifth byte of an ELF file, and the machine ends at the twentieth.
     file.is_file()
         && read_start(file, 20).is_some_and(|header| {
             header.starts_with(b"\x7fELF\x02") && header.ends_with(&ELF_MACHINE.to_le_bytes())
         })
 }
 
-/// Names and files, in the loader's order of preference. An older format may precede this one.
+/// Parses ld.so.cache into names and files, in the loader's order. After the header, each entry has
+/// the offsets of those two strings. A table in an older format may come first.
 fn parse_cache(file: &[u8]) -> Vec<(String, PathBuf)> {
     let Some(cache) = memchr::memmem::find(file, CACHE_MAGIC).map(|start| &file[start..]) else {
         return Vec::new();
@@ -121,12 +107,8 @@ fn parse_cache(file: &[u8]) -> Vec<(String, PathBuf)> {
         |at: usize| std::ffi::CStr::from_bytes_until_nul(cache.get(at..)?).ok()?.to_str().ok();
     let entries =
         cache.get(CACHE_HEADER_BYTES..).unwrap_or_default().chunks_exact(CACHE_ENTRY_BYTES);
-    entries
-        .take(word(cache, CACHE_MAGIC.len()).unwrap_or(0))
-        .filter_map(|entry| {
-            Some((string(word(entry, 4)?)?.to_owned(), string(word(entry, 8)?)?.into()))
-        })
-        .collect()
+    let parse = |entry| Some((string(word(entry, 4)?)?.into(), string(word(entry, 8)?)?.into()));
+    entries.take(word(cache, CACHE_MAGIC.len()).unwrap_or(0)).filter_map(parse).collect()
 }
 
 #[cfg(test)]

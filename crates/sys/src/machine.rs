@@ -1,3 +1,5 @@
+//! Access to a machine's system files and environment variables, which tests can replace.
+
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
@@ -11,7 +13,7 @@ const ROOT_VARIABLE: &str = "GPUWHY_TEST_ROOT";
 /// For tests: a shorter deadline, in milliseconds.
 const DEADLINE_VARIABLE: &str = "GPUWHY_TEST_DEADLINE_MS";
 const MAX_FILE_BYTES: u64 = 4 << 20;
-/// The driver, or a dead network file system, gets this long. A report is due within 10 s.
+/// The timeout for the driver and for network file systems. It leaves `check` under 10 s.
 pub const DEADLINE: Duration = Duration::from_secs(8);
 
 /// The system files, and the environment of this process or of a job.
@@ -19,6 +21,7 @@ pub const DEADLINE: Duration = Duration::from_secs(8);
 pub struct Machine {
     root: PathBuf,
     job_variables: Option<Arc<BTreeMap<String, String>>>,
+    /// False with `--no-kernel-log`.
     pub has_kernel_log: bool,
 }
 
@@ -39,14 +42,12 @@ impl Machine {
         (root, machine)
     }
 
-    pub fn with_kernel_log(self, has_kernel_log: bool) -> Self {
-        Self { has_kernel_log, ..self }
-    }
-
+    /// The same machine, with a job's variables in place of this process's.
     pub fn as_seen_with(&self, variables: BTreeMap<String, String>) -> Self {
         Self { job_variables: Some(Arc::new(variables)), ..self.clone() }
     }
 
+    /// The host name.
     pub fn name(&self) -> Option<String> {
         self.read("/proc/sys/kernel/hostname")
     }
@@ -57,7 +58,7 @@ impl Machine {
         shorter.map_or(DEADLINE, Duration::from_millis).min(DEADLINE)
     }
 
-    /// A share of `check`'s time goal. Tests must not depend on the speed of their machine.
+    /// `usual`, except in tests, which get the full timeout so that a slow machine does not fail them.
     pub fn time_allowed(&self, usual: Duration) -> Duration {
         if self.is_real() { usual } else { self.deadline() }
     }
@@ -85,9 +86,14 @@ impl Machine {
         }
     }
 
-    /// A variable that names a folder. An empty one names none.
+    /// The path in a variable, unless that is empty.
     pub fn folder(&self, name: &str) -> Option<PathBuf> {
         self.raw_variable(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+    }
+
+    /// The folders in a variable such as PATH.
+    pub fn search_path(&self, name: &str) -> Vec<PathBuf> {
+        self.raw_variable(name).iter().flat_map(std::env::split_paths).collect()
     }
 
     pub fn uptime_seconds(&self) -> Option<f64> {
@@ -95,6 +101,7 @@ impl Machine {
     }
 }
 
+/// Takes an absolute path as relative to `root`.
 pub fn beneath(root: &Path, absolute: &str) -> PathBuf {
     root.join(absolute.trim_start_matches('/'))
 }
@@ -105,6 +112,7 @@ pub fn read_start(path: &Path, bytes: u64) -> Option<Vec<u8>> {
     Some(start)
 }
 
+/// Reads up to 4 MiB, and trims the white space around it.
 pub fn read_text(path: &Path) -> Option<String> {
     Some(String::from_utf8_lossy(&read_start(path, MAX_FILE_BYTES)?).trim().to_owned())
 }
@@ -116,4 +124,10 @@ pub fn list(folder: &Path) -> Vec<String> {
         entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
     names.sort();
     names
+}
+
+/// The paths in a folder whose names start with `prefix`, sorted.
+pub fn list_paths(folder: &Path, prefix: &str) -> Vec<PathBuf> {
+    let names = list(folder).into_iter().filter(|name| name.starts_with(prefix));
+    names.map(|name| folder.join(name)).collect()
 }

@@ -1,4 +1,4 @@
-//! A private folder from which a job can load a library.
+//! A temporary folder that only this user can write to, from which a job can load a library.
 
 use std::fs::{DirBuilder, File};
 use std::io::{self, Write};
@@ -19,22 +19,23 @@ const STICKY: u32 = 0o1000;
 /// It is removed when dropped.
 pub struct PrivateFolder {
     folder: TempDir,
-    /// Libraries that the folder only links to.
+    /// The memfd files that the folder links to, if it is on a noexec mount.
     in_memory: Vec<File>,
 }
 
 impl PrivateFolder {
-    /// Tries each place for temporary files until `lay_out` succeeds, those that are noexec or unsafe
-    /// for root last. The error is the first place's.
+    /// Tries each temporary directory until `populate` succeeds. Those that are noexec or unsafe for
+    /// root come last. If all fail, the first error is returned.
     pub fn anywhere<T>(
         machine: &Machine,
-        lay_out: impl Fn(Self) -> io::Result<T>,
+        populate: impl Fn(Self) -> io::Result<T>,
     ) -> io::Result<T> {
-        let named = ["TMPDIR", "XDG_RUNTIME_DIR"].into_iter().filter_map(|own| machine.folder(own));
+        let named =
+            ["TMPDIR", "XDG_RUNTIME_DIR"].into_iter().filter_map(|name| machine.folder(name));
         let usual = ["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from);
         let mut places: Vec<PathBuf> = named.chain(usual).collect();
         places.sort_by_cached_key(|place| (exposes_root(place), !allows_code(place)));
-        let mut attempts = places.iter().map(|place| lay_out(Self::inside(place)?));
+        let mut attempts = places.iter().map(|place| populate(Self::inside(place)?));
         let first = attempts.next().unwrap_or(Err(io::ErrorKind::NotFound.into()));
         first.or_else(|error| attempts.find_map(Result::ok).ok_or(error))
     }
@@ -51,15 +52,15 @@ impl PrivateFolder {
         self.folder.path()
     }
 
-    /// On a noexec mount it is a link to this process's memory, and so lasts only as long as that.
+    /// On a noexec mount the file is a link to a memfd, and works only while this process lives.
     pub fn add_library(&mut self, name: &str, library: &[u8]) -> io::Result<PathBuf> {
         let file = self.path().join(name);
         if allows_code(self.path()) {
             return std::fs::write(&file, library).map(|()| file);
         }
-        let unplaced = |error| io::Error::other(format!("temporary folders are noexec: {error}"));
+        let explain = |error| io::Error::other(format!("temporary folders are noexec: {error}"));
         let mut memory =
-            File::from(rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC).map_err(unplaced)?);
+            File::from(rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC).map_err(explain)?);
         memory.write_all(library)?;
         // In a PID namespace, /proc may know this process by another number.
         let process = std::fs::canonicalize("/proc/self")?;
@@ -70,7 +71,7 @@ impl PrivateFolder {
 }
 
 pub fn allows_code(folder: &Path) -> bool {
-    rustix::fs::statvfs(folder).is_ok_and(|own| !own.f_flag.contains(StatVfsMountFlags::NOEXEC))
+    rustix::fs::statvfs(folder).is_ok_and(|mount| !mount.f_flag.contains(StatVfsMountFlags::NOEXEC))
 }
 
 /// Whether nobody but this user, or their group, can put a file there.
@@ -78,23 +79,23 @@ pub fn is_ours(folder: &std::fs::Metadata) -> bool {
     folder.uid() == geteuid().as_raw() && folder.mode() & WRITABLE_BY_ALL == 0
 }
 
-/// Under sudo, a variable can name a place on the way to which another user could exchange a
-/// folder, and so choose root's code.
+/// Whether we are root and another user could replace a folder on the path to `place`. Under sudo,
+/// HOME or TMPDIR can be such a path, and that user could then make root load their code.
 pub fn exposes_root(place: &Path) -> bool {
     let is_exposed = |found: std::fs::Metadata| {
         found.uid() != 0 || found.mode() & (WRITABLE_BY_ALL | STICKY) == WRITABLE_BY_ALL
     };
-    let real = place.ancestors().find_map(|own| own.canonicalize().ok()).unwrap_or_default();
-    let mut way = place.ancestors().chain(real.ancestors());
-    geteuid().is_root() && way.any(|own| own.metadata().is_ok_and(is_exposed))
+    let real = place.ancestors().find_map(|path| path.canonicalize().ok()).unwrap_or_default();
+    let mut ancestors = place.ancestors().chain(real.ancestors());
+    geteuid().is_root() && ancestors.any(|path| path.metadata().is_ok_and(is_exposed))
 }
 
-/// A job can outlive gpuwhy with the library's path in its variables. In a place that everyone can
-/// write to, this folder stays behind so that nobody else can then put a library at that path.
+/// This user's permanent subfolder of `place`, if `place` is world-writable. A job can outlive gpuwhy
+/// with the library's path in its variables, and this keeps other users from recreating that path.
 pub fn own_corner(place: &Path) -> Option<PathBuf> {
     place.metadata().ok().filter(|found| found.mode() & WRITABLE_BY_ALL != 0)?;
-    let corner = place.join(format!("gpuwhy-user-{}", geteuid().as_raw()));
+    let folder = place.join(format!("gpuwhy-user-{}", geteuid().as_raw()));
     // It may be there already, and its owner is checked either way.
-    drop(DirBuilder::new().mode(OWNER_ONLY).create(&corner));
-    corner.symlink_metadata().is_ok_and(|found| found.is_dir() && is_ours(&found)).then_some(corner)
+    drop(DirBuilder::new().mode(OWNER_ONLY).create(&folder));
+    folder.symlink_metadata().is_ok_and(|found| found.is_dir() && is_ours(&found)).then_some(folder)
 }

@@ -7,33 +7,33 @@ use rustix::process::{Resource, getrlimit};
 /// For the standard streams, and the pipes to helpers.
 const SPARE_FILES: u64 = 32;
 
-/// What one worker takes at most.
+/// The most resources that one worker uses.
 pub struct Needs {
     pub bytes: u64,
     pub files: u64,
     pub threads: u64,
 }
 
-/// A decompressor's window is the largest thing that it holds.
+/// A thread that reads files. Its largest allocation is a decompressor's window.
 const READER: Needs = Needs { bytes: 128 << 20, files: 2, threads: 1 };
 
 impl Needs {
-    /// As many as fit, and at least one. Half of the memory and the threads is left for the rest.
-    pub fn at_once(&self, wanted: usize) -> usize {
+    /// How many of the `wanted` workers fit, and at least one. They get half of the memory and threads.
+    pub fn max_workers(&self, wanted: usize) -> usize {
         let half = |resource| Some(getrlimit(resource).current? / 2);
         let files = getrlimit(Resource::Nofile).current.map(|all| all.saturating_sub(SPARE_FILES));
-        let rooms = [
+        let budgets = [
             (half(Resource::As), self.bytes),
             (half(Resource::Data), self.bytes),
             (half(Resource::Nproc), self.threads),
             (files, self.files),
         ];
-        let fitting = rooms.into_iter().filter_map(|(room, each)| room?.checked_div(each));
+        let fitting = budgets.into_iter().filter_map(|(all, each)| all?.checked_div(each));
         fitting.fold(wanted as u64, u64::min).max(1) as usize
     }
 }
 
-/// The soft limit in the text of /proc/PID/limits, unless it is `unlimited`.
+/// The soft address space limit in the text of /proc/PID/limits, unless it is `unlimited`.
 pub fn address_limit_bytes(limits: &str) -> Option<u64> {
     limits.split_once("Max address space")?.1.split_whitespace().next()?.parse().ok()
 }
@@ -49,16 +49,16 @@ pub fn in_parallel<T: Send>(most: usize, work: impl Fn() -> T + Sync) -> T {
     if rayon::current_thread_index().is_some() {
         return work();
     }
-    let mut threads = READER.at_once(most.min(cores()));
+    let mut threads = READER.max_workers(most.min(cores()));
     while threads > 0 {
         let pool = ThreadPoolBuilder::new().num_threads(threads);
         match pool.build_scoped(|thread| thread.run(), |pool| pool.install(&work)) {
             Ok(result) => return result,
-            // The user's other processes count too.
+            // The limit on threads also counts the user's other processes.
             Err(_) => threads /= 2,
         }
     }
-    // This thread can never leave that pool.
+    // No thread can start, so this one becomes the pool. Rayon cannot undo that, so leak it.
     std::mem::forget(ThreadPoolBuilder::new().num_threads(1).use_current_thread().build());
     work()
 }

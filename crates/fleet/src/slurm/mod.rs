@@ -1,79 +1,45 @@
-//! Runs gpuwhy on each node through srun.
+//! Runs gpuwhy on each node of a Slurm cluster, and collects the reports.
 
 mod nodes;
-mod step;
+mod sinfo;
+mod srun;
 
 use std::io;
-use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use gpuwhy_evidence::Absence;
-
-use super::stream::{Piece, Splitter};
-use super::{Collected, INTERRUPTED, Parsed};
 use gpuwhy_sys::signals::Signals;
 use gpuwhy_sys::ulimit::Needs;
+
+use crate::{Collected, INTERRUPTED, Parsed};
 use nodes::Target;
-use step::Step;
+use srun::Srun;
 
 const POLL: Duration = Duration::from_millis(50);
-/// Its output and its errors go to files that gpuwhy holds open, and it has several threads.
+/// Each srun has several threads, and writes to two files that gpuwhy holds open.
 const SRUN: Needs = Needs { bytes: 0, files: 2, threads: 5 };
 
 pub struct Options {
     pub srun_arguments: Vec<String>,
-    /// For `gpuwhy fleet --this-node`.
-    pub node_flags: Vec<String>,
+    pub probe: bool,
     /// The path of gpuwhy on the nodes. Without it, this executable is sent.
-    pub installed: Option<String>,
-    /// For a job that has left the queue to start, and again for it to finish.
-    pub deadline: Duration,
-    /// For it to leave the queue.
-    pub wait: Duration,
+    pub node_gpuwhy: Option<String>,
+    /// How long a job may take to start once it has left the queue, and again to finish.
+    pub timeout: Duration,
+    /// How long it may wait in the queue.
+    pub queue_timeout: Duration,
     pub parallel: usize,
 }
 
-pub struct Survey {
+pub struct Collector {
     options: Options,
     targets: Vec<Target>,
     signals: Signals,
 }
 
-/// Behind a job that waits, even one for an idle node waits for the scheduler's next round.
-fn may_ask(target: &Target, steps: &[Step]) -> bool {
-    !target.is_busy || !steps.iter().any(|step| !step.is_busy && step.is_fresh())
-}
-
-fn cancel(job_name: &str) {
-    let user = format!("--user={}", rustix::process::getuid().as_raw());
-    // The job's time limit ends it otherwise.
-    drop(
-        Command::new("scancel")
-            .args([user, format!("--name={job_name}")])
-            .stderr(Stdio::null())
-            .spawn(),
-    );
-}
-
-/// Slurm's name for the node counts, whatever the report says.
-fn settle<T>(step: &Step, parse: &impl Fn(&[u8]) -> Vec<Parsed<T>>, into: &mut Collected<T>) {
-    step.abandoned_job().into_iter().for_each(cancel);
-    let answer = step.answer();
-    let mut values = Splitter::new(answer.as_slice()).flatten().flat_map(|piece| match piece {
-        Piece::Json { bytes, .. } => parse(&bytes),
-        _ => Vec::new(),
-    });
-    let name = step.node.clone();
-    match values.find(|own| !matches!(own, Parsed::Rubbish(_))) {
-        Some(Parsed::Report(_, report)) => into.reports.push((name, report)),
-        Some(Parsed::Refused(reason)) => into.unreadable.push((name, reason)),
-        _ => into.absent.push((name, step.absence())),
-    }
-}
-
-impl Survey {
+impl Collector {
     /// Asks Slurm for the nodes. It must be called before any thread starts.
-    pub fn prepare(options: Options) -> io::Result<Self> {
+    pub fn new(options: Options) -> io::Result<Self> {
         let targets = nodes::list(&options.srun_arguments)?;
         if targets.is_empty() {
             return Err(io::Error::other("sinfo lists no such node"));
@@ -81,42 +47,42 @@ impl Survey {
         Ok(Self { options, targets, signals: Signals::hold() })
     }
 
-    /// `show` is told how many nodes are settled, and how many there are.
+    /// `show` gets a line of progress from time to time.
     pub fn run<T>(
         self,
         parse: impl Fn(&[u8]) -> Vec<Parsed<T>>,
-        show: impl Fn(usize, usize),
+        show: &dyn Fn(String),
     ) -> Collected<T> {
         let Self { options, targets, signals } = self;
-        let (all, mut found, mut steps) = (targets.len(), Collected::default(), Vec::<Step>::new());
-        found.listed_gpus = targets.iter().map(|own| (own.name.clone(), own.gpus)).collect();
-        let mut waiting = targets.into_iter().enumerate().peekable();
-        let (parallel, interrupted) =
-            (SRUN.at_once(options.parallel), || Absence::excused(INTERRUPTED));
-        while waiting.len() + steps.len() > 0 {
-            while steps.len() < parallel
-                && let Some((number, target)) = waiting.next_if(|(_, own)| may_ask(own, &steps))
+        let (total, parallel) = (targets.len(), SRUN.max_workers(options.parallel));
+        let listed_gpus = targets.iter().map(|target| (target.name.clone(), target.gpus)).collect();
+        let mut found = Collected { listed_gpus, ..Collected::default() };
+        let (mut waiting, mut running) =
+            (targets.iter().enumerate().peekable(), Vec::<Srun>::new());
+        while waiting.len() + running.len() > 0 {
+            while running.len() < parallel
+                && let Some((number, target)) =
+                    waiting.next_if(|(_, next)| may_submit(next, &running))
             {
-                let name = target.name.clone();
-                let started =
-                    match target.absence.clone().or(found.interruption.map(|_| interrupted())) {
-                        Some(absence) => Err(absence),
-                        None => Step::start(target, number, &options, &signals)
-                            .map_err(|error| Absence::excused(error.to_string())),
-                    };
+                let interrupted = found.interruption.map(|_| Absence::excused(INTERRUPTED));
+                let started = match target.absence.clone().or(interrupted) {
+                    Some(absence) => Err(absence),
+                    None => Srun::start(target, number, &options, &signals)
+                        .map_err(|error| Absence::excused(error.to_string())),
+                };
                 match started {
-                    Ok(step) => steps.push(step),
-                    Err(absence) => found.absent.push((name, absence)),
+                    Ok(srun) => running.push(srun),
+                    Err(absence) => found.absent.push((target.name.clone(), absence)),
                 }
             }
             if let Some(signal) = signals.next_request_to_end(POLL) {
                 found.interruption = Some(signal.as_raw());
-                steps.iter_mut().for_each(|step| step.give_up(interrupted()));
+                running.iter_mut().for_each(|srun| srun.cancel(Absence::excused(INTERRUPTED)));
             }
-            steps
-                .extract_if(.., |step| step.has_ended(&options))
-                .for_each(|step| settle(&step, &parse, &mut found));
-            show(all - waiting.len() - steps.len(), all);
+            for srun in running.extract_if(.., |srun| srun.poll(&options)) {
+                srun.finish(&parse, &mut found);
+            }
+            show(format!("{} of {total} nodes are done", total - waiting.len() - running.len()));
         }
         if found.interruption.is_none() {
             recheck(&options, &mut found.absent);
@@ -125,17 +91,22 @@ impl Survey {
     }
 }
 
-/// A node that went down meanwhile leaves its job waiting, as a busy one does.
+/// Busy nodes wait until Slurm has seen the jobs for the idle ones. Behind a queued job, even a job
+/// for an idle node would wait for the scheduler's next round.
+fn may_submit(target: &Target, running: &[Srun]) -> bool {
+    !target.is_busy || !running.iter().any(|srun| !srun.target.is_busy && srun.is_submitting())
+}
+
+/// Asks Slurm again about the skipped nodes. One that went down meanwhile has only looked busy.
 fn recheck(options: &Options, absent: &mut [(String, Absence)]) {
-    if absent.iter().all(|(_, own)| own.is_unreachable) {
+    if absent.iter().all(|(_, absence)| absence.is_unreachable) {
         return;
     }
     for target in nodes::list(&options.srun_arguments).unwrap_or_default() {
-        let Some(now) = target.absence.filter(|own| own.is_unreachable) else { continue };
-        if let Some((_, own)) =
-            absent.iter_mut().find(|(name, own)| *name == target.name && !own.is_unreachable)
-        {
-            *own = now;
+        let Some(now) = target.absence.filter(|now| now.is_unreachable) else { continue };
+        let skipped = absent.iter_mut().find(|(name, _)| *name == target.name);
+        if let Some((_, absence)) = skipped.filter(|(_, absence)| !absence.is_unreachable) {
+            *absence = now;
         }
     }
 }

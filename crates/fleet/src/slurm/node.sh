@@ -8,7 +8,7 @@ for folder in "${TMPDIR:-/tmp}" /tmp /var/tmp /dev/shm "$HOME"; do
     # This fails on a file system that is mounted noexec.
     if [ -x "$file" ]; then
         cat > "$file" || exit
-        # A shell heeds no signal while it waits for a command in the foreground.
+        # In the background, because a shell runs no trap while it waits for a foreground command.
         "$file" "$@" &
         wait $!
         exit

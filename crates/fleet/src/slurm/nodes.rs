@@ -1,36 +1,28 @@
-//! Which nodes Slurm has, and how to ask for each.
+//! Chooses the nodes from the user's srun arguments, and the srun flags for each one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::process::{Command, Stdio};
 
 use gpuwhy_evidence::Absence;
 
-pub(crate) struct Target {
+use super::sinfo::{self, Row, host_names};
+
+#[derive(Default)]
+pub(super) struct Target {
     pub name: String,
-    /// For srun, after the user's own.
+    /// For srun, after the user's arguments.
     pub flags: Vec<String>,
-    /// Variables that srun would take as options, against those.
-    pub unset: &'static [&'static str],
+    /// Variables that srun would read as options, and that conflict with `flags`.
+    pub removed_variables: &'static [&'static str],
     pub is_busy: bool,
-    /// How many are asked for, if those are all that it has.
+    /// How many GPUs Slurm lists, if the job requests them all. Otherwise 0.
     pub gpus: u32,
-    /// Why it is not worth asking.
+    /// Why no job is sent to it.
     pub absence: Option<Absence>,
 }
 
-/// A node in one partition.
-struct Line {
-    name: String,
-    partition: String,
-    is_open: bool,
-    state: String,
-    gpus: u32,
-    reason: String,
-}
-
-/// These would take the node's input or answer away, or hide that its job waits.
-const RESERVED: [(&str, &str); 6] = [
+/// These would redirect or label the job's streams, or hide that it is queued.
+const FORBIDDEN: [(&str, &str); 6] = [
     ("-l", "--label"),
     ("-Q", "--quiet"),
     ("-i", "--input"),
@@ -39,8 +31,8 @@ const RESERVED: [(&str, &str); 6] = [
     ("--pty", "--pty"),
 ];
 
-/// An allocation passes its own request on to each step by these.
-const GPU_REQUESTS: [&str; 8] = [
+/// An allocation passes its GPU request on to each srun through these.
+const GPU_VARIABLES: [&str; 8] = [
     "SLURM_GPUS",
     "SLURM_GPUS_PER_NODE",
     "SLURM_GPUS_PER_SOCKET",
@@ -51,212 +43,89 @@ const GPU_REQUESTS: [&str; 8] = [
     "SLURM_TRES_PER_TASK",
 ];
 
-/// The value of an option among srun's arguments, in any of its four forms. The last one counts.
+/// The last value of an option, given as `-p a`, `-pa`, `--partition a` or `--partition=a`.
 fn option(arguments: &[String], short: &str, long: &str) -> Option<String> {
-    let value = |(position, word): (usize, &String)| match word.as_str() {
-        _ if word == short || word == long => arguments.get(position + 1).cloned(),
-        _ => word
-            .strip_prefix(long)
-            .and_then(|rest| rest.strip_prefix('='))
-            .or(word.strip_prefix(short))
-            .map(str::to_owned),
-    };
-    arguments.iter().enumerate().rev().find_map(value)
-}
-
-/// Of `gpu:a100:4(S:0,1),gpu:t4:2,shard:8`.
-fn gpus(resources: &str) -> u32 {
-    let count = |own: &str| {
-        let rest =
-            own.strip_prefix("gpu").filter(|rest| rest.is_empty() || rest.starts_with(':'))?;
-        Some(rest.split('(').next()?.rsplit(':').next()?.parse().unwrap_or(1))
-    };
-    resources.split(',').filter_map(count).fold(0, u32::saturating_add)
-}
-
-fn line(text: &str) -> Option<Line> {
-    let [name, partition, availability, state, resources, reason] =
-        text.splitn(6, '|').map(str::trim).collect::<Vec<_>>().try_into().ok()?;
-    let [name, partition, state, reason] = [name, partition, state, reason].map(str::to_owned);
-    Some(Line {
-        name,
-        partition,
-        is_open: availability == "up",
-        state,
-        gpus: gpus(resources),
-        reason,
+    arguments.iter().enumerate().rev().find_map(|(index, word)| {
+        if word == short || word == long {
+            return arguments.get(index + 1).cloned();
+        }
+        word.strip_prefix(&format!("{long}=")).or(word.strip_prefix(short)).map(str::to_owned)
     })
 }
 
-fn ask(program: &str, arguments: &[&str]) -> io::Result<String> {
-    let mut command = Command::new(program);
-    // That is a preference for looking, and would hide nodes here.
-    command.args(arguments).env_remove("SINFO_PARTITION").stdin(Stdio::null());
-    let output = command
-        .output()
-        .map_err(|error| io::Error::other(format!("cannot run Slurm's {program}: {error}")))?;
-    if !output.status.success() {
-        let said = String::from_utf8_lossy(&output.stderr);
-        return Err(io::Error::other(format!(
-            "{program} failed: {}",
-            said.lines().last().unwrap_or_default()
-        )));
-    }
-    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+/// The host list of the allocation that gpuwhy runs in, if any.
+pub(super) fn allocation() -> Option<String> {
+    std::env::var_os("SLURM_JOB_ID").and(std::env::var("SLURM_JOB_NODELIST").ok())
 }
 
-/// As for srun, a list with a slash is a file.
-fn host_names(list: String) -> io::Result<BTreeSet<String>> {
-    let list = match list.contains('/') {
-        true => std::fs::read_to_string(&list)
-            .map_err(|error| io::Error::other(format!("cannot read {list}: {error}")))?,
-        false => list,
-    };
-    let lines = list.lines().map(|line| line.split('#').next().unwrap_or_default());
-    let list = lines.flat_map(str::split_whitespace).collect::<Vec<_>>().join(",");
-    Ok(ask("scontrol", &["show", "hostnames", &list])?.lines().map(str::to_owned).collect())
-}
-
-/// A state is a word and some marks: `*` for no response, `~` for powered down, and others.
-fn absence(line: &Line, is_ours: bool, is_named: bool) -> Option<Absence> {
-    let word = line.state.split(|c: char| !c.is_ascii_alphabetic()).next().unwrap_or_default();
-    let reason = if ["none", ""].contains(&line.reason.as_str()) {
-        String::new()
-    } else {
-        format!(" ({})", line.reason)
-    };
-    let said = format!("Slurm has it as {}{reason}", line.state);
-    match word {
-        "future" => Some(Absence::excused(said)),
-        // Asking would start a machine that costs money.
-        _ if line.state.contains(['~', '%', '!']) && word != "down" => {
-            (!is_named).then(|| Absence::excused(format!("it is powered down; {said}")))
-        }
-        "down" | "inval" | "unknown" => Some(Absence::unreachable(said)),
-        _ if line.state.contains('*') => {
-            Some(Absence::unreachable(format!("it is not responding; {said}")))
-        }
-        "drained" | "draining" | "fail" | "failing" | "maint" | "reserved" | "reboot"
-            if !is_ours =>
-        {
-            Some(Absence::excused(said))
-        }
-        _ => None,
-    }
-}
-
-/// The nodes of this allocation, if gpuwhy runs in one.
-pub(crate) fn allocation() -> Option<String> {
-    std::env::var_os("SLURM_JOB_ID")?;
-    std::env::var("SLURM_JOB_NODELIST").ok()
-}
-
-/// By node, from lines such as `Nodes=n[1-2] CPU_IDs=0 Mem=10 GRES=gpu:a100:1(IDX:0)`.
-fn allocated_gpus() -> io::Result<BTreeMap<String, u32>> {
-    let job = std::env::var("SLURM_JOB_ID").map_err(io::Error::other)?;
-    let mut counts = BTreeMap::new();
-    for line in ask("scontrol", &["--details", "show", "job", &job])?.lines() {
-        let field = |name: &str| line.split_whitespace().find_map(|word| word.strip_prefix(name));
-        if let Some((nodes, resources)) = field("Nodes=").zip(field("GRES=")) {
-            counts.extend(
-                host_names(nodes.to_owned())?.into_iter().map(|name| (name, gpus(resources))),
-            );
-        }
-    }
-    Ok(counts)
-}
-
-/// sinfo hides some partitions, and those that the user may not use. Their nodes count if they
-/// were asked for, or if there are no others.
-fn lines(partition: Option<&str>, is_named: bool) -> io::Result<Vec<Line>> {
-    let listed = |all: Option<&str>| {
-        let flags = ["--noheader", "--Node", "--format=%N|%P|%a|%T|%G|%E"];
-        let flags: Vec<&str> = flags.into_iter().chain(all).chain(partition).collect();
-        io::Result::Ok(ask("sinfo", &flags)?.lines().filter_map(line).collect::<Vec<_>>())
-    };
-    let mut lines = listed(None)?;
-    if is_named || partition.is_some() || lines.iter().all(|line| line.gpus == 0) {
-        let shown: BTreeSet<String> = lines.iter().map(|line| line.name.clone()).collect();
-        lines.extend(listed(Some("--all"))?.into_iter().filter(|line| !shown.contains(&line.name)));
-    }
-    Ok(lines)
-}
-
-/// Each node that the user's arguments allow, with a line for each of its partitions. One that was
-/// named and does not exist has none.
-fn chosen(
+/// The `named` nodes, or else those with GPUs, or all if Slurm knows of no GPUs. Each has a row for
+/// each of its partitions, so a named node that does not exist has none.
+fn choose(
     arguments: &[String],
     named: Option<&BTreeSet<String>>,
-) -> io::Result<BTreeMap<String, Vec<Line>>> {
+) -> io::Result<BTreeMap<String, Vec<Row>>> {
     let partition =
         option(arguments, "-p", "--partition").or(std::env::var("SLURM_PARTITION").ok());
-    let partition = partition.map(|own| format!("--partition={own}"));
-    let lines = lines(partition.as_deref(), named.is_some())?;
-    let knows_gpus = lines.iter().any(|own| own.gpus > 0);
-    let is_wanted =
-        |own: &Line| named.map_or(own.gpus > 0 || !knows_gpus, |all| all.contains(&own.name));
-    let mut nodes: BTreeMap<_, Vec<Line>> =
-        named.into_iter().flatten().map(|name| (name.clone(), Vec::new())).collect();
-    lines
-        .into_iter()
-        .filter(is_wanted)
-        .for_each(|own| nodes.entry(own.name.clone()).or_default().push(own));
-    let excluded =
-        option(arguments, "-x", "--exclude").map(host_names).transpose()?.unwrap_or_default();
-    nodes.retain(|name, _| !excluded.contains(name));
+    let rows = sinfo::rows(partition, named.is_some())?;
+    let knows_gpus = rows.iter().any(|row| row.gpus > 0);
+    let mut nodes =
+        BTreeMap::from_iter(named.into_iter().flatten().map(|name| (name.clone(), vec![])));
+    for row in rows {
+        if named.map_or(row.gpus > 0 || !knows_gpus, |names| names.contains(&row.name)) {
+            nodes.entry(row.name.clone()).or_default().push(row);
+        }
+    }
+    let excluded = option(arguments, "-x", "--exclude").map(host_names).transpose()?;
+    excluded.into_iter().flatten().for_each(|name| drop(nodes.remove(&name)));
     Ok(nodes)
 }
 
-/// The nodes with GPUs, or if Slurm knows of none, all; the idle ones first.
-pub(crate) fn list(arguments: &[String]) -> io::Result<Vec<Target>> {
-    let has = |start: &str| arguments.iter().any(|word| word.starts_with(start));
-    if let Some((_, long)) = RESERVED.iter().find(|(short, long)| has(short) || has(long)) {
-        return Err(io::Error::other(format!(
-            "srun's {long} cannot be used here, since gpuwhy talks to the nodes through its streams"
-        )));
+/// The chosen nodes, with the idle ones first.
+pub(super) fn list(arguments: &[String]) -> io::Result<Vec<Target>> {
+    let has = |prefix: &str| arguments.iter().any(|word| word.starts_with(prefix));
+    if let Some((_, long)) = FORBIDDEN.iter().find(|(short, long)| has(short) || has(long)) {
+        let reason = "gpuwhy talks to the nodes through its streams";
+        return Err(io::Error::other(format!("srun's {long} cannot be used here, since {reason}")));
     }
-    let allocation = allocation();
+    let in_allocation = allocation().is_some();
     let named =
-        option(arguments, "-w", "--nodelist").or(allocation.clone()).map(host_names).transpose()?;
-    let asks_for_gpus = ["--gres=", "--gpus", "-G"].into_iter().any(has)
-        || arguments.iter().any(|word| word == "--gres");
-    let is_ours = allocation.is_some() || has("--reservation");
-    // A step would ask one node for the GPUs of the whole allocation, or of one task.
+        option(arguments, "-w", "--nodelist").or(allocation()).map(host_names).transpose()?;
+    let user_chose_gpus =
+        has("--gres=") || has("--gpus") || has("-G") || arguments.contains(&"--gres".into());
+    let is_ours = in_allocation || has("--reservation");
+    // By default, srun would ask one node for the GPUs of the whole allocation, or of one task.
     let allocated =
-        allocation.as_ref().filter(|_| !asks_for_gpus).and_then(|_| allocated_gpus().ok());
-    let target = |(name, lines): (String, Vec<Line>)| {
-        let mut flags = vec![format!("--nodelist={name}")];
-        let open: Vec<&str> = lines
-            .iter()
-            .filter(|own| own.is_open)
-            .map(|own| own.partition.trim_end_matches('*'))
-            .collect();
-        let gpus = lines
-            .first()
-            .filter(|_| allocation.is_none() && !asks_for_gpus)
-            .map_or(0, |own| own.gpus);
-        flags.push(if allocation.is_some() {
-            "--overlap".to_owned()
-        } else {
-            format!("--partition={}", open.join(","))
-        });
-        flags.extend((gpus > 0).then(|| format!("--gres=gpu:{gpus}")));
-        let ours = allocated.as_ref().and_then(|counts| counts.get(&name));
-        flags.extend(ours.filter(|count| **count > 0).map(|count| format!("--gpus={count}")));
-        let unset: &[&str] = if ours.is_some() { &GPU_REQUESTS } else { &[] };
-        let is_closed = open.is_empty() && allocation.is_none();
-        let absence = match lines.first() {
-            Some(own) => absence(own, is_ours, named.is_some())
-                .or_else(|| is_closed.then(|| Absence::excused("its partitions are not up"))),
-            None => Some(Absence::excused("sinfo lists no such node")),
+        (in_allocation && !user_chose_gpus).then(sinfo::allocated_gpus).and_then(Result::ok);
+    let target = |(name, rows): (String, Vec<Row>)| {
+        let Some(first) = rows.first() else {
+            let absence = Some(Absence::excused("sinfo lists no such node"));
+            return Target { name, absence, ..Target::default() };
         };
-        let is_busy =
-            allocation.is_none() && lines.iter().any(|own| !own.state.starts_with("idle"));
-        Target { name, flags, unset, is_busy, gpus, absence }
+        let (flags, absence) =
+            (vec![format!("--nodelist={name}")], first.absence(is_ours, named.is_some()));
+        let mut target = Target { name, flags, absence, ..Target::default() };
+        if in_allocation {
+            target.flags.push("--overlap".to_owned());
+            if let Some(&count) = allocated.as_ref().and_then(|counts| counts.get(&target.name)) {
+                target.flags.extend((count > 0).then(|| format!("--gpus={count}")));
+                target.removed_variables = &GPU_VARIABLES;
+            }
+            return target;
+        }
+        let partitions: Vec<&str> =
+            rows.iter().filter_map(|row| row.partition.as_deref()).collect();
+        if partitions.is_empty() {
+            target.absence.get_or_insert(Absence::excused("its partitions are not up"));
+        }
+        target.flags.push(format!("--partition={}", partitions.join(",")));
+        if first.gpus > 0 && !user_chose_gpus {
+            target.gpus = first.gpus;
+            target.flags.push(format!("--gres=gpu:{}", first.gpus));
+        }
+        Target { is_busy: rows.iter().any(|row| !row.state.starts_with("idle")), ..target }
     };
-    let mut targets: Vec<Target> =
-        chosen(arguments, named.as_ref())?.into_iter().map(target).collect();
-    targets.sort_by_key(|own| own.is_busy);
+    let mut targets = Vec::from_iter(choose(arguments, named.as_ref())?.into_iter().map(target));
+    targets.sort_by_key(|target| target.is_busy);
     Ok(targets)
 }
 
@@ -265,34 +134,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn gpus_are_counted_in_every_form() {
-        let all = [
-            "(null)",
-            "gpu",
-            "gpu:8",
-            "gpu:a100:4(S:0,1),gpu:t4:2,shard:8",
-            "gpumem:80G",
-            "gpu:1g.10gb:7(S:0)",
-        ];
-        assert_eq!(all.map(gpus), [0, 1, 8, 6, 0, 7]);
-    }
-
-    #[test]
     fn an_option_is_found_in_every_form() {
         for words in ["-p a", "-pa", "--partition a", "-p b --partition=a"] {
             let words: Vec<String> = words.split(' ').map(str::to_owned).collect();
             assert_eq!(option(&words, "-p", "--partition").as_deref(), Some("a"));
         }
-    }
-
-    #[test]
-    fn only_a_node_that_should_answer_is_unreachable() {
-        let of = |state: &str| {
-            absence(&line(&format!("n|p*|up|{state}|gpu:1|a|b")).unwrap(), false, false)
-                .map(|own| own.is_unreachable)
-        };
-        assert_eq!(["idle", "mixed-", "allocated+", "completing", "idle#"].map(of), [None; 5]);
-        assert_eq!(["down", "down*", "idle*", "drained*", "inval"].map(of), [Some(true); 5]);
-        assert_eq!(["drained", "idle~", "maint", "reserved", "future"].map(of), [Some(false); 5]);
     }
 }

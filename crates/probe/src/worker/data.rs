@@ -1,4 +1,4 @@
-//! Reads a folder's files as a data loader would, in shuffled order and past the page cache.
+//! Reads a folder's files as a data loader would, in random order, bypassing the page cache.
 
 use std::collections::{HashSet, VecDeque};
 use std::fs::File;
@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use gpuwhy_evidence::DataRead;
 
-use super::step;
-use crate::protocol::{Event, Sight};
+use super::report::{observed, step};
+use crate::protocol::Observation;
 
 /// Four loader workers for each of four GPUs.
 const READERS: u32 = 16;
@@ -24,6 +24,7 @@ const BLOCK_BYTES: usize = 1 << 20;
 const PIECE_BYTES: u64 = 32 << 20;
 /// Pieces of one file beyond this would not be reached in time.
 const MAX_PIECES: u64 = 4096;
+/// O_DIRECT needs an aligned buffer.
 const ALIGNMENT: usize = 4096;
 
 /// A file, and where in it to start.
@@ -31,13 +32,13 @@ type Piece = (Arc<Path>, u64);
 
 struct Work {
     pieces: VecDeque<Piece>,
-    /// Files that have been taken, and may yet add pieces.
+    /// Files that a reader has taken, and has not yet split into pieces.
     unsplit: usize,
     total: DataRead,
     first_error: Option<io::Error>,
 }
 
-pub(crate) fn read(folder: &Path) -> Result<(), String> {
+pub(super) fn read(folder: &Path) -> Result<(), String> {
     step("the listing of the files");
     let mut first_error = None;
     let files = shuffled(files_in(folder, &mut first_error));
@@ -50,7 +51,7 @@ pub(crate) fn read(folder: &Path) -> Result<(), String> {
     let read = || reader(&work, began + READING_TIME);
     std::thread::scope(|scope| {
         let start = |_| std::thread::Builder::new().spawn_scoped(scope, read).map(drop);
-        // With fewer, the disk would seem slower than it is.
+        // With fewer readers, the disk would seem slower than it is.
         (0..READERS).try_for_each(start)
     })
     .map_err(|error| format!("its {READERS} threads cannot be started: {error}"))?;
@@ -59,7 +60,7 @@ pub(crate) fn read(folder: &Path) -> Result<(), String> {
         let cause = first_error.map(|error| format!("its files cannot be read: {error}"));
         return Err(cause.unwrap_or_else(|| "no file with any data was found in it".to_owned()));
     }
-    Event::Saw(Sight::Data(DataRead { seconds: began.elapsed().as_secs_f64(), ..total })).send();
+    observed(Observation::Data(DataRead { seconds: began.elapsed().as_secs_f64(), ..total }));
     Ok(())
 }
 
@@ -69,7 +70,8 @@ fn shuffled(mut paths: Vec<PathBuf>) -> Vec<PathBuf> {
     paths
 }
 
-/// Links are followed, since data sets are often made of them.
+/// Follows links, which data sets are often made of. The time limit may cut the listing short, so it
+/// visits folders in random order. walkdir could do that only by first reading each folder to its end.
 fn files_in(top: &Path, first_error: &mut Option<io::Error>) -> Vec<PathBuf> {
     if top.is_file() {
         return vec![top.to_owned()];
@@ -79,7 +81,7 @@ fn files_in(top: &Path, first_error: &mut Option<io::Error>) -> Vec<PathBuf> {
     let is_enough =
         |files: &Vec<_>| files.len() >= MAX_FILES || !files.is_empty() && Instant::now() > deadline;
     while let Some(folder) = folders.pop().filter(|_| !is_enough(&files)) {
-        if !folder.metadata().is_ok_and(|own| seen.insert((own.dev(), own.ino()))) {
+        if !folder.metadata().is_ok_and(|info| seen.insert((info.dev(), info.ino()))) {
             continue;
         }
         let mut inner = Vec::new();
@@ -101,26 +103,28 @@ fn files_in(top: &Path, first_error: &mut Option<io::Error>) -> Vec<PathBuf> {
     files
 }
 
+/// One reader thread. It returns when no piece is left, and none can be added.
 fn reader(work: &Mutex<Work>, deadline: Instant) -> Option<()> {
     let mut memory = vec![0; BLOCK_BYTES + ALIGNMENT];
     let start = memory.as_ptr().align_offset(ALIGNMENT);
     let block = &mut memory[start..start + BLOCK_BYTES];
     while Instant::now() < deadline {
-        let (piece, is_busy) = {
-            let mut work = work.lock().ok()?;
-            let piece = work.pieces.pop_front();
-            work.unsplit += usize::from(piece.as_ref().is_some_and(|(_, offset)| *offset == 0));
-            (piece, work.unsplit > 0)
-        };
-        let Some((path, offset)) = piece else {
-            is_busy.then(std::thread::yield_now)?;
+        let mut queue = work.lock().ok()?;
+        let Some((path, offset)) = queue.pieces.pop_front() else {
+            if queue.unsplit == 0 {
+                break;
+            }
+            drop(queue);
+            std::thread::yield_now();
             continue;
         };
+        queue.unsplit += usize::from(offset == 0);
+        drop(queue);
         if offset == 0 {
-            let pieces = path.metadata().map_or(0, |own| own.len().div_ceil(PIECE_BYTES));
+            let pieces = path.metadata().map_or(0, |file| file.len().div_ceil(PIECE_BYTES));
             let mut work = work.lock().ok()?;
-            work.pieces
-                .extend((1..pieces.min(MAX_PIECES)).map(|at| (path.clone(), at * PIECE_BYTES)));
+            let rest = (1..pieces.min(MAX_PIECES)).map(|index| (path.clone(), index * PIECE_BYTES));
+            work.pieces.extend(rest);
             work.unsplit -= 1;
         }
         let direct = read_piece(&path, offset, libc::O_DIRECT, block, deadline);

@@ -1,11 +1,13 @@
-//! A context of its own on one GPU, in which copies and kernels are timed by the GPU's clock.
-//! Nothing in it is ever freed: it is for a process that ends after its tests.
+//! A separate CUDA context on one GPU, in which `probe` times copies and kernels by the GPU's clock.
+//! Nothing is ever freed, since the process ends after its tests.
 
 use std::ffi::{CStr, c_char, c_uint};
 use std::ptr::null_mut;
 
 use crate::test_kernels::{self, BLOCK_THREADS};
-use crate::{Attribute, Context, Driver, Handle, Library, Result, call};
+use crate::{
+    Attribute, Context, Direction, Driver, Event, Handle, Result, Runs, Stream, call, output,
+};
 
 const WORD: usize = size_of::<u32>();
 /// Enough to fill a multiprocessor of any architecture.
@@ -14,7 +16,7 @@ const BLOCKS_PER_MULTIPROCESSOR: usize = 8;
 const PIECES: usize = 16;
 const MIN_PIECE_WORDS: usize = 1 << 16;
 
-/// Words in a GPU's memory.
+/// An array of 32-bit words in GPU memory.
 #[derive(Clone, Copy)]
 pub struct Buffer {
     address: u64,
@@ -37,39 +39,38 @@ pub enum Precision {
     Double,
 }
 
-pub struct Rig<'a> {
-    library: &'a Library,
-    context: Handle,
-    stream: Handle,
-    began: Handle,
-    ended: Handle,
+pub struct TestContext<'a> {
+    cuda: Context<'a>,
+    handle: Handle,
+    stream: Stream,
+    start_event: Event,
+    end_event: Event,
     module: Handle,
+    /// Where the `count_wrong` kernel leaves its result.
     counter: Buffer,
     blocks: usize,
 }
 
-impl<'a> Rig<'a> {
+impl<'a> TestContext<'a> {
     pub fn new(driver: &'a Driver, device: u32) -> Result<Self> {
-        let library = &driver.0;
+        let cuda = Context(&driver.0);
         let multiprocessors = driver.attribute(device, Attribute::Multiprocessors)?;
-        let [mut context, mut stream, mut began, mut ended] = [null_mut(); 4];
-        // SAFETY: each writes one handle through its first argument, and the others are numbers.
-        unsafe {
-            call!(library, &["cuCtxCreate_v2"], &mut context => *mut Handle, 0 => c_uint, device => c_uint)?;
-            call!(library, &["cuStreamCreate"], &mut stream => *mut Handle, 1 => c_uint)?;
-            call!(library, &["cuEventCreate"], &mut began => *mut Handle, 0 => c_uint)?;
-            call!(library, &["cuEventCreate"], &mut ended => *mut Handle, 0 => c_uint)?;
-        }
+        // SAFETY: it writes one handle, and the other arguments are numbers.
+        let handle = output(|handle| unsafe {
+            call!(cuda.0, &["cuCtxCreate_v2"], handle => *mut Handle, 0 => c_uint, device => c_uint)
+        })?;
+        let timing_event = || cuda.create("cuEventCreate", 0).map(Event);
+        let (stream, start_event, end_event) = (cuda.stream()?, timing_event()?, timing_event()?);
         let blocks = multiprocessors as usize * BLOCKS_PER_MULTIPROCESSOR;
         let (module, counter) = (null_mut(), Buffer { address: 0, words: 0 });
-        let rig = Self { library, context, stream, began, ended, module, counter, blocks };
-        Ok(Self { counter: rig.buffer(1)?, ..rig })
+        let new = Self { cuda, handle, stream, start_event, end_event, module, counter, blocks };
+        Ok(Self { counter: new.buffer(1)?, ..new })
     }
 
-    /// Libraries use the context that was entered last.
+    /// Makes this the thread's current context, which libraries such as cuBLAS then use.
     pub fn enter(&self) -> Result<()> {
         // SAFETY: it is the driver's own handle.
-        unsafe { call!(self.library, &["cuCtxSetCurrent"], self.context => Handle) }
+        unsafe { call!(self.cuda.0, &["cuCtxSetCurrent"], self.handle => Handle) }
     }
 
     pub fn load_kernels(&mut self) -> Result<()> {
@@ -77,13 +78,13 @@ impl<'a> Rig<'a> {
         let text = test_kernels::ptx() + "\0";
         // SAFETY: the text is terminated, and it writes one handle.
         unsafe {
-            call!(self.library, &["cuModuleLoadData"], &mut self.module => *mut Handle, text.as_ptr() => *const u8)
+            call!(self.cuda.0, &["cuModuleLoadData"], &mut self.module => *mut Handle, text.as_ptr() => *const u8)
         }
     }
 
     pub fn free_bytes(&self) -> Result<u64> {
         self.enter()?;
-        Context(self.library).free_bytes()
+        self.cuda.free_bytes()
     }
 
     pub fn threads(&self) -> usize {
@@ -92,12 +93,11 @@ impl<'a> Rig<'a> {
 
     pub fn buffer(&self, words: usize) -> Result<Buffer> {
         self.enter()?;
-        let context = Context(self.library);
-        let allocation = std::mem::ManuallyDrop::new(context.allocate(words * WORD)?);
+        let allocation = std::mem::ManuallyDrop::new(self.cuda.allocate(words * WORD)?);
         Ok(Buffer { address: allocation.address, words })
     }
 
-    /// Memory of the host that every context can reach directly.
+    /// Allocates pinned host memory that every context can use.
     pub fn pinned(&self, words: usize) -> Result<&'static mut [u32]> {
         const PORTABLE: c_uint = 1;
         self.enter()?;
@@ -105,45 +105,43 @@ impl<'a> Rig<'a> {
         // SAFETY: it writes the address of that many bytes, which are never freed. They are
         // initialised before the slice is made.
         unsafe {
-            call!(self.library, &["cuMemHostAlloc"], &mut start => *mut *mut u32, words * WORD => usize, PORTABLE => c_uint)?;
+            call!(self.cuda.0, &["cuMemHostAlloc"], &mut start => *mut *mut u32, words * WORD => usize, PORTABLE => c_uint)?;
             start.write_bytes(0, words);
             Ok(std::slice::from_raw_parts_mut(start, words))
         }
     }
 
-    /// Waits for all that was queued.
-    pub fn finish(&self) -> Result<()> {
+    /// Waits for all queued work.
+    pub fn synchronize(&self) -> Result<()> {
         self.enter()?;
         // SAFETY: it is the driver's own handle.
-        unsafe { call!(self.library, &["cuStreamSynchronize"], self.stream => Handle) }
+        unsafe { call!(self.cuda.0, &["cuStreamSynchronize"], self.stream.0 => Handle) }
     }
 
-    fn record(&self, event: Handle) -> Result<()> {
+    fn record(&self, event: Event) -> Result<()> {
         self.enter()?;
-        // SAFETY: both are the driver's own handles.
-        unsafe { call!(self.library, &["cuEventRecord"], event => Handle, self.stream => Handle) }
+        self.cuda.record(event, self.stream)
     }
 
-    fn wait_for(&self, event: Handle) -> Result<()> {
+    fn wait_for(&self, event: Event) -> Result<()> {
         self.enter()?;
         // SAFETY: both are the driver's own handles.
         unsafe {
-            call!(self.library, &["cuStreamWaitEvent"], self.stream => Handle, event => Handle, 0 => c_uint)
+            call!(self.cuda.0, &["cuStreamWaitEvent"], self.stream.0 => Handle, event.0 => Handle, 0 => c_uint)
         }
     }
 
-    /// The seconds that the queued work takes. `meanwhile` runs while the GPU is at it.
+    /// Returns the seconds that the queued work takes. `meanwhile` runs while the GPU is working.
     fn time(&self, queue: impl FnOnce() -> Result<()>, meanwhile: impl FnOnce()) -> Result<f64> {
-        self.record(self.began)?;
-        let queued = queue().and_then(|()| self.record(self.ended)).map(|()| meanwhile());
-        // Even after an error, since the queued work may use memory that the caller lent.
-        queued.and(self.finish())?;
-        let mut milliseconds = 0.0;
+        self.record(self.start_event)?;
+        let queued = queue().and_then(|()| self.record(self.end_event)).map(|()| meanwhile());
+        // Wait even after an error, since the queued work may be using the caller's memory.
+        queued.and(self.synchronize())?;
         // SAFETY: it writes one float.
-        unsafe {
-            call!(self.library, &["cuEventElapsedTime"], &mut milliseconds => *mut f32, self.began => Handle, self.ended => Handle)
-        }?;
-        // The clock ticks about twice a microsecond.
+        let milliseconds = output(|elapsed| unsafe {
+            call!(self.cuda.0, &["cuEventElapsedTime"], elapsed => *mut f32, self.start_event.0 => Handle, self.end_event.0 => Handle)
+        })?;
+        // Never zero: the clock ticks only about twice a microsecond.
         Ok(f64::from(milliseconds).max(5e-4) / 1e3)
     }
 
@@ -154,11 +152,11 @@ impl<'a> Rig<'a> {
         // SAFETY: the signatures are cuda.h's, the callers pass what their kernels declare, and the
         // kernels touch only the GPUs' memory.
         unsafe {
-            call!(self.library, &["cuModuleGetFunction"], &mut function => *mut Handle, self.module => Handle, kernel.as_ptr() => *const c_char)?;
+            call!(self.cuda.0, &["cuModuleGetFunction"], &mut function => *mut Handle, self.module => Handle, kernel.as_ptr() => *const c_char)?;
             call!(
-                self.library, &["cuLaunchKernel"], function => Handle, blocks as c_uint => c_uint,
+                self.cuda.0, &["cuLaunchKernel"], function => Handle, blocks as c_uint => c_uint,
                 1 => c_uint, 1 => c_uint, BLOCK_THREADS as c_uint => c_uint, 1 => c_uint, 1 => c_uint,
-                0 => c_uint, self.stream => Handle, pointers.as_ptr() => *const *const u64,
+                0 => c_uint, self.stream.0 => Handle, pointers.as_ptr() => *const *const u64,
                 null_mut() => Handle
             )
         }
@@ -166,15 +164,15 @@ impl<'a> Rig<'a> {
 
     pub fn run_empty_kernel(&self) -> Result<()> {
         self.launch(c"nothing", 1, &[])?;
-        self.finish()
+        self.synchronize()
     }
 
-    /// Queues the writing of a pattern. The buffer may be a peer's.
+    /// Queues a kernel that writes the pattern for `seed`. The buffer may be on a peer GPU.
     pub fn fill(&self, buffer: Buffer, seed: u32) -> Result<()> {
         self.launch(c"fill", self.blocks, &[buffer.address, buffer.words as u64, seed.into()])
     }
 
-    /// The buffer may be a peer's.
+    /// Counts the words that differ from the pattern for `seed`. The buffer may be on a peer GPU.
     pub fn count_wrong(&self, buffer: Buffer, seed: u32) -> Result<u32> {
         let mut count = [0];
         self.upload(&count, self.counter)?;
@@ -184,7 +182,7 @@ impl<'a> Rig<'a> {
         Ok(count[0])
     }
 
-    /// Each thread leaves one word in `results`.
+    /// Runs the multiply-add kernel, and returns its seconds. Each thread writes one word of `results`.
     pub fn arithmetic(
         &self,
         precision: Precision,
@@ -201,92 +199,83 @@ impl<'a> Rig<'a> {
     }
 
     /// # Safety
-    /// The host's words must be valid, and left alone, until the stream has finished.
-    unsafe fn queue_upload(&self, from: *const u32, to: u64, words: usize) -> Result<()> {
+    /// The host memory must stay valid and untouched until the stream has finished.
+    unsafe fn queue_copy(&self, host: *mut u32, gpu: Buffer, direction: Direction) -> Result<()> {
         self.enter()?;
-        // SAFETY: the caller's promise.
-        unsafe {
-            call!(self.library, &["cuMemcpyHtoDAsync_v2"], to => u64, from => *const u32, words * WORD => usize, self.stream => Handle)
-        }
+        let bytes = gpu.words * WORD;
+        let runs = Runs { host: host.cast(), device: gpu.address, pitch: bytes, bytes, count: 1 };
+        // SAFETY: the caller keeps the host memory valid.
+        unsafe { self.cuda.copy(&runs, direction, self.stream) }
     }
 
-    /// # Safety
-    /// As for `queue_upload`.
-    unsafe fn queue_download(&self, from: u64, to: *mut u32, words: usize) -> Result<()> {
-        self.enter()?;
-        // SAFETY: the caller's promise.
-        unsafe {
-            call!(self.library, &["cuMemcpyDtoHAsync_v2"], to => *mut u32, from => u64, words * WORD => usize, self.stream => Handle)
-        }
-    }
-
-    /// This and the other copies move as many words as both sides hold, and return the seconds.
+    /// Like the other copies, it moves as many words as both sides hold, and returns the seconds.
     pub fn upload(&self, from: &[u32], to: Buffer) -> Result<f64> {
-        let words = from.len().min(to.words);
-        // SAFETY: the slice outlives the wait in `time`.
-        self.time(|| unsafe { self.queue_upload(from.as_ptr(), to.address, words) }, || ())
+        let (host, to) = (from.as_ptr().cast_mut(), to.first(from.len()));
+        // SAFETY: the slice is only read, and outlives the wait in `time`.
+        self.time(|| unsafe { self.queue_copy(host, to, Direction::ToDevice) }, || ())
     }
 
     pub fn download(&self, from: Buffer, to: &mut [u32]) -> Result<f64> {
-        let words = from.words.min(to.len());
+        let from = from.first(to.len());
         // SAFETY: the slice outlives the wait in `time`.
-        self.time(|| unsafe { self.queue_download(from.address, to.as_mut_ptr(), words) }, || ())
+        self.time(|| unsafe { self.queue_copy(to.as_mut_ptr(), from, Direction::ToHost) }, || ())
     }
 
     pub fn copy(&self, from: Buffer, to: Buffer) -> Result<f64> {
         let bytes = from.words.min(to.words) * WORD;
         // SAFETY: it touches only the GPU's memory.
         let queue = || unsafe {
-            call!(self.library, &["cuMemcpyDtoDAsync_v2"], to.address => u64, from.address => u64, bytes => usize, self.stream => Handle)
+            call!(self.cuda.0, &["cuMemcpyDtoDAsync_v2"], to.address => u64, from.address => u64, bytes => usize, self.stream.0 => Handle)
         };
         self.time(queue, || ())
     }
 
-    pub fn set_peer_access(&self, peer: &Rig, is_on: bool) -> Result<()> {
+    pub fn set_peer_access(&self, peer: &Self, is_on: bool) -> Result<()> {
         let name = if is_on { "cuCtxEnablePeerAccess" } else { "cuCtxDisablePeerAccess" };
         self.enter()?;
         // SAFETY: it is the driver's own handle, and the second function ignores the flags.
-        unsafe { call!(self.library, &[name], peer.context => Handle, 0 => c_uint) }
+        unsafe { call!(self.cuda.0, &[name], peer.handle => Handle, 0 => c_uint) }
     }
 
-    pub fn copy_to_peer(&self, from: Buffer, peer: &Rig, to: Buffer) -> Result<f64> {
+    pub fn copy_to_peer(&self, from: Buffer, peer: &Self, to: Buffer) -> Result<f64> {
         let bytes = from.words.min(to.words) * WORD;
         // SAFETY: it touches only the GPUs' memory.
         let queue = || unsafe {
             call!(
-                self.library, &["cuMemcpyPeerAsync"], to.address => u64, peer.context => Handle,
-                from.address => u64, self.context => Handle, bytes => usize, self.stream => Handle
+                self.cuda.0, &["cuMemcpyPeerAsync"], to.address => u64, peer.handle => Handle,
+                from.address => u64, self.handle => Handle, bytes => usize, self.stream.0 => Handle
             )
         };
         self.time(queue, || ())
     }
 
-    /// No traffic passes between the GPUs, which the driver's own copy does not promise.
+    /// Copies through host memory. Unlike the driver's peer copy, it never sends data directly.
     pub fn stage_to_peer(
         &self,
         from: Buffer,
         through: &mut [u32],
-        peer: &Rig,
+        peer: &Self,
         to: Buffer,
     ) -> Result<f64> {
         let words = from.words.min(to.words).min(through.len());
         let piece = words.div_ceil(PIECES).max(MIN_PIECE_WORDS);
         let start = through.as_mut_ptr();
         let queue = || {
-            self.wait_for(peer.began)?;
+            self.wait_for(peer.start_event)?;
             for first in (0..words).step_by(piece) {
-                let (offset, count) = ((first * WORD) as u64, piece.min(words - first));
+                let (offset, words) = ((first * WORD) as u64, piece.min(words - first));
+                let part = |whole: Buffer| Buffer { address: whole.address + offset, words };
                 // SAFETY: the piece lies in the slice, which outlives the waits for both streams.
                 unsafe {
-                    self.queue_download(from.address + offset, start.add(first), count)?;
-                    self.record(self.ended)?;
-                    peer.wait_for(self.ended)?;
-                    peer.queue_upload(start.add(first), to.address + offset, count)?;
+                    self.queue_copy(start.add(first), part(from), Direction::ToHost)?;
+                    self.record(self.end_event)?;
+                    peer.wait_for(self.end_event)?;
+                    peer.queue_copy(start.add(first), part(to), Direction::ToDevice)?;
                 }
             }
             Ok(())
         };
         let seconds = peer.time(queue, || ());
-        self.finish().and(seconds)
+        self.synchronize().and(seconds)
     }
 }

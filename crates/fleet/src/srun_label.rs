@@ -1,20 +1,20 @@
-//! `srun --label` cuts a long line into pieces, and gives each a label and a line break.
+//! Rejoins the long lines that `srun --label` cuts into pieces, each with a label and a line break.
 
 use std::collections::BTreeMap;
 
-use super::MAX_REPORT_BYTES;
+use crate::MAX_REPORT_BYTES;
 
-/// Slurm's messages have this size. A piece that ends a line has the line's own break within it.
+/// srun cuts after this many bytes. The last piece of a line is shorter, without its line break.
 const PIECE_BYTES: usize = 1024;
 
-/// The lines that have begun, by their tasks' labels.
 #[derive(Default)]
-pub(crate) struct CutLines {
-    begun: BTreeMap<Vec<u8>, Vec<u8>>,
+pub(crate) struct LineJoiner {
+    /// The unfinished line of each label.
+    partial: BTreeMap<Vec<u8>, Vec<u8>>,
     pub bytes: usize,
 }
 
-/// Of ` 7: text`.
+/// The length of the label in a line such as ` 7: text`.
 fn label_length(line: &[u8]) -> Option<usize> {
     let number = line.trim_ascii_start();
     let digits = number.iter().take_while(|byte| byte.is_ascii_digit()).count();
@@ -22,17 +22,17 @@ fn label_length(line: &[u8]) -> Option<usize> {
         .then_some(line.len() - number.len() + digits + 2)
 }
 
-impl CutLines {
-    /// Keeps a piece that more will follow, or else makes `line` whole and returns true.
+impl LineJoiner {
+    /// Returns false if more pieces will follow. Otherwise `line` is now the whole line.
     pub(crate) fn join(&mut self, line: &mut Vec<u8>) -> bool {
         let Some(length) = label_length(line) else { return true };
         let (label, text) = line.split_at(length);
         let piece = text.strip_suffix(b"\n").filter(|piece| piece.len() == PIECE_BYTES);
-        if piece.is_none() && !self.begun.contains_key(label) {
+        if piece.is_none() && !self.partial.contains_key(label) {
             return true;
         }
         let (label, mut whole) =
-            self.begun.remove_entry(label).unwrap_or_else(|| (label.to_vec(), Vec::new()));
+            self.partial.remove_entry(label).unwrap_or_else(|| (label.to_vec(), Vec::new()));
         self.bytes -= whole.len();
         whole.extend_from_slice(piece.unwrap_or(text));
         if piece.is_none() || whole.len() > MAX_REPORT_BYTES {
@@ -40,12 +40,12 @@ impl CutLines {
             return true;
         }
         self.bytes += whole.len();
-        self.begun.insert(label, whole);
+        self.partial.insert(label, whole);
         false
     }
 
-    /// Those that never ended.
+    /// The lines that never ended.
     pub(crate) fn into_rest(self) -> impl Iterator<Item = Vec<u8>> {
-        self.begun.into_iter().map(|(label, text)| [label, text].concat())
+        self.partial.into_iter().map(|(label, text)| [label, text].concat())
     }
 }
