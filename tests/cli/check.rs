@@ -21,7 +21,7 @@ fn a_healthy_machine_has_no_findings() {
 }
 
 #[test]
-fn no_gpu_is_a_note_but_fails_a_gate() {
+fn no_gpu_is_a_note_but_fails_with_fail_on() {
     let machine = FakeMachine::empty();
     assert_eq!(
         (machine.check().status, machine.check().notes()),
@@ -32,7 +32,7 @@ fn no_gpu_is_a_note_but_fails_a_gate() {
 }
 
 #[test]
-fn each_planted_variable_or_status_gives_one_finding() {
+fn each_faulty_variable_or_status_gives_one_finding() {
     for (name, value, id) in [
         ("CUDA_VISIBLE_DEVICES", "", "gpu-not-visible"),
         ("CUDA_CACHE_DISABLE", "1", "jit-cache-disabled"),
@@ -166,7 +166,7 @@ fn a_translating_iommu_matters_on_bare_metal_only() {
 }
 
 #[test]
-fn an_iommu_whose_mode_an_old_kernel_hides_is_not_taken_for_fine() {
+fn an_iommu_whose_mode_an_old_kernel_hides_is_skipped() {
     let machine = FakeMachine::with_gpus(2);
     machine.write(&format!("{}/iommu_group/devices", FakeMachine::gpu(0)), "");
     assert!(machine.check().skips("iommu-translates-p2p"));
@@ -175,7 +175,7 @@ fn an_iommu_whose_mode_an_old_kernel_hides_is_not_taken_for_fine() {
 }
 
 #[test]
-fn xids_are_weighed_by_origin_and_age() {
+fn the_severity_of_an_xid_depends_on_its_code_and_age() {
     for (seconds, code, severity) in
         [(199_000_u64, 31, "note"), (199_000, 79, "error"), (10, 79, "warning")]
     {
@@ -212,7 +212,7 @@ fn the_jit_cache_is_judged_by_its_storage_and_contents() {
 }
 
 #[test]
-fn a_call_that_never_returns_is_reported_with_what_was_learnt() {
+fn a_call_that_never_returns_is_reported_with_the_results_so_far() {
     let run = FakeMachine::with_gpus(1)
         .with("FAKE_HANG", "cuInit")
         .with("GPUWHY_TEST_DEADLINE_MS", "3000")
@@ -236,7 +236,7 @@ fn no_child_starts_beside_a_stuck_one() {
 }
 
 #[test]
-fn a_crash_in_the_driver_is_not_ours() {
+fn a_crash_in_the_driver_is_a_finding() {
     let run = FakeMachine::with_gpus(1).with("FAKE_CRASH", "cuInit").check();
     assert!(
         run.status == 1 && run.says("library-init-failed", "summary", "crashed in cuInit"),
@@ -246,6 +246,7 @@ fn a_crash_in_the_driver_is_not_ours() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn the_environments_libraries_are_scanned() {
     let machine = FakeMachine::with_gpus(1).with("FAKE_CUDA_VERSION", "13000");
     let install = |name: &str, flags: &str| {

@@ -1,4 +1,4 @@
-//! A real Slurm on this machine's loopback, each of whose nodes has a made-up machine.
+//! A real Slurm on this machine's loopback, each of whose nodes is a fake machine.
 
 use std::collections::BTreeMap;
 use std::net::TcpListener;
@@ -27,7 +27,7 @@ impl Cluster {
         let ports: Vec<_> =
             (0..=machines.len()).map(|_| TcpListener::bind("127.0.0.1:0").unwrap()).collect();
         let ports: Vec<u16> =
-            ports.into_iter().map(|own| own.local_addr().unwrap().port()).collect();
+            ports.into_iter().map(|socket| socket.local_addr().unwrap().port()).collect();
         let user = run(Command::new("id").arg("-un"), b"").stdout.trim().to_owned();
         let host = rustix::system::uname()
             .nodename()
@@ -71,10 +71,10 @@ impl Cluster {
             folder.write(&format!("{name}.env"), lines.collect::<String>());
             folder.write(&format!("spool-{name}/.empty"), "");
         }
-        let own = format!("{}/\"$SLURMD_NODENAME\".env", at(""));
-        script(&folder, "task-prolog", &format!("/bin/cat {own}"));
+        let variables = format!("{}/\"$SLURMD_NODENAME\".env", at(""));
+        script(&folder, "task-prolog", &format!("/bin/cat {variables}"));
         for (name, program) in hooks {
-            script(&folder, name, &format!(". {own}\n{program}"));
+            script(&folder, name, &format!(". {variables}\n{program}"));
             settings += &format!("{name}={}\n", at(name));
         }
         folder.write("slurm.conf", settings + "PartitionName=gpu Nodes=ALL Default=YES State=UP\n");
@@ -82,12 +82,13 @@ impl Cluster {
         folder.write("state/.empty", "");
         folder.write("munge.key", [7; 128]);
 
-        let machines = machines.into_iter().map(|(name, own)| (name.to_owned(), own)).collect();
+        let machines = machines.into_iter().map(|(name, node)| (name.to_owned(), node)).collect();
         let mut cluster = Self { folder, machines, daemons: Vec::new() };
         let files =
             ["socket=munge", "key-file=munge.key", "pid-file=munge.pid", "seed-file=munge.seed"];
-        let files = files
-            .map(|own| format!("--{}", own.replace('=', &format!("={}", cluster.folder.text("")))));
+        let files = files.map(|flag| {
+            format!("--{}", flag.replace('=', &format!("={}", cluster.folder.text(""))))
+        });
         cluster.launch(
             "munge",
             "munged",
@@ -101,7 +102,7 @@ impl Cluster {
         eventually(|| {
             let states = cluster.states();
             states.len() == cluster.machines.len()
-                && states.iter().all(|own| ["idle", "drained"].contains(&own.as_str()))
+                && states.iter().all(|state| ["idle", "drained"].contains(&state.as_str()))
         });
         cluster
     }
@@ -140,7 +141,7 @@ impl Cluster {
         command
     }
 
-    /// Slurm goes on thinking that the node is up.
+    /// Kills a node's daemon. Slurm still lists the node as up.
     pub fn stop(&mut self, node: &str) {
         let (_, daemon) = self.daemons.iter_mut().find(|(name, _)| name == node).unwrap();
         daemon.kill().unwrap();
@@ -170,9 +171,9 @@ impl Drop for Cluster {
                 .parse()
                 .ok()
                 .and_then(rustix::process::Pid::from_raw);
-            if let Some(pid) = pid
-                .filter(|_| variables.split(|byte| *byte == 0).any(|own| own == wanted.as_bytes()))
-            {
+            if let Some(pid) = pid.filter(|_| {
+                variables.split(|byte| *byte == 0).any(|entry| entry == wanted.as_bytes())
+            }) {
                 let _ = rustix::process::kill_process(pid, rustix::process::Signal::KILL);
             }
         }

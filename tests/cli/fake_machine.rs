@@ -1,4 +1,4 @@
-//! A made-up /proc, /sys and /dev, with the test double of the driver's libraries.
+//! A fake /proc, /sys and /dev, with a mock of the driver's libraries.
 
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -7,9 +7,9 @@ use std::sync::LazyLock;
 
 use crate::support::{Run, gpuwhy, run};
 
-static DOUBLE: LazyLock<Vec<u8>> = LazyLock::new(|| double(&["driver.c", "compiler.c"]));
+static MOCK_DRIVER: LazyLock<Vec<u8>> = LazyLock::new(|| double(&["driver.c", "compiler.c"]));
 
-/// A shared library from tests/mocks.
+/// Compiles files of tests/mocks into a shared library.
 pub fn double(arguments: &[&str]) -> Vec<u8> {
     let output = tempfile::NamedTempFile::new().unwrap();
     assert!(
@@ -66,6 +66,7 @@ impl FakeMachine {
         machine
     }
 
+    /// Sets an environment variable.
     pub fn with(mut self, name: &str, value: &str) -> Self {
         self.variables.push((name.to_owned(), value.to_owned()));
         self
@@ -75,6 +76,7 @@ impl FakeMachine {
         self.root.path().join(relative)
     }
 
+    /// `path`, as a string.
     pub fn text(&self, relative: &str) -> String {
         self.path(relative).to_str().unwrap().to_owned()
     }
@@ -90,10 +92,10 @@ impl FakeMachine {
         symlink(target, self.path(relative)).unwrap();
     }
 
-    /// The double, installed as a versioned file behind its soname.
+    /// Installs the mock driver as a versioned file, with a link from its soname.
     pub fn library(&self, soname: &str, version: &str) {
         let file = format!("{}.so.{version}", soname.split(".so").next().unwrap());
-        self.write(&file, &*DOUBLE);
+        self.write(&file, &*MOCK_DRIVER);
         self.link(soname, &self.path(&file));
     }
 
@@ -115,7 +117,7 @@ impl FakeMachine {
         format!("{}/0000:0{}:00.0", Self::port(index), 4 + index)
     }
 
-    /// Configuration space with one capability before ACS.
+    /// Writes a bridge's PCI configuration space, with one capability before ACS.
     pub fn bridge(&self, relative: &str, acs_control: u16) {
         let mut config = vec![0; 4096];
         config[0x100..0x104].copy_from_slice(&(0x0001_u32 | 0x200 << 20).to_le_bytes());
@@ -124,11 +126,13 @@ impl FakeMachine {
         self.write(&format!("{relative}/config"), config);
     }
 
+    /// Adds a GPU, and the switch port above it.
     pub fn card(&self, index: u8) {
         self.bridge(&Self::port(index), 0);
         self.endpoint(&Self::gpu(index));
     }
 
+    /// Adds a GPU at a path in sysfs.
     pub fn endpoint(&self, gpu: &str) {
         self.write(&format!("{gpu}/vendor"), "0x10de\n");
         self.write(&format!("{gpu}/class"), "0x030200\n");

@@ -1,11 +1,11 @@
-//! A server for `probe`: four GPUs to a PCIe switch, and a switch to a socket.
+//! A fake server for `probe`, with four GPUs on each PCIe switch and one switch on each CPU socket.
 
 use std::sync::LazyLock;
 
 use crate::fake_machine::{FakeMachine, double};
 use crate::support::Run;
 
-static DOUBLE: LazyLock<Vec<u8>> = LazyLock::new(|| double(&["-O2", "probed.c"]));
+static MOCK_DRIVER: LazyLock<Vec<u8>> = LazyLock::new(|| double(&["-O2", "probed.c"]));
 
 /// What the kernel sets when it turns ACS on.
 pub const ACS_ON: u16 = 0x1d;
@@ -34,11 +34,11 @@ pub fn card(gpu: u8) -> String {
 pub fn server(count: u8, faults: &str) -> FakeMachine {
     let machine = FakeMachine::with_gpus(0).with("FAKE_GPUS", &count.to_string());
     for library in ["libcuda.so.570.86.15", "libnvidia-ml.so.570.86.15"] {
-        machine.write(&format!("driver/{library}"), &*DOUBLE);
+        machine.write(&format!("driver/{library}"), &*MOCK_DRIVER);
     }
     machine.write("proc/sys/kernel/random/boot_id", "first boot");
     for gpu in 0..count {
-        [root_port(gpu), switch(gpu), port(gpu)].iter().for_each(|own| machine.bridge(own, 0));
+        [root_port(gpu), switch(gpu), port(gpu)].iter().for_each(|path| machine.bridge(path, 0));
         machine.endpoint(&card(gpu));
         machine.write(&format!("{}/local_cpulist", card(gpu)), (gpu / 4).to_string());
         let package = format!("sys/devices/system/cpu/cpu{}/topology/physical_package_id", gpu / 4);
@@ -61,16 +61,17 @@ impl FakeMachine {
     }
 
     /// For a test in which something hangs.
-    pub fn impatient(self) -> Self {
+    pub fn with_short_timeout(self) -> Self {
         self.with("GPUWHY_TEST_DEADLINE_MS", "3000")
     }
 
     pub fn with_math_library(self, name: &str) -> Self {
-        self.write(&format!("driver/{name}"), &*DOUBLE);
+        self.write(&format!("driver/{name}"), &*MOCK_DRIVER);
         self
     }
 
-    /// What the GPUs were put through since the last look, such as `context 0` and `direct 0 1`.
+    /// Takes the mock's log, with lines such as `context 0` and `direct 0 1`, and returns the rest of
+    /// those that start with `kind`.
     pub fn touched(&self, kind: &str) -> Vec<String> {
         let log = std::fs::read_to_string(self.path("gpu.log")).unwrap_or_default();
         self.write("gpu.log", "");

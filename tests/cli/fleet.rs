@@ -42,7 +42,7 @@ pub fn fleet(stream: &str, flags: &[&str]) -> Run {
     run(gpuwhy(&["fleet", "-"]).args(flags), stream.as_bytes())
 }
 
-fn judged(stream: &str) -> Run {
+fn strict_fleet(stream: &str) -> Run {
     fleet(stream, &["--json", "--fail-on", "warning"])
 }
 
@@ -53,13 +53,13 @@ fn answered(run: &Run) -> Value {
 #[test]
 fn a_healthy_fleet_with_noise_raises_nothing() {
     let noisy = |number: u32| {
-        let own = ("environment/CUDA_VISIBLE_DEVICES", json!({ "value": number.to_string() }));
+        let devices = ("environment/CUDA_VISIBLE_DEVICES", json!({ "value": number.to_string() }));
         node(
             &format!("n{number}"),
-            &[scaled(MEMORY, 0.96 + f64::from(number * 7 % 9) / 100.0), own],
+            &[scaled(MEMORY, 0.96 + f64::from(number * 7 % 9) / 100.0), devices],
         )
     };
-    let run = judged(&(0..30).map(noisy).collect::<String>());
+    let run = strict_fleet(&(0..30).map(noisy).collect::<String>());
     assert_eq!((run.status, run.json()["findings"].take()), (0, json!([])));
     assert_eq!(
         run.json()["fleet"]["groups"][0]["stack"][0],
@@ -89,7 +89,8 @@ fn each_kind_of_difference_names_its_node() {
         (("gpus", one_gpu), "note", "1 GPU, where 2 is usual"),
     ] {
         let usual = [("gpus/1/compute_mode", json!("default"))];
-        let run = judged(&(nodes(0..4, &usual) + &node("odd", &[&usual[..], &[change]].concat())));
+        let run =
+            strict_fleet(&(nodes(0..4, &usual) + &node("odd", &[&usual[..], &[change]].concat())));
         assert!(
             run.subjects("odd-node") == ["odd"] && run.finding("odd-node")["severity"] == severity,
             "{words}"
@@ -113,7 +114,7 @@ fn other_hardware_is_another_group_and_a_lost_gpu_is_not() {
         nodes(8..9, &with(7, "H100")),
         nodes(9..10, &with(8, "A100")),
     ];
-    let run = judged(&stream.concat());
+    let run = strict_fleet(&stream.concat());
     assert_eq!(
         (run.alarms().len(), run.json()["fleet"]["groups"].as_array().unwrap().len()),
         (1, 3)
@@ -124,7 +125,7 @@ fn other_hardware_is_another_group_and_a_lost_gpu_is_not() {
 
 #[test]
 fn one_fault_on_many_nodes_is_one_finding_with_a_range() {
-    let sick = |number: u32| {
+    let faulty = |number: u32| {
         let finding = json!([{ "id": "ecc-errors", "severity": "error", "summary": format!("GPU {} has errors", number % 2), "fix": format!("reset {number}") }]);
         node(&format!("gpu{number:03}"), &older_driver()).replacen(
             "\"findings\":[]",
@@ -132,8 +133,8 @@ fn one_fault_on_many_nodes_is_one_finding_with_a_range() {
             1,
         )
     };
-    let stream = nodes(0..30, &[]) + &(30..50).chain([77]).map(sick).collect::<String>();
-    let run = judged(&stream);
+    let stream = nodes(0..30, &[]) + &(30..50).chain([77]).map(faulty).collect::<String>();
+    let run = strict_fleet(&stream);
     assert_eq!(
         (run.alarms(), run.subjects("ecc-errors").len()),
         (vec!["ecc-errors".into(), "odd-node".into()], 21)
@@ -149,7 +150,7 @@ fn one_fault_on_many_nodes_is_one_finding_with_a_range() {
 
 #[test]
 fn of_two_nodes_either_could_be_odd() {
-    let run = judged(&(node("a1", &older_driver()) + &node("b1", &[])));
+    let run = strict_fleet(&(node("a1", &older_driver()) + &node("b1", &[])));
     run.assert_says(
         "odd-node",
         "summary",
@@ -165,7 +166,7 @@ fn a_stream_is_read_in_every_form() {
     let pdsh = a.lines().zip(b.lines()).map(|(a, b)| format!("h1: {a}\nh2: {b}\n")).collect();
     let kubectl = all
         .iter()
-        .map(|own| format!("[pod/gpuwhy-x/gpuwhy] 2026-01-01T00:00:00.1Z {own}\n"))
+        .map(|report| format!("[pod/gpuwhy-x/gpuwhy] 2026-01-01T00:00:00.1Z {report}\n"))
         .collect();
     for stream in [
         format!("{a}{b}").replace('\n', "\r\n"),
@@ -177,13 +178,13 @@ fn a_stream_is_read_in_every_form() {
         pdsh,
         kubectl,
     ] {
-        let run = judged(&stream);
+        let run = strict_fleet(&stream);
         assert_eq!((run.status, answered(&run)), (0, json!(["n1", "n2"])), "{}", &stream[..80]);
     }
 }
 
 #[test]
-fn nodes_that_return_rubbish_or_nothing_are_unreachable() {
+fn nodes_that_return_garbage_or_nothing_are_unreachable() {
     let folder = FakeMachine::empty();
     let nameless = node("x", &[]).replace("\"node\":\"x\",", "");
     for (name, bytes) in [
@@ -205,13 +206,13 @@ fn nodes_that_return_rubbish_or_nothing_are_unreachable() {
         "[pod/a/c] {}[pod/b/c] gpuwhy: looking at node n2\n[pod/c/c] exec format error\n",
         node("n1", &[])
     );
-    assert_eq!(judged(&pods).subjects("node-unreachable"), ["n2", "pod/c/c"]);
+    assert_eq!(strict_fleet(&pods).subjects("node-unreachable"), ["n2", "pod/c/c"]);
 }
 
 #[test]
 fn what_cannot_be_read_is_no_node_s_fault() {
     let newer = r#"{"schema": 2, "tool_version": "3.0.0", "findings": []}"#;
-    let run = judged(&(nodes(0..2, &[]) + newer));
+    let run = strict_fleet(&(nodes(0..2, &[]) + newer));
     assert!(
         run.status == 2 && run.alarms().is_empty() && run.stderr.contains("needs gpuwhy 3.0.0"),
         "{}",
@@ -228,7 +229,7 @@ fn what_cannot_be_read_is_no_node_s_fault() {
         assert!(run.status == 2 && run.stderr.contains(cause), "{}", run.stderr);
     }
     let no_gpu = FakeMachine::empty().check().stdout;
-    assert_eq!([judged(&no_gpu).status, fleet(&no_gpu, &[]).status], [2, 0]);
+    assert_eq!([strict_fleet(&no_gpu).status, fleet(&no_gpu, &[]).status], [2, 0]);
 }
 
 #[test]
@@ -247,7 +248,7 @@ fn pasted_text_is_not_called_an_unreachable_node() {
 fn a_node_s_newest_report_counts() {
     let mut old: Value = serde_json::from_str(&node("gpu000", &older_driver())).unwrap();
     old["time"] = "2020-01-01T00:00:00Z".into();
-    let run = judged(&format!("{}{old}", nodes(0..3, &[])));
+    let run = strict_fleet(&format!("{}{old}", nodes(0..3, &[])));
     assert!(run.status == 0 && run.skips_because("1 report passed over"));
 }
 
@@ -329,7 +330,7 @@ fn the_manifest_s_command_gives_a_report_with_no_finding_about_the_pod() {
     assert!(child.try_wait().unwrap().is_none(), "the pod would be started again");
     kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
     assert_eq!(child.wait().unwrap().code(), Some(0));
-    let run = judged(&log());
+    let run = strict_fleet(&log());
     assert_eq!(
         (
             run.status,
@@ -381,7 +382,7 @@ fn lost_gpus_are_found_whatever_is_left() {
         let stream = nodes(0..many, &with(usual))
             + &nodes(many..many + few, &with(left))
             + &node("login1", &with(0));
-        let run = judged(&stream);
+        let run = strict_fleet(&stream);
         assert_eq!(
             (run.alarms().len(), run.subjects("odd-node").len()),
             (1, few as usize),
@@ -397,18 +398,20 @@ fn a_small_or_varied_group_does_not_hide_its_odd_nodes() {
         let stream: String = factors
             .iter()
             .enumerate()
-            .map(|(at, own)| node(&format!("n{at}"), &[scaled(MEMORY, *own)]))
+            .map(|(at, factor)| node(&format!("n{at}"), &[scaled(MEMORY, *factor)]))
             .collect();
-        assert_eq!(judged(&stream).subjects("odd-node"), [format!("n{last}")]);
+        assert_eq!(strict_fleet(&stream).subjects("odd-node"), [format!("n{last}")]);
     }
-    let own_driver = |at: u32| {
+    let unique_driver = |at: u32| {
         node(
             &format!("n{at}"),
             &[("driver", json!({ "version": { "value": format!("55{at}.1") } }))],
         )
     };
     assert_eq!(
-        judged(&(nodes(0..4, &[]) + &(0..4).map(own_driver).collect::<String>())).alarms().len(),
+        strict_fleet(&(nodes(0..4, &[]) + &(0..4).map(unique_driver).collect::<String>()))
+            .alarms()
+            .len(),
         4
     );
 }

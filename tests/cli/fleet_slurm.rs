@@ -1,4 +1,4 @@
-//! `fleet --slurm` on a real Slurm, whose nodes have the double of the driver.
+//! `fleet --slurm` on a real Slurm, whose nodes have the mock driver.
 
 use std::os::unix::fs::PermissionsExt;
 use std::process::Stdio;
@@ -28,6 +28,7 @@ fn wrapper(cluster: &Cluster, cases: &str) -> String {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn the_node_with_another_driver_and_the_stopped_one_are_both_named() {
     let odd = healthy().with_driver("550.144.03");
     let mut cluster = Cluster::start(
@@ -61,18 +62,19 @@ fn the_node_with_another_driver_and_the_stopped_one_are_both_named() {
 }
 
 #[test]
-fn each_kind_of_silence_is_told_apart_and_the_rest_is_kept() {
-    let names = ["busy", "down", "drained", "fine", "hangs", "rubbish"];
+#[ignore = "needs Slurm"]
+fn each_reason_for_a_missing_report_is_told_apart() {
+    let names = ["busy", "down", "drained", "fine", "hangs", "invalid"];
     let cluster = Cluster::start(names.map(|name| (name, healthy())).into(), &[]);
     cluster.slurm("scontrol update NodeName=down State=DOWN Reason=smoke; scontrol update NodeName=drained State=DRAIN Reason=repair");
     cluster.slurm("salloc --no-shell -w busy");
     let program = wrapper(
         &cluster,
-        "hangs) touch $TMPDIR/began; exec sleep 1000;; rubbish) echo '{\"a\": oops'; echo Bus error >&2; exit 1;;",
+        "hangs) touch $TMPDIR/began; exec sleep 1000;; invalid) echo '{\"a\": oops'; echo Bus error >&2; exit 1;;",
     );
 
     let found = run(&mut cluster.fleet(&format!("{program} -- -x hangs,busy")), b"");
-    assert_eq!(found.subjects("node-unreachable"), ["down", "rubbish"], "{}", found.stdout);
+    assert_eq!(found.subjects("node-unreachable"), ["down", "invalid"], "{}", found.stdout);
     let evidence = found.finding("node-unreachable")["evidence"].to_string();
     assert!(evidence.contains("smoke") && evidence.contains("Bus error"), "{evidence}");
     assert!(found.skips("drained") && found.skips_because("repair"));
@@ -90,7 +92,7 @@ fn each_kind_of_silence_is_told_apart_and_the_rest_is_kept() {
 
     // With one at a time, the first has answered when the second begins.
     let child = cluster
-        .fleet(&format!("{program} --parallel 1 -- -w fine,hangs,rubbish"))
+        .fleet(&format!("{program} --parallel 1 -- -w fine,hangs,invalid"))
         .stdout(Stdio::piped())
         .spawn()
         .unwrap();
@@ -103,7 +105,7 @@ fn each_kind_of_silence_is_told_apart_and_the_rest_is_kept() {
         stderr: String::new(),
     };
     assert!(
-        cut.status == 130 && cut.alarms().is_empty() && cut.skips("hangs,rubbish"),
+        cut.status == 130 && cut.alarms().is_empty() && cut.skips("hangs,invalid"),
         "{}",
         cut.stdout
     );
@@ -139,6 +141,7 @@ fn each_kind_of_silence_is_told_apart_and_the_rest_is_kept() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn inside_an_allocation_its_own_nodes_are_probed() {
     let machines = vec![
         ("n1", server(1, "")),
@@ -174,7 +177,7 @@ fn inside_an_allocation_its_own_nodes_are_probed() {
     outside.assert_says("odd-node", "summary", &["other has 0 GPUs, where Slurm lists 1"]);
 }
 
-/// Root sees every partition, and this Slurm is too old for `SRUN_OUTPUT`, so two scripts stand in.
+/// Root sees every partition, and this Slurm is too old for `SRUN_OUTPUT`, so two scripts mock it.
 #[test]
 fn hidden_nodes_are_checked_and_no_variable_takes_their_answers() {
     let sinfo = "#!/bin/sh\ncase $* in *--all*) echo 'n1|secret|up|idle|gpu:1|none';; esac";

@@ -72,11 +72,12 @@ fn cluster(setting: &str, recipe: &str) -> Cluster {
 }
 
 fn only_the_broken_node_is_drained(cluster: &Cluster) {
-    eventually(|| cluster.machines.values().all(|own| own.path("tmp/ran").exists()));
+    eventually(|| cluster.machines.values().all(|node| node.path("tmp/ran").exists()));
     eventually(|| cluster.states() == ["drained", "idle", "idle"]);
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn slurm_s_health_check_drains_only_the_broken_node() {
     let cluster = cluster("HealthCheckProgram", "slurm-health-check");
     only_the_broken_node_is_drained(&cluster);
@@ -84,6 +85,7 @@ fn slurm_s_health_check_drains_only_the_broken_node() {
 }
 
 #[test]
+#[ignore = "needs Slurm"]
 fn slurm_s_prolog_keeps_a_job_off_only_the_broken_node() {
     let cluster = cluster("Prolog", "slurm-prolog");
     let ran =

@@ -15,6 +15,7 @@ fn code() -> Vec<u8> {
 }
 
 #[test]
+#[ignore = "needs nvcc and python3"]
 fn a_window_that_is_too_large_is_named() {
     let folder = Folder::with(&[("k.fatbin", code())]);
     let mut packer = zstd::Encoder::new(Vec::new(), 1).unwrap();
@@ -33,6 +34,7 @@ fn a_window_that_is_too_large_is_named() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn an_image_past_a_limit_is_refused_and_not_read_in_part() {
     let configuration = "0".repeat(64);
     let image = json!({ "Config": configuration, "Layers": ["layer.tar"] });
@@ -53,6 +55,7 @@ fn an_image_past_a_limit_is_refused_and_not_read_in_part() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn a_hard_link_counts_after_any_number_of_others() {
     let (cached, used) = ("opt/conda/pkgs/k-1.0/lib/k.so", "opt/conda/lib/k.so");
     let files = tar(&[(cached, library(SM_80_ONLY))]);
@@ -75,6 +78,7 @@ fn a_hard_link_counts_after_any_number_of_others() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn sparse_members_of_a_tar_archive_are_read() {
     let folder = Folder::with(&[("data", vec![1; 2 << 20]), ("k.so", library(SM_80_ONLY))]);
     folder
@@ -100,13 +104,13 @@ fn a_report_past_the_limit_is_no_fault_of_its_node() {
 
 #[test]
 fn too_many_interleaved_reports_are_no_fault_of_their_nodes() {
-    let run = fleet(&(0..4097).map(|own| format!("n{own}: {{\n")).collect::<String>(), &[]);
+    let run = fleet(&(0..4097).map(|number| format!("n{number}: {{\n")).collect::<String>(), &[]);
     assert!(run.status == 2 && run.stdout.is_empty(), "{}", run.stdout);
     assert!(run.stderr.contains("limit of 4,096"), "{}", run.stderr);
 }
 
 impl User {
-    /// On what seems to be a machine with 128 cores.
+    /// Runs gpuwhy under a limit, with the thread and heap counts of a machine with 128 cores.
     fn under(&self, limit: &str, arguments: &str) -> Run {
         let mut command: Command = self.command(&["prlimit", limit], arguments);
         run(command.env("RAYON_NUM_THREADS", "128").env("MALLOC_ARENA_MAX", "1024"), b"")
@@ -114,6 +118,7 @@ impl User {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn many_cores_fit_into_little_memory_and_few_files() {
     let user = User::on(FakeMachine::empty());
     let report = node("NAME", &[]);
@@ -132,6 +137,7 @@ fn many_cores_fit_into_little_memory_and_few_files() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn files_and_text_are_read_where_no_thread_can_start() {
     let user = User::on(FakeMachine::with_gpus(1));
     user.0.write("work/a.whl", zip(&[("k.fatbin", code())]));

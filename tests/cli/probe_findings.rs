@@ -1,4 +1,4 @@
-//! What `probe` makes of faults in the double. scripts/hardware-test tries a real GPU.
+//! The findings that `probe` gives for faults in the mock driver. scripts/hardware-test tries a real GPU.
 
 use crate::fake_server::*;
 use crate::support::explain;
@@ -11,7 +11,7 @@ fn flat(text: &str) -> String {
 
 #[test]
 fn eight_gpus_with_acs_off_are_clean_and_every_pair_is_tested() {
-    let machine = server(8, "blips");
+    let machine = server(8, "throttle-flickers");
     let run = machine.probe(&["--fail-on", "warning"]);
     assert_eq!((run.status, run.alarms(), run.notes()), (0, vec![], vec![]));
     assert_eq!(
@@ -59,8 +59,8 @@ fn acs_on_the_switches_comes_first_with_its_bridges_and_no_pair_is_risked() {
 }
 
 #[test]
-fn one_redirecting_bridge_is_joined_to_its_own_pairs_alone() {
-    let machine = server(3, "pair-hangs 2 *,pair-lockup 2 *").impatient();
+fn one_redirecting_bridge_is_blamed_only_for_its_own_pairs() {
+    let machine = server(3, "pair-hangs 2 *,pair-lockup 2 *").with_short_timeout();
     machine.bridge(&port(2), ACS_ON);
     assert_eq!(machine.probe(&[]).alarms(), ["acs-redirects-p2p"]);
     assert_eq!(machine.touched("direct"), ["0 1", "1 0"]);
@@ -95,7 +95,7 @@ fn a_fast_pair_that_corrupts_is_caught_whether_by_copies_or_by_kernels() {
 
 #[test]
 fn a_pair_that_hangs_is_named_and_the_other_gpus_go_on() {
-    let machine = server(4, "pair-hangs 2 3").impatient();
+    let machine = server(4, "pair-hangs 2 3").with_short_timeout();
     let run = machine.probe(&[]);
     assert_eq!((run.status, run.alarms()), (1, vec!["probe-hung".into()]));
     assert!(run.says("probe-hung", "summary", "GPU 3 to GPU 2 hung in direct copies"));
@@ -129,7 +129,7 @@ fn one_slow_gpu_among_eight_is_named_by_the_number_that_nvidia_smi_gives_it() {
 }
 
 #[test]
-fn a_gpus_own_fault_is_not_laid_on_its_paths() {
+fn a_gpus_own_fault_is_not_blamed_on_its_paths() {
     for (fault, alarms) in [
         ("slow-link 1", &["gpu-underperforms"][..]),
         ("narrow 1", &["pcie-link-degraded", "gpu-underperforms"]),
@@ -250,7 +250,7 @@ fn a_geforce_pair_without_peer_access_is_a_note_and_is_staged() {
 }
 
 #[test]
-fn nvlink_pairs_need_no_root_and_are_held_against_their_links() {
+fn nvlink_pairs_need_no_root_and_are_compared_with_their_links() {
     let machine = server(3, "nvlink,slow-pair 0 1");
     (0..3).for_each(|gpu| machine.write(&format!("{}/config", port(gpu)), [0; 64]));
     let run = machine.probe(&[]);
@@ -265,7 +265,7 @@ fn each_library_is_started_and_its_error_is_decoded() {
     let with_all = |cudnn| {
         ["libcublas.so.12", "libcurand.so.10", cudnn]
             .into_iter()
-            .fold(server(2, ""), |own, name| own.with_math_library(name))
+            .fold(server(2, ""), |machine, name| machine.with_math_library(name))
     };
     let healthy = with_all("libcudnn.so.9").probe(&[]);
     let started = healthy.json()["evidence"]["probe"]["gpus"][1]["libraries"].take();
@@ -307,6 +307,7 @@ fn each_library_is_started_and_its_error_is_decoded() {
 }
 
 #[test]
+#[ignore = "needs ptxas"]
 fn the_kernels_compile_for_old_and_new_architectures() {
     let machine = server(1, "");
     let (ptx, cubin) = (machine.text("kernels.ptx"), machine.text("kernels.cubin"));

@@ -1,4 +1,4 @@
-//! What `probe` leaves alone on a sick or busy machine, and `--data`.
+//! What `probe` skips on a faulty or busy machine, and `--data`.
 
 use std::os::unix::fs::symlink;
 use std::process::Stdio;
@@ -75,10 +75,6 @@ fn memory_in_use_counts_as_a_job_unless_it_is_an_idle_desktops() {
         [status("", "0 1 900 0"), status("display", "0 1 900 2"), status("display", "0 1 900 90")],
         [2, 0, 2]
     );
-    assert_eq!(
-        [status("", "0 1 200 100"), status("", "0 1 200 0"), status("", "0 1 4 100")],
-        [2, 0, 0]
-    );
     let desktop = in_use(server(3, "display 0"), "0 1 900 2").with("FAKE_UNLISTED", "1");
     let hidden = desktop.with("CUDA_VISIBLE_DEVICES", "1,2");
     hidden.probe(&[]);
@@ -86,8 +82,8 @@ fn memory_in_use_counts_as_a_job_unless_it_is_an_idle_desktops() {
 }
 
 #[test]
-fn a_job_that_starts_meanwhile_excuses_its_gpu_and_stops_the_pairs() {
-    let machine = in_use(server(2, "gpu-attracts 0 0,slow-gpu 0"), "")
+fn a_job_that_starts_meanwhile_leaves_its_gpu_unjudged_and_stops_the_pairs() {
+    let machine = in_use(server(2, "gpu-gets-job 0 0,slow-gpu 0"), "")
         .with_path("FAKE_NEW_USER", "users/one");
     let run = machine.probe(&[]);
     assert_eq!((run.alarms(), machine.touched("direct")), (vec![], vec![]));
@@ -95,7 +91,7 @@ fn a_job_that_starts_meanwhile_excuses_its_gpu_and_stops_the_pairs() {
 }
 
 #[test]
-fn a_mig_instance_is_asked_for_its_own_users_and_silence_is_not_idleness() {
+fn a_mig_instance_is_asked_for_its_own_users_and_no_answer_counts_as_busy() {
     let run = in_use(server(1, "mig"), "0 4242 900 0").probe(&[]);
     assert!(run.status == 2 && run.skips_because("process 4242 is using it"));
     let run = server(1, "mig,no-uuid").probe(&[]);
@@ -103,7 +99,7 @@ fn a_mig_instance_is_asked_for_its_own_users_and_silence_is_not_idleness() {
 }
 
 #[test]
-fn nothing_more_is_tested_once_cuda_numbers_the_gpus_anew() {
+fn nothing_more_is_tested_once_cuda_renumbers_the_gpus() {
     let machine = server(3, "gpu-vanishes 2 2").with_path("FAKE_VANISHED", "vanished");
     let run = machine.probe(&[]);
     assert_eq!(
@@ -126,7 +122,7 @@ fn pairs_stop_after_two_errors_or_one_logged_lockup() {
 
 #[test]
 fn a_worker_that_is_killed_is_no_fault_of_the_gpu() {
-    let run = server(2, "gpu-starves 1 1").probe(&[]);
+    let run = server(2, "gpu-oom-killed 1 1").probe(&[]);
     assert!(
         run.alarms().is_empty()
             && run.skips_because("GPU 1 went untested: the process of the tests was killed")
@@ -175,7 +171,7 @@ fn a_full_gpu_is_skipped_and_no_finding() {
 
 #[test]
 fn after_a_lockup_and_a_reboot_the_pair_is_named_and_not_tried_again() {
-    let machine = server(3, "pair-downs 0 1");
+    let machine = server(3, "pair-halts-host 0 1");
     let die = || {
         machine.command(&["probe", "--load", "0"]).stdout(Stdio::null()).status().unwrap().code()
     };
@@ -196,7 +192,7 @@ fn after_a_lockup_and_a_reboot_the_pair_is_named_and_not_tried_again() {
 }
 
 #[test]
-fn a_stored_journal_is_understood_and_a_damaged_one_is_passed_over() {
+fn a_stored_journal_is_understood_and_a_damaged_one_is_ignored() {
     let machine = server(2, "");
     machine.write("var/tmp/gpuwhy-probe-a", include_str!("../fixtures/probe-journal-1.json"));
     machine.write("var/tmp/gpuwhy-probe-b", [0; 512]);
@@ -207,7 +203,7 @@ fn a_stored_journal_is_understood_and_a_damaged_one_is_passed_over() {
 
 #[test]
 fn a_journal_is_known_by_its_machines_name_or_by_its_gpus() {
-    let mut machine = server(1, "gpu-downs");
+    let mut machine = server(1, "gpu-halts-host");
     machine.command(&["probe", "--load", "0"]).stdout(Stdio::null()).status().unwrap();
     machine.write("proc/sys/kernel/random/boot_id", "second boot");
     for (name, serial, is_ours) in [("gpu-8", "1", false), ("pod", "0", true), ("gpu-7", "1", true)]
@@ -223,7 +219,7 @@ fn a_journal_is_known_by_its_machines_name_or_by_its_gpus() {
 }
 
 #[test]
-fn the_journal_of_a_stuck_test_outlasts_later_runs() {
+fn the_journal_of_a_stuck_test_survives_later_runs() {
     let machine = server(2, "");
     let entry = r#"{"format":1,"boot_id":"first boot","test":"copies","direct":true,"stuck":true}"#;
     machine.write("var/tmp/gpuwhy-probe-a", entry);

@@ -23,32 +23,25 @@ fn load_both(machine: &FakeMachine) -> Command {
 }
 
 /// Runs it where every shared place for temporary files is noexec, and the home is read-only. The
-/// project and the doubles stay loadable, wherever they are.
-fn locked_down(inner: &Command) -> Option<Command> {
+/// project and the mocks stay loadable, wherever they are.
+fn locked_down(inner: &Command) -> Command {
     let mounts = r#"
-        for own in "$GPUWHY_TEST_ROOT" "$0"; do mount --bind "$own" "$own"; done
+        for kept in "$GPUWHY_TEST_ROOT" "$0"; do mount --bind "$kept" "$kept"; done
         for place in "$TMPDIR" /tmp /var/tmp /dev/shm; do
             mount --rbind "$place" "$place"
             mount -o remount,bind,noexec "$place"
         done
         mount -t tmpfs -o ro none "$HOME"
         exec "$@""#;
-    let contained = || {
-        let mut command = Command::new("unshare");
-        command.args(["--map-root-user", "--mount"]);
-        command
-    };
-    if !contained().arg("true").status().is_ok_and(|status| status.success()) {
-        eprintln!("not tested: this machine allows no namespaces");
-        return None;
-    }
-    let mut command = contained();
+    let mut command = Command::new("unshare");
+    command.args(["--map-root-user", "--mount"]);
     command.args(["sh", "-ec", mounts, PROJECT]).arg(inner.get_program()).args(inner.get_args());
     command.env_clear().envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
-    Some(command)
+    command
 }
 
 #[test]
+#[ignore = "needs CUPTI's headers"]
 fn many_copies_that_start_at_once_all_load_them() {
     let machine = FakeMachine::for_jobs(0);
     let start = |_| load_both(&machine).stdout(Stdio::piped()).stderr(Stdio::null()).spawn();
@@ -64,6 +57,7 @@ fn many_copies_that_start_at_once_all_load_them() {
 }
 
 #[test]
+#[ignore = "needs CUPTI's headers"]
 fn no_other_user_can_take_a_path_that_a_job_still_names() {
     let machine = FakeMachine::for_jobs(0);
     let open_to_all = |name| {
@@ -74,42 +68,41 @@ fn no_other_user_can_take_a_path_that_a_job_still_names() {
     let paths = run(command.env("HOME", machine.path("tmp")), b"").stdout;
     assert_eq!(paths.lines().count(), 2);
     for path in paths.lines() {
-        let staying = Path::new(path).ancestors().find_map(|own| own.metadata().ok()).unwrap();
-        assert_eq!(staying.mode() & 0o777, 0o700, "{path}");
+        let remaining = Path::new(path).ancestors().find_map(|path| path.metadata().ok()).unwrap();
+        assert_eq!(remaining.mode() & 0o777, 0o700, "{path}");
     }
 
     // A folder of that name that others could write to is not used.
-    let corner = Path::new(paths.lines().next().unwrap()).ancestors().nth(2).unwrap();
-    open_to_all(corner.to_str().unwrap().strip_prefix(&machine.text("")).unwrap());
+    let user_folder = Path::new(paths.lines().next().unwrap()).ancestors().nth(2).unwrap();
+    open_to_all(user_folder.to_str().unwrap().strip_prefix(&machine.text("")).unwrap());
     let paths = run(command, b"").stdout;
     assert!(paths.lines().count() == 2 && !paths.contains("gpuwhy-user-"), "{paths}");
 }
 
 #[test]
-fn a_job_is_traced_although_nothing_writable_allows_code() {
+#[ignore = "needs namespaces and CUPTI's headers"]
+fn a_job_is_traced_with_noexec_mounts_needs_namespaces() {
     let machine = FakeMachine::for_jobs(1);
     let mut job = machine.watch(&["--"]);
     job.arg(BUILT.join("job")).args(["init", "context:0", "kernels:20:5:1"]);
-    let Some(mut command) = locked_down(&job) else { return };
-    let watched = machine.finish(&mut command);
+    let watched = machine.finish(&mut locked_down(&job));
     assert_eq!(watched.get("kernels/0/name"), "step", "{}", watched.stderr);
 }
 
 #[test]
-fn blas_calls_are_intercepted_although_nothing_writable_allows_code() {
+#[ignore = "needs namespaces, python3 and OpenBLAS"]
+fn blas_calls_are_intercepted_with_noexec_mounts_needs_namespaces() {
     let folder = without_gpu();
     let script = format!("python3 compare.py {} {{}}_ 3,3,3 dgemm", openblas());
     let job = folder.blas_command(&script);
-    let Some(mut command) = locked_down(&job) else { return };
-    let watched = folder.watch(command.current_dir(folder.path("")), b"");
+    let watched = folder.watch(locked_down(&job).current_dir(folder.path("")), b"");
     assert_eq!(watched.on_cpu(), "too-small 18", "{}", watched.report.stderr);
 }
 
 #[test]
-fn root_takes_no_library_from_below_another_user_s_folder() {
-    if !rustix::process::geteuid().is_root() {
-        return eprintln!("not tested: it takes root");
-    }
+#[ignore = "needs root and CUPTI's headers"]
+fn root_takes_no_library_from_below_another_user_s_folder_needs_root() {
+    assert!(rustix::process::geteuid().is_root(), "this test needs root");
     let machine = FakeMachine::for_jobs(0);
     machine.write("home/.cache/gpuwhy/left-by-sudo", "");
     for folder in ["home", "tmp"] {

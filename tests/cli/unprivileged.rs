@@ -108,7 +108,8 @@ impl Drop for User {
 }
 
 #[test]
-fn looking_needs_no_home_and_says_what_needs_root() {
+#[ignore = "needs nvcc"]
+fn inspection_needs_no_home_and_says_what_needs_root() {
     for home in HOMES {
         let user = User::with(home, FakeMachine::with_gpus(2));
         user.0.write("work/k.so", library("-arch=sm_80"));
@@ -127,7 +128,7 @@ fn looking_needs_no_home_and_says_what_needs_root() {
 }
 
 #[test]
-fn what_is_another_user_s_is_named() {
+fn a_folder_without_permission_is_named() {
     let user = User::on(FakeMachine::with_gpus(1));
     user.prepare("mkdir -m 0 work/private");
     for command in ["explain", "scan", "fleet"] {
@@ -137,14 +138,19 @@ fn what_is_another_user_s_is_named() {
     for command in ["check --report private/a.json", "blas install private/own"] {
         user.expect(command, 2, "Permission denied", &[]);
     }
-    if is_root() {
-        let ours = std::process::id();
-        user.expect(&format!("scan --pid {ours}"), 2, "another user's", &[]);
-        user.expect(&format!("run --pid {ours} --duration 0.1"), 0, "another user's", &[]);
-    }
 }
 
 #[test]
+#[ignore = "needs root"]
+fn another_user_s_process_is_named_needs_root() {
+    assert!(is_root(), "this test needs root");
+    let (user, ours) = (User::on(FakeMachine::with_gpus(1)), std::process::id());
+    user.expect(&format!("scan --pid {ours}"), 2, "another user's", &[]);
+    user.expect(&format!("run --pid {ours} --duration 0.1"), 0, "another user's", &[]);
+}
+
+#[test]
+#[ignore = "needs CUPTI's headers"]
 fn a_job_is_traced_without_a_home() {
     for home in HOMES {
         let machine = FakeMachine::for_jobs(1);
@@ -174,6 +180,7 @@ fn probe_says_when_it_has_no_place_for_its_journal() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn the_cache_is_filled_and_moved_or_the_reason_is_given() {
     let [user, others @ ..] = HOMES.map(|home| User::with(home, FakeMachine::with_gpus(1)));
     let cache = ["home/.nv/ComputeCache/"];
@@ -197,6 +204,7 @@ fn the_cache_is_filled_and_moved_or_the_reason_is_given() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn bake_writes_only_where_it_may() {
     for home in HOMES {
         let user = User::with(home, FakeMachine::with_gpus(1));
@@ -219,24 +227,25 @@ fn bake_writes_only_where_it_may() {
 }
 
 #[test]
+#[ignore = "needs OpenBLAS"]
 fn blas_needs_a_home_only_for_its_calibrations() {
     for home in HOMES {
         let user = User::with(home, with_gpu().0.with("FAKE_GPU_LOG", "/dev/null"));
-        let own = ["home/.cache/gpuwhy/", "work/own/"];
+        let kept = ["home/.cache/gpuwhy/", "work/own/"];
         let (status, words) = match home {
             Writable => (0, "Calibrated 1 library"),
             ReadOnly => (2, "Permission denied"),
             Unset => (2, "--folder"),
         };
-        user.expect("blas calibrate --library ./one.so", status, words, &own);
+        user.expect("blas calibrate --library ./one.so", status, words, &kept);
         user.expect(
             "blas calibrate --library ./one.so --folder own",
             0,
             "Calibrated 1 library",
-            &own,
+            &kept,
         );
-        user.expect("blas run -- true", 0, "blas-not-intercepted", &own);
-        user.expect(&format!("blas bench --library {} --sizes 16", openblas()), 0, "dgemm", &own);
-        user.expect("blas install own", 0, "Rscript", &own);
+        user.expect("blas run -- true", 0, "blas-not-intercepted", &kept);
+        user.expect(&format!("blas bench --library {} --sizes 16", openblas()), 0, "dgemm", &kept);
+        user.expect("blas install own", 0, "Rscript", &kept);
     }
 }

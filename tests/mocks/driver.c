@@ -1,5 +1,5 @@
-/* A stand-in for both libcuda and NVML, steered by FAKE_* variables. It proves gpuwhy's logic, and
-   says nothing about real hardware. Functions that it lacks play those that old drivers lack. */
+/* A mock of both libcuda and NVML, controlled by FAKE_* variables. It tests gpuwhy's logic, and says
+   nothing about real hardware. It leaves out many functions, as old drivers do. */
 #include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -98,7 +98,7 @@ int nvmlDeviceGetProcessUtilization(long device, unsigned long long (*list)[4], 
     *count = users(device, all);
     for (unsigned i = 0; i < *count; i++) total += all[i].percent;
     for (unsigned i = 0; i < *count; i++) list[i][0] = all[i].pid, list[i][2] = all[i].percent * 100 / (total > 100 ? total : 100);
-    /* As if each reading had caught one process's turn. */
+    /* With FAKE_TURNS, each sample shows one process at 100%, as time slicing can. */
     static unsigned turn;
     turn++;
     for (unsigned i = 0; i < *count && getenv("FAKE_TURNS"); i++) list[i][2] = i == turn % *count ? 100 : 0;

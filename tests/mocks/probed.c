@@ -1,5 +1,5 @@
-/* driver.c, with GPUs that copy, run the kernels of `probe` on the CPU, and keep a made-up clock.
-   It also plays cuBLAS, cuRAND and cuDNN. It proves logic, and says nothing about real hardware.
+/* driver.c, with GPUs that copy, run the kernels of `probe` on the CPU, and keep a simulated clock.
+   It also mocks cuBLAS, cuRAND and cuDNN. It tests logic, and says nothing about real hardware.
 
    FAKE_FAULTS lists faults as "kind A B,...", where A and B are NVML's numbers or *. CUDA numbers
    the GPUs backwards, unless CUDA_VISIBLE_DEVICES lists them. GPU i is on bus 16 * (i + 1). */
@@ -27,11 +27,12 @@ static struct { char *start; size_t bytes; int gpu; } blocks[256];
 static int block_count;
 static double now;
 
+/* Whether FAKE_FAULTS lists this fault for these GPUs. */
 static int has(const char *kind, int a, int b) {
-    char own[32], first[8], second[8];
+    char name[32], first[8], second[8];
     for (const char *at = getenv("FAKE_FAULTS"); at; at = strchr(at, ','), at = at ? at + 1 : at) {
         *first = *second = '*';
-        if (sscanf(at, "%31[a-z-] %7[0-9*] %7[0-9*]", own, first, second) < 1 || strcmp(own, kind)) continue;
+        if (sscanf(at, "%31[a-z-] %7[0-9*] %7[0-9*]", name, first, second) < 1 || strcmp(name, kind)) continue;
         if ((*first == '*' || atoi(first) == a) && (*second == '*' || atoi(second) == b)) return 1;
     }
     return 0;
@@ -43,15 +44,16 @@ static void append(const char *variable, const char *format, int a, int b) {
     fprintf(file, format, a, b), fclose(file);
 }
 
-static int misbehave(const char *prefix, int a, int b) {
+/* Acts out the faults whose names start with "gpu-" or "pair-", and returns a CUDA status. */
+static int inject_faults(const char *prefix, int a, int b) {
     char kind[32];
 #define HAS(name) (snprintf(kind, sizeof kind, "%s-%s", prefix, name), between(kind, a, b))
     if (HAS("xid")) append("FAKE_KMSG", "4,9,199999000000,-;NVRM: Xid (PCI:0000:%02x:00): 31, pid=1, MMU Fault\n", 16 * (a + 1), 0);
     if (HAS("lockup")) append("FAKE_KMSG", "0,9,199999000000,-;watchdog: BUG: soft lockup - CPU#3 stuck for 23s! [x:1]\n", 0, 0);
-    if (HAS("downs")) kill(getppid(), SIGKILL), _exit(1);
+    if (HAS("halts-host")) kill(getppid(), SIGKILL), _exit(1);
     if (HAS("vanishes")) return append("FAKE_VANISHED", "", 0, 0), 719;
-    if (HAS("attracts")) append("FAKE_NEW_USER", "%d 4242 9000 100\n", b, 0);
-    if (HAS("starves")) raise(SIGKILL);
+    if (HAS("gets-job")) append("FAKE_NEW_USER", "%d 4242 9000 100\n", b, 0);
+    if (HAS("oom-killed")) raise(SIGKILL);
     if (HAS("crashes")) abort();
     while (HAS("hangs")) pause();
     return HAS("fails") ? 719 : 0;
@@ -59,7 +61,7 @@ static int misbehave(const char *prefix, int a, int b) {
 
 /* Once a GPU has vanished, a new process is not offered CUDA's first. */
 static int vanished;
-__attribute__((constructor)) static void look(void) { vanished = !access(getenv("FAKE_VANISHED") ?: "", F_OK); }
+__attribute__((constructor)) static void check_vanished(void) { vanished = !access(getenv("FAKE_VANISHED") ?: "", F_OK); }
 
 static int physical(int device) {
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
@@ -82,7 +84,7 @@ int nvmlDeviceGetName(long device, char *text, unsigned length) { return cuDevic
 int nvmlDeviceGetPciInfo_v3(long device, unsigned *words) { return words[4] = words[6] = 0, words[5] = 16 * (device + 1), 0; }
 int nvmlDeviceGetCurrPcieLinkWidth(long device, unsigned *value) { return *value = lanes(device), 0; }
 int nvmlDeviceGetMaxPcieLinkGeneration(long device, unsigned *value) { return *value = 4, 0; }
-/* The libraries are copies of one file, so this one asks the process whether it is the worker. */
+/* The mock NVML shares no state with the mock libcuda, so it reports load only in probe's worker. */
 static int is_loaded(void) {
     extern char *program_invocation_name;
     return !strcmp(program_invocation_name, "gpuwhy-probe");
@@ -90,11 +92,11 @@ static int is_loaded(void) {
 int nvmlDeviceGetCurrPcieLinkGeneration(long device, unsigned *value) { return *value = is_loaded() || getenv("FAKE_USERS") ? 4 : 1, 0; }
 int nvmlDeviceGetCurrentClocksThrottleReasons(long device, unsigned long long *mask) {
     static unsigned turn;
-    return *mask = !is_loaded() ? 1 : has("hot", device, device) ? 0x48 : has("blips", device, device) && turn++ % 2 ? 8 : 0, 0;
+    return *mask = !is_loaded() ? 1 : has("hot", device, device) ? 0x48 : has("throttle-flickers", device, device) && turn++ % 2 ? 8 : 0, 0;
 }
 int nvmlDeviceGetMigMode(long device, unsigned *mode, unsigned *pending) { return *mode = has("mig", device, device), 0; }
 int nvmlDeviceGetUUID(long device, char *text, unsigned length) { return snprintf(text, length, "GPU-%ld-%ld", setting("FAKE_SERIAL", 0), device), 0; }
-/* Only a MIG instance, whose handle is its GPU's plus 8, tells of its users. */
+/* With MIG, only the instance reports its users. Its handle is its GPU's plus 8. */
 int cuDeviceGetUuid_v2(char *bytes, int device) { return memset(bytes, 0xab, 16), bytes[15] = physical(device), has("no-uuid", 0, 0) ? 801 : 0; }
 int nvmlDeviceGetHandleByUUID(const char *uuid, long *device) { return *device = 8 + atoi(uuid + 38), strncmp(uuid, "MIG-abababab-abab-abab-abab-ababababab", 38) ? 6 : 0; }
 static int refuses(long device) { return device < 8 && has("mig", device, device); }
@@ -142,7 +144,7 @@ static int allocate(char **start, size_t bytes, int gpu) {
 }
 int cuMemAlloc_v2(char **start, size_t bytes) { return bytes > free_bytes() ? 2 : allocate(start, bytes, current->gpu); }
 int cuMemHostAlloc(char **start, size_t bytes, unsigned flags) { return allocate(start, bytes, -1); }
-/* -1 is pinned memory, and -2 is pageable. */
+/* The GPU that holds an address: -1 for pinned memory, and -2 for pageable. */
 static int owner(const void *at, size_t bytes) {
     for (int i = 0; i < block_count; i++)
         if ((char *)at >= blocks[i].start && (char *)at + bytes <= blocks[i].start + blocks[i].bytes) return blocks[i].gpu;
@@ -158,9 +160,9 @@ int cuStreamWaitEvent(double *stream, double *event, unsigned flags) { return *s
 int cuStreamSynchronize(double *stream) { return spend(stream, 0), now = *stream, 0; }
 int cuEventElapsedTime(float *milliseconds, double *began, double *ended) { return *milliseconds = 1e3 * (*ended - *began), 0; }
 
-static int over_link(char *to, const char *from, size_t bytes, double *stream, int host, int device, int spoils) {
+static int over_link(char *to, const char *from, size_t bytes, double *stream, int host, int device, int corrupts) {
     if (device != current->gpu) return 1;
-    memcpy(to, from, bytes), to[bytes - 1] ^= spoils && bytes > 4;
+    memcpy(to, from, bytes), to[bytes - 1] ^= corrupts && bytes > 4;
     return spend(stream, 1e-6 + bytes / link_rate(device) * (host == -1 ? 1 : 3));
 }
 int cuMemcpyHtoDAsync_v2(char *to, char *from, size_t bytes, double *stream) {
@@ -170,12 +172,12 @@ int cuMemcpyDtoHAsync_v2(char *to, char *from, size_t bytes, double *stream) {
     return over_link(to, from, bytes, stream, owner(to, bytes), owner(from, bytes), 0);
 }
 int cuMemcpyDtoDAsync_v2(char *to, char *from, size_t bytes, double *stream) {
-    return memcpy(to, from, bytes), spend(stream, 2 * bytes / 700e9), misbehave("gpu", current->gpu, current->gpu);
+    return memcpy(to, from, bytes), spend(stream, 2 * bytes / 700e9), inject_faults("gpu", current->gpu, current->gpu);
 }
-int cuMemcpyPeerAsync(char *to, Context *peer, char *from, Context *own, size_t bytes, double *stream) {
-    int a = own->gpu, b = peer->gpu, status = misbehave("pair", a, b);
+int cuMemcpyPeerAsync(char *to, Context *peer, char *from, Context *source, size_t bytes, double *stream) {
+    int a = source->gpu, b = peer->gpu, status = inject_faults("pair", a, b);
     double rate = between("nvlink", a, b) ? 50e9 : link_rate(a) < link_rate(b) ? link_rate(a) : link_rate(b);
-    if (owner(from, bytes) != a || owner(to, bytes) != b || a != b && own->peers != 1u << b) return 1;
+    if (owner(from, bytes) != a || owner(to, bytes) != b || a != b && source->peers != 1u << b) return 1;
     if (!between("corrupts", a, b)) memcpy(to, from, bytes);
     return spend(stream, 2e-6 + bytes / rate * (between("slow-pair", a, b) ? setting("FAKE_SLOWER", 100) : 1)), status;
 }
@@ -189,15 +191,15 @@ int cuLaunchKernel(const char *name, unsigned grid, unsigned y, unsigned z, unsi
                    unsigned shared, double *stream, uint64_t **given, void *extra) {
     if (!strcmp(name, "nothing")) return 0;
     uint32_t *words = (uint32_t *)*given[0], count = *given[1], seed = *given[2];
-    int gpu = current->gpu, far = owner(words, 4 * (*name == 'a' ? grid * block : count));
-    if (far != gpu && (far < 0 || current->peers != 1u << far)) return 700;
+    int gpu = current->gpu, holder = owner(words, 4 * (*name == 'a' ? grid * block : count));
+    if (holder != gpu && (holder < 0 || current->peers != 1u << holder)) return 700;
     if (*name == 'a') {
         double peak = (has("mig", 0, 0) ? 12e12 : 88e12) / (strstr(name, "64") ? 64 : 1) / (has("slow-gpu", gpu, gpu) ? 2 : 1);
         for (uint32_t i = 0; i < grid * block; i++) words[i] = 8 * (i % block) + 28 + 256 * count;
         words[7] += has("bad-sums", gpu, gpu);
         return spend(stream, 512.0 * count * grid * block / peak);
     }
-    if (far != gpu && *name == 'f' && between("drops-writes", gpu, far)) return 0;
+    if (holder != gpu && *name == 'f' && between("drops-writes", gpu, holder)) return 0;
     for (uint32_t i = 0; i < count; i++) {
         uint32_t x = (i ^ seed) * 2654435761u;
         if (*name == 'f') words[i] = x ^ x >> 15;
