@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from hardware.common import ARGUMENTS, GPUWHY, TESTS, Results, at_once, built, kept, sample
+from hardware.common import ARGUMENTS, GPUWHY, TESTS, Benchmark, Results, at_once, built, kept, sample
 
 BUNDLE: Path = ARGUMENTS.r_bundle or Path()
 OPENBLAS = str(BUNDLE / "lib/libopenblas.so.0")
@@ -20,7 +20,7 @@ SIZE = "6144"
 CPU_FLAGS = Path("/proc/cpuinfo").read_text().split()
 # An OpenBLAS that is older than the CPU falls back to generic kernels, which would flatter the GPU fourfold.
 CORE_TYPE = next(({"OPENBLAS_CORETYPE": name} for flag, name in [("avx512vl", "SkylakeX"), ("avx2", "Haswell")] if flag in CPU_FLAGS), {})
-# The routine inside each operation, whether the whole operation is judged, and the least gain.
+# For each operation: the routine inside it, whether the goal is for the whole operation or the routine, and the speed-up.
 GOALS = {
     "a@b": ("dgemm", True, 8),
     "%*%": ("dgemm", True, 3),
@@ -58,7 +58,7 @@ def forced(scratch: Path, *command: str, given: str = "", **variables: str) -> t
     reasons: dict[str, int] = {}
     for calls in (calls for routine in blas["routines"] for calls in routine["on_cpu"]):
         reasons[calls["reason"]] = reasons.get(calls["reason"], 0) + calls["calls"]
-    return text, {own["name"]: own["gpu_calls"] for own in blas["routines"] if own["gpu_calls"]}, reasons
+    return text, {routine["name"]: routine["gpu_calls"] for routine in blas["routines"] if routine["gpu_calls"]}, reasons
 
 
 def calibrate(scratch: Path, library: str = OPENBLAS) -> Results:
@@ -127,20 +127,21 @@ def blas_killed(scratch: Path) -> Results:
 def blas_overhead(scratch: Path) -> Results:
     library = run(scratch, "install", str(scratch / "installed"))[1]["installation"]["library"]
     preloads = [{}, {"LD_PRELOAD": library}]
-    laps: list[list[float]] = [[], []]
+    times: list[list[float]] = [[], []]
     for turn in range(600):
         started = time.perf_counter()
         os.waitpid(os.posix_spawn("/bin/true", ["true"], preloads[turn % 2]), 0)
-        laps[turn % 2].append(time.perf_counter() - started)
+        times[turn % 2].append(time.perf_counter() - started)
     statuses = [subprocess.check_output(["/bin/cat", "/proc/self/status"], env=preload, text=True) for preload in preloads]
     plain, loaded = (int(status.split("VmHWM:")[1].split()[0]) for status in statuses)
-    added = 1e3 * (statistics.median(laps[1]) - statistics.median(laps[0]))
-    yield f"preloading adds {added:.2f} ms and {loaded - plain} KiB", (added < 2, loaded - plain < 1950), (True, True)
+    added = 1e3 * (statistics.median(times[1]) - statistics.median(times[0]))
+    yield f"preloading adds {loaded - plain} KiB, under 2 MB", loaded - plain < 1950, True
+    yield Benchmark(f"preloading adds {added:.2f} ms", "under 2 ms", added < 2)
     program = str(scratch / "small_calls")
     subprocess.run(["cc", "-O2", "-o", program, str(TESTS / "hardware/small_calls.c"), str(BUNDLE / "lib/libblas.so.3"), "-Wl,--allow-shlib-undefined"], check=True)
     for how, unset in [("under a launcher", ["env", "-u", "GPUWHY_BLAS_RECORD"]), ("under blas run", [])]:
         text = run(scratch, "run", "--", *unset, program)[0]
-        yield f"a small call {how} takes {text}ns more", max(map(int, text.split())) <= 50, True
+        yield Benchmark(f"a small call {how} takes {text}ns more", "at most 50 ns", max(map(int, text.split())) <= 50)
 
 
 def blas_nvblas(scratch: Path) -> Results:
@@ -154,11 +155,11 @@ def blas_nvblas(scratch: Path) -> Results:
         times = [1e3 * point[f"{side}_seconds"] for side in ("cpu", "nvblas_default", "nvblas", "gpuwhy")]
         yield "dgemm at {}: CPU {:.2f} ms, NVBLAS {:.2f} by default and {:.2f} at best, gpuwhy {:.2f}".format(point["size"], *times)
         if point["size"] >= 2048:
-            yield f"dgemm at {point['size']} is {times[2] / times[3]:.1f} times as fast as NVBLAS", times[2] >= 5 * times[3], True
+            yield Benchmark(f"dgemm at {point['size']} is {times[2] / times[3]:.1f} times as fast as NVBLAS", "5 times", times[2] >= 5 * times[3])
     matrix, took = 8 * 8192**2, points[-1]["gpuwhy_seconds"]
     floor = max(2 * matrix / up, 3 * matrix / both)
     yield f"link in GB/s: {up / 1e9:.1f} up, {down / 1e9:.1f} down, {both / 1e9:.1f} both; the uploads alone take {2e3 * matrix / up:.1f} ms"
-    yield f"at 8192 it takes {took / floor:.2f} times the link's {1e3 * floor:.1f} ms", took <= 1.5 * floor, True
+    yield Benchmark(f"at 8192 it takes {took / floor:.2f} times the link's {1e3 * floor:.1f} ms", "at most 1.5 times", took <= 1.5 * floor)
 
 
 def operations(scratch: Path, flags: list[str], repeats: tuple[int, int], **variables: str) -> dict[str, tuple[list[float], list[float]]]:
@@ -171,7 +172,7 @@ def operations(scratch: Path, flags: list[str], repeats: tuple[int, int], **vari
         text, _ = run(scratch, "run", *flags, "--", *job, SIZE, str(times), GPUWHY_BLAS_TRACE="1", GPUWHY_BLAS_LOG=str(log), **variables)
         for name, *whole in map(str.split, text.splitlines()):
             inside = re.findall(rf"{GOALS[name][0]}\[...\]: m={SIZE}, n={SIZE}, k={SIZE}, (\S+) s", log.read_text())
-            found[name] = ([float(own) for own in whole], [float(own) for own in inside])
+            found[name] = ([*map(float, whole)], [*map(float, inside)])
     return found
 
 
@@ -186,7 +187,7 @@ def blas_programs(scratch: Path) -> Results:
         cpu, gpu = [min(times) for times in on_cpu[name]], [statistics.median(times[-3:]) for times in ours[name]]
         yield f"{name}: whole {cpu[0]:.3f} to {gpu[0]:.3f} s, routine {cpu[1]:.3f} to {gpu[1]:.3f} s, first call {ours[name][0][0]:.3f} s"
         gain = cpu[not is_whole] / gpu[not is_whole]
-        yield f"{name} gains {gain:.1f} times", gain >= least, True
+        yield Benchmark(f"{name} gains {gain:.1f} times", f"{least} times", gain >= least)
     if ARGUMENTS.thorough:
         huge = [operations(scratch, flags, (repeats, repeats), GLIBC_TUNABLES="glibc.malloc.hugetlb=1") for flags, repeats in [(["--offload", "never"], 1), (["--reproducible"], 3)]]
         yield "whole, with huge pages on both sides: " + " ".join(f"{name} {min(huge[0][name][0]):.3f} to {min(huge[1][name][0]):.3f} s;" for name in GOALS)
@@ -201,5 +202,6 @@ def blas_never_slower(scratch: Path) -> Results:
             (ARGUMENTS.keep / f"grid-{routines.split()[0]}.txt").write_text(text)
         rows = [line.split() for line in text.splitlines()]
         ratios = [float(row[3]) for row in rows]
-        yield f"{len(rows)} shapes: {sum(own < 0.8 for own in ratios)} gain a fifth or more, {sum(len(row) > 4 for row in rows)} were timed again"
-        yield f"no shape of {routines} is 5% slower than without gpuwhy", [row for row in rows if float(row[-1]) > 1.05], []
+        yield f"{len(rows)} shapes: {sum(ratio < 0.8 for ratio in ratios)} gain a fifth or more, {sum(len(row) > 4 for row in rows)} were timed again"
+        slower = [" ".join(row) for row in rows if float(row[-1]) > 1.05]
+        yield Benchmark(f"shapes of {routines} that are 5% slower than without gpuwhy: {slower or 'none'}", "none", not slower)

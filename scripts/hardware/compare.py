@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from hardware.common import ARGUMENTS, GPUWHY, Results, at_once, built, example, kept, output, sample
+from hardware.common import ARGUMENTS, GPUWHY, Benchmark, Results, at_once, built, example, kept, output, sample
 
 JOB = shlex.join(example("convolution"))
 COMPUTING = shlex.join([sys.executable, "-S", "-c", "import sys; sum(range(int(sys.argv[1]) * 50_000))"])
@@ -26,7 +26,9 @@ while True:
         pass
     time.sleep(rng.expovariate(0.5))
 """
-TRIES, PATIENCE_SECONDS = 20, 60
+TRIES, TIMEOUT_SECONDS = 20, 60
+# Amounts of GPU memory that differ by less count as equal.
+EQUAL_MIB = 16
 
 
 def compare(file: Path, *flags: str) -> tuple[dict[str, Any], Any]:
@@ -34,36 +36,45 @@ def compare(file: Path, *flags: str) -> tuple[dict[str, Any], Any]:
     file = kept(file.parent, file.name)
     subprocess.run([GPUWHY, "compare", *flags, "--report", file], capture_output=True, check=False)
     report = json.loads(file.read_text())
-    return {own["id"]: own for own in report["findings"] if own["severity"] != "note"}, report["comparison"]
+    return {finding["id"]: finding for finding in report["findings"] if finding["severity"] != "note"}, report["comparison"]
+
+
+def extra_mib(comparison: Any, name: str) -> list[float]:
+    """How much more the second side needs, at each size."""
+    return [metric["sides"][1]["difference"] for metric in comparison["figures"] if metric["name"] == name]
+
+
+def explains_peak(comparison: Any, name: str) -> bool:
+    """Whether that part of the memory accounts for the whole rise of the peak, at some size."""
+    return any(abs(peak - part) <= EQUAL_MIB for peak, part in zip(extra_mib(comparison, "peak_mib"), extra_mib(comparison, name)))
 
 
 def compare_module_loading(scratch: Path) -> Results:
     varied = ["--vary", "CUDA_MODULE_LOADING=LAZY,EAGER", "--vary", "SIZE=256,1024"]
     raised, comparison = compare(scratch / "module-loading.json", "--run", JOB + " {SIZE}", *varied, "--runs", "1", "--warmup", "0")
-    found = raised.get("more-memory", {"summary": "", "subjects": []})
-    verdicts = [(own["name"], own["sides"][1]["verdict"]) for own in comparison["figures"] if own["name"] in ("fixed_mib", "allocated_mib")]
+    verdicts = [(metric["name"], metric["sides"][1]["verdict"]) for metric in comparison["figures"] if metric["name"] in ("fixed_mib", "allocated_mib")]
     yield "only the fixed memory grows, at both sizes", verdicts, [("fixed_mib", "worse"), ("allocated_mib", "same")] * 2
-    yield "EAGER's memory is called a fixed cost", ["is a fixed cost" in found["summary"], "whatever the input" in found["summary"]], [True, True]
-    yield "the variable is named, alone", found["subjects"], ["CUDA_MODULE_LOADING"]
+    yield "EAGER's memory is a fixed cost", ("more-memory" in raised, explains_peak(comparison, "fixed_mib")), (True, True)
+    yield "the variable is named, alone", raised.get("more-memory", {}).get("subjects"), ["CUDA_MODULE_LOADING"]
     yield "the output is the same", "output-differs" in raised, False
 
 
 def compare_growth(scratch: Path) -> Results:
     commands = ["--run", JOB + " {SIZE} 20 0", "--run", JOB + " {SIZE} 20 4"]
-    raised, _ = compare(scratch / "growth.json", *commands, "--vary", "SIZE=512,1024", "--runs", "1", "--warmup", "0")
-    summary = raised.get("more-memory", {"summary": ""})["summary"]
-    yield "kept copies are the job's, and grow with the input", ["allocated by the job" in summary, "grows with the input" in summary], [True, True]
+    raised, comparison = compare(scratch / "growth.json", *commands, "--vary", "SIZE=512,1024", "--runs", "1", "--warmup", "0")
+    small, large = extra_mib(comparison, "allocated_mib")
+    yield "kept copies are the job's, and grow with the input", ("more-memory" in raised, explains_peak(comparison, "allocated_mib"), large > 2 * small), (True, True, True)
 
 
 def compare_gpu_time(scratch: Path) -> Results:
     program = str(built(scratch, "steps"))
     same, longer = (["--run", f"{shlex.quote(program)} {steps}"] for steps in (500, 650))
     _, comparison = compare(scratch / "gpu-time.json", *same, *same, *longer, "--runs", "5", "--warmup", "0")
-    verdicts = {own["name"]: [side["verdict"] for side in own["sides"][1:]] for own in comparison["figures"]}
-    change = next(own["sides"][2]["change_percent"] for own in comparison["figures"] if own["name"] == "gpu_seconds")
+    verdicts = {metric["name"]: [side["verdict"] for side in metric["sides"][1:]] for metric in comparison["figures"]}
+    change = next(metric["sides"][2]["change_percent"] for metric in comparison["figures"] if metric["name"] == "gpu_seconds")
     yield "30% more steps are about 30% more GPU time", 25 <= change <= 35, True
     yield "which is no verdict, since the work differs", verdicts["gpu_seconds"][1], "unclear"
-    yield "the same command is worse in nothing", [name for name, own in verdicts.items() if own[0] == "worse"], []
+    yield "the same command is worse in nothing", [name for name, sides in verdicts.items() if sides[0] == "worse"], []
 
 
 def judge_repeatedly(name: str, command: str, work: int, core: int) -> Results:
@@ -71,17 +82,21 @@ def judge_repeatedly(name: str, command: str, work: int, core: int) -> Results:
     pinned = ["taskset", "--cpu-list", str(core)]
     neighbour = subprocess.Popen([*pinned, sys.executable, "-c", NEIGHBOUR if "busy" in name else ""])
     walls: list[Any] = []
-    slower, end = 0, time.monotonic() + PATIENCE_SECONDS
+    slower, end = 0, time.monotonic() + TIMEOUT_SECONDS
     while len(walls) < TRIES and (ARGUMENTS.thorough or time.monotonic() < end):
-        patience = sample(["--patience", "15s"], [])
-        found = json.loads(output(*pinned, GPUWHY, "compare", "--json", *patience, "--run", f"{command} 100", "--run", f"{command} {work}"))
-        slower += any(own["id"] == "slower" for own in found["findings"])
+        time_limit = sample(["--patience", "15s"], [])
+        found = json.loads(output(*pinned, GPUWHY, "compare", "--json", *time_limit, "--run", f"{command} 100", "--run", f"{command} {work}"))
+        slower += any(finding["id"] == "slower" for finding in found["findings"])
         walls.append(found["comparison"]["figures"][0]["sides"][1])
     neighbour.kill()
     neighbour.wait()
     change, runs = statistics.median(wall["change_percent"] for wall in walls), sorted(wall["runs"] for wall in walls)
-    against = "itself" if work == 100 else "more work"
-    yield f"{name}, against {against}: slower in {slower} of {len(walls)}; median change {change:+.1f}%; {runs[0]} to {runs[-1]} runs, median {statistics.median(runs):.0f}"
+    measured = f"slower in {slower} of {len(walls)}; median change {change:+.1f}%; {runs[0]} to {runs[-1]} runs, median {statistics.median(runs):.0f}"
+    # These are error rates of a statistical test, so a healthy machine can miss them by chance.
+    if work == 100:
+        yield Benchmark(f"{name}, against itself: {measured}", "at most 1 in 20", 20 * slower <= len(walls))
+    else:
+        yield Benchmark(f"{name}, against more work: {measured}", "at least 19 in 20", 20 * slower >= 19 * len(walls))
 
 
 def compare_errors(_: Path) -> Results:

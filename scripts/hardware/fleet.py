@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from hardware.common import GPUWHY, TESTS, Results
+from hardware.common import GPUWHY, TESTS, Benchmark, Results
 from hardware.reading import measure
 
 PROBED = TESTS / "fixtures/probe-report-1.json"
@@ -21,8 +21,8 @@ def eight_gpus() -> Any:
     evidence, probe = report["evidence"], report["evidence"]["probe"]
     report["findings"] = []
     addresses = [f"0000:{16 * (index + 1):02x}:00.0" for index in range(GPUS)]
-    evidence["gpus"] = [copy.deepcopy(evidence["gpus"][0]) | {"index": index, "address": own} for index, own in enumerate(addresses)]
-    probe["gpus"] = [copy.deepcopy(probe["gpus"][0]) | {"index": index, "cuda_index": index, "address": own} for index, own in enumerate(addresses)]
+    evidence["gpus"] = [copy.deepcopy(evidence["gpus"][0]) | {"index": index, "address": address} for index, address in enumerate(addresses)]
+    probe["gpus"] = [copy.deepcopy(probe["gpus"][0]) | {"index": index, "cuda_index": index, "address": address} for index, address in enumerate(addresses)]
     quote = {"source": "/sys/bus/pci/devices", "text": "ACS control register 0x0000"}
     evidence["pci"] = [
         {"address": f"0000:{16 * (index + 1) - depth:02x}:00.0", "kind": "bridge", "secondary_bus": 16 * (index + 1) - depth + 1, "acs_control": {"value": 0, "quote": quote}, "quote": quote}
@@ -82,10 +82,10 @@ def fleet_speed(scratch: Path) -> Results:
     yield f"{NODES} healthy nodes with {NOISE:.0%} noise on every figure raise nothing", judge(str(folder)), []
     planted = rng.sample(files, 70)
     for number, file in enumerate(planted):
-        own = json.loads(file.read_text())
-        plant(own, number % 7)
-        file.write_text(json.dumps(own, indent=2))
-    found = {node for own in judge(str(folder)) if own["id"] == "odd-node" for node in own["subjects"]}
+        faulty = json.loads(file.read_text())
+        plant(faulty, number % 7)
+        file.write_text(json.dumps(faulty, indent=2))
+    found = {node for finding in judge(str(folder)) if finding["id"] == "odd-node" for node in finding["subjects"]}
     wanted = {file.stem for file in planted}
     yield f"the {len(wanted)} planted nodes, of seven kinds, are named and no other", sorted(found ^ wanted), []
     with stream.open("w") as lines:
@@ -93,4 +93,5 @@ def fleet_speed(scratch: Path) -> Results:
     piped = ["sh", "-c", 'exec "$0" fleet - < "$1"', GPUWHY, str(stream)]
     for form, command, size in (("a folder", [GPUWHY, "fleet", str(folder)], sum(file.stat().st_size for file in files)), ("a stream", piped, stream.stat().st_size)):
         seconds, peak = measure(scratch, command, 3)
-        yield f"{form} of {size / 1e6:.0f} MB: {seconds:.2f} s, {peak:.0f} MB", (seconds < 5, peak < 500), (True, True)
+        yield f"{form} needs {peak:.0f} MB, under 500", peak < 500, True
+        yield Benchmark(f"{form} of {size / 1e6:.0f} MB takes {seconds:.2f} s", "under 5 s", seconds < 5)

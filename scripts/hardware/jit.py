@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from hardware.common import ARGUMENTS, GPUWHY, KERNELS, ROOT, Results, at_once, helper, output, report, sample
+from hardware.common import ARGUMENTS, GPUWHY, KERNELS, ROOT, Benchmark, Results, at_once, helper, output, report, sample
 
 
 def timed(*command: str | Path, cache: Path, **variables: str) -> tuple[tuple[int, str], float]:
@@ -40,19 +40,20 @@ def without_jit(name: str, file: Path, launcher: list[str], *flags: str | Path) 
         before = entries(cache)
         yield f"{name}: {how}", (statuses, timed(*launcher, file, cache=cache)[0], entries(cache)), ([0, 0, 0], expected, before)
     again = report("cache", "warm", str(file), CUDA_CACHE_PATH=str(cold))["evidence"]["cache"]
-    yield f"{name}: a run's entries are recognised", [own["already_cached"] > 0 for own in again["warmed"]], [True]
+    yield f"{name}: a run's entries are recognised", [result["already_cached"] > 0 for result in again["warmed"]], [True]
     if name in ("Thrust", "cuRAND"):
         pairs = [(timed(*launcher, baked, cache=empty, **forbidden)[1], timed(*launcher, file, cache=cold)[1]) for _ in range(9)]
         ours, warm = (statistics.median(side) for side in zip(*pairs))
-        yield f"{name}: starts in {ours:.3f} s baked, {warm:.3f} s warm", ours <= 1.2 * warm, True
+        yield Benchmark(f"{name}: starts in {ours:.3f} s baked, {warm:.3f} s warm", "at most 1.2 times the warm start", ours <= 1.2 * warm)
     if launcher and len(os.sched_getaffinity(0)) >= 16:
         # A shared machine's speed drifts, so the three take turns.
         commands: list[list[Any]] = [[*launcher, file], bake, [GPUWHY, "cache", "warm", file]]
-        rounds = [[timed(*own, cache=Path(tempfile.mkdtemp(dir=file.parent)))[1] for own in commands] for _ in range(sample(0, 2))]
+        rounds = [[timed(*command, cache=Path(tempfile.mkdtemp(dir=file.parent)))[1] for command in commands] for _ in range(sample(0, 2))]
         rounds.append([cold_seconds, bake_seconds, warm_seconds])
         start, *quick = (statistics.median(column) for column in zip(*rounds))
         each = "; ".join(", ".join(f"{seconds:.2f}" for seconds in row) for row in rounds)
-        yield f"{name}: medians are {start:.2f} s cold, {quick[0]:.2f} s to bake, {quick[1]:.2f} s to warm ({each})", start / max(quick) >= 2, True
+        measured = f"{name}: medians are {start:.2f} s cold, {quick[0]:.2f} s to bake, {quick[1]:.2f} s to warm ({each})"
+        yield Benchmark(measured, "both in half the cold start", start / max(quick) >= 2)
     output("strip", str(baked))
     yield f"{name}: baked and stripped", timed(*launcher, baked, cache=empty, **forbidden)[0], expected
 

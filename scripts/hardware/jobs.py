@@ -2,16 +2,20 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hardware.common import ARGUMENTS, GPUWHY, ROOT, Results, built, example, helper, kept, output
+from hardware.common import ARGUMENTS, GPUWHY, ROOT, Check, Results, built, example, helper, kept, output
+
+FOUR_GIB = r"\b4(\.0+)? GiB"
 
 
 class Watched:
@@ -34,11 +38,38 @@ class Watched:
     def job(self) -> Any:
         return self.report["evidence"]["job"]
 
-    def finds(self, first: str | None, words: str = "", status: int = 0) -> tuple[str, object, object]:
+    def finds(self, first: str | None, names: str = "", status: int = 0, where: Callable[[Any], bool] = lambda _: True) -> Check:
+        """`first` is the id of the first finding above a note. `names` is a pattern for a file, size or term that its
+        summary must contain, and `where` a condition on `evidence.job`."""
         found = [finding for finding in self.report["findings"] if finding["severity"] != "note"]
-        got = (found[0]["id"], words if words in found[0]["summary"] else found[0]["summary"]) if found else (None, "")
-        parts = abs(sum(self.job["time"].values()) - self.job["wall_seconds"]) < 1e-6
-        return f"run {self.name}: {first or 'nothing'}", (*got, self.process.returncode, parts), (first, words, status, True)
+        summary = found[0]["summary"] if found else ""
+        actual = {
+            "first": found[0]["id"] if found else None,
+            "summary": names if re.search(names, summary) else summary,
+            "status": self.process.returncode,
+            "evidence fits": where(self.job),
+            "times add up": abs(sum(self.job["time"].values()) - self.job["wall_seconds"]) < 1e-6,
+        }
+        expected = {"first": first, "summary": names, "status": status, "evidence fits": True, "times add up": True}
+        return f"run {self.name}: {first or 'nothing'}", actual, expected
+
+
+def one_thread_computes(job: Any) -> bool:
+    host = job["steady"]["host"]
+    return bool(host["worker_cpu_share"] <= host["main_cpu_share"] and host["cpu_cores"] < 1.5)
+
+
+def two_workers_compute(job: Any) -> bool:
+    host = job["steady"]["host"]
+    return bool(host["worker_cpu_share"] > host["main_cpu_share"] and 1.5 <= host["busy_workers"] < 2.5)
+
+
+def meets_one_other_process(job: Any) -> bool:
+    return any(len(gpu["other_processes"]) == 1 and gpu["others_seconds"] > 0 for gpu in job["gpus"])
+
+
+def two_processes_compete(job: Any) -> bool:
+    return any(gpu["own_rivalry_seconds"] > 0 and gpu["own_rivals"] <= 2 for gpu in job["gpus"])
 
 
 def cold(scratch: Path, name: str, *arguments: str | Path, **variables: str) -> Watched:
@@ -90,14 +121,16 @@ def curand_starts(scratch: Path) -> Results:
 
 def starved(scratch: Path) -> Results:
     """These hardly use the GPU, and so run side by side."""
-    jobs = [
-        (Watched(scratch, "slow loader", *example("slow_loader")), "cpu-bound", "one thread"),
-        (Watched(scratch, "slow workers", *example("slow_loader", "2")), "cpu-bound", "2 worker"),
-        (Watched(scratch, "slow reads", *example("slow_reads")), "io-bound", ".samples"),
-        (Watched(scratch, "CPU only", *example("cpu_only")), "gpu-idle", "never used"),
-        (Watched(scratch, "torchrun", sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *example("slow_loader", "1")[1:]), "cpu-bound", ""),
-    ]
-    yield from (job.finds(first, words) for job, first, words in jobs)
+    loader = Watched(scratch, "slow loader", *example("slow_loader"))
+    workers = Watched(scratch, "slow workers", *example("slow_loader", "2"))
+    reads = Watched(scratch, "slow reads", *example("slow_reads"))
+    cpu_only = Watched(scratch, "CPU only", *example("cpu_only"))
+    torchrun = Watched(scratch, "torchrun", sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *example("slow_loader", "1")[1:])
+    yield loader.finds("cpu-bound", where=one_thread_computes)
+    yield workers.finds("cpu-bound", where=two_workers_compute)
+    yield reads.finds("io-bound", r"\.samples")
+    yield cpu_only.finds("gpu-idle", where=lambda job: not job["gpus"])
+    yield torchrun.finds("cpu-bound")
 
 
 def workloads(scratch: Path) -> Results:
@@ -109,9 +142,9 @@ def workloads(scratch: Path) -> Results:
 
 
 def out_of_memory(scratch: Path) -> Results:
-    yield Watched(scratch, "out of memory", *example("out_of_memory")).finds("out-of-memory", "4 GiB", status=1)
+    yield Watched(scratch, "out of memory", *example("out_of_memory")).finds("out-of-memory", FOUR_GIB, status=1)
     limited = Watched(scratch, "out of addresses", "prlimit", f"--as={40 << 30}", *example("out_of_memory"))
-    yield limited.finds("address-space-limited", "refused 4 GiB", status=1)
+    yield limited.finds("address-space-limited", FOUR_GIB, status=1)
 
 
 def frameworks(scratch: Path) -> Results:
@@ -123,10 +156,10 @@ def sharing(scratch: Path) -> Results:
     with subprocess.Popen(example("matrix_product", "60"), stdout=subprocess.PIPE) as other:
         assert other.stdout and other.stdout.readline()
         yield Watched(scratch, "a running job", "--pid", str(other.pid), "--duration=2").finds(None)
-        yield Watched(scratch, "beside another job", *example("matrix_product")).finds("gpu-shared", "another process")
+        yield Watched(scratch, "beside another job", *example("matrix_product")).finds("gpu-shared", where=meets_one_other_process)
         other.kill()
     one = shlex.join(example("matrix_product", "5"))
-    yield Watched(scratch, "two in one job", "sh", "-c", f"{one} & {one}; wait").finds("gpu-shared", "2 of the job's")
+    yield Watched(scratch, "two in one job", "sh", "-c", f"{one} & {one}; wait").finds("gpu-shared", where=two_processes_compete)
 
 
 def profilers(scratch: Path) -> Results:

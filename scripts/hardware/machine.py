@@ -58,15 +58,15 @@ def planted_faults(scratch: Path) -> Results:
 
 def verdicts(scratch: Path) -> Results:
     """Each verdict against what the program does, with JIT compilation allowed and forbidden."""
-    own = report("check")["evidence"]["gpus"][0]["compute_capability"].removeprefix("sm_")
-    other = "75" if own != "75" else "80"
+    installed = report("check")["evidence"]["gpus"][0]["compute_capability"].removeprefix("sm_")
+    other = "75" if installed != "75" else "80"
     single, split = ["main.cu"], ["-DSPLIT", "-rdc=true", "main.cu", "twice.cu"]
 
     def code(virtual: str, real: str) -> str:
         return f"-gencode=arch=compute_{virtual},code={real}"
 
     builds = {
-        "native": [code(own, f"sm_{own}"), *single],
+        "native": [code(installed, f"sm_{installed}"), *single],
         "PTX only": [code("75", "compute_75"), *single],
         "another architecture only": [code(other, f"sm_{other}"), *single],
         "another architecture and its PTX": [f"-arch=sm_{other}", *single],
@@ -74,7 +74,7 @@ def verdicts(scratch: Path) -> Results:
         "sm_90a": [code("90a", "sm_90a"), *single],
         "sm_90a PTX": [code("90a", "compute_90a"), *single],
         "sm_100f": [code("100f", "sm_100f"), *single],
-        "-rdc, native": [f"-arch=sm_{own}", *split],
+        "-rdc, native": [f"-arch=sm_{installed}", *split],
         "-rdc, another architecture and its PTX": [f"-arch=sm_{other}", *split],
         "-rdc, PTX only": [code("75", "compute_75"), *split],
         "-rdc, another architecture only": [code(other, f"sm_{other}"), *split],
@@ -88,6 +88,6 @@ def verdicts(scratch: Path) -> Results:
             subprocess.run([path], env=os.environ | {"CUDA_DISABLE_PTX_JIT": flag, "CUDA_CACHE_DISABLE": "1"}, check=False).returncode == 0
             for flag in "01"
         )
-        verdict = next(b for b in report("scan", path)["evidence"]["binaries"] if b["path"] == path)["verdicts"][f"sm_{own}"]
+        verdict = next(b for b in report("scan", path)["evidence"]["binaries"] if b["path"] == path)["verdicts"][f"sm_{installed}"]
         yield f"scan {name}: {verdict}", verdict, meaning.get((with_jit, without_jit))
     yield "scan of this Python environment", alarms("scan", sys.prefix), []

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hardware.common import GPUWHY, ROOT, Results, sample
+from hardware.common import GPUWHY, ROOT, Benchmark, Results, sample
 
 # Works for a turn whenever it is told to, and says how long a step took.
 WORKER = """
@@ -24,7 +24,7 @@ for line in sys.stdin:
 """
 
 
-def overhead(scratch: Path, job: str, pairs: int, rounds: int, turn: float) -> Results:
+def overhead(scratch: Path, job: str, pairs: int, rounds: int, turn: float, goal: float) -> Results:
     """Copies of a job take turns, half of them under gpuwhy. Those that wait are stopped, with their gpuwhy."""
     command = [sys.executable, "-c", WORKER, job]
     pipe = subprocess.PIPE
@@ -58,24 +58,26 @@ def overhead(scratch: Path, job: str, pairs: int, rounds: int, turn: float) -> R
         os.killpg(worker.pid, signal.SIGCONT)
     for worker in workers:
         worker.communicate()
-    # Processes differ among themselves, so each counts as one measurement. A mean keeps the windows in.
-    plain, watched = ([statistics.mean(own) for own in times[side::2]] for side in (0, 1))
+    # Processes differ among themselves, so each counts as one measurement. A median would hide the cost of the tracing windows.
+    plain, watched = ([statistics.mean(steps) for steps in times[side::2]] for side in (0, 1))
     base = statistics.mean(plain)
     error = ((statistics.variance(plain) + statistics.variance(watched)) / pairs) ** 0.5
-    turns = statistics.stdev(seconds for own in times[::2] for seconds in own)
-    # Shows that the windows did open during the turns.
+    turns = statistics.stdev(seconds for steps in times[::2] for seconds in steps)
+    # Shows that tracing windows did open during the turns.
     jobs = [json.loads(report.read_text())["evidence"]["job"] for report in scratch.iterdir()]
-    traced = statistics.mean(own["steady"]["traced"]["kernels"] for own in jobs)
-    yield (
-        f"{job}: {base * 1e3:.2f} ms a step, {statistics.mean(watched) / base - 1:+.1%} under gpuwhy, standard error {error / base:.1%} "
+    traced = statistics.mean(evidence["steady"]["traced"]["kernels"] for evidence in jobs)
+    slowdown = statistics.mean(watched) / base - 1
+    measured = (
+        f"{job}: {base * 1e3:.2f} ms a step, {slowdown:+.1%} under gpuwhy, standard error {error / base:.1%} "
         f"({pairs} processes a side, {rounds} turns of {turn} s each; unwatched turns vary by {turns / base:.1%}; "
         f"{traced:.0f} kernels traced in each steady state)"
     )
+    yield Benchmark(measured, f"at most {goal:.0%}", slowdown <= goal)
 
 
 def tiny_kernels_overhead(scratch: Path) -> Results:
-    yield from overhead(scratch, "tiny_kernels", 8, sample(5, 20), 0.2)
+    yield from overhead(scratch, "tiny_kernels", 8, sample(5, 20), 0.2, goal=0.05)
 
 
 def resnet50_overhead(scratch: Path) -> Results:
-    yield from overhead(scratch, "resnet50", 3, sample(3, 10), 0.6)
+    yield from overhead(scratch, "resnet50", 3, sample(3, 10), 0.6, goal=0.02)

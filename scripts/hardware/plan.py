@@ -1,4 +1,4 @@
-"""Which groups of checks may share the machine. Their overlap is what keeps a whole run short."""
+"""Which groups may run at the same time. The overlap keeps a whole run short."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -25,7 +25,7 @@ class Together(Steps):
     pass
 
 
-# The last compares wall times, which many contexts that are made at once would stretch by a second.
+# curand_starts compares wall times, so it runs early: many CUDA contexts starting at once would add a second.
 FIRST = Together(machine.agreement, machine.pasted, machine.planted_faults, jobs.imports, jobs.curand_starts)
 # Their findings depend on a GPU that is nearly idle.
 QUIET = Together(jobs.starved, blas.blas_killed)

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from hardware.common import ARGUMENTS, GPUWHY, Results, above_a_note, built
+from hardware.common import ARGUMENTS, GPUWHY, Benchmark, Results, above_a_note, built
 
 BANDWIDTHS = ["pinned_upload", "pinned_download", "pageable_upload", "pageable_download", "memory"]
 
@@ -30,21 +30,24 @@ def probe_ten_runs(scratch: Path) -> Results:
         status, report = probe(str(turn))
         times.append(time.perf_counter() - started)
         gpu = report["evidence"]["probe"]["gpus"][0]
-        outcomes.append((status, above_a_note(report), sum("grade" in own for own in gpu["tests"]["figures"].values()), sum("starts" in own and "failure" not in own for own in gpu.get("libraries", []))))
+        outcomes.append((status, above_a_note(report), sum("grade" in metric for metric in gpu["tests"]["figures"].values()), sum("starts" in library and "failure" not in library for library in gpu.get("libraries", []))))
         ours.append([gpu["tests"]["figures"][f"{name}_gb_per_second"]["value"] for name in BANDWIDTHS])
         theirs.append([float(word) for word in subprocess.check_output(program).split()])
     yield "ten runs test and judge everything, and raise nothing above a note", outcomes, [(0, [], 8, 3)] * 10
-    yield f"they take {min(times):.2f} to {max(times):.2f} s, {statistics.median(times):.2f} s in the median", max(times) < 5, True
-    for name, own, other in zip(BANDWIDTHS, zip(*ours), zip(*theirs)):
-        difference = statistics.median(own) / statistics.median(other) - 1
-        sides = " against ".join(f"{statistics.median(side):.1f} ({min(side):.1f} to {max(side):.1f})" for side in (own, other))
-        yield f"{name}: {sides} GB/s, {difference:+.1%}", abs(difference) <= 0.05, True
+    yield Benchmark(f"a run takes {min(times):.2f} to {max(times):.2f} s, {statistics.median(times):.2f} s in the median", "under 5 s", max(times) < 5)
+    for name, probed, independent in zip(BANDWIDTHS, zip(*ours), zip(*theirs)):
+        difference = statistics.median(probed) / statistics.median(independent) - 1
+        sides = " against ".join(f"{statistics.median(side):.1f} ({min(side):.1f} to {max(side):.1f})" for side in (probed, independent))
+        measured, agrees = f"{name}: {sides} GB/s, {difference:+.1%}", abs(difference) <= 0.05
+        # One CPU core makes a pageable copy. On shared cores its rate moves by a fifth from one second to the next, in
+        # both programs, so their medians need not agree on a healthy machine.
+        yield Benchmark(measured, "within 5%", agrees) if name.startswith("pageable") else (measured, agrees, True)
 
 
 def probe_two_contexts(_: Path) -> Results:
     status, report = probe("two-contexts", GPUWHY_TEST_TWO_CONTEXTS="1", CUDA_VISIBLE_DEVICES="0")
     trials = [pair[way] for pair in report["evidence"]["probe"]["pairs"] for way in ("direct", "staged")]
-    yield "; ".join(str(own) for own in ({name: figure["value"] for name, figure in trial.get("figures", {}).items()} for trial in trials))
+    yield "; ".join(str(values) for values in ({name: figure["value"] for name, figure in trial.get("figures", {}).items()} for trial in trials))
     outcomes = [(trial["verified_bytes"] > 100e6, trial.get("wrong"), trial.get("failure")) for trial in trials]
     yield "both kinds of copy arrive right in both directions", (status, above_a_note(report), outcomes), (0, [], [(True, None, None)] * 4)
 

@@ -11,7 +11,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from hardware.common import ARGUMENTS, GPUWHY, ROOT, TESTS, Results, output, sample
+from hardware.common import ARGUMENTS, GPUWHY, ROOT, TESTS, Benchmark, Results, output, sample
 
 EXAMPLE = ROOT / "examples/four-gpu-server.txt"
 MEGABYTE = 1_000_000
@@ -94,12 +94,14 @@ def explain_speed(scratch: Path) -> Results:
                 log.flush()
                 results.append(measure(scratch, [GPUWHY, "explain", log.name], runs=sample(1, 3)))
             (small, _), (large, peak) = results
-            yield f"{name}: 100 MB in {small:.2f} s, 1 GB in {large:.2f} s, {log.tell() / MEGABYTE / large:.0f} MB/s, {peak:.0f} MB"
+            speed = log.tell() / MEGABYTE / large
+            measured = f"{name}: 100 MB in {small:.2f} s, 1 GB in {large:.2f} s, {speed:.0f} MB/s, {peak:.0f} MB"
+            yield Benchmark(measured, "200 MB/s in under 64 MB", speed >= 200 and peak < 64)
 
 
 def check_speed(scratch: Path) -> Results:
     seconds, _ = measure(scratch, [GPUWHY, "check"], runs=11)
-    yield f"check takes {seconds * 1000:.0f} ms", seconds < 1, True
+    yield Benchmark(f"check takes {seconds * 1000:.0f} ms", "under 1 s", seconds < 1)
 
 
 def scan_speed(scratch: Path) -> Results:
@@ -114,5 +116,6 @@ def scan_speed(scratch: Path) -> Results:
     for name, path, rival, gain, most in (("libtorch_cuda.so", library, ["cuobjdump", "-lelf", "-lptx"], 100, 64), ("the wheel", str(wheel), unzip, 1, 256)):
         ours, our_peak = measure(scratch, [GPUWHY, "scan", "--gpu", "sm_90", path], runs=5)
         theirs, their_peak = measure(scratch, [*rival, path], runs=sample(1, 3))
-        figures = f"gpuwhy {ours:.3f} s, {our_peak:.0f} MB; {Path(rival[0]).name} {theirs:.1f} s, {their_peak:.0f} MB"
-        yield f"{name} of {os.path.getsize(path) / MEGABYTE:.0f} MB: {figures}", (theirs > gain * ours, our_peak < most), (True, True)
+        yield f"{name} needs {our_peak:.0f} MB, under {most}", our_peak < most, True
+        measured = f"{name} of {os.path.getsize(path) / MEGABYTE:.0f} MB: gpuwhy {ours:.3f} s; {Path(rival[0]).name} {theirs:.1f} s, {their_peak:.0f} MB"
+        yield Benchmark(measured, "faster" if gain == 1 else f"{gain} times faster", theirs > gain * ours)
