@@ -1,4 +1,4 @@
-//! Lists the exported names, from the table of routines.
+//! Generates an `export!` line for each name of each routine, for src/entry.rs to include.
 
 use std::path::PathBuf;
 
@@ -9,9 +9,9 @@ fn main() {
     let export =
         |(index, symbol): (usize, Symbol)| format!("export!({}, {index});\n", symbol.name());
     let exports: String = Symbol::all().enumerate().map(export).collect();
-    let source = format!("pub const SYMBOLS: usize = {};\n{exports}", Symbol::all().count());
+    let source = format!("pub(crate) const SYMBOLS: usize = {};\n{exports}", Symbol::all().count());
     let folder = PathBuf::from(std::env::var_os("OUT_DIR").expect("Cargo sets OUT_DIR"));
     std::fs::write(folder.join("exports.rs"), source).expect("OUT_DIR is writable");
-    // Its threads may outlive a dlclose.
+    // `nodelete`, because the library's threads may outlive a dlclose.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete,-soname,{LIBRARY_FILE}");
 }

@@ -111,7 +111,7 @@ def blas_harmless(scratch: Path) -> Results:
 def blas_alone_on_the_gpu(scratch: Path) -> Results:
     yield "a program that fills the GPU", forced(scratch, *SCENARIOS, "fills_the_gpu", SIZE="3000"), ("", {"dgemm": 2}, {"no-room": 1})
     used = "nvidia-smi --query-gpu=memory.used --format=csv,noheader,nounits"
-    text, on_gpu, _ = forced(scratch, *SCENARIOS, "rests", f"{used}; sleep 3; {used}; sleep 3; {used}", SIZE="6000", GPUWHY_BLAS_IDLE_SECONDS="4")
+    text, on_gpu, _ = forced(scratch, *SCENARIOS, "idles", f"{used}; sleep 3; {used}; sleep 3; {used}", SIZE="6000", GPUWHY_BLAS_IDLE_SECONDS="4")
     busy, resting, gone = map(int, text.split())
     yield f"GPU memory in MiB: {busy} after a call, {resting} when idle, {gone} when the process has ended"
     yield "memory is given back when idle", (busy - resting > 800, gone < 50, on_gpu), (True, True, {"dgemm": 2})

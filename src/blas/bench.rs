@@ -1,9 +1,11 @@
+//! `gpuwhy blas bench`.
+
 use std::path::PathBuf;
 
 use anyhow::{anyhow, ensure};
 use clap::Args;
 use gpuwhy_blas_core::{Routine, Shape};
-use gpuwhy_blas_tools::{self as blas, Bench};
+use gpuwhy_blas_tools::Bench;
 use gpuwhy_diagnose::words;
 use gpuwhy_sys::Machine;
 
@@ -44,26 +46,22 @@ fn routine(name: &str) -> Result<Routine, String> {
 }
 
 fn shape(name: &str) -> Result<Shape, String> {
-    let found = Shape::ALL.into_iter().find(|shape| shape.name() == name.trim());
-    found.ok_or_else(|| format!("choose from {}", words::list(Shape::ALL.map(Shape::name))))
+    name.trim().parse().map_err(|_| "choose from square, flat, thin, deep and tall".to_owned())
 }
 
 pub fn run(machine: &Machine, arguments: Arguments, output: &Output) -> anyhow::Result<Status> {
     output.validate("blas bench", arguments.library.as_slice())?;
     for routine in &arguments.routine {
         let shapes = Shape::all_of(routine.family);
-        let names = words::list(shapes.iter().map(|shape| shape.name()));
-        ensure!(
-            shapes.iter().any(|own| arguments.shape.contains(own)),
-            "{routine} has only {names}"
-        );
+        let has_one = shapes.iter().any(|shape| arguments.shape.contains(shape));
+        ensure!(has_one, "{routine} has only {}", words::list(shapes.iter().map(Shape::to_string)));
     }
     let mut sizes: Vec<usize> = arguments.sizes.iter().map(|size| *size as usize).collect();
     sizes.sort_unstable();
     sizes.dedup();
     let cpu_libraries = &super::cpu_libraries(machine, arguments.library.as_slice())?;
     let measured = progress::of_steps(|on_step| {
-        blas::bench(&Bench {
+        let bench = Bench {
             machine,
             library: LIBRARY,
             cpu_libraries,
@@ -72,7 +70,8 @@ pub fn run(machine: &Machine, arguments: Arguments, output: &Output) -> anyhow::
             sizes: &sizes,
             with_nvblas: !arguments.no_nvblas,
             on_step,
-        })
+        };
+        bench.run()
     });
     let evidence = measured.map_err(|reason| anyhow!(reason))?;
     let coverage = match &evidence.blas {

@@ -1,3 +1,5 @@
+//! `gpuwhy blas calibrate`.
+
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -43,14 +45,14 @@ pub fn run(machine: &Machine, arguments: &Arguments, output: &Output) -> anyhow:
         .and_then(|()| tempfile::tempfile_in(&folder))
         .with_context(|| format!("cannot write in {}", folder.display()))?;
     let mut measured = Blas::default();
-    let skipped = each(machine, &libraries, &folder, arguments.force, &mut measured);
+    let skipped = calibrate_all(machine, &libraries, &folder, arguments.force, &mut measured);
     let coverage = if skipped.is_empty() { Coverage::Looked } else { Coverage::Failed };
     let evidence = Evidence { skipped, ..blas::evidence(BlasAction::Calibrate, measured) };
     output.deliver(super::report(machine, "calibrate", evidence), coverage)
 }
 
 /// Returns the libraries that could not be calibrated.
-pub fn each(
+pub(super) fn calibrate_all(
     machine: &Machine,
     libraries: &[PathBuf],
     folder: &Path,

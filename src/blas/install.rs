@@ -1,23 +1,27 @@
-use std::io::{Read, Write};
-use std::os::unix::fs::PermissionsExt;
+//! `gpuwhy blas install`: writes the library, this executable, and a launcher for each program.
+
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use clap::Args;
 use gpuwhy_blas_core::{LIBRARY_FILE, nvblas};
+use gpuwhy_blas_tools::write_atomically;
 use gpuwhy_diagnose::words;
 use gpuwhy_evidence::{Blas, BlasAction, BlasInstallation, Evidence};
 use gpuwhy_host as host;
 use gpuwhy_sys::Machine;
 
-use super::{Choices, LIBRARY};
+use super::{LIBRARY, Options};
 use crate::output::{Coverage, Output, Status};
 
 const LAUNCHER: &str = include_str!("launcher.sh");
+/// The second line of every launcher starts with this.
 const MARK: &str = "\n# A launcher from `gpuwhy blas install`.";
-/// dash drops variables such as `a.b` and the functions of Lmod. With -p, bash runs no start-up file.
+/// Launchers use bash if it exists, since dash drops variables such as `a.b` and Lmod's exported
+/// functions. With -p, bash runs no start-up file.
 const BASH: &str = "/bin/bash";
-/// Each with the folders in which it may be without being on the path.
+/// Each with the folders that its launcher searches after the PATH.
 const PROGRAMS: [(&str, &str); 7] = [
     ("R", ""),
     ("Rscript", ""),
@@ -40,7 +44,7 @@ pub struct Arguments {
     #[arg(value_name = "DIR")]
     folder: PathBuf,
     #[command(flatten)]
-    choices: Choices,
+    options: Options,
 }
 
 pub fn run(machine: &Machine, arguments: &Arguments, output: &Output) -> anyhow::Result<Status> {
@@ -54,16 +58,14 @@ pub fn run(machine: &Machine, arguments: &Arguments, output: &Output) -> anyhow:
     );
     let launchers = PROGRAMS.map(|(name, _)| folder.join("bin").join(name));
     if let Some(file) = launchers.iter().find(|file| is_foreign(file)) {
-        bail!(
-            "{} is not gpuwhy's; choose a folder of its own, such as /opt/gpuwhy",
-            file.display()
-        );
+        let file = file.display();
+        bail!("{file} is not gpuwhy's; choose a folder of its own, such as /opt/gpuwhy");
     }
 
-    // A launcher may run in any folder, so the configuration that is in force now is named in it.
+    // A launcher may run in any folder, so it gets the path of the nvblas.conf that applies now.
     let nvblas = host::nvblas::gather(machine).filter(|found| found.file.is_some());
     let readable = nvblas.as_ref().filter(|found| found.file_fault.is_none());
-    let mut variables = arguments.choices.variables();
+    let mut variables = arguments.options.variables();
     variables.extend(readable.and_then(|found| Some((nvblas::FILE_VARIABLE, found.file.clone()?))));
     let default = |(name, value): &(&str, String)| {
         format!("[ -n \"${{{name}+set}}\" ] || export {name}={}\n", words::shell(value))
@@ -92,24 +94,16 @@ pub fn run(machine: &Machine, arguments: &Arguments, output: &Output) -> anyhow:
     output.deliver(super::report(machine, "install", evidence), Coverage::Looked)
 }
 
+/// Whether the file exists and is not one of gpuwhy's launchers.
 fn is_foreign(file: &Path) -> bool {
     let is_launcher = || {
         let mut start = [0; 100];
-        std::fs::File::open(file).and_then(|mut own| own.read_exact(&mut start)).is_ok()
+        std::fs::File::open(file).and_then(|mut open| open.read_exact(&mut start)).is_ok()
             && String::from_utf8_lossy(&start).contains(MARK)
     };
     file.symlink_metadata().is_ok_and(|found| !(found.is_file() && is_launcher()))
 }
 
-/// By renaming, since running programs have the old file mapped.
 fn write(file: &Path, bytes: &[u8], mode: u32) -> anyhow::Result<()> {
-    let folder = file.parent().unwrap_or(file);
-    let replace = || {
-        std::fs::create_dir_all(folder)?;
-        let mut builder = tempfile::Builder::new();
-        let mut new = builder.permissions(PermissionsExt::from_mode(mode)).tempfile_in(folder)?;
-        new.write_all(bytes)?;
-        new.persist(file).map_err(std::io::Error::from)
-    };
-    replace().map(drop).with_context(|| format!("cannot write {}", file.display()))
+    write_atomically(file, bytes, mode).with_context(|| format!("cannot write {}", file.display()))
 }

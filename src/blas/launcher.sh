@@ -1,11 +1,11 @@
 #!/bin/sh
 # A launcher from `gpuwhy blas install`. It starts the next program of this name, with the GPU BLAS.
-# Its variables have a prefix, since setting one that is exported would change it for the program.
+# Its variables have a prefix, so that they cannot overwrite one that the program inherits.
 gpuwhy_name=@NAME@
 @SETTINGS@
 gpuwhy_resolve() { command -p readlink -f -- "$1" 2> /dev/null || readlink -f -- "$1"; }
-gpuwhy_own=$(gpuwhy_resolve "$0") || exit 127
-gpuwhy_folder=${gpuwhy_own%/*/*}/lib
+gpuwhy_self=$(gpuwhy_resolve "$0") || exit 127
+gpuwhy_folder=${gpuwhy_self%/*/*}/lib
 gpuwhy_library=$gpuwhy_folder/libgpuwhy_blas.so
 
 # LD_PRELOAD cannot hold a space, but the library path can.
@@ -20,7 +20,7 @@ gpuwhy_preload=$gpuwhy_library
 for gpuwhy_entry in ${LD_PRELOAD-}; do
     case $gpuwhy_entry in
         '' | *libnvblas.so*) ;;
-        # Under `gpuwhy blas run`, or inside another launcher, that copy stays in charge.
+        # Under `gpuwhy blas run`, or inside another launcher, keep the copy that is preloaded already.
         *libgpuwhy_blas.so)
             gpuwhy_preload=$gpuwhy_entry${gpuwhy_preload#"$gpuwhy_library"}
             gpuwhy_library=$gpuwhy_entry ;;
@@ -48,5 +48,5 @@ for gpuwhy_place in $gpuwhy_places; do
     export LD_PRELOAD="$gpuwhy_preload"
     exec "$gpuwhy_program" "$@"
 done
-echo "gpuwhy: $gpuwhy_name was not found on the PATH, apart from the launcher $gpuwhy_own" >&2
+echo "gpuwhy: $gpuwhy_name was not found on the PATH, apart from the launcher $gpuwhy_self" >&2
 exit 127

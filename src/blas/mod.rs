@@ -1,4 +1,4 @@
-//! `gpuwhy blas`: the preloaded library, and what measures and installs it.
+//! `gpuwhy blas`: the commands that run, measure and install the preloaded BLAS library.
 
 mod bench;
 mod calibrate;
@@ -17,6 +17,7 @@ use gpuwhy_sys::Machine;
 
 use crate::output::Output;
 
+/// Built by build.rs.
 const LIBRARY: &[u8] = include_bytes!(env!("GPUWHY_BLAS_LIBRARY"));
 
 const EXAMPLES: &str = "\
@@ -45,9 +46,9 @@ enum Action {
     Install(install::Arguments),
 }
 
-/// What a job and a launcher can both be told.
+/// The options that `run` and `install` share.
 #[derive(Args)]
-struct Choices {
+struct Options {
     /// Start CUDA at the first call that gains, so that a call always gives the same last bits
     #[arg(long)]
     reproducible: bool,
@@ -56,7 +57,7 @@ struct Choices {
     device: Option<u32>,
 }
 
-impl Choices {
+impl Options {
     fn variables(&self) -> Vec<(&'static str, String)> {
         let reproducible = self.reproducible.then(|| (settings::REPRODUCIBLE, "1".to_owned()));
         let device = self.device.map(|number| (settings::DEVICES, number.to_string()));

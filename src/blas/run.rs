@@ -1,13 +1,15 @@
+//! `gpuwhy blas run`.
+
 use std::ffi::OsString;
 
-use clap::{Args, ValueEnum};
+use clap::Args;
 use gpuwhy_blas_core::settings;
 use gpuwhy_blas_tools::{Watch, outdated_libraries};
 use gpuwhy_evidence::{Blas, Evidence};
 use gpuwhy_privacy::Lookup;
 use gpuwhy_sys::Machine;
 
-use super::{Choices, LIBRARY};
+use super::{LIBRARY, Options};
 use crate::job;
 use crate::output::{self, Coverage, Output, Status};
 
@@ -18,13 +20,6 @@ Examples:
 
 The report goes to standard error. The exit status is the job's: 128+N for a signal, 127 for a missing command, 125 if gpuwhy could not start it. --fail-on can turn a 0 into 1.";
 
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
-enum Offload {
-    Auto,
-    Always,
-    Never,
-}
-
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
@@ -33,10 +28,10 @@ pub struct Arguments {
     command: Vec<OsString>,
     /// Use the GPU where it should be faster, for all that it can take, or only count and time the
     /// calls [default: auto]
-    #[arg(long, value_name = "WHEN")]
-    offload: Option<Offload>,
+    #[arg(long, value_name = "WHEN", value_parser = ["auto", "always", "never"])]
+    offload: Option<String>,
     #[command(flatten)]
-    choices: Choices,
+    options: Options,
     /// Do not first redo a calibration whose hardware or library has changed
     #[arg(long)]
     no_calibrate: bool,
@@ -47,10 +42,9 @@ pub fn run(machine: &Machine, arguments: &Arguments, output: &Output) -> u8 {
     if let Err(status) = job::validate(output, "blas run", &[]) {
         return status;
     }
-    let mut variables = arguments.choices.variables();
-    let named = arguments.offload.and_then(|offload| offload.to_possible_value());
-    variables.extend(named.map(|value| (settings::OFFLOAD, value.get_name().to_owned())));
-    if !arguments.no_calibrate && arguments.offload.is_none_or(|own| own == Offload::Auto) {
+    let mut variables = arguments.options.variables();
+    variables.extend(arguments.offload.clone().map(|mode| (settings::OFFLOAD, mode)));
+    if !arguments.no_calibrate && arguments.offload.as_ref().is_none_or(|mode| mode == "auto") {
         recalibrate(machine);
     }
     let (watch, mut child) = match Watch::start(machine, LIBRARY, &arguments.command, &variables) {
@@ -69,7 +63,7 @@ fn recalibrate(machine: &Machine) {
         output::complain(
             "the hardware or a BLAS has changed since it was calibrated; --no-calibrate skips this",
         );
-        super::calibrate::each(machine, &libraries, &folder, false, &mut Blas::default());
+        super::calibrate::calibrate_all(machine, &libraries, &folder, false, &mut Blas::default());
     }
 }
 

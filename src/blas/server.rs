@@ -10,6 +10,7 @@ use gpuwhy_sys::Machine;
 
 pub fn serve(version: u32, is_detached: bool) -> io::Result<()> {
     gpuwhy_sys::process::close_inherited_descriptors();
+    // Start a second copy and exit, so that the GPU process is not a child of the user's program.
     if !is_detached {
         let mut again = Command::new(std::env::current_exe()?);
         return again.args([SERVER_COMMAND, &version.to_string(), "--detached"]).spawn().map(drop);

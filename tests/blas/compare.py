@@ -36,8 +36,8 @@ class Work:
     """A workspace, whose contents mean nothing afterwards."""
 
     def __init__(self, words):
-        self.room = np.zeros(words)
-        self.ctypes = self.room.ctypes
+        self.values = np.zeros(words)
+        self.ctypes = self.values.ctypes
 
 
 def routines():
@@ -75,7 +75,7 @@ def operands(name, flags, beta, sizes, integer):
     alpha = real(0.7) if family == "herk" or kind == real else kind(0.7 - 0.4j)
     beta = real(beta) if family in ("herk", "her2k") or kind == real else kind(beta * (1 + 0.5j))
 
-    def turned(how, rows, columns):
+    def transposed(how, rows, columns):
         return matrix(kind, rows, columns) if how == "N" else matrix(kind, columns, rows)
 
     def result(*shape):
@@ -83,9 +83,9 @@ def operands(name, flags, beta, sizes, integer):
 
     pivots, info = np.full(m + 1, -7, integer), np.full(2, -7, integer)
     if family == "gemm":
-        return [m, n, k, alpha, turned(flag[0], m, k), turned(flag[1], k, n), beta, result(m, n)]
+        return [m, n, k, alpha, transposed(flag[0], m, k), transposed(flag[1], k, n), beta, result(m, n)]
     if family[2:] in ("rk", "r2k"):
-        inputs = [turned(flag[1], n, k) for _ in range(1 + ("2" in family))]
+        inputs = [transposed(flag[1], n, k) for _ in range(1 + ("2" in family))]
         return [n, k, alpha, *inputs, beta, result(n, n, flag[0])]
     if family[2:] in ("mm", "sm"):
         order = m if flag[0] == "L" else n
@@ -112,8 +112,8 @@ def operands(name, flags, beta, sizes, integer):
 def call(function, flags, values):
     arrays = []
     for value in values:
-        own = value if isinstance(value, Work) else np.array(value, order="F")
-        arrays += [own, np.array(len(own))] if np.ndim(own) == 2 else [own]
+        array = value if isinstance(value, Work) else np.array(value, order="F")
+        arrays += [array, np.array(len(array))] if np.ndim(array) == 2 else [array]
     pointers = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
     function(*(letter.encode() for letter in flags), *pointers, *(ctypes.c_size_t(1) for _ in flags))
     return [array for array in arrays if not isinstance(array, Work)]

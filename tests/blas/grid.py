@@ -26,14 +26,14 @@ ARGUMENTS = {
     "gecon": "O n nn 1 0 work work info",
 }
 # The squares of 8192 take the CPU seconds, and are timed by `blas bench`.
-MOST_WORK = 4e10
+MAX_WORK = 4e10
 SECONDS = 0.04
-ROOMS = [np.zeros(8192 * 8192) for _ in range(3)]
+BUFFERS = [np.zeros(8192 * 8192) for _ in range(3)]
 
 
 def prepare(name, sizes):
     """Matrices this close to the identity can be worked on in place again and again."""
-    kind, rooms, values = TYPES[name[0]], iter(ROOMS), []
+    kind, buffers, values = TYPES[name[0]], iter(BUFFERS), []
     for word in ARGUMENTS[name[1:]].split():
         if word.isupper():
             values.append(np.array(word, "S"))
@@ -43,7 +43,7 @@ def prepare(name, sizes):
             values.append(np.array(sizes[word]))
         elif len(word) == 2:
             rows, columns = sizes[word[0]], sizes[word[1]]
-            matrix = next(rooms).view(kind)[: rows * columns].reshape(columns, rows)
+            matrix = next(buffers).view(kind)[: rows * columns].reshape(columns, rows)
             matrix.fill(0 if name[1:] == "potri" else 1e-9)
             np.fill_diagonal(matrix, 1)
             values += [matrix, np.array(rows)]
@@ -52,14 +52,14 @@ def prepare(name, sizes):
     return values
 
 
-def race(functions, pointers, effort):
-    laps, end = [[], []], time.perf_counter() + effort * SECONDS
-    while len(laps[0]) < 3 * effort or time.perf_counter() < end:
-        for side in (0, 1) if len(laps[0]) % 2 else (1, 0):
+def time_alternately(functions, pointers, effort):
+    times, end = [[], []], time.perf_counter() + effort * SECONDS
+    while len(times[0]) < 3 * effort or time.perf_counter() < end:
+        for side in (0, 1) if len(times[0]) % 2 else (1, 0):
             started = time.perf_counter()
             functions[side](*pointers)
-            laps[side].append(time.perf_counter() - started)
-    direct, preloaded = map(statistics.median, laps)
+            times[side].append(time.perf_counter() - started)
+    direct, preloaded = map(statistics.median, times)
     return direct, preloaded / direct
 
 
@@ -70,13 +70,13 @@ def main():
         letters = [word for word in ARGUMENTS[name[1:]].split() if word in ("m", "n", "k")]
         for chosen in itertools.product(map(int, sizes.split(",")), repeat=len(letters)):
             m, n, k = (dict(zip(letters, chosen)).get(letter, chosen[0]) for letter in "mnk")
-            if m * n * (min(m, n) if name[1:] == "getrf" else k) > MOST_WORK or name[1:] == "gesv" and m**3 > MOST_WORK:
+            if m * n * (min(m, n) if name[1:] == "getrf" else k) > MAX_WORK or name[1:] == "gesv" and m**3 > MAX_WORK:
                 continue
             values = prepare(name, {"m": m, "n": n, "k": k})
             pointers = [ctypes.c_void_p(value.ctypes.data) for value in values] + [ctypes.c_size_t(1)] * 4
             functions[1](*pointers)
-            direct, ratio = race(functions, pointers, 1)
-            again = [f"{race(functions, pointers, 5)[1]:.3f}"] if ratio > 1.05 else []
+            direct, ratio = time_alternately(functions, pointers, 1)
+            again = [f"{time_alternately(functions, pointers, 5)[1]:.3f}"] if ratio > 1.05 else []
             print(name, ",".join(map(str, chosen)), f"{direct:.3g}", f"{ratio:.3f}", *again, flush=True)
 
 

@@ -1,4 +1,7 @@
-"""What programs do around a call. Each scenario checks its products against NumPy's own loops."""
+"""scenarios.py NAME: runs the function of that name, which does something awkward around a BLAS call.
+
+Each checks its products with einsum, which uses no BLAS.
+"""
 
 import ctypes
 import os
@@ -16,7 +19,7 @@ warnings.simplefilter("error", RuntimeWarning)
 
 
 def multiply(seed=0, size=SIZE):
-    a, b, x = (np.random.default_rng(seed + own).random((size, size)) for own in range(3))
+    a, b, x = (np.random.default_rng(seed + i).random((size, size)) for i in range(3))
     product = a @ b
     assert np.allclose(np.einsum("ij,j", product, x[0]), np.einsum("ij,j", a, np.einsum("ij,j", b, x[0])), 1e-11)
     return product
@@ -68,7 +71,7 @@ def not_finite():
             assert not np.isfinite(factorise(a)[0][-1, -1])
 
 
-def stays_alone():
+def starts_nothing():
     multiply()
     with open("/proc/self/maps") as maps:
         files = maps.read()
@@ -134,8 +137,8 @@ def reuses_descriptors():
     pipes = [os.pipe2(os.O_NONBLOCK) for _ in range(8)]
     multiply(1)
     for reader, writer in pipes:
-        os.write(writer, b"own")
-        assert os.read(reader, 99) == b"own"
+        os.write(writer, b"data")
+        assert os.read(reader, 99) == b"data"
 
 
 def closes_streams():
@@ -163,7 +166,7 @@ def takes_signals():
     signal.setitimer(signal.ITIMER_REAL, 0)
 
 
-def rests():
+def idles():
     """Runs the second argument between two calls."""
     multiply()
     subprocess.run(sys.argv[2], shell=True, check=True)
@@ -191,9 +194,9 @@ def fills_the_gpu():
 
     multiply()
     time.sleep(2.5)
-    hoard = torch.empty(torch.cuda.mem_get_info()[0] - (100 << 20), dtype=torch.uint8, device="cuda")
+    filler = torch.empty(torch.cuda.mem_get_info()[0] - (100 << 20), dtype=torch.uint8, device="cuda")
     multiply(1)
-    del hoard
+    del filler
     torch.cuda.empty_cache()
     multiply(2)
 

@@ -1,4 +1,4 @@
-//! Calibrations, and where they send a call. Those that decide are given, never timed.
+//! Calibrations, and where they send a call. The times that decide are written in by the tests.
 
 use std::path::PathBuf;
 
@@ -9,7 +9,7 @@ use crate::toolkit::Folder;
 
 const CALIBRATE: &str = "--json blas calibrate --library one.so";
 
-/// Six products of that size.
+/// A job that makes six dgemm calls of those sizes.
 fn products(sizes: &str) -> String {
     format!("env COMPARE_EVERY=3 python3 compare.py ./one.so {{}}_ {sizes} dgemm")
 }
@@ -46,20 +46,22 @@ fn calibrated(start_seconds: f64) -> Folder {
 }
 
 #[test]
+#[ignore = "needs NumPy and OpenBLAS"]
 fn the_calibration_decides_by_size_and_shape() {
     let folder = calibrated(0.0);
     let job = folder.blas_run(&products("256,256,256"));
-    job.went("dgemm 6", "");
+    job.assert_calls("dgemm 6", "");
     assert_eq!(job.blas()["libraries"][0]["calibrated"], true);
     assert!(job.report.alarms().is_empty() && job.report.notes().is_empty());
     for sizes in ["130,130,130", "2,3,4", "2048,2048,4"] {
-        folder.blas_run(&products(sizes)).went("", "too-small 6");
+        folder.blas_run(&products(sizes)).assert_calls("", "too-small 6");
     }
     let never = format!("--offload never {}", products("256,256,256"));
-    folder.blas_run(&never).went("", "disabled 6");
+    folder.blas_run(&never).assert_calls("", "disabled 6");
 }
 
 #[test]
+#[ignore = "needs NumPy and OpenBLAS"]
 fn cuda_starts_once_the_saving_would_have_paid_for_it() {
     let folder = calibrated(0.25).and("FAKE_CALL_MS", "100");
     let job = folder.blas_run(&products("256,256,256"));
@@ -69,24 +71,29 @@ fn cuda_starts_once_the_saving_would_have_paid_for_it() {
 }
 
 #[test]
+#[ignore = "needs NumPy and OpenBLAS"]
 fn a_short_job_never_starts_cuda_unless_it_is_to_be_reproducible() {
     let folder = calibrated(1e6);
     let job = folder.blas_run(&products("256,256,256"));
-    job.went("", "start-up 6");
+    job.assert_calls("", "start-up 6");
     assert!(job.blas()["gpu"].is_null());
     assert!(job.report.says("blas-calls-too-small", "summary", "too little to pay for starting"));
-    folder.blas_run(&format!("--reproducible {}", products("256,256,256"))).went("dgemm 6", "");
+    folder
+        .blas_run(&format!("--reproducible {}", products("256,256,256")))
+        .assert_calls("dgemm 6", "");
 }
 
 #[test]
+#[ignore = "needs NumPy and OpenBLAS"]
 fn without_a_calibration_the_defaults_are_cautious_and_the_report_says_so() {
     let job = with_gpu().blas_run(&format!("--reproducible {}", products("256,256,256")));
-    job.went("", "too-small 6");
+    job.assert_calls("", "too-small 6");
     assert!(job.report.stderr.contains("cautious"), "{}", job.report.stderr);
     assert!(job.report.stderr.contains("gpuwhy blas calibrate --library /"));
 }
 
 #[test]
+#[ignore = "needs NumPy and OpenBLAS"]
 fn a_calibration_is_kept_until_the_library_or_the_hardware_changes() {
     let folder = calibrated(0.0).and("FAKE_CALL_MS", "70");
     let was_current = |folder: &Folder, flags: &str| {
@@ -108,15 +115,20 @@ fn a_calibration_is_kept_until_the_library_or_the_hardware_changes() {
 }
 
 #[test]
+#[ignore = "needs NumPy and OpenBLAS"]
 fn another_gpus_or_processors_calibration_sends_nothing_to_this_one() {
     let job = format!("--no-calibrate {}", products("256,256,256"));
-    calibrated(0.0).and("FAKE_GPU_NAME", "NVIDIA T4").blas_run(&job).went("", "too-small 6");
+    calibrated(0.0)
+        .and("FAKE_GPU_NAME", "NVIDIA T4")
+        .blas_run(&job)
+        .assert_calls("", "too-small 6");
     let folder = calibrated(0.0);
     folder.change_calibration(|stored| stored["processor"]["model"] = "another".into());
-    folder.blas_run(&job).went("", "too-small 6");
+    folder.blas_run(&job).assert_calls("", "too-small 6");
 }
 
 #[test]
+#[ignore = "needs NumPy and OpenBLAS"]
 fn a_damaged_or_newer_calibration_is_named_and_not_used() {
     let folder = calibrated(0.0);
     folder.change_calibration(|stored| stored["format"] = 2.into());
@@ -127,6 +139,7 @@ fn a_damaged_or_newer_calibration_is_named_and_not_used() {
 }
 
 #[test]
+#[ignore = "needs NumPy and OpenBLAS"]
 fn a_stored_calibration_of_format_1_still_decides() {
     let folder = calibrated(0.0);
     folder.change_calibration(|stored| {
@@ -138,13 +151,14 @@ fn a_stored_calibration_of_format_1_still_decides() {
         *stored = old;
     });
     let job = |sizes| folder.blas_run(&format!("--reproducible {}", products(sizes)));
-    job("128,128,128").went("", "too-small 6");
+    job("128,128,128").assert_calls("", "too-small 6");
     let large = job("900,900,900");
-    large.went("dgemm 6", "");
+    large.assert_calls("dgemm 6", "");
     assert_eq!(large.blas()["libraries"][0]["calibrated"], true);
 }
 
 #[test]
+#[ignore = "needs OpenBLAS"]
 fn a_gpu_that_is_absent_or_computes_wrongly_leaves_no_calibration() {
     for (folder, reason) in [
         (without_gpu(), "there is no NVIDIA driver"),
@@ -158,6 +172,7 @@ fn a_gpu_that_is_absent_or_computes_wrongly_leaves_no_calibration() {
 }
 
 #[test]
+#[ignore = "needs OpenBLAS"]
 fn bench_times_both_sides_and_says_where_each_size_ran() {
     let folder = calibrated(0.0).and("FAKE_CALL_MS", "70");
     let done = folder.run("--json blas bench --library one.so --sizes 256,64");

@@ -1,4 +1,4 @@
-//! Calls that go through the whole engine give the right results. The GPU is a double.
+//! Calls that go through the whole engine give the right results. The GPU is a mock.
 
 use crate::fake_gpu::*;
 
@@ -28,27 +28,31 @@ fn level_3_programs_pass(letter: char, routines: usize) {
             assert!(routine["gpu_calls"].as_u64().unwrap() > 500, "{routine}");
         }
         // Empty matrices and alpha = 0 count as too small.
-        let reasons = job.on_cpu().replace(|own: char| own.is_ascii_digit() || own == ' ', "");
+        let reasons = job.on_cpu().replace(|c: char| c.is_ascii_digit() || c == ' ', "");
         assert_eq!(reasons, "invalid,too-small");
     }
 }
 
 #[test]
+#[ignore = "needs netlib's test programs"]
 fn the_netlib_programs_pass_in_single_precision() {
     level_3_programs_pass('s', 6);
 }
 
 #[test]
+#[ignore = "needs netlib's test programs"]
 fn the_netlib_programs_pass_in_double_precision() {
     level_3_programs_pass('d', 6);
 }
 
 #[test]
+#[ignore = "needs netlib's test programs"]
 fn the_netlib_programs_pass_for_complex_numbers() {
     level_3_programs_pass('c', 9);
 }
 
 #[test]
+#[ignore = "needs netlib's test programs"]
 fn the_netlib_programs_pass_for_double_complex_numbers() {
     level_3_programs_pass('z', 9);
 }
@@ -62,8 +66,8 @@ fn linear_equation_tests(letter: char, input: &str, disabled: &str) -> (usize, V
     let job = folder
         .watch(&mut folder.blas_command(&format!("--offload always {program}")), input.as_bytes());
     assert!(!job.output.contains("fail") && !job.on_cpu().contains("failed"), "{}", job.output);
-    let offloaded = job.routines().into_iter().filter(|own| own["gpu_calls"] != 0);
-    let names = offloaded.map(|own| own["name"].as_str().unwrap()[1..].to_owned());
+    let offloaded = job.routines().into_iter().filter(|routine| routine["gpu_calls"] != 0);
+    let names = offloaded.map(|routine| routine["name"].as_str().unwrap()[1..].to_owned());
     (job.output.matches("passed").count(), names.collect())
 }
 
@@ -71,6 +75,7 @@ const SOLVERS: [&str; 6] = ["getrf", "getrs", "gesv", "potrf", "potri", "gecon"]
 
 /// Its QR tests make two million tiny products, which would take minutes.
 #[test]
+#[ignore = "needs netlib's test programs"]
 fn all_of_lapacks_linear_equation_tests_pass() {
     let (verdicts, names) =
         linear_equation_tests('d', &netlib_input("lapack/dtest.in"), "dgemm,dtrmm");
@@ -79,7 +84,8 @@ fn all_of_lapacks_linear_equation_tests_pass() {
 }
 
 #[test]
-fn those_of_the_offloaded_solvers_pass_with_every_call_on_the_gpu() {
+#[ignore = "needs netlib's test programs"]
+fn the_lapack_tests_of_the_offloaded_solvers_pass_with_every_call_on_the_gpu() {
     for letter in ['s', 'd'] {
         let whole = netlib_input(&format!("lapack/{letter}test.in"));
         let is_wanted = |line: &&str| {
@@ -93,6 +99,7 @@ fn those_of_the_offloaded_solvers_pass_with_every_call_on_the_gpu() {
 }
 
 #[test]
+#[ignore = "needs NumPy and OpenBLAS"]
 fn nothing_but_the_result_is_read_or_written_at_any_shape() {
     for (sizes, tile) in [("37,29,23", 99), ("37,29,23", 11), ("6,5,90", 99), ("90,7,9", 99)] {
         let job = with_gpu().tiled(tile).compare(sizes);
@@ -101,13 +108,15 @@ fn nothing_but_the_result_is_read_or_written_at_any_shape() {
 }
 
 #[test]
+#[ignore = "needs NumPy and OpenBLAS"]
 fn a_call_larger_than_the_memory_is_tiled_unless_it_is_a_factorisation() {
     let folder = with_gpu().and("GPUWHY_BLAS_MEMORY_MIB", "1").and("COMPARE_EVERY", "9");
     let job = folder.compare("400,410,420 dgemm dtrsm zherk dpotrf");
-    job.went("dgemm 2, dtrsm 3, zherk 1", "no-room 1");
+    job.assert_calls("dgemm 2, dtrsm 3, zherk 1", "no-room 1");
 }
 
 #[test]
+#[ignore = "needs NumPy and OpenBLAS"]
 fn integers_of_64_bits_work_under_their_own_names_and_the_plain_ones() {
     let folder = with_gpu().tiled(11).and("COMPARE_EVERY", "5");
     let libraries = std::fs::read_dir(format!("{PROJECT}/.test-tools/numpy-2/numpy.libs")).unwrap();
@@ -115,33 +124,37 @@ fn integers_of_64_bits_work_under_their_own_names_and_the_plain_ones() {
     let of_wheel = libraries.find(|file| file.contains("openblas")).unwrap();
     let of_debian = system("openblas64-pthread/libopenblas64.so.0");
     for library in [format!("{of_wheel} scipy_{{}}_64_"), format!("{of_debian} {{}}_")] {
-        let job = folder.forced(&format!("python3 compare.py {library} 21,19,17"));
+        let job = folder.run_forced(&format!("python3 compare.py {library} 21,19,17"));
         assert_eq!((job.routines().len(), job.on_cpu()), (42, "".into()));
     }
 }
 
 #[test]
+#[ignore = "needs R and OpenBLAS"]
 fn r_multiplies_and_factorises_on_the_gpu() {
-    let job = with_gpu().tiled(24).forced("Rscript algebra.R 60 1");
-    job.went("dgecon 1, dgemm 1, dgesv 1, dgetrf 1, dpotrf 1, dsyrk 1", "");
+    let job = with_gpu().tiled(24).run_forced("Rscript algebra.R 60 1");
+    job.assert_calls("dgecon 1, dgemm 1, dgesv 1, dgetrf 1, dpotrf 1, dsyrk 1", "");
     assert_eq!(job.output.lines().count(), 5);
 }
 
 #[test]
+#[ignore = "needs NumPy and OpenBLAS"]
 fn the_wheels_of_numpy_and_scipy_use_the_gpu() {
     let folder = with_gpu().tiled(24);
     let of_numpy = "dgemm 1, dgesv 1, dgetrf 1, dpotrf 1, dsyrk 1, sgemm 1, zgemm 1";
-    folder.forced("python3 scenarios.py numpy_algebra").went(of_numpy, "");
-    folder.forced("python3 scenarios.py scipy_algebra").went("dgetrf 1, dgetrs 1, dtrsm 1", "");
+    folder.run_forced("python3 scenarios.py numpy_algebra").assert_calls(of_numpy, "");
+    folder
+        .run_forced("python3 scenarios.py scipy_algebra")
+        .assert_calls("dgetrf 1, dgetrs 1, dtrsm 1", "");
     let old = folder.and("PYTHONPATH", &format!("{PROJECT}/.test-tools/numpy-1"));
-    old.forced("python3 scenarios.py numpy_algebra").went(of_numpy, "");
+    old.run_forced("python3 scenarios.py numpy_algebra").assert_calls(of_numpy, "");
 }
 
 #[test]
 fn the_library_exports_the_routines_names_and_nothing_else() {
     let folder = without_gpu();
     let names = folder.output(
-        "gpuwhy blas install own > /dev/null; nm -D --defined-only -j own/lib/libgpuwhy_blas.so",
+        "gpuwhy blas install installed > /dev/null; nm -D --defined-only -j installed/lib/libgpuwhy_blas.so",
     );
     assert_eq!(names.lines().count(), 30 * 11 + 12 * 6);
     let of = |routine| names.lines().filter(|name| name.contains(routine)).collect::<Vec<_>>();

@@ -1,4 +1,4 @@
-//! A made-up machine whose GPU computes on the CPU, and the real programs that use a BLAS on it.
+//! A fake machine with a mock GPU that computes on the CPU, and helpers to run BLAS jobs on it.
 
 use std::collections::BTreeMap;
 use std::process::Command;
@@ -63,13 +63,13 @@ fn listed(counts: impl Iterator<Item = (Value, Value)>) -> String {
     sums.iter().map(|(name, sum)| format!("{name} {sum}")).collect::<Vec<_>>().join(", ")
 }
 
-/// A job's report, in place of its output.
-pub struct Watched {
+/// A finished `blas run`. The `stdout` of `report` is the JSON report, and `output` is the job's.
+pub struct BlasRun {
     pub report: Run,
     pub output: String,
 }
 
-impl Watched {
+impl BlasRun {
     pub fn blas(&self) -> Value {
         self.report.json()["evidence"]["blas"].take()
     }
@@ -79,17 +79,18 @@ impl Watched {
     }
 
     pub fn on_gpu(&self) -> String {
-        listed(self.routines().iter().map(|own| (own["name"].clone(), own["gpu_calls"].clone())))
+        listed(self.routines().iter().map(|row| (row["name"].clone(), row["gpu_calls"].clone())))
     }
 
     /// By reason.
     pub fn on_cpu(&self) -> String {
-        let all = self.routines().into_iter().flat_map(|own| own["on_cpu"].as_array().cloned());
-        listed(all.flatten().map(|own| (own["reason"].clone(), own["calls"].clone())))
+        let all = self.routines().into_iter().flat_map(|row| row["on_cpu"].as_array().cloned());
+        listed(all.flatten().map(|row| (row["reason"].clone(), row["calls"].clone())))
     }
 
+    /// Checks the GPU's calls by routine, and the CPU's by reason.
     #[track_caller]
-    pub fn went(&self, on_gpu: &str, on_cpu: &str) {
+    pub fn assert_calls(&self, on_gpu: &str, on_cpu: &str) {
         let found = (self.on_gpu(), self.on_cpu());
         assert_eq!(found, (on_gpu.to_owned(), on_cpu.to_owned()), "{}", self.report.stderr);
     }
@@ -111,27 +112,27 @@ impl Folder {
 
     /// The job must succeed.
     #[track_caller]
-    pub fn watch(&self, command: &mut Command, input: &[u8]) -> Watched {
+    pub fn watch(&self, command: &mut Command, input: &[u8]) -> BlasRun {
         let Run { status, stdout: output, stderr } = run(command, input);
         assert_eq!(status, 0, "{command:?}\n{output}{stderr}");
         let stdout = String::from_utf8(self.read("report.json")).unwrap();
-        Watched { report: Run { status, stdout, stderr }, output }
+        BlasRun { report: Run { status, stdout, stderr }, output }
     }
 
     #[track_caller]
-    pub fn blas_run(&self, arguments: &str) -> Watched {
+    pub fn blas_run(&self, arguments: &str) -> BlasRun {
         self.watch(&mut self.blas_command(arguments), b"")
     }
 
     #[track_caller]
-    pub fn forced(&self, job: &str) -> Watched {
+    pub fn run_forced(&self, job: &str) -> BlasRun {
         self.blas_run(&format!("--offload always {job}"))
     }
 
     /// Checks those routines against OpenBLAS, with all their flags.
     #[track_caller]
-    pub fn compare(&self, sizes_and_routines: &str) -> Watched {
-        self.forced(&format!("python3 compare.py {} {{}}_ {sizes_and_routines}", openblas()))
+    pub fn compare(&self, sizes_and_routines: &str) -> BlasRun {
+        self.run_forced(&format!("python3 compare.py {} {{}}_ {sizes_and_routines}", openblas()))
     }
 
     /// What the GPU's processes did, as in `start allocate release`.

@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <cstring>
 
-// Of five turns, the one of that rank.
+// Times five rounds, and prints the rate of the one with that rank (0 is the fastest).
 static void print_rate(void *to, const void *from, size_t bytes, int copies, int weight, int rank) {
     double seconds[5];
     for (double &turn : seconds) {
@@ -20,11 +20,11 @@ static void print_rate(void *to, const void *from, size_t bytes, int copies, int
 }
 
 int main() {
-    const size_t small = 64 << 20, middling = 256 << 20, large = 512 << 20;
+    const size_t small = 64 << 20, medium = 256 << 20, large = 512 << 20;
     const int best = 0, median = 2;
-    char *device, *pinned, *pageable = (char *)memset(malloc(middling), 1, middling);
+    char *device, *pinned, *pageable = (char *)memset(malloc(medium), 1, medium);
     cudaMalloc(&device, 2 * large), cudaMallocHost(&pinned, small);
     print_rate(device, pinned, small, 1, 1, best), print_rate(pinned, device, small, 1, 1, best);
-    print_rate(device, pageable, middling, 1, 1, median), print_rate(pageable, device, middling, 1, 1, median);
+    print_rate(device, pageable, medium, 1, 1, median), print_rate(pageable, device, medium, 1, 1, median);
     print_rate(device + large, device, large, 8, 2, best);
 }

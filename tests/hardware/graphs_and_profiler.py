@@ -1,4 +1,4 @@
-"""Captures and replays graphs while windows open and close, then starts a profiler, which must see every kernel."""
+"""Captures and replays graphs while gpuwhy's tracing windows open and close, then starts a profiler, which must see every kernel."""
 
 import sys
 import time

@@ -24,7 +24,7 @@ int main(void) {
     // OpenBLAS's threads spin for a while after it is loaded.
     usleep(500000);
     for (int shape = 0; shape < 3; shape++) {
-        // The median of neighbouring turns: on a shared core, one quiet moment would decide each side's best.
+        // Take the median of paired differences: on a shared core, each side's best time is a matter of luck.
         double added[201];
         for (int turn = 0; turn < 201; turn++) {
             double without = nanoseconds(ways[0], sizes[shape]);

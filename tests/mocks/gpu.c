@@ -1,4 +1,4 @@
-/* A double of libcuda, cuBLAS and cuSOLVER in one file, which computes with the library FAKE_LAPACK.
+/* A mock of libcuda, cuBLAS and cuSOLVER in one file, which computes with the library FAKE_LAPACK.
    Queued work runs late and its streams in random order, new memory holds NaN, and a copy outside an
    allocation fails, so that a missing wait or upload gives a wrong result.
 
@@ -21,10 +21,10 @@ static struct stream { struct work *first, *last; } streams[STREAMS];
 static int stream_count, has_failed;
 static word memory, memory_bytes, pinned, pinned_bytes;
 
-static const char *variable(const char *name, const char *usual) { return getenv(name) ? getenv(name) : usual; }
+static const char *variable(const char *name, const char *fallback) { return getenv(name) ? getenv(name) : fallback; }
 static int is_fault(const char *kind) { return !strncmp(variable("FAKE_FAULT", ""), kind, strlen(kind)); }
 
-static void note(const char *what) {
+static void log_event(const char *what) {
     FILE *log = fopen(variable("FAKE_GPU_LOG", "/dev/null"), "a");
     fprintf(log, "%s %d\n", what, getpid());
     fclose(log);
@@ -46,7 +46,7 @@ static void step(struct stream *stream) {
     free(work);
 }
 
-int cuInit(unsigned flags) { note("start"); return is_fault("no-device") ? NO_DEVICE : 0; }
+int cuInit(unsigned flags) { log_event("start"); return is_fault("no-device") ? NO_DEVICE : 0; }
 int cuGetErrorName(int status, const char **name) { *name = status == NO_DEVICE ? "CUDA_ERROR_NO_DEVICE" : "CUDA_ERROR_UNKNOWN"; return 0; }
 int cuDriverGetVersion(int *version) { *version = 13000; return 0; }
 int cuDeviceGetCount(int *count) { *count = 2; return 0; }
@@ -59,11 +59,11 @@ int cuMemHostRegister_v2(word start, word bytes, unsigned flags) { pinned = star
 int cuStreamCreate(struct stream **stream, unsigned flags) { *stream = &streams[stream_count++]; return 0; }
 int cuStreamSynchronize(struct stream *stream) { while (stream->first) step(stream); return has_failed; }
 int cuCtxSynchronize(void) { for (int at = 0; at < STREAMS; at++) cuStreamSynchronize(&streams[at]); return has_failed; }
-int cuMemFree_v2(word address) { note("release"); free((void *)address); memory = memory_bytes = 0; return 0; }
+int cuMemFree_v2(word address) { log_event("release"); free((void *)address); memory = memory_bytes = 0; return 0; }
 
 int cuMemAlloc_v2(word *address, word bytes) {
     if (memory) return NO_MEMORY;
-    note("allocate");
+    log_event("allocate");
     *address = memory = (word)memset(malloc(bytes), 0xff, memory_bytes = bytes);
     return 0;
 }
@@ -109,7 +109,8 @@ int cuMemcpy2DAsync_v2(struct copy *c, struct stream *stream) {
     return copy(down ? c->to.host : c->to.device, c->to.pitch, down ? c->from.device : c->from.host, c->from.pitch, c->bytes, c->runs, down, stream);
 }
 
-/* A kind for each argument: side, uplo, transpose, diagonal, integer, factor, pointer, pivots. */
+/* `kinds` has a letter for each argument: s side, u uplo, t transpose, d diagonal, i integer, f alpha or beta,
+   p pointer, v pivots. */
 static void run_routine(struct work *work) {
     static void *library;
     if (!library) library = dlopen(getenv("FAKE_LAPACK"), RTLD_NOW);
@@ -119,11 +120,11 @@ static void run_routine(struct work *work) {
     int64_t *wide = NULL;
     for (int at = 0; at < 16; at++) a[at] = 1;
     for (int at = 0, kind; (kind = work->kinds[at]); at++) {
-        word *own = &work->w[at];
-        a[at] = letters[kind] ? (word)&letters[kind][(int)*own] : kind == 'i' ? (word)own : kind == 'f' ? (word)work->factors[at] : *own;
+        word *value = &work->w[at];
+        a[at] = letters[kind] ? (word)&letters[kind][(int)*value] : kind == 'i' ? (word)value : kind == 'f' ? (word)work->factors[at] : *value;
         if (kind != 'v') continue;
         word *w = work->w;
-        wide = (int64_t *)*own, count = at == 4 && w[0] < w[1] ? w[0] : w[1];
+        wide = (int64_t *)*value, count = at == 4 && w[0] < w[1] ? w[0] : w[1];
         a[at] = (word)(narrow = malloc(count * sizeof *narrow));
         for (int row = 0; row < count; row++) narrow[row] = wide[row];
     }

@@ -5,7 +5,7 @@ void dgemm_(char *ta, char *tb, int *m, int *n, int *k, double *alpha, double *a
             double *beta, double *c, int *ldc)
 #ifdef LIBRARY
 {
-    *c = *alpha * *a * *b + *beta * *c;
+    *c = *alpha * *a * *b + (*beta ? *beta * *c : 0);
 }
 #else
 ;

@@ -1,8 +1,9 @@
-//! Stored measurements, each of one CPU library on one kind of machine.
+//! The stored result of `blas calibrate`: CPU and GPU times for one CPU library on one kind of
+//! machine. docs/blas-engine.md describes the format.
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -12,7 +13,7 @@ use crate::fingerprint;
 /// Raised only for a change that an older reader would misread.
 pub const FORMAT: u32 = 1;
 const MAX_FILE_BYTES: u64 = 4 << 20;
-/// It holds the ELF headers and the build id.
+/// This much of a library's start includes its ELF headers and its build id.
 const FINGERPRINTED_BYTES: u64 = 4096;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -23,8 +24,9 @@ pub struct Calibration {
     pub processor: Processor,
     pub gpu: String,
     pub library: CpuLibrary,
-    /// To the end of a first small product, and what cuSOLVER adds to that.
+    /// The time of a first small product, including the start of CUDA.
     pub start_seconds: f64,
+    /// What loading cuSOLVER adds to that.
     pub solver_start_seconds: f64,
     pub routines: BTreeMap<String, Vec<Sample>>,
 }
@@ -41,7 +43,7 @@ pub struct Sample {
 #[serde(default)]
 pub struct Processor {
     pub model: String,
-    /// Those that the process may use.
+    /// The cores that the process may use.
     pub cores: usize,
 }
 
@@ -64,7 +66,7 @@ impl Processor {
     }
 }
 
-/// /proc/cpuinfo would do, but some kernels take 20 ms over it.
+/// /proc/cpuinfo would do, but some kernels take 20 ms to produce it.
 #[cfg(target_arch = "x86_64")]
 fn processor_model() -> String {
     use std::arch::x86_64::__cpuid;
@@ -80,26 +82,31 @@ fn processor_model() -> String {
     std::fs::read_to_string(register).unwrap_or_default().trim().to_owned()
 }
 
+/// Identifies a library's build by its size and a hash of its start.
 pub fn build_of(file: &Path) -> Option<String> {
     let length = file.metadata().ok()?.len();
-    Some(format!("{length}-{}", fingerprint(&read_start(file, FINGERPRINTED_BYTES)?)))
+    Some(format!("{length}-{}", fingerprint(&read_start(file, FINGERPRINTED_BYTES).ok()?)))
 }
 
-fn read_start(file: &Path, limit: u64) -> Option<Vec<u8>> {
+pub(crate) fn read_start(file: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    // Opening a pipe would block.
+    if !file.metadata()?.is_file() {
+        return Err(io::Error::other("it is not a file"));
+    }
     let mut bytes = Vec::new();
-    // Opening a pipe would wait.
-    file.is_file().then(|| File::open(file).ok()?.take(limit).read_to_end(&mut bytes).ok())??;
-    Some(bytes)
+    File::open(file)?.take(limit).read_to_end(&mut bytes)?;
+    Ok(bytes)
 }
 
 impl Calibration {
-    /// One taken with more threads also serves: it only makes the CPU look faster than it is.
+    /// One made with more threads also applies, since it errs towards the CPU.
     fn applies_to(&self, processor: &Processor, library: &CpuLibrary) -> bool {
-        let own = &self.library;
+        let measured = &self.library;
         self.processor == *processor
-            && (&own.build, &own.configuration) == (&library.build, &library.configuration)
-            && own.kernels == library.kernels
-            && own.threads >= library.threads
+            && (&measured.build, &measured.configuration)
+                == (&library.build, &library.configuration)
+            && measured.kernels == library.kernels
+            && measured.threads >= library.threads
     }
 
     /// It starts with the library's build, so that a job opens only the files that may apply.
@@ -116,7 +123,6 @@ impl Calibration {
             format: u32,
         }
         let damaged = |error: serde_json::Error| format!("it is damaged: {error}");
-        let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
         match serde_json::from_slice::<Header>(bytes).map_err(damaged)?.format {
             FORMAT => serde_json::from_slice(bytes).map_err(damaged),
             other => Err(format!("it has format {other}, and this release reads {FORMAT}")),
@@ -132,20 +138,49 @@ pub fn stored(folders: &[PathBuf], prefix: &str) -> Vec<(PathBuf, Result<Calibra
     let mut files: Vec<PathBuf> = named.map(|entry| entry.path()).collect();
     files.sort();
     let read = |file: PathBuf| {
-        let bytes = read_start(&file, MAX_FILE_BYTES).ok_or_else(|| "it cannot be read".to_owned());
+        let bytes = read_start(&file, MAX_FILE_BYTES).map_err(|_| "it cannot be read".to_owned());
         (file, bytes.and_then(|bytes| Calibration::parse(&bytes)))
     };
     files.into_iter().map(read).collect()
 }
 
-/// Those that apply, for any GPU: the closest in threads first, and then the newest.
+/// The calibrations that apply, for any GPU: the closest thread count first, then the newest.
 pub fn applicable(
     folders: &[PathBuf],
     processor: &Processor,
     library: &CpuLibrary,
 ) -> Vec<Calibration> {
     let readable = stored(folders, &library.build).into_iter().filter_map(|(_, read)| read.ok());
-    let mut found: Vec<_> = readable.filter(|one| one.applies_to(processor, library)).collect();
+    let mut found: Vec<_> =
+        readable.filter(|stored| stored.applies_to(processor, library)).collect();
     found.sort_by(|a, b| a.library.threads.cmp(&b.library.threads).then(b.time.cmp(&a.time)));
     found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FORMAT_1: &[u8] = include_bytes!("../../../tests/fixtures/blas-calibration-1.json");
+
+    #[test]
+    fn format_1_is_read_and_a_newer_or_damaged_file_is_refused() {
+        assert!(!Calibration::parse(FORMAT_1).unwrap().routines["dgemm"].is_empty());
+        assert!(Calibration::parse(b"{\"format\": 2}").unwrap_err().contains("format 2"));
+        assert!(Calibration::parse(&FORMAT_1[..99]).unwrap_err().contains("damaged"));
+    }
+
+    #[test]
+    fn it_applies_to_the_same_build_and_cpu_with_no_more_threads() {
+        let library = |build: &str, threads| CpuLibrary {
+            build: build.to_owned(),
+            threads: Some(threads),
+            ..Default::default()
+        };
+        let stored = Calibration { library: library("a", 8), ..Default::default() };
+        let applies =
+            |build, threads| stored.applies_to(&stored.processor, &library(build, threads));
+        assert!(applies("a", 8) && applies("a", 1) && !applies("a", 9) && !applies("b", 8));
+        assert!(!stored.applies_to(&Processor::current(), &stored.library));
+    }
 }

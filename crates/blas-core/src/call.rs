@@ -1,4 +1,4 @@
-//! One call, in column-major terms and without its addresses.
+//! One BLAS or LAPACK call in column-major terms: its flags and sizes, but not its addresses.
 
 use std::ops::Range;
 
@@ -11,7 +11,7 @@ pub const A: usize = 0;
 pub const B: usize = 1;
 pub const C: usize = 2;
 
-/// These three are numbered as cuBLAS numbers them.
+/// The variants of `Side`, `Triangle` and `Transpose` have cuBLAS's numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Side {
     Left,
@@ -40,12 +40,7 @@ pub struct Extent {
 }
 
 impl Extent {
-    pub fn elements(self) -> f64 {
-        let share = if self.triangle.is_some() { 0.5 } else { 1.0 };
-        self.rows as f64 * self.columns as f64 * share
-    }
-
-    /// Those of `rows` that are used in one of `columns`.
+    /// Narrows `rows` to those that the triangle has in at least one of `columns`.
     pub fn clip(self, rows: Range<usize>, columns: Range<usize>) -> Range<usize> {
         match self.triangle {
             None => rows,
@@ -75,7 +70,7 @@ impl Call {
     pub const ONE: [f64; 2] = [1.0, 0.0];
     pub const ZERO: [f64; 2] = [0.0, 0.0];
 
-    /// With the commonest flags.
+    /// A call with the most common flags: left, upper, not transposed, alpha 1 and beta 0.
     #[inline]
     pub fn plain(routine: Routine, dimensions: [usize; 3]) -> Self {
         let call = Self {
@@ -93,7 +88,7 @@ impl Call {
         call.sized(dimensions)
     }
 
-    /// The dimensions that a routine does not take follow from those that it does.
+    /// Sets m, n and k. Those that the routine has no argument for are derived from the others.
     #[inline]
     pub fn sized(self, [m, n, k]: [usize; 3]) -> Self {
         let (m, k) = match self.routine.family {
@@ -110,26 +105,28 @@ impl Call {
         [self.m, self.n, self.k]
     }
 
+    /// For A, B and C; `None` for a matrix that the routine does not have.
     #[inline]
     pub fn extents(&self) -> [Option<Extent>; 3] {
         let Self { m, n, k, .. } = *self;
         let full = |rows, columns| Some(Extent { rows, columns, triangle: None });
-        let half =
+        let triangle =
             |order| Some(Extent { rows: order, columns: order, triangle: Some(self.triangle) });
-        let turned = |which: usize, rows, columns| match self.transpose[which] {
+        // BLAS writes op(X) for X or its transpose. The sizes given are those of op(X).
+        let op = |which: usize, rows, columns| match self.transpose[which] {
             Transpose::No => full(rows, columns),
             _ => full(columns, rows),
         };
         match self.routine.family {
-            Family::Gemm => [turned(A, m, k), turned(B, k, n), full(m, n)],
-            Family::Symm | Family::Hemm => [half(k), full(m, n), full(m, n)],
-            Family::Syrk | Family::Herk => [turned(A, n, k), None, half(n)],
-            Family::Syr2k | Family::Her2k => [turned(A, n, k), turned(A, n, k), half(n)],
-            Family::Trmm | Family::Trsm => [half(k), None, full(m, n)],
+            Family::Gemm => [op(A, m, k), op(B, k, n), full(m, n)],
+            Family::Symm | Family::Hemm => [triangle(k), full(m, n), full(m, n)],
+            Family::Syrk | Family::Herk => [op(A, n, k), None, triangle(n)],
+            Family::Syr2k | Family::Her2k => [op(A, n, k), op(A, n, k), triangle(n)],
+            Family::Trmm | Family::Trsm => [triangle(k), None, full(m, n)],
             Family::Getrs | Family::Gesv => [full(m, m), None, full(m, n)],
             Family::Gecon => [full(n, n), None, None],
             Family::Getrf => [None, None, full(m, n)],
-            Family::Potrf | Family::Potri => [None, None, half(n)],
+            Family::Potrf | Family::Potri => [None, None, triangle(n)],
         }
     }
 
@@ -141,7 +138,7 @@ impl Call {
         matrix == C || matrix == A && self.routine.family == Family::Gesv
     }
 
-    /// A quick measure of its work: the cube of a square problem's size.
+    /// m × n × k: a measure of the work that is cheap enough to compute for every call.
     #[inline]
     pub fn volume(&self) -> u64 {
         let n = if self.routine.family == Family::Gesv { self.n.max(self.m) } else { self.n };
@@ -154,7 +151,7 @@ impl Call {
             Family::Syrk | Family::Herk | Family::Trmm | Family::Trsm => m * n * k,
             Family::Getrf => k * k * (m.max(n) - k / 3.0),
             Family::Gesv => 2.0 * m * m * (n + m / 3.0),
-            // About five solutions with both triangles.
+            // About five solves with both triangles.
             Family::Gecon => 10.0 * n * n,
             Family::Potrf => n * n * n / 3.0,
             Family::Potri => 2.0 * n * n * n / 3.0,
@@ -164,14 +161,30 @@ impl Call {
         if self.routine.scalar.is_complex() { 4.0 * real } else { real }
     }
 
-    /// What crosses the link, both ways together.
+    /// Uploaded plus downloaded.
     pub fn bytes_moved(&self) -> f64 {
         self.bytes(|matrix| self.reads(matrix)) + self.bytes(|matrix| self.writes(matrix))
     }
 
     pub fn bytes(&self, is_counted: impl Fn(usize) -> bool) -> f64 {
-        let counted = self.extents().into_iter().enumerate().filter(|(at, _)| is_counted(*at));
-        let elements: f64 = counted.filter_map(|(_, extent)| extent).map(Extent::elements).sum();
-        elements * self.routine.scalar.bytes() as f64
+        let counted =
+            [A, B, C].into_iter().filter(|i| is_counted(*i)).flat_map(|i| self.extents()[i]);
+        let elements = |Extent { rows, columns, triangle }| {
+            rows as f64 * columns as f64 * if triangle.is_some() { 0.5 } else { 1.0 }
+        };
+        counted.map(elements).sum::<f64>() * self.routine.scalar.bytes() as f64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_result_is_uploaded_only_if_the_call_reads_it() {
+        let call = |name| Call::plain(Routine::named(name).unwrap(), [2, 3, 5]);
+        assert_eq!(call("dgemm").bytes_moved(), 8.0 * (10.0 + 15.0 + 6.0));
+        assert_eq!(Call { beta: Call::ONE, ..call("dgemm") }.bytes_moved(), 8.0 * 37.0);
+        assert_eq!(call("strsm").bytes_moved(), 4.0 * (2.0 + 6.0 + 6.0));
     }
 }

@@ -1,18 +1,21 @@
-//! How long a call would take on either side. Every estimate leans towards the CPU.
+//! The cost model: how long a call would take on the CPU and on the GPU. Where it is unsure, it
+//! favours the CPU.
+
+use strum::VariantArray;
 
 use crate::calibration::{Calibration, Sample};
 use crate::{Call, Routine, Shape};
 
-/// No smaller call is weighed: a round trip to the GPU takes longer than the work.
+/// Smaller calls skip the model, since a round trip to the GPU takes longer than their work.
 pub const SMALLEST_SIZE: usize = 128;
 pub const SMALLEST_VOLUME: u64 = (SMALLEST_SIZE as u64).pow(3);
 /// The GPU must win by more than measurements vary.
 const MARGIN: f64 = 1.25;
 const MARGIN_SECONDS: f64 = 50e-6;
 
-/// Without a calibration: a core with AVX-512 near its peak, and PCIe 3 with eight lanes.
+/// The defaults without a calibration: an AVX-512 core near its peak, and PCIe 3 x8.
 const CORE_FLOPS: f64 = 64e9;
-const LINK_BYTES_PER_SECOND: f64 = 5e9;
+const PCIE_BYTES_PER_SECOND: f64 = 5e9;
 const ROUND_TRIP_SECONDS: f64 = 1e-3;
 /// A factorisation's columns are eliminated one after another.
 const COLUMN_SECONDS: f64 = 10e-6;
@@ -31,7 +34,8 @@ impl Estimate {
         self.gpu_seconds * MARGIN + MARGIN_SECONDS < self.cpu_seconds
     }
 
-    pub fn by_default(call: &Call, cores: usize, gpu_flops: [f64; 2]) -> Self {
+    /// Without a calibration, from assumed shares of the peak speeds.
+    pub fn uncalibrated(call: &Call, cores: usize, gpu_flops: [f64; 2]) -> Self {
         let Routine { family, scalar } = call.routine;
         let (cpu_share, gpu_share, serial) = match family.is_lapack() {
             true => (0.5, 0.4, call.k as f64 * COLUMN_SECONDS),
@@ -40,7 +44,7 @@ impl Estimate {
         };
         let core = if scalar.is_double() { CORE_FLOPS } else { 2.0 * CORE_FLOPS };
         let gpu = gpu_flops[usize::from(scalar.is_double())].max(1.0);
-        let copying = call.bytes_moved() / LINK_BYTES_PER_SECOND;
+        let copying = call.bytes_moved() / PCIE_BYTES_PER_SECOND;
         Self {
             cpu_seconds: call.flops() / (cpu_share * core * cores.max(1) as f64),
             gpu_seconds: ROUND_TRIP_SECONDS + serial + copying + call.flops() / (gpu_share * gpu),
@@ -51,11 +55,11 @@ impl Estimate {
 struct Point {
     flops: f64,
     bytes: f64,
-    took: Estimate,
+    time: Estimate,
 }
 
 /// One routine's measurements, by shape.
-pub struct Curves([Vec<Point>; Shape::ALL.len()]);
+pub struct Curves([Vec<Point>; Shape::VARIANTS.len()]);
 
 impl Curves {
     pub fn new(calibration: &Calibration, routine: Routine) -> Option<Self> {
@@ -64,8 +68,8 @@ impl Curves {
         for &Sample { dimensions, cpu_seconds, gpu_seconds } in samples {
             let call = Call::plain(routine, dimensions);
             if call.volume() > 0 && cpu_seconds > 0.0 && gpu_seconds > 0.0 {
-                let took = Estimate { cpu_seconds, gpu_seconds };
-                let point = Point { flops: call.flops(), bytes: call.bytes_moved(), took };
+                let time = Estimate { cpu_seconds, gpu_seconds };
+                let point = Point { flops: call.flops(), bytes: call.bytes_moved(), time };
                 curves.0[Shape::of(&call) as usize].push(point);
             }
         }
@@ -75,29 +79,31 @@ impl Curves {
         Some(curves).filter(|curves| !curves.0[Shape::Square as usize].is_empty())
     }
 
-    /// The CPU goes by the arithmetic. The GPU goes by that or by the bytes, whichever is worse.
+    /// The CPU's time is interpolated by flops. The GPU's is interpolated by flops and by bytes
+    /// moved, and the longer counts.
     pub fn estimate(&self, call: &Call) -> Estimate {
-        let own = Some(&self.0[Shape::of(call) as usize]).filter(|curve| !curve.is_empty());
+        let same_shape = Some(&self.0[Shape::of(call) as usize]).filter(|curve| !curve.is_empty());
         let square = &self.0[Shape::Square as usize];
-        let curve = own.unwrap_or(square);
-        let read = |at: f64, at_zero: f64, pair: fn(&Point) -> (f64, f64)| {
+        let curve = same_shape.unwrap_or(square);
+        let lookup = |at: f64, at_zero: f64, pair: fn(&Point) -> (f64, f64)| {
             interpolate(at, at_zero, curve.iter().map(pair))
         };
-        let least = curve[0].took.gpu_seconds;
-        let computing = |point: &Point| (point.flops, point.took.gpu_seconds);
-        let as_square = interpolate(call.flops(), least, square.iter().map(computing));
+        let shortest = curve[0].time.gpu_seconds;
+        let computing = |point: &Point| (point.flops, point.time.gpu_seconds);
+        let as_square = interpolate(call.flops(), shortest, square.iter().map(computing));
         let by_bytes =
-            read(call.bytes_moved(), least, |point| (point.bytes, point.took.gpu_seconds));
-        // A skinny sample's time was mostly copying, which grows more slowly than the arithmetic.
-        let by_flops = read(call.flops(), least, computing).min(by_bytes + as_square);
+            lookup(call.bytes_moved(), shortest, |point| (point.bytes, point.time.gpu_seconds));
+        // Skinny samples are mostly copy time, so scaling them by flops overestimates. Cap that at
+        // the copy time plus the time of a square call with as many flops.
+        let by_flops = lookup(call.flops(), shortest, computing).min(by_bytes + as_square);
         Estimate {
-            cpu_seconds: read(call.flops(), 0.0, |point| (point.flops, point.took.cpu_seconds)),
+            cpu_seconds: lookup(call.flops(), 0.0, |point| (point.flops, point.time.cpu_seconds)),
             gpu_seconds: by_flops.max(by_bytes),
         }
     }
 }
 
-/// Straight lines between the points, and in proportion beyond the last.
+/// Linear between the points, and proportional beyond the last.
 fn interpolate(at: f64, at_zero: f64, points: impl Iterator<Item = (f64, f64)>) -> f64 {
     let (mut last_x, mut last_y) = (0.0, at_zero);
     for (x, y) in points {
@@ -138,20 +144,20 @@ mod tests {
     }
 
     #[test]
-    fn a_shape_that_was_measured_decides_for_itself() {
+    fn a_measured_shape_uses_its_own_curve() {
         let curves = curves(&[([1024; 3], 5e-3, 1e-3), ([512, 512, 8192], 1e-2, 2e-2)]).unwrap();
         assert!(!curves.estimate(&dgemm([1024, 1024, 16384])).favours_gpu());
         assert!(curves.estimate(&dgemm([2048, 2048, 4096])).favours_gpu());
     }
 
     #[test]
-    fn senseless_samples_are_no_calibration() {
+    fn invalid_samples_are_no_calibration() {
         assert!(curves(&[([0; 3], 1.0, 1.0), ([9; 3], -1.0, 1.0), ([9; 3], 1.0, 0.0)]).is_none());
     }
 
     #[test]
     fn the_defaults_leave_doubles_on_the_cpu_beside_a_gaming_gpu() {
-        let wins = |n, gpu| Estimate::by_default(&dgemm([n; 3]), 16, gpu).favours_gpu();
+        let wins = |n, gpu| Estimate::uncalibrated(&dgemm([n; 3]), 16, gpu).favours_gpu();
         assert!(wins(6144, ASSUMED_GPU_FLOPS) && !wins(1024, ASSUMED_GPU_FLOPS));
         assert!(!wins(20_000, [40e12, 0.6e12]));
     }

@@ -1,14 +1,17 @@
 //! What the preloaded BLAS library, its GPU process and the executable share.
 //! docs/blas-engine.md describes how they work together.
+//!
+//! This crate is linked into the preloaded library, so it must stay small and load on glibc 2.17.
 
-pub mod board;
+pub mod backoff;
 pub mod calibration;
 mod call;
 pub mod cost;
-pub mod courtesy;
+pub mod fortran;
 pub mod loader;
 pub mod nvblas;
 pub mod protocol;
+pub mod queue;
 pub mod record;
 mod routine;
 pub mod settings;
@@ -21,9 +24,8 @@ pub use shape::Shape;
 pub use symbol::{Convention, Symbol};
 
 pub const LIBRARY_FILE: &str = "libgpuwhy_blas.so";
-/// In an installation, from the library's folder.
+/// Where `blas install` puts the executable, relative to the library's folder.
 pub const INSTALLED_SERVER: &str = "../libexec/gpuwhy";
-const INSTALLED_CALIBRATIONS: &str = "../share/gpuwhy/blas";
 
 /// FNV-1a. It names stored files, so it must never change.
 pub fn fingerprint(bytes: &[u8]) -> String {

@@ -19,22 +19,22 @@ pub struct Object {
 }
 
 impl Object {
-    /// In the file itself, and not in one that it needs.
+    /// Whether the file itself defines the symbol, rather than one of its dependencies.
     pub fn defines(&self, name: &str) -> bool {
         let found = Scope::of(self).and_then(|scope| scope.find(name));
         found.is_some_and(|address| self.addresses.contains(&address))
     }
 }
 
-/// A child that is forked during a walk of the loader's list inherits its lock for good, so walks
-/// and forks wait for each other.
+/// A child that is forked during `dl_iterate_phdr` (a "walk") inherits the loader's lock, which
+/// nobody then releases. So walks and forks wait for each other; these count those in progress.
 static WALKS: AtomicUsize = AtomicUsize::new(0);
 static FORKS: AtomicUsize = AtomicUsize::new(0);
 
-/// Never for long, since the other side may be waiting for a lock that this thread holds.
-fn wait_until(is_so: impl Fn() -> bool) {
-    let began = Instant::now();
-    while !is_so() && began.elapsed() < Duration::from_secs(1) {
+/// Gives up after a second, since the other thread may be waiting for a lock that this one holds.
+fn wait_until(condition: impl Fn() -> bool) {
+    let started = Instant::now();
+    while !condition() && started.elapsed() < Duration::from_secs(1) {
         std::thread::yield_now();
     }
 }
@@ -55,7 +55,7 @@ pub fn guard_forks() {
     unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
 }
 
-/// In the order of their loading.
+/// The loaded files, in load order.
 pub fn objects() -> Vec<Object> {
     /// # Safety
     /// Only for `dl_iterate_phdr`, with a vector of objects as its data.
@@ -75,6 +75,7 @@ pub fn objects() -> Vec<Object> {
     }
     let mut all = Vec::new();
     WALKS.fetch_add(1, SeqCst);
+    // If a fork is in progress, withdraw the walk, let the fork finish, and try again.
     wait_until(|| {
         FORKS.load(SeqCst) == 0 || {
             WALKS.fetch_sub(1, SeqCst);
@@ -100,7 +101,7 @@ unsafe fn bytes_at<'a>(text: *const c_char) -> &'a [u8] {
     if text.is_null() { &[] } else { unsafe { CStr::from_ptr(text) }.to_bytes() }
 }
 
-/// A file and those that it needs, as a place to look up names. It keeps them loaded.
+/// A `dlopen` handle. It finds symbols in a file and its dependencies, and keeps them loaded.
 pub struct Scope(*mut c_void);
 
 impl Scope {
@@ -108,7 +109,7 @@ impl Scope {
         Self::open(file, libc::RTLD_LAZY)
     }
 
-    /// It then also serves the program's own lookups, as if the program had been linked to it.
+    /// With RTLD_GLOBAL, as if the program had been linked to it.
     pub fn load_globally(file: &Path) -> Result<Self, String> {
         Self::open(file, libc::RTLD_LAZY | libc::RTLD_GLOBAL)
     }
@@ -129,12 +130,12 @@ impl Scope {
         look_up(self.0, name)
     }
 
-    /// For the rest of the process, since addresses in it are kept.
+    /// Never closes the handle, so that addresses found through it stay valid.
     pub fn keep_loaded(self) {
         std::mem::forget(self);
     }
 
-    /// Under any of the decorations that OpenBLAS's builds give a name.
+    /// Tries each prefix and suffix that builds of OpenBLAS add to a name.
     fn find_decorated(&self, name: &str) -> Option<usize> {
         let names = ["", "scipy_"].map(|start| ["", "64_"].map(|end| [start, name, end].concat()));
         names.iter().flatten().find_map(|name| self.find(name))
@@ -142,7 +143,7 @@ impl Scope {
 
     /// # Safety
     /// The function must take no argument, and return a `T`.
-    unsafe fn ask<T>(&self, name: &str) -> Option<T> {
+    unsafe fn call<T>(&self, name: &str) -> Option<T> {
         let address = self.find_decorated(name)?;
         // SAFETY: the caller's promise.
         Some(unsafe { transmute::<usize, extern "C" fn() -> T>(address) }())
@@ -156,7 +157,7 @@ impl Drop for Scope {
     }
 }
 
-/// The definition that follows this file's own among the program's global symbols.
+/// The next global definition after this library (RTLD_NEXT).
 pub fn next_definition(name: &str) -> Option<usize> {
     look_up(libc::RTLD_NEXT, name)
 }
@@ -165,7 +166,7 @@ fn look_up(handle: *mut c_void, name: &str) -> Option<usize> {
     let name = CString::new(name).ok()?;
     // SAFETY: both callers pass an open handle or RTLD_NEXT, and the name is a C string.
     let address = unsafe { libc::dlsym(handle, name.as_ptr()) } as usize;
-    // Taking the error keeps the program from finding it.
+    // Clear the error, so that the program's own `dlerror` does not report it.
     if address == 0 { Err(last_error()) } else { Ok(address) }.ok()
 }
 
@@ -174,28 +175,28 @@ fn last_error() -> String {
     String::from_utf8_lossy(unsafe { bytes_at(libc::dlerror()) }).into_owned()
 }
 
-/// The file whose speed `name` has in `object`. Debian's libblas and liblapack only pass calls on to
-/// an OpenBLAS, so the three share one calibration.
+/// The library that does the work of `name` in `object`. Debian's libblas and liblapack only
+/// forward to OpenBLAS, so the three share one calibration.
 pub fn implementation(object: Object, name: &str) -> Object {
-    let behind = || {
+    let backend = || {
         let openblas = object_at(Scope::of(&object)?.find_decorated("openblas_get_config")?)?;
         openblas.defines(name).then_some(openblas)
     };
-    behind().unwrap_or(object)
+    backend().unwrap_or(object)
 }
 
-/// What a calibration must know of the BLAS or LAPACK in `object`.
+/// Identifies the BLAS or LAPACK in `object`, for matching it to a calibration.
 pub fn describe(object: &Object) -> CpuLibrary {
     let file = object.path.canonicalize().unwrap_or_else(|_| object.path.clone());
     let scope = Scope::of(object);
     let text = |name: &str| {
         // SAFETY: both of OpenBLAS's functions take nothing, and return a static C string.
-        let bytes = unsafe { bytes_at(scope.as_ref()?.ask(name)?) };
+        let bytes = unsafe { bytes_at(scope.as_ref()?.call(name)?) };
         Some(String::from_utf8_lossy(bytes).trim().to_owned())
     };
     let counters = ["openblas_get_num_threads", "MKL_Get_Max_Threads", "flexiblas_get_num_threads"];
     // SAFETY: each takes nothing, and returns an int.
-    let threads = counters.iter().find_map(|name| unsafe { scope.as_ref()?.ask::<c_int>(name) });
+    let threads = counters.iter().find_map(|name| unsafe { scope.as_ref()?.call::<c_int>(name) });
     CpuLibrary {
         path: file.display().to_string(),
         build: build_of(&file).unwrap_or_else(|| "unknown".to_owned()),

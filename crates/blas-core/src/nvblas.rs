@@ -1,10 +1,10 @@
-//! NVBLAS's configuration file.
+//! Parses nvblas.conf, the configuration file of NVIDIA's NVBLAS, which the library honours.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 
 use crate::Routine;
+use crate::calibration::read_start;
 
 pub const FILE_VARIABLE: &str = "NVBLAS_CONFIG_FILE";
 pub const DEFAULT_FILE: &str = "nvblas.conf";
@@ -21,39 +21,37 @@ pub struct Config {
     pub disabled: Vec<Routine>,
     /// The keywords that tune NVBLAS's own engine.
     pub tuning: Vec<String>,
-    /// Each with its number.
+    /// Each with its line number.
     pub bad_lines: Vec<(usize, String)>,
 }
 
 impl Config {
     pub fn read(file: &Path) -> io::Result<Self> {
-        let mut bytes = Vec::new();
-        if !file.metadata()?.is_file() {
-            return Err(io::Error::other("it is not a file"));
-        }
-        if File::open(file)?.take(MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 > MAX_BYTES {
+        let bytes = read_start(file, MAX_BYTES + 1)?;
+        if bytes.len() as u64 > MAX_BYTES {
             return Err(io::Error::other("it is larger than 1 MiB"));
         }
-        Ok(Self::parse(&decode(&bytes)))
+        Ok(Self::parse(&String::from_utf8_lossy(&bytes)))
     }
 
     fn parse(text: &str) -> Self {
         let mut config = Self::default();
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         for (number, line) in (1..).zip(text.split(['\n', '\r']).map(str::trim)) {
-            if !line.is_empty() && !line.starts_with('#') && config.take(line).is_none() {
+            if !line.is_empty() && !line.starts_with('#') && config.apply(line).is_none() {
                 config.bad_lines.push((number, line.to_owned()));
             }
         }
         config
     }
 
-    fn take(&mut self, line: &str) -> Option<()> {
+    /// `None` if the line is not understood.
+    fn apply(&mut self, line: &str) -> Option<()> {
         let (keyword, rest) = line.split_once(char::is_whitespace).unwrap_or((line, ""));
         let is_comment = |(at, _): &(usize, &str)| *at == 0 || rest[..*at].ends_with([' ', '\t']);
         let end = rest.match_indices('#').find(is_comment).map_or(rest.len(), |(at, _)| at);
         let value = Some(rest[..end].trim().trim_matches('"')).filter(|value| !value.is_empty());
-        let routine = |name: &str| Routine::named(name).filter(|own| !own.family.is_lapack());
+        let routine = |name: &str| Routine::named(name).filter(|found| !found.family.is_lapack());
         match keyword.strip_prefix("NVBLAS_")? {
             "CPU_BLAS_LIB" => self.cpu_library = Some(value?.to_owned()),
             "LOGFILE" => self.log_file = Some(value?.to_owned()),
@@ -86,16 +84,6 @@ pub fn parse_gpus(list: &str) -> Option<Vec<u32>> {
     words.map(|word| word.parse().ok()).collect()
 }
 
-/// Windows editors save UTF-16, with a mark.
-fn decode(bytes: &[u8]) -> String {
-    let unit: fn([u8; 2]) -> u16 = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return String::from_utf8_lossy(bytes).into_owned(),
-    };
-    String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -118,12 +106,18 @@ mod tests {
     }
 
     #[test]
-    fn a_file_from_windows_reads_the_same() {
-        let marked = format!("\u{feff}{}", FILE.replace('\n', " \r\n"));
-        let wide: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for bytes in [marked.as_bytes(), &wide, FILE.replace('\n', "\r").as_bytes()] {
-            assert_eq!(Config::parse(&decode(bytes)), Config::parse(FILE));
+    fn a_byte_order_mark_and_other_line_endings_read_the_same() {
+        for text in [format!("\u{feff}{}", FILE.replace('\n', " \r\n")), FILE.replace('\n', "\r")] {
+            assert_eq!(Config::parse(&text), Config::parse(FILE));
         }
+    }
+
+    #[test]
+    fn utf_16_is_reported_as_bad_lines() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let units = "\u{feff}NVBLAS_GPU_LIST 1".encode_utf16();
+        std::fs::write(&file, units.flat_map(u16::to_le_bytes).collect::<Vec<_>>()).unwrap();
+        assert_eq!(Config::read(file.path()).unwrap().bad_lines.len(), 1);
     }
 
     proptest! {

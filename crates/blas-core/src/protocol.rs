@@ -1,11 +1,14 @@
-//! What the library and its GPU process say over their socket. Matrices go by the `board`.
+//! The messages between the preloaded library and its GPU process. Matrices do not cross this
+//! socket; they go through the shared memory in `queue`.
 
 use std::io::{self, Read};
-use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, poll};
+use rustix::io::retry_on_intr;
+use rustix::net::SendFlags;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +16,7 @@ use crate::Call;
 use crate::record::Outcome;
 
 pub const SERVER_COMMAND: &str = "__blas-server";
-/// Raised with any change to these messages or to the board. It is the command's argument.
+/// The argument of `SERVER_COMMAND`. Raise it when the messages or the shared memory change.
 pub const VERSION: u32 = 1;
 const MAX_MESSAGE_BYTES: usize = 1 << 30;
 
@@ -21,10 +24,10 @@ const MAX_MESSAGE_BYTES: usize = 1 << 30;
 pub struct Hello {
     /// The GPUs to try, in order; empty for any.
     pub devices: Vec<u32>,
-    /// After an idle time, the one that was used before.
+    /// When the process is restarted after an idle time, the GPU that it used before.
     pub last_device: Option<u32>,
-    /// Loaded files of the program, near which NVIDIA's wheels may be.
-    pub neighbours: Vec<PathBuf>,
+    /// The program's loaded libraries. They reveal its Python environment, which may have cuBLAS.
+    pub loaded_files: Vec<PathBuf>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -32,7 +35,7 @@ pub struct Gpu {
     pub name: String,
     pub device: u32,
     pub cublas: String,
-    /// In single and double precision: a low estimate of its peak.
+    /// A low estimate of its peak, in single and double precision.
     pub flops: [f64; 2],
 }
 
@@ -43,9 +46,9 @@ pub type Welcome = Result<Gpu, String>;
 pub struct Request {
     pub call: Call,
     pub pivots: Vec<i64>,
-    /// Even where small tiles make it slow.
+    /// Run it even if memory is so short that small tiles make it slow.
     pub is_forced: bool,
-    /// The program uses CUDA itself, and may want the memory at once.
+    /// Free the GPU's memory after the call, because the program uses CUDA itself.
     pub frees_memory: bool,
 }
 
@@ -59,28 +62,19 @@ pub struct Results {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Reply {
     Done(Results),
-    /// Nothing was written, and later calls may fare better.
+    /// This call must run on the CPU, but later ones may use the GPU.
     Declined(Outcome, Option<String>),
-    /// The GPU process ends.
+    /// The GPU process exits after sending this.
     Failed(String),
 }
 
-/// A closed socket is an error, never the SIGPIPE that would end the user's program.
-#[allow(unsafe_code, reason = "std does not promise MSG_NOSIGNAL")]
+/// A closed socket gives an error, not a SIGPIPE that would kill the user's program.
 pub fn send(socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {
     let body = postcard::to_allocvec(message).map_err(io::Error::other)?;
     let framed = [&body.len().to_ne_bytes(), body.as_slice()].concat();
-    let mut rest = framed.as_slice();
-    while !rest.is_empty() {
-        // SAFETY: the address and the length are those of a live slice.
-        let sent = unsafe {
-            libc::send(socket.as_raw_fd(), rest.as_ptr().cast(), rest.len(), libc::MSG_NOSIGNAL)
-        };
-        match usize::try_from(sent).map_err(|_| io::Error::last_os_error()) {
-            Ok(sent) => rest = &rest[sent..],
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(error),
-        }
+    let mut sent = 0;
+    while sent < framed.len() {
+        sent += retry_on_intr(|| rustix::net::send(socket, &framed[sent..], SendFlags::NOSIGNAL))?;
     }
     Ok(())
 }
@@ -94,18 +88,36 @@ pub fn receive<T: DeserializeOwned>(mut socket: &UnixStream) -> io::Result<T> {
     postcard::from_bytes(&body).map_err(io::Error::other)
 }
 
-/// Whether there is a message, or the other side has gone, within `limit`.
-pub fn has_news(socket: &UnixStream, limit: Duration) -> bool {
-    poll(socket, libc::POLLIN, limit.as_millis().try_into().unwrap_or(i32::MAX))
+/// Waits up to `timeout` for a message, or for the other side to close the socket.
+pub fn is_readable(socket: &UnixStream, timeout: Duration) -> bool {
+    poll(&mut [PollFd::new(socket, PollFlags::IN)], timeout.try_into().ok().as_ref()) == Ok(1)
 }
 
 pub fn wait_for_hang_up(socket: &UnixStream) {
-    while !poll(socket, libc::POLLRDHUP, -1) {}
+    while poll(&mut [PollFd::new(socket, PollFlags::RDHUP)], None) != Ok(1) {}
 }
 
-#[allow(unsafe_code, reason = "std has no poll")]
-fn poll(socket: &UnixStream, events: i16, milliseconds: i32) -> bool {
-    let mut watched = libc::pollfd { fd: socket.as_raw_fd(), events, revents: 0 };
-    // SAFETY: it is given one valid entry.
-    unsafe { libc::poll(&mut watched, 1, milliseconds) > 0 }
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_larger_than_the_socket_buffer_arrives_whole() {
+        let (sender, receiver) = UnixStream::pair().unwrap();
+        let pivots: Vec<i64> = (0..200_000).collect();
+        assert!(!is_readable(&receiver, Duration::ZERO));
+        std::thread::scope(|scope| {
+            scope.spawn(|| send(&sender, &pivots).unwrap());
+            assert!(is_readable(&receiver, Duration::MAX));
+            assert_eq!(receive::<Vec<i64>>(&receiver).unwrap(), pivots);
+        });
+    }
+
+    #[test]
+    fn a_closed_socket_is_readable_and_gives_errors() {
+        let (socket, _) = UnixStream::pair().unwrap();
+        wait_for_hang_up(&socket);
+        assert!(is_readable(&socket, Duration::ZERO));
+        assert!(send(&socket, &1).is_err() && receive::<i32>(&socket).is_err());
+    }
 }

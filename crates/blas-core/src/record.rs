@@ -1,4 +1,5 @@
-//! What the library leaves in a folder for `blas run`. It is complete however the job ends.
+//! What the preloaded library records for `blas run`: call counters in a memory-mapped file, and a
+//! log of events. Nothing is buffered, so the record is complete even if the job is killed.
 #![allow(unsafe_code, reason = "the counters are a file that every process of the job maps")]
 
 use std::fs::File;
@@ -9,24 +10,27 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use memmap2::MmapRaw;
 use serde::{Deserialize, Serialize};
+use strum::{IntoStaticStr, VariantArray};
 
 use crate::calibration::CpuLibrary;
 use crate::protocol::Gpu;
-use crate::{Call, ROUTINES};
+use crate::{Call, ROUTINES, Routine};
 
 const COUNTERS_FILE: &str = "counters";
 const EVENTS_FILE: &str = "events";
-/// Threads that shared a counter would slow each other's small calls.
+/// Each thread counts in one shard, since contention on a counter would slow small calls.
 const SHARDS: usize = 32;
+const OUTCOMES: usize = Outcome::VARIANTS.len();
 
-/// Where a call ran, and why there.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// That a call ran on the GPU, or why it did not. docs/blas.md explains each reason.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Outcome {
     Gpu,
     TooSmall,
     StartUp,
     NoGpu,
-    NoSolver,
+    NoCusolver,
     NoRoom,
     Failed,
     Forked,
@@ -36,48 +40,12 @@ pub enum Outcome {
     Precision,
 }
 
-const OUTCOMES: usize = 12;
-
-impl Outcome {
-    pub const ALL: [Self; OUTCOMES] = [
-        Self::Gpu,
-        Self::TooSmall,
-        Self::StartUp,
-        Self::NoGpu,
-        Self::NoSolver,
-        Self::NoRoom,
-        Self::Failed,
-        Self::Forked,
-        Self::Disabled,
-        Self::Invalid,
-        Self::Singular,
-        Self::Precision,
-    ];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Gpu => "gpu",
-            Self::TooSmall => "too-small",
-            Self::StartUp => "start-up",
-            Self::NoGpu => "no-gpu",
-            Self::NoSolver => "no-cusolver",
-            Self::NoRoom => "no-room",
-            Self::Failed => "failed",
-            Self::Forked => "forked",
-            Self::Disabled => "disabled",
-            Self::Invalid => "invalid",
-            Self::Singular => "singular",
-            Self::Precision => "precision",
-        }
-    }
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {
-    /// Calls are passed on to it.
+    /// A CPU library that calls are forwarded to.
     Library(CpuLibrary),
-    /// A call for the library at `path` was large enough for the cost model.
-    Weighed {
+    /// A call for the library at `path` was large enough to consult the cost model.
+    Estimated {
         path: String,
         calibrated_gpus: Vec<String>,
     },
@@ -90,55 +58,59 @@ pub enum Event {
     Bypass(String),
 }
 
+/// The dimensions of the call with the highest key so far.
 #[repr(C)]
-struct Extreme {
+struct TopCall {
     /// Zero until there is a call.
-    rank: AtomicU64,
-    is_changing: AtomicBool,
+    key: AtomicU64,
+    is_locked: AtomicBool,
     dimensions: [AtomicUsize; 3],
 }
 
-impl Extreme {
+impl TopCall {
+    /// Skips the update if another thread holds the lock, so that no call ever waits.
     #[inline]
-    fn offer(&self, rank: u64, call: &Call) {
-        if rank > self.rank.load(Relaxed) && !self.is_changing.swap(true, Acquire) {
-            self.rank.store(rank, Relaxed);
-            for (place, dimension) in self.dimensions.iter().zip(call.dimensions()) {
-                place.store(dimension, Relaxed);
+    fn update(&self, key: u64, call: &Call) {
+        if key > self.key.load(Relaxed) && !self.is_locked.swap(true, Acquire) {
+            self.key.store(key, Relaxed);
+            for (field, dimension) in self.dimensions.iter().zip(call.dimensions()) {
+                field.store(dimension, Relaxed);
             }
-            self.is_changing.store(false, Release);
+            self.is_locked.store(false, Release);
         }
     }
 
-    fn best<'a>(all: impl Iterator<Item = &'a Self>) -> Option<[usize; 3]> {
-        let rank = |one: &&Self| one.rank.load(Relaxed);
-        let best = all.filter(|one| rank(one) > 0).max_by_key(rank)?;
-        Some(best.dimensions.each_ref().map(|dimension| dimension.load(Relaxed)))
+    fn merge<'a>(shards: impl Iterator<Item = &'a Self>) -> Option<[u64; 3]> {
+        let key = |shard: &&Self| shard.key.load(Relaxed);
+        let top = shards.filter(|shard| key(shard) > 0).max_by_key(key)?;
+        Some(top.dimensions.each_ref().map(|dimension| dimension.load(Relaxed) as u64))
     }
 }
 
+/// One routine's counters in one shard.
 #[repr(C, align(128))]
-pub struct Row {
+pub struct Counters {
     calls: [AtomicU64; OUTCOMES],
     nanoseconds: [AtomicU64; OUTCOMES],
-    smallest: Extreme,
-    largest: Extreme,
-    /// The greatest of the values given to `see`, and the complement of the least.
-    seen: [AtomicU64; 2],
+    smallest: TopCall,
+    largest: TopCall,
+    /// The range of the small calls' volumes: the maximum, and the complement of the minimum. Zeros
+    /// are then an empty range.
+    volumes: [AtomicU64; 2],
 }
 
-impl Row {
-    pub fn see(&self, value: u64) {
-        if !self.has_seen(value) {
-            self.seen[0].fetch_max(value, Relaxed);
-            self.seen[1].fetch_max(!value, Relaxed);
+impl Counters {
+    pub fn add_volume(&self, volume: u64) {
+        if !self.covers_volume(volume) {
+            self.volumes[0].fetch_max(volume, Relaxed);
+            self.volumes[1].fetch_max(!volume, Relaxed);
         }
     }
 
-    /// Whether it lies among those given to `see`.
+    /// If so, such a call is neither the smallest nor the largest, and only needs counting.
     #[inline]
-    pub fn has_seen(&self, value: u64) -> bool {
-        value <= self.seen[0].load(Relaxed) && !value <= self.seen[1].load(Relaxed)
+    pub fn covers_volume(&self, volume: u64) -> bool {
+        volume <= self.volumes[0].load(Relaxed) && !volume <= self.volumes[1].load(Relaxed)
     }
 
     #[inline]
@@ -146,12 +118,12 @@ impl Row {
         self.calls[outcome as usize].load(Relaxed)
     }
 
-    /// Returns how many there were before.
+    /// Returns the previous count.
     #[inline]
     pub fn count(&self, outcome: Outcome, call: Option<&Call>) -> u64 {
         if let Some(call) = call {
-            self.largest.offer(call.volume().saturating_add(1), call);
-            self.smallest.offer((u64::MAX - call.volume()).max(1), call);
+            self.largest.update(call.volume().saturating_add(1), call);
+            self.smallest.update((u64::MAX - call.volume()).max(1), call);
         }
         self.calls[outcome as usize].fetch_add(1, Relaxed)
     }
@@ -161,20 +133,20 @@ impl Row {
     }
 }
 
-/// All zeros is a valid start.
+/// The contents of the counters' file, which starts as all zeros.
 #[repr(C)]
-struct Counters {
+struct Shared {
     processes: AtomicU64,
     threads: AtomicUsize,
-    rows: [[Row; ROUTINES]; SHARDS],
+    shards: [[Counters; ROUTINES]; SHARDS],
 }
 
 /// One routine's calls, over all processes.
 pub struct Totals {
     /// The outcomes that occurred, with their calls and seconds.
     pub outcomes: Vec<(Outcome, u64, f64)>,
-    pub smallest: Option<[usize; 3]>,
-    pub largest: Option<[usize; 3]>,
+    pub smallest: Option<[u64; 3]>,
+    pub largest: Option<[u64; 3]>,
 }
 
 pub struct Record {
@@ -184,8 +156,8 @@ pub struct Record {
 
 impl Record {
     pub fn create(folder: &Path) -> io::Result<Self> {
-        // Written out, so that a full disk is an error here and no SIGBUS in the job.
-        std::fs::write(folder.join(COUNTERS_FILE), vec![0; size_of::<Counters>()])?;
+        // Writing the zeros makes a full disk an error here, rather than a SIGBUS in the job.
+        std::fs::write(folder.join(COUNTERS_FILE), vec![0; size_of::<Shared>()])?;
         std::fs::write(folder.join(EVENTS_FILE), "")?;
         Self::open(folder)
     }
@@ -193,47 +165,49 @@ impl Record {
     pub fn open(folder: &Path) -> io::Result<Self> {
         let file = File::options().read(true).write(true).open(folder.join(COUNTERS_FILE))?;
         let memory = MmapRaw::map_raw(&file)?;
-        if memory.len() != size_of::<Counters>() {
+        if memory.len() != size_of::<Shared>() {
             return Err(io::ErrorKind::InvalidData.into());
         }
         Ok(Self { memory, events: folder.join(EVENTS_FILE) })
     }
 
     #[inline]
-    fn counters(&self) -> &Counters {
+    fn shared(&self) -> &Shared {
         // SAFETY: the mapping has the right size and is page-aligned, and holds only atomics.
         unsafe { &*self.memory.as_ptr().cast() }
     }
 
     pub fn count_process(&self) {
-        self.counters().processes.fetch_add(1, Relaxed);
+        self.shared().processes.fetch_add(1, Relaxed);
     }
 
     pub fn processes(&self) -> u64 {
-        self.counters().processes.load(Relaxed)
+        self.shared().processes.load(Relaxed)
     }
 
-    /// A row for each routine, for a new thread to count in.
-    pub fn claim_rows(&self) -> &[Row; ROUTINES] {
-        &self.counters().rows[self.counters().threads.fetch_add(1, Relaxed) % SHARDS]
+    /// The counters of every routine, for a new thread to use.
+    pub fn claim_shard(&self) -> &[Counters; ROUTINES] {
+        &self.shared().shards[self.shared().threads.fetch_add(1, Relaxed) % SHARDS]
     }
 
-    pub fn totals(&self, routine: usize) -> Totals {
-        let rows = || self.counters().rows.iter().map(|rows| &rows[routine]);
-        let total = |outcome: Outcome| {
-            let sum = |of: fn(&Row) -> &[AtomicU64; OUTCOMES]| {
-                rows().map(|row| of(row)[outcome as usize].load(Relaxed)).fold(0, u64::wrapping_add)
+    pub fn totals(&self, routine: Routine) -> Totals {
+        let index = routine.index();
+        let shards = self.shared().shards.each_ref().map(|shard| &shard[index]);
+        let total = |&outcome: &Outcome| {
+            let sum = |field: fn(&Counters) -> &[AtomicU64; OUTCOMES]| {
+                let values = shards.map(|shard| field(shard)[outcome as usize].load(Relaxed));
+                values.into_iter().fold(0, u64::wrapping_add)
             };
-            (outcome, sum(|row| &row.calls), sum(|row| &row.nanoseconds) as f64 / 1e9)
+            (outcome, sum(|shard| &shard.calls), sum(|shard| &shard.nanoseconds) as f64 / 1e9)
         };
         Totals {
-            outcomes: Outcome::ALL.map(total).into_iter().filter(|total| total.1 > 0).collect(),
-            smallest: Extreme::best(rows().map(|row| &row.smallest)),
-            largest: Extreme::best(rows().map(|row| &row.largest)),
+            outcomes: Outcome::VARIANTS.iter().map(total).filter(|total| total.1 > 0).collect(),
+            smallest: TopCall::merge(shards.iter().map(|shard| &shard.smallest)),
+            largest: TopCall::merge(shards.iter().map(|shard| &shard.largest)),
         }
     }
 
-    /// One write for each line keeps several processes' lines apart.
+    /// Each line is a single write, so lines from several processes do not interleave.
     pub fn add(&self, event: &Event) {
         let line = serde_json::to_string(event).unwrap_or_default() + "\n";
         let file = File::options().append(true).open(&self.events);
@@ -245,5 +219,27 @@ impl Record {
         let mut seen = std::collections::HashSet::new();
         let distinct = text.lines().filter(|line| seen.insert(*line));
         distinct.filter_map(|line| serde_json::from_str(line).ok()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn totals_merge_all_shards_and_repeated_events_are_read_once() {
+        let (folder, dgemm) = (tempfile::tempdir().unwrap(), Routine::named("dgemm").unwrap());
+        let record = Record::create(folder.path()).unwrap();
+        for (outcome, size) in [(Outcome::TooSmall, 5), (Outcome::Gpu, 900), (Outcome::TooSmall, 2)]
+        {
+            let process = Record::open(folder.path()).unwrap();
+            process.claim_shard()[dgemm.index()]
+                .count(outcome, Some(&Call::plain(dgemm, [size; 3])));
+            process.add(&Event::Problem("no GPU".to_owned()));
+        }
+        let totals = record.totals(dgemm);
+        assert_eq!(totals.outcomes, [(Outcome::Gpu, 1, 0.0), (Outcome::TooSmall, 2, 0.0)]);
+        assert_eq!((totals.smallest, totals.largest), (Some([2; 3]), Some([900; 3])));
+        assert_eq!(record.events(), [Event::Problem("no GPU".to_owned())]);
     }
 }

@@ -1,11 +1,14 @@
-//! The one table of routines. Exported names, argument parsing and cuBLAS's calls derive from it.
+//! The routines that can be offloaded, and their arguments. The exported names, the argument
+//! parser and the calls to cuBLAS all derive from this file.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use strum::{Display, EnumCount, VariantArray};
 
-/// LAPACK's come last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// A routine without its type letter. The level-3 BLAS come first, and LAPACK from `Getrf` on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 pub enum Family {
     Gemm,
     Symm,
@@ -24,7 +27,8 @@ pub enum Family {
     Gecon,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The type letter: single, double, complex or double complex.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, VariantArray)]
 pub enum Scalar {
     S,
     D,
@@ -32,8 +36,8 @@ pub enum Scalar {
     Z,
 }
 
-/// `C` is always the result, with `M` rows and `N` columns, whatever the routine's manual calls it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// An argument. `C` is always the result, with `M` rows and `N` columns, whatever BLAS calls it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount)]
 pub enum Param {
     Side,
     Uplo,
@@ -59,52 +63,29 @@ pub enum Param {
     Info,
 }
 
-impl Param {
-    pub const COUNT: usize = Self::Info as usize + 1;
-}
-
-type Row = (Family, &'static str, &'static [Scalar], &'static [Param]);
-
-/// In the order of `Family`, each with its arguments in Fortran's order.
-const TABLE: [Row; 15] = {
-    use Param::*;
-    const ALL: &[Scalar] = &[Scalar::S, Scalar::D, Scalar::C, Scalar::Z];
-    const REAL: &[Scalar] = &[Scalar::S, Scalar::D];
-    const COMPLEX: &[Scalar] = &[Scalar::C, Scalar::Z];
-    const GENERAL: &[Param] = &[TransA, TransB, M, N, K, Alpha, A, Lda, B, Ldb, Beta, C, Ldc];
-    const SYMMETRIC: &[Param] = &[Side, Uplo, M, N, Alpha, A, Lda, B, Ldb, Beta, C, Ldc];
-    const RANK_K: &[Param] = &[Uplo, TransA, N, K, Alpha, A, Lda, Beta, C, Ldc];
-    const RANK_2K: &[Param] = &[Uplo, TransA, N, K, Alpha, A, Lda, B, Ldb, Beta, C, Ldc];
-    const TRIANGULAR: &[Param] = &[Side, Uplo, TransA, Diag, M, N, Alpha, A, Lda, C, Ldc];
-    const CHOLESKY: &[Param] = &[Uplo, N, C, Ldc, Info];
-    [
-        (Family::Gemm, "gemm", ALL, GENERAL),
-        (Family::Symm, "symm", ALL, SYMMETRIC),
-        (Family::Hemm, "hemm", COMPLEX, SYMMETRIC),
-        (Family::Syrk, "syrk", ALL, RANK_K),
-        (Family::Herk, "herk", COMPLEX, RANK_K),
-        (Family::Syr2k, "syr2k", ALL, RANK_2K),
-        (Family::Her2k, "her2k", COMPLEX, RANK_2K),
-        (Family::Trmm, "trmm", ALL, TRIANGULAR),
-        (Family::Trsm, "trsm", ALL, TRIANGULAR),
-        (Family::Getrf, "getrf", REAL, &[M, N, C, Ldc, Pivots, Info]),
-        (Family::Getrs, "getrs", REAL, &[TransA, M, N, A, Lda, Pivots, C, Ldc, Info]),
-        (Family::Gesv, "gesv", REAL, &[M, N, A, Lda, Pivots, C, Ldc, Info]),
-        (Family::Potrf, "potrf", REAL, CHOLESKY),
-        (Family::Potri, "potri", REAL, CHOLESKY),
-        (Family::Gecon, "gecon", REAL, &[Norm, N, A, Lda, Alpha, Condition, Work, Work, Info]),
-    ]
-};
-
 pub const ROUTINES: usize = 42;
 
 impl Family {
-    pub fn name(self) -> &'static str {
-        TABLE[self as usize].1
+    /// In Fortran's order.
+    pub fn params(self) -> &'static [Param] {
+        use Param::*;
+        match self {
+            Self::Gemm => &[TransA, TransB, M, N, K, Alpha, A, Lda, B, Ldb, Beta, C, Ldc],
+            Self::Symm | Self::Hemm => &[Side, Uplo, M, N, Alpha, A, Lda, B, Ldb, Beta, C, Ldc],
+            Self::Syrk | Self::Herk => &[Uplo, TransA, N, K, Alpha, A, Lda, Beta, C, Ldc],
+            Self::Syr2k | Self::Her2k => &[Uplo, TransA, N, K, Alpha, A, Lda, B, Ldb, Beta, C, Ldc],
+            Self::Trmm | Self::Trsm => &[Side, Uplo, TransA, Diag, M, N, Alpha, A, Lda, C, Ldc],
+            Self::Getrf => &[M, N, C, Ldc, Pivots, Info],
+            Self::Getrs => &[TransA, M, N, A, Lda, Pivots, C, Ldc, Info],
+            Self::Gesv => &[M, N, A, Lda, Pivots, C, Ldc, Info],
+            Self::Potrf | Self::Potri => &[Uplo, N, C, Ldc, Info],
+            Self::Gecon => &[Norm, N, A, Lda, Alpha, Condition, Work, Work, Info],
+        }
     }
 
-    pub fn params(self) -> &'static [Param] {
-        TABLE[self as usize].3
+    /// Hermitian routines exist only for complex types, and LAPACK is offloaded only for real ones.
+    fn supports(self, scalar: Scalar) -> bool {
+        if scalar.is_complex() { !self.is_lapack() } else { !self.is_hermitian() }
     }
 
     pub fn is_lapack(self) -> bool {
@@ -120,12 +101,12 @@ impl Family {
         matches!(self, Self::Syrk | Self::Herk | Self::Syr2k | Self::Her2k)
     }
 
-    /// A square A is applied to the result's rows or columns.
+    /// A square A, or its inverse, is applied to a matrix from the left or the right.
     pub fn is_sided(self) -> bool {
         matches!(self, Self::Symm | Self::Hemm | Self::Trmm | Self::Trsm | Self::Getrs | Self::Gesv)
     }
 
-    /// Each element of its result depends on other elements that the result replaces.
+    /// It overwrites an input that it still needs, so a half-finished call cannot simply be rerun.
     pub fn works_in_place(self) -> bool {
         self.is_lapack() || matches!(self, Self::Trmm | Self::Trsm)
     }
@@ -147,6 +128,21 @@ impl Scalar {
     pub fn is_double(self) -> bool {
         matches!(self, Self::D | Self::Z)
     }
+
+    /// Real numbers as bytes, in this type's precision.
+    pub fn encode(self, values: impl IntoIterator<Item = f64>) -> Vec<u8> {
+        match self.is_double() {
+            true => values.into_iter().flat_map(f64::to_ne_bytes).collect(),
+            false => values.into_iter().flat_map(|value| (value as f32).to_ne_bytes()).collect(),
+        }
+    }
+
+    pub fn decode(self, bytes: &[u8]) -> Vec<f64> {
+        match self.is_double() {
+            true => bytes.as_chunks().0.iter().map(|b| f64::from_ne_bytes(*b)).collect(),
+            false => bytes.as_chunks().0.iter().map(|b| f32::from_ne_bytes(*b).into()).collect(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -157,8 +153,9 @@ pub struct Routine {
 
 impl Routine {
     pub fn all() -> impl Iterator<Item = Self> {
-        TABLE.iter().flat_map(|&(family, _, scalars, _)| {
-            scalars.iter().map(move |&scalar| Self { family, scalar })
+        Family::VARIANTS.iter().flat_map(|&family| {
+            let scalars = Scalar::VARIANTS.iter().filter(move |scalar| family.supports(**scalar));
+            scalars.map(move |&scalar| Self { family, scalar })
         })
     }
 
@@ -166,22 +163,22 @@ impl Routine {
         Self::all().find(|routine| routine.to_string().eq_ignore_ascii_case(name))
     }
 
-    /// Its place in `all`.
+    /// Its position in `all`.
     pub fn index(self) -> usize {
         Self::all().take_while(|routine| *routine != self).count()
     }
 
-    /// Whether `Alpha` or `Beta` has no imaginary part.
-    pub fn has_real(self, factor: Param) -> bool {
+    /// Whether `param`, which is `Alpha` or `Beta`, is passed as a real number.
+    pub fn takes_real(self, param: Param) -> bool {
         !self.scalar.is_complex()
             || self.family == Family::Herk
-            || self.family == Family::Her2k && factor == Param::Beta
+            || self.family == Family::Her2k && param == Param::Beta
     }
 }
 
 impl fmt::Display for Routine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.scalar.letter(), self.family.name())
+        write!(f, "{}{}", self.scalar.letter(), self.family)
     }
 }
 
@@ -190,8 +187,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_table_has_nvblass_thirty_routines_and_twelve_of_lapack() {
-        assert!(TABLE.iter().enumerate().all(|(place, row)| row.0 as usize == place));
+    fn there_are_thirty_level_3_routines_and_twelve_of_lapack() {
         assert_eq!(Routine::all().count(), ROUTINES);
         assert_eq!(Routine::all().filter(|routine| !routine.family.is_lapack()).count(), 30);
         assert_eq!(Routine::named("DGEMM").map(Routine::index), Some(1));

@@ -1,8 +1,6 @@
-//! The variables that steer the library. docs/blas.md lists the public ones.
+//! The environment variables that configure the library. docs/blas.md lists the public ones.
 
 use std::path::{Path, PathBuf};
-
-use crate::INSTALLED_CALIBRATIONS;
 
 pub const OFFLOAD: &str = "GPUWHY_BLAS_OFFLOAD";
 pub const REPRODUCIBLE: &str = "GPUWHY_BLAS_REPRODUCIBLE";
@@ -24,6 +22,7 @@ pub fn path(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
+/// Trimmed and in lower case.
 pub fn text(name: &str) -> Option<String> {
     Some(path(name)?.to_string_lossy().trim().to_lowercase())
 }
@@ -47,7 +46,7 @@ pub fn calibration_folder() -> Option<PathBuf> {
     path(CALIBRATIONS).or_else(|| Some(cache_folder()?.join("blas")))
 }
 
-/// The user's own, and those of the installation that has a file in `installed_in`.
-pub fn calibration_folders(installed_in: &Path) -> Vec<PathBuf> {
-    calibration_folder().into_iter().chain([installed_in.join(INSTALLED_CALIBRATIONS)]).collect()
+/// The user's folder, and that of the installation whose library is in `library_folder`.
+pub fn calibration_folders(library_folder: &Path) -> Vec<PathBuf> {
+    calibration_folder().into_iter().chain([library_folder.join("../share/gpuwhy/blas")]).collect()
 }

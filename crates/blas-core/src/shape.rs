@@ -1,8 +1,11 @@
-//! The proportions at which each routine is measured.
+//! The matrix proportions at which each routine is calibrated.
+
+use strum::{Display, EnumString, VariantArray};
 
 use crate::{Call, Family, Routine};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 pub enum Shape {
     Square,
     /// A short inner dimension: a low-rank update.
@@ -20,15 +23,9 @@ const SHORT: usize = 8;
 const LONG: usize = 16;
 
 impl Shape {
-    pub const ALL: [Self; 5] = [Self::Square, Self::Flat, Self::Thin, Self::Deep, Self::Tall];
-
-    pub fn name(self) -> &'static str {
-        ["square", "flat", "thin", "deep", "tall"][self as usize]
-    }
-
     pub fn all_of(family: Family) -> &'static [Self] {
         match family {
-            Family::Gemm => &Self::ALL,
+            Family::Gemm => Self::VARIANTS,
             Family::Getrf => &[Self::Square, Self::Tall],
             _ if family.is_rank_update() => &[Self::Square, Self::Flat, Self::Deep],
             _ if family.is_sided() => &[Self::Square, Self::Thin, Self::Tall],
@@ -54,13 +51,13 @@ impl Shape {
     /// A call counts as square unless it is at least as skinny as one of the others. A CPU is no
     /// faster on skinnier matrices, so its time is not overestimated.
     pub fn of(call: &Call) -> Self {
-        let (most, least, inner) = (call.m.max(call.n), call.m.min(call.n), call.k);
+        let (longer, shorter, inner) = (call.m.max(call.n), call.m.min(call.n), call.k);
         let fits = |shape: &&Self| match shape {
             Self::Square => false,
-            Self::Flat => inner <= least / SHORT,
-            Self::Thin => least <= most.min(inner) / SHORT,
-            Self::Deep => most <= inner / LONG,
-            Self::Tall => least.max(inner) <= most / LONG,
+            Self::Flat => inner <= shorter / SHORT,
+            Self::Thin => shorter <= longer.min(inner) / SHORT,
+            Self::Deep => longer <= inner / LONG,
+            Self::Tall => shorter.max(inner) <= longer / LONG,
         };
         *Self::all_of(call.routine.family).iter().find(fits).unwrap_or(&Self::Square)
     }

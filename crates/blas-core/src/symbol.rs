@@ -2,39 +2,26 @@
 
 use crate::Routine;
 
+/// How a library decorates a routine's name (the `*`), which also says how arguments are passed.
+/// For 64-bit integers, OpenBLAS appends `64_`, and MKL and netlib append `_64`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Convention {
-    prefix: &'static str,
-    suffix: &'static str,
-}
+pub struct Convention(&'static str);
 
-/// OpenBLAS appends `64_` for 64-bit integers, and MKL and netlib `_64`.
-const CONVENTIONS: [(&str, &str); 11] = [
-    ("", "_"),
-    ("", "_64_"),
-    ("", "_64"),
-    ("scipy_", "_"),
-    ("scipy_", "_64_"),
-    ("", ""),
-    ("cblas_", ""),
-    ("cblas_", "64_"),
-    ("cblas_", "_64"),
-    ("scipy_cblas_", ""),
-    ("scipy_cblas_", "64_"),
-];
+const FORTRAN: [&str; 6] = ["*_", "*_64_", "*_64", "scipy_*_", "scipy_*_64_", "*"];
+const CBLAS: [&str; 5] =
+    ["cblas_*", "cblas_*64_", "cblas_*_64", "scipy_cblas_*", "scipy_cblas_*64_"];
 
 impl Convention {
-    /// `dgemm_`.
-    pub const PLAIN: Self = Self { prefix: "", suffix: "_" };
-    /// `dgemm`, which NVBLAS and MKL also have.
-    pub const BARE: Self = Self { prefix: "", suffix: "" };
+    pub const PLAIN: Self = Self("*_");
+    /// NVBLAS and MKL also export the name without an underscore.
+    pub const BARE: Self = Self("*");
 
     pub fn is_cblas(self) -> bool {
-        self.prefix.ends_with("cblas_")
+        self.0.contains("cblas_")
     }
 
     pub fn has_64_bit_integers(self) -> bool {
-        self.suffix.contains("64")
+        self.0.contains("64")
     }
 }
 
@@ -51,13 +38,14 @@ impl Symbol {
 
     /// Fortran's names come first.
     pub fn of(routine: Routine) -> impl Iterator<Item = Self> {
-        let conventions = CONVENTIONS.iter().map(|&(prefix, suffix)| Convention { prefix, suffix });
-        conventions
-            .filter(move |convention| !(convention.is_cblas() && routine.family.is_lapack()))
-            .map(move |convention| Self { routine, convention })
+        let cblas = CBLAS.into_iter().filter(move |_| !routine.family.is_lapack());
+        FORTRAN
+            .into_iter()
+            .chain(cblas)
+            .map(move |name| Self { routine, convention: Convention(name) })
     }
 
     pub fn name(self) -> String {
-        format!("{}{}{}", self.convention.prefix, self.routine, self.convention.suffix)
+        self.convention.0.replace('*', &self.routine.to_string())
     }
 }

@@ -1,4 +1,5 @@
-// Saves the argument registers as a Frame, and asks `dispatch` where to jump. w9 is the symbol.
+// The stub behind every exported name; w9 holds the name's index. It saves the argument registers
+// (`Saved` in entry.rs), calls `dispatch`, and jumps to the address returned, or returns if it is 0.
 .pushsection .text
 .p2align 4
 .globl gpuwhy_enter

@@ -16,28 +16,31 @@ use crate::entry::SYMBOLS;
 use crate::model::Model;
 use crate::settings::{Mode, Settings};
 
-/// For a program that has no BLAS of its own: it found ours by `dlsym`, or was linked to NVBLAS.
+/// The fallback for a program with no BLAS: it found this one by `dlsym`, or was linked to NVBLAS.
 const SYSTEM_LIBRARIES: [&str; 3] = ["libblas.so.3", "liblapack.so.3", "libopenblas.so.0"];
 
-/// A list for each symbol, since one process can hold several libraries that define it. There is
-/// no lock that a fork could leave held.
+/// A linked list for each symbol, since one process can hold several libraries that define it. It
+/// is lock-free, because a fork could leave a lock held.
 static BINDINGS: [AtomicPtr<Binding>; SYMBOLS] =
     [const { AtomicPtr::new(std::ptr::null_mut()) }; SYMBOLS];
 
+/// Where a symbol leads for the callers in one address range.
 pub(crate) struct Binding {
     callers: Range<usize>,
     next: *const Binding,
-    pub target: usize,
-    pub symbol: Symbol,
-    pub routine_index: usize,
+    /// The address of the CPU's routine.
+    pub(crate) target: usize,
+    pub(crate) symbol: Symbol,
+    pub(crate) routine_index: usize,
     /// `None` for a function that only shares a routine's name.
-    pub layout: Option<Layout>,
-    /// Small calls can be passed on without a look.
-    pub ignores_small_calls: bool,
-    pub has_run_small: AtomicBool,
-    /// The target has been seen to call this library, and such calls are not to be counted.
-    pub calls_back: AtomicBool,
-    pub settings: &'static Settings,
+    pub(crate) layout: Option<Layout>,
+    /// Nothing counts, traces or offloads small calls, so they can be forwarded at once.
+    pub(crate) ignores_small_calls: bool,
+    /// A small call has run without calling back into this library.
+    pub(crate) has_run_small: AtomicBool,
+    /// The target has called back into this library. Such nested calls must not be counted.
+    pub(crate) calls_back: AtomicBool,
+    pub(crate) settings: &'static Settings,
     model: OnceBox<Model>,
 }
 
@@ -61,17 +64,20 @@ impl Binding {
         let settings = Settings::get();
         let Some((target, callers)) = resolve(symbol, caller, settings) else {
             let name = symbol.name();
-            crate::log::complain(&format!("no loaded library defines {name}; install a BLAS"));
-            // SAFETY: it takes a number. The loader ends a program for a missing symbol like this.
+            crate::log::to_stderr(&format!(
+                "[gpuwhy] no loaded library defines {name}; install a BLAS\n"
+            ));
+            // SAFETY: it has no preconditions. The loader exits the same way for a missing symbol.
             unsafe { libc::_exit(127) }
         };
         let object = loader::object_at(target);
         let plain = Symbol { convention: Convention::PLAIN, ..symbol }.name();
+        // A bare name such as `dgemm` is the BLAS routine only if its library also has `dgemm_`.
         let is_routine = symbol.convention != Convention::BARE
             || object.as_ref().is_some_and(|object| object.defines(&plain));
         object.as_ref().and_then(Scope::of).into_iter().for_each(Scope::keep_loaded);
-        if let Some(record) = crate::record().filter(|_| is_routine) {
-            record.add(&Event::Library(library_of(symbol, target)));
+        if is_routine {
+            crate::record_event(|| Event::Library(library_of(symbol, target)));
         }
         let is_watched = crate::record().is_some() || settings.traces;
         let binding = Box::into_raw(Box::new(Self {
@@ -107,15 +113,15 @@ fn library_of(symbol: Symbol, target: usize) -> CpuLibrary {
     loader::object_at(target).map(describe).unwrap_or_default()
 }
 
-/// The routine, and the callers for which it is the right one.
+/// Returns the routine's address, and the range of callers for which it is the right one.
 fn resolve(symbol: Symbol, caller: usize, settings: &Settings) -> Option<(usize, Range<usize>)> {
     const EVERYONE: Range<usize> = 0..usize::MAX;
     let name = symbol.name();
-    // Another copy of this library, or NVBLAS, would offload behind the model's back.
+    // Skip NVBLAS and other copies of this library, which would offload what was meant for the CPU.
     let is_on_cpu = |address: &usize| {
         let file = loader::object_at(*address).map(|object| object.path).unwrap_or_default();
         let file = file.file_name().unwrap_or_default().to_string_lossy();
-        !crate::own_file().addresses.contains(address)
+        !crate::this_library().addresses.contains(address)
             && file != LIBRARY_FILE
             && !file.starts_with("libnvblas.so")
     };
@@ -129,21 +135,21 @@ fn resolve(symbol: Symbol, caller: usize, settings: &Settings) -> Option<(usize,
         let scope = scope.ok()?;
         scope.find(&name).filter(is_on_cpu).inspect(|_| scope.keep_loaded())
     };
-    let is_of_nvblas = [Convention::PLAIN, Convention::BARE].contains(&symbol.convention)
+    let nvblas_has_it = [Convention::PLAIN, Convention::BARE].contains(&symbol.convention)
         && !symbol.routine.family.is_lapack();
-    let configured = settings.cpu_library.as_deref().filter(|_| is_of_nvblas);
+    let configured = settings.cpu_library.as_deref().filter(|_| nvblas_has_it);
     let global = loader::next_definition(&name).filter(is_on_cpu);
     let objects = loader::objects();
-    let position = |address| objects.iter().position(|own| own.addresses.contains(&address));
-    let was_there_before = |files| global.filter(|found| position(*found) < Some(files));
-    let for_all = || was_there_before(crate::FILES_AT_START.load(Relaxed));
-    if let Some(target) = configured.and_then(in_file).or_else(for_all) {
+    let position = |address| objects.iter().position(|file| file.addresses.contains(&address));
+    let global_among_first = |files| global.filter(|found| position(*found) < Some(files));
+    let global_at_start = || global_among_first(crate::FILES_AT_START.load(Relaxed));
+    if let Some(target) = configured.and_then(in_file).or_else(global_at_start) {
         return Some((target, EVERYONE));
     }
-    // Python and R load extensions privately, so their BLAS is not among the global symbols, and
-    // they bind them at once, so a global one that comes later does not count.
+    // Python and R load extensions with RTLD_LOCAL and RTLD_NOW. So an extension uses a global
+    // definition only if that was loaded before it, and otherwise one of its own dependencies.
     let object = position(caller).map(|at| &objects[at]);
-    let target = (position(caller).and_then(was_there_before))
+    let target = (position(caller).and_then(global_among_first))
         .or_else(|| object.and_then(in_object))
         .or(global)
         .or_else(|| objects.iter().find_map(in_object))

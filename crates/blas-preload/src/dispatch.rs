@@ -1,4 +1,4 @@
-//! The way of every call. A small one must cost only nanoseconds.
+//! Routes every intercepted call. This is the hot path: a small call may cost tens of nanoseconds.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -6,33 +6,33 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use gpuwhy_blas_core::cost::SMALLEST_VOLUME;
-use gpuwhy_blas_core::record::{Outcome, Row};
+use gpuwhy_blas_core::record::{Counters, Outcome};
 use gpuwhy_blas_core::{Call, ROUTINES};
 
 use crate::arguments::Arguments;
 use crate::binding::Binding;
-use crate::choice::{self, Refusal};
 use crate::entry::Frame;
+use crate::offload::{self, Fallback};
 use crate::settings::Mode;
 
-/// The stub then returns to the caller.
+/// Tells the stub that the call is done, so that it returns to the caller.
 const FINISHED: usize = 0;
 /// Reading the clock would slow smaller calls, so after the first few only some of them are timed.
 const ALWAYS_TIMED_VOLUME: u64 = 64 * 64 * 64;
-/// A prime, so that it does not fall in step with a loop.
+/// A prime, so that the sampling does not synchronise with a loop in the program.
 const TIMED_ONE_IN: u64 = 61;
 
 struct Thread {
-    /// The reference CBLAS and LAPACK call back into this library, from deeper in the stack than
-    /// this frame. A flag would stay set when an error in R jumps out of the call.
+    /// The stack address of the call in progress, or 0. A call from deeper in the stack is nested,
+    /// as when LAPACK calls BLAS. A plain flag would stay set when R's errors longjmp out.
     outer_frame: Cell<usize>,
     was_reentered: Cell<bool>,
-    rows: Cell<Option<&'static [Row; ROUTINES]>>,
+    shard: Cell<Option<&'static [Counters; ROUTINES]>>,
 }
 
 thread_local! {
     static THREAD: Thread = const {
-        Thread { outer_frame: Cell::new(0), was_reentered: Cell::new(false), rows: Cell::new(None) }
+        Thread { outer_frame: Cell::new(0), was_reentered: Cell::new(false), shard: Cell::new(None) }
     };
 }
 
@@ -55,21 +55,21 @@ pub(crate) unsafe extern "C-unwind" fn dispatch(symbol: usize, frame: Frame) -> 
             return binding.target;
         }
         // A tiny call like earlier ones only needs counting.
-        if let Some(row) = thread.rows.get().map(|rows| &rows[binding.routine_index])
+        if let Some(counters) = thread.shard.get().map(|shard| &shard[binding.routine_index])
             && binding.has_run_small.load(Relaxed)
             && !binding.calls_back.load(Relaxed)
             && volume < ALWAYS_TIMED_VOLUME
-            && weight(row.calls(Outcome::TooSmall)) == 0
-            && row.has_seen(volume)
+            && weight(counters.calls(Outcome::TooSmall)) == 0
+            && counters.covers_volume(volume)
         {
-            row.count(Outcome::TooSmall, None);
+            counters.count(Outcome::TooSmall, None);
             return binding.target;
         }
-        examine(binding, &arguments, thread)
+        run_call(binding, &arguments, thread)
     })
 }
 
-/// How many tiny calls this one's time stands for, given how many came before.
+/// How many tiny calls this one's time stands for, given how many came before; 0 if it is untimed.
 #[inline]
 fn weight(before: u64) -> u32 {
     match before {
@@ -79,15 +79,16 @@ fn weight(before: u64) -> u32 {
     }
 }
 
+/// The slow path: validates the call, and runs it from here so that it can be timed.
 #[inline(never)]
-fn examine(binding: &Binding, arguments: &Arguments, thread: &Thread) -> usize {
-    if thread.rows.get().is_none() {
-        thread.rows.set(crate::record().map(|record| record.claim_rows()));
+fn run_call(binding: &Binding, arguments: &Arguments, thread: &Thread) -> usize {
+    if thread.shard.get().is_none() {
+        thread.shard.set(crate::record().map(|record| record.claim_shard()));
     }
-    let row = thread.rows.get().map(|rows| &rows[binding.routine_index]);
+    let counters = thread.shard.get().map(|shard| &shard[binding.routine_index]);
     let Some(call) = arguments.call() else {
-        // R's xerbla never returns, so nothing of ours may be on the stack.
-        row.map(|row| row.count(Outcome::Invalid, None));
+        // R's error handler (xerbla) never returns, so jump there with no Rust frame on the stack.
+        counters.map(|counters| counters.count(Outcome::Invalid, None));
         return binding.target;
     };
     let is_small = call.volume() < SMALLEST_VOLUME && binding.settings.mode != Mode::Always;
@@ -95,10 +96,10 @@ fn examine(binding: &Binding, arguments: &Arguments, thread: &Thread) -> usize {
     thread.outer_frame.set(arguments.frame.address());
     thread.was_reentered.set(false);
     // SAFETY: the target is the routine that the caller named.
-    let on_cpu = || unsafe { arguments.frame.pass_to(binding.target) };
+    let on_cpu = || unsafe { arguments.frame.forward_to(binding.target) };
     let outcome = match is_small {
-        true => run_small(&call, row, on_cpu),
-        false => run_large(binding, arguments, &call, row, on_cpu),
+        true => run_small(&call, counters, on_cpu),
+        false => run_large(binding, arguments, &call, counters, on_cpu),
     };
     thread.outer_frame.set(0);
     match traced_from {
@@ -110,16 +111,16 @@ fn examine(binding: &Binding, arguments: &Arguments, thread: &Thread) -> usize {
     FINISHED
 }
 
-fn run_small(call: &Call, row: Option<&Row>, on_cpu: impl Fn()) -> Outcome {
-    let weight = row.map_or(0, |row| {
-        row.see(call.volume());
-        let before = row.count(Outcome::TooSmall, Some(call));
+fn run_small(call: &Call, counters: Option<&Counters>, on_cpu: impl Fn()) -> Outcome {
+    let weight = counters.map_or(0, |counters| {
+        counters.add_volume(call.volume());
+        let before = counters.count(Outcome::TooSmall, Some(call));
         if call.volume() < ALWAYS_TIMED_VOLUME { weight(before) } else { 1 }
     });
     let started = (weight > 0).then(Instant::now);
     on_cpu();
-    if let Some((row, started)) = row.zip(started) {
-        row.add_time(Outcome::TooSmall, started.elapsed() * weight);
+    if let Some((counters, started)) = counters.zip(started) {
+        counters.add_time(Outcome::TooSmall, started.elapsed() * weight);
     }
     Outcome::TooSmall
 }
@@ -129,19 +130,30 @@ fn run_large(
     binding: &Binding,
     arguments: &Arguments,
     call: &Call,
-    row: Option<&Row>,
+    counters: Option<&Counters>,
     on_cpu: impl Fn(),
 ) -> Outcome {
     let started = Instant::now();
-    let call = arguments.with_factors(*call);
-    let attempt = catch_unwind(AssertUnwindSafe(|| choice::offload(binding, arguments, &call)));
-    let outcome = match attempt.unwrap_or(Err(Refusal::Untouched(Outcome::Failed))) {
+    let call = arguments.with_scalars(*call);
+    let attempt = catch_unwind(AssertUnwindSafe(|| offload::try_gpu(binding, arguments, &call)));
+    let outcome = match attempt.unwrap_or(Err(Fallback::Untouched(Outcome::Failed))) {
         Ok(()) => Outcome::Gpu,
-        Err(refusal) => refusal.finish(on_cpu),
+        Err(fallback) => fallback.run(on_cpu),
     };
-    if let Some(row) = row {
-        row.count(outcome, Some(&call));
-        row.add_time(outcome, started.elapsed());
+    if let Some(counters) = counters {
+        counters.count(outcome, Some(&call));
+        counters.add_time(outcome, started.elapsed());
     }
     outcome
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_weights_of_the_timed_calls_add_up_to_all_calls() {
+        let calls = 100 * TIMED_ONE_IN;
+        assert_eq!((0..calls).map(|before| u64::from(weight(before))).sum::<u64>(), calls);
+    }
 }

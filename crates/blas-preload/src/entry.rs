@@ -1,15 +1,17 @@
-//! The exported names. Each leads to one stub, which keeps the caller's registers and stack as they
-//! were, so that a call that is passed on arrives exactly as it was made.
+//! The exported symbols. They all jump to one assembly stub, which preserves the caller's registers
+//! and stack, so that a forwarded call arrives exactly as it was made.
 
 use std::arch::{global_asm, naked_asm};
+
+use gpuwhy_blas_core::fortran::{self, MAX_WORDS};
 
 #[cfg(target_arch = "x86_64")]
 global_asm!(include_str!("x86_64.s"), dispatch = sym crate::dispatch::dispatch);
 #[cfg(target_arch = "aarch64")]
 global_asm!(include_str!("aarch64.s"), dispatch = sym crate::dispatch::dispatch);
 
-// SAFETY: each only loads a register that carries no argument, and jumps to the stub. Taking the
-// place of the BLAS's own name is the purpose.
+// SAFETY: each only loads a register that carries no argument, and jumps to the stub. Overriding
+// the BLAS's own symbol is intended.
 macro_rules! export {
     ($name:ident, $index:literal) => {
         #[unsafe(naked)]
@@ -24,14 +26,14 @@ macro_rules! export {
 }
 include!(concat!(env!("OUT_DIR"), "/exports.rs"));
 
+/// How many integer arguments are passed in registers.
 const REGISTERS: usize = if cfg!(target_arch = "aarch64") { 8 } else { 6 };
-/// The most that a routine takes is 15, with Fortran's hidden string lengths.
-pub(crate) const WORDS: usize = 16;
 
 /// What the stub saved. The arguments that came on the stack follow it.
 #[repr(C)]
 struct Saved {
     floats: [[f64; 2]; 8],
+    /// rax or x8, which carries no argument.
     other: usize,
     registers: [usize; REGISTERS],
     return_address: usize,
@@ -60,9 +62,9 @@ impl Frame {
 
     #[inline]
     pub(crate) fn word(self, position: usize) -> usize {
-        let offset = position % WORDS + usize::from(position >= REGISTERS);
-        // SAFETY: the stack's arguments follow the return address. A word beyond the call's own lies
-        // in its callers' frames, which are mapped, and is at most passed on to be ignored.
+        let offset = position % MAX_WORDS + usize::from(position >= REGISTERS);
+        // SAFETY: the stack's arguments follow the return address. A word beyond the call's own
+        // lies in its callers' frames, which are mapped, and is at most forwarded and ignored.
         unsafe { (&raw const (*self.0).registers).cast::<usize>().add(offset).read_volatile() }
     }
 
@@ -74,25 +76,26 @@ impl Frame {
     /// # Safety
     /// `target` must be the routine that this call was meant for.
     #[inline]
-    pub(crate) unsafe fn pass_to(self, target: usize) {
+    pub(crate) unsafe fn forward_to(self, target: usize) {
         let words = std::array::from_fn(|position| self.word(position));
         // SAFETY: the caller's promise.
-        unsafe { call(target, words, [self.float(0), self.float(1)]) }
+        unsafe { fortran::call(target, words, [self.float(0), self.float(1)]) }
     }
 }
 
-/// # Safety
-/// `target` must be a C or Fortran function for which the first of these arguments are valid.
-#[inline]
-pub(crate) unsafe fn call(target: usize, w: [usize; WORDS], floats: [f64; 2]) {
-    type W = usize;
-    type Any =
-        unsafe extern "C-unwind" fn(W, W, W, W, W, W, W, W, W, W, W, W, W, W, W, W, f64, f64);
-    // SAFETY: both ABIs let a caller pass more arguments than the function reads.
-    unsafe {
-        std::mem::transmute::<usize, Any>(target)(
-            w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8], w[9], w[10], w[11], w[12], w[13],
-            w[14], w[15], floats[0], floats[1],
-        )
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    impl Frame {
+        /// A frame as the stub would have saved it. It is leaked.
+        pub(crate) fn for_test(words: &[usize], floats: [f64; 2]) -> Self {
+            let mut saved = vec![0; 17];
+            [saved[0], saved[2]] = floats.map(|float| float.to_bits() as usize);
+            saved.extend(words);
+            saved.resize(17 + MAX_WORDS, 0);
+            saved.insert(17 + REGISTERS, 0);
+            Self(saved.leak().as_ptr().cast())
+        }
     }
 }

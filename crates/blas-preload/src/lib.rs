@@ -1,21 +1,22 @@
-//! The preloaded BLAS. It passes each call on to the program's own library, unless the GPU is
-//! expected to be faster. docs/blas-engine.md describes the design.
+//! The preloaded BLAS library. It forwards each call to the program's own library, unless the GPU
+//! is expected to be faster. docs/blas-engine.md describes the design.
 //!
-//! Shells and every other child inherit it, so until there is a large call it starts no thread,
-//! loads nothing and prints nothing.
+//! Shells and all other children inherit LD_PRELOAD, so until there is a large call the library
+//! starts no thread, loads nothing and prints nothing. Its statics use `OnceBox`, which has no lock
+//! that a fork could leave held.
 #![allow(unsafe_code, reason = "this crate is the edge to C and Fortran callers")]
 
 mod arguments;
 mod binding;
-mod choice;
+mod connection;
 mod copy;
 mod dispatch;
 mod entry;
-mod link;
 mod log;
 mod model;
+mod offload;
 mod settings;
-mod starter;
+mod spawn;
 mod transfer;
 mod workers;
 
@@ -28,15 +29,15 @@ use gpuwhy_blas_core::record::{Event, Record};
 use gpuwhy_blas_core::settings as variables;
 use once_cell::race::OnceBox;
 
-/// They have a BLAS built in, or look its routines up in a library of their choice.
+/// Libraries whose BLAS calls cannot be intercepted: theirs is built in, or found by `dlsym`.
 const BYPASSING: [&str; 5] =
     ["libtorch_cpu.", "libblastrampoline.", "libtensorflow_", "libjax_common.", "libonnxruntime."];
 
-static PROCESS: AtomicU32 = AtomicU32::new(0);
-/// How many files the program started with.
+static PID_AT_LOAD: AtomicU32 = AtomicU32::new(0);
+/// How many libraries were loaded when the program started.
 static FILES_AT_START: AtomicUsize = AtomicUsize::new(0);
 static RECORD: OnceBox<Record> = OnceBox::new();
-static OWN_FILE: OnceBox<Object> = OnceBox::new();
+static THIS_LIBRARY: OnceBox<Object> = OnceBox::new();
 
 // SAFETY: the loader calls each entry of these two sections as a C function, which may ignore its
 // arguments.
@@ -50,18 +51,19 @@ static AT_EXIT: extern "C" fn() = at_exit;
 
 extern "C" fn at_load() {
     extern "C" fn in_child() {
-        link::close_socket();
+        connection::close_socket();
     }
-    PROCESS.store(std::process::id(), Relaxed);
+    PID_AT_LOAD.store(std::process::id(), Relaxed);
     // SAFETY: the handler calls only fstat and close, which are safe after a fork.
     unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
     loader::guard_forks();
     FILES_AT_START.store(loader::objects().len(), Relaxed);
-    log::note_standard_error();
-    // The program may leave the folder that a relative LD_PRELOAD starts from.
-    own_file();
-    settings::note_starting_folder();
-    if let Some(record) = variables::path(variables::RECORD).and_then(|at| Record::open(&at).ok()) {
+    log::remember_stderr();
+    // Resolve a relative LD_PRELOAD now, before the program can change its folder.
+    this_library();
+    settings::remember_starting_folder();
+    if let Some(record) = variables::path(variables::RECORD).and_then(|dir| Record::open(&dir).ok())
+    {
         record.count_process();
         drop(RECORD.set(Box::new(record)));
     }
@@ -80,29 +82,35 @@ fn record() -> Option<&'static Record> {
     RECORD.get()
 }
 
-/// Each worker of `mclapply` or `multiprocessing` would take a GPU context of its own.
+/// Builds the event only under `blas run`.
+fn record_event(event: impl FnOnce() -> Event) {
+    record().inspect(|record| record.add(&event()));
+}
+
+/// Forked children stay on the CPU, or each `multiprocessing` worker would take a GPU context.
 fn is_forked() -> bool {
-    PROCESS.load(Relaxed) != std::process::id()
+    PID_AT_LOAD.load(Relaxed) != std::process::id()
 }
 
 fn uses_cuda() -> bool {
     loaded(&["libcuda.so", "libcudart"]).next().is_some()
 }
 
-fn loaded(names: &[&str]) -> impl Iterator<Item = PathBuf> {
+/// The loaded libraries whose file names start with one of `prefixes`.
+fn loaded(prefixes: &[&str]) -> impl Iterator<Item = PathBuf> {
     loader::objects().into_iter().map(|object| object.path).filter(move |file| {
-        let own = file.file_name().unwrap_or_default().as_encoded_bytes();
-        names.iter().any(|name| own.starts_with(name.as_bytes()))
+        let name = file.file_name().unwrap_or_default().as_encoded_bytes();
+        prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
     })
 }
 
-fn own_file() -> &'static Object {
-    OWN_FILE.get_or_init(|| {
+fn this_library() -> &'static Object {
+    THIS_LIBRARY.get_or_init(|| {
         let found = loader::object_at(at_load as *const () as usize).unwrap_or_default();
         Box::new(Object { path: std::path::absolute(&found.path).unwrap_or_default(), ..found })
     })
 }
 
-fn own_folder() -> &'static Path {
-    own_file().path.parent().unwrap_or(Path::new("/"))
+fn library_folder() -> &'static Path {
+    this_library().path.parent().unwrap_or(Path::new("/"))
 }

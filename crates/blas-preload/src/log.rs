@@ -1,4 +1,4 @@
-//! The little that the library says.
+//! The library's messages, which go to the log file or else to standard error.
 
 use std::fs::File;
 use std::io::Write;
@@ -7,57 +7,51 @@ use std::time::Duration;
 use gpuwhy_blas_core::Call;
 use gpuwhy_blas_core::record::{Event, Outcome};
 use once_cell::race::OnceBox;
+use rustix::fs::FileType;
+use rustix::stdio::stderr;
 
 use crate::settings::Settings;
 
-static ERROR_FILE: OnceBox<(u64, u64)> = OnceBox::new();
+/// What `stderr_file` returned when the library was loaded.
+static STDERR_AT_LOAD: OnceBox<Option<(u64, u64)>> = OnceBox::new();
 
-/// To the log file, or else to standard error. No descriptor is kept, since programs close them.
-fn say(text: &str) {
+/// The log file is opened for each line, since programs close descriptors that they did not open.
+fn write_line(text: &str) {
     let line = format!("[gpuwhy] {}\n", text.replace(char::is_control, " "));
     let open = |file| File::options().append(true).create(true).open(file).ok();
     match Settings::get().log.as_ref().and_then(open) {
         Some(mut file) => drop(file.write_all(line.as_bytes())),
-        None => write_error(&line),
+        None => to_stderr(&line),
     }
 }
 
-/// The device and inode of descriptor 2, if it is a file on a disk.
-fn error_file() -> Option<(u64, u64)> {
-    // SAFETY: zeros are a valid start for what fstat fills.
-    let mut status: libc::stat = unsafe { std::mem::zeroed() };
-    // SAFETY: a closed descriptor is only an error.
-    unsafe { libc::fstat(libc::STDERR_FILENO, &mut status) };
-    (status.st_mode & libc::S_IFMT == libc::S_IFREG).then_some((status.st_dev, status.st_ino))
+/// The device and inode of descriptor 2, if it is a regular file.
+fn stderr_file() -> Option<(u64, u64)> {
+    let status = rustix::fs::fstat(stderr()).ok()?;
+    FileType::from_raw_mode(status.st_mode).is_file().then_some((status.st_dev, status.st_ino))
 }
 
-pub(crate) fn note_standard_error() {
-    error_file().into_iter().for_each(|file| drop(ERROR_FILE.set(Box::new(file))));
+pub(crate) fn remember_stderr() {
+    drop(STDERR_AT_LOAD.set(Box::new(stderr_file())));
 }
 
-/// Without std's lock, which a fork could leave held.
-fn write_error(line: &str) {
-    // A program that has closed its streams gets that number for its next data file.
-    if error_file().is_some_and(|file| ERROR_FILE.get() != Some(&file)) {
-        return;
+/// It avoids std's lock on stderr, which a fork could leave held.
+pub(crate) fn to_stderr(line: &str) {
+    // If the program has closed stderr, descriptor 2 may now be one of its data files.
+    if stderr_file().is_none_or(|file| STDERR_AT_LOAD.get() == Some(&Some(file))) {
+        let _ = rustix::io::write(stderr(), line.as_bytes());
     }
-    // SAFETY: the address and the length are those of a live string.
-    unsafe { libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len()) };
 }
 
-pub(crate) fn complain(text: &str) {
-    write_error(&format!("[gpuwhy] {text}\n"));
-}
-
-/// Under `blas run`, the report says it instead.
+/// Under `blas run` the report gives the advice, so it is kept off standard error.
 pub(crate) fn advise(text: &str) {
     if crate::record().is_none() || Settings::get().log.is_some() {
-        say(text);
+        write_line(text);
     }
 }
 
 pub(crate) fn problem(text: &str) {
-    crate::record().inspect(|record| record.add(&Event::Problem(text.to_owned())));
+    crate::record_event(|| Event::Problem(text.to_owned()));
     advise(text);
 }
 
@@ -65,7 +59,7 @@ pub(crate) fn trace(call: &Call, outcome: Outcome, time: Duration) {
     let (Call { routine, m, n, k, .. }, seconds) = (call, time.as_secs_f64());
     let (side, why) = match outcome {
         Outcome::Gpu => ("gpu", String::new()),
-        _ => ("cpu", format!(" ({})", outcome.name())),
+        _ => ("cpu", format!(" ({})", <&str>::from(outcome))),
     };
-    say(&format!("{routine}[{side}]: m={m}, n={n}, k={k}, {seconds:.6} s{why}"));
+    write_line(&format!("{routine}[{side}]: m={m}, n={n}, k={k}, {seconds:.6} s{why}"));
 }

@@ -1,4 +1,4 @@
-//! What is known of one routine's costs, for the library that provides it.
+//! The cost model of one routine of one CPU library: its calibrations, or else the defaults.
 
 use gpuwhy_blas_core::calibration::{self, Calibration, CpuLibrary, Processor};
 use gpuwhy_blas_core::cost::{ASSUMED_GPU_FLOPS, Curves, DEFAULT_START_SECONDS, Estimate};
@@ -7,28 +7,27 @@ use gpuwhy_blas_core::record::Event;
 use gpuwhy_blas_core::{Call, Routine, settings};
 
 pub(crate) struct Model {
-    pub library_path: String,
-    /// For each kind of GPU that was measured with this CPU and library.
+    pub(crate) library_path: String,
+    /// By GPU name, for each that was calibrated with this CPU and library.
     measured: Vec<(String, Curves)>,
-    pub start_seconds: f64,
+    pub(crate) start_seconds: f64,
     cores: usize,
 }
 
 impl Model {
     pub(crate) fn load(routine: Routine, library: CpuLibrary) -> Self {
         let processor = Processor::current();
-        let folders = settings::calibration_folders(crate::own_folder());
+        let folders = settings::calibration_folders(crate::library_folder());
         let calibrations = calibration::applicable(&folders, &processor, &library);
-        let start = |own: &Calibration| match routine.family.is_lapack() {
-            true => own.start_seconds + own.solver_start_seconds,
-            false => own.start_seconds,
+        let start = |stored: &Calibration| match routine.family.is_lapack() {
+            true => stored.start_seconds + stored.solver_start_seconds,
+            false => stored.start_seconds,
         };
-        let curves = |own: &Calibration| Some((own.gpu.clone(), Curves::new(own, routine)?));
+        let curves =
+            |stored: &Calibration| Some((stored.gpu.clone(), Curves::new(stored, routine)?));
         let measured: Vec<_> = calibrations.iter().filter_map(curves).collect();
-        if let Some(record) = crate::record() {
-            let gpus = measured.iter().map(|(gpu, _)| gpu.clone()).collect();
-            record.add(&Event::Weighed { path: library.path.clone(), calibrated_gpus: gpus });
-        }
+        let calibrated_gpus = measured.iter().map(|(gpu, _)| gpu.clone()).collect();
+        crate::record_event(|| Event::Estimated { path: library.path.clone(), calibrated_gpus });
         Self {
             measured,
             start_seconds: calibrations.first().map_or(DEFAULT_START_SECONDS, start),
@@ -38,11 +37,11 @@ impl Model {
         }
     }
 
-    /// The estimate, if some GPU that this machine may have would win.
-    pub(crate) fn hope(&self, call: &Call) -> Option<Estimate> {
-        let assumed = || Estimate::by_default(call, self.cores, ASSUMED_GPU_FLOPS);
+    /// Before CUDA starts the GPU's model is unknown, so this finds any that would win.
+    pub(crate) fn winning_estimate(&self, call: &Call) -> Option<Estimate> {
+        let assumed = || Estimate::uncalibrated(call, self.cores, ASSUMED_GPU_FLOPS);
         let measured = self.measured.iter().map(|(_, curves)| curves.estimate(call));
-        measured.chain(self.measured.is_empty().then(assumed)).find(|own| own.favours_gpu())
+        measured.chain(self.measured.is_empty().then(assumed)).find(|times| times.favours_gpu())
     }
 
     pub(crate) fn curves_for(&self, gpu: &Gpu) -> Option<&Curves> {
@@ -50,7 +49,7 @@ impl Model {
     }
 
     pub(crate) fn wins_on(&self, gpu: &Gpu, call: &Call) -> bool {
-        let by_default = || Estimate::by_default(call, self.cores, gpu.flops);
+        let by_default = || Estimate::uncalibrated(call, self.cores, gpu.flops);
         self.curves_for(gpu).map_or_else(by_default, |curves| curves.estimate(call)).favours_gpu()
     }
 }

@@ -1,5 +1,5 @@
-//! What the environment and an nvblas.conf ask for. It is read at the first call, so that a script
-//! can still set the variables.
+//! The settings from environment variables and nvblas.conf. They are read at the first BLAS call,
+//! so that a script can still set the variables.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -11,16 +11,16 @@ use gpuwhy_blas_core::settings::{self as variables, is_on, number, path, text};
 use gpuwhy_blas_core::{INSTALLED_SERVER, Routine};
 use once_cell::race::OnceBox;
 
-/// More threads than this copy no faster than a link carries.
+/// More copy threads than this would only wait for PCIe.
 const MAX_THREADS: u64 = 64;
-/// For tests: a shorter deadline, in milliseconds.
-const DEADLINE_VARIABLE: &str = "GPUWHY_TEST_DEADLINE_MS";
+/// For tests: a shorter timeout, in milliseconds.
+const TIMEOUT_VARIABLE: &str = "GPUWHY_TEST_DEADLINE_MS";
 /// Loading cuBLAS from a network file system can take most of this.
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 static SETTINGS: OnceBox<Settings> = OnceBox::new();
 static STARTING_FOLDER: OnceBox<PathBuf> = OnceBox::new();
-static FILE_AT_START: OnceBox<PathBuf> = OnceBox::new();
+static NVBLAS_FILE_AT_START: OnceBox<PathBuf> = OnceBox::new();
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Mode {
@@ -30,31 +30,31 @@ pub(crate) enum Mode {
 }
 
 pub(crate) struct Settings {
-    pub mode: Mode,
-    pub is_reproducible: bool,
-    pub devices: Vec<u32>,
-    pub threads: Option<usize>,
-    pub log: Option<PathBuf>,
-    pub traces: bool,
-    pub disabled: Vec<Routine>,
+    pub(crate) mode: Mode,
+    pub(crate) is_reproducible: bool,
+    pub(crate) devices: Vec<u32>,
+    pub(crate) threads: Option<usize>,
+    pub(crate) log: Option<PathBuf>,
+    pub(crate) traces: bool,
+    pub(crate) disabled: Vec<Routine>,
     /// From an nvblas.conf.
-    pub cpu_library: Option<String>,
-    pub server: PathBuf,
-    /// How long the GPU process may be silent.
-    pub patience: Duration,
+    pub(crate) cpu_library: Option<String>,
+    /// The gpuwhy executable that runs the GPU process.
+    pub(crate) server: PathBuf,
+    /// How long the GPU process may go without progress.
+    pub(crate) timeout: Duration,
 }
 
-/// NVBLAS looks in the folder that the program starts in. The file names code to load, so another
-/// user's is left alone.
-pub(crate) fn note_starting_folder() {
-    std::env::current_dir().into_iter().for_each(|own| drop(STARTING_FOLDER.set(Box::new(own))));
-    // SAFETY: it takes nothing and cannot fail.
-    let user = unsafe { libc::geteuid() };
+/// NVBLAS looks for nvblas.conf in the folder that the program starts in. That file names a library
+/// to load, so it is ignored if it belongs to another user than this one or root.
+pub(crate) fn remember_starting_folder() {
+    std::env::current_dir().into_iter().for_each(|dir| drop(STARTING_FOLDER.set(Box::new(dir))));
+    let user = rustix::process::geteuid().as_raw();
     let found = std::fs::symlink_metadata(nvblas::DEFAULT_FILE);
     if found.is_ok_and(|file| [0, user].contains(&file.uid()))
         && let Ok(file) = std::path::absolute(nvblas::DEFAULT_FILE)
     {
-        drop(FILE_AT_START.set(Box::new(file)));
+        drop(NVBLAS_FILE_AT_START.set(Box::new(file)));
     }
 }
 
@@ -66,15 +66,16 @@ impl Settings {
     fn read() -> Self {
         let from_start =
             |file: PathBuf| STARTING_FOLDER.get().cloned().unwrap_or_default().join(file);
-        let file =
-            path(nvblas::FILE_VARIABLE).map(from_start).or_else(|| FILE_AT_START.get().cloned());
+        let file = path(nvblas::FILE_VARIABLE)
+            .map(from_start)
+            .or_else(|| NVBLAS_FILE_AT_START.get().cloned());
         let nvblas = file.and_then(|file| Config::read(&file).ok()).unwrap_or_default();
         let devices = text(variables::DEVICES).map(|list| nvblas::parse_gpus(&list));
         let mode = match text(variables::OFFLOAD).as_deref() {
-            // A value that makes no sense must not lead to a GPU that the user meant to spare.
+            // With an invalid list, any GPU might be one that the user meant to keep free.
             _ if devices == Some(None) => {
                 let problem = format!("{} takes CUDA's numbers, such as 0,1", variables::DEVICES);
-                crate::record().inspect(|record| record.add(&Event::Problem(problem)));
+                crate::record_event(|| Event::Problem(problem));
                 Mode::Never
             }
             None | Some("auto") => Mode::Auto,
@@ -85,7 +86,7 @@ impl Settings {
         let named = disabled.split([',', ' ']).filter_map(Routine::named);
         let log = path(variables::LOG).or_else(|| nvblas.log_file.clone().map(PathBuf::from));
         let installed =
-            Some(crate::own_folder().join(INSTALLED_SERVER)).filter(|file| file.exists());
+            Some(crate::library_folder().join(INSTALLED_SERVER)).filter(|file| file.exists());
         Self {
             mode,
             is_reproducible: is_on(variables::REPRODUCIBLE),
@@ -96,7 +97,7 @@ impl Settings {
             server: installed
                 .or_else(|| path(variables::SERVER))
                 .unwrap_or_else(|| "gpuwhy".into()),
-            patience: number(DEADLINE_VARIABLE).map_or(PATIENCE, Duration::from_millis),
+            timeout: number(TIMEOUT_VARIABLE).map_or(TIMEOUT, Duration::from_millis),
             disabled: named.chain(nvblas.disabled).collect(),
             cpu_library: nvblas.cpu_library,
         }

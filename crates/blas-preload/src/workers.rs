@@ -5,89 +5,90 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
-use gpuwhy_blas_core::board::{Board, Listener};
-use gpuwhy_blas_core::courtesy::try_yield;
+use gpuwhy_blas_core::backoff::try_yield;
+use gpuwhy_blas_core::queue::{SharedQueue, Waiter};
 
 use crate::transfer::Transfer;
 
-/// The next task, or the next call, is usually closer than a wake-up would be.
+/// Threads spin this long before they sleep, since the next task usually comes sooner.
 const SPIN: Duration = Duration::from_micros(300);
-/// A thread that is not needed for this long ends.
-const IDLE: Duration = Duration::from_secs(2);
-/// Less than this is copied before another thread has woken.
+/// A thread exits after this long without work.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(2);
+/// A smaller share would be copied before the extra thread had woken up.
 const BYTES_PER_THREAD: f64 = 256e3;
 const STACK_BYTES: usize = 256 << 10;
 
 pub(crate) struct Workers {
-    pub board: Board,
-    /// Read-locked for each task, so that taking it away waits for them all.
+    pub(crate) queue: SharedQueue,
+    /// Each task holds the read lock, so clearing this waits for all tasks in progress.
     transfer: RwLock<Option<Arc<Transfer>>>,
-    has_refused: AtomicBool,
-    living: AtomicUsize,
-    /// With the calling thread.
-    most: usize,
+    has_bad_task: AtomicBool,
+    running: AtomicUsize,
+    /// Including the thread that made the BLAS call.
+    max_threads: usize,
 }
 
-/// The time in which the threads may touch a call's matrices.
-pub(crate) struct Shift<'a>(&'a Workers);
+/// The threads may touch a call's matrices only while this exists.
+pub(crate) struct ActiveTransfer<'a>(&'a Workers);
 
-impl Drop for Shift<'_> {
+impl Drop for ActiveTransfer<'_> {
     fn drop(&mut self) {
         self.0.assign(None);
     }
 }
 
 impl Workers {
-    pub(crate) fn new(board: Board, most: usize) -> Arc<Self> {
-        let (has_refused, living, transfer) = Default::default();
-        Arc::new(Self { board, transfer, has_refused, living, most })
+    pub(crate) fn new(queue: SharedQueue, max_threads: usize) -> Arc<Self> {
+        let (has_bad_task, running, transfer) = Default::default();
+        Arc::new(Self { queue, transfer, has_bad_task, running, max_threads })
     }
 
     fn assign(&self, transfer: Option<Arc<Transfer>>) {
         *self.transfer.write().unwrap_or_else(PoisonError::into_inner) = transfer;
     }
 
-    pub(crate) fn begin(&self, transfer: &Arc<Transfer>) -> Shift<'_> {
+    pub(crate) fn begin(&self, transfer: &Arc<Transfer>) -> ActiveTransfer<'_> {
         self.assign(Some(transfer.clone()));
-        Shift(self)
+        ActiveTransfer(self)
     }
 
-    pub(crate) fn has_refused(&self) -> bool {
-        self.has_refused.load(Relaxed)
+    pub(crate) fn has_bad_task(&self) -> bool {
+        self.has_bad_task.load(Relaxed)
     }
 
+    /// Wakes or starts enough threads to copy that many bytes.
     pub(crate) fn wake(self: &Arc<Self>, bytes: f64) {
-        let wanted = ((bytes / BYTES_PER_THREAD) as usize).min(self.most - 1);
-        self.board.ring(wanted as u32, Listener::Worker);
+        let wanted = ((bytes / BYTES_PER_THREAD) as usize).min(self.max_threads - 1);
+        self.queue.wake(wanted as u32, Waiter::WORKER);
         // If none can start, the calling thread does it all.
-        for _ in self.living.load(Relaxed)..wanted {
+        for _ in self.running.load(Relaxed)..wanted {
             let workers = self.clone();
             if spawn(move || workers.serve()) {
-                self.living.fetch_add(1, Relaxed);
+                self.running.fetch_add(1, Relaxed);
             }
         }
     }
 
     fn serve(&self) {
         loop {
-            let heard = self.board.bell();
-            if !self.work_or_spin(heard) {
-                self.board.sleep(heard, IDLE, Listener::Worker);
-                if self.board.bell() == heard {
-                    self.living.fetch_sub(1, Relaxed);
+            let seen = self.queue.futex_value();
+            if !self.work_or_spin(seen) {
+                self.queue.wait(seen, IDLE_TIMEOUT, Waiter::WORKER);
+                if self.queue.futex_value() == seen {
+                    self.running.fetch_sub(1, Relaxed);
                     return;
                 }
             }
         }
     }
 
-    /// Does a task, or waits a moment for the bell. Returns whether there was anything.
-    pub(crate) fn work_or_spin(&self, heard: u32) -> bool {
-        if self.board.has_task() && self.work() {
+    /// Does one piece of a task, or spins briefly for a wake-up. Returns false if neither happened.
+    pub(crate) fn work_or_spin(&self, seen: u32) -> bool {
+        if self.queue.has_task() && self.work() {
             return true;
         }
         let started = Instant::now();
-        while self.board.bell() == heard {
+        while self.queue.futex_value() == seen {
             if started.elapsed() > SPIN || !try_yield() {
                 return false;
             }
@@ -98,16 +99,16 @@ impl Workers {
     fn work(&self) -> bool {
         let transfer = self.transfer.read().unwrap_or_else(PoisonError::into_inner);
         let Some(transfer) = transfer.as_ref() else { return false };
-        let Some(piece) = self.board.take() else { return false };
-        match transfer.perform(&piece, &self.board) {
-            Some(()) => self.board.finish(&piece),
-            None => self.has_refused.store(true, Relaxed),
+        let Some(piece) = self.queue.take() else { return false };
+        match transfer.perform(&piece, &self.queue) {
+            Some(()) => self.queue.finish(&piece),
+            None => self.has_bad_task.store(true, Relaxed),
         }
         true
     }
 }
 
-/// A thread that takes none of the program's signals, except those that its own faults raise.
+/// Starts a thread with all signals blocked except faults, so that it takes none of the program's.
 pub(crate) fn spawn(work: impl FnOnce() + Send + 'static) -> bool {
     // SAFETY: both sets are filled before they are read, and the old mask is put back.
     unsafe {

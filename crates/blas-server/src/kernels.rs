@@ -5,71 +5,60 @@ use gpuwhy_blas_core::{A, B, C, Call, Family, Param, Routine};
 use gpuwhy_cuda::{Create, MathLibrary, Stream};
 
 use crate::libraries::{self, Cublas};
-use crate::op::Op;
-use crate::schedule::LANES;
-use crate::tiling::Window;
-use crate::{Failure, Named};
+use crate::op::{Op, View};
+use crate::tiling::Placement;
+use crate::{Check, Result};
 
-/// Where a pass has its data on the device.
+/// The GPU addresses of a pass's matrices, and of LAPACK's other arguments.
 #[derive(Clone, Copy)]
 pub(crate) struct Memory {
-    pub base: usize,
-    pub windows: [Window; 3],
-    pub info: usize,
-    pub pivots: usize,
-    pub workspace: usize,
-    pub workspace_bytes: usize,
+    pub(crate) base: usize,
+    pub(crate) placements: [Placement; 3],
+    pub(crate) info: usize,
+    pub(crate) pivots: usize,
+    pub(crate) workspace: usize,
+    pub(crate) workspace_bytes: usize,
 }
 
 impl Memory {
-    pub(crate) fn address(
-        &self,
-        matrix: usize,
-        row: usize,
-        column: usize,
-        element: usize,
-    ) -> usize {
-        let Window { offset, stride } = self.windows[matrix];
-        self.base + offset + (column * stride + row) * element
+    /// The address of an element of that many bytes, and its matrix's leading dimension.
+    pub(crate) fn locate(&self, view: View, element_bytes: usize) -> [usize; 2] {
+        let Placement { offset, stride } = self.placements[view.matrix];
+        [self.base + offset + (view.column * stride + view.row) * element_bytes, stride]
     }
 
-    /// The address and the leading dimension of one of the op's matrices.
     fn operand(&self, op: &Op, role: usize) -> [usize; 2] {
-        let (view, element) = (op.views[role], op.call.routine.scalar.bytes());
-        [
-            self.address(view.matrix, view.row, view.column, element),
-            self.windows[view.matrix].stride,
-        ]
+        self.locate(op.views[role], op.call.routine.scalar.bytes())
     }
 }
 
 pub(crate) struct Blas {
-    pub cublas: Cublas,
+    pub(crate) cublas: Cublas,
     handles: Vec<usize>,
 }
 
 impl Blas {
     /// A handle's default mode computes in the full precision of the type.
-    pub(crate) fn new(cublas: Cublas, lanes: &[Stream; LANES]) -> Result<Self, Failure> {
+    pub(crate) fn new(cublas: Cublas, streams: &[Stream]) -> Result<Self> {
         let library = &cublas.library;
-        let handle = |stream: &Stream| -> Result<usize, Failure> {
-            let handle = library.create(Create::Cublas).named("cublasCreate")?;
+        let handle = |stream: &Stream| -> Result<usize> {
+            let handle = library.create(Create::Cublas).check("cublasCreate")?;
             // SAFETY: both handles are live.
             unsafe { run(library, "cublasSetStream_v2", &[handle, stream.address()]) }?;
             Ok(handle)
         };
-        Ok(Self { handles: lanes.iter().map(handle).collect::<Result<_, _>>()?, cublas })
+        Ok(Self { handles: streams.iter().map(handle).collect::<Result<_, _>>()?, cublas })
     }
 
     /// cuBLAS takes the arguments in Fortran's order.
-    pub(crate) fn launch(&self, op: &Op, lane: usize, memory: &Memory) -> Result<(), Failure> {
+    pub(crate) fn launch(&self, op: &Op, stream: usize, memory: &Memory) -> Result<()> {
         let call = &op.call;
         let Routine { family, scalar } = call.routine;
-        let doubles = Factors([call.alpha, call.beta]);
-        let singles = Factors(doubles.0.map(|factor| factor.map(|part| part as f32)));
-        let factor = |at: usize| match scalar.is_double() {
-            true => doubles.0[at].as_ptr() as usize,
-            false => singles.0[at].as_ptr() as usize,
+        let doubles = Scalars([call.alpha, call.beta]);
+        let singles = Scalars(doubles.0.map(|value| value.map(|part| part as f32)));
+        let address_of = |i: usize| match scalar.is_double() {
+            true => doubles.0[i].as_ptr() as usize,
+            false => singles.0[i].as_ptr() as usize,
         };
         let word = |param: &Param| match param {
             Param::Side => call.side as usize,
@@ -80,8 +69,8 @@ impl Blas {
             Param::M => call.m,
             Param::N => call.n,
             Param::K => call.k,
-            Param::Alpha => factor(0),
-            Param::Beta => factor(1),
+            Param::Alpha => address_of(0),
+            Param::Beta => address_of(1),
             Param::A => memory.operand(op, A)[0],
             Param::Lda => memory.operand(op, A)[1],
             Param::B => memory.operand(op, B)[0],
@@ -90,21 +79,21 @@ impl Blas {
             Param::Ldc => memory.operand(op, C)[1],
             Param::Pivots | Param::Norm | Param::Condition | Param::Work | Param::Info => 0,
         };
-        let mut words = vec![self.handles[lane]];
+        let mut words = vec![self.handles[stream]];
         words.extend(family.params().iter().map(word));
-        // Its trmm has a separate output, which may be the input.
+        // cuBLAS's trmm has a separate output, which may be the input.
         if family == Family::Trmm {
             words.extend(memory.operand(op, C));
         }
-        let name = format!("cublas{}{}_v2", scalar.letter().to_ascii_uppercase(), family.name());
-        // SAFETY: the op lies inside its windows, and the factors are read before it returns.
+        let name = format!("cublas{}{family}_v2", scalar.letter().to_ascii_uppercase());
+        // SAFETY: the op lies inside its matrices, and alpha and beta are read before it returns.
         unsafe { run(&self.cublas.library, &name, &words) }
     }
 }
 
-/// cuDoubleComplex is aligned to 16 bytes.
+/// Alpha and beta, aligned as cuDoubleComplex requires.
 #[repr(C, align(16))]
-struct Factors<T>([[T; 2]; 2]);
+struct Scalars<T>([[T; 2]; 2]);
 
 pub(crate) struct Solver {
     library: MathLibrary,
@@ -114,17 +103,17 @@ pub(crate) struct Solver {
 }
 
 impl Solver {
-    pub(crate) fn new(blas: &Blas, stream: Stream) -> Result<Self, Failure> {
+    pub(crate) fn new(blas: &Blas, stream: Stream) -> Result<Self> {
         let library = libraries::cusolver(&blas.cublas.file)?;
-        let create = |what: Create| library.create(what).named(what.function());
+        let create = |what: Create| library.create(what).check(what.function());
         let (handle, parameters) = (create(Create::Cusolver)?, create(Create::CusolverParameters)?);
         // SAFETY: both handles are live.
         unsafe { run(&library, "cusolverDnSetStream", &[handle, stream.address()]) }?;
         Ok(Self { library, handle, parameters, host_workspace: Vec::new() })
     }
 
-    /// The function that factorises or inverts, and its arguments up to the matrix's stride.
-    fn start_of(&self, call: &Call, [matrix, stride]: [usize; 2]) -> (String, Vec<usize>) {
+    /// The cuSOLVER function's name, and its arguments up to the matrix's leading dimension.
+    fn leading_arguments(&self, call: &Call, [matrix, stride]: [usize; 2]) -> (String, Vec<usize>) {
         let (Routine { family, scalar }, uplo) = (call.routine, call.triangle as usize);
         let first = if family == Family::Getrf { call.m } else { uplo };
         match family {
@@ -133,15 +122,16 @@ impl Solver {
                 vec![self.handle, uplo, call.n, matrix, stride],
             ),
             _ => (
-                format!("cusolverDnX{}", family.name()),
+                format!("cusolverDnX{family}"),
                 vec![self.handle, self.parameters, first, call.n, data_type(call), matrix, stride],
             ),
         }
     }
 
-    /// Reserves the host's workspace for a getrf, potrf or potri, and returns the device's bytes.
-    pub(crate) fn prepare(&mut self, call: &Call, stride: usize) -> Result<usize, Failure> {
-        let (name, mut words) = self.start_of(call, [0, stride]);
+    /// Allocates the host workspace of a getrf, potrf or potri, and returns the GPU workspace's
+    /// size.
+    pub(crate) fn prepare(&mut self, call: &Call, stride: usize) -> Result<usize> {
+        let (name, mut words) = self.leading_arguments(call, [0, stride]);
         let (mut on_device, mut on_host, mut elements) = (0usize, 0usize, 0i32);
         match call.routine.family {
             Family::Potri => words.push(&raw mut elements as usize),
@@ -153,27 +143,27 @@ impl Solver {
         Ok(on_device + elements.max(0) as usize * call.routine.scalar.bytes())
     }
 
-    pub(crate) fn launch(&mut self, op: &Op, memory: &Memory) -> Result<(), Failure> {
-        let (call, kind) = (&op.call, data_type(&op.call));
+    pub(crate) fn launch(&mut self, op: &Op, memory: &Memory) -> Result<()> {
+        let (call, data_type) = (&op.call, data_type(&op.call));
         let Memory { info, pivots, workspace, workspace_bytes, .. } = *memory;
+        let element_bytes = call.routine.scalar.bytes();
         let on_host = [self.host_workspace.as_mut_ptr() as usize, 8 * self.host_workspace.len()];
-        let workspaces = [kind, workspace, workspace_bytes, on_host[0], on_host[1]];
-        let (name, mut words) = self.start_of(call, memory.operand(op, C));
+        let workspaces = [data_type, workspace, workspace_bytes, on_host[0], on_host[1]];
+        let (name, mut words) = self.leading_arguments(call, memory.operand(op, C));
         match call.routine.family {
-            Family::Potri => {
-                words.extend([workspace, workspace_bytes / call.routine.scalar.bytes()])
-            }
+            Family::Potri => words.extend([workspace, workspace_bytes / element_bytes]),
             Family::Potrf => words.extend(workspaces),
             Family::Getrf => words.extend([pivots].iter().chain(&workspaces)),
+            // getrs shares only the two handles with the others.
             _ => {
                 let ([a, lda], [b, ldb]) = (memory.operand(op, A), memory.operand(op, C));
                 words.truncate(2);
                 words.extend([call.transpose[A] as usize, call.m, call.n]);
-                words.extend([kind, a, lda, pivots, kind, b, ldb]);
+                words.extend([data_type, a, lda, pivots, data_type, b, ldb]);
             }
         }
         words.push(info);
-        // SAFETY: the op lies inside its windows, and the workspaces are those of `prepare`.
+        // SAFETY: the op lies inside its matrices, and the workspaces are those of `prepare`.
         unsafe { run(&self.library, &name, &words) }
     }
 }
@@ -185,7 +175,7 @@ fn data_type(call: &Call) -> usize {
 
 /// # Safety
 /// As for `MathLibrary::call`.
-unsafe fn run(library: &MathLibrary, function: &str, words: &[usize]) -> Result<(), Failure> {
+unsafe fn run(library: &MathLibrary, function: &str, words: &[usize]) -> Result<()> {
     // SAFETY: the caller's promise.
-    unsafe { library.call(function, words) }.named(function)
+    unsafe { library.call(function, words) }.check(function)
 }

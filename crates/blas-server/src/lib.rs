@@ -4,13 +4,13 @@
 
 mod condition;
 mod device;
+mod executor;
 mod kernels;
 mod libraries;
 mod op;
 mod pipeline;
 mod schedule;
 mod tiling;
-mod worker;
 
 use std::fs::File;
 use std::io;
@@ -19,102 +19,102 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use gpuwhy_blas_core::board::Board;
-use gpuwhy_blas_core::courtesy::try_yield;
-use gpuwhy_blas_core::protocol::{self, Gpu, Hello, Reply, Request, Welcome};
+use gpuwhy_blas_core::backoff::try_yield;
+use gpuwhy_blas_core::protocol::{self, Gpu, Hello, Reply, Request, Welcome, is_readable};
+use gpuwhy_blas_core::queue::SharedQueue;
 use gpuwhy_blas_core::settings;
-use gpuwhy_cuda::{Attribute, Driver};
+use gpuwhy_cuda::{Attribute, Driver, Error};
 
-use device::Device;
-use worker::Worker;
+use crate::device::Device;
+use crate::executor::Executor;
 
-/// Calls often follow each other more closely than a wake-up takes.
+/// It spins this long after a call, since the next often comes sooner than a wake-up would.
 const SPIN: Duration = Duration::from_micros(300);
 /// After this long without a call the matrices' memory is freed.
 const MEMORY_IDLE: Duration = Duration::from_secs(2);
 /// After this long the process ends, and its context with it. Starting again costs about a second.
 const PROCESS_IDLE: Duration = Duration::from_secs(300);
-/// The fewest that any GPU since Maxwell has in a multiprocessor.
-const LANES_PER_MULTIPROCESSOR: f64 = 64.0;
+/// The fewest FP32 cores that any GPU since Maxwell has in a multiprocessor.
+const CORES_PER_MULTIPROCESSOR: f64 = 64.0;
 
-/// What went wrong, for the user.
-type Failure = String;
+/// The error is a message for the user.
+type Result<T, E = String> = std::result::Result<T, E>;
 
-trait Named<T> {
-    fn named(self, what: &str) -> Result<T, Failure>;
+/// Adds the name of the CUDA call to its error.
+trait Check<T> {
+    fn check(self, what: &str) -> Result<T>;
 }
 
-impl<T> Named<T> for gpuwhy_cuda::Result<T> {
-    fn named(self, what: &str) -> Result<T, Failure> {
+impl<T> Check<T> for gpuwhy_cuda::Result<T> {
+    fn check(self, what: &str) -> Result<T> {
         self.map_err(|error| format!("{what} failed: {error}"))
     }
 }
 
-/// What the executable knows how to look up.
+/// Look-ups that the executable provides, so that this crate need not depend on it.
 pub struct Host {
     /// The candidates, best first, given the files that the program has loaded.
     pub cublas_files: fn(&[PathBuf]) -> Vec<PathBuf>,
     pub free_memory_bytes: fn() -> u64,
 }
 
+/// Serves one program until it closes the socket. `version` is its library's protocol version.
 pub fn serve(version: u32, host: &Host) -> io::Result<()> {
     let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let memory = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     // Anything that a library printed would land in the shared memory.
     rustix::stdio::dup2_stdout(File::options().write(true).open("/dev/null")?)?;
-    // A terminal's signals are for the program.
+    // Leave the terminal's session: Ctrl-C is meant for the program.
     let _ = rustix::process::setsid();
-    let refuse = |reason: Failure| protocol::send(&socket, &Welcome::Err(reason));
+    let refuse = |reason: String| protocol::send(&socket, &Welcome::Err(reason));
     if version != protocol::VERSION {
         return refuse("the library is of another release; run `gpuwhy blas install` again".into());
     }
-    let (board, hello) = (Board::open(&memory)?, protocol::receive(&socket)?);
+    let (queue, hello) = (SharedQueue::open(&memory)?, protocol::receive(&socket)?);
     let watched = socket.try_clone()?;
     std::thread::Builder::new().spawn(move || {
         protocol::wait_for_hang_up(&watched);
-        end_now();
+        exit_now();
     })?;
-    start(&socket, &board, &hello, host).or_else(refuse)
+    start(&socket, &queue, &hello, host).or_else(refuse)
 }
 
-/// The driver's exit handlers can hang, and the kernel frees everything anyway.
-fn end_now() {
+/// By SIGKILL, since the driver's exit handlers can hang. The kernel frees everything anyway.
+fn exit_now() {
     let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
 }
 
-fn start(socket: &UnixStream, board: &Board, hello: &Hello, host: &Host) -> Result<(), Failure> {
+fn start(socket: &UnixStream, queue: &SharedQueue, hello: &Hello, host: &Host) -> Result<()> {
     let driver = Driver::load().map_err(|error| format!("there is no NVIDIA driver ({error})"))?;
-    let explained = |error: gpuwhy_cuda::Error| match error {
-        gpuwhy_cuda::Error::Status(status) => {
-            driver.status_name(status).unwrap_or(error.to_string())
-        }
+    let explained = |error: Error| match error {
+        Error::Status(status) => driver.status_name(status).unwrap_or(error.to_string()),
         _ => error.to_string(),
     };
     driver.init().map_err(|error| format!("CUDA does not start: {}", explained(error)))?;
     let number = choose_device(&driver, hello)?;
     let context = (driver.enter(number))
         .map_err(|error| format!("GPU {number} cannot be used: {}", explained(error)))?;
-    let major = driver.cuda_version().named("cuDriverGetVersion")? / 1000;
-    let device = Device::new(&context, board, &(host.cublas_files)(&hello.neighbours), major)?;
+    let major = driver.cuda_version().check("cuDriverGetVersion")? / 1000;
+    let device = Device::new(&context, queue, &(host.cublas_files)(&hello.loaded_files), major)?;
     let attribute = |which| driver.attribute(number, which).map_or(0.0, f64::from);
     let cycles = attribute(Attribute::Multiprocessors) * attribute(Attribute::ClockKilohertz) * 1e3;
-    let single = 2.0 * LANES_PER_MULTIPROCESSOR * cycles;
+    let single = 2.0 * CORES_PER_MULTIPROCESSOR * cycles;
     let gpu = Gpu {
-        name: driver.device_name(number).named("cuDeviceGetName")?,
+        name: driver.device_name(number).check("cuDeviceGetName")?,
         device: number,
         cublas: device.blas.cublas.file.display().to_string(),
         flops: [single, single / attribute(Attribute::SingleToDoubleRatio).max(2.0)],
     };
     if protocol::send(socket, &Welcome::Ok(gpu)).is_ok() {
-        drop(answer_calls(socket, board, &mut Worker::new(device, host.free_memory_bytes)));
+        drop(serve_calls(socket, queue, &mut Executor::new(device, host.free_memory_bytes)));
     }
-    end_now();
+    exit_now();
     Ok(())
 }
 
-/// An exclusive GPU admits one process, and the program may want to be that one.
-fn choose_device(driver: &Driver, hello: &Hello) -> Result<u32, Failure> {
-    let count = driver.device_count().named("cuDeviceGetCount")?;
+/// A GPU in exclusive mode is used only if it is named, since the program could then not use it.
+fn choose_device(driver: &Driver, hello: &Hello) -> Result<u32> {
+    let count = driver.device_count().check("cuDeviceGetCount")?;
     let is_shared = |number: &u32| driver.attribute(*number, Attribute::ComputeMode) == Ok(0);
     if let Some(number) = hello.last_device {
         return Ok(number);
@@ -131,32 +131,33 @@ fn choose_device(driver: &Driver, hello: &Hello) -> Result<u32, Failure> {
     }
 }
 
-fn answer_calls(socket: &UnixStream, board: &Board, worker: &mut Worker) -> io::Result<()> {
+fn serve_calls(
+    socket: &UnixStream,
+    queue: &SharedQueue,
+    executor: &mut Executor,
+) -> io::Result<()> {
     let idle = settings::number(settings::IDLE_SECONDS).map_or(PROCESS_IDLE, Duration::from_secs);
     // The first call follows the welcome at once, unless the program is suspended.
-    let mut patience = idle.max(MEMORY_IDLE);
+    let mut timeout = idle.max(MEMORY_IDLE);
     loop {
-        let answered = Instant::now();
-        while answered.elapsed() < SPIN
-            && !protocol::has_news(socket, Duration::ZERO)
-            && try_yield()
-        {}
-        if !protocol::has_news(socket, MEMORY_IDLE.min(patience)) {
-            worker.free_memory();
-            if !protocol::has_news(socket, patience.saturating_sub(MEMORY_IDLE)) {
+        let spin_end = Instant::now() + SPIN;
+        while Instant::now() < spin_end && !is_readable(socket, Duration::ZERO) && try_yield() {}
+        if !is_readable(socket, MEMORY_IDLE.min(timeout)) {
+            executor.free_memory();
+            if !is_readable(socket, timeout.saturating_sub(MEMORY_IDLE)) {
                 return Ok(());
             }
         }
-        patience = idle;
+        timeout = idle;
         let request: Request = protocol::receive(socket)?;
         let frees_memory = request.frees_memory;
-        let reply = worker.answer(request).unwrap_or_else(Reply::Failed);
+        let reply = executor.execute(request).unwrap_or_else(Reply::Failed);
         let has_failed = matches!(reply, Reply::Failed(_));
         if frees_memory && !has_failed {
-            worker.free_memory();
+            executor.free_memory();
         }
-        // A reply with many pivots is more than the socket holds, so the reader is told first.
-        board.announce_answer();
+        // Wake the reader first: a reply with many pivots overfills the socket, and `send` blocks.
+        queue.announce_reply();
         protocol::send(socket, &reply)?;
         if has_failed {
             return Ok(());

@@ -5,16 +5,18 @@ use std::path::{Path, PathBuf};
 
 use gpuwhy_cuda::MathLibrary;
 
-/// From cuBLAS's folder. Before CUDA 13 each library had a wheel and a folder of its own.
+use crate::Result;
+
+/// Relative to cuBLAS's folder. Before CUDA 13 each library had a wheel and a folder of its own.
 const NEARBY: [&str; 4] = [".", "../../nvjitlink/lib", "../../cusparse/lib", "../../cusolver/lib"];
 
 pub(crate) struct Cublas {
-    pub library: MathLibrary,
-    pub file: PathBuf,
+    pub(crate) library: MathLibrary,
+    pub(crate) file: PathBuf,
 }
 
-/// The first of `files` that the driver can run. Its major version is that of its CUDA.
-pub(crate) fn cublas(files: &[PathBuf], driver_major: u32) -> Result<Cublas, String> {
+/// Loads the first of `files` that the driver supports. A cuBLAS's major version is its CUDA's.
+pub(crate) fn cublas(files: &[PathBuf], driver_major: u32) -> Result<Cublas> {
     let mut reason = "cuBLAS was not found; `pip install nvidia-cublas nvidia-cusolver` or a CUDA toolkit has it".to_owned();
     let mut tried = BTreeSet::new();
     for file in files {
@@ -26,7 +28,7 @@ pub(crate) fn cublas(files: &[PathBuf], driver_major: u32) -> Result<Cublas, Str
             reason = format!("{} needs a driver for CUDA {major}", file.display());
             continue;
         }
-        // A second one of that version would be linked to the first one's cuBLASLt.
+        // Try each version once: a second copy would bind to the first one's cuBLASLt.
         if tried.insert(major) {
             match load_beside(file, &["libcublasLt.so."], file) {
                 Ok(library) => return Ok(Cublas { library, file: file.clone() }),
@@ -38,14 +40,14 @@ pub(crate) fn cublas(files: &[PathBuf], driver_major: u32) -> Result<Cublas, Str
 }
 
 /// The one that was installed with that cuBLAS.
-pub(crate) fn cusolver(cublas: &Path) -> Result<MathLibrary, String> {
+pub(crate) fn cusolver(cublas: &Path) -> Result<MathLibrary> {
     let file = nearby(cublas, "libcusolver.so.")
         .ok_or_else(|| format!("there is no cuSOLVER beside {}", cublas.display()))?;
     load_beside(cublas, &["libnvJitLink.so.", "libcusparse.so."], &file)
 }
 
-/// What it needs is loaded first, since the loader may not know the folder.
-fn load_beside(cublas: &Path, needed: &[&str], file: &Path) -> Result<MathLibrary, String> {
+/// Loads the dependencies first, since their folders may not be on the library path.
+fn load_beside(cublas: &Path, needed: &[&str], file: &Path) -> Result<MathLibrary> {
     for other in needed.iter().filter_map(|name| nearby(cublas, name)) {
         drop(MathLibrary::load(&other));
     }
@@ -53,7 +55,7 @@ fn load_beside(cublas: &Path, needed: &[&str], file: &Path) -> Result<MathLibrar
 }
 
 fn nearby(cublas: &Path, start: &str) -> Option<PathBuf> {
-    let folders = NEARBY.iter().filter_map(|way| cublas.parent()?.join(way).read_dir().ok());
+    let folders = NEARBY.iter().filter_map(|path| cublas.parent()?.join(path).read_dir().ok());
     let files = folders.flatten().flatten();
     let named = files.filter(|file| file.file_name().to_string_lossy().starts_with(start));
     named.map(|file| file.path()).max()

@@ -1,18 +1,19 @@
-//! A call on parts of matrices, and the identities that split it into smaller ones.
+//! A call on submatrices, and the block identities that split it into smaller calls. Both `tiling`
+//! and `schedule` use them.
 
 use std::ops::Range;
 
-use gpuwhy_blas_core::board::Block;
-use gpuwhy_blas_core::{A, B, C, Call, Family, Routine, Side, Transpose, Triangle};
+use gpuwhy_blas_core::queue::Block;
+use gpuwhy_blas_core::{A, B, C, Call, Family, Side, Transpose, Triangle};
 
 pub(crate) type Span = Range<usize>;
 
 /// Where a submatrix starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct View {
-    pub matrix: usize,
-    pub row: usize,
-    pub column: usize,
+    pub(crate) matrix: usize,
+    pub(crate) row: usize,
+    pub(crate) column: usize,
 }
 
 impl View {
@@ -20,8 +21,8 @@ impl View {
         Self { row: self.row + row, column: self.column + column, ..self }
     }
 
-    /// The same, counted in the matrix as `transpose` shows it.
-    fn turned_at(self, transpose: Transpose, row: usize, column: usize) -> Self {
+    /// As `at`, for a position in op(X), the matrix after `transpose`.
+    fn transposed_at(self, transpose: Transpose, row: usize, column: usize) -> Self {
         if transpose == Transpose::No { self.at(row, column) } else { self.at(column, row) }
     }
 
@@ -32,10 +33,12 @@ impl View {
     }
 }
 
+/// `views` is indexed by role: what the call takes as its A, B and C. A view may lie in another of
+/// the original matrices, as when a trsm is split into gemms that read its result.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Op {
-    pub call: Call,
-    pub views: [View; 3],
+    pub(crate) call: Call,
+    pub(crate) views: [View; 3],
 }
 
 /// `0..length` in pieces of `width`.
@@ -58,18 +61,16 @@ impl Op {
         Some(self.views[role].block(&(0..extent.rows), &(0..extent.columns)))
     }
 
-    pub(crate) fn as_family(self, family: Family) -> Self {
-        Self {
-            call: Call { routine: Routine { family, ..self.call.routine }, ..self.call },
-            ..self
-        }
+    pub(crate) fn as_family(mut self, family: Family) -> Self {
+        self.call.routine.family = family;
+        self
     }
 
     pub(crate) fn scaled(self, alpha: [f64; 2], beta: [f64; 2]) -> Self {
         Self { call: Call { alpha, beta, ..self.call }, ..self }
     }
 
-    /// It adds to what an earlier piece has left in the result.
+    /// With beta = 1, to add to a partial result.
     pub(crate) fn adding(self) -> Self {
         self.scaled(self.call.alpha, Call::ONE)
     }
@@ -78,16 +79,18 @@ impl Op {
         Self { call: self.call.sized(dimensions.map(Span::len)), views }
     }
 
-    /// The gemm of the same type and factors, for other views.
+    /// A gemm with the same type, alpha and beta.
     fn product(self, transpose: [Transpose; 2], dimensions: [&Span; 3], views: [View; 3]) -> Self {
         let gemm = Self { call: Call { transpose, ..self.call }, ..self }.as_family(Family::Gemm);
         gemm.resized(dimensions, views)
     }
 
+    /// What turns the stored triangle into the other one.
     fn mirror(&self) -> Transpose {
         if self.call.routine.family.is_hermitian() { Transpose::Conjugate } else { Transpose::Yes }
     }
 
+    /// Whether the block is on the diagonal or in the stored triangle.
     pub(crate) fn is_stored(&self, rows: &Span, columns: &Span) -> bool {
         rows == columns || (rows.start < columns.start) == (self.call.triangle == Triangle::Upper)
     }
@@ -96,18 +99,18 @@ impl Op {
     /// a rank update is on the diagonal or wholly in the stored triangle.
     pub(crate) fn part(self, rows: &Span, columns: &Span, inner: &Span) -> Vec<Self> {
         let this = if inner.start == 0 { self } else { self.adding() };
-        let ([a, b, c], [turn, turn_b]) = (self.views, self.call.transpose);
+        let ([a, b, c], [trans, trans_b]) = (self.views, self.call.transpose);
         let (dimensions, c) = ([rows, columns, inner], c.at(rows.start, columns.start));
-        let panel = |of: View, span: &Span| of.turned_at(turn, span.start, inner.start);
+        let panel = |of: View, span: &Span| of.transposed_at(trans, span.start, inner.start);
         let family = self.call.routine.family;
         if family == Family::Gemm {
-            let b = b.turned_at(turn_b, inner.start, columns.start);
+            let b = b.transposed_at(trans_b, inner.start, columns.start);
             return vec![this.resized(dimensions, [panel(a, rows), b, c])];
         }
         if rows == columns {
             return vec![this.resized(dimensions, [panel(a, rows), panel(b, rows), c])];
         }
-        let transpose = [turn, if turn == Transpose::No { self.mirror() } else { Transpose::No }];
+        let transpose = [trans, if trans == Transpose::No { self.mirror() } else { Transpose::No }];
         let outer = |op: Self, left, right| {
             op.product(transpose, dimensions, [panel(left, rows), panel(right, columns), c])
         };
@@ -120,13 +123,14 @@ impl Op {
         }
     }
 
-    /// For a sided routine: the number of columns, or rows, that A treats each by itself.
-    pub(crate) fn breadth(&self) -> usize {
+    /// For a sided routine: how many columns (or rows, if A is on the right) the result has. They
+    /// are independent of each other.
+    pub(crate) fn vectors(&self) -> usize {
         if self.call.side == Side::Left { self.call.n } else { self.call.m }
     }
 
-    /// For a sided routine: what the `source` part of `panel` contributes to its `target` part.
-    /// `None` where a triangular A has zeros.
+    /// For a sided routine: the call that applies one block of A to a `panel` of those vectors,
+    /// from their `source` range to their `target` range. `None` if a triangular A is zero there.
     pub(crate) fn sided_part(self, target: &Span, source: &Span, panel: &Span) -> Option<Self> {
         let [a, b, c] = self.views;
         let is_left = self.call.side == Side::Left;
@@ -141,24 +145,18 @@ impl Op {
             return Some(self.resized([m, n, source], views));
         }
         let (rows, columns) = in_order(target, source);
-        let (turn, other) =
-            match (self.call.routine.family.works_in_place(), self.call.transpose[A]) {
-                (true, Transpose::No) if !self.is_stored(rows, columns) => return None,
-                (true, Transpose::Yes | Transpose::Conjugate) if self.is_stored(rows, columns) => {
-                    return None;
-                }
-                (true, turn) => (turn, c),
-                (false, _) if self.is_stored(rows, columns) => (Transpose::No, b),
-                (false, _) => (self.mirror(), b),
-            };
-        let (a, other) = (a.turned_at(turn, rows.start, columns.start), inside(other, source));
+        let (is_stored, trans_a) = (self.is_stored(rows, columns), self.call.transpose[A]);
+        let (trans, other) = match self.call.routine.family.works_in_place() {
+            true if is_stored != (trans_a == Transpose::No) => return None,
+            true => (trans_a, c),
+            false if is_stored => (Transpose::No, b),
+            false => (self.mirror(), b),
+        };
+        let (a, other) = (a.transposed_at(trans, rows.start, columns.start), inside(other, source));
+        let (sizes, result) = ([m, n, source], inside(c, target));
         Some(match is_left {
-            true => {
-                self.product([turn, Transpose::No], [m, n, source], [a, other, inside(c, target)])
-            }
-            false => {
-                self.product([Transpose::No, turn], [m, n, source], [other, a, inside(c, target)])
-            }
+            true => self.product([trans, Transpose::No], sizes, [a, other, result]),
+            false => self.product([Transpose::No, trans], sizes, [other, a, result]),
         })
     }
 }

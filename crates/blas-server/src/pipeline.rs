@@ -1,89 +1,85 @@
-//! Drives one pass. One thread makes every call into CUDA and never waits in one: it looks at what
-//! the program's threads and the GPU have finished, and hands each its next piece.
+//! Runs one pass's schedule. A single thread makes all CUDA calls and blocks in none of them: it
+//! polls what the program's threads and the GPU have finished, and gives each its next work.
 #![allow(unsafe_code, reason = "the GPU copies to and from the shared buffers")]
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use gpuwhy_blas_core::Family;
-use gpuwhy_blas_core::board::{Action, BUFFERS, Block, Listener, SEATS};
-use gpuwhy_blas_core::courtesy::try_yield;
+use gpuwhy_blas_core::backoff::try_yield;
+use gpuwhy_blas_core::queue::{Action, BUFFERS, Block, SLOTS, SharedQueue, Waiter};
 use gpuwhy_cuda::{Direction, Runs};
 
 use crate::device::Device;
 use crate::kernels::Memory;
-use crate::op::Op;
+use crate::op::{Op, View};
 use crate::schedule::Schedule;
-use crate::{Failure, Named};
+use crate::{Check, Result};
 
-/// A long kernel, or a suspended program, is not worth a whole core.
+/// After this long without progress, as in a long kernel, the loop sleeps between polls.
 const SPIN: Duration = Duration::from_millis(50);
-const NAP: Duration = Duration::from_micros(500);
-const SHORT_NAP: Duration = Duration::from_micros(10);
+const SLEEP: Duration = Duration::from_micros(500);
+const SHORT_SLEEP: Duration = Duration::from_micros(10);
 
-/// A seat, and the number of its upload or download.
+/// A slot, and the index of the upload or download that occupies it.
 type Job = (usize, usize);
 
-/// Which of a list's items are finished, and how many at its start.
-struct Progress {
-    is_finished: Vec<bool>,
-    leading: usize,
-}
-
-impl Progress {
-    fn new(items: usize) -> Self {
-        Self { is_finished: vec![false; items], leading: 0 }
-    }
-
-    fn finish(&mut self, item: usize) {
-        self.is_finished[item] = true;
-        self.leading += self.is_finished[self.leading..].iter().take_while(|is| **is).count();
-    }
-}
-
-/// The seats of one kind of task, and the tasks that the program's threads have.
-struct Seats {
+/// The slots for one kind of task (upload, download or save), and the state of those tasks.
+#[derive(Default)]
+struct Slots {
     free: Vec<usize>,
+    /// With the program's threads.
     posted: Vec<Job>,
-    /// With the GPU, in the order of their stream.
+    /// With the GPU, in stream order.
     copying: VecDeque<Job>,
+    /// The first task that has not begun.
     next: usize,
-    progress: Progress,
+    is_finished: Vec<bool>,
+    /// All tasks before this one are finished.
+    finished: usize,
 }
 
-impl Seats {
-    fn new(seats: std::ops::Range<usize>, items: usize) -> Self {
-        let (free, progress) = (seats.rev().collect(), Progress::new(items));
-        Self { free, posted: Vec::new(), copying: VecDeque::new(), next: 0, progress }
+impl Slots {
+    fn new(slots: std::ops::Range<usize>, tasks: usize) -> Self {
+        Self { free: slots.rev().collect(), is_finished: vec![false; tasks], ..Self::default() }
     }
 
-    /// The next item and a seat for it, if it is below `limit`.
+    /// Gives the next task a slot, if one is free and the task's index is below `limit`.
     fn begin(&mut self, limit: usize) -> Option<Job> {
-        let seat = self.free.pop_if(|_| self.next < limit)?;
+        let slot = self.free.pop_if(|_| self.next < limit)?;
         self.next += 1;
-        Some((seat, self.next - 1))
+        Some((slot, self.next - 1))
     }
 
-    fn end(&mut self, (seat, item): Job) {
-        self.free.push(seat);
-        self.progress.finish(item);
+    /// Removes a posted job that the program's threads have completed.
+    fn take_done(&mut self, queue: &SharedQueue) -> Option<Job> {
+        let index = self.posted.iter().position(|(slot, _)| queue.is_done(*slot))?;
+        Some(self.posted.remove(index))
+    }
+
+    fn end(&mut self, (slot, task): Job) {
+        self.free.push(slot);
+        self.is_finished[task] = true;
+        self.finished += self.is_finished[self.finished..].iter().take_while(|is| **is).count();
     }
 }
 
 pub(crate) struct Pipeline<'a, 'b> {
     device: &'a mut Device<'b>,
     schedule: &'a Schedule,
-    /// Its views say where the windows lie in the program's matrices.
+    /// Its views map the schedule's blocks to the program's matrices.
     pass: &'a Op,
     memory: &'a Memory,
+    /// The routine works in place, so a block is backed up before it is overwritten.
     saves_first: bool,
-    up: Seats,
-    down: Seats,
-    saves: Seats,
+    up: Slots,
+    down: Slots,
+    saves: Slots,
+    /// How many kernels have been launched, and how many have finished.
     launched: usize,
     computed: usize,
     pivots: Vec<i64>,
-    /// In this round.
+    /// The progress made in this round of the loop, and the pieces posted in it.
     steps: usize,
     new_tasks: u32,
 }
@@ -97,9 +93,9 @@ impl<'a, 'b> Pipeline<'a, 'b> {
     ) -> Self {
         let downloads = schedule.downloads.len();
         Self {
-            up: Seats::new(0..BUFFERS / 2, schedule.uploads.len()),
-            down: Seats::new(BUFFERS / 2..BUFFERS, downloads),
-            saves: Seats::new(BUFFERS..SEATS, downloads),
+            up: Slots::new(0..BUFFERS / 2, schedule.uploads.len()),
+            down: Slots::new(BUFFERS / 2..BUFFERS, downloads),
+            saves: Slots::new(BUFFERS..SLOTS, downloads),
             device,
             schedule,
             pass,
@@ -114,25 +110,25 @@ impl<'a, 'b> Pipeline<'a, 'b> {
     }
 
     /// Returns a factorisation's pivots, or `None` if it met a singular or indefinite matrix.
-    pub(crate) fn run(mut self) -> Result<Option<Vec<i64>>, Failure> {
+    pub(crate) fn run(mut self) -> Result<Option<Vec<i64>>> {
         let mut last_step = Instant::now();
-        while self.down.progress.leading < self.schedule.downloads.len()
+        while self.down.finished < self.schedule.downloads.len()
             || self.computed < self.schedule.kernels.len()
-            || self.up.progress.leading < self.schedule.uploads.len()
+            || self.up.finished < self.schedule.uploads.len()
         {
             self.steps = 0;
             self.upload()?;
             self.save();
             self.download()?;
             if self.new_tasks > 0 {
-                self.device.board.ring(std::mem::take(&mut self.new_tasks), Listener::Anyone);
+                self.device.queue.wake(std::mem::take(&mut self.new_tasks), Waiter::ANY);
             }
             if !self.compute()? {
                 return self.abandon().map(|()| None);
             }
             match self.steps {
-                0 if last_step.elapsed() > SPIN => std::thread::sleep(NAP),
-                0 if !try_yield() => std::thread::sleep(SHORT_NAP),
+                0 if last_step.elapsed() > SPIN => std::thread::sleep(SLEEP),
+                0 if !try_yield() => std::thread::sleep(SHORT_SLEEP),
                 0 => {}
                 _ => last_step = Instant::now(),
             }
@@ -140,10 +136,9 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         Ok(Some(self.pivots))
     }
 
-    fn upload(&mut self) -> Result<(), Failure> {
-        let board = self.device.board;
-        while let Some(at) = self.up.posted.iter().position(|(seat, _)| board.is_done(*seat)) {
-            let job = self.up.posted.remove(at);
+    fn upload(&mut self) -> Result<()> {
+        let queue = self.device.queue;
+        while let Some(job) = self.up.take_done(queue) {
             self.copy(job.0, &self.schedule.uploads[job.1], Direction::ToDevice)?;
             self.up.copying.push_back(job);
         }
@@ -151,16 +146,16 @@ impl<'a, 'b> Pipeline<'a, 'b> {
             self.up.end(job);
         }
         while let Some(job) = self.up.begin(self.schedule.uploads.len()) {
-            self.post(job.0, Action::Fill, &self.schedule.uploads[job.1]);
+            self.post(job.0, Action::Pack, &self.schedule.uploads[job.1]);
             self.up.posted.push(job);
         }
         Ok(())
     }
 
-    /// Saving waits until a download needs it or all uploads are under way, so that it uses the
-    /// time in which the threads would wait for the GPU.
+    /// A block is saved only when its download is near or all uploads have begun. So saving uses
+    /// time in which the threads would otherwise wait for the GPU.
     fn save(&mut self) {
-        let (board, downloads) = (self.device.board, &self.schedule.downloads);
+        let (queue, downloads) = (self.device.queue, &self.schedule.downloads);
         let limit = match self.up.next == self.schedule.uploads.len() {
             _ if !self.saves_first => return,
             true => downloads.len(),
@@ -170,24 +165,22 @@ impl<'a, 'b> Pipeline<'a, 'b> {
             self.post(job.0, Action::Save, &downloads[job.1].0);
             self.saves.posted.push(job);
         }
-        while let Some(at) = self.saves.posted.iter().position(|(seat, _)| board.is_done(*seat)) {
-            let job = self.saves.posted.remove(at);
+        while let Some(job) = self.saves.take_done(queue) {
             self.saves.end(job);
         }
     }
 
-    fn download(&mut self) -> Result<(), Failure> {
-        let (board, downloads) = (self.device.board, &self.schedule.downloads);
+    fn download(&mut self) -> Result<()> {
+        let (queue, downloads) = (self.device.queue, &self.schedule.downloads);
         while let Some(job) = self.copied(Direction::ToHost)? {
-            self.post(job.0, Action::Drain, &downloads[job.1].0);
+            self.post(job.0, Action::Unpack, &downloads[job.1].0);
             self.down.posted.push(job);
         }
-        while let Some(at) = self.down.posted.iter().position(|(seat, _)| board.is_done(*seat)) {
-            let job = self.down.posted.remove(at);
+        while let Some(job) = self.down.take_done(queue) {
             self.down.end(job);
         }
         let ready = downloads.partition_point(|(_, kernels)| *kernels <= self.computed);
-        let saved = if self.saves_first { self.saves.progress.leading } else { ready };
+        let saved = if self.saves_first { self.saves.finished } else { ready };
         while let Some(job) = self.down.begin(ready.min(saved)) {
             self.copy(job.0, &downloads[job.1].0, Direction::ToHost)?;
             self.down.copying.push_back(job);
@@ -195,8 +188,8 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         Ok(())
     }
 
-    /// Returns whether the matrix could be factorised so far.
-    fn compute(&mut self) -> Result<bool, Failure> {
+    /// Returns false if a factorisation has failed.
+    fn compute(&mut self) -> Result<bool> {
         let kernels = &self.schedule.kernels;
         while self.computed < self.launched && self.device.has_computed(self.computed)? {
             let call = &kernels[self.computed].op.call;
@@ -210,8 +203,7 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         }
         let next = kernels.get(self.launched).filter(|next| {
             let may_overlap = !next.op.call.routine.family.is_lapack();
-            next.uploads <= self.up.progress.leading
-                && (may_overlap || self.computed == self.launched)
+            next.uploads <= self.up.finished && (may_overlap || self.computed == self.launched)
         });
         if let Some(kernel) = next {
             self.device.launch(self.launched, kernel, self.memory)?;
@@ -220,46 +212,49 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         Ok(true)
     }
 
-    /// Leaves no task on the board and no copy under way, for the next call.
-    fn abandon(&self) -> Result<(), Failure> {
-        let posted = [&self.up, &self.down, &self.saves].into_iter().flat_map(|own| &own.posted);
-        for (seat, _) in posted {
-            while !self.device.board.is_done(*seat) {
-                std::thread::sleep(NAP);
+    /// Waits for all posted tasks and GPU work, so that the next call starts clean.
+    fn abandon(&self) -> Result<()> {
+        let posted = [&self.up, &self.down, &self.saves].into_iter().flat_map(|kind| &kind.posted);
+        for (slot, _) in posted {
+            while !self.device.queue.is_done(*slot) {
+                std::thread::sleep(SLEEP);
             }
         }
-        self.device.context.wait_for_all().named("cuCtxSynchronize")
+        self.device.context.wait_for_all().check("cuCtxSynchronize")
     }
 
-    fn post(&mut self, seat: usize, action: Action, block: &Block) {
+    fn post(&mut self, slot: usize, action: Action, block: &Block) {
         let in_program = self.pass.views[block.matrix].block(&block.rows, &block.columns);
-        let pieces =
-            self.device.board.post(seat, action, &in_program, self.schedule.grain.piece_elements);
+        let piece_elements = self.schedule.sizes.piece_elements;
+        let pieces = self.device.queue.post(slot, action, &in_program, piece_elements);
         (self.new_tasks, self.steps) = (self.new_tasks + pieces as u32, self.steps + 1);
     }
 
-    fn copy(&mut self, seat: usize, block: &Block, direction: Direction) -> Result<(), Failure> {
+    fn copy(&mut self, slot: usize, block: &Block, direction: Direction) -> Result<()> {
         let (Block { matrix, rows, columns }, device) = (block, &self.device);
         let element = self.pass.call.routine.scalar.bytes();
+        let corner = View { matrix: *matrix, row: rows.start, column: columns.start };
+        let [address, stride] = self.memory.locate(corner, element);
         let runs = Runs {
-            host: device.board.buffer(seat).ok_or("a copy has no buffer".to_owned())?,
-            device: self.memory.address(*matrix, rows.start, columns.start, element) as u64,
-            pitch: self.memory.windows[*matrix].stride * element,
+            host: device.queue.buffer(slot).ok_or("a copy has no buffer".to_owned())?,
+            device: address as u64,
+            pitch: stride * element,
             bytes: rows.len() * element,
             count: columns.len(),
         };
         let stream = device.copy_streams[direction as usize];
         self.steps += 1;
-        // SAFETY: a chunk fits in a buffer, and the seat is not posted until its event has passed.
-        unsafe { device.context.copy(&runs, direction, stream) }.named("cuMemcpyAsync")?;
-        device.context.record(device.seat_events[seat], stream).named("cuEventRecord")
+        // SAFETY: a chunk fits in a buffer, and the slot is not posted until its event has passed.
+        unsafe { device.context.copy(&runs, direction, stream) }.check("cuMemcpyAsync")?;
+        device.context.record(device.slot_events[slot], stream).check("cuEventRecord")
     }
 
-    fn copied(&mut self, direction: Direction) -> Result<Option<Job>, Failure> {
-        let seats = if direction == Direction::ToDevice { &mut self.up } else { &mut self.down };
-        let Some((seat, _)) = seats.copying.front() else { return Ok(None) };
-        let event = self.device.seat_events[*seat];
-        let has_passed = self.device.context.has_passed(event).named("a copy")?;
-        Ok(seats.copying.pop_front_if(|_| has_passed))
+    /// The oldest job that the GPU is copying in that direction, if it has finished.
+    fn copied(&mut self, direction: Direction) -> Result<Option<Job>> {
+        let slots = if direction == Direction::ToDevice { &mut self.up } else { &mut self.down };
+        let Some((slot, _)) = slots.copying.front() else { return Ok(None) };
+        let event = self.device.slot_events[*slot];
+        let has_passed = self.device.context.has_passed(event).check("a copy")?;
+        Ok(slots.copying.pop_front_if(|_| has_passed))
     }
 }

@@ -1,49 +1,51 @@
-//! Orders one pass in panels, so that uploads, kernels and downloads overlap.
+//! Splits one pass into panels (strips of a matrix), and orders their uploads, kernels and
+//! downloads so that the three overlap.
 
-use gpuwhy_blas_core::board::Block;
+use gpuwhy_blas_core::queue::Block;
 use gpuwhy_blas_core::{A, B, C, Call, Family, Transpose};
 
 use crate::op::{Op, Span, spans, spans_of};
 
-/// Kernels alternate between streams, so that one's last wave shares the GPU with the next's first.
-pub(crate) const LANES: usize = 2;
+/// Kernels alternate between streams, so that the next can start while one's last blocks run.
+pub(crate) const COMPUTE_STREAMS: usize = 2;
 const PANELS: usize = 16;
 /// A product's inner dimension is split if it is this much longer than the others.
 const DEEP: usize = 4;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Grain {
+pub(crate) struct Granularity {
     /// The narrowest panel that keeps the GPU busy.
-    pub panel: usize,
-    /// What the GPU copies at once, and what one thread does.
-    pub chunk_elements: usize,
-    pub piece_elements: usize,
+    pub(crate) panel: usize,
+    /// The size of one copy to or from the GPU.
+    pub(crate) chunk_elements: usize,
+    /// One thread's share of packing or unpacking a chunk.
+    pub(crate) piece_elements: usize,
 }
 
 pub(crate) struct Kernel {
-    pub op: Op,
-    pub lane: usize,
-    /// It needs this many of the uploads.
-    pub uploads: usize,
+    pub(crate) op: Op,
+    pub(crate) stream: usize,
+    /// How many of the uploads must finish first.
+    pub(crate) uploads: usize,
 }
 
-/// Blocks and views are of the device's windows.
+/// Its blocks and views are relative to the pass's matrices on the GPU.
 pub(crate) struct Schedule {
-    pub uploads: Vec<Block>,
-    pub kernels: Vec<Kernel>,
-    /// Each with the number of kernels that it needs.
-    pub downloads: Vec<(Block, usize)>,
-    pub grain: Grain,
+    pub(crate) uploads: Vec<Block>,
+    pub(crate) kernels: Vec<Kernel>,
+    /// Each with the number of kernels that must finish first.
+    pub(crate) downloads: Vec<(Block, usize)>,
+    pub(crate) sizes: Granularity,
     call: Call,
-    loads_result: bool,
-    stores_result: bool,
+    loads_c: bool,
+    stores_c: bool,
 }
 
 impl Schedule {
-    pub(crate) fn new(call: Call, grain: Grain, loads_result: bool, stores_result: bool) -> Self {
+    /// A pass in the middle of a chain (see `tiling`) neither loads nor stores the result.
+    pub(crate) fn new(call: Call, sizes: Granularity, loads_c: bool, stores_c: bool) -> Self {
         let (uploads, kernels, downloads) = Default::default();
-        let mut schedule =
-            Self { uploads, kernels, downloads, call, grain, loads_result, stores_result };
+        let mut schedule = Self { uploads, kernels, downloads, call, sizes, loads_c, stores_c };
         let (op, family) = (Op::whole(call), call.routine.family);
         match family {
             Family::Gecon => schedule.upload(op.block(A)),
@@ -56,16 +58,18 @@ impl Schedule {
         schedule
     }
 
+    /// A panel's width, if `length` is split into about that many.
     fn width(&self, length: usize, panels: usize) -> usize {
-        let half = self.grain.panel.div_ceil(2);
-        length.div_ceil(panels).next_multiple_of(half).max(self.grain.panel)
+        let half = self.sizes.panel.div_ceil(2);
+        length.div_ceil(panels).next_multiple_of(half).max(self.sizes.panel)
     }
 
-    /// The smaller matrix stays, and the other passes by in panels. The host's memory is the limit,
-    /// so matrices are read in long runs where possible.
+    /// A gemm. Host memory bandwidth is the limit, so matrices are read in long runs where
+    /// possible.
     fn product(&mut self, op: Op) {
         let Call { m, n, k, transpose, .. } = op.call;
         let (rows, columns, inner) = (0..m, 0..n, 0..k);
+        // A tall result: upload the small B once, and then A panel by panel.
         if m > 2 * n {
             self.upload(op.block(B));
             for panel in spans(m, self.width(m, PANELS)) {
@@ -73,12 +77,12 @@ impl Schedule {
             }
             return;
         }
-        // Each half of A arrives behind a quarter of B. So the GPU has work all along, and the first
-        // results leave while the link has nothing else to carry that way.
-        let (halves, mut met) = (spans(m, self.width(m, 2).max(8 * self.grain.panel)), 0);
-        for half in halves {
-            let band = met..n.min(met + self.width(n, 4));
-            met = band.end;
+        // Upload a quarter of B, half of A, another quarter of B, the rest of A, and the rest of B.
+        // The GPU then always has work, and downloads start while uploads are still going on.
+        let mut b_uploaded = 0;
+        for half in spans(m, self.width(m, 2).max(8 * self.sizes.panel)) {
+            let band = b_uploaded..n.min(b_uploaded + self.width(n, 4));
+            b_uploaded = band.end;
             if !band.is_empty() {
                 self.upload(op.part(&rows, &band, &inner)[0].block(B));
             }
@@ -86,21 +90,22 @@ impl Schedule {
                 self.compute(&op.part(&(0..half.start), &band, &inner));
             }
             if transpose[A] == Transpose::No {
-                // A launch delays the copies by more than a small kernel's head start gains.
-                let part = op.part(&half, &(0..met), &inner)[0];
-                let worthwhile = part.call.volume() as usize / self.grain.panel.pow(4);
+                // Each launch delays the copies, so only a large part is split into many kernels.
+                let part = op.part(&half, &(0..b_uploaded), &inner)[0];
+                let worthwhile = part.call.volume() as usize / self.sizes.panel.pow(4);
                 self.accumulate(part, worthwhile.clamp(1, PANELS / 2), &[A]);
             } else {
                 for panel in spans_of(half, self.width(m, PANELS)) {
-                    self.with_operand(A, &op.part(&panel, &(0..met), &inner));
+                    self.with_operand(A, &op.part(&panel, &(0..b_uploaded), &inner));
                 }
             }
         }
-        for panel in spans_of(met..n, self.width(n, PANELS)) {
+        for panel in spans_of(b_uploaded..n, self.width(n, PANELS)) {
             self.with_operand(B, &op.part(&rows, &panel, &inner));
         }
     }
 
+    /// Uploads that operand, and then runs the parts.
     fn with_operand(&mut self, role: usize, parts: &[Op]) {
         self.upload(parts[0].block(role));
         self.compute(parts);
@@ -124,7 +129,7 @@ impl Schedule {
     /// Sums over the inner dimension, as the panels of the `arriving` matrices come in.
     fn accumulate(&mut self, op: Op, panels: usize, arriving: &[usize]) {
         let Call { m, n, k, .. } = op.call;
-        self.upload(op.block(C).filter(|_| self.loads_result));
+        self.upload(op.block(C).filter(|_| self.loads_c));
         for inner in spans(k, self.width(k, panels)) {
             for part in op.part(&(0..m), &(0..n), &inner) {
                 arriving.iter().for_each(|role| self.upload(part.block(*role)));
@@ -136,9 +141,9 @@ impl Schedule {
 
     fn sided(&mut self, op: Op) {
         self.upload(op.block(A));
-        let (order, width) = (0..op.call.k, 2 * self.width(op.breadth(), PANELS));
+        let (order, width) = (0..op.call.k, 2 * self.width(op.vectors(), PANELS));
         let part = |panel: Span| op.sided_part(&order, &order, &panel);
-        for part in spans(op.breadth(), width).filter_map(part) {
+        for part in spans(op.vectors(), width).filter_map(part) {
             self.with_operand(B, &[part]);
         }
     }
@@ -159,17 +164,17 @@ impl Schedule {
     /// `parts` all update one block of the result.
     fn compute(&mut self, parts: &[Op]) {
         let result = parts[0].block(C);
-        self.upload(result.clone().filter(|_| self.loads_result));
+        self.upload(result.clone().filter(|_| self.loads_c));
         let is_factorisation = self.call.routine.family.is_lapack();
-        let next = self.kernels.last().map_or(0, |last| (last.lane + 1) % LANES);
+        let next = self.kernels.last().map_or(0, |last| (last.stream + 1) % COMPUTE_STREAMS);
         for part in parts {
             self.launch(*part, if is_factorisation { 0 } else { next });
         }
         self.download(result);
     }
 
-    fn launch(&mut self, op: Op, lane: usize) {
-        self.kernels.push(Kernel { op, lane, uploads: self.uploads.len() });
+    fn launch(&mut self, op: Op, stream: usize) {
+        self.kernels.push(Kernel { op, stream, uploads: self.uploads.len() });
     }
 
     fn upload(&mut self, block: Option<Block>) {
@@ -177,18 +182,18 @@ impl Schedule {
     }
 
     fn download(&mut self, block: Option<Block>) {
-        let chunks = self.chunks(block.filter(|_| self.stores_result));
+        let chunks = self.chunks(block.filter(|_| self.stores_c));
         self.downloads.extend(chunks.into_iter().map(|chunk| (chunk, self.kernels.len())));
     }
 
-    /// Pieces that fit in a buffer, without most of a triangle's unused half.
+    /// Splits a block into chunks that fit in a buffer, leaving out most of an unused triangle.
     fn chunks(&self, block: Option<Block>) -> Vec<Block> {
         let mut chunks = Vec::new();
         let Some(Block { matrix, rows, columns }) = block else { return chunks };
         let Some(extent) = self.call.extents()[matrix] else { return chunks };
-        let most = self.grain.chunk_elements;
-        for columns in spans_of(columns, (most / rows.len().max(1)).max(1)) {
-            for rows in spans_of(extent.clip(rows.clone(), columns.clone()), most) {
+        let max_elements = self.sizes.chunk_elements;
+        for columns in spans_of(columns, (max_elements / rows.len().max(1)).max(1)) {
+            for rows in spans_of(extent.clip(rows.clone(), columns.clone()), max_elements) {
                 chunks.push(Block { matrix, rows, columns: columns.clone() });
             }
         }
@@ -205,11 +210,12 @@ mod tests {
     #[test]
     fn a_product_moves_each_element_once_and_starts_long_before_its_last_upload() {
         let call = Call::plain(Routine::named("dgemm").unwrap(), [8192, 8000, 4096]);
-        let grain = Grain { panel: 256, chunk_elements: 1 << 17, piece_elements: 1 };
-        let Schedule { uploads, kernels, downloads, .. } = Schedule::new(call, grain, false, true);
+        let granularity = Granularity { panel: 256, chunk_elements: 1 << 17, piece_elements: 1 };
+        let Schedule { uploads, kernels, downloads, .. } =
+            Schedule::new(call, granularity, false, true);
         assert_eq!(uploads.iter().map(Block::elements).sum::<usize>(), (8192 + 8000) * 4096);
-        assert_eq!(downloads.iter().map(|(own, _)| own.elements()).sum::<usize>(), 8192 * 8000);
-        assert!(uploads.iter().all(|block| block.elements() <= grain.chunk_elements));
+        assert_eq!(downloads.iter().map(|(block, _)| block.elements()).sum::<usize>(), 8192 * 8000);
+        assert!(uploads.iter().all(|block| block.elements() <= granularity.chunk_elements));
         assert!(kernels[0].uploads < uploads.len() / 3);
     }
 }

@@ -1,30 +1,45 @@
-//! Watches a job's BLAS calls, and times the CPU's library against the GPU.
+//! The work behind `gpuwhy blas run`, `calibrate` and `bench`: running a job with the BLAS library
+//! preloaded, and timing a CPU library against the GPU.
 
 mod bench;
 mod calibrate;
 mod libraries;
 mod operands;
 mod preload;
-mod stopwatch;
 mod timer;
+mod timing_child;
 mod watch;
+
+use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 
 use gpuwhy_evidence::{Blas, BlasAction, Evidence};
 
-pub use bench::{Bench, bench};
+pub use bench::Bench;
 pub use calibrate::{Calibrator, outdated_libraries};
 pub use libraries::{cpu_libraries, cublas_files};
-use preload::Preload;
-pub use stopwatch::{STOPWATCH_COMMAND, serve_stopwatch};
+pub use timing_child::{STOPWATCH_COMMAND, serve_stopwatch};
 pub use watch::Watch;
 
-/// Evidence of a `blas` command, for it to fill.
+/// Replaces the file by a rename, since running jobs may be reading it or have it mapped.
+pub fn write_atomically(file: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
+    let folder = file.parent().unwrap_or(file);
+    std::fs::create_dir_all(folder)?;
+    let permissions = PermissionsExt::from_mode(mode);
+    let mut new = tempfile::Builder::new().permissions(permissions).tempfile_in(folder)?;
+    new.write_all(bytes)?;
+    new.persist(file)?;
+    Ok(())
+}
+
+/// Wraps what a `blas` command found as evidence.
 pub fn evidence(action: BlasAction, blas: Blas) -> Evidence {
     let cpu_vectors = cpu_vectors().map(str::to_owned);
     Evidence { blas: Some(Blas { action, cpu_vectors, ..blas }), ..Evidence::default() }
 }
 
-/// As OpenBLAS's SkylakeX and Haswell kernels need them.
+/// The CPU's widest vector extension, by what OpenBLAS's SkylakeX and Haswell kernels require.
 fn cpu_vectors() -> Option<&'static str> {
     #[cfg(target_arch = "x86_64")]
     {

@@ -1,4 +1,4 @@
-//! Runs a job with the BLAS library preloaded.
+//! Runs a job with the BLAS library preloaded, and turns what that recorded into evidence.
 
 use std::ffi::OsString;
 use std::io;
@@ -7,14 +7,15 @@ use std::time::Instant;
 use gpuwhy_blas_core::record::Event;
 use gpuwhy_blas_core::{calibration, settings};
 use gpuwhy_evidence::{Blas, BlasAction, BlasJob, Evidence, ExitStatus, FindingId, Skipped};
-
-use super::Preload;
 use gpuwhy_host as host;
-use gpuwhy_sys::Machine;
-use gpuwhy_sys::launcher;
-use gpuwhy_sys::process;
-use gpuwhy_sys::process::Child;
+use gpuwhy_sys::process::{self, Child};
 use gpuwhy_sys::signals::{Signals, Witness};
+use gpuwhy_sys::{Machine, launcher};
+
+use crate::preload::Preload;
+
+const NOT_UNPACKED: &str = "gpuwhy's BLAS cannot be unpacked, so the job runs without it";
+const UNPACKING_NEEDS: &str = "it needs a writable TMPDIR, and a few MiB of `ulimit -f`";
 
 pub struct Watch {
     /// The error is why the job runs without the library.
@@ -25,7 +26,7 @@ pub struct Watch {
 }
 
 impl Watch {
-    /// The error is the command's own, as from exec, unless its kind is `Other`.
+    /// An error of kind `Other` is gpuwhy's failure. Any other comes from executing the command.
     pub fn start(
         machine: &Machine,
         library: &[u8],
@@ -35,12 +36,8 @@ impl Watch {
         let signals = Signals::hold();
         let mut command = process::command(arguments);
         let preload = Preload::new(machine, library)
-            .and_then(|preload| preload.introduce(&mut command).map(|()| preload))
-            .map_err(|error| {
-                format!(
-                    "gpuwhy's BLAS cannot be unpacked, so the job runs without it: {error}; it needs a writable TMPDIR, and a few MiB of `ulimit -f`"
-                )
-            });
+            .and_then(|preload| preload.configure(&mut command).map(|()| preload))
+            .map_err(|error| format!("{NOT_UNPACKED}: {error}; {UNPACKING_NEEDS}"));
         if let Ok(preload) = &preload {
             command.envs(variables.iter().cloned()).env("LD_PRELOAD", preload.ld_preload(machine));
         }
@@ -63,7 +60,7 @@ impl Watch {
             Ok(preload) => preload,
             Err(reason) => {
                 let skipped = vec![Skipped::new(FindingId::BlasNotIntercepted, reason)];
-                return Evidence { skipped, ..super::evidence(BlasAction::Run, Blas::default()) };
+                return Evidence { skipped, ..crate::evidence(BlasAction::Run, Blas::default()) };
             }
         };
         let bypassing = preload.record.events().into_iter().filter_map(|event| match event {
@@ -87,7 +84,7 @@ impl Watch {
         let blas = Blas { job: Some(job), routines: preload.routines(), ..blas };
         let Evidence { driver, gpus, .. } = host::gpus(machine);
         let nvblas = host::nvblas::gather(machine);
-        Evidence { driver, gpus, nvblas, ..super::evidence(BlasAction::Run, blas) }
+        Evidence { driver, gpus, nvblas, ..crate::evidence(BlasAction::Run, blas) }
     }
 }
 
@@ -99,8 +96,6 @@ fn cpu_seconds_of_children() -> f64 {
         libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage);
         usage
     };
-    [usage.ru_utime, usage.ru_stime]
-        .iter()
-        .map(|own| own.tv_sec as f64 + own.tv_usec as f64 / 1e6)
-        .sum()
+    let seconds = |time: libc::timeval| time.tv_sec as f64 + time.tv_usec as f64 / 1e6;
+    seconds(usage.ru_utime) + seconds(usage.ru_stime)
 }

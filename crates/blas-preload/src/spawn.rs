@@ -1,37 +1,36 @@
-//! Runs a program without a fork. Before glibc 2.24 std's `Command` forks, which runs the user's
-//! fork handlers (OpenBLAS's stops its threads) and can fail in a program that fills the memory.
+//! Runs a program with posix_spawn. Before glibc 2.24 std's `Command` forks, which runs the
+//! user's fork handlers (OpenBLAS's stops its threads) and can fail when memory is nearly full.
 
 use std::ffi::{CString, OsStr, c_char, c_int};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 
-/// How an old glibc says that the program could not be run.
-const NOT_RUN: c_int = 127;
+use rustix::io::retry_on_intr;
+use rustix::process::{Pid, WaitOptions, waitpid};
+
+/// The exit status by which an old glibc reports that exec failed.
+const EXEC_FAILED: c_int = 127;
 
 fn check(status: c_int) -> io::Result<()> {
     if status == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(status)) }
 }
 
 fn pointers(strings: &[CString]) -> Vec<*mut c_char> {
-    strings.iter().map(|own| own.as_ptr().cast_mut()).chain([std::ptr::null_mut()]).collect()
+    strings.iter().map(|text| text.as_ptr().cast_mut()).chain([std::ptr::null_mut()]).collect()
 }
 
-/// Runs it to its end in a process group of its own, without the `unset` variables. `streams` are
-/// its input and output.
-pub(crate) fn run(
-    command: [&OsStr; 3],
-    unset: &[&str],
-    streams: [BorrowedFd; 2],
-) -> io::Result<()> {
+/// Runs the command in a new process group without the `unset` variables, and waits for it.
+/// `stdio` is its standard input and output.
+pub(crate) fn run(command: [&OsStr; 3], unset: &[&str], stdio: [BorrowedFd; 2]) -> io::Result<()> {
     let words = command.iter().map(|word| CString::new(word.as_bytes()));
+    let words = words.collect::<Result<Vec<_>, _>>()?;
     let variables = std::env::vars_os()
-        .filter(|(name, _)| unset.iter().all(|own| name != own))
-        .map(|(name, value)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()));
-    let (words, variables): (Vec<_>, Vec<_>) =
-        (words.collect::<Result<_, _>>()?, variables.collect::<Result<_, _>>()?);
-    // A clone is never 0, 1 or 2, which are free in a program that has closed its streams.
-    let [input, output] = streams.map(|stream| stream.try_clone_to_owned());
+        .filter(|(name, _)| !unset.iter().any(|unwanted| name == unwanted))
+        .map(|(name, value)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()))
+        .collect::<Result<Vec<_>, _>>()?;
+    // A clone is never 0, 1 or 2, so the dup2 calls below cannot overwrite each other's source.
+    let [input, output] = stdio.map(|stream| stream.try_clone_to_owned());
     let (input, output, mut pid) = (input?, output?, 0);
     // SAFETY: both structures are initialised before their use, and only the actions hold memory.
     // The lists end in null, and their strings and the descriptors outlive the call.
@@ -41,11 +40,11 @@ pub(crate) fn run(
         let flags = libc::POSIX_SPAWN_USEVFORK | libc::POSIX_SPAWN_SETPGROUP as libc::c_short;
         check(libc::posix_spawnattr_setflags(&mut attributes, flags))?;
         check(libc::posix_spawn_file_actions_init(&mut actions))?;
-        let nowhere = c"/dev/null".as_ptr();
+        let null = c"/dev/null".as_ptr();
         let added = [
             libc::posix_spawn_file_actions_adddup2(&mut actions, input.as_raw_fd(), 0),
             libc::posix_spawn_file_actions_adddup2(&mut actions, output.as_raw_fd(), 1),
-            libc::posix_spawn_file_actions_addopen(&mut actions, 2, nowhere, libc::O_WRONLY, 0),
+            libc::posix_spawn_file_actions_addopen(&mut actions, 2, null, libc::O_WRONLY, 0),
         ];
         let spawned = added.into_iter().try_for_each(check).and_then(|()| {
             let (words, variables) = (pointers(&words), pointers(&variables));
@@ -55,14 +54,11 @@ pub(crate) fn run(
         libc::posix_spawn_file_actions_destroy(&mut actions);
         spawned?;
     }
-    // It stays 0 if the user's program has reaped the child first.
-    let mut status = 0;
-    // SAFETY: it writes one int.
-    while unsafe { libc::waitpid(pid, &mut status, 0) } < 0
-        && io::Error::last_os_error().kind() == io::ErrorKind::Interrupted
-    {}
-    match libc::WIFEXITED(status) && libc::WEXITSTATUS(status) == NOT_RUN {
-        true => Err(io::Error::other("it is missing, or cannot be run")),
-        false => Ok(()),
+    // There is no status if the user's program has reaped the child first.
+    match retry_on_intr(|| waitpid(Pid::from_raw(pid), WaitOptions::empty())) {
+        Ok(Some((_, status))) if status.exit_status() == Some(EXEC_FAILED) => {
+            Err(io::Error::other("it is missing, or cannot be run"))
+        }
+        _ => Ok(()),
     }
 }

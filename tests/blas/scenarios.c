@@ -1,4 +1,4 @@
-/* What C programs do around a call. The argument names the scenario, and 0 means that it went well. */
+/* Awkward things that C programs do around a BLAS call. The argument names the scenario; status 0 is a pass. */
 #include <dlfcn.h>
 #include <pthread.h>
 #include <setjmp.h>
@@ -10,7 +10,7 @@
 void dgemm_(), dgecon_();
 static jmp_buf back;
 
-/* As R's does. */
+/* R's error handler also jumps out of the call. */
 void xerbla_(void) { longjmp(back, 1); }
 
 static void multiply(void) {
