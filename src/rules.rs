@@ -1,3 +1,5 @@
+//! `gpuwhy rules`: the manual of the findings.
+
 use anyhow::anyhow;
 use gpuwhy_report::{manual, signature};
 

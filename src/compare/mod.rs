@@ -1,3 +1,5 @@
+//! `gpuwhy compare`: reads the sides from files, or runs and times the commands of `--run`.
+
 mod sides;
 
 use std::io::{self, IsTerminal};
@@ -28,6 +30,7 @@ Examples:
 
 With --fail-on warning it exits with 1 for a regression. A command that fails gives 2.";
 
+/// The numbers of runs after which to stop if the result is clear.
 const STOPS: [u32; 5] = [10, 20, 40, 80, 160];
 
 #[derive(Args)]
@@ -42,13 +45,13 @@ pub struct Arguments {
     /// Put each value in place of {NAME}, or without one set it as a variable; may be repeated
     #[arg(long, value_name = "NAME=V1,V2,...", value_parser = variable)]
     vary: Vec<Variable>,
-    /// How often to time each command [default: 10, and more while the result is unclear]
+    /// How many times to time each command [default: 10, and more while the result is unclear]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=500))]
     runs: Option<u32>,
     /// Without --runs, add no more runs after this long
     #[arg(long, value_name = "TIME", default_value = "3m", value_parser = duration, conflicts_with = "runs")]
     patience: Duration,
-    /// How often to run each command before that
+    /// How many untimed runs of each command come first
     #[arg(long, value_name = "N", default_value = "1", value_parser = value_parser!(u32).range(0..=500))]
     warmup: u32,
     /// Also compare a file that the commands write; may be repeated
@@ -56,7 +59,7 @@ pub struct Arguments {
     output_file: Vec<String>,
     #[arg(long, value_name = "MODE", default_value = "windows", help = TRACE_HELP)]
     trace: Trace,
-    /// How much worse a figure must be to count [default: 5%]
+    /// How much worse a metric must be to count [default: 5%]
     #[arg(long, value_name = "PERCENT", value_parser = percent)]
     threshold: Option<f64>,
 }
@@ -64,21 +67,20 @@ pub struct Arguments {
 fn variable(text: &str) -> Result<Variable, String> {
     let (name, values) = (text.split_once('=').filter(|(name, _)| words::is_variable_name(name)))
         .ok_or("give a name and its values, such as SIZE=256,1024")?;
-    // A value with a comma stands between double quotes.
+    // A value that contains a comma is in double quotes.
     let mut is_quoted = false;
     let values = values.split(|c| {
         is_quoted ^= c == '"';
         c == ',' && !is_quoted
     });
-    let values = words::distinct(values.map(|own| own.trim().trim_matches('"')));
+    let values = words::distinct(values.map(|value| value.trim().trim_matches('"')));
     Ok(Variable { name: name.to_owned(), values })
 }
 
 fn percent(text: &str) -> Result<f64, String> {
     let number = text.trim_end_matches('%').trim().parse().ok();
-    number
-        .filter(|own| (0.0..=1e4).contains(own))
-        .ok_or_else(|| "give a percentage, such as 5 or 5%".into())
+    let number = number.filter(|percent| (0.0..=1e4).contains(percent));
+    number.ok_or_else(|| "give a percentage, such as 5 or 5%".into())
 }
 
 /// Returns the exit status.
@@ -102,14 +104,12 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
 }
 
 fn has_failed(side: &Side) -> bool {
-    side.evidence.repeats.as_ref().is_some_and(|own| own.failure.is_some())
+    side.evidence.repeats.as_ref().is_some_and(|repeats| repeats.failure.is_some())
 }
 
 fn read(paths: &[PathBuf], output: &Output) -> anyhow::Result<Vec<Side>> {
-    output.validate(
-        "compare",
-        &paths.iter().cloned().flat_map(inputs::files_in).collect::<Vec<_>>(),
-    )?;
+    let files: Vec<_> = paths.iter().cloned().flat_map(inputs::files_in).collect();
+    output.validate("compare", &files)?;
     let mut all = Vec::new();
     for path in paths {
         all.extend(sides::read(path, output)?);
@@ -124,24 +124,19 @@ fn read(paths: &[PathBuf], output: &Output) -> anyhow::Result<Vec<Side>> {
 }
 
 fn measure(arguments: &Arguments, output: &Output) -> anyhow::Result<(Vec<Side>, Option<i32>)> {
-    let contenders = experiment::plan(&arguments.run, &arguments.vary, &arguments.output_file)?;
-    let written = contenders.iter().flat_map(|own| &own.output_files).map(PathBuf::from);
+    let commands = experiment::plan(&arguments.run, &arguments.vary, &arguments.output_file)?;
+    let written = commands.iter().flat_map(|command| &command.output_files).map(PathBuf::from);
     output.validate("compare", &written.collect::<Vec<_>>())?;
     let (warm_ups, patience) = (arguments.warmup, arguments.patience);
     let stops = if arguments.runs.is_some() { arguments.runs.as_slice() } else { &STOPS };
-    let is_unclear = &|before: &[f64], after: &[f64], tries| {
-        compare::is_unclear(before, after, tries, arguments.threshold)
+    let is_unclear = &|before: &[f64], after: &[f64], tests| {
+        compare::is_unclear(before, after, tests, arguments.threshold)
     };
-    let schedule = Schedule {
-        warm_ups,
-        stops,
-        patience,
-        is_unclear,
-        flags: &["--trace", &arguments.trace.name()],
-    };
+    let flags: &[&str] = &["--trace", &arguments.trace.name()];
+    let schedule = Schedule { warm_ups, stops, patience, is_unclear, flags };
     let experiment = Experiment::prepare();
     let mut outcome = progress::of_steps(|show| {
-        experiment.conduct(&contenders, &schedule, |round, position| {
+        experiment.conduct(&commands, &schedule, |round, position| {
             let step = match round.checked_sub(warm_ups) {
                 Some(timed) => {
                     let stop = stops.iter().find(|stop| timed < **stop).unwrap_or(&timed);
@@ -149,10 +144,9 @@ fn measure(arguments: &Arguments, output: &Output) -> anyhow::Result<(Vec<Side>,
                 }
                 None => "warm-up".to_owned(),
             };
-            if !io::stderr().is_terminal()
-                && position == 0
-                && (round < warm_ups + STOPS[0] || (round - warm_ups).is_multiple_of(10))
-            {
+            // A log gets a line for each of the first rounds, and then for every tenth.
+            let is_logged = round < warm_ups + STOPS[0] || (round - warm_ups).is_multiple_of(10);
+            if !io::stderr().is_terminal() && position == 0 && is_logged {
                 output::complain(&step);
             }
             show(format!("{step}: {}", compare::label(position)));

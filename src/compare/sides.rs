@@ -1,4 +1,4 @@
-//! One argument of `compare`, as the sides that it shows.
+//! Reads one argument of `compare`, a file or a folder, into the sides that it holds.
 
 use std::path::Path;
 
@@ -11,21 +11,21 @@ use crate::explain::Inputs;
 use crate::inputs;
 use crate::output::Output;
 
-/// Reports of one command on one stack are repeats of it. Any other job is a side of its own.
+/// Joins reports of one command in one environment into repeats. Any other job stays apart.
 fn joined(reports: Vec<(String, Report)>, name: &str) -> Vec<(String, Report)> {
     let is_one_run = |report: &Report| {
         let is_single = report.other_snapshots.is_empty() && report.evidence.repeats.is_none();
         let job = report.evidence.job.as_ref();
         is_single && job.is_some_and(|job| job.has_succeeded() && job.launcher.is_none())
     };
-    let stacks =
-        compare::stacks_of(&reports.iter().map(|(_, own)| &own.evidence).collect::<Vec<_>>());
+    let all: Vec<_> = reports.iter().map(|(_, report)| &report.evidence).collect();
+    let environments = compare::environments_of(&all);
     let mut groups: Vec<(_, Vec<(String, Report)>)> = Vec::new();
-    for (own, stack) in reports.into_iter().zip(stacks) {
-        let key = is_one_run(&own.1).then_some(stack);
+    for ((file, report), environment) in reports.into_iter().zip(environments) {
+        let key = is_one_run(&report).then_some(environment);
         match groups.iter_mut().find(|(other, _)| key.is_some() && *other == key) {
-            Some((_, group)) => group.push(own),
-            None => groups.push((key, vec![own])),
+            Some((_, group)) => group.push((file, report)),
+            None => groups.push((key, vec![(file, report)])),
         }
     }
     let is_one = groups.len() == 1;
@@ -33,11 +33,8 @@ fn joined(reports: Vec<(String, Report)>, name: &str) -> Vec<(String, Report)> {
         if all.len() == 1 {
             return all.remove(0);
         }
-        let name = if is_one {
-            name.to_owned()
-        } else {
-            format!("{} and {} more", all[0].0, all.len() - 1)
-        };
+        let several = format!("{} and {} more", all[0].0, all.len() - 1);
+        let name = if is_one { name.to_owned() } else { several };
         let node = all[0].1.node.clone();
         let runs = all.into_iter().map(|(_, report)| report.evidence).collect();
         (name, Report { node, ..Report::new("run", vec![Repeats::default().with_runs(runs)]) })
@@ -48,23 +45,23 @@ fn joined(reports: Vec<(String, Report)>, name: &str) -> Vec<(String, Report)> {
 pub fn read(path: &Path, output: &Output) -> anyhow::Result<Vec<Side>> {
     let (name, mut rest, mut jobs) = (inputs::name(path), Inputs::default(), Vec::new());
     for file in inputs::files_in(path.to_owned()) {
-        let own = inputs::name(&file);
-        let set_aside = |report: Report| {
+        let file_name = inputs::name(&file);
+        let take_job = |report: Report| {
             if report.evidence.job.is_none() && report.comparison.is_none() {
                 return Some(report);
             }
-            jobs.push((own.clone(), report));
+            jobs.push((file_name.clone(), report));
             None
         };
-        rest.read(&file, output, set_aside).with_context(|| format!("cannot read {own}"))?;
+        rest.read(&file, output, take_job).with_context(|| format!("cannot read {file_name}"))?;
     }
     let mut jobs = joined(jobs, &name);
     // A job's report beside other files, such as its log, describes one machine with them.
-    if let Some((own, report)) = jobs.pop_if(|_| rest.progress() > 0) {
-        rest.add_report(report, &own);
+    if let Some((file_name, report)) = jobs.pop_if(|_| rest.progress() > 0) {
+        rest.add_report(report, &file_name);
     }
     let mut sides: Vec<Side> =
-        jobs.into_iter().flat_map(|(own, report)| report.into_sides(&own)).collect();
+        jobs.into_iter().flat_map(|(file_name, report)| report.into_sides(&file_name)).collect();
     if sides.is_empty() || rest.progress() > 0 {
         sides.extend(rest.into_report().into_sides(&name));
     }

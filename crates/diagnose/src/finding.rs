@@ -1,16 +1,30 @@
-use std::borrow::Cow;
-use std::fmt;
+//! A finding, and the builder with which a rule drafts one.
 
-use gpuwhy_evidence::{FindingId, Quote};
+use std::borrow::Cow;
+
+use gpuwhy_evidence::{self as evidence, Fact, FindingId, Gpu, Quote};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString};
 
-/// Ten GPUs with one fault need no more proof than this.
+/// More quotes than this add length, not proof.
 const MAX_QUOTES: usize = 6;
 
 #[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Display,
+    Serialize,
+    Deserialize,
+    JsonSchema,
 )]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
     /// Worth knowing.
@@ -23,8 +37,20 @@ pub enum Severity {
 }
 
 #[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Display,
+    Serialize,
+    Deserialize,
+    JsonSchema,
 )]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 pub enum Confidence {
     #[default]
@@ -33,36 +59,19 @@ pub enum Confidence {
     Certain,
 }
 
-/// Administrators act on the first kind and doubt the last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+/// Who stands behind a source. Administrators trust the vendor most.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, Serialize, Deserialize, JsonSchema,
+)]
+#[strum(serialize_all = "lowercase")]
 #[serde(rename_all = "lowercase")]
 pub enum SourceKind {
     Vendor,
     /// The vendor's statement, passed on by someone else.
+    #[strum(serialize = "relayed", to_string = "vendor, relayed by someone else")]
     Relayed,
     #[serde(other)]
     Community,
-}
-
-macro_rules! display_as_lowercase {
-    ($($type:ty),*) => {$(
-        impl fmt::Display for $type {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str(&format!("{self:?}").to_lowercase())
-            }
-        }
-    )*};
-}
-display_as_lowercase!(Severity, Confidence);
-
-impl fmt::Display for SourceKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Vendor => "vendor",
-            Self::Relayed => "vendor, relayed by someone else",
-            Self::Community => "community",
-        })
-    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -75,6 +84,7 @@ pub struct Reference {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Finding {
+    /// A string, because a saved report can hold the ids of a later release.
     pub id: String,
     pub severity: Severity,
     pub confidence: Confidence,
@@ -89,20 +99,20 @@ pub struct Finding {
     pub references: Vec<Reference>,
     /// Which snapshot it is about, counted from 1; present when the input showed several.
     pub snapshot: Option<usize>,
-    /// Present when it was taken over from a saved report instead of being judged again.
+    /// The saved report that it was copied from, if it was not judged again.
     pub saved_in: Option<String>,
 }
 
 impl Finding {
-    /// Whether it comes from the table of bugs, where one id stands for many faults.
+    /// Whether it comes from the table of known bugs, where one id stands for many bugs.
     pub fn is_known_bug(&self) -> bool {
-        self.id.ends_with("known-bug")
+        self.id == FindingId::DriverKnownBug || self.id == FindingId::LibraryKnownBug
     }
 }
 
-/// Time that several findings can lay claim to.
+/// A part of a job's time that several rules can claim as their cost. Only one gets it.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Account {
+pub(crate) enum TimeBucket {
     Jit,
     Compiling,
     LaunchGaps,
@@ -110,47 +120,82 @@ pub(crate) enum Account {
     WholeJob,
 }
 
-/// A finding as its rule states it, before it is weighed against the others.
+/// Evidence that knows where it was seen, so that a finding can quote it.
+pub(crate) trait Quoted {
+    fn quoted(&self) -> &Quote;
+}
+
+macro_rules! impl_quoted {
+    ($($type:ident),*) => {$(
+        impl Quoted for evidence::$type {
+            fn quoted(&self) -> &Quote {
+                &self.quote
+            }
+        }
+    )*};
+}
+impl_quoted!(ApiError, IommuFault, Library, Measurement, Message, PeerAccess, Rank, Toolkit, Xid);
+
+impl<T> Quoted for Fact<T> {
+    fn quoted(&self) -> &Quote {
+        &self.quote
+    }
+}
+
+impl Quoted for Quote {
+    fn quoted(&self) -> &Quote {
+        self
+    }
+}
+
+impl<T: Quoted> Quoted for &T {
+    fn quoted(&self) -> &Quote {
+        T::quoted(self)
+    }
+}
+
+/// A finding as its rule states it, before it is ranked against the others.
 pub(crate) struct Draft {
     pub(crate) finding: Finding,
     /// The findings that explain the same evidence better.
     pub(crate) unless: Vec<FindingId>,
     /// The findings that this one may cause, beyond those that its rule always lists.
     pub(crate) causes: &'static [FindingId],
-    pub(crate) account: Option<Account>,
-    /// Whether it gets its rule's sources when it has none of its own.
+    pub(crate) bucket: Option<TimeBucket>,
+    /// Whether it gets its rule's sources if it cites none itself.
     pub(crate) takes_sources: bool,
 }
 
 impl Draft {
-    pub(crate) fn new(
-        severity: Severity,
-        confidence: Confidence,
-        summary: impl Into<String>,
-    ) -> Self {
-        let finding =
-            Finding { severity, confidence, summary: summary.into(), ..Finding::default() };
-        Self { finding, unless: Vec::new(), causes: &[], account: None, takes_sources: true }
+    pub(crate) fn new(severity: Severity, confidence: Confidence, text: impl Into<String>) -> Self {
+        let finding = Finding { severity, confidence, summary: text.into(), ..Finding::default() };
+        Self { finding, unless: Vec::new(), causes: &[], bucket: None, takes_sources: true }
     }
 
-    pub(crate) fn quote(self, quote: &Quote) -> Self {
-        self.quotes([quote.clone()])
+    /// Applies `change` only if the condition holds.
+    pub(crate) fn when(self, condition: bool, change: impl FnOnce(Self) -> Self) -> Self {
+        if condition { change(self) } else { self }
     }
 
-    pub(crate) fn quotes(mut self, quotes: impl IntoIterator<Item = Quote>) -> Self {
-        let evidence = &mut self.finding.evidence;
-        for quote in quotes {
-            if evidence.len() < MAX_QUOTES
-                && !quote.text.is_empty()
-                && !evidence.iter().any(|known| {
-                    known.text == quote.text
-                        && (known.line.is_some() || known.source == quote.source)
-                })
-            {
-                evidence.push(quote);
-            }
+    /// Adds to the evidence, unless the quote is empty, a repeat, or one too many.
+    pub(crate) fn quote(mut self, source: &impl Quoted) -> Self {
+        let (quote, evidence) = (source.quoted(), &mut self.finding.evidence);
+        let is_repeat = evidence.iter().any(|known| {
+            known.text == quote.text && (known.line.is_some() || known.source == quote.source)
+        });
+        if evidence.len() < MAX_QUOTES && !quote.text.is_empty() && !is_repeat {
+            evidence.push(quote.clone());
         }
         self
+    }
+
+    pub(crate) fn quotes(self, sources: impl IntoIterator<Item = impl Quoted>) -> Self {
+        sources.into_iter().fold(self, |draft, source| draft.quote(&source))
+    }
+
+    /// Adds evidence in gpuwhy's words. `source` is the file or interface that showed it.
+    pub(crate) fn observed(self, source: impl Into<String>, text: impl AsRef<str>) -> Self {
+        self.quote(&Quote::new(source, text))
     }
 
     pub(crate) fn subjects(mut self, subjects: impl IntoIterator<Item = impl ToString>) -> Self {
@@ -158,16 +203,21 @@ impl Draft {
         self
     }
 
+    /// Makes these GPUs the subjects.
+    pub(crate) fn gpus<'a>(self, gpus: impl IntoIterator<Item = &'a Gpu>) -> Self {
+        self.subjects(gpus.into_iter().map(Gpu::label))
+    }
+
     pub(crate) fn cost(mut self, seconds: impl Into<Option<f64>>) -> Self {
         self.finding.cost_seconds = seconds.into().map(|seconds| (seconds * 100.0).round() / 100.0);
         self
     }
 
-    pub(crate) fn charged_to(self, account: impl Into<Option<Account>>) -> Self {
-        Self { account: account.into(), ..self }
+    pub(crate) fn charged_to(self, bucket: impl Into<Option<TimeBucket>>) -> Self {
+        Self { bucket: bucket.into(), ..self }
     }
 
-    /// For a fix that the rule's sources say nothing about. No source is better than a wrong one.
+    /// Cites this source or none, for a fix that the rule's sources say nothing about.
     pub(crate) fn cite_only(mut self, reference: Option<Reference>) -> Self {
         self.finding.references = reference.into_iter().collect();
         Self { takes_sources: false, ..self }
@@ -185,12 +235,14 @@ impl Draft {
         self
     }
 
-    /// Withdraws the finding if one of `ids` is raised, above a note and at least as gravely.
+    /// Withdraws the finding if one of `ids` is raised as a warning or an error, and is at least as
+    /// severe.
     pub(crate) fn unless(mut self, ids: &[FindingId]) -> Self {
         self.unless.extend(ids);
         self
     }
 
+    /// Ranks the finding before these, which it may have caused.
     pub(crate) fn causes(mut self, ids: &'static [FindingId]) -> Self {
         self.causes = ids;
         self

@@ -1,4 +1,8 @@
-//! Judges evidence. Each rule is a pure function of one `Evidence`, or of several set side by side.
+//! Turns evidence into findings. Nothing here does I/O: a rule is a pure function of its input.
+//!
+//! [`diagnose`] judges one machine or job, [`compare::compare`] several against a baseline, and
+//! [`fleet::judge`] a cluster. Each runs the `rules`, which build on `analysis`, which reads the
+//! tables of `knowledge`. Imports go only in that direction.
 
 pub mod analysis;
 pub mod compare;
@@ -8,31 +12,13 @@ pub mod fleet;
 pub mod knowledge;
 mod rule;
 mod rules;
+#[cfg(test)]
+mod tests;
 pub mod words;
-
-use gpuwhy_evidence::{Evidence, Skipped};
 
 pub use analysis::incompatibility::{has_alternatives, in_use};
 pub use analysis::metrics::Unit;
-use engine::{coverage, ranking};
+pub use engine::{Diagnosis, diagnose};
 pub use finding::{Confidence, Finding, Reference, Severity, SourceKind};
 pub use rule::{Example, Rule};
-pub use rules::RULES;
-
-#[derive(Debug, Default)]
-pub struct Diagnosis {
-    /// Root causes first, notes last.
-    pub findings: Vec<Finding>,
-    pub skipped: Vec<Skipped>,
-}
-
-pub fn diagnose(evidence: &Evidence) -> Diagnosis {
-    let rules = RULES.iter().filter(|rule| coverage::applies(evidence, rule));
-    let drafts = rules.filter_map(|rule| Some((*rule, (rule.check)(evidence)?))).collect();
-    let findings = ranking::rank(drafts);
-    Diagnosis { skipped: coverage::skipped(evidence, &findings), findings }
-}
-
-pub fn rule(id: &str) -> Option<&'static Rule> {
-    RULES.iter().copied().find(|rule| rule.id.as_str() == id)
-}
+pub use rules::{RULES, rule};

@@ -1,6 +1,10 @@
+//! What a rule consists of.
+
 use gpuwhy_evidence::{Evidence, FindingId};
 
-use crate::finding::{Draft, Reference};
+use crate::analysis::compare::{Context, Suspects};
+use crate::analysis::fleet::Fleet;
+use crate::finding::{Draft, Finding, Reference};
 
 /// One kind of finding: how it is detected, and its manual page.
 pub struct Rule {
@@ -9,12 +13,12 @@ pub struct Rule {
     pub detects: &'static str,
     pub matters: &'static str,
     pub example: Example,
-    /// The usual remedy. A finding uses it unless it has one that fits better.
+    /// The usual fix, for the manual and for a finding that sets none.
     pub fix: &'static str,
     pub sources: &'static [Reference],
     /// The findings that this one may cause, and is therefore reported before.
     pub(crate) causes: &'static [FindingId],
-    pub(crate) check: fn(&Evidence) -> Option<Draft>,
+    pub(crate) check: Check,
 }
 
 pub enum Example {
@@ -24,7 +28,30 @@ pub enum Example {
     Live(&'static str),
 }
 
-/// The `check` of a rule about several sides or nodes, which `compare` or `fleet` calls by itself.
-pub(crate) fn needs_several(_: &Evidence) -> Option<Draft> {
-    None
+/// The function that detects a rule's findings, by what it looks at and how many it can give.
+pub(crate) enum Check {
+    Single(fn(&Evidence) -> Option<Draft>),
+    /// One finding for each kernel, rank or the like. Their costs must not overlap.
+    #[cfg_attr(not(test), expect(dead_code, reason = "no rule needs it yet"))]
+    Multiple(fn(&Evidence) -> Vec<Draft>),
+    /// Run by `compare`. It adds the changes that it suspects to the list.
+    Comparison(fn(&Context, &mut Vec<Suspects>) -> Option<Draft>),
+    /// Run by `fleet`.
+    Fleet(fn(&Fleet) -> Vec<Draft>),
+}
+
+impl Rule {
+    /// Fills in the id, and the fix and sources that the draft leaves open.
+    pub(crate) fn complete(&self, draft: Draft) -> Finding {
+        let mut finding = Finding { id: self.id.into(), ..draft.finding };
+        if finding.fix.is_empty() {
+            finding.fix = self.fix.to_owned();
+        }
+        // These rules' sources are only examples, and say nothing about the case at hand.
+        let has_only_examples = matches!(self.check, Check::Comparison(_) | Check::Fleet(_));
+        if finding.references.is_empty() && draft.takes_sources && !has_only_examples {
+            finding.references = self.sources.to_vec();
+        }
+        finding
+    }
 }

@@ -1,18 +1,17 @@
 //! Wording that rules and reports share.
 
+use bytesize::ByteSize;
 use gpuwhy_evidence::{ExitStatus, Gpu, Message, path_text, redact};
 
 /// Lists longer than this end in "and N more".
 const MAX_LISTED: usize = 8;
 const KERNEL_NAME_CHARS: usize = 44;
 
+/// The items as text, in order and without repeats.
 pub fn distinct(items: impl IntoIterator<Item = impl ToString>) -> Vec<String> {
     let mut seen = std::collections::HashSet::new();
-    items
-        .into_iter()
-        .map(|item| item.to_string())
-        .filter(|item| seen.insert(item.clone()))
-        .collect()
+    let texts = items.into_iter().map(|item| item.to_string());
+    texts.filter(|text| seen.insert(text.clone())).collect()
 }
 
 /// `a, b and c`, without repeats.
@@ -33,6 +32,12 @@ pub fn joined<const N: usize>(parts: [Option<String>; N]) -> String {
     parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
 }
 
+/// An optional part of a sentence: `before`, the value and `after`, or nothing without a value.
+pub(crate) fn optional(before: &str, value: Option<impl ToString>, after: &str) -> String {
+    let text = value.map(|value| value.to_string()).filter(|text| !text.is_empty());
+    text.map(|text| format!("{before}{text}{after}")).unwrap_or_default()
+}
+
 /// `1 GPU`, `2 GPUs`.
 pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
     let stem = noun.strip_suffix('y').filter(|stem| !stem.ends_with(['a', 'e', 'o', 'u']));
@@ -44,14 +49,11 @@ pub fn count(number: impl TryInto<u64>, noun: &str) -> String {
     }
 }
 
+/// `512 bytes`, `10 MiB`, `1.5 GiB`.
 pub fn bytes(number: u64) -> String {
-    let units = [(1 << 30, "GiB"), (1 << 20, "MiB"), (1 << 10, "KiB")];
-    match units.iter().find(|(size, _)| number >= *size) {
-        Some((size, unit)) => format!(
-            "{} {unit}",
-            format!("{:.1}", number as f64 / *size as f64).trim_end_matches(".0")
-        ),
-        None => count(number, "byte"),
+    match number {
+        ..1024 => count(number, "byte"),
+        _ => ByteSize(number).display().iec().to_string().replace(".0 ", " "),
     }
 }
 
@@ -66,7 +68,7 @@ pub fn duration_range([least, most]: [f64; 2]) -> String {
 
 /// `0.04 s`, `41.1 s`, `12 min 5 s`, `3 h 20 min`.
 pub fn seconds(seconds: f64) -> String {
-    // As a finding's cost is rounded, so that the two never read differently.
+    // Rounded like a finding's cost, so that its summary and its cost show the same number.
     let seconds = (seconds * 100.0).round() / 100.0;
     let whole = seconds.round() as u64;
     match seconds {
@@ -113,16 +115,14 @@ pub(crate) fn size_in(message: &Message, field: &str) -> Option<u64> {
     parse_bytes(message.text(field)?)
 }
 
-/// Reads a size as programs print it: `74.16 GiB`, `64M`, `1,024 bytes`.
+/// Reads a size as programs print it: `74.16 GiB`, `64M`, `1,024 bytes`. They mean powers of 1024
+/// even by `M` and `GB`, which bytesize would read as powers of 1000.
 fn parse_bytes(text: &str) -> Option<u64> {
     let (number, unit) =
         text.split_at(text.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(text.len()));
-    let power = unit
-        .chars()
-        .next()
-        .and_then(|letter| "KMGT".find(letter.to_ascii_uppercase()))
-        .map_or(0, |index| index + 1);
-    Some((number.trim().replace(',', "").parse::<f64>().ok()? * 1024f64.powi(power as i32)) as u64)
+    let index = unit.chars().next().and_then(|letter| "KMGT".find(letter.to_ascii_uppercase()));
+    let factor = 1024f64.powi(index.map_or(0, |index| index as i32 + 1));
+    Some((number.trim().replace(',', "").parse::<f64>().ok()? * factor) as u64)
 }
 
 /// `GPU 0 (Tesla T4)`, or `8 GPUs (Tesla T4)`.
@@ -130,9 +130,7 @@ pub(crate) fn gpus<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> String {
     let gpus: Vec<&Gpu> = gpus.into_iter().collect();
     let models = list(gpus.iter().filter_map(|gpu| gpu.name.as_ref()));
     let which = match gpus.as_slice() {
-        [gpu] if !gpu.is_located() => {
-            return format!("the {}", gpu.model());
-        }
+        [gpu] if !gpu.is_located() => return format!("the {}", gpu.model()),
         [gpu] => gpu.label(),
         _ => count(gpus.len(), "GPU"),
     };
@@ -159,6 +157,7 @@ pub fn kernel(name: &str) -> String {
     shortened(&name, KERNEL_NAME_CHARS)
 }
 
+/// Cuts the text to `most` characters, ending in `…`.
 pub fn shortened(text: &str, most: usize) -> String {
     match text.char_indices().nth(most) {
         Some(_) => text.chars().take(most - 1).chain(['…']).collect(),
@@ -166,27 +165,18 @@ pub fn shortened(text: &str, most: usize) -> String {
     }
 }
 
+/// `exited with status 1`, `was ended by SIGKILL`.
 pub fn exit_status(exit_status: Option<ExitStatus>) -> String {
-    let signal_names = [
-        (1, "HUP"),
-        (2, "INT"),
-        (3, "QUIT"),
-        (6, "ABRT"),
-        (7, "BUS"),
-        (9, "KILL"),
-        (11, "SEGV"),
-        (13, "PIPE"),
-        (15, "TERM"),
-    ];
-    match exit_status {
-        Some(ExitStatus::Code(status)) => format!("exited with status {status}"),
-        Some(ExitStatus::Signal(number)) => {
-            match signal_names.iter().find(|(own, _)| *own == number) {
-                Some((_, name)) => format!("was ended by SIG{name}"),
-                None => format!("was ended by signal {number}"),
-            }
-        }
-        None => "ended".to_owned(),
+    let signal = match exit_status {
+        Some(ExitStatus::Code(status)) => return format!("exited with status {status}"),
+        Some(ExitStatus::Signal(number)) => number as usize,
+        None => return "ended".to_owned(),
+    };
+    // Linux's signals 1 to 15.
+    let names = "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM";
+    match names.split(' ').nth(signal.wrapping_sub(1)) {
+        Some(name) => format!("was ended by SIG{name}"),
+        None => format!("was ended by signal {signal}"),
     }
 }
 
@@ -212,13 +202,17 @@ pub fn is_variable_name(text: &str) -> bool {
 /// Makes a user's text one word of a shell command.
 pub fn shell(text: &str) -> String {
     let is_safe = |c: char| c.is_ascii_alphanumeric() || "_-./:,+=@".contains(c);
+    // shlex would also quote `NAME=1` and `a,b`, which makes commands harder to read.
     if !text.is_empty() && text.chars().all(is_safe) {
         return text.to_owned();
     }
-    if !text.contains(redact::is_unprintable) {
-        return format!("'{}'", text.replace('\'', r"'\''"));
+    if let Ok(quoted) = shlex::try_quote(text)
+        && !text.contains(redact::is_unprintable)
+    {
+        return quoted.into_owned();
     }
-    // Every shell has printf, and not all have $'...'.
+    // shlex leaves control characters as they are, which is not safe to paste into a terminal.
+    // Every shell has printf, but not all have $'...'.
     let escaped = |c: char| match path_text::byte_of(c) {
         Some(byte) => format!("\\{byte:03o}"),
         None if is_safe(c) && c != '-' => c.to_string(),
@@ -227,16 +221,18 @@ pub fn shell(text: &str) -> String {
     format!("\"$(printf '{}')\"", text.chars().map(escaped).collect::<String>())
 }
 
-/// ` -i 0,1`, with which nvidia-smi leaves the other GPUs alone; empty if these are not located.
+/// ` -i 0,1`, which limits an nvidia-smi command to these GPUs. Empty if none has an address or
+/// index.
 pub(crate) fn smi_selection<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> String {
-    let id =
-        |gpu: &Gpu| gpu.address.map(|own| own.to_string()).or(gpu.index.map(|own| own.to_string()));
+    let id = |gpu: &Gpu| {
+        gpu.address.map(|address| address.to_string()).or_else(|| Some(gpu.index?.to_string()))
+    };
     let ids = distinct(gpus.into_iter().filter_map(id));
     if ids.is_empty() { String::new() } else { format!(" -i {}", ids.join(",")) }
 }
 
-/// A path that starts with a dash would be taken for a flag. Where a saved report has lost a
-/// character of the name, the shell is left to match it.
+/// Quotes a path for a shell command. A leading dash would be read as a flag, so it gets `./`. A
+/// byte that a saved report could not store becomes the wildcard `?`.
 pub fn path_argument(path: &str) -> String {
     let path = if path.starts_with('-') { format!("./{path}") } else { path.to_owned() };
     path.split(char::REPLACEMENT_CHARACTER).map(shell).collect::<Vec<_>>().join("?")
@@ -269,7 +265,7 @@ mod tests {
 
     #[test]
     fn a_hostile_path_stays_one_shell_word() {
-        assert_eq!(shell("/a b/$(x)'y"), r"'/a b/$(x)'\''y'");
+        assert_eq!(shell("/a b/$(x)'y"), r#"'/a b/$(x)'"'y""#);
         assert_eq!(shell("a\n%b"), r#""$(printf 'a\012\045b')""#);
         assert_eq!(shell("/usr/lib"), "/usr/lib");
     }

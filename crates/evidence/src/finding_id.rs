@@ -2,8 +2,8 @@
 
 use strum::{Display, EnumIter, EnumString, IntoStaticStr};
 
-/// Reports spell it in kebab case, as in `gpu-idle`. They hold it as a string, so that a report with
-/// the ids of a later release still opens.
+/// Reports spell it in kebab case, as in `gpu-idle`, and hold it as a string, so that a report with
+/// the ids of a later release still opens. Each id has one rule in `gpuwhy-diagnose`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumIter, EnumString, IntoStaticStr)]
 #[strum(serialize_all = "kebab-case")]
 pub enum FindingId {

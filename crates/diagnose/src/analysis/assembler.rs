@@ -1,12 +1,14 @@
-//! Which ptxas may bake a file. Its output needs a driver as new as its own major release, so the
-//! newest is often the wrong one.
+//! Chooses the ptxas with which `gpuwhy bake` compiles a file's PTX. The output needs a driver of
+//! that ptxas's major release, so the newest ptxas is often the wrong one.
 
 use gpuwhy_evidence::{Arch, Assembler, Version};
 
 use crate::knowledge::bugs::{self, Gpus};
 use crate::knowledge::{architectures, toolkits};
+use crate::words;
 
-/// The last release of CUDA 11 and of 12, the last of 12 without a known bug, and one of 13.
+/// The pip packages with ptxas that a refusal can suggest: the last of CUDA 11, the last of 12
+/// without a known bug, the last of 12, and one of 13.
 const WHEELS: [(&str, &str); 4] = [
     ("nvidia-cuda-nvcc-cu11", "11.8.89"),
     ("nvidia-cuda-nvcc-cu12", "12.6.85"),
@@ -14,15 +16,15 @@ const WHEELS: [(&str, &str); 4] = [
     ("nvidia-cuda-nvcc", "13.5.37"),
 ];
 
-/// One file on one GPU.
+/// One file to compile for one GPU.
 pub struct Task<'a> {
     pub file: &'a str,
     pub gpu: Arch,
-    /// The ISA version that is to be compiled.
+    /// The version of the PTX to compile.
     pub ptx: &'a Version,
-    /// The newest that built any of the file.
+    /// The newest toolkit that built any part of the file.
     pub toolkit: Option<Version>,
-    /// The oldest that the result has to run on, if the user said so.
+    /// The oldest driver that the result has to run on, if the user named one.
     pub driver: Option<&'a Version>,
 }
 
@@ -42,6 +44,7 @@ pub fn toolkit_of(cubins: Option<Version>, ptx: Option<&Version>) -> Option<Vers
     cubins.max(of_ptx)
 }
 
+/// The oldest driver branch that runs this toolkit's output.
 fn branch_of(toolkit: &Version) -> Option<u32> {
     Some(toolkits::minimum_driver(toolkit)?.major())
 }
@@ -54,22 +57,22 @@ impl Task<'_> {
         Some(of_gpu.map(|release| release.branch).max(of_file).unwrap_or(0))
     }
 
-    fn raises(&self, version: &Version) -> bool {
-        let is_files_own = self.toolkit.as_ref().is_some_and(|own| version.release() <= *own);
-        let is_newer = |needed: u32| branch_of(version).is_none_or(|own| own > needed);
-        !is_files_own && self.needed_branch().is_some_and(is_newer)
+    fn needs_newer_driver(&self, version: &Version) -> bool {
+        let is_file_toolkit = self.toolkit.as_ref().is_some_and(|used| version.release() <= *used);
+        let is_newer = |needed: u32| branch_of(version).is_none_or(|branch| branch > needed);
+        !is_file_toolkit && self.needed_branch().is_some_and(is_newer)
     }
 
     fn is_allowed(&self, version: &Version) -> bool {
-        let has = |driver: &Version| match branch_of(version) {
+        let is_new_enough = |driver: &Version| match branch_of(version) {
             Some(branch) => branch <= driver.major(),
             None => toolkits::newest_for(driver).is_none(),
         };
-        !self.raises(version) || self.driver.is_some_and(has)
+        !self.needs_newer_driver(version) || self.driver.is_some_and(is_new_enough)
     }
 
     /// Why that ptxas cannot do it at all.
-    fn obstacle(&self, version: &Version) -> Option<String> {
+    fn why_unable(&self, version: &Version) -> Option<String> {
         if architectures::find(self.gpu).is_some_and(|known| !known.is_target_of(version)) {
             return Some(format!("has no {}", self.gpu));
         }
@@ -78,25 +81,24 @@ impl Task<'_> {
     }
 
     fn has_known_bug(&self, version: &Version) -> bool {
-        let is_hit = |gpus: &Gpus| match gpus {
+        let mut bugs =
+            bugs::all().iter().filter(|bug| bug.component == "nvcc" && bug.covers(version));
+        bugs.any(|bug| match &bug.gpus {
             Gpus::Only(names) => names.contains(&self.gpu.to_string().as_str()),
             _ => true,
-        };
-        bugs::all()
-            .iter()
-            .any(|bug| bug.component == "nvcc" && bug.covers(version) && is_hit(&bug.gpus))
+        })
     }
 
-    /// Of those that can do it, the one that asks least of the driver, has no known bug, and is newest.
+    /// Of the usable versions, prefers in turn: no newer driver needed, no known bug, newest.
     fn best<T>(&self, all: impl Iterator<Item = (T, Version)>) -> Option<(T, Version)> {
-        all.filter(|(_, version)| self.obstacle(version).is_none()).min_by_key(|(_, version)| {
-            let raise = self.raises(version).then(|| version.major());
-            (raise, self.has_known_bug(version), std::cmp::Reverse(version.clone()))
+        all.filter(|(_, version)| self.why_unable(version).is_none()).min_by_key(|(_, version)| {
+            let newer_major = self.needs_newer_driver(version).then(|| version.major());
+            (newer_major, self.has_known_bug(version), std::cmp::Reverse(version.clone()))
         })
     }
 
     pub fn choose(&self, found: &[Assembler]) -> Result<Assembler, Refusal> {
-        match self.best(found.iter().map(|own| (own, own.version.clone()))) {
+        match self.best(found.iter().map(|ptxas| (ptxas, ptxas.version.clone()))) {
             Some((assembler, version)) if self.is_allowed(&version) => Ok(assembler.clone()),
             best => Err(self.refusal(found, best.map(|(_, version)| version))),
         }
@@ -104,26 +106,21 @@ impl Task<'_> {
 
     fn refusal(&self, found: &[Assembler], too_new: Option<Version>) -> Refusal {
         let driver_for = |version: &Version| {
-            branch_of(version).map_or("VERSION".to_owned(), |own| own.to_string())
+            branch_of(version).map_or("VERSION".to_owned(), |branch| branch.to_string())
         };
         let verdict = |Assembler { path, version }: &Assembler| {
-            let why = self.obstacle(version).unwrap_or_else(|| {
+            let why = self.why_unable(version).unwrap_or_else(|| {
                 let needed = self.needed_branch().unwrap_or(0);
-                format!(
-                    "would raise the driver that it needs from {needed} to {}",
-                    driver_for(version)
-                )
+                let raised = driver_for(version);
+                format!("would raise the driver that it needs from {needed} to {raised}")
             });
             format!("{version} ({path}) {why}")
         };
+        let (file, gpu, ptx) = (self.file, self.gpu, self.ptx);
+        let verdicts = found.iter().map(verdict).collect::<Vec<_>>().join("; ");
         let reason = match found {
-            [] => format!("baking {} needs NVIDIA's ptxas, and none was found", self.file),
-            _ => format!(
-                "no ptxas here suits {} on {}: {}",
-                self.file,
-                self.gpu,
-                found.iter().map(verdict).collect::<Vec<_>>().join("; ")
-            ),
+            [] => format!("baking {file} needs NVIDIA's ptxas, and none was found"),
+            _ => format!("no ptxas here suits {file} on {gpu}: {verdicts}"),
         };
         let wheels =
             WHEELS.iter().filter_map(|(name, version)| Some((name, version.parse().ok()?)));
@@ -140,11 +137,9 @@ impl Task<'_> {
         };
         let fix = match (self.best(wheels), too_new) {
             (Some((name, version)), too_new) if self.is_allowed(&version) => {
-                let other = too_new.map(|own| format!("\nOr {}.", allow(&own))).unwrap_or_default();
-                format!(
-                    "Install one that suits, and run this again:\n{}{other}",
-                    install(name, &version)
-                )
+                let other = words::optional("\nOr ", too_new.as_ref().map(allow), ".");
+                let command = install(name, &version);
+                format!("Install one that suits, and run this again:\n{command}{other}")
             }
             (_, Some(too_new)) => {
                 format!("Name the ptxas of an older toolkit with --ptxas. Or {}.", allow(&too_new))
@@ -153,8 +148,7 @@ impl Task<'_> {
                 format!("Install this one, and {}:\n{}", allow(&version), install(name, &version))
             }
             (None, None) => format!(
-                "No wheel of NVIDIA's has one for PTX {} and {}. Name a toolkit's with --ptxas.",
-                self.ptx, self.gpu
+                "No wheel from NVIDIA has one for PTX {ptx} and {gpu}. Name a toolkit's ptxas with --ptxas."
             ),
         };
         Refusal { reason, fix }
@@ -171,11 +165,11 @@ mod tests {
         let toolkit = toolkit_of(None, Some(&ptx));
         let task =
             Task { file: "x", gpu: Arch::new(gpu), ptx: &ptx, toolkit, driver: driver.as_ref() };
-        let assembler = |own: &str| Assembler { path: "p".to_owned(), version: version(own) };
+        let assembler = |text: &str| Assembler { path: "p".to_owned(), version: version(text) };
         let found: Vec<_> = found.split_whitespace().map(assembler).collect();
         task.choose(&found)
-            .map(|own| own.version.to_string())
-            .map_err(|own| own.reason + "\n" + &own.fix)
+            .map(|ptxas| ptxas.version.to_string())
+            .map_err(|refusal| refusal.reason + "\n" + &refusal.fix)
     }
 
     #[test]

@@ -3,22 +3,19 @@
 use gpuwhy_evidence::Arch;
 
 use crate::knowledge::architectures::{self, Architecture};
+use crate::words;
 
 /// `Hopper (sm_90) needs CUDA 11.8 or newer.`
 pub(crate) fn toolkits_for(known: &Architecture) -> String {
-    let range = known
-        .last_toolkit
-        .as_ref()
-        .map_or_else(|| "or newer".to_owned(), |last| format!("to {last}"));
-    format!("{} ({}) needs CUDA {} {range}.", known.generation, known.arch, known.first_toolkit)
+    let Architecture { generation, arch, first_toolkit, last_toolkit, .. } = known;
+    let range = last_toolkit.as_ref().map_or("or newer".to_owned(), |last| format!("to {last}"));
+    format!("{generation} ({arch}) needs CUDA {first_toolkit} {range}.")
 }
 
+/// The toolkits that can build for these GPUs, and the settings.
 pub(crate) fn rebuild(archs: &[Arch]) -> String {
-    let toolkits: String = archs
-        .iter()
-        .filter_map(|arch| Some(toolkits_for(architectures::find(*arch)?) + " "))
-        .collect();
-    toolkits + &settings(archs)
+    let known = archs.iter().filter_map(|arch| architectures::find(*arch));
+    known.map(|known| toolkits_for(known) + " ").chain([settings(archs)]).collect()
 }
 
 /// The same targets for nvcc, CMake and PyTorch.
@@ -30,7 +27,7 @@ pub(crate) fn settings(archs: &[Arch]) -> String {
         "Install a build that has the machine code, or add it with your build tool's setting:\n\
          $ nvcc {} ...\n$ cmake -DCMAKE_CUDA_ARCHITECTURES={} ...\n$ export TORCH_CUDA_ARCH_LIST={}",
         joined(" ", |arch| format!("-gencode arch=compute_{0},code=sm_{0}", arch.number)),
-        crate::words::shell(&joined(";", |arch| arch.number.to_string())),
-        crate::words::shell(&joined(";", |arch| arch.dotted())),
+        words::shell(&joined(";", |arch| arch.number.to_string())),
+        words::shell(&joined(";", |arch| arch.dotted())),
     )
 }

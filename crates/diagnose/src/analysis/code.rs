@@ -1,4 +1,6 @@
-//! Whether a file's code runs on a GPU. docs/scan.md gives the reasons for these rules.
+//! Whether a file's GPU code runs on a GPU as it is, must be compiled from PTX first, or fails. A
+//! module is one compiled source file, with machine code (cubins) and PTX for some architectures.
+//! docs/scan.md gives the reasons for these rules.
 
 use std::collections::BTreeSet;
 
@@ -10,7 +12,8 @@ use crate::knowledge::toolkits;
 
 /// Shown when no GPU is given: Pascal, Volta, Turing, Ampere, Ada, Hopper and both Blackwells.
 const COMMON_GPUS: [u32; 8] = [61, 70, 75, 80, 89, 90, 100, 120];
-/// The 10th and 90th percentile of ptxas on 30 modules of six libraries, rounded.
+/// Compile time for a megabyte of PTX: the 10th and 90th percentile of ptxas on 30 modules of six
+/// libraries, rounded.
 const SECONDS_PER_MB: [f64; 2] = [1.0, 4.0];
 /// A cache entry holds the PTX as its key, and a cubin of about 0.83 times that size.
 const CACHE_BYTES_PER_PTX_BYTE: f64 = 1.83;
@@ -20,8 +23,8 @@ pub(crate) const NOTICEABLE_PTX_BYTES: u64 = 2 << 20;
 const EMPTY_KERNEL_BYTES: u64 = 200;
 const MANY_SETS: usize = 4;
 pub const FORCE_JIT: &str = "CUDA_FORCE_PTX_JIT";
-/// What stands before a Python package in a path.
-pub(crate) const PACKAGE_PLACES: [&str; 3] = [".whl!", "site-packages/", "dist-packages/"];
+/// What precedes a Python package's name in a path.
+pub(crate) const PACKAGE_PARENTS: [&str; 3] = [".whl!", "site-packages/", "dist-packages/"];
 const NVIDIA_LIBRARIES: [&str; 15] = [
     "cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse", "cutensor", "cudss", "nccl",
     "npp", "nvjpeg", "nvinfer", "nvshmem", "nvcomp", "cufile",
@@ -31,12 +34,13 @@ pub(crate) fn is_nvidias(file_name: &str) -> bool {
     NVIDIA_LIBRARIES.iter().any(|start| file_name.trim_start_matches("lib").starts_with(start))
 }
 
+/// Whether so much would be compiled that the file does not count as native.
 fn jit_matters(file_name: &str, coverage: &Coverage) -> bool {
     let (native, jit) = (coverage.native_modules, coverage.jit_modules);
     let is_noticeable = coverage.ptx_bytes >= NOTICEABLE_PTX_BYTES;
     match native {
         0 => true,
-        // These choose their kernels by architecture, and leave those of other GPUs alone.
+        // NVIDIA's libraries pick kernels by architecture, and never load those for other GPUs.
         _ if is_nvidias(file_name) => is_noticeable && jit > native,
         _ => is_noticeable || jit >= native && coverage.ptx_bytes > EMPTY_KERNEL_BYTES,
     }
@@ -61,30 +65,26 @@ pub(crate) fn fits_cache(evidence: &Evidence, ptx_bytes: u64) -> bool {
 
 /// The architectures of the GPUs in the evidence.
 pub fn targets(evidence: &Evidence) -> Vec<Arch> {
-    let mut targets: Vec<Arch> =
-        environment::archs(evidence).map(|(_, arch)| Arch::new(arch.number)).collect();
-    targets.sort();
-    targets.dedup();
-    targets
+    let archs = environment::archs(evidence).map(|(_, arch)| Arch::new(arch.number));
+    Vec::from_iter(BTreeSet::from_iter(archs))
 }
 
 fn shown_targets(evidence: &Evidence) -> Vec<Arch> {
-    Some(targets(evidence))
-        .filter(|targets| !targets.is_empty())
-        .unwrap_or_else(|| COMMON_GPUS.map(Arch::new).into())
+    let targets = targets(evidence);
+    if targets.is_empty() { COMMON_GPUS.map(Arch::new).into() } else { targets }
 }
 
 /// The newest CUDA release that the driver supports for this file.
 pub(crate) fn driver_limit(evidence: &Evidence, binary: &Binary) -> Option<Version> {
-    let own_image = evidence.images.iter().find(|image| image.holds(binary));
-    let compat = own_image
-        .filter(|found| image::uses_compat(evidence, found))
-        .and_then(|found| found.cuda_version.clone());
+    let found = evidence.images.iter().find(|image| image.holds(binary));
+    let found = found.filter(|found| image::uses_compat(evidence, found));
+    let compat = found.and_then(|found| found.cuda_version.clone());
     environment::driver_cuda(evidence).map(|limit| limit.value).max(compat)
 }
 
-/// Whether it is for building, or is picked one by one: an object or bare code beside real libraries.
-pub(crate) fn is_spare(evidence: &Evidence, binary: &Binary) -> bool {
+/// Whether it is an object file or a bare cubin beside real libraries. Those are for building, or
+/// are loaded one by one.
+pub(crate) fn is_loose_object(evidence: &Evidence, binary: &Binary) -> bool {
     let is_beside = |other: &Binary| other.loadable && other.found_in == binary.found_in;
     binary.found_in.is_some() && !binary.loadable && evidence.binaries.iter().any(is_beside)
 }
@@ -93,7 +93,7 @@ pub(crate) fn is_spare(evidence: &Evidence, binary: &Binary) -> bool {
 pub fn worth_searching(evidence: &Evidence, binary: &Binary) -> bool {
     !binary.searched_everywhere
         && shown_targets(evidence).into_iter().any(|gpu| match judge(evidence, binary, gpu).0 {
-            Verdict::Partial => !has_gaps_by_design(binary),
+            Verdict::Partial => !picks_kernels_by_gpu(binary),
             verdict => verdict != Verdict::Native,
         })
 }
@@ -101,29 +101,26 @@ pub fn worth_searching(evidence: &Evidence, binary: &Binary) -> bool {
 /// Fills in what follows from each file's modules, for the GPUs and the driver in the evidence.
 pub fn give_verdicts(evidence: &mut Evidence) {
     let (mut binaries, targets) = (std::mem::take(&mut evidence.binaries), shown_targets(evidence));
-    // A report from another writer may have verdicts without the modules behind them.
-    for binary in binaries
-        .iter_mut()
-        .filter(|binary| !binary.modules.is_empty() || binary.verdicts.is_empty())
-    {
-        let of_ptx = binary
-            .modules
-            .iter()
-            .flat_map(|modules| &modules.ptx)
-            .filter_map(|ptx| toolkits::release_of_ptx(&ptx.version));
+    // A report that another tool wrote may have verdicts but no modules. Those verdicts are kept.
+    let can_judge = |binary: &&mut Binary| !binary.modules.is_empty() || binary.verdicts.is_empty();
+    for binary in binaries.iter_mut().filter(can_judge) {
+        let all_ptx = binary.modules.iter().flat_map(|modules| &modules.ptx);
+        let of_ptx = all_ptx.filter_map(|ptx| toolkits::release_of_ptx(&ptx.version));
         binary.toolkit =
             of_ptx.map(|release| release.version.clone()).chain(binary.toolkit.take()).max();
         binary.minimum_driver = binary.toolkit.as_ref().and_then(toolkits::minimum_driver);
-        let judged: Vec<_> =
-            targets.iter().map(|gpu| (*gpu, judge(evidence, binary, *gpu))).collect();
-        binary.verdicts = judged.iter().map(|(gpu, (verdict, _))| (*gpu, *verdict)).collect();
-        binary.coverage =
-            judged.into_iter().map(|(gpu, (_, coverage))| (gpu, coverage.into())).collect();
+        (binary.verdicts, binary.coverage) = Default::default();
+        for &gpu in &targets {
+            let (verdict, coverage) = judge(evidence, binary, gpu);
+            binary.verdicts.insert(gpu, verdict);
+            binary.coverage.insert(gpu, coverage.into());
+        }
     }
     evidence.binaries = binaries;
 }
 
-/// The coverage of the modules in one place, and whether any that are missing cannot be judged.
+/// Counts the modules in one place of the file by how they would run on the GPU. The flag says
+/// whether any that seem to lack code could not be read.
 fn tally(evidence: &Evidence, binary: &Binary, place: Place, gpu: Arch) -> (Coverage, bool) {
     let (mut coverage, mut opaque) = (Coverage::default(), false);
     let uses_machine_code = evidence.switch(FORCE_JIT).is_none();
@@ -131,9 +128,8 @@ fn tally(evidence: &Evidence, binary: &Binary, place: Place, gpu: Arch) -> (Cove
     for modules in binary.modules.iter().filter(|modules| modules.place == place) {
         let ptx =
             modules.ptx.iter().filter(|ptx| ptx_compiles(ptx.arch, gpu)).max_by_key(|ptx| ptx.arch);
-        let counter = if uses_machine_code
-            && modules.cubin.iter().any(|code| machine_code_runs(*code, gpu))
-        {
+        let has_machine_code = modules.cubin.iter().any(|code| machine_code_runs(*code, gpu));
+        let counter = if uses_machine_code && has_machine_code {
             &mut coverage.native_modules
         } else if let Some(ptx) = ptx {
             coverage.ptx_bytes = coverage.ptx_bytes.saturating_add(ptx.bytes);
@@ -154,9 +150,9 @@ pub(crate) fn has_machine_code(evidence: &Evidence, binary: &Binary, gpu: Arch) 
     loadable.flat_map(|modules| &modules.cubin).any(|code| machine_code_runs(*code, gpu))
 }
 
-/// Whether a module has no code for the GPU, and no other module has its kernels. NVIDIA's
-/// libraries have a kernel of another name for each GPU, and so may a file with many sets of
-/// architectures, or one that keeps code for the GPU where only it can find it.
+/// Whether some kernels have no code for the GPU in any module. It is never said of files that may
+/// have a differently named kernel for each GPU: NVIDIA's libraries, files with many sets of
+/// architectures, and files with code for this GPU outside the usual sections.
 pub(crate) fn lacks_kernels(
     evidence: &Evidence,
     binary: &Binary,
@@ -183,20 +179,21 @@ fn sets_of_architectures(binary: &Binary) -> BTreeSet<&Vec<Arch>> {
     loadable.map(|modules| &modules.cubin).collect()
 }
 
-/// As when NVIDIA's libraries are linked in. A file that was linked from the wrong objects has
-/// few sets, or one architecture in each.
+/// Many sets of architectures suggest that NVIDIA's libraries are linked in. A file that was linked
+/// from the wrong objects has few sets, or one architecture in each.
 fn has_many_sets(binary: &Binary) -> bool {
     let sets = sets_of_architectures(binary);
     sets.len() >= MANY_SETS && sets.iter().any(|set| set.len() > 1)
 }
 
-/// A build that picks kernels by GPU has common code for several architectures, and beside it code
-/// for one alone (`a`, `f`). In a Python package either sign will do.
-pub(crate) fn has_gaps_by_design(binary: &Binary) -> bool {
+/// Whether the file seems to pick its kernels by GPU. Such a build has common code for several
+/// architectures, and also code for a single one (suffix `a` or `f`). In a Python package either of
+/// the two is enough.
+pub(crate) fn picks_kernels_by_gpu(binary: &Binary) -> bool {
     let sets = sets_of_architectures(binary);
     let all: BTreeSet<&Arch> = sets.iter().copied().flatten().collect();
     let has_specific = all.iter().any(|arch| arch.suffix != Suffix::Plain);
-    match PACKAGE_PLACES.iter().any(|place| binary.path.contains(place)) {
+    match PACKAGE_PARENTS.iter().any(|place| binary.path.contains(place)) {
         true => has_specific || sets.iter().any(|set| set.len() == all.len()),
         false => has_specific && sets.iter().any(|set| set.len() > 1),
     }
@@ -210,7 +207,7 @@ fn judge(evidence: &Evidence, binary: &Binary, gpu: Arch) -> (Verdict, Coverage)
         opaque |= objects_opaque;
         if objects.missing_modules == 0 && objects.jit_modules.max(objects.native_modules) > 0 {
             coverage.missing_modules -= 1;
-            // Linking cubins is no compilation.
+            // Linking cubins does not count as compiling.
             let is_native = u64::from(objects.jit_modules == 0);
             coverage.native_modules = coverage.native_modules.saturating_add(is_native);
             coverage.jit_modules = coverage.jit_modules.saturating_add(objects.jit_modules);
@@ -226,28 +223,23 @@ fn judge(evidence: &Evidence, binary: &Binary, gpu: Arch) -> (Verdict, Coverage)
 
     let (native, jit) = (coverage.native_modules, coverage.jit_modules);
     if jit == 0 || !jit_matters(binary.file_name(), &coverage) {
-        // Machine code goes unused only when JIT is forced, and then nothing is picked in its place.
+        // Failure is proven only if no code can be hiding elsewhere in the file. A file with
+        // machine code gets here when JIT is forced, and then no other code would be used.
         let is_complete = binary.searched_everywhere || has_machine_code(evidence, binary, gpu);
         let is_proven = coverage.missing_modules > 0 && is_complete && !opaque;
-        let verdict = if native > 0 && lacks_kernels(evidence, binary, gpu, &coverage) {
-            Verdict::Partial
-        } else if native > 0 {
-            Verdict::Native
-        } else if is_proven {
-            Verdict::Fails
-        } else {
-            Verdict::Unknown
+        let verdict = match native {
+            0 if is_proven => Verdict::Fails,
+            0 => Verdict::Unknown,
+            _ if lacks_kernels(evidence, binary, gpu, &coverage) => Verdict::Partial,
+            _ => Verdict::Native,
         };
         return (verdict, Coverage { ptx_version: None, ..coverage });
     }
     coverage.compile_seconds = Some(compile_seconds(coverage.ptx_bytes));
-    coverage.fits_cache = evidence
-        .switch("CUDA_CACHE_DISABLE")
-        .is_none()
-        .then(|| fits_cache(evidence, coverage.ptx_bytes));
+    let has_cache = evidence.switch("CUDA_CACHE_DISABLE").is_none();
+    coverage.fits_cache = has_cache.then(|| fits_cache(evidence, coverage.ptx_bytes));
     let readable = driver_limit(evidence, binary).and_then(|limit| toolkits::release(&limit));
-    let too_new = readable
-        .zip(coverage.ptx_version.as_ref())
-        .is_some_and(|(release, version)| *version > release.ptx);
+    let too_new =
+        readable.is_some_and(|release| coverage.ptx_version.as_ref() > Some(&release.ptx));
     (if too_new { Verdict::Fails } else { Verdict::Jit }, coverage)
 }

@@ -1,6 +1,7 @@
-//! A job's command, taken apart so that a change can be named.
+//! Splits a job's command into variables, program and arguments, so that a comparison can say which
+//! of them changed.
 
-use gpuwhy_evidence::Evidence;
+use gpuwhy_evidence::{Evidence, Varied};
 
 use crate::words;
 
@@ -10,7 +11,7 @@ pub(crate) struct Command {
     pub program: Option<String>,
     /// With any `{NAME}` left in place.
     pub arguments: String,
-    /// What each of those stood for.
+    /// Each `{NAME}` of `--vary` with its value.
     pub placeholders: Vec<(String, String)>,
 }
 
@@ -18,7 +19,7 @@ fn assignment(word: &str) -> Option<(&str, &str)> {
     word.split_once('=').filter(|(name, _)| words::is_variable_name(name))
 }
 
-/// `words` are those of its job, as [`crate::analysis::masked::commands`] gives them.
+/// `words` is the job's command line. The template of `compare --run` is used instead, if any.
 pub(crate) fn of(evidence: &Evidence, words: Option<Vec<String>>) -> Option<Command> {
     let template = evidence.repeats.as_ref().and_then(|repeats| repeats.template.as_ref());
     let all = match template {
@@ -26,23 +27,25 @@ pub(crate) fn of(evidence: &Evidence, words: Option<Vec<String>>) -> Option<Comm
         None => words?,
     };
     let varied = || evidence.repeats.iter().flat_map(|repeats| &repeats.varied);
-    let place = |name: &str| format!("{{{name}}}");
-    let fill = |text: &str| {
-        varied().fold(text.to_owned(), |text, own| text.replace(&place(&own.name), &own.text))
-    };
+    let placeholder = |name: &str| format!("{{{name}}}");
+    let replace =
+        |text: String, value: &Varied| text.replace(&placeholder(&value.name), &value.text);
+    let fill = |text: &str| varied().fold(text.to_owned(), replace);
     let leading = all.iter().take_while(|word| *word == "env" || assignment(word).is_some());
     let (before, rest) = all.split_at(leading.count());
-    let exported = varied().filter(|own| own.is_exported).map(|own| (&*own.name, &*own.text));
+    let (exported, mut used): (Vec<_>, Vec<_>) = varied().partition(|value| value.is_exported);
+    let exported = exported.iter().map(|value| (&*value.name, &*value.text));
     let variables = before.iter().filter_map(|word| assignment(word)).chain(exported);
     let arguments = rest.get(1..).unwrap_or_default().join(" ");
-    // A place may have been masked along with the word around it.
-    let is_elsewhere =
-        |place: &str| !arguments.contains(place) && all.iter().any(|word| word.contains(place));
-    let used = varied().filter(|own| !own.is_exported && !is_elsewhere(&place(&own.name)));
+    // Masking can hide a placeholder, so one counts unless it is seen outside the arguments.
+    let is_elsewhere = |placeholder: &str| {
+        !arguments.contains(placeholder) && all.iter().any(|word| word.contains(placeholder))
+    };
+    used.retain(|value| !is_elsewhere(&placeholder(&value.name)));
     Some(Command {
         variables: variables.map(|(name, text)| (name.to_owned(), fill(text))).collect(),
         program: rest.first().map(|word| fill(word)),
-        placeholders: used.map(|own| (place(&own.name), own.text.clone())).collect(),
+        placeholders: used.iter().map(|arg| (placeholder(&arg.name), arg.text.clone())).collect(),
         arguments,
     })
 }

@@ -1,26 +1,27 @@
 //! The driver, toolkit and GPUs that a job would really use, out of all that was seen.
 
 use gpuwhy_evidence::{
-    Api, Arch, Evidence, Fact, Gpu, Library, MessageKind, Quote, Toolkit, ToolkitRole, Version,
+    Api, Arch, Evidence, Fact, Gpu, Library, MessageKind, PciDevice, PciKind, Quote, Toolkit,
+    ToolkitRole, Version,
 };
 
 use crate::knowledge::{architectures, gpus, toolkits};
 
 /// On a live machine, an event this old says little about the next job.
 pub(crate) const OLD_SECONDS: u64 = 24 * 3600;
-/// The source of a driver's version that was given, and not found.
+/// The source of a driver version that the user gave on the command line.
 pub const DRIVER_FLAG: &str = "--driver";
 
 pub fn driver(evidence: &Evidence) -> Option<&Fact<Version>> {
     evidence.driver.version.as_ref().or(evidence.driver.logged_version.as_ref())
 }
 
-/// A driver that the user has only named need not go with the GPUs.
+/// Whether the driver comes from `--driver`, and so may not support the GPUs at all.
 pub(crate) fn is_only_named(evidence: &Evidence) -> bool {
-    driver(evidence).is_some_and(|own| own.quote.source == DRIVER_FLAG)
+    driver(evidence).is_some_and(|driver| driver.quote.source == DRIVER_FLAG)
 }
 
-/// A driver that would do for the program may still be older than a GPU.
+/// Raises a minimum driver version until it supports every GPU too.
 pub(crate) fn also_for_the_gpus(evidence: &Evidence, least: Version) -> Version {
     let first_driver = |(_, arch)| {
         Some(toolkits::release(&architectures::find(arch)?.first_toolkit)?.paired_driver.clone())
@@ -28,18 +29,15 @@ pub(crate) fn also_for_the_gpus(evidence: &Evidence, least: Version) -> Version 
     archs(evidence).filter_map(first_driver).fold(least, Version::max)
 }
 
-/// The newest CUDA release that the driver supports. With a forward-compatibility package the
-/// driver's own word exceeds what its branch would.
+/// The newest CUDA release that the driver supports. With a forward-compatibility package, the
+/// version that the driver reports is higher than its branch implies.
 pub fn driver_cuda(evidence: &Evidence) -> Option<Fact<Version>> {
-    let by_branch = driver(evidence)
-        .filter(|_| !evidence.has(MessageKind::ForwardCompatActive))
-        .and_then(|driver| {
-            Some(Fact::new(toolkits::newest_for(&driver.value)?.clone(), driver.quote.clone()))
-        });
-    by_branch
-        .into_iter()
-        .chain(evidence.driver.cuda_version.clone())
-        .max_by(|a, b| a.value.cmp(&b.value))
+    let has_compat = evidence.has(MessageKind::ForwardCompatActive);
+    let by_branch = driver(evidence).filter(|_| !has_compat).and_then(|driver| {
+        Some(Fact::new(toolkits::newest_for(&driver.value)?.clone(), driver.quote.clone()))
+    });
+    let limits = by_branch.into_iter().chain(evidence.driver.cuda_version.clone());
+    limits.max_by(|a, b| a.value.cmp(&b.value))
 }
 
 /// `driver 535.54.03`, for a sentence.
@@ -50,12 +48,8 @@ pub(crate) fn the_driver(evidence: &Evidence) -> String {
 
 /// The toolkits most closely tied to the job. A framework's own outranks the system's nvcc.
 fn job_toolkits(evidence: &Evidence) -> impl Iterator<Item = &Toolkit> {
-    let closest = evidence
-        .toolkits
-        .iter()
-        .map(|toolkit| toolkit.role)
-        .min()
-        .filter(|role| *role != ToolkitRole::Unknown);
+    let closest = evidence.toolkits.iter().map(|toolkit| toolkit.role).min();
+    let closest = closest.filter(|role| *role != ToolkitRole::Unknown);
     evidence.toolkits.iter().filter(move |toolkit| Some(toolkit.role) == closest)
 }
 
@@ -90,7 +84,20 @@ pub fn arch(evidence: &Evidence, gpu: &Gpu) -> Option<Arch> {
 
 pub(crate) fn is_geforce(evidence: &Evidence, gpu: &Gpu) -> bool {
     gpu_name(evidence, gpu).is_some_and(|name| name.contains("GeForce"))
-        || model(evidence, gpu).is_some_and(|model| model.class == gpus::Class::GeForce)
+        || model(evidence, gpu).is_some_and(|model| model.class == gpus::Class::Geforce)
+}
+
+pub(crate) fn utilization(gpu: &Gpu) -> Option<u32> {
+    gpu.usage.as_ref()?.utilization_percent
+}
+
+pub(crate) fn total_mib(gpu: &Gpu) -> Option<u64> {
+    gpu.usage.as_ref()?.memory_total_mib
+}
+
+/// NVIDIA's GPUs on the PCI bus, whether or not the driver runs them.
+pub(crate) fn pci_gpus(evidence: &Evidence) -> impl Iterator<Item = &PciDevice> {
+    evidence.pci.iter().filter(|device| device.kind == PciKind::NvidiaGpu)
 }
 
 /// The GPUs whose architecture is known.
@@ -108,28 +115,43 @@ pub(crate) fn describe_any(target: Option<(&Gpu, Arch)>) -> String {
     target.map_or_else(|| "this GPU".to_owned(), |(gpu, arch)| describe(gpu, arch))
 }
 
+/// The libraries that the loader could not find.
+pub(crate) fn missing_libraries(evidence: &Evidence) -> impl Iterator<Item = &Library> {
+    evidence.libraries.iter().filter(|library| library.path.is_none())
+}
+
 /// The libcuda of a forward-compatibility package, when the loader picks that one.
 pub(crate) fn compat_libcuda(evidence: &Evidence) -> Option<&Library> {
     evidence.libraries.iter().find(|library| library.name == "libcuda.so.1" && library.is_compat())
 }
 
-/// The architectures that the framework says it was built for: machine code, then PTX.
-pub(crate) fn built_archs(evidence: &Evidence) -> Option<(Vec<Arch>, Vec<Arch>, &Quote)> {
-    let message = evidence.message(MessageKind::BuiltArchs)?;
-    let words = || message.text("archs").unwrap_or_default().split([' ', ',', '\'', '"']);
-    let of_kind = |kind: &str| {
-        words().filter(|word| word.starts_with(kind)).filter_map(|word| word.parse().ok()).collect()
-    };
-    Some((of_kind("sm_"), of_kind("compute_"), &message.quote))
+/// The GPUs for which the framework's own list of architectures has no machine code, each with
+/// whether the list has PTX that compiles for it.
+pub(crate) fn lacking_machine_code(evidence: &Evidence) -> Vec<((&Gpu, Arch), bool)> {
+    let runs = machine_code_rule(evidence);
+    let [machine_code, ptx] = ["sm_", "compute_"].map(|prefix| built_archs(evidence, prefix));
+    let is_listed = evidence.has(MessageKind::BuiltArchs);
+    let lacking = archs(evidence)
+        .filter(|(_, gpu)| is_listed && !machine_code.iter().any(|code| runs(*code, *gpu)));
+    let has_ptx = |gpu: Arch| ptx.iter().any(|code| architectures::ptx_compiles(*code, gpu));
+    lacking.map(|target| (target, has_ptx(target.1))).collect()
 }
 
-/// Whether CUDA is known to start. Earlier trouble in the same evidence is then history.
+/// The architectures in that list: `sm_` for machine code, `compute_` for PTX.
+pub(crate) fn built_archs(evidence: &Evidence, prefix: &str) -> Vec<Arch> {
+    let list = evidence.message(MessageKind::BuiltArchs).and_then(|message| message.text("archs"));
+    let words = list.unwrap_or_default().split([' ', ',', '\'', '"']);
+    words.filter(|word| word.starts_with(prefix)).filter_map(|word| word.parse().ok()).collect()
+}
+
+/// Whether CUDA is known to start, in which case start-up errors in the evidence are out of date.
 pub fn cuda_works(evidence: &Evidence) -> bool {
-    evidence.host.as_ref().is_some_and(|host| host.cuda_devices.is_some_and(|count| count > 0))
-        || crate::analysis::job::on_gpu(evidence).is_some()
+    let devices = evidence.host.as_ref().and_then(|host| host.cuda_devices);
+    devices > Some(0) || super::job::on_gpu(evidence).is_some()
 }
 
-/// A program's word that it found no driver. A Jetson, and many a container, works without nvidia-smi.
+/// A message that no driver was found. A missing nvidia-smi counts only if CUDA is not seen to
+/// work, since Jetsons and many containers have none.
 pub(crate) fn no_driver_found(evidence: &Evidence) -> Option<Quote> {
     let is_seen_working = evidence.has(MessageKind::CudaAvailable)
         || evidence.driver.cuda_version.is_some() && !evidence.gpus.is_empty();
@@ -137,12 +159,11 @@ pub(crate) fn no_driver_found(evidence: &Evidence) -> Option<Quote> {
     Some(evidence.message(MessageKind::NoDriverFound).or(lacks_tool)?.quote.clone())
 }
 
-/// Whether this is a look at a machine that has nothing to do with NVIDIA GPUs.
+/// Whether gpuwhy examined a live machine and found no trace of an NVIDIA GPU.
 pub fn has_no_gpu(evidence: &Evidence) -> bool {
-    evidence
-        .host
-        .as_ref()
-        .is_some_and(|host| host.device_nodes.is_empty() && host.hung_call.is_none())
+    let Some(host) = &evidence.host else { return false };
+    host.device_nodes.is_empty()
+        && host.hung_call.is_none()
         && evidence.gpus.is_empty()
         && evidence.pci.is_empty()
         && evidence.driver.version.is_none()
@@ -153,12 +174,13 @@ pub(crate) fn uses_windows_driver(evidence: &Evidence) -> bool {
     evidence.has(MessageKind::Windows) || evidence.has(MessageKind::Wsl)
 }
 
-/// The quotes of the first message of each kind.
-pub fn quotes_of<'a>(
-    evidence: &'a Evidence,
-    signs: &'a [MessageKind],
-) -> impl Iterator<Item = Quote> + 'a {
-    signs.iter().filter_map(|sign| Some(evidence.message(*sign)?.quote.clone()))
+/// The quote of one message of each kind.
+pub fn quotes_of(evidence: &Evidence, kinds: &[MessageKind]) -> impl Iterator<Item = Quote> {
+    kinds.iter().filter_map(|kind| Some(evidence.message(*kind)?.quote.clone()))
+}
+
+pub(crate) fn has_any(evidence: &Evidence, kinds: &[MessageKind]) -> bool {
+    kinds.iter().any(|kind| evidence.has(*kind))
 }
 
 /// After a kernel's fault every later call fails, with any status.
@@ -172,15 +194,14 @@ pub(crate) fn is_pytorch_build(evidence: &Evidence) -> bool {
         && newest_toolkit(evidence).is_some_and(|toolkit| toolkit.role == ToolkitRole::Built)
 }
 
-/// A GPU for which none of the job's toolkits can have made machine code.
+/// Whether none of the job's toolkits can make machine code for the GPU.
 pub(crate) fn is_unserved(evidence: &Evidence, gpu: Arch) -> bool {
-    let mut served = job_toolkits(evidence)
-        .map(|toolkit| architectures::can_serve(&toolkit.version, gpu))
-        .peekable();
-    served.peek().is_some() && served.all(|served| served == Some(false))
+    let is_unable =
+        |toolkit: &Toolkit| architectures::can_serve(&toolkit.version, gpu) == Some(false);
+    job_toolkits(evidence).next().is_some() && job_toolkits(evidence).all(is_unable)
 }
 
-/// How to be rid of a variable, which an image sets with ENV.
+/// The fix that removes a variable, from the shell or from a scanned image.
 pub(crate) fn unset(evidence: &Evidence, name: &str) -> String {
     if evidence.images.is_empty() {
         format!("Unset it, and take it out of the script or image that sets it.\n$ unset {name}")
@@ -189,7 +210,7 @@ pub(crate) fn unset(evidence: &Evidence, name: &str) -> String {
     }
 }
 
-/// Whether machine code, given first, runs on a GPU with this evidence's driver.
+/// Returns `runs(code, gpu)`: whether machine code runs on a GPU under this evidence's driver.
 pub fn machine_code_rule(evidence: &Evidence) -> fn(Arch, Arch) -> bool {
     architectures::machine_code_rule(driver_cuda(evidence).map(|limit| limit.value).as_ref())
 }

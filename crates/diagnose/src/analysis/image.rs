@@ -1,4 +1,4 @@
-//! What the container toolkit will make of an image on this driver.
+//! Whether the NVIDIA Container Toolkit will accept an image on this driver.
 
 use std::cmp::Ordering;
 
@@ -43,7 +43,7 @@ pub(crate) fn unmet_requirement<'a>(evidence: &Evidence, image: &'a Image) -> Op
     conditions.find(|condition| !is_met && condition.contains('>') && !holds(evidence, condition))
 }
 
-/// Whether the image's own, newer libcuda will stand in for the host's.
+/// Whether the image's newer libcuda (forward compatibility) will be used instead of the host's.
 pub(crate) fn uses_compat(evidence: &Evidence, image: &Image) -> bool {
     image.has_compat_driver
         && image.requirement.is_some()

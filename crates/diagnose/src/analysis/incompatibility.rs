@@ -1,15 +1,18 @@
-//! Which files are in trouble on the GPUs, leaving out those that a program would never load there.
+//! Finds the scanned files that do not suit the GPUs or the driver, leaving out those that a
+//! program would never load there.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpuwhy_evidence::{Arch, Binary, Coverage, Evidence, Place, Quote, Suffix, Verdict};
 
 use crate::analysis::{build_advice, code, environment};
-use crate::finding::{Confidence, Draft, Severity};
+use crate::finding::Confidence::{Certain, Likely, Possible};
+use crate::finding::Draft;
+use crate::finding::Severity::{self, Note, Warning};
 use crate::knowledge::{architectures, toolkits};
 use crate::words;
 
-/// After one of these words, a number tells a package's alternative builds apart.
+/// A number after one of these words marks a build variant, as in `libx_cu121.so`.
 const VARIANT_MARKS: [&str; 5] = ["cu", "sm", "compute", "arch", "fa"];
 /// NVIDIA's libraries that serve only some GPUs by design, and are not called on the others.
 const SELECTIVE_LIBRARIES: [&str; 9] = [
@@ -26,9 +29,9 @@ const SELECTIVE_LIBRARIES: [&str; 9] = [
 /// The driver's own libraries carry code for the driver's use.
 const DRIVER_LIBRARIES: [&str; 4] = ["libcuda.so", "libnvidia-", "libcudadebugger", "libnvoptix"];
 
-/// Mildest first.
+/// What is wrong with a file, least severe first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Trouble {
+pub(crate) enum Incompatibility {
     Jit,
     SomeKernelsMissing,
     PtxTooNew,
@@ -36,68 +39,62 @@ pub(crate) enum Trouble {
     DriverTooOld,
 }
 
-pub(crate) struct Case<'a> {
+pub(crate) struct AffectedFile<'a> {
     pub binary: &'a Binary,
     /// Absent when only the driver was given.
     pub gpu: Option<Arch>,
     pub coverage: Coverage,
 }
 
-pub(crate) struct Incompatibility<'a> {
-    pub cases: Vec<Case<'a>>,
+pub(crate) struct AffectedFiles<'a> {
+    /// One for each file and GPU, the most PTX first.
+    pub cases: Vec<AffectedFile<'a>>,
     /// False when all are files that a job may well never load, or that cost it next to nothing.
     pub matters: bool,
+    /// Whether the files were found on this machine, and not named by the user.
     is_live: bool,
-    /// How to unset CUDA_FORCE_PTX_JIT, when that is what keeps all these files from their machine code.
-    unforce: Option<String>,
+    /// Set when the files do have machine code, but CUDA_FORCE_PTX_JIT makes the driver ignore it.
+    unset_force_jit: Option<String>,
 }
 
-fn troubles(evidence: &Evidence, binary: &Binary, gpu: Option<Arch>) -> Vec<Trouble> {
-    let has_ptx = gpu
-        .and_then(|gpu| binary.coverage.get(&gpu))
-        .is_some_and(|coverage| coverage.ptx_version.is_some());
-    let of_code = match gpu.and_then(|gpu| binary.verdicts.get(&gpu)) {
-        Some(Verdict::Jit) => Some(Trouble::Jit),
-        Some(Verdict::Fails) => Some(if has_ptx { Trouble::PtxTooNew } else { Trouble::NoCode }),
-        _ => None,
+fn kinds_of(evidence: &Evidence, binary: &Binary, gpu: Option<Arch>) -> Vec<Incompatibility> {
+    let coverage = gpu.and_then(|gpu| binary.coverage.get(&gpu));
+    let verdict = gpu.and_then(|gpu| binary.verdicts.get(&gpu));
+    let has_ptx = coverage.is_some_and(|coverage| coverage.ptx_version.is_some());
+    let mut all = match verdict {
+        Some(Verdict::Jit) => vec![Incompatibility::Jit],
+        Some(Verdict::Fails) if has_ptx => vec![Incompatibility::PtxTooNew],
+        Some(Verdict::Fails) => vec![Incompatibility::NoCode],
+        _ => Vec::new(),
     };
     let versions = binary.toolkit.as_ref().zip(code::driver_limit(evidence, binary));
     let too_old = versions.is_some_and(|(toolkit, limit)| !toolkits::starts_on(toolkit, &limit));
-    let is_incomplete = gpu.is_some_and(|gpu| {
-        matches!(binary.verdicts.get(&gpu), Some(Verdict::Partial | Verdict::Jit))
-            && binary
-                .coverage
-                .get(&gpu)
-                .is_some_and(|coverage| code::lacks_kernels(evidence, binary, gpu, coverage))
-            && !code::has_gaps_by_design(binary)
+    let is_incomplete = gpu.zip(coverage).is_some_and(|(gpu, coverage)| {
+        matches!(verdict, Some(Verdict::Partial | Verdict::Jit))
+            && code::lacks_kernels(evidence, binary, gpu, coverage)
+            && !code::picks_kernels_by_gpu(binary)
     });
-    let of_kernels = is_incomplete.then_some(Trouble::SomeKernelsMissing);
-    of_code.into_iter().chain(of_kernels).chain(too_old.then_some(Trouble::DriverTooOld)).collect()
+    all.extend(is_incomplete.then_some(Incompatibility::SomeKernelsMissing));
+    all.extend(too_old.then_some(Incompatibility::DriverTooOld));
+    all
 }
 
 /// The path with its variant numbers taken out: `libx_cuda121.so` and `libx_cuda128.so` share one.
 fn family(binary: &Binary) -> String {
-    let Some(inner) =
-        binary.found_in.as_ref().and_then(|input| binary.path.strip_prefix(input.as_str()))
-    else {
-        return binary.path.clone();
-    };
+    let inner = binary.found_in.as_deref().and_then(|input| binary.path.strip_prefix(input));
+    let Some(inner) = inner else { return binary.path.clone() };
     let (mut family, mut rest) = (binary.path[..binary.path.len() - inner.len()].to_owned(), inner);
     while let Some(start) = rest.find(|c: char| c.is_ascii_digit()) {
         let (before, number) = rest.split_at(start);
         let length = number.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(number.len());
-        let word = before
-            .trim_end_matches(['_', '-'])
-            .rsplit(|c: char| !c.is_ascii_alphabetic())
-            .next()
-            .unwrap_or_default();
+        let mut words =
+            before.trim_end_matches(['_', '-']).rsplit(|c: char| !c.is_ascii_alphabetic());
+        let word = words.next().unwrap_or_default();
         family += before;
         rest = &number[length..];
         if VARIANT_MARKS.contains(&word) || word.ends_with("cuda") || before.ends_with("cuda_v") {
-            rest = rest
-                .strip_prefix(['a', 'f'])
-                .filter(|_| !number[..length].ends_with('.'))
-                .unwrap_or(rest);
+            let has_suffix = !number[..length].ends_with('.') && rest.starts_with(['a', 'f']);
+            rest = &rest[usize::from(has_suffix)..];
         } else {
             family += &number[..length];
         }
@@ -107,20 +104,18 @@ fn family(binary: &Binary) -> String {
 
 /// The folder of the Python package that holds a file.
 fn package_of(path: &str) -> Option<&str> {
-    let start = code::PACKAGE_PLACES
-        .iter()
-        .filter_map(|place| Some(path.rfind(place)? + place.len()))
-        .max()?;
+    let end_of = |parent: &&str| Some(path.rfind(parent)? + parent.len());
+    let start = code::PACKAGE_PARENTS.iter().filter_map(end_of).max()?;
     Some(&path[..=start + path[start..].find('/')?])
 }
 
-/// A package such as vLLM has a library for each of some GPUs, beside one that serves them all.
-fn is_for_other_gpus(evidence: &Evidence, case: &Case) -> bool {
+/// Whether another file of the same Python package serves this GPU. vLLM, for one, has libraries
+/// for particular GPUs beside one for all.
+fn is_for_other_gpus(evidence: &Evidence, case: &AffectedFile) -> bool {
     let mut cubins = case.binary.modules.iter().flat_map(|modules| &modules.cubin);
     let serves = |other: &Binary| {
-        case.gpu
-            .and_then(|gpu| other.verdicts.get(&gpu))
-            .is_some_and(|verdict| *verdict < Verdict::Fails)
+        let verdict = case.gpu.and_then(|gpu| other.verdicts.get(&gpu));
+        verdict.is_some_and(|verdict| *verdict < Verdict::Fails)
     };
     cubins.all(|code| code.suffix != Suffix::Plain)
         && package_of(&case.binary.path).is_some_and(|package| {
@@ -128,69 +123,71 @@ fn is_for_other_gpus(evidence: &Evidence, case: &Case) -> bool {
         })
 }
 
-/// Whether a job that uses this input is sure to be hurt by the file's trouble.
-fn matters(evidence: &Evidence, case: &Case, trouble: Trouble) -> bool {
+/// Whether a job that uses the scanned input is sure to be affected.
+fn matters(evidence: &Evidence, case: &AffectedFile, kind: Incompatibility) -> bool {
     let (binary, name) = (case.binary, case.binary.file_name().trim_start_matches("lib"));
     let Some(input) = &binary.found_in else { return true };
-    let picks_its_own = !binary.modules.iter().any(|modules| modules.place == Place::Loadable);
-    let is_selective = trouble != Trouble::DriverTooOld
-        && (picks_its_own
-            || trouble == Trouble::NoCode && is_for_other_gpus(evidence, case)
+    let loads_code_itself = !binary.modules.iter().any(|modules| modules.place == Place::Loadable);
+    let is_selective = kind != Incompatibility::DriverTooOld
+        && (loads_code_itself
+            || kind == Incompatibility::NoCode && is_for_other_gpus(evidence, case)
             || SELECTIVE_LIBRARIES.iter().any(|start| name.starts_with(start)));
     // Healthy environments compile a few tiny modules, as cuDNN does.
     let is_tolerated = evidence.host.is_some() || code::is_nvidias(binary.file_name());
-    let is_cheap = trouble == Trouble::Jit
+    let is_cheap = kind == Incompatibility::Jit
         && is_tolerated
         && case.coverage.ptx_bytes < code::NOTICEABLE_PTX_BYTES;
     let inner = binary.path.strip_prefix(input.as_str()).unwrap_or(&binary.path);
     let is_in_image = evidence.images.iter().any(|image| image.holds(binary));
     let is_not_installed = Binary::is_in_package_cache(inner)
         || is_in_image && [".whl!", ".conda!"].iter().any(|end| inner.contains(end));
-    !(code::is_spare(evidence, binary) || is_not_installed || is_selective || is_cheap)
+    !(code::is_loose_object(evidence, binary) || is_not_installed || is_selective || is_cheap)
 }
 
-/// Whether some files are builds of one thing, of which only the best is judged.
+/// Whether some files are variants of one library, of which only the best is judged.
 pub fn has_alternatives(evidence: &Evidence) -> bool {
     words::distinct(evidence.binaries.iter().map(family)).len() < evidence.binaries.len()
 }
 
-fn is_drivers(binary: &Binary) -> bool {
+fn belongs_to_driver(binary: &Binary) -> bool {
     binary.found_in.is_some()
         && DRIVER_LIBRARIES.iter().any(|start| binary.file_name().starts_with(start))
 }
 
 /// The files whose code a program may hand to the driver.
 pub fn in_use(evidence: &Evidence) -> Vec<&Binary> {
-    let is_used = |binary: &&Binary| !is_drivers(binary) && !code::is_spare(evidence, binary);
+    let is_used =
+        |binary: &&Binary| !belongs_to_driver(binary) && !code::is_loose_object(evidence, binary);
     evidence.binaries.iter().filter(is_used).collect()
 }
 
-pub(crate) fn find(evidence: &Evidence, wanted: Trouble) -> Option<Incompatibility<'_>> {
+pub(crate) fn find(evidence: &Evidence, wanted: Incompatibility) -> Option<AffectedFiles<'_>> {
     let targets = code::targets(evidence);
     let gpus: Vec<Option<Arch>> =
         if targets.is_empty() { vec![None] } else { targets.into_iter().map(Some).collect() };
-    let judged = || {
-        evidence.binaries.iter().filter(|binary| !binary.modules.is_empty() && !is_drivers(binary))
-    };
-    // Each rule asks for its own trouble, which most files lack, and sorting them is the slow part.
-    let has_it = |binary| gpus.iter().any(|gpu| troubles(evidence, binary, *gpu).contains(&wanted));
-    judged().any(has_it).then_some(())?;
+    let is_judged = |binary: &&Binary| !binary.modules.is_empty() && !belongs_to_driver(binary);
+    let judged = || evidence.binaries.iter().filter(is_judged);
+    // Most files are fine, so leave early: grouping them into families is the slow part.
+    let is_affected =
+        |binary| gpus.iter().any(|gpu| kinds_of(evidence, binary, *gpu).contains(&wanted));
+    if !judged().any(is_affected) {
+        return None;
+    }
     let mut families: BTreeMap<String, Vec<&Binary>> = BTreeMap::new();
     for binary in judged() {
         families.entry(family(binary)).or_default().push(binary);
     }
     let mut cases = Vec::new();
-    for (members, &gpu) in
-        families.values().flat_map(|members| gpus.iter().map(move |gpu| (members, gpu)))
-    {
-        // Of alternatives, the one that fares best will be loaded; among equals, the newest.
+    let pairs = families.values().flat_map(|members| gpus.iter().map(move |gpu| (members, *gpu)));
+    for (members, gpu) in pairs {
+        // A package loads the variant that suits the GPU best; among equals, the newest.
         let binary = *members.iter().rev().min_by_key(|binary| {
-            troubles(evidence, binary, gpu).into_iter().rev().collect::<Vec<_>>()
+            kinds_of(evidence, binary, gpu).into_iter().rev().collect::<Vec<_>>()
         })?;
-        if troubles(evidence, binary, gpu).contains(&wanted) {
+        if kinds_of(evidence, binary, gpu).contains(&wanted) {
             let coverage =
                 gpu.and_then(|gpu| binary.coverage.get(&gpu)).cloned().unwrap_or_default();
-            cases.push(Case { binary, gpu, coverage: *coverage });
+            cases.push(AffectedFile { binary, gpu, coverage: *coverage });
         }
     }
     let any_matters = cases.iter().any(|case| matters(evidence, case, wanted));
@@ -200,32 +197,27 @@ pub(crate) fn find(evidence: &Evidence, wanted: Trouble) -> Option<Incompatibili
         && cases.iter().all(|case| {
             case.gpu.is_some_and(|gpu| code::has_machine_code(evidence, case.binary, gpu))
         });
-    (!cases.is_empty()).then_some(Incompatibility {
-        unforce: is_forced.then(|| environment::unset(evidence, code::FORCE_JIT)),
+    (!cases.is_empty()).then_some(AffectedFiles {
+        unset_force_jit: is_forced.then(|| environment::unset(evidence, code::FORCE_JIT)),
         cases,
         matters: any_matters,
         is_live: evidence.host.is_some(),
     })
 }
 
-impl Incompatibility<'_> {
+impl AffectedFiles<'_> {
     pub(crate) fn archs(&self) -> Vec<Arch> {
-        let mut archs: Vec<Arch> = self.cases.iter().filter_map(|case| case.gpu).collect();
-        archs.sort();
-        archs.dedup();
-        archs
+        Vec::from_iter(BTreeSet::from_iter(self.cases.iter().filter_map(|case| case.gpu)))
     }
 
     /// `the H100 (sm_90) and sm_120`.
     pub(crate) fn gpus(&self, evidence: &Evidence) -> String {
-        let named = |arch: Arch| {
-            environment::archs(evidence)
-                .find(|(gpu, own)| own.number == arch.number && gpu.name.is_some())
+        let describe = |arch: Arch| {
+            let mut named = environment::archs(evidence).filter(|(gpu, _)| gpu.name.is_some());
+            let found = named.find(|(_, other)| other.number == arch.number);
+            found.map_or_else(|| arch.to_string(), |(gpu, _)| environment::describe(gpu, arch))
         };
-        words::list(self.archs().into_iter().map(|arch| {
-            named(arch)
-                .map_or_else(|| arch.to_string(), |(gpu, _)| environment::describe(gpu, arch))
-        }))
+        words::list(self.archs().into_iter().map(describe))
     }
 
     /// `liba.so has`, or `liba.so and 2 other files have`.
@@ -237,9 +229,9 @@ impl Incompatibility<'_> {
         }
     }
 
-    /// `no machine code`, unless there is some.
+    /// What the files have for the GPU, to follow `liba.so has`.
     pub(crate) fn lack(&self) -> &'static str {
-        if self.unforce.is_some() {
+        if self.unset_force_jit.is_some() {
             "only ignored machine code"
         } else if self.cases.iter().any(|case| case.coverage.native_modules > 0) {
             "modules without machine code"
@@ -250,72 +242,51 @@ impl Incompatibility<'_> {
 
     /// How to get machine code, with the toolkits that can make it if the files' own cannot.
     pub(crate) fn rebuild(&self) -> String {
-        let is_able = |case: &Case| {
+        let is_able = |case: &AffectedFile| {
             let known = case.gpu.and_then(architectures::find).zip(case.binary.toolkit.as_ref());
             known.is_some_and(|(arch, toolkit)| arch.is_target_of(toolkit))
         };
-        if self.cases.iter().all(is_able) {
-            build_advice::settings(&self.archs())
-        } else {
-            build_advice::rebuild(&self.archs())
-        }
+        let archs = self.archs();
+        let is_same_toolkit = self.cases.iter().all(is_able);
+        if is_same_toolkit { build_advice::settings(&archs) } else { build_advice::rebuild(&archs) }
     }
 
-    /// For the GPU that needs the most.
+    /// How much PTX must be compiled, on the GPU that needs the most.
     pub(crate) fn ptx_bytes(&self) -> u64 {
         let total = |arch| {
-            self.cases
-                .iter()
-                .filter(|case| case.gpu == Some(arch))
-                .map(|case| case.coverage.ptx_bytes)
-                .fold(0, u64::saturating_add)
+            let cases = self.cases.iter().filter(|case| case.gpu == Some(arch));
+            cases.map(|case| case.coverage.ptx_bytes).fold(0, u64::saturating_add)
         };
         self.archs().into_iter().map(total).max().unwrap_or(0)
     }
 
     pub(crate) fn draft(&self, severity: Severity, summary: String, fix: String) -> Draft {
-        let fix = match &self.unforce {
+        let fix = match &self.unset_force_jit {
             Some(unset) => unset.clone(),
             None if self.matters => fix,
             None => "Nothing, unless your job uses that file. Then get a build of it that suits this GPU and driver.".to_owned(),
         };
-        let summary = match self.unforce {
-            Some(_) => format!("with {}=1, {summary}", code::FORCE_JIT),
-            None => summary,
-        };
+        let forced = self.unset_force_jit.as_ref().map(|_| code::FORCE_JIT);
+        let summary = words::optional("with ", forced, "=1, ") + &summary;
         let draft = match (self.matters, self.is_live) {
-            (false, _) => Draft::new(
-                Severity::Note,
-                Confidence::Possible,
-                summary + "; a job may never load it",
-            ),
-            // What is installed is not all imported.
-            (true, true) => Draft::new(Severity::Warning, Confidence::Likely, summary),
-            (true, false) => Draft::new(severity, Confidence::Certain, summary),
+            (false, _) => Draft::new(Note, Possible, summary + "; a job may never load it"),
+            // A job imports only part of what is installed.
+            (true, true) => Draft::new(Warning, Likely, summary),
+            (true, false) => Draft::new(severity, Certain, summary),
         };
-        draft
-            .fix(fix)
-            .subjects(self.cases.iter().map(|case| &case.binary.path))
-            .quotes(self.cases.iter().map(|case| contents(case.binary)))
+        let files = || self.cases.iter().map(|case| case.binary);
+        draft.fix(fix).subjects(files().map(|file| &file.path)).quotes(files().map(contents))
     }
 }
 
 fn contents(binary: &Binary) -> Quote {
-    let archs = |of: fn(&gpuwhy_evidence::Modules) -> Vec<Arch>| {
-        let mut archs: Vec<Arch> = binary.modules.iter().flat_map(of).collect();
+    let list = |mut archs: Vec<Arch>| {
         archs.sort();
-        Some(words::distinct(archs).join(", "))
-            .filter(|list| !list.is_empty())
-            .unwrap_or_else(|| "none".to_owned())
+        if archs.is_empty() { "none".to_owned() } else { words::distinct(archs).join(", ") }
     };
-    let (machine_code, ptx) = (
-        archs(|modules| modules.cubin.clone()),
-        archs(|modules| modules.ptx.iter().map(|ptx| ptx.arch).collect()),
-    );
-    let toolkit = binary
-        .toolkit
-        .as_ref()
-        .map(|version| format!("; built with CUDA {version}"))
-        .unwrap_or_default();
+    let modules = || binary.modules.iter();
+    let machine_code = list(modules().flat_map(|modules| modules.cubin.clone()).collect());
+    let ptx = list(modules().flat_map(|modules| &modules.ptx).map(|ptx| ptx.arch).collect());
+    let toolkit = words::optional("; built with CUDA ", binary.toolkit.as_ref(), "");
     Quote::new(&binary.path, format!("machine code: {machine_code}; PTX: {ptx}{toolkit}"))
 }

@@ -1,4 +1,4 @@
-//! The commands that take JIT compilation out of a start, ready to paste.
+//! The `gpuwhy bake` and `gpuwhy cache warm` commands that spare a job its JIT compilation.
 
 use gpuwhy_evidence::{Arch, Binary, Evidence, Place};
 
@@ -6,22 +6,24 @@ use crate::analysis::{code, environment};
 use crate::words;
 
 const MAX_FILES: usize = 4;
-const STREAM: &str = "standard input";
+const STDIN: &str = "standard input";
 
-/// What `cache warm` takes to reach the file: itself, or the archive that it is in.
+/// The path to give to `cache warm`: the file, or the archive that holds it.
 fn outermost(binary: &Binary) -> Option<&str> {
     let outer = binary.archive().unwrap_or(&binary.path);
-    (outer != STREAM && !outer.starts_with("/dev/fd/")).then_some(outer)
+    (outer != STDIN && !outer.starts_with("/dev/fd/")).then_some(outer)
 }
 
-/// What `bake` takes to reach the file, and whether that is a path inside an image.
+/// The path to give to `bake`, and whether it is inside an image. `!` leads into an archive.
 fn bakeable(evidence: &Evidence, binary: &Binary) -> Option<(String, bool)> {
     let is_for_windows = [".dll", ".exe", ".pyd"].iter().any(|end| binary.path.ends_with(end));
     let is_registered = binary.modules.iter().any(|modules| modules.place != Place::Elsewhere);
-    (binary.loadable && is_registered && !is_for_windows).then_some(())?;
     let was_tried =
         evidence.bake.as_ref().is_some_and(|bake| binary.path.starts_with(&bake.result));
-    (!Binary::is_in_package_cache(&binary.path) && !was_tried).then_some(())?;
+    let is_cached = Binary::is_in_package_cache(&binary.path);
+    if !binary.loadable || !is_registered || is_for_windows || is_cached || was_tried {
+        return None;
+    }
     if let Some(image) = evidence.images.iter().find(|image| image.holds(binary)) {
         let inner = binary.path.strip_prefix(&image.path)?.trim_start_matches(['!', '/']);
         return (!inner.contains('!')).then(|| (format!("/{inner}"), true));
@@ -33,33 +35,31 @@ fn bakeable(evidence: &Evidence, binary: &Binary) -> Option<(String, bool)> {
 }
 
 fn bake(evidence: &Evidence, files: &[&Binary], gpus: &[Arch]) -> Option<String> {
-    evidence.switch(code::FORCE_JIT).is_none().then_some(())?;
+    if evidence.switch(code::FORCE_JIT).is_some() {
+        return None;
+    }
     let found: Vec<_> = files.iter().filter_map(|file| bakeable(evidence, file)).collect();
     let is_in_image = found.first()?.1;
     let gpus = gpus.iter().map(Arch::to_string).collect::<Vec<_>>().join(",");
     // With the driver known, whichever ptxas is at hand will usually do.
-    let driver = environment::driver(evidence)
-        .map(|own| format!(" --driver {}", own.value))
-        .unwrap_or_default();
+    let version = environment::driver(evidence).map(|driver| &driver.value);
+    let driver = words::optional(" --driver ", version, "");
     let (place, undo, backup) = match is_in_image {
         true => (", in a RUN line of the Dockerfile", "changes only the image", " --no-backup"),
         false => ("", "keeps a backup", ""),
     };
-    let paths = words::distinct(found.iter().filter(|own| own.1 == is_in_image).map(|own| &own.0));
+    let alike = found.iter().filter(|(_, in_image)| *in_image == is_in_image);
+    let paths = words::distinct(alike.map(|(path, _)| path));
     let mut fix = format!(
         "Add the machine code to the file{place}. That needs neither source nor a GPU, and {undo}:"
     );
     for path in paths.iter().take(MAX_FILES) {
-        fix += &format!(
-            "\n$ gpuwhy bake {} --gpu {gpus}{driver} --in-place{backup}",
-            words::path_argument(path)
-        );
+        let path = words::path_argument(path);
+        fix += &format!("\n$ gpuwhy bake {path} --gpu {gpus}{driver} --in-place{backup}");
     }
     if let more @ 1.. = paths.len().saturating_sub(MAX_FILES) {
-        fix += &format!(
-            "\nFor the {}, name a folder that holds them.",
-            words::count(more, "other file")
-        );
+        let others = words::count(more, "other file");
+        fix += &format!("\nFor the {others}, name a folder that holds them.");
     }
     Some(fix)
 }
@@ -71,19 +71,14 @@ fn warm(files: &[&Binary]) -> Option<String> {
             |input: &&String| files.iter().any(|file| file.path.starts_with(input.as_str()));
         let inputs =
             files.iter().map(|file| file.found_in.as_ref().filter(is_path).unwrap_or(&file.path));
-        paths = words::distinct(inputs.filter(|input| *input != STREAM));
+        paths = words::distinct(inputs.filter(|input| *input != STDIN));
     }
     let arguments: Vec<String> = paths.iter().map(|path| words::path_argument(path)).collect();
     (!paths.is_empty()).then(|| format!("$ gpuwhy cache warm {}", arguments.join(" ")))
 }
 
-/// `files` are those that need compiling, the dearest first. `rebuild` is how to get a proper build.
-pub(crate) fn fix(
-    evidence: &Evidence,
-    files: &[&Binary],
-    gpus: &[Arch],
-    rebuild: String,
-) -> String {
+/// `files` need compiling, the slowest first. `rebuild` says how to get a proper build.
+pub(crate) fn fix(evidence: &Evidence, files: &[&Binary], gpus: &[Arch], rebuild: &str) -> String {
     let bake = bake(evidence, files, gpus);
     let opening = if bake.is_some() { "Or edit nothing, and have" } else { "Have" };
     let warm = warm(files).map(|command| {
@@ -91,7 +86,7 @@ pub(crate) fn fix(
     });
     let quick: Vec<String> = bake.into_iter().chain(warm).collect();
     match quick.is_empty() {
-        true => rebuild,
+        true => rebuild.to_owned(),
         false => format!("{}\nA proper build is better still. {rebuild}", quick.join("\n")),
     }
 }

@@ -1,49 +1,36 @@
-//! What the rules about a watched job share: where its steady state lost time, and to what.
+//! What the rules about a watched job share: how much of its steady state (the time after start-up)
+//! the GPU lost, and to which bottleneck.
 
 use gpuwhy_evidence::{Evidence, FindingId, Gpu, HostActivity, Jit, Job, JobGpu, Phase, Quote};
 
 use crate::finding::{Confidence, Draft, Reference, Severity};
 use crate::words::{count, percent, seconds};
 
-/// A job is bound by something when the GPU loses this much to it.
+/// A bottleneck is a warning when it takes this share of the steady state.
 pub(crate) const BOUND_SHARE: f64 = 0.35;
-/// Or when the GPU loses this much in all, and most to that. 80% busy is commonly called healthy.
+/// So is the largest bottleneck, when all together take this share. A GPU that is 80% busy is
+/// commonly called healthy.
 const LOST_SHARE: f64 = 0.4;
+/// From this share on, a bottleneck is a note.
 const NOTED_SHARE: f64 = 0.15;
-/// Ten samples. Less says nothing.
+/// The shortest time that can be judged: ten samples.
 pub const MIN_SECONDS: f64 = 1.0;
-/// The steady state of a job that is nearly all start-up is not what makes it slow.
+/// A warning also needs this share of the wall time, or start-up is the real problem.
 const MIN_WALL_SHARE: f64 = 0.1;
-/// The quota ran out in this share of its periods.
+/// A CPU quota holds a job back when it runs out in this share of its periods.
 pub(crate) const THROTTLED_SHARE: f64 = 0.2;
 
-/// The most that one launch takes of the CPU.
+/// The most CPU time that one kernel launch takes.
 const LAUNCH_SECONDS: f64 = 30e-6;
 const NEARLY_ALL: f64 = 0.9;
 
-/// The job, unless it really ran somewhere else.
+/// The job, unless a launcher such as docker or srun ran it out of gpuwhy's sight.
 pub fn watched(evidence: &Evidence) -> Option<&Job> {
     evidence.job.as_ref().filter(|job| job.launcher.is_none())
 }
 
 pub(crate) fn on_gpu(evidence: &Evidence) -> Option<&Job> {
     watched(evidence).filter(|job| !job.gpus.is_empty())
-}
-
-/// These foretell a failure from versions and files, so a job that ran without one disproves them.
-pub(crate) fn has_disproved(evidence: &Evidence, id: FindingId) -> bool {
-    const FORETOLD: [FindingId; 7] = [
-        FindingId::DriverTooOld,
-        FindingId::DriverLibraryMismatch,
-        FindingId::ForwardCompatUnsupported,
-        FindingId::PtxTooNew,
-        FindingId::NoKernelImage,
-        FindingId::ToolkitLacksArch,
-        FindingId::GpuNotVisible,
-    ];
-    FORETOLD.contains(&id)
-        && on_gpu(evidence).is_some_and(|job| !job.has_crashed())
-        && evidence.current_errors().next().is_none()
 }
 
 pub(crate) fn device<'a>(evidence: &'a Evidence, used: &JobGpu) -> Option<&'a Gpu> {
@@ -54,18 +41,19 @@ pub fn label(used: &JobGpu) -> String {
     Gpu { index: used.index, ..Gpu::default() }.label()
 }
 
-/// A phase without its compiling, which has findings of its own, and the time that it was stopped.
+/// A phase's length, less the time that the job was stopped or compiling. Compiling has its own
+/// findings.
 pub fn working_seconds(phase: &Phase) -> f64 {
     (phase.seconds - phase.time.jit_seconds - phase.compiling_seconds - phase.stopped_seconds)
         .max(0.0)
 }
 
-/// Threads stood in line for a core that others had.
+/// Whether threads were ready to run but found no free core.
 pub(crate) fn is_starved(host: &HostActivity) -> bool {
     host.runnable_threads > 1.5 * host.cpu_cores + 0.2
 }
 
-/// What a job rightly leaves the GPU idle for.
+/// A good reason for a job to leave the GPU idle.
 #[derive(Clone, Copy)]
 pub(crate) enum ExpectedIdle {
     Keyboard,
@@ -80,33 +68,34 @@ pub(crate) fn mean_kernel_seconds(phase: &Phase) -> Option<f64> {
     (phase.traced.kernels > 0).then(|| phase.traced.kernel_seconds / phase.traced.kernels as f64)
 }
 
-/// The mean of the kernels that are shorter than a launch, if a few long ones hide that nearly all are.
+/// When nearly all kernels are shorter than a launch but a few long ones raise the mean, returns
+/// the mean of the short ones.
 pub(crate) fn mostly_short_seconds(job: &Job) -> Option<f64> {
     let (start_up, steady) = (&job.start_up.traced, &job.steady.traced);
     let mut launches = start_up.kernels as f64 + steady.kernels as f64;
     let (least, mut seconds) =
         (NEARLY_ALL * launches, start_up.kernel_seconds + steady.kernel_seconds);
-    for long in job.kernels.iter().filter(|own| own.mean_microseconds > LAUNCH_SECONDS * 1e6) {
+    for long in job.kernels.iter().filter(|long| long.mean_microseconds > LAUNCH_SECONDS * 1e6) {
         launches -= long.traced_launches as f64;
         seconds -= long.traced_launches as f64 * long.mean_microseconds / 1e6;
     }
     let mean = seconds / launches;
-    (has_long_mean(job) && launches >= least && mean > 0.0 && mean <= LAUNCH_SECONDS)
-        .then_some(mean)
+    let is_short = launches >= least && mean > 0.0 && mean <= LAUNCH_SECONDS;
+    (has_long_mean(job) && is_short).then_some(mean)
 }
 
 fn has_long_mean(job: &Job) -> bool {
     mean_kernel_seconds(&job.steady) > Some(LAUNCH_SECONDS)
 }
 
-/// Launches keep up with kernels that outlast them, so gaps between those are the job's own code.
-pub(crate) fn own_gap_seconds(job: &Job) -> f64 {
-    match has_long_mean(job) && mostly_short_seconds(job).is_none() {
-        true => job.steady.launch_gap_seconds,
-        false => 0.0,
-    }
+/// The gaps between kernels that are due to the job's CPU code. Launching cannot be the cause when
+/// kernels last longer than a launch.
+pub(crate) fn cpu_gap_seconds(job: &Job) -> f64 {
+    let are_long = has_long_mean(job) && mostly_short_seconds(job).is_none();
+    if are_long { job.steady.launch_gap_seconds } else { 0.0 }
 }
 
+/// What the job was doing while no kernel ran. `Waiting` is all that is neither CPU nor I/O.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Bottleneck {
     Transfers,
@@ -136,68 +125,59 @@ impl Bottleneck {
 
     fn steady_seconds(self, job: &Job) -> f64 {
         match self {
-            Self::Launches => self.seconds(&job.steady) - own_gap_seconds(job),
-            Self::Cpu => self.seconds(&job.steady) + own_gap_seconds(job),
+            Self::Launches => self.seconds(&job.steady) - cpu_gap_seconds(job),
+            Self::Cpu => self.seconds(&job.steady) + cpu_gap_seconds(job),
             _ => self.seconds(&job.steady),
         }
     }
 
-    fn excuse(self, job: &Job) -> Option<ExpectedIdle> {
+    fn expected_idle(self, job: &Job) -> Option<ExpectedIdle> {
         let steady = &job.steady;
         let lacks_requests = job.is_server && steady.pause_seconds > steady.host.seconds / 2.0;
         match self {
             Self::Waiting if awaits_keyboard(steady) => Some(ExpectedIdle::Keyboard),
-            // A server may poll for them all the while.
+            // A server may use the CPU to poll for requests.
             Self::Waiting | Self::Cpu if lacks_requests => Some(ExpectedIdle::Requests),
             _ => None,
         }
     }
 
-    /// How grave this loss is for the job's steady state, if it is worth a word.
-    pub(crate) fn of(self, evidence: &Evidence) -> Option<Lost<'_>> {
+    /// The time that the steady state lost to this bottleneck, if that is enough to report.
+    pub(crate) fn of(self, evidence: &Evidence) -> Option<LostTime<'_>> {
         let job = on_gpu(evidence)?;
         let (cost, all) =
-            (self.steady_seconds(job), Self::ALL.map(|loss| loss.steady_seconds(job)));
+            (self.steady_seconds(job), Self::ALL.map(|kind| kind.steady_seconds(job)));
         let working = working_seconds(&job.steady);
         let is_main = all.iter().all(|other| *other <= cost)
             && all.iter().sum::<f64>() >= LOST_SHARE * working;
         let is_bound = (is_main || cost >= BOUND_SHARE * working)
             && cost >= MIN_SECONDS.max(MIN_WALL_SHARE * job.wall_seconds);
-        let excuse = self.excuse(job);
+        let expected_idle = self.expected_idle(job);
         let severity =
-            if is_bound && excuse.is_none() { Severity::Warning } else { Severity::Note };
-        (is_bound || cost >= MIN_SECONDS.max(NOTED_SHARE * working)).then_some(Lost {
-            job,
-            severity,
-            cost,
-            excuse,
-        })
+            if is_bound && expected_idle.is_none() { Severity::Warning } else { Severity::Note };
+        let is_reported = is_bound || cost >= MIN_SECONDS.max(NOTED_SHARE * working);
+        is_reported.then_some(LostTime { job, severity, cost, expected_idle })
     }
 }
 
-pub(crate) struct Lost<'a> {
+pub(crate) struct LostTime<'a> {
     pub job: &'a Job,
     pub severity: Severity,
     pub cost: f64,
-    pub excuse: Option<ExpectedIdle>,
+    pub expected_idle: Option<ExpectedIdle>,
 }
 
-impl Lost<'_> {
+impl LostTime<'_> {
     /// `about 8.1 s of the 10.0 s after start-up`.
     pub(crate) fn how_long(&self) -> String {
-        format!(
-            "about {} of the {} after start-up",
-            seconds(self.cost),
-            seconds(working_seconds(&self.job.steady))
-        )
+        let steady = seconds(working_seconds(&self.job.steady));
+        format!("about {} of the {steady} after start-up", seconds(self.cost))
     }
 
-    /// A job that waits for its turn on the GPU looks bound by anything else.
+    /// Yields to `gpu-shared`, because waiting for a shared GPU looks like any other bottleneck.
     pub(crate) fn draft(&self, confidence: Confidence, summary: String) -> Draft {
-        Draft::new(self.severity, confidence, summary)
-            .cost(self.cost)
-            .quote(&busy_quote(self.job))
-            .unless(&[FindingId::GpuShared])
+        let draft = Draft::new(self.severity, confidence, summary).cost(self.cost);
+        draft.quote(&busy_quote(self.job)).unless(&[FindingId::GpuShared])
     }
 }
 
@@ -215,24 +195,28 @@ pub(crate) fn cpu_quote(job: &Job, host: &HostActivity) -> Quote {
     Quote::new("/proc", text)
 }
 
+/// The kernel's pressure stall information, if tasks waited for `what` a tenth of the time or more.
+pub(crate) fn pressure_quote(file: &str, what: &str, share: Option<f64>) -> Option<Quote> {
+    let share = percent(share.filter(|share| *share >= 0.1)?, 1.0);
+    Some(Quote::new(file, format!("some task waited for {what} {share} of that time")))
+}
+
 /// `8 modules compiled, 2 from the cache`. Only a trace sees the second kind.
 pub fn modules(jit: &Jit) -> String {
+    let compiled = format!("{} compiled", count(jit.misses, "module"));
     match (jit.is_estimate, jit.hits, jit.unsaved) {
         (true, 0, 1..) => "compiled, and not kept in the cache".to_owned(),
-        (true, 0, 0) => format!("about {} compiled", count(jit.misses, "module")),
-        (_, hits, 0) => format!("{} compiled, {hits} from the cache", count(jit.misses, "module")),
-        (_, hits, unsaved) => format!(
-            "{} compiled ({unsaved} not kept), {hits} from the cache",
-            count(jit.misses, "module")
-        ),
+        (true, 0, 0) => format!("about {compiled}"),
+        (_, hits, 0) => format!("{compiled}, {hits} from the cache"),
+        (_, hits, unsaved) => format!("{compiled} ({unsaved} not kept), {hits} from the cache"),
     }
 }
 
-/// A fix, and the page that bears it out.
-pub(crate) type CitedFix = (&'static str, Option<Reference>);
+/// A framework, the fix for it, and a page that supports the fix.
+pub(crate) type CitedFix = (&'static str, &'static str, Option<Reference>);
 
-/// The advice for the first of these frameworks that the job uses. The last entry is for any job.
-pub(crate) fn advice<T: Clone + Default>(job: &Job, by_framework: &[(&str, T)]) -> T {
-    let own = by_framework.iter().find(|(framework, _)| job.uses(framework));
-    own.or(by_framework.last()).map(|(_, advice)| advice.clone()).unwrap_or_default()
+/// The fix for the first of these frameworks that the job uses. The last entry is for any job.
+pub(crate) fn cited_advice(job: &Job, fixes: &[CitedFix]) -> (&'static str, Option<Reference>) {
+    let fitting = fixes.iter().find(|(framework, ..)| job.uses(framework));
+    fitting.or(fixes.last()).map_or(("", None), |(_, fix, source)| (fix, source.clone()))
 }

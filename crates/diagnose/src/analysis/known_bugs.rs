@@ -1,18 +1,20 @@
 //! Matches versions against the table of known bugs, for the driver and for libraries alike.
 
-use gpuwhy_evidence::{Api, Evidence, Fact, Quote, ToolkitRole, Version};
+use gpuwhy_evidence::{Api, Evidence, Fact, FindingId, Quote, ToolkitRole, Version};
 
 use crate::analysis::environment;
-use crate::finding::{Confidence, Draft, Finding, Reference, Severity};
-use crate::knowledge::bugs::{self, Bug, Gpus, Harm, Symptom};
+use crate::finding::Confidence::{Likely, Possible};
+use crate::finding::Severity::{Note, Warning};
+use crate::finding::{Draft, Finding};
+use crate::knowledge::bugs::{self, Bug, Gpus, Symptom};
 use crate::knowledge::gpus;
-use crate::rules::{driver::driver_known_bug, libraries::library_known_bug};
-use crate::{engine::ranking, words};
+use crate::words;
 
+/// A known bug that applies to the evidence.
 pub(crate) struct Exposure {
-    bug: &'static Bug,
+    pub bug: &'static Bug,
     version: Option<Fact<Version>>,
-    /// Where the bug's own symptom shows. `Some(None)` for a bug that the version alone proves.
+    /// Present if the bug's symptom was seen. It has no quote if the version alone proves the bug.
     symptom: Option<Option<Quote>>,
 }
 
@@ -23,18 +25,6 @@ impl Exposure {
             Some(version) => format!("{} {}", self.bug.component, version.value),
             None => format!("the {}", self.bug.component),
         }
-    }
-
-    pub(crate) fn effect(&self) -> &'static str {
-        self.bug.effect
-    }
-
-    pub(crate) fn harm(&self) -> Option<Harm> {
-        self.bug.harm
-    }
-
-    pub(crate) fn source(&self) -> Reference {
-        self.bug.source.clone()
     }
 }
 
@@ -56,7 +46,7 @@ fn libraries(evidence: &Evidence) -> Vec<(&'static str, Option<Fact<Version>>)> 
     let compiler =
         compiler.map(|toolkit| Fact::new(toolkit.version.clone(), toolkit.quote.clone()));
     let version = |name: &str| evidence.versions.get(name);
-    // PyTorch 2.9's slow path is its detour around the older cuDNN.
+    // PyTorch 2.9's slow path is a workaround that it only uses with cuDNN before 9.15.
     let torch = version("torch")
         .filter(|_| version("cudnn").is_some_and(|cudnn| cudnn.value < Version::new(&[9, 15])));
     let components = [
@@ -66,50 +56,45 @@ fn libraries(evidence: &Evidence) -> Vec<(&'static str, Option<Fact<Version>>)> 
         ("cuBLAS", version("cublas")),
         ("nvcc", compiler.as_ref()),
     ];
-    let assemblers = evidence.bake.iter().flat_map(|bake| &bake.assemblers).map(|own| {
-        let quote = Quote::new(&own.path, format!("ptxas {}", own.version));
-        ("nvcc", Some(Fact::new(own.version.clone(), quote)))
+    let assemblers = evidence.bake.iter().flat_map(|bake| &bake.assemblers).map(|ptxas| {
+        let quote = Quote::new(&ptxas.path, format!("ptxas {}", ptxas.version));
+        ("nvcc", Some(Fact::new(ptxas.version.clone(), quote)))
     });
-    components
-        .into_iter()
-        .map(|(name, version)| (name, version.cloned()))
-        .chain(assemblers)
-        .collect()
+    let components = components.map(|(name, version)| (name, version.cloned()));
+    components.into_iter().chain(assemblers).collect()
 }
 
 fn shows_version(evidence: &Evidence, component: &str) -> bool {
     match component {
         "driver" => environment::driver(evidence).is_some(),
         "PyTorch" => evidence.versions.contains_key("torch"),
-        _ => libraries(evidence)
-            .iter()
-            .any(|(name, version)| *name == component && version.is_some()),
+        _ => libraries(evidence).iter().any(|(name, found)| *name == component && found.is_some()),
     }
 }
 
-/// The bugs that `after` is exposed to, or shows the symptom of, and `before` is or does not.
+/// The bugs that are new in `after`, or whose symptom is.
 pub(crate) fn gained(before: &Evidence, after: &Evidence) -> Vec<Exposure> {
     let all = |evidence| of_driver(evidence).into_iter().chain(of_libraries(evidence));
     let old: Vec<Exposure> = all(before).collect();
     let is_old = |new: &Exposure| {
-        old.iter().any(|own| {
-            std::ptr::eq(own.bug, new.bug) && own.symptom.is_some() >= new.symptom.is_some()
-        })
+        let mut same = old.iter().filter(|old| std::ptr::eq(old.bug, new.bug));
+        same.any(|old| old.symptom.is_some() || new.symptom.is_none())
     };
-    // A version that `before` does not show may be the same.
-    let is_news =
-        |own: &Exposure| own.symptom.is_some() || shows_version(before, own.bug.component);
-    all(after).filter(|own| is_news(own) && !is_old(own)).collect()
+    // If `before` does not show the component's version, it may have had the bug too.
+    let is_comparable =
+        |new: &Exposure| new.symptom.is_some() || shows_version(before, new.bug.component);
+    all(after).filter(|new| is_comparable(new) && !is_old(new)).collect()
 }
 
-/// One for the driver's bugs, and one for the libraries'.
+/// One finding for the driver's bugs, and one for the libraries'.
 pub(crate) fn findings(exposures: Vec<Exposure>) -> Vec<Finding> {
     let (driver, libraries): (Vec<_>, Vec<_>) =
-        exposures.into_iter().partition(|own| own.bug.component == "driver");
-    let both = [(&driver_known_bug::RULE, driver), (&library_known_bug::RULE, libraries)];
-    both.iter()
-        .filter_map(|(rule, own)| Some(ranking::complete(rule, draft(own)?.finding)))
-        .collect()
+        exposures.into_iter().partition(|exposure| exposure.bug.component == "driver");
+    let finding = |id: FindingId, exposures: &[Exposure]| {
+        Some(Finding { id: id.into(), ..draft(exposures)?.finding })
+    };
+    let of_driver = finding(FindingId::DriverKnownBug, &driver);
+    of_driver.into_iter().chain(finding(FindingId::LibraryKnownBug, &libraries)).collect()
 }
 
 fn exposures(
@@ -122,12 +107,12 @@ fn exposures(
         let symptom = bug.symptoms.iter().find_map(|symptom| seen(evidence, symptom));
         let in_range = match version {
             Some(version) => bug.covers(&version.value),
-            // An open-ended row is known by its symptom.
+            // Without a version, only a bug that is recognised by its symptom can match.
             None => bug.needs_symptom && matches!(bug.gpus, Gpus::Any),
         };
-        let exposed = in_range
-            && has_gpus(evidence, bug, symptom.is_some())
-            && (symptom.is_some() || !bug.needs_symptom);
+        let is_seen = symptom.is_some();
+        let exposed =
+            in_range && has_gpus(evidence, bug, is_seen) && (is_seen || !bug.needs_symptom);
         exposed.then(|| Exposure { bug, version: version.cloned(), symptom })
     })
     .collect()
@@ -136,19 +121,18 @@ fn exposures(
 fn seen(evidence: &Evidence, symptom: &Symptom) -> Option<Option<Quote>> {
     let quote = match *symptom {
         Symptom::Always => return Some(None),
-        Symptom::Hang => Quote::new(
-            "gpuwhy",
-            format!("{} did not return", evidence.host.as_ref()?.hung_call.as_ref()?),
-        ),
+        Symptom::Hang => {
+            let call = evidence.host.as_ref()?.hung_call.as_ref()?;
+            Quote::new("gpuwhy", format!("{call} did not return"))
+        }
         Symptom::Xid(code) => {
             evidence.xids.iter().find(|xid| xid.code == code && !xid.switch)?.quote.clone()
         }
-        Symptom::Error { code, at_start } => evidence
-            .error(Api::Cuda, &[code])
-            .filter(|error| error.at_start || !at_start)?
-            .quote
-            .clone(),
-        Symptom::Message(sign) => evidence.message(sign)?.quote.clone(),
+        Symptom::Error { code, at_start } => {
+            let error = evidence.error(Api::Cuda, &[code]);
+            error.filter(|error| error.at_start || !at_start)?.quote.clone()
+        }
+        Symptom::Message(kind) => evidence.message(kind)?.quote.clone(),
     };
     Some(Some(quote))
 }
@@ -158,7 +142,7 @@ fn has_gpus(evidence: &Evidence, bug: &Bug, has_symptom: bool) -> bool {
         evidence.gpus.iter().filter_map(|gpu| environment::gpu_name(evidence, gpu)).peekable();
     match &bug.gpus {
         Gpus::Any => true,
-        // The targets of a scan are alternatives, not one machine.
+        // Only real GPUs count: those named with `--gpu` are alternatives, not one machine.
         Gpus::Several => {
             evidence.gpus.iter().filter(|gpu| gpu.is_located()).count() > 1
                 || evidence.formats.contains("NCCL")
@@ -172,59 +156,42 @@ fn has_gpus(evidence: &Evidence, bug: &Bug, has_symptom: bool) -> bool {
     }
 }
 
-/// A version match shows exposure, not cause, so it is a note until the symptom is there too.
+fn with_symptom(exposure: &Exposure) -> Draft {
+    const VERIFY: &str = "Whoever administers the machine can check that against the source below.";
+    let (bug, subject) = (exposure.bug, exposure.subject());
+    let fix = match bug.fixed_in {
+        Some(fixed) if fixed.parse::<Version>().is_ok() => {
+            format!("Upgrade {subject} to {fixed} or later. {VERIFY}")
+        }
+        Some(fixed) => format!("The fix is {fixed}. {VERIFY}"),
+        None => "No fixed version is confirmed. Try the newest release, and see the source below."
+            .into(),
+    };
+    let confidence = if exposure.version.is_some() { Likely } else { Possible };
+    let summary = format!("{subject} has a known bug: {}", bug.effect);
+    let draft = Draft::new(Warning, confidence, summary).subjects([subject]).fix(fix);
+    let draft = draft.quotes(&exposure.version).quotes(exposure.symptom.iter().flatten());
+    draft.cite(bug.source.clone())
+}
+
+/// A matching version does not show that the bug struck, so without its symptom it is a note.
 pub(crate) fn draft(exposures: &[Exposure]) -> Option<Draft> {
-    if let Some(hit) = exposures.iter().find(|exposure| exposure.symptom.is_some()) {
-        let confidence =
-            if hit.version.is_some() { Confidence::Likely } else { Confidence::Possible };
-        let fix = match hit.bug.fixed_in {
-            Some(fixed) if fixed.parse::<Version>().is_ok() => format!(
-                "Upgrade {} to {fixed} or later. Whoever administers the machine can check that against the source below.",
-                hit.subject()
-            ),
-            Some(fixed) => format!(
-                "The fix is {fixed}. Whoever administers the machine can check that against the source below."
-            ),
-            None => {
-                "No fixed version is confirmed. Try the newest release, and see the source below."
-                    .to_owned()
-            }
-        };
-        let draft = Draft::new(
-            Severity::Warning,
-            confidence,
-            format!("{} has a known bug: {}", hit.subject(), hit.bug.effect),
-        );
-        let quotes = hit
-            .version
-            .iter()
-            .map(|version| version.quote.clone())
-            .chain(hit.symptom.clone().flatten());
-        return Some(
-            draft.subjects([hit.subject()]).quotes(quotes).fix(fix).cite(hit.bug.source.clone()),
-        );
+    if let Some(exposure) = exposures.iter().find(|exposure| exposure.symptom.is_some()) {
+        return Some(with_symptom(exposure));
     }
-    let summary = match exposures {
-        [] => return None,
-        [only] => format!("{} has a known bug, of which there is no sign here", only.subject()),
-        _ => format!(
-            "{} known bugs apply to {}; there is no sign of them here",
-            exposures.len(),
-            words::list(exposures.iter().map(Exposure::subject))
-        ),
+    let subjects = words::list(exposures.iter().map(Exposure::subject));
+    let summary = match exposures.len() {
+        0 => return None,
+        1 => format!("{subjects} has a known bug, of which there is no sign here"),
+        count => format!("{count} known bugs apply to {subjects}; there is no sign of them here"),
     };
-    let quote = |exposure: &Exposure| {
-        let fixed =
-            exposure.bug.fixed_in.map(|fixed| format!("; fixed in {fixed}")).unwrap_or_default();
-        Some(exposure.version.as_ref()?.quote.saying(format!(
-            "{}: {}{fixed}",
-            exposure.subject(),
-            exposure.bug.effect
-        )))
-    };
-    let draft = Draft::new(Severity::Note, Confidence::Possible, summary)
-        .subjects(exposures.iter().map(Exposure::subject))
-        .quotes(exposures.iter().filter_map(quote))
-        .fix("Nothing, unless you see one of these symptoms. Then upgrade to the version named.");
-    Some(exposures.iter().fold(draft, |draft, exposure| draft.cite(exposure.bug.source.clone())))
+    let fix = "Nothing, unless you see one of these symptoms. Then upgrade to the version named.";
+    let mut draft = Draft::new(Note, Possible, summary).fix(fix);
+    for exposure @ Exposure { bug, version, .. } in exposures {
+        let fixed = words::optional("; fixed in ", bug.fixed_in, "");
+        let text = format!("{}: {}{fixed}", exposure.subject(), bug.effect);
+        let quote = version.as_ref().map(|version| version.quote.saying(text));
+        draft = draft.quotes(quote).cite(bug.source.clone());
+    }
+    Some(draft.subjects(exposures.iter().map(Exposure::subject)))
 }

@@ -5,7 +5,9 @@ pub(crate) mod attributes;
 pub(crate) mod build_advice;
 pub mod code;
 pub(crate) mod command;
+pub(crate) mod compare;
 pub mod environment;
+pub(crate) mod fleet;
 pub(crate) mod image;
 pub(crate) mod incompatibility;
 pub(crate) mod jit_advice;
@@ -20,3 +22,16 @@ pub mod start_up;
 pub(crate) mod statistics;
 pub mod storage;
 pub mod topology;
+
+use std::collections::BTreeMap;
+
+/// Groups items by a key, in order of first appearance.
+fn grouped<T, K: Ord>(all: impl IntoIterator<Item = T>, key: impl Fn(&T) -> K) -> Vec<Vec<T>> {
+    let (mut places, mut lists) = (BTreeMap::new(), Vec::<Vec<T>>::new());
+    for item in all {
+        let place = *places.entry(key(&item)).or_insert(lists.len());
+        lists.resize_with(lists.len().max(place + 1), Vec::new);
+        lists[place].push(item);
+    }
+    lists
+}

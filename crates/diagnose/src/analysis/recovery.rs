@@ -1,4 +1,5 @@
-//! The recovery action that the driver asks for on a GPU.
+//! The recovery action, such as a reset, that the driver asks for on a GPU. It logs each change of
+//! that action as Xid 154.
 
 use gpuwhy_evidence::{Evidence, Gpu, Xid};
 
@@ -18,7 +19,8 @@ pub(crate) enum Recovery {
 
 impl Recovery {
     fn logged(xid: &Xid) -> Option<Self> {
-        // A report without the number quotes the first line, which is the last if it is alone.
+        // Older saved reports lack the action, and quote only the first Xid 154. That is the latest
+        // action only if it was logged once.
         let is_alone = xid.code == Xid::RECOVERY_ACTION_CHANGED && xid.count == 1;
         let quoted = || Xid::recovery_action_in(&xid.quote.text).filter(|_| is_alone);
         let by_number = [
@@ -44,13 +46,13 @@ impl Recovery {
         })
     }
 
-    /// What the driver has asked for since this Xid, on its GPU.
+    /// The latest action for this Xid's GPU, if the driver changed it at or after the Xid.
     pub(crate) fn since(evidence: &Evidence, xid: &Xid) -> Option<Self> {
         let from_it = evidence.xids.iter().skip_while(|other| !other.is_like(xid));
         let mut on_its_gpu = from_it.filter(|other| !other.switch && other.address == xid.address);
         let change = on_its_gpu.find(|other| other.code == Xid::RECOVERY_ACTION_CHANGED)?;
-        let is_older = change.age_seconds.zip(xid.age_seconds).is_some_and(|(own, its)| own > its);
-        // A reset or a reboot leaves the old line in the log.
+        let is_older = change.age_seconds.zip(xid.age_seconds).is_some_and(|(a, b)| a > b);
+        // What nvidia-smi shows now comes first: the log keeps its old line after a reset.
         let gpu =
             evidence.gpus.iter().find(|gpu| gpu.address.is_some() && gpu.address == xid.address);
         gpu.and_then(Self::shown).or(Self::logged(change)).filter(|_| !is_older)
@@ -69,7 +71,7 @@ impl Recovery {
 
     pub(crate) fn advice(self) -> &'static str {
         match self {
-            Self::None => "Nothing: the driver says that the GPU is well.",
+            Self::None => "Nothing: the driver says that the GPU is healthy.",
             Self::DrainPeers => {
                 "Stop the jobs that copy between this GPU and others. The driver then logs the next action, which may be none."
             }

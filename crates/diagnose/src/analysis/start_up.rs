@@ -1,9 +1,9 @@
-//! What a start was spent on, by a watched job's figures or by vLLM's log. The driver's own
-//! compiling is left out, since it has its own findings.
+//! Splits a job's start-up into stages, from a watched job or from vLLM's log. The driver's JIT
+//! compilation is left out, since it has its own findings.
 
 use gpuwhy_evidence::{Evidence, Job, Message, MessageKind};
 
-use crate::analysis::job::Bottleneck;
+use crate::analysis::job::{self, Bottleneck};
 use crate::words;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -14,7 +14,7 @@ pub enum Stage {
     Reading,
     Copying,
     Context,
-    OwnCode,
+    CpuWork,
     Waiting,
     GraphCapture,
     WarmUp,
@@ -32,7 +32,7 @@ impl Stage {
             Self::Reading => "reading files",
             Self::Copying => "copies to the GPU",
             Self::Context => "starting CUDA",
-            Self::OwnCode => "other work on the CPU",
+            Self::CpuWork => "other work on the CPU",
             Self::Waiting => "waiting",
             Self::GraphCapture => "capturing CUDA graphs",
             Self::WarmUp => "profiling and warming up",
@@ -40,8 +40,8 @@ impl Stage {
         words.to_owned()
     }
 
-    /// From how many seconds, and what share of the job, it is worth a warning. Importing a large
-    /// framework from a cold disk takes a quarter of a minute on a healthy machine.
+    /// Whether the stage took long enough for a warning. Importing a large framework from a cold
+    /// disk takes 15 s on a healthy machine.
     pub(crate) fn is_costly(self, seconds: f64, wall_seconds: f64) -> bool {
         let (least, share) = match self {
             Self::Compiling => (3.0, 0.1),
@@ -54,7 +54,7 @@ impl Stage {
     }
 }
 
-/// Compiling counts whenever it happened, as recompiling is no cheaper.
+/// Includes compiling after start-up, which costs just as much.
 pub(crate) fn compiling_seconds(job: &Job) -> f64 {
     job.start_up.compiling_seconds + job.steady.compiling_seconds
 }
@@ -63,7 +63,7 @@ pub(crate) fn compiling_seconds(job: &Job) -> f64 {
 pub fn of_job(job: &Job) -> Vec<(Stage, f64)> {
     let start = &job.start_up;
     // The wait for a first request, or for something to be typed, is not the job's doing.
-    let awaits_user = job.is_server || crate::analysis::job::awaits_keyboard(start);
+    let awaits_user = job.is_server || job::awaits_keyboard(start);
     longest_first(vec![
         (Stage::Compiling, compiling_seconds(job)),
         (Stage::Weights, start.reading_weights_seconds),
@@ -71,21 +71,21 @@ pub fn of_job(job: &Job) -> Vec<(Stage, f64)> {
         (Stage::Reading, Bottleneck::Io.seconds(start)),
         (Stage::Copying, start.time.copy_seconds),
         (Stage::Context, start.time.context_seconds),
-        (Stage::OwnCode, Bottleneck::Cpu.seconds(start) + start.launch_gap_seconds),
+        (Stage::CpuWork, Bottleneck::Cpu.seconds(start) + start.launch_gap_seconds),
         (Stage::Waiting, if awaits_user { 0.0 } else { Bottleneck::Waiting.seconds(start) }),
     ])
 }
 
-/// Each worker logs its own time, and the slowest is waited for.
-pub(crate) fn logged(evidence: &Evidence, sign: MessageKind) -> Option<(f64, &Message)> {
+/// The longest time in the messages of a kind: each worker logs its own, and the slowest counts.
+pub(crate) fn logged(evidence: &Evidence, kind: MessageKind) -> Option<(f64, &Message)> {
     let timed =
-        evidence.messages_of(sign).filter_map(|message| Some((message.value("seconds")?, message)));
+        evidence.messages_of(kind).filter_map(|message| Some((message.value("seconds")?, message)));
     timed.filter(|(seconds, _): &(f64, _)| seconds.is_finite()).max_by(|a, b| a.0.total_cmp(&b.0))
 }
 
 pub(crate) fn of_log(evidence: &Evidence) -> Vec<(Stage, f64)> {
     let [weights, compiling, graphs, engine] =
-        LOGGED.map(|sign| logged(evidence, sign).map_or(0.0, |(seconds, _)| seconds));
+        LOGGED.map(|kind| logged(evidence, kind).map_or(0.0, |(seconds, _)| seconds));
     longest_first(vec![
         (Stage::Weights, weights),
         (Stage::Compiling, compiling),
@@ -107,12 +107,10 @@ fn longest_first(mut stages: Vec<(Stage, f64)>) -> Vec<(Stage, f64)> {
     stages
 }
 
-/// `imports 4.1 s, reading weights 2.0 s`, without the trifles.
+/// `imports 4.1 s, reading weights 2.0 s`, without stages under 5% of the longest.
 pub fn list(stages: &[(Stage, f64)], compilers: &[String]) -> String {
     let longest = stages.first().map_or(0.0, |(_, seconds)| *seconds);
-    let told = stages.iter().filter(|(_, seconds)| *seconds >= longest / 20.0);
-    let parts = told.map(|(stage, seconds)| {
-        format!("{} {}", stage.describe(compilers), words::seconds(*seconds))
-    });
+    let shown = stages.iter().filter(|(_, seconds)| *seconds >= longest / 20.0);
+    let parts = shown.map(|(stage, time)| stage.describe(compilers) + " " + &words::seconds(*time));
     parts.collect::<Vec<_>>().join(", ")
 }

@@ -1,10 +1,12 @@
-//! Statistics by rank. Times are skewed and have outliers, so nothing here assumes a distribution.
+//! Rank-based statistics. Timings are skewed and have outliers, so nothing here assumes a
+//! distribution.
 
-/// Makes a median absolute deviation the standard deviation of normal data.
+/// Scales a median absolute deviation (MAD) to the standard deviation of normal data.
 const DEVIATIONS_PER_MAD: f64 = 1.4826;
 /// Iglewicz and Hoaglin's limit for the modified z-score.
 const OUTLIER_SCORE: f64 = 3.5;
-/// Among very steady runs, a tiny step would pass that limit.
+/// An outlier must also be this share off the median: among very steady runs, a tiny difference
+/// would pass the score.
 const OUTLIER_SHARE: f64 = 0.05;
 
 fn sorted(values: impl IntoIterator<Item = f64>) -> Vec<f64> {
@@ -19,13 +21,13 @@ pub(crate) fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     Some(values[(values.len() - 1) / 2].midpoint(*above))
 }
 
-/// Of two middle values the larger, so that half of a small group can be held against it.
+/// With an even count, the larger middle value, so that a slow half of a small group stands out.
 pub(crate) fn upper_median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     let values = sorted(values);
     values.get(values.len() / 2).copied()
 }
 
-/// A standard deviation that a minority of wild values does not change.
+/// A standard deviation from the MAD, which outliers do not change.
 pub(crate) fn spread(values: &[f64], centre: f64) -> f64 {
     let deviations = sorted(values.iter().map(|value| (value - centre).abs()));
     deviations.get(values.len().saturating_sub(1) / 2).map_or(0.0, |mad| DEVIATIONS_PER_MAD * mad)
@@ -39,8 +41,8 @@ pub(crate) fn outliers(values: &[f64]) -> Vec<f64> {
     values.iter().copied().filter(|value| (value - centre).abs() > limit).collect()
 }
 
-/// The normal quantile at which so many two-sided tests together err once in 20 (Bonferroni). The
-/// fit is within 1% of it, and on the safe side, up to 100 tests.
+/// The normal quantile that gives this many two-sided tests a joint false-positive rate of 5%
+/// (Bonferroni). The approximation is conservative, and within 1%, up to 100 tests.
 fn quantile(tests: usize) -> f64 {
     (3.8416 + 1.8 * (tests.max(1) as f64).ln()).sqrt()
 }
@@ -51,13 +53,13 @@ fn between(ordered: &[f64], outer: f64) -> Option<[f64; 2]> {
     Some([*ordered.get(skipped)?, *ordered.iter().nth_back(skipped)?])
 }
 
-/// The sign test's 95% interval, which takes six values.
+/// The median's 95% confidence interval by the sign test, which needs six values.
 pub(crate) fn median_interval(values: &[f64]) -> Option<[f64; 2]> {
     let count = values.len() as f64;
     between(&sorted(values.to_vec()), (count + 1.0 - quantile(1) * count.sqrt()) / 2.0)
 }
 
-/// How much larger one side's values are than the other's, by Hodges and Lehmann's estimate.
+/// How much larger one side's values are than the other's: the Hodges-Lehmann estimate.
 pub(crate) struct Shift {
     pub estimate: f64,
     pub interval: Option<[f64; 2]>,
@@ -69,15 +71,15 @@ fn shift(candidates: Vec<f64>, variance: f64, tests: usize) -> Shift {
     Shift { interval: between(&ordered, outer), estimate: median(ordered).unwrap_or_default() }
 }
 
-/// With the interval of Mann and Whitney's test, which takes four values a side.
+/// With the Mann-Whitney interval, which needs four values a side.
 pub(crate) fn unpaired(before: &[f64], after: &[f64], tests: usize) -> Shift {
     let differences = after.iter().flat_map(|new| before.iter().map(move |old| new - old));
     let [m, n] = [before.len(), after.len()].map(|count| count as f64);
     shift(differences.collect(), m * n * (m + n + 1.0) / 12.0, tests)
 }
 
-/// With the interval of Wilcoxon's signed-rank test, which takes six pairs. What slows both runs of
-/// a pair cancels out.
+/// With the Wilcoxon signed-rank interval, which needs six pairs. Whatever slows both runs of a
+/// pair cancels out.
 fn paired(before: &[f64], after: &[f64], tests: usize) -> Shift {
     let steps: Vec<f64> = after.iter().zip(before).map(|(new, old)| new - old).collect();
     let means = (steps.iter().enumerate())
@@ -86,10 +88,11 @@ fn paired(before: &[f64], after: &[f64], tests: usize) -> Shift {
     shift(means.collect(), n * (n + 1.0) * (2.0 * n + 1.0) / 24.0, tests)
 }
 
-/// For runs that took turns. Pairing wins where a machine drifts, and loses where it jumps between
-/// speeds. An interval's width does not depend on the shift, so choosing by it is fair.
-pub(crate) fn in_turns(before: &[f64], after: &[f64], tests: usize) -> Shift {
-    let width = |own: &Shift| own.interval.map_or(f64::INFINITY, |[low, high]| high - low);
+/// For interleaved runs, takes the narrower interval. Pairing helps when a machine drifts, and
+/// hurts when it jumps between speeds. The width does not depend on the shift, so the choice is
+/// unbiased.
+pub(crate) fn interleaved(before: &[f64], after: &[f64], tests: usize) -> Shift {
+    let width = |shift: &Shift| shift.interval.map_or(f64::INFINITY, |[low, high]| high - low);
     let [plain, paired] = [unpaired, paired].map(|test| test(before, after, tests));
     if width(&paired) < width(&plain) { paired } else { plain }
 }

@@ -1,10 +1,10 @@
-//! What the rules about caches share.
+//! What the rules about the driver's JIT cache and the frameworks' compile caches share.
 
 use gpuwhy_evidence::{CacheBuild, Directory, Evidence, JitCache, Job, MessageKind, Quote};
 
-use crate::analysis::incompatibility::{self, Trouble};
+use crate::analysis::incompatibility::{self, Incompatibility};
 use crate::analysis::{code, environment, job};
-use crate::finding::{Account, Draft, Severity};
+use crate::finding::{Draft, Severity, TimeBucket};
 use crate::words;
 
 /// A healthy PyTorch job leaves a few tiny entries. This much means that compiling took many seconds.
@@ -34,11 +34,12 @@ pub(crate) fn jit_was_costly(job: &Job) -> bool {
         && (seconds >= 30.0 || seconds >= 1.0 && share >= 0.02 || seconds >= 0.3 && share >= 0.25)
 }
 
-/// For a watched job, a fault of the cache is as grave as the compiling that was measured.
-pub(crate) fn weigh(evidence: &Evidence, mut draft: Draft) -> Option<Draft> {
+/// Fits a finding about the JIT cache to the compiling that a watched job really did. If that was
+/// cheap, the finding becomes a note, or is dropped unless it names a variable that is set.
+pub(crate) fn scale_to_job(evidence: &Evidence, mut draft: Draft) -> Option<Draft> {
     let Some(job) = job::watched(evidence) else { return Some(draft) };
     if jit_was_costly(job) {
-        return Some(draft.cost(job.time.jit_seconds).charged_to(Account::Jit));
+        return Some(draft.cost(job.time.jit_seconds).charged_to(TimeBucket::Jit));
     }
     draft.finding.severity = Severity::Note;
     let is_setting = draft.finding.subjects.iter().any(|name| evidence.variable(name).is_some());
@@ -58,16 +59,19 @@ pub(crate) fn jit_cache(evidence: &Evidence) -> Option<&JitCache> {
     evidence.jit_cache().filter(|_| in_use)
 }
 
-/// Unless the driver was asked, the newest compiler is taken to be its own.
+/// Whether another driver wrote these entries. If the driver was not asked, the newest compiler is
+/// taken to be the current one.
 pub fn is_stale(cache: &JitCache, build: &CacheBuild) -> bool {
-    let compiler = |own: &CacheBuild| (own.compiler_date.clone(), own.compiler_time.clone());
-    build.stale.unwrap_or_else(|| cache.builds.last().map(compiler) != Some(compiler(build)))
+    let is_current = cache.builds.last().is_some_and(|newest| {
+        newest.compiler_date == build.compiler_date && newest.compiler_time == build.compiler_time
+    });
+    build.stale.unwrap_or(!is_current)
 }
 
-/// A poor cache costs nothing until something needs compiling.
+/// The severity of a fault of the cache: a note, unless something is known to need compiling.
 pub(crate) fn severity(evidence: &Evidence) -> Severity {
     let compiles = jit_cache(evidence).is_some_and(|cache| cache.size_bytes >= COSTLY_BYTES)
-        || incompatibility::find(evidence, Trouble::Jit).is_some_and(|found| found.matters)
+        || incompatibility::find(evidence, Incompatibility::Jit).is_some_and(|found| found.matters)
         || job::watched(evidence).is_some_and(jit_was_costly)
         || evidence.has(MessageKind::JitAnnounced)
         || evidence.switch(code::FORCE_JIT).is_some();
@@ -76,15 +80,11 @@ pub(crate) fn severity(evidence: &Evidence) -> Severity {
 
 /// Whether a container's folder is in its own layer or in memory, and not on a mounted volume.
 pub fn dies_with_container(evidence: &Evidence, directory: &Directory) -> bool {
-    // A system container's root is as lasting as any machine's.
-    let transient = evidence
-        .host
-        .as_ref()
-        .and_then(|host| host.container.as_deref())
-        .is_some_and(|kind| kind != "lxc");
-    transient
-        && (directory.mount_point.as_deref() == Some("/")
-            || directory.file_system.as_deref() == Some("tmpfs"))
+    // An LXC container keeps its root file system, like a machine.
+    let container = evidence.host.as_ref().and_then(|host| host.container.as_deref());
+    let is_temporary = directory.mount_point.as_deref() == Some("/")
+        || directory.file_system.as_deref() == Some("tmpfs");
+    is_temporary && container.is_some_and(|kind| kind != "lxc")
 }
 
 pub(crate) fn is_on_network(directory: &Directory) -> bool {

@@ -1,15 +1,16 @@
-//! How GPUs reach each other.
+//! How GPUs reach each other over PCIe and NVLink. ACS (Access Control Services) on a bridge can
+//! redirect their traffic through the CPU, and an IOMMU can translate its addresses.
 
 use gpuwhy_evidence::{Evidence, Gpu, Measure, Measurement, PciAddress, PciDevice, PciKind};
 
 use crate::analysis::environment;
 use crate::knowledge::gpus;
 
-/// Healthy pairs across sockets can be somewhat slower direct than staged, but not by half.
+/// Direct copies across sockets can be slower than those staged through the host, but not by half.
 pub(crate) const SLOW_SHARE_OF_STAGED: f64 = 0.5;
 /// A quarter of a first-generation x16 link.
 pub(crate) const FLOOR_GB_PER_SECOND: f64 = 1.0;
-/// Healthy pairs take 1 to 20.
+/// Healthy pairs have a latency of 1 to 20 µs.
 pub(crate) const SLOW_MICROSECONDS: f64 = 100.0;
 /// The bits of ACS that the kernel's own peer-to-peer code tests.
 const REDIRECT_BITS: u16 = 0x2c;
@@ -27,13 +28,14 @@ pub fn bridges_above(evidence: &Evidence, address: Option<PciAddress>) -> Vec<&P
     let Some(mut address) = address else { return Vec::new() };
     let mut bridges = Vec::new();
     // Bus numbers fall on the way up, so damaged input cannot make this loop.
-    while let Some((bridge, own)) = evidence.pci.iter().find_map(|bridge| {
-        let own =
-            bridge.address.filter(|own| own.domain == address.domain && own.bus < address.bus)?;
-        (bridge.secondary_bus == Some(address.bus)).then_some((bridge, own))
+    while let Some((bridge, parent)) = evidence.pci.iter().find_map(|bridge| {
+        let parent = bridge
+            .address
+            .filter(|parent| parent.domain == address.domain && parent.bus < address.bus)?;
+        (bridge.secondary_bus == Some(address.bus)).then_some((bridge, parent))
     }) {
         bridges.push(bridge);
-        address = own;
+        address = parent;
     }
     bridges
 }
@@ -46,21 +48,17 @@ pub(crate) fn shared_path<'a>(a: &[&'a PciDevice], b: &[&'a PciDevice]) -> Vec<&
             return [&a[..=depth], &b[..other_depth]].concat();
         }
     }
-    // grep may have dropped the switch's upstream port, but its downstream ports share a bus.
+    // A paste that was filtered with grep may lack the switch's upstream port, but its downstream
+    // ports share a bus.
     let bus_of = |bridges: &[&PciDevice]| {
-        bridges.last().and_then(|bridge| bridge.address).map(|own| (own.domain, own.bus))
+        bridges.last().and_then(|bridge| bridge.address).map(|port| (port.domain, port.bus))
     };
     let is_switch_port = |bridge: &&PciDevice| {
-        bridge
-            .name
-            .as_deref()
-            .is_some_and(|name| ["PLX", "PEX", "Switch"].iter().any(|word| name.contains(word)))
+        let name = bridge.name.as_deref().unwrap_or_default();
+        ["PLX", "PEX", "Switch"].iter().any(|word| name.contains(word))
     };
-    if bus_of(a) == bus_of(b) && a.last().is_some_and(is_switch_port) {
-        [a, b].concat()
-    } else {
-        Vec::new()
-    }
+    let share_switch = bus_of(a) == bus_of(b) && a.last().is_some_and(is_switch_port);
+    if share_switch { [a, b].concat() } else { Vec::new() }
 }
 
 /// Whether every GPU has NVLink to another, so that peer traffic keeps off PCIe.

@@ -1,42 +1,55 @@
-//! Which rules apply, and what could not be looked at. Absent evidence is never a pass.
+//! Which rules apply, and which checks were skipped for lack of evidence. A report lists those, so
+//! that missing evidence never reads as a pass.
 
-use gpuwhy_evidence::{Evidence, FindingId, Job, PciKind, Skipped, TraceMode};
+use gpuwhy_evidence::{Evidence, FindingId, Job, Skipped, TraceMode};
 
 use crate::analysis::{environment, job, probe};
 use crate::finding::Finding;
-use crate::rule::Rule;
 
-/// Whether something was not seen, the checks that need it, and why.
-type Gap = (bool, &'static [FindingId], &'static str);
+/// These predict a failure from versions and files, so a job that ran on the GPU disproves them.
+const PREDICTIONS: [FindingId; 7] = [
+    FindingId::DriverTooOld,
+    FindingId::DriverLibraryMismatch,
+    FindingId::ForwardCompatUnsupported,
+    FindingId::PtxTooNew,
+    FindingId::NoKernelImage,
+    FindingId::ToolkitLacksArch,
+    FindingId::GpuNotVisible,
+];
 
-pub(crate) fn applies(evidence: &Evidence, rule: &Rule) -> bool {
-    let was_looked_at = !evidence.is_of_cache_only() || rule.id.as_str().starts_with("jit-");
-    was_looked_at && !job::has_disproved(evidence, rule.id)
+pub(super) fn applies(evidence: &Evidence, id: FindingId) -> bool {
+    let is_disproved = PREDICTIONS.contains(&id)
+        && job::on_gpu(evidence).is_some_and(|job| !job.has_crashed())
+        && evidence.current_errors().next().is_none();
+    !is_disproved && (!evidence.is_of_cache_only() || id.as_str().starts_with("jit-"))
 }
 
-pub(crate) fn skipped(evidence: &Evidence, findings: &[Finding]) -> Vec<Skipped> {
-    let mut skipped = evidence.skipped.clone();
-    skipped.extend(evidence.probe.iter().flat_map(probe::skipped));
-    let is_open = |gap: &Skipped| findings.iter().all(|finding| finding.id != gap.check);
-    let unseen = match &evidence.job {
-        _ if evidence.is_of_cache_only() => Vec::new(),
-        Some(job) => of_job(job),
-        None => {
-            let all = [of_machine, of_paste, of_files, of_pairs].map(|gaps| gaps(evidence));
-            let holding = all.into_iter().flatten().filter(|(holds, ..)| *holds);
-            holding.flat_map(|(_, checks, reason)| each(&[checks], reason)).collect()
-        }
+pub(super) fn skipped(evidence: &Evidence, findings: &[Finding]) -> Vec<Skipped> {
+    let mut unseen = Vec::new();
+    let skip = &mut |is_skipped: bool, checks: &[FindingId], reason: &str| {
+        // A check that raised a finding did run.
+        let is_open = |id: &&FindingId| is_skipped && findings.iter().all(|found| found.id != **id);
+        unseen.extend(checks.iter().filter(is_open).map(|id| Skipped::new(*id, reason)));
     };
-    skipped.extend(unseen.into_iter().filter(is_open));
-    skipped
+    match &evidence.job {
+        _ if evidence.is_of_cache_only() => {}
+        Some(job) => of_job(job, skip),
+        None => {
+            of_machine(evidence, skip);
+            of_paste(evidence, skip);
+            of_files(evidence, skip);
+            of_pairs(evidence, skip);
+        }
+    }
+    let of_probe = evidence.probe.iter().flat_map(probe::skipped);
+    evidence.skipped.iter().cloned().chain(of_probe).chain(unseen).collect()
 }
 
-fn each(checks: &[&[FindingId]], reason: &str) -> Vec<Skipped> {
-    checks.concat().into_iter().map(|check| Skipped::new(check, reason)).collect()
-}
+/// `skip(condition, checks, reason)` lists the checks as skipped if the condition holds.
+type Skip<'a> = &'a mut dyn FnMut(bool, &[FindingId], &str);
 
 fn lacks_clocks(evidence: &Evidence) -> bool {
-    evidence.gpus.iter().filter_map(|gpu| gpu.clocks.as_ref()).all(|own| own.reasons.is_none())
+    evidence.gpus.iter().flat_map(|gpu| &gpu.clocks).all(|clocks| clocks.reasons.is_none())
 }
 
 fn lacks_link(evidence: &Evidence) -> bool {
@@ -44,80 +57,60 @@ fn lacks_link(evidence: &Evidence) -> bool {
         && evidence.pci.iter().all(|device| device.link.is_none())
 }
 
-fn of_machine(evidence: &Evidence) -> Vec<Gap> {
+fn of_machine(evidence: &Evidence, skip: Skip) {
     if evidence.host.is_none() {
-        return Vec::new();
+        return;
     }
-    let no_answer = "no GPU answered through NVML; make `nvidia-smi` work, then run this again";
-    let is_on_bus = evidence.pci.iter().any(|device| device.kind == PciKind::NvidiaGpu);
-    vec![
-        (lacks_clocks(evidence), &[FindingId::GpuThrottled, FindingId::EccErrors], no_answer),
-        (lacks_link(evidence), &[FindingId::PcieLinkDegraded], no_answer),
-        (
-            evidence.gpus.len() > 1 && !is_on_bus,
-            &[FindingId::AcsRedirectsP2p, FindingId::IommuTranslatesP2p],
-            "/sys shows no GPUs on the PCI bus here; run this on the host",
-        ),
-    ]
+    let reason = "no GPU answered through NVML; make `nvidia-smi` work, then run this again";
+    skip(lacks_clocks(evidence), &[FindingId::GpuThrottled, FindingId::EccErrors], reason);
+    skip(lacks_link(evidence), &[FindingId::PcieLinkDegraded], reason);
+    let lacks_bus = evidence.gpus.len() > 1 && environment::pci_gpus(evidence).next().is_none();
+    let reason = "/sys shows no GPUs on the PCI bus here; run this on the host";
+    skip(lacks_bus, &[FindingId::AcsRedirectsP2p, FindingId::IommuTranslatesP2p], reason);
 }
 
-fn of_paste(evidence: &Evidence) -> Vec<Gap> {
+fn of_paste(evidence: &Evidence, skip: Skip) {
     if evidence.host.is_some() || evidence.formats.is_empty() {
-        return Vec::new();
+        return;
     }
-    let no_query =
+    let lacks_driver = environment::driver(evidence).is_none();
+    let reason = "the driver's version is not shown; add the output of `nvidia-smi`";
+    skip(lacks_driver, &[FindingId::DriverTooOld, FindingId::DriverKnownBug], reason);
+    let reason =
         "the GPU's state is not shown; add the output of `nvidia-smi -q`, taken while the job runs";
-    let shows_acs = evidence.pci.iter().any(|device| device.acs_control.is_some());
-    vec![
-        (
-            environment::driver(evidence).is_none(),
-            &[FindingId::DriverTooOld, FindingId::DriverKnownBug],
-            "the driver's version is not shown; add the output of `nvidia-smi`",
-        ),
-        (lacks_clocks(evidence), &[FindingId::GpuThrottled], no_query),
-        (lacks_link(evidence), &[FindingId::PcieLinkDegraded], no_query),
-        (
-            !evidence.formats.contains("kernel log"),
-            &[FindingId::XidError, FindingId::SoftLockup],
-            "there is no kernel log; add the output of `sudo dmesg`",
-        ),
-        (
-            evidence.gpus.len() > 1 && !shows_acs,
-            &[FindingId::AcsRedirectsP2p],
-            "no ACS register is shown; add the output of `sudo lspci -vvv`",
-        ),
-    ]
+    skip(lacks_clocks(evidence), &[FindingId::GpuThrottled], reason);
+    skip(lacks_link(evidence), &[FindingId::PcieLinkDegraded], reason);
+    let lacks_log = !evidence.formats.contains("kernel log");
+    let reason = "there is no kernel log; add the output of `sudo dmesg`";
+    skip(lacks_log, &[FindingId::XidError, FindingId::SoftLockup], reason);
+    let lacks_acs = evidence.pci.iter().all(|device| device.acs_control.is_none());
+    let reason = "no ACS register is shown; add the output of `sudo lspci -vvv`";
+    skip(evidence.gpus.len() > 1 && lacks_acs, &[FindingId::AcsRedirectsP2p], reason);
 }
 
-fn of_files(evidence: &Evidence) -> Vec<Gap> {
+fn of_files(evidence: &Evidence, skip: Skip) {
     if evidence.binaries.is_empty() {
-        return Vec::new();
+        return;
     }
+    let lacks_gpu = environment::archs(evidence).next().is_none();
+    let reason = "there is no GPU to judge the files for; name one with --gpu";
+    skip(lacks_gpu, &[FindingId::JitRequired, FindingId::NoKernelImage], reason);
     let needs_driver = evidence.formats.is_empty() && evidence.bake.is_none();
-    vec![
-        (
-            environment::archs(evidence).next().is_none(),
-            &[FindingId::JitRequired, FindingId::NoKernelImage],
-            "there is no GPU to judge the files for; name one with --gpu",
-        ),
-        (
-            needs_driver && environment::driver(evidence).is_none(),
-            &[FindingId::DriverTooOld, FindingId::PtxTooNew],
-            "the driver's version is not known; give it with --driver",
-        ),
-    ]
+    let lacks_driver = needs_driver && environment::driver(evidence).is_none();
+    let reason = "the driver's version is not known; give it with --driver";
+    skip(lacks_driver, &[FindingId::DriverTooOld, FindingId::PtxTooNew], reason);
 }
 
-fn of_pairs(evidence: &Evidence) -> Vec<Gap> {
+fn of_pairs(evidence: &Evidence, skip: Skip) {
     let is_unmeasured = evidence.gpus.len() > 1
         && (evidence.host.is_some() || !evidence.formats.is_empty())
         && evidence.peers.measurements.is_empty()
         && evidence.probe.is_none();
     let reason = "no data was moved between the GPUs; `gpuwhy probe` tests each pair";
-    vec![(is_unmeasured, &[FindingId::P2pSlow, FindingId::P2pCorrupts], reason)]
+    skip(is_unmeasured, &[FindingId::P2pSlow, FindingId::P2pCorrupts], reason);
 }
 
-fn of_job(job: &Job) -> Vec<Skipped> {
+fn of_job(job: &Job, skip: Skip) {
     const START_UP: &[FindingId] = &[FindingId::JitRequired, FindingId::SlowStart];
     const SAMPLED: &[FindingId] = &[
         FindingId::GpuIdle,
@@ -130,28 +123,19 @@ fn of_job(job: &Job) -> Vec<Skipped> {
     const TRACED: &[FindingId] =
         &[FindingId::TransferBound, FindingId::LaunchBound, FindingId::CommunicationBound];
     const MEMORY: &[FindingId] = &[FindingId::OutOfMemory];
-    let everything = [START_UP, SAMPLED, TRACED, MEMORY];
+    let everything = [START_UP, SAMPLED, TRACED, MEMORY].concat();
     if let Some(launcher) = &job.launcher {
         let reason = format!("{} starts the real job outside this process tree", launcher.name);
-        return each(&everything, &reason);
+        skip(true, &everything, &reason);
+    } else if !job.gpus_watched {
+        skip(true, &everything, "no GPU answered");
+    } else if !job.gpus.is_empty() {
+        let is_brief = job.steady.seconds < job::MIN_SECONDS;
+        let reason = "the job ran too briefly after its start-up to judge";
+        skip(is_brief, &[SAMPLED, TRACED].concat(), reason);
+        let is_untraced = !is_brief && job.steady.traced.seconds == 0.0;
+        skip(is_untraced, TRACED, "the steady state was not traced");
+        let failed_untraced = job.tracing.mode == TraceMode::Off && job.has_failed();
+        skip(failed_untraced, MEMORY, "allocations were not traced; add --capture-stderr");
     }
-    if !job.gpus_watched {
-        return each(&everything, "no GPU answered");
-    }
-    let mut gaps = Vec::new();
-    if job.gpus.is_empty() {
-        return gaps;
-    }
-    if job.steady.seconds < job::MIN_SECONDS {
-        gaps.extend(each(
-            &[SAMPLED, TRACED],
-            "the job ran too briefly after its start-up to judge",
-        ));
-    } else if job.steady.traced.seconds == 0.0 {
-        gaps.extend(each(&[TRACED], "the steady state was not traced"));
-    }
-    if job.tracing.mode == TraceMode::Off && job.has_failed() {
-        gaps.extend(each(&[MEMORY], "allocations were not traced; add --capture-stderr"));
-    }
-    gaps
 }

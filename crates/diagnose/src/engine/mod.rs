@@ -1,4 +1,22 @@
-//! Chooses the rules that apply, and orders their findings.
+//! Runs the rules on one machine or job, and orders their findings.
 
-pub(crate) mod coverage;
-pub(crate) mod ranking;
+mod coverage;
+mod ranking;
+
+use gpuwhy_evidence::{Evidence, Skipped};
+
+use crate::finding::Finding;
+use crate::rules::RULES;
+
+#[derive(Debug, Default)]
+pub struct Diagnosis {
+    /// Root causes first, notes last.
+    pub findings: Vec<Finding>,
+    pub skipped: Vec<Skipped>,
+}
+
+pub fn diagnose(evidence: &Evidence) -> Diagnosis {
+    let rules = RULES.iter().copied().filter(|rule| coverage::applies(evidence, rule.id));
+    let findings = ranking::run(rules, evidence);
+    Diagnosis { skipped: coverage::skipped(evidence, &findings), findings }
+}

@@ -9,6 +9,7 @@ pub struct Architecture {
     pub generation: &'static str,
     pub first_toolkit: Version,
     pub last_toolkit: Option<Version>,
+    /// The last driver branch that supports it.
     pub last_branch: Option<u32>,
 }
 
@@ -45,8 +46,9 @@ fn fits_family(code: Arch, gpu: Arch) -> bool {
     }
 }
 
-/// The test of whether machine code, given first, runs on a GPU whose driver supports this CUDA.
-/// From 13.2, Orin runs sm_80 and sm_86: https://github.com/pytorch/pytorch/pull/186285
+/// Returns `runs(code, gpu)`: whether machine code built for `code` runs on `gpu`, under a driver
+/// that supports this CUDA release. From 13.2, Orin also runs sm_80 and sm_86 code:
+/// https://github.com/pytorch/pytorch/pull/186285
 pub fn machine_code_rule(driver_cuda: Option<&Version>) -> fn(Arch, Arch) -> bool {
     match driver_cuda >= Some(&Version::new(&[13, 2])) {
         true => {
@@ -71,6 +73,7 @@ pub fn ptx_compiles(code: Arch, gpu: Arch) -> bool {
 }
 
 impl Architecture {
+    /// Whether this toolkit can compile for the architecture.
     pub(crate) fn is_target_of(&self, toolkit: &Version) -> bool {
         let release = toolkit.release();
         // A bare "12" may be any release of that series.
@@ -83,11 +86,8 @@ impl Architecture {
 /// Whether a toolkit can make any machine code that the GPU runs; `None` for an unknown GPU.
 pub(crate) fn can_serve(toolkit: &Version, gpu: Arch) -> Option<bool> {
     find(gpu)?;
-    Some(
-        ARCHITECTURES
-            .iter()
-            .any(|target| target.is_target_of(toolkit) && machine_code_runs(target.arch, gpu)),
-    )
+    let mut targets = ARCHITECTURES.iter().filter(|target| target.is_target_of(toolkit));
+    Some(targets.any(|target| machine_code_runs(target.arch, gpu)))
 }
 
 #[cfg(test)]

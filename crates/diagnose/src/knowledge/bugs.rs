@@ -1,10 +1,10 @@
-//! Versions with known bugs.
+//! Versions with known bugs. The header of `data/known-bugs.tsv` explains the columns.
 
 use std::sync::LazyLock;
 
 use gpuwhy_evidence::{MessageKind, Version, table};
 
-use crate::finding::{Reference, SourceKind};
+use crate::finding::Reference;
 
 pub(crate) enum Gpus {
     Any,
@@ -21,8 +21,10 @@ pub(crate) enum Symptom {
     Message(MessageKind),
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Harm {
+/// The kind of regression that a bug could explain.
+#[derive(Clone, Copy, PartialEq, strum::EnumString)]
+#[strum(serialize_all = "lowercase")]
+pub(crate) enum Impact {
     Speed,
     Memory,
     Results,
@@ -34,9 +36,10 @@ pub(crate) struct Bug {
     before: Version,
     pub gpus: Gpus,
     pub symptoms: Vec<Symptom>,
+    /// Whether the version alone is no reason to mention it.
     pub needs_symptom: bool,
     pub effect: &'static str,
-    pub harm: Option<Harm>,
+    pub impact: Option<Impact>,
     pub fixed_in: Option<&'static str>,
     pub source: Reference,
 }
@@ -65,43 +68,27 @@ fn symptom(text: &str) -> Symptom {
 pub(crate) fn all() -> &'static [Bug] {
     static BUGS: LazyLock<Vec<Bug>> = LazyLock::new(|| {
         table::rows(include_str!("../../data/known-bugs.tsv"))
-            .map(|[component, from, before, gpus, symptoms, effect, harm, fixed_in, kind, url]| {
-                Bug {
-                    component,
-                    from: table::required(from),
-                    before: table::required(before),
-                    gpus: match gpus {
-                        "-" => Gpus::Any,
-                        "several" => Gpus::Several,
-                        names => Gpus::Only(names.split('|').collect()),
-                    },
-                    symptoms: symptoms
-                        .trim_start_matches('!')
-                        .split('|')
-                        .filter(|text| *text != "-")
-                        .map(symptom)
-                        .collect(),
-                    needs_symptom: symptoms.starts_with('!'),
-                    effect,
-                    harm: match harm {
-                        "speed" => Some(Harm::Speed),
-                        "memory" => Some(Harm::Memory),
-                        "results" => Some(Harm::Results),
-                        "-" => None,
-                        _ => panic!("unknown harm {harm:?} in known-bugs.tsv"),
-                    },
-                    fixed_in: (fixed_in != "-").then_some(fixed_in),
-                    source: Reference {
-                        url: url.into(),
-                        kind: match kind {
-                            "vendor" => SourceKind::Vendor,
-                            "relayed" => SourceKind::Relayed,
-                            "community" => SourceKind::Community,
-                            _ => panic!("unknown kind of source {kind:?} in known-bugs.tsv"),
+            .map(
+                |[component, from, before, gpus, symptoms, effect, impact, fixed_in, kind, url]| {
+                    let listed = symptoms.trim_start_matches('!').split('|');
+                    Bug {
+                        component,
+                        from: table::required(from),
+                        before: table::required(before),
+                        gpus: match gpus {
+                            "-" => Gpus::Any,
+                            "several" => Gpus::Several,
+                            names => Gpus::Only(names.split('|').collect()),
                         },
-                    },
-                }
-            })
+                        symptoms: listed.filter(|text| *text != "-").map(symptom).collect(),
+                        needs_symptom: symptoms.starts_with('!'),
+                        effect,
+                        impact: table::optional(impact),
+                        fixed_in: (fixed_in != "-").then_some(fixed_in),
+                        source: Reference { url: url.into(), kind: table::required(kind) },
+                    }
+                },
+            )
             .collect()
     });
     &BUGS

@@ -4,11 +4,12 @@ use std::sync::LazyLock;
 
 use gpuwhy_evidence::{Arch, table};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString)]
+#[strum(serialize_all = "kebab-case")]
 pub enum Class {
     DataCentre,
     Workstation,
-    GeForce,
+    Geforce,
     Jetson,
 }
 
@@ -24,53 +25,41 @@ static MODELS: LazyLock<Vec<Model>> = LazyLock::new(|| {
     table::rows(include_str!("../../data/gpus.tsv"))
         .map(|[arch, class, lanes, names]| Model {
             arch: table::optional(arch),
-            class: match class {
-                "data-centre" => Class::DataCentre,
-                "workstation" => Class::Workstation,
-                "geforce" => Class::GeForce,
-                "jetson" => Class::Jetson,
-                _ => panic!("unknown class {class:?} in gpus.tsv"),
-            },
+            class: table::required(class),
             normal_lanes: table::optional(lanes),
             names: names.split('|').map(words).collect(),
         })
         .collect()
 });
 
+/// A name's words in upper case, the same for `rtx4090` and `RTX 4090`.
 fn words(name: &str) -> Vec<String> {
-    let name = name
-        .to_ascii_uppercase()
-        .replace("RTX", "RTX ")
-        .replace("GTX", "GTX ")
-        .replace("0TI", "0 TI");
-    name.split(|c: char| !c.is_ascii_alphanumeric())
-        .filter(|word| !word.is_empty())
-        .map(str::to_owned)
-        .collect()
+    let name = name.to_ascii_uppercase();
+    let name = name.replace("RTX", "RTX ").replace("GTX", "GTX ").replace("0TI", "0 TI");
+    let parts = name.split(|c: char| !c.is_ascii_alphanumeric());
+    parts.filter(|word| !word.is_empty()).map(str::to_owned).collect()
 }
 
 fn contains(name: &[String], wanted: &[String]) -> bool {
     name.windows(wanted.len()).any(|window| window == wanted)
 }
 
-/// Whether `wanted` stands in `name` as whole words: A10 is not in A100.
+/// Whether `name` contains `wanted` as whole words: A10 is not in A100.
 pub(crate) fn has_words(name: &str, wanted: &str) -> bool {
     contains(&words(name), &words(wanted))
 }
 
+/// The model with the longest match. A name that was cut short counts only if all the models that
+/// it could be have one architecture.
 pub fn by_name(name: &str) -> Option<&'static Model> {
     let rows =
         || MODELS.iter().flat_map(|model| model.names.iter().map(move |known| (model, known)));
     let mut name_words = words(name);
     // nvidia-smi's table cuts names short, even in the middle of a number.
-    let cut = name
-        .strip_suffix("...")
-        .filter(|rest| !rest.ends_with([' ', '-']))
-        .and_then(|_| name_words.pop());
-    let whole = rows()
-        .filter(|(_, known)| contains(&name_words, known))
-        .max_by_key(|(_, known)| known.len());
-    if let Some((model, _)) = whole {
+    let is_cut = name.strip_suffix("...").is_some_and(|rest| !rest.ends_with([' ', '-']));
+    let cut = name_words.pop_if(|_| is_cut);
+    let matches = rows().filter(|(_, known)| contains(&name_words, known));
+    if let Some((model, _)) = matches.max_by_key(|(_, known)| known.len()) {
         return Some(model);
     }
     let cut = cut?;

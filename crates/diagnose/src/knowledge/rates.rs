@@ -1,4 +1,4 @@
-//! What hardware can do at best.
+//! The peak rates of multiprocessors, NVLink and PCIe.
 
 use gpuwhy_evidence::{Arch, table};
 

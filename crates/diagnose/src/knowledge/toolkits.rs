@@ -12,8 +12,9 @@ pub(crate) struct Release {
 }
 
 /// From 11.0, a program runs on the first driver of its major release.
-const FLOORS: [(u32, &str); 3] = [(11, "450.80.02"), (12, "525.60.13"), (13, "580")];
-/// Branches are at least this far apart, so one beyond the table by as much is a newer release.
+const FIRST_DRIVERS: [(u32, &str); 3] = [(11, "450.80.02"), (12, "525.60.13"), (13, "580")];
+/// Driver branches are at least this far apart. One that is so far beyond the table's last supports
+/// a release that the table does not know.
 const BRANCH_STEP: u32 = 5;
 
 static RELEASES: LazyLock<Vec<Release>> = LazyLock::new(|| {
@@ -39,10 +40,8 @@ pub(crate) fn release_of_ptx(ptx: &Version) -> Option<&'static Release> {
 /// The newest release that a driver supports; unknown for a driver newer than the table.
 pub(crate) fn newest_for(driver: &Version) -> Option<&'static Version> {
     let known = RELEASES.last().is_some_and(|last| driver.major() < last.branch + BRANCH_STEP);
-    RELEASES
-        .iter()
-        .rfind(|release| known && release.branch <= driver.major())
-        .map(|release| &release.version)
+    let newest = RELEASES.iter().rfind(|release| known && release.branch <= driver.major())?;
+    Some(&newest.version)
 }
 
 /// Whether a program built with `toolkit` starts on a driver that supports up to `limit`.
@@ -56,7 +55,7 @@ pub(crate) fn starts_on(toolkit: &Version, limit: &Version) -> bool {
 
 /// The oldest Linux driver on which a program built with `toolkit` starts.
 pub(crate) fn minimum_driver(toolkit: &Version) -> Option<Version> {
-    match FLOORS.iter().find(|(major, _)| *major == toolkit.major()) {
+    match FIRST_DRIVERS.iter().find(|(major, _)| *major == toolkit.major()) {
         Some((_, floor)) => Some(table::required(floor)),
         None => Some(release(toolkit)?.paired_driver.clone()),
     }

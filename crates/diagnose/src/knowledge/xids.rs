@@ -1,12 +1,13 @@
-//! What each Xid means.
+//! What each Xid, the code of an error that the kernel driver logs, means.
 
 use std::ops::RangeInclusive;
 use std::sync::LazyLock;
 
 use gpuwhy_evidence::{Xid, table};
 
-/// Least grave first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// Where the fault lies, least severe first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::EnumString)]
+#[strum(serialize_all = "kebab-case")]
 pub(crate) enum Origin {
     Information,
     HandledMemory,
@@ -57,17 +58,7 @@ static MEANINGS: LazyLock<Vec<Meaning>> = LazyLock::new(|| {
     table::rows(include_str!("../../data/xids.tsv"))
         .map(|[codes, origin, action, meaning]| Meaning {
             codes: codes.split(',').map(range).collect(),
-            origin: match origin {
-                "information" => Origin::Information,
-                "handled-memory" => Origin::HandledMemory,
-                "consequence" => Origin::Consequence,
-                "application" => Origin::Application,
-                "driver" => Origin::Driver,
-                "firmware" => Origin::Firmware,
-                "memory" => Origin::Memory,
-                "hardware" => Origin::Hardware,
-                _ => panic!("unknown origin {origin:?} in xids.tsv"),
-            },
+            origin: table::required(origin),
             advice: advice(action),
             meaning,
         })
@@ -75,7 +66,6 @@ static MEANINGS: LazyLock<Vec<Meaning>> = LazyLock::new(|| {
 });
 
 pub(crate) fn find(xid: &Xid) -> Option<&'static Meaning> {
-    MEANINGS
-        .iter()
-        .find(|meaning| !xid.switch && meaning.codes.iter().any(|codes| codes.contains(&xid.code)))
+    let has_code = |row: &&Meaning| row.codes.iter().any(|codes| codes.contains(&xid.code));
+    MEANINGS.iter().find(has_code).filter(|_| !xid.switch)
 }

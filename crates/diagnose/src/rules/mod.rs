@@ -1,20 +1,111 @@
-//! One file for each finding: how it is detected, what it says, and its manual page.
+//! One file for each finding: how it is detected, what it says, and its manual page. Functions
+//! named `by_*` each detect it from one kind of evidence. Numbers given to `Evidence::error` are
+//! NVIDIA's status codes, which `crates/evidence/data/error-codes.tsv` names.
+//!
+//! To add a finding, give it a `FindingId`, copy a short rule such as `driver/persistence_off.rs`,
+//! and list it here as a module and in `RULES`. The tests then ask for its snapshot.
 
-pub(crate) mod blas;
-pub(crate) mod compare;
-pub(crate) mod driver;
-pub(crate) mod fleet;
-pub(crate) mod hardware;
-pub(crate) mod interconnect;
-pub(crate) mod jit;
-pub(crate) mod job;
-pub(crate) mod libraries;
-pub(crate) mod memory;
-pub(crate) mod ranks;
+/// BLAS on the GPU and on the CPU.
+mod blas {
+    pub(super) mod blas_calls_too_small;
+    pub(super) mod blas_not_intercepted;
+    pub(super) mod blas_unoptimized;
+    pub(super) mod nvblas_misconfigured;
+}
+/// What got worse between the sides of `compare`.
+mod compare {
+    pub(super) mod more_memory;
+    pub(super) mod output_differs;
+    pub(super) mod slower;
+}
+/// The driver, and whether a program can reach the GPU through it.
+mod driver {
+    pub(super) mod compute_mode_exclusive;
+    pub(super) mod driver_known_bug;
+    pub(super) mod driver_library_mismatch;
+    pub(super) mod driver_not_loaded;
+    pub(super) mod driver_too_old;
+    pub(super) mod forward_compat_unsupported;
+    pub(super) mod gpu_not_visible;
+    pub(super) mod persistence_off;
+    pub(super) mod stub_library;
+    pub(super) mod uvm_unavailable;
+}
+/// Nodes of a cluster that differ from the rest.
+mod fleet {
+    pub(super) mod node_unreachable;
+    pub(super) mod odd_node;
+}
+/// The health of one GPU.
+mod hardware {
+    pub(super) mod ecc_errors;
+    pub(super) mod gpu_corrupts;
+    pub(super) mod gpu_throttled;
+    pub(super) mod gpu_underperforms;
+    pub(super) mod probe_hung;
+    pub(super) mod soft_lockup;
+    pub(super) mod xid_error;
+}
+/// The links between GPUs, and to the host.
+mod interconnect {
+    pub(super) mod acs_redirects_p2p;
+    pub(super) mod fabric_manager_not_ready;
+    pub(super) mod iommu_translates_p2p;
+    pub(super) mod nccl_socket_fallback;
+    pub(super) mod p2p_corrupts;
+    pub(super) mod p2p_slow;
+    pub(super) mod p2p_unavailable;
+    pub(super) mod pcie_link_degraded;
+}
+/// GPU code that is missing for this GPU, or is compiled at run time.
+mod jit {
+    pub(super) mod compile_cache_ephemeral;
+    pub(super) mod jit_cache_disabled;
+    pub(super) mod jit_cache_ephemeral;
+    pub(super) mod jit_cache_on_network;
+    pub(super) mod jit_cache_stale;
+    pub(super) mod jit_cache_too_small;
+    pub(super) mod jit_cache_unwritable;
+    pub(super) mod jit_forced;
+    pub(super) mod jit_required;
+    pub(super) mod no_kernel_image;
+    pub(super) mod ptx_too_new;
+    pub(super) mod toolkit_lacks_arch;
+}
+/// Where a job loses time.
+mod job {
+    pub(super) mod cpu_bound;
+    pub(super) mod gpu_idle;
+    pub(super) mod gpu_shared;
+    pub(super) mod io_bound;
+    pub(super) mod launch_bound;
+    pub(super) mod slow_setting;
+    pub(super) mod slow_start;
+    pub(super) mod transfer_bound;
+}
+/// NVIDIA's libraries: which one is loaded, and whether it starts.
+mod libraries {
+    pub(super) mod library_conflict;
+    pub(super) mod library_init_failed;
+    pub(super) mod library_known_bug;
+    pub(super) mod library_missing;
+}
+/// Memory that runs out.
+mod memory {
+    pub(super) mod address_space_limited;
+    pub(super) mod out_of_memory;
+    pub(super) mod shm_too_small;
+}
+/// Jobs on several GPUs.
+mod ranks {
+    pub(super) mod communication_bound;
+    pub(super) mod gpu_imbalance;
+}
 
 use crate::rule::Rule;
 
-/// Deeper causes first. Of two findings that are equally grave and equally sure, the earlier leads.
+/// Deeper causes first: of two findings with equal severity, cost and confidence, the earlier
+/// leads.
 pub static RULES: &[&Rule] = &[
     &driver::driver_library_mismatch::RULE,
     &driver::stub_library::RULE,
@@ -81,18 +172,25 @@ pub static RULES: &[&Rule] = &[
     &fleet::node_unreachable::RULE,
 ];
 
-/// What nearly every rule uses.
-mod prelude {
-    pub(crate) use gpuwhy_evidence::{
-        Api, Arch, Evidence, FindingId, Gpu, MessageKind, PciKind, Quote, ToolkitRole, Version,
-    };
+/// The rule with this id, as a report spells it.
+pub fn rule(id: &str) -> Option<&'static Rule> {
+    RULES.iter().copied().find(|rule| rule.id.as_str() == id)
+}
 
-    pub(crate) use crate::analysis::incompatibility::{self, Trouble};
-    pub(crate) use crate::analysis::{environment, probe, topology};
+/// What the rules commonly use: the evidence's types, the shared analysis and the tables.
+mod prelude {
+    pub(crate) use gpuwhy_evidence::*;
+
+    pub(crate) use crate::analysis::incompatibility::{self, Incompatibility};
+    pub(crate) use crate::analysis::probe::pairs::{self, PairTest};
+    pub(crate) use crate::analysis::probe::wording;
+    pub(crate) use crate::analysis::{
+        build_advice, code, environment, job, known_bugs, probe, storage, topology,
+    };
     pub(crate) use crate::finding::Confidence::{self, Certain, Likely, Possible};
     pub(crate) use crate::finding::Severity::{self, Error, Note, Warning};
-    pub(crate) use crate::finding::{Account, Draft, Reference};
-    pub(crate) use crate::knowledge::sources;
-    pub(crate) use crate::rule::{Example, Rule};
+    pub(crate) use crate::finding::{Draft, Reference, TimeBucket};
+    pub(crate) use crate::knowledge::{architectures, sources, toolkits};
+    pub(crate) use crate::rule::{Check, Example, Rule};
     pub(crate) use crate::words;
 }

@@ -1,10 +1,12 @@
-//! Holds each figure against what the hardware should give, and against its siblings.
+//! Grades each result of `probe` as normal, weak or slow, against the value expected of the
+//! hardware and against its siblings: the machine's other GPUs or pairs of the same kind. A staged
+//! copy goes from one GPU to another through host memory; a direct one does not.
 
 use gpuwhy_evidence::{
     Evidence, ExpectedValue, Figure, Grade, Metric, PathKind, Probe, ProbedGpu, ProbedPair, Trial,
 };
 
-use super::described;
+use super::nvml_gpu;
 use crate::analysis::statistics::upper_median;
 use crate::analysis::topology::{
     self, FLOOR_GB_PER_SECOND, SLOW_MICROSECONDS, SLOW_SHARE_OF_STAGED,
@@ -12,12 +14,13 @@ use crate::analysis::topology::{
 use crate::knowledge::rates;
 use crate::words;
 
-/// Shares of the yardstick. Between `slow` and `normal` lie healthy machines of modest make.
+/// Shares of the expected value. Between `slow` and `normal` it is weak, as on some healthy but
+/// modest machines. A limit of 0 never applies.
 #[derive(Clone, Copy)]
 struct Limits {
     normal: f64,
     slow: f64,
-    /// Below this share of its siblings, it is slow whatever the yardstick says.
+    /// Below this share of its siblings' median it is slow, whatever the expected value.
     of_siblings: f64,
 }
 
@@ -29,9 +32,10 @@ const GUEST_LINK: Limits = Limits { slow: 0.1, ..LINK };
 const MEMORY: Limits = Limits { normal: 0.6, slow: 0.45, of_siblings: 0.75 };
 /// The peak is at the boost clock, which a card within its power limit need not reach.
 const FP32: Limits = Limits { normal: 0.55, slow: 0.35, of_siblings: 0.75 };
-/// Only siblings raise an alarm: the ratio that the driver states is not checked for every model.
+/// Only siblings can show it to be slow: the FP64 ratio that the driver states is not verified for
+/// every model.
 const FP64: Limits = Limits { slow: 0.0, ..FP32 };
-/// The CPU's own copying sets the pace, which the same few GB/s do on any link.
+/// The CPU's memcpy limits pageable copies to a few GB/s on any link.
 const PAGEABLE: Limits = Limits { normal: 0.03, slow: 0.0, of_siblings: 0.0 };
 const PEER: Limits = Limits { of_siblings: 0.5, ..LINK };
 /// Through the CPU, healthy machines range from the link's full rate to a tenth of it.
@@ -41,24 +45,24 @@ const STAGED: Limits = Limits { normal: 0.4, slow: 0.0, of_siblings: 0.0 };
 /// Through the CPU, staging may well be faster, but not this much.
 const SLOW_SHARE_THROUGH_CPU: f64 = 0.2;
 const NORMAL_MICROSECONDS: f64 = 30.0;
-/// No copy outruns its link. One that seems to has another, as on a Grace superchip.
+/// A GPU that copies faster than this share of its PCIe link has another link, as with Grace.
 const MOST_OF_LINK: f64 = 1.1;
 
+/// Fills in the grade and the expected value of every result.
 pub fn give_grades(evidence: &mut Evidence) {
     let Some(mut probe) = evidence.probe.take() else { return };
     let measured = probe.clone();
-    for gpu in &mut probe.gpus {
-        let own = gpu.clone();
-        for (metric, figure) in &mut gpu.tests.figures {
-            *figure = of_gpu(evidence, &measured, &own, *metric, figure.value);
+    for (gpu, original) in probe.gpus.iter_mut().zip(&measured.gpus) {
+        for (metric, result) in &mut gpu.tests.figures {
+            *result = of_gpu(evidence, &measured, original, *metric, result.value);
         }
     }
     let graded = Probe { gpus: probe.gpus.clone(), ..measured };
-    for (pair, own) in probe.pairs.iter_mut().zip(&graded.pairs) {
+    for (pair, original) in probe.pairs.iter_mut().zip(&graded.pairs) {
         for (trial, direct) in [(&mut pair.direct, true), (&mut pair.staged, false)] {
-            for (metric, figure) in &mut trial.figures {
-                let ungraded = Figure { value: figure.value, ..Figure::default() };
-                *figure = of_pair(evidence, &graded, own, direct, *metric, figure.value)
+            for (metric, result) in &mut trial.figures {
+                let ungraded = Figure { value: result.value, ..Figure::default() };
+                *result = of_pair(evidence, &graded, original, direct, *metric, result.value)
                     .unwrap_or(ungraded);
             }
         }
@@ -66,7 +70,7 @@ pub fn give_grades(evidence: &mut Evidence) {
     evidence.probe = Some(probe);
 }
 
-fn yardstick(name: impl Into<String>, value: f64) -> Option<ExpectedValue> {
+fn expected(name: impl Into<String>, value: f64) -> Option<ExpectedValue> {
     (value > 0.0 && value.is_finite())
         .then(|| ExpectedValue { name: name.into(), value: (value * 1e3).round() / 1e3 })
 }
@@ -97,10 +101,10 @@ fn latency(value: f64, slow_from: f64) -> Figure {
     Figure { value, grade: Some(grade), ..Figure::default() }
 }
 
-/// The link as it ran under load. One that is worse than it could be has a finding of its own.
+/// The GPU's PCIe link as it ran under load. `pcie-link-degraded` reports a degraded one.
 fn link(evidence: &Evidence, gpu: &ProbedGpu) -> Option<ExpectedValue> {
     let link =
-        described(evidence, gpu)?.link.as_ref().filter(|link| link.under_test == Some(true))?;
+        nvml_gpu(evidence, gpu)?.link.as_ref().filter(|link| link.under_test == Some(true))?;
     pcie(gpu, link.generation?, link.lanes?, "")
 }
 
@@ -108,12 +112,13 @@ fn link(evidence: &Evidence, gpu: &ProbedGpu) -> Option<ExpectedValue> {
 fn pcie(gpu: &ProbedGpu, generation: u32, lanes: u32, place: &str) -> Option<ExpectedValue> {
     let upload = gpu.tests.value(Metric::PinnedUploadGbPerSecond).unwrap_or_default();
     let name = format!("PCIe {generation} x{lanes}{place}");
-    yardstick(name, rates::pcie_gb_per_second(generation, lanes)?)
+    expected(name, rates::pcie_gb_per_second(generation, lanes)?)
         .filter(|link| upload < link.value * MOST_OF_LINK)
 }
 
-/// The way to the host, as wide as its bridges allow. One that runs below that still shows as slow.
-fn way_to_host(evidence: &Evidence, gpu: &ProbedGpu) -> Option<ExpectedValue> {
+/// The slowest link up to the host. Bridges count at their maximum, so that a degraded one makes
+/// the GPU grade as slow.
+fn path_to_host(evidence: &Evidence, gpu: &ProbedGpu) -> Option<ExpectedValue> {
     let bridges = topology::bridges_above(evidence, gpu.address).into_iter().skip(1);
     let hops = bridges.filter(|_| !evidence.in_virtual_machine()).filter_map(|bridge| {
         let link = bridge.link.as_ref()?;
@@ -128,20 +133,18 @@ fn slower(a: ExpectedValue, b: ExpectedValue) -> ExpectedValue {
 
 fn memory_peak(gpu: &ProbedGpu) -> Option<ExpectedValue> {
     let (mhz, bits) = gpu.hardware.memory_clock_mhz.zip(gpu.hardware.memory_bus_bits)?;
-    yardstick(format!("{bits} bits at {mhz} MHz"), 2.0 * f64::from(mhz) * f64::from(bits) / 8e3)
+    expected(format!("{bits} bits at {mhz} MHz"), 2.0 * f64::from(mhz) * f64::from(bits) / 8e3)
 }
 
 fn arithmetic_peak(gpu: &ProbedGpu, slower_by: Option<u32>) -> Option<ExpectedValue> {
     let hardware = &gpu.hardware;
     let (count, mhz) = hardware.multiprocessors.zip(hardware.clock_mhz)?;
     let lanes = rates::fp32_lanes(hardware.compute_capability?)? / f64::from(slower_by?);
-    yardstick(
-        format!("{count} SMs at {mhz} MHz"),
-        2.0 * lanes * f64::from(count) * f64::from(mhz) / 1e6,
-    )
+    let tflops = 2.0 * lanes * f64::from(count) * f64::from(mhz) / 1e6;
+    expected(format!("{count} SMs at {mhz} MHz"), tflops)
 }
 
-/// What others share, or a part of a GPU, has no figure that it must reach.
+/// A GPU that is shared, partitioned or integrated has no speed that it must reach.
 fn is_judged(gpu: &ProbedGpu) -> bool {
     gpu.busy.is_none() && !gpu.partial && !gpu.hardware.integrated && gpu.index.is_some()
 }
@@ -153,12 +156,12 @@ fn of_gpu(
     metric: Metric,
     value: f64,
 ) -> Figure {
-    let pinned = |metric| yardstick("pinned", gpu.tests.value(metric)?);
+    let pinned = |metric| expected("pinned", gpu.tests.value(metric)?);
     let (reference, limits) = match metric {
         _ if !is_judged(gpu) => return Figure { value, ..Figure::default() },
         Metric::LaunchMicroseconds => return latency(value, f64::MAX),
         Metric::PinnedUploadGbPerSecond | Metric::PinnedDownloadGbPerSecond => (
-            way_to_host(evidence, gpu),
+            path_to_host(evidence, gpu),
             if evidence.in_virtual_machine() { GUEST_LINK } else { LINK },
         ),
         Metric::PageableUploadGbPerSecond => (pinned(Metric::PinnedUploadGbPerSecond), PAGEABLE),
@@ -183,10 +186,8 @@ fn of_gpu(
 
 fn has_slow_link(gpu: &ProbedGpu) -> bool {
     let metrics = [Metric::PinnedUploadGbPerSecond, Metric::PinnedDownloadGbPerSecond];
-    metrics
-        .iter()
-        .filter_map(|metric| gpu.tests.figures.get(metric))
-        .any(|own| own.grade == Some(Grade::Slow))
+    let mut results = metrics.iter().filter_map(|metric| gpu.tests.figures.get(metric));
+    results.any(|result| result.grade == Some(Grade::Slow))
 }
 
 fn of_pair(
@@ -206,12 +207,12 @@ fn of_pair(
             Figure { value, ..latency(value / 3.0, f64::MAX) }
         });
     }
-    (metric == Metric::PeerGbPerSecond).then_some(())?;
+    if metric != Metric::PeerGbPerSecond {
+        return None;
+    }
     let down = from.tests.value(Metric::PinnedDownloadGbPerSecond)?;
-    let to_host = yardstick(
-        "the slower link to the host",
-        down.min(to.tests.value(Metric::PinnedUploadGbPerSecond)?),
-    );
+    let up = to.tests.value(Metric::PinnedUploadGbPerSecond)?;
+    let to_host = expected("the slower link to the host", down.min(up));
     if !direct {
         return Some(graded(value, to_host, None, STAGED));
     }
@@ -227,20 +228,20 @@ fn of_pair(
     let slower_of = |way: fn(&Evidence, &ProbedGpu) -> Option<ExpectedValue>| {
         Some(slower(way(evidence, from)?, way(evidence, to)?))
     };
-    let mut figure = match (pair.route.path, pair.route.nvlinks) {
+    let mut result = match (pair.route.path, pair.route.nvlinks) {
         (PathKind::Nvlink, Some(count)) => {
             let each = from.hardware.compute_capability.and_then(rates::nvlink_gb_per_second);
             let links = each
-                .and_then(|each| yardstick(words::count(count, "NVLink"), each * f64::from(count)));
+                .and_then(|each| expected(words::count(count, "NVLink"), each * f64::from(count)));
             graded(value, links, siblings, PEER)
         }
-        // That GPU is at fault, and not the path.
+        // One GPU's slow link explains it, so the path is held only to that link's rate.
         (path, _) if path != PathKind::Nvlink && (has_slow_link(from) || has_slow_link(to)) => {
             graded(value, to_host.clone(), None, PEER_THROUGH_CPU)
         }
         (PathKind::Switch, _) => graded(value, slower_of(link), siblings, PEER),
         (PathKind::HostBridge | PathKind::AcrossSockets, _) => {
-            graded(value, slower_of(way_to_host), siblings, PEER_THROUGH_CPU)
+            graded(value, slower_of(path_to_host), siblings, PEER_THROUGH_CPU)
         }
         // Pairs on unknown paths need not be alike.
         (PathKind::Nvlink | PathKind::Unknown, _) => {
@@ -251,12 +252,11 @@ fn of_pair(
         FLOOR_GB_PER_SECOND.min(to_host.map_or(0.0, |link| link.value * SLOW_SHARE_OF_STAGED));
     let share = rate(&pair.staged).map_or(1.0, |staged| value / staged);
     let passes_cpu = !matches!(pair.route.path, PathKind::Nvlink | PathKind::Switch);
-    if value < floor
-        || share < if passes_cpu { SLOW_SHARE_THROUGH_CPU } else { SLOW_SHARE_OF_STAGED }
-    {
-        figure.grade = Some(Grade::Slow);
+    let slow_share = if passes_cpu { SLOW_SHARE_THROUGH_CPU } else { SLOW_SHARE_OF_STAGED };
+    if value < floor || share < slow_share {
+        result.grade = Some(Grade::Slow);
     } else if share < SLOW_SHARE_OF_STAGED {
-        figure.grade = figure.grade.max(Some(Grade::Weak));
+        result.grade = result.grade.max(Some(Grade::Weak));
     }
-    Some(figure)
+    Some(result)
 }

@@ -1,4 +1,4 @@
-//! Joins the pairs that a test faulted to what they have in common.
+//! Finds what the GPU pairs that failed a test of `probe` have in common, and words the finding.
 
 use gpuwhy_evidence::{
     Evidence, Grade, Metric, PathKind, PciDevice, Probe, ProbedGpu, ProbedPair, Quote, Risk, Trial,
@@ -6,35 +6,34 @@ use gpuwhy_evidence::{
 
 use super::{routes, wording};
 use crate::analysis::environment;
-use crate::finding::{Confidence, Draft, Severity};
+use crate::finding::Draft;
 use crate::knowledge::sources;
 use crate::words;
 
-/// One direction of a pair, tested in one way.
+/// One direction between two GPUs, copied either directly or staged through host memory.
 #[derive(Clone, Copy)]
-pub(crate) struct Tested<'a> {
+pub(crate) struct PairTest<'a> {
     pub pair: &'a ProbedPair,
     pub ends: [&'a ProbedGpu; 2],
     pub trial: &'a Trial,
     pub is_direct: bool,
 }
 
-pub(crate) fn tested(evidence: &Evidence) -> impl Iterator<Item = Tested<'_>> {
-    let both_ways = evidence.probe.iter().flat_map(|probe| {
-        let pairs = probe.pairs.iter().filter_map(|pair| Some((pair, probe.ends(pair)?)));
-        pairs.flat_map(|(pair, ends)| {
-            [(&pair.direct, true), (&pair.staged, false)].map(|(trial, is_direct)| Tested {
-                pair,
-                ends,
-                trial,
-                is_direct,
-            })
-        })
-    });
-    both_ways.filter(|own| own.trial.verified_bytes > 0 || own.trial.failure.is_some())
+pub(crate) fn tested(evidence: &Evidence) -> impl Iterator<Item = PairTest<'_>> {
+    let mut tests = Vec::new();
+    let Some(probe) = &evidence.probe else { return tests.into_iter() };
+    for pair in &probe.pairs {
+        let Some(ends) = probe.ends(pair) else { continue };
+        for (trial, is_direct) in [(&pair.direct, true), (&pair.staged, false)] {
+            if trial.verified_bytes > 0 || trial.failure.is_some() {
+                tests.push(PairTest { pair, ends, trial, is_direct });
+            }
+        }
+    }
+    tests.into_iter()
 }
 
-impl Tested<'_> {
+impl PairTest<'_> {
     /// The same for both directions.
     pub(crate) fn name(&self) -> String {
         let mut ends = self.ends;
@@ -51,7 +50,7 @@ impl Tested<'_> {
     }
 
     pub(crate) fn has(&self, grade: Grade) -> bool {
-        self.trial.figures.values().any(|figure| figure.grade == Some(grade))
+        self.trial.figures.values().any(|result| result.grade == Some(grade))
     }
 
     /// Its rate, as a share of the same pair's through the host.
@@ -68,14 +67,12 @@ impl Tested<'_> {
         self.is_direct && self.pair.route.path != PathKind::Nvlink
     }
 
-    /// Without a shared switch, the traffic would pass the CPU with ACS off too.
+    /// The bridges whose ACS sends this traffic through the CPU. Without a shared switch there are
+    /// none, since it would pass the CPU anyway.
     pub(crate) fn redirecting<'a>(&self, evidence: &'a Evidence) -> Vec<&'a PciDevice> {
+        let [from, to] = self.ends;
         let is_affected = self.is_direct && self.pair.route.path == PathKind::Switch;
-        if is_affected {
-            routes::redirecting(evidence, self.ends[0], self.ends[1])
-        } else {
-            Vec::new()
-        }
+        if is_affected { routes::redirecting(evidence, from, to) } else { Vec::new() }
     }
 
     pub(crate) fn is_translated(&self, evidence: &Evidence) -> bool {
@@ -87,123 +84,101 @@ impl Tested<'_> {
 
 /// Whether direct traffic over PCIe was tried, and did well everywhere.
 pub(crate) fn pcie_did_well(evidence: &Evidence) -> bool {
-    let mut tried = tested(evidence).filter(Tested::is_direct_over_pcie).peekable();
-    tried.peek().is_some() && tried.all(|own| !own.is_faulty())
+    let mut tried = tested(evidence).filter(PairTest::is_direct_over_pcie).peekable();
+    tried.peek().is_some() && tried.all(|test| !test.is_faulty())
 }
 
 /// The GPU that every faulty pair has, when it fails with several partners and they do not fail
 /// with each other.
-pub(crate) fn common_gpu<'a>(evidence: &Evidence, faulty: &[Tested<'a>]) -> Option<&'a ProbedGpu> {
+pub(crate) fn common_gpu<'a>(
+    evidence: &Evidence,
+    faulty: &[PairTest<'a>],
+) -> Option<&'a ProbedGpu> {
     let first = faulty.first()?;
-    let has =
-        |own: &Tested, gpu: &ProbedGpu| own.ends.iter().any(|end| end.cuda_index == gpu.cuda_index);
-    let gpu = first.ends.into_iter().find(|gpu| faulty.iter().all(|own| has(own, gpu)))?;
-    let several = words::distinct(faulty.iter().map(Tested::name)).len() > 1;
-    let does_well_without = |own: Tested| {
-        let is_alike = |bad: &Tested| {
-            (bad.is_direct, bad.pair.route.path) == (own.is_direct, own.pair.route.path)
+    let has = |test: &PairTest, gpu: &ProbedGpu| {
+        test.ends.iter().any(|end| end.cuda_index == gpu.cuda_index)
+    };
+    let gpu = first.ends.into_iter().find(|gpu| faulty.iter().all(|test| has(test, gpu)))?;
+    let several = words::distinct(faulty.iter().map(PairTest::name)).len() > 1;
+    let does_well_without = |test: PairTest| {
+        let is_alike = |bad: &PairTest| {
+            (bad.is_direct, bad.pair.route.path) == (test.is_direct, test.pair.route.path)
         };
-        !has(&own, gpu) && !own.is_faulty() && faulty.iter().any(is_alike)
+        !has(&test, gpu) && !test.is_faulty() && faulty.iter().any(is_alike)
     };
     (several && tested(evidence).any(does_well_without)).then_some(gpu)
 }
 
-/// A slow path that still beats the host's is better than none.
-fn workaround(faulty: &[Tested]) -> &'static str {
-    let is_worse = |own: &Tested| {
-        !own.trial.is_sound()
-            || own.share_of_staged().is_none_or(|share| share < 1.0)
-            || own.trial.value(Metric::PeerMicroseconds)
-                > own.pair.staged.value(Metric::PeerMicroseconds)
+/// Suggests turning direct copies off, unless they still beat copies through the host.
+fn workaround(faulty: &[PairTest]) -> &'static str {
+    let is_worse = |test: &PairTest| {
+        let latency = |trial: &Trial| trial.value(Metric::PeerMicroseconds);
+        let is_slower = test.share_of_staged().is_none_or(|share| share < 1.0);
+        !test.trial.is_sound() || is_slower || latency(test.trial) > latency(&test.pair.staged)
     };
-    match faulty.iter().any(is_worse) {
-        true => {
-            "Until it is fixed, have NCCL copy through the host's memory instead:\n$ export NCCL_P2P_DISABLE=1"
-        }
-        false => "",
-    }
+    let fix = "Until it is fixed, have NCCL copy through the host's memory instead:\n$ export NCCL_P2P_DISABLE=1";
+    if faulty.iter().any(is_worse) { fix } else { "" }
 }
 
-/// A clause for the summary, and the remedy.
-fn cause(evidence: &Evidence, faulty: &[Tested]) -> (String, String) {
-    let mut bridges: Vec<_> = faulty
-        .iter()
-        .flat_map(|own| own.redirecting(evidence))
-        .filter_map(|bridge| bridge.address)
-        .collect();
+/// The likely cause as a clause for the summary, and the fix.
+fn cause(evidence: &Evidence, faulty: &[PairTest]) -> (String, String) {
+    let redirecting = faulty.iter().flat_map(|test| test.redirecting(evidence));
+    let mut bridges: Vec<_> = redirecting.filter_map(|bridge| bridge.address).collect();
     bridges.sort();
     let avoid = workaround(faulty);
-    let over_pcie = faulty.iter().all(Tested::is_direct_over_pcie);
-    let paths = words::list(faulty.iter().map(|own| wording::path(own.pair.route.path)));
     if !bridges.is_empty() {
-        let is_all = faulty.iter().all(|own| !own.redirecting(evidence).is_empty());
-        let whose = if is_all { "that traffic" } else { "the traffic within a switch" };
-        let clause = format!("ACS redirects {whose} at {}", words::list(bridges));
-        (
-            clause,
-            format!("Turn the redirection off, as the finding acs-redirects-p2p says. {avoid}"),
-        )
-    } else if let Some(gpu) = common_gpu(evidence, faulty) {
-        let clause = format!(
-            "every such pair has {}, and others on the same kind of path do well, so suspect that GPU or its slot",
-            gpu.label()
-        );
-        (
-            clause,
-            format!(
-                "Keep jobs off {}. Reseat it, or swap it with another GPU: a fault that moves with it is the card's, and one that stays is the slot's.",
-                gpu.label()
-            ),
-        )
-    } else if faulty.iter().any(|own| own.is_translated(evidence)) {
-        let clause = "the IOMMU translates that traffic".to_owned();
-        (clause, format!("Stop the translation, as the finding iommu-translates-p2p says. {avoid}"))
-    } else if evidence.in_virtual_machine() && over_pcie {
-        let clause = "this is a virtual machine, whose host routes that traffic".to_owned();
-        (
-            clause,
-            format!(
-                "Leave ACS and the IOMMU alone: the host needs both to pass GPUs through. Send this report to the provider, or choose a machine with NVLink. {avoid}"
-            ),
-        )
-    } else {
-        let unread = faulty
-            .iter()
-            .any(|own| own.is_direct && own.pair.route.risk == Some(Risk::AcsUnreadable));
-        let advice = if !faulty.iter().any(|own| own.is_direct) {
-            return ("that traffic passes only the host's memory".to_owned(), "Test the host's memory, and look for PCIe errors in the kernel log.\n$ sudo dmesg | gpuwhy explain -".to_owned());
-        } else if unread {
-            "PCIe access control (ACS) is the usual cause, and only root can see it.\n$ sudo \"$(command -v gpuwhy)\" probe\n"
-        } else if !over_pcie {
-            "Look for Xid 74 and SXids in the kernel log, and reboot. If it stays, tell the machine's vendor. "
-        } else if evidence.gpus.iter().any(|gpu| environment::is_geforce(evidence, gpu)) {
-            "Some drivers offer peer access on GeForce cards where it does not work; try the newest. "
-        } else {
-            "Give a job GPUs whose pairs did well, and ask the machine's vendor for newer firmware. "
-        };
-        (
-            format!("each GPU passes its own tests, so suspect the path {paths}"),
-            format!("{advice}{avoid}"),
-        )
+        let is_all = faulty.iter().all(|test| !test.redirecting(evidence).is_empty());
+        let traffic = if is_all { "that traffic" } else { "the traffic within a switch" };
+        let fix =
+            format!("Turn the redirection off, as the finding acs-redirects-p2p says. {avoid}");
+        return (format!("ACS redirects {traffic} at {}", words::list(bridges)), fix);
     }
+    if let Some(gpu) = common_gpu(evidence, faulty).map(ProbedGpu::label) {
+        let clause = format!(
+            "every such pair has {gpu}, and others on the same kind of path do well, so suspect that GPU or its slot"
+        );
+        let fix = format!(
+            "Keep jobs off {gpu}. Reseat it, or swap it with another GPU: a fault that moves with it is the card's, and one that stays is the slot's."
+        );
+        return (clause, fix);
+    }
+    if faulty.iter().any(|test| test.is_translated(evidence)) {
+        let fix =
+            format!("Stop the translation, as the finding iommu-translates-p2p says. {avoid}");
+        return ("the IOMMU translates that traffic".to_owned(), fix);
+    }
+    let over_pcie = faulty.iter().all(PairTest::is_direct_over_pcie);
+    if evidence.in_virtual_machine() && over_pcie {
+        let clause = "this is a virtual machine, whose host routes that traffic";
+        let fix = "Leave ACS and the IOMMU alone: the host needs both to pass GPUs through. Send this report to the provider, or choose a machine with NVLink.";
+        return (clause.to_owned(), format!("{fix} {avoid}"));
+    }
+    let direct = || faulty.iter().filter(|test| test.is_direct);
+    let advice = if direct().next().is_none() {
+        let fix = "Test the host's memory, and look for PCIe errors in the kernel log.\n$ sudo dmesg | gpuwhy explain -";
+        return ("that traffic passes only the host's memory".to_owned(), fix.to_owned());
+    } else if direct().any(|test| test.pair.route.risk == Some(Risk::AcsUnreadable)) {
+        "PCIe access control (ACS) is the usual cause, and only root can see it.\n$ sudo \"$(command -v gpuwhy)\" probe\n"
+    } else if !over_pcie {
+        "Look for Xid 74 and SXids in the kernel log, and reboot. If it stays, tell the machine's vendor. "
+    } else if evidence.gpus.iter().any(|gpu| environment::is_geforce(evidence, gpu)) {
+        "Some drivers offer peer access on GeForce cards where it does not work; try the newest. "
+    } else {
+        "Give a job GPUs whose pairs did well, and ask the machine's vendor for newer firmware. "
+    };
+    let paths = words::list(faulty.iter().map(|test| wording::path(test.pair.route.path)));
+    let clause = format!("each GPU passes its own tests, so suspect the path {paths}");
+    (clause, format!("{advice}{avoid}"))
 }
 
-/// `summary` describes the worst of the pairs.
-pub(crate) fn finding(
-    evidence: &Evidence,
-    faulty: &[Tested],
-    (severity, confidence): (Severity, Confidence),
-    summary: String,
-) -> Draft {
-    let names = words::distinct(faulty.iter().map(Tested::name));
-    let others = match names.len() {
-        ..=1 => String::new(),
-        all => format!(". In all, {all} pairs are affected"),
-    };
+/// Completes a draft about the worst of the faulty pairs with their number, the cause and the fix.
+pub(crate) fn with_cause(mut draft: Draft, evidence: &Evidence, faulty: &[PairTest]) -> Draft {
+    let names = words::distinct(faulty.iter().map(PairTest::name));
+    if names.len() > 1 {
+        draft.finding.summary += &format!(". In all, {} pairs are affected", names.len());
+    }
     let (clause, fix) = cause(evidence, faulty);
-    Draft::new(severity, confidence, format!("{summary}{others}: {clause}"))
-        .subjects(names)
-        .fix(fix.trim_end())
-        .cite(sources::NCCL_TROUBLESHOOTING)
-        .cite(sources::MULTI_GPU)
+    draft.finding.summary += &format!(": {clause}");
+    let draft = draft.subjects(names).fix(fix.trim_end());
+    draft.cite(sources::NCCL_TROUBLESHOOTING).cite(sources::MULTI_GPU)
 }

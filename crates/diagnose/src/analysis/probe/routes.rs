@@ -17,7 +17,7 @@ pub fn route(evidence: &Evidence, from: &ProbedGpu, to: &ProbedGpu) -> Route {
     let path = match sockets {
         _ if evidence.in_virtual_machine() || !is_placed => PathKind::Unknown,
         _ if !topology::shared_path(&a, &b).is_empty() => PathKind::Switch,
-        Some((own, other)) if own != other => PathKind::AcrossSockets,
+        Some((one, other)) if one != other => PathKind::AcrossSockets,
         _ => PathKind::HostBridge,
     };
     let risks = [
@@ -26,21 +26,17 @@ pub fn route(evidence: &Evidence, from: &ProbedGpu, to: &ProbedGpu) -> Route {
         (!redirecting(evidence, from, to).is_empty(), Risk::AcsRedirects),
         (a.iter().chain(&b).any(|bridge| bridge.acs_control.is_none()), Risk::AcsUnreadable),
     ];
-    Route {
-        path,
-        nvlinks: None,
-        risk: risks.iter().find(|(holds, _)| *holds).map(|(_, risk)| *risk),
-    }
+    let risk = risks.into_iter().find_map(|(applies, risk)| applies.then_some(risk));
+    Route { path, nvlinks: None, risk }
 }
 
 pub(crate) fn is_translated(evidence: &Evidence, gpu: &ProbedGpu) -> bool {
-    gpu.address
-        .and_then(|address| evidence.pci_device(address))
-        .is_some_and(topology::is_translated)
+    let device = gpu.address.and_then(|address| evidence.pci_device(address));
+    device.is_some_and(topology::is_translated)
 }
 
-/// Traffic between two root ports passes the CPU anyway, so they count only if they send it
-/// through an IOMMU that translates.
+/// The bridges between two GPUs that have ACS redirection on. Traffic between two root ports passes
+/// the CPU anyway, so those count only if an IOMMU translates it.
 pub(crate) fn redirecting<'a>(
     evidence: &'a Evidence,
     from: &ProbedGpu,

@@ -1,4 +1,4 @@
-//! Figures in words.
+//! The results of `probe` in words.
 
 use gpuwhy_evidence::{Figure, Grade, Metric, PathKind, WrongData};
 
@@ -16,7 +16,7 @@ pub fn name(metric: Metric) -> &'static str {
         Metric::Fp64Tflops => "FP64",
         Metric::PeerGbPerSecond => "bandwidth",
         Metric::PeerMicroseconds => "latency",
-        Metric::Unknown => "a figure",
+        Metric::Unknown => "a metric",
     }
 }
 
@@ -41,26 +41,31 @@ pub fn number(value: f64) -> String {
 /// `3`, or `3 to 5`.
 pub fn range(values: impl IntoIterator<Item = f64>, show: impl Fn(f64) -> String) -> String {
     let (least, most) =
-        values.into_iter().fold((f64::MAX, f64::MIN), |(a, b), own| (a.min(own), b.max(own)));
+        values.into_iter().fold((f64::MAX, f64::MIN), |(a, b), value| (a.min(value), b.max(value)));
     words::distinct([show(least), show(most)]).join(" to ")
 }
 
-/// `41.0 GB/s, 65% of PCIe 5 x16`, for figures with the same yardstick.
+/// `41.0 GB/s, 65% of PCIe 5 x16`, for results with the same expected value.
 pub fn figures(metric: Metric, figures: &[&Figure]) -> String {
-    let mut text = range(figures.iter().map(|own| own.value), number) + unit(metric);
-    if let Some(reference) = figures.first().and_then(|own| own.reference.as_ref()) {
-        let shares = figures
-            .iter()
-            .filter_map(|own| Some(100.0 * own.value / own.reference.as_ref()?.value));
-        text +=
-            &format!(", {}% of {}", range(shares, |share| format!("{share:.0}")), reference.name);
+    let mut text = range(figures.iter().map(|result| result.value), number) + unit(metric);
+    if let Some(reference) = figures.first().and_then(|result| result.reference.as_ref()) {
+        let share =
+            |result: &&Figure| Some(100.0 * result.value / result.reference.as_ref()?.value);
+        let shares = range(figures.iter().filter_map(share), |share| format!("{share:.0}"));
+        text += &format!(", {shares}% of {}", reference.name);
     }
-    let outrun =
-        |own: &&&Figure| own.grade == Some(Grade::Slow) && own.siblings > Some(1.25 * own.value);
-    if let Some(usual) = figures.iter().find(outrun).and_then(|own| own.siblings) {
+    let trails_siblings = |result: &&&Figure| {
+        result.grade == Some(Grade::Slow) && result.siblings > Some(1.25 * result.value)
+    };
+    if let Some(usual) = figures.iter().find(trails_siblings).and_then(|result| result.siblings) {
         text += &format!(", where others of its kind reach {}{}", number(usual), unit(metric));
     }
     text
+}
+
+/// `pinned upload 41.0 GB/s, 65% of PCIe 5 x16`.
+pub(crate) fn named(metric: Metric, result: &Figure) -> String {
+    format!("{} {}", name(metric), figures(metric, &[result]))
 }
 
 pub fn grade(grade: Option<Grade>) -> &'static str {

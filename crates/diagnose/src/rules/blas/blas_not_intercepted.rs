@@ -1,5 +1,3 @@
-use gpuwhy_evidence::{Binary, ExitStatus};
-
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
@@ -13,7 +11,7 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Only calls into a shared BLAS or LAPACK can be offloaded. A program that has one built in must be linked to a shared one, or use its own GPU support. A job that changes its user, as with gosu, cannot reach the library: use the launchers of `gpuwhy blas install`.",
     sources: &[sources::NVBLAS, sources::NVBLAS_UNUSED_CASE],
     causes: &[],
-    check,
+    check: Check::Single(check),
 };
 
 /// A job that computed less than this had nothing to gain.
@@ -45,16 +43,11 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     );
     if !job.bypassing.is_empty() {
         let names = || job.bypassing.iter().map(|path| Binary::file_name_of(path));
-        let summary = format!(
-            "{summary}; linear algebra in {} bypasses the shared BLAS",
-            words::list(names())
-        );
-        return Some(
-            Draft::new(severity, Certain, summary)
-                .subjects(names())
-                .quotes(job.bypassing.iter().map(|path| Quote::new("loaded", path)))
-                .fix("Use that framework's own GPU support, such as .to(\"cuda\") in PyTorch or CUDA.jl in Julia."),
-        );
+        let bypass =
+            format!("; linear algebra in {} bypasses the shared BLAS", words::list(names()));
+        let fix = "Use that framework's own GPU support, such as .to(\"cuda\") in PyTorch or CUDA.jl in Julia.";
+        let draft = Draft::new(severity, Certain, summary + &bypass).subjects(names()).fix(fix);
+        return Some(draft.quotes(job.bypassing.iter().map(|path| Quote::new("loaded", path))));
     }
     let draft = Draft::new(severity, Certain, summary).subjects([program]);
     Some(match program {

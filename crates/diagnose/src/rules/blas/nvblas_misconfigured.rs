@@ -1,5 +1,3 @@
-use gpuwhy_evidence::Nvblas;
-
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
@@ -11,7 +9,7 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Write a file with the lines `NVBLAS_CPU_BLAS_LIB /path/to/libopenblas.so` and `NVBLAS_GPU_LIST ALL`, and name it in NVBLAS_CONFIG_FILE. Or stop loading libnvblas, and use gpuwhy's replacement, which needs no file:\n$ gpuwhy blas install ~/gpu-blas",
     sources: &[sources::NVBLAS],
     causes: &[],
-    check,
+    check: Check::Single(check),
 };
 
 const FAULTS: [(MessageKind, Severity, &str); 5] = [
@@ -25,41 +23,33 @@ const FAULTS: [(MessageKind, Severity, &str); 5] = [
 type Fault = (Severity, String);
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    let faults: Vec<_> = FAULTS
-        .iter()
-        .filter_map(|(sign, severity, what)| Some((evidence.message(*sign)?, *severity, what)))
-        .collect();
-    if let Some((_, severity, _)) = faults.first() {
-        let effect =
-            if *severity == Error { ", so a matrix product can fail or crash" } else { "" };
-        let summary =
-            format!("NVBLAS {}{effect}", words::list(faults.iter().map(|(.., what)| what)));
-        return Some(
-            Draft::new(*severity, Certain, summary)
-                .subjects(["libnvblas"])
-                .quotes(faults.iter().map(|(message, ..)| message.quote.clone())),
-        );
-    }
-    match &evidence.nvblas {
-        Some(found) if evidence.blas.is_some() => return replaced(evidence, found),
-        Some(found) if found.file.is_some() || found.preload_is_missing => {
-            return in_use(evidence, found);
-        }
-        _ => {}
-    }
-    let of_variable = || {
-        let preload = evidence.variable("LD_PRELOAD").filter(|preload| {
-            preload.value.contains("libnvblas") && evidence.variable("NVBLAS_CONFIG_FILE").is_none()
-        });
-        preload.map(|preload| &preload.quote)
-    };
-    let quote =
-        evidence.nvblas.as_ref().and_then(|own| own.preload.as_ref()).or_else(of_variable)?;
+    by_log(evidence).or_else(|| match &evidence.nvblas {
+        Some(found) if evidence.blas.is_some() => replaced(evidence, found),
+        Some(found) if found.file.is_some() || found.preload_is_missing => in_use(evidence, found),
+        _ => without_file(evidence),
+    })
+}
+
+fn by_log(evidence: &Evidence) -> Option<Draft> {
+    let faults = || FAULTS.into_iter().filter(|(kind, ..)| evidence.has(*kind));
+    let (_, severity, _) = faults().next()?;
+    let effect = if severity == Error { ", so a matrix product can fail or crash" } else { "" };
+    let summary = format!("NVBLAS {}{effect}", words::list(faults().map(|(.., what)| what)));
+    let quotes = faults().filter_map(|(kind, ..)| evidence.message(kind));
+    Some(Draft::new(severity, Certain, summary).subjects(["libnvblas"]).quotes(quotes))
+}
+
+fn without_file(evidence: &Evidence) -> Option<Draft> {
+    let variable = evidence.variable("LD_PRELOAD").filter(|preload| {
+        preload.value.contains("libnvblas") && evidence.variable("NVBLAS_CONFIG_FILE").is_none()
+    });
+    let preload = evidence.nvblas.as_ref().and_then(|found| found.preload.as_ref());
+    let quote = preload.or(variable.map(|variable| &variable.quote))?;
     let summary = "NVBLAS is preloaded without NVBLAS_CONFIG_FILE, so it works only in a folder that has an nvblas.conf";
     Some(Draft::new(Note, Possible, summary).subjects(["libnvblas"]).quote(quote))
 }
 
-/// What is wrong with the file for NVBLAS and for its replacement alike.
+/// Faults of nvblas.conf that matter both to NVBLAS and to gpuwhy's BLAS, which reads it too.
 fn faults_of_file(evidence: &Evidence, found: &Nvblas) -> Vec<Fault> {
     let mut faults = Vec::new();
     faults.extend(found.file_fault.as_ref().map(|why| (Error, format!("cannot be read: {why}"))));
@@ -68,7 +58,7 @@ fn faults_of_file(evidence: &Evidence, found: &Nvblas) -> Vec<Fault> {
     }
     let present = evidence.host.as_ref().and_then(|host| host.cuda_devices);
     let present = present.map_or(evidence.gpus.len(), |count| count as usize);
-    if let Some(number) = found.gpus.iter().find(|own| present > 0 && **own as usize >= present) {
+    if let Some(number) = found.gpus.iter().find(|gpu| present > 0 && **gpu as usize >= present) {
         faults.push((Warning, format!("lists GPU {number}, but the last is {}", present - 1)));
     }
     if !found.bad_lines.is_empty() {
@@ -88,6 +78,7 @@ fn about_file(found: &Nvblas, severity: Severity, faults: &[Fault], end: &str) -
     Some(Draft::new(severity, Certain, summary).subjects([file]).quotes(found.bad_lines.clone()))
 }
 
+/// The set-up as NVBLAS itself would find it.
 fn in_use(evidence: &Evidence, found: &Nvblas) -> Option<Draft> {
     if let Some(entry) = found.preload.as_ref().filter(|_| found.preload_is_missing) {
         let summary =
@@ -96,9 +87,8 @@ fn in_use(evidence: &Evidence, found: &Nvblas) -> Option<Draft> {
             "Correct the path in {}, or remove it and use gpuwhy's replacement:\n$ gpuwhy blas install ~/gpu-blas",
             entry.source
         );
-        return Some(
-            Draft::new(Warning, Certain, summary).subjects(["libnvblas"]).quote(entry).fix(fix),
-        );
+        let draft = Draft::new(Warning, Certain, summary);
+        return Some(draft.subjects(["libnvblas"]).quote(entry).fix(fix));
     }
     let mut faults = faults_of_file(evidence, found);
     if found.file_fault.is_none() && found.cpu_library.is_none() {
@@ -114,6 +104,7 @@ fn in_use(evidence: &Evidence, found: &Nvblas) -> Option<Draft> {
     Some(about_file(found, severity, &faults, end)?.quotes(found.preload.clone()))
 }
 
+/// Under `gpuwhy blas`, which replaces NVBLAS.
 fn replaced(evidence: &Evidence, found: &Nvblas) -> Option<Draft> {
     let mut faults = faults_of_file(evidence, found);
     if !found.tuning.is_empty() {

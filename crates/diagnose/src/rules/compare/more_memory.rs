@@ -1,7 +1,9 @@
-use crate::analysis::metrics::{self, Quantity};
-use crate::compare::regression::{self, Regression};
-use crate::compare::{Study, Suspects};
-use crate::knowledge::bugs::Harm;
+use std::cmp::Ordering;
+
+use crate::analysis::compare::regression::{self, Regression};
+use crate::analysis::compare::{Context, Suspects};
+use crate::analysis::metrics::{self, MetricSpec};
+use crate::knowledge::bugs::Impact;
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
@@ -15,65 +17,62 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Undo the change that the finding names. If several came together, run the experiment that the finding proposes.",
     sources: &[sources::UPGRADE_CASE],
     causes: &[],
-    check: crate::rule::needs_several,
+    check: Check::Comparison(check),
 };
 
-/// Allocators round up, so that an equal cost differs a little from size to size.
+/// Allocators round up, so two amounts within this share, or this many MiB, count as equal.
 const EQUAL_SHARE: f64 = 0.15;
 const EQUAL_MIB: f64 = 16.0;
 
-fn extra(study: &Study, quantity: &Quantity, side: usize) -> Option<f64> {
-    let mut figures = study.figures.iter().filter(|own| own.quantity == quantity);
-    figures.find_map(|own| own.of(side)?.difference)
+/// How much more of a metric a side has than its baseline.
+fn extra(context: &Context, metric: &MetricSpec, side: usize) -> Option<f64> {
+    let mut results = context.metrics.iter().filter(|result| result.metric == metric);
+    results.find_map(|result| result.of(side)?.difference)
 }
 
 fn is_equal(a: f64, b: f64) -> bool {
     (a - b).abs() <= EQUAL_MIB.max(EQUAL_SHARE * a.max(b))
 }
 
-/// By what the trace says of the two parts.
-fn split(study: &Study, lead: &Regression) -> Option<String> {
-    let [all, fixed, own] = [&metrics::PEAK, &metrics::FIXED, &metrics::ALLOCATED]
-        .map(|quantity| extra(study, quantity, lead.side));
-    let (all, fixed, own) = (all?, fixed?, own?);
+/// Says whether the extra memory is CUDA's fixed cost or the job's allocations.
+fn split(context: &Context, worst: &Regression) -> Option<String> {
+    let [all, fixed, job] = [&metrics::PEAK, &metrics::FIXED, &metrics::ALLOCATED]
+        .map(|metric| extra(context, metric, worst.side));
+    let (all, fixed, job) = (all?, fixed?, job?);
     Some(if (all - fixed).abs() <= EQUAL_MIB {
         format!("The extra {all:.0} MiB is a fixed cost, taken by CUDA itself and its libraries")
-    } else if (all - own).abs() <= EQUAL_MIB {
+    } else if (all - job).abs() <= EQUAL_MIB {
         format!("The extra {all:.0} MiB is allocated by the job")
     } else {
         format!(
-            "The fixed cost changed by {fixed:+.0} MiB, and the job's allocations by {own:+.0} MiB"
+            "The fixed cost changed by {fixed:+.0} MiB, and the job's allocations by {job:+.0} MiB"
         )
     })
 }
 
-/// By the same two commands under each condition.
-fn growth(study: &Study, lead: &Regression) -> Option<String> {
-    let place =
-        study.groups.iter().find_map(|group| group.iter().position(|own| *own == lead.side))?;
-    let mut points: Vec<(String, f64)> = Vec::new();
-    let sides = || study.groups.iter().filter_map(|group| group.get(place));
-    for side in sides() {
-        let condition =
-            study.sides[*side].evidence.repeats.as_ref().and_then(|own| own.condition());
-        points.extend(condition.zip(extra(study, lead.figure.quantity, *side)));
-    }
+/// Says how the extra memory depends on the values of `--vary`.
+fn growth(context: &Context, worst: &Regression) -> Option<String> {
+    let position = |group: &Vec<usize>| group.iter().position(|side| *side == worst.side);
+    let position = context.groups.iter().find_map(position)?;
+    // The same command in every group.
+    let sides = || context.groups.iter().filter_map(|group| group.get(position));
+    let point =
+        |side: &usize| context.sides[*side].condition().zip(extra(context, worst.metric, *side));
+    let mut points: Vec<(String, f64)> = sides().filter_map(point).collect();
     let size = |condition: &str| condition.split_once('=')?.1.parse::<f64>().ok();
     let is_ordered = points.iter().all(|(condition, _)| size(condition).is_some());
     if is_ordered {
-        points.sort_by(|a, b| {
-            size(&a.0).partial_cmp(&size(&b.0)).unwrap_or(std::cmp::Ordering::Equal)
-        });
+        points.sort_by(|a, b| size(&a.0).partial_cmp(&size(&b.0)).unwrap_or(Ordering::Equal));
     }
     let (first, last) = points.first().zip(points.last()).filter(|_| points.len() > 1)?;
     let is_flat = points.iter().all(|(_, a)| points.iter().all(|(_, b)| is_equal(*a, *b)));
     let is_fixed = |side: &usize| {
-        extra(study, &metrics::ALLOCATED, *side).is_some_and(|mib| mib.abs() <= EQUAL_MIB)
+        extra(context, &metrics::ALLOCATED, *side).is_some_and(|mib| mib.abs() <= EQUAL_MIB)
     };
     let trend = match is_flat {
         true => "It is a fixed amount, whatever the input",
         // Another size can make cuDNN load another of its libraries.
-        false if sides().all(is_fixed) && *lead.figure.quantity == metrics::PEAK => {
+        false if sides().all(is_fixed) && *worst.metric == metrics::PEAK => {
             "The job itself allocates no more, whatever the input, but the libraries' extra varies"
         }
         false if is_ordered && last.1 > first.1 && !is_equal(last.1, first.1) => {
@@ -85,16 +84,15 @@ fn growth(study: &Study, lead: &Regression) -> Option<String> {
     Some(format!("{trend}: {}", words::list(each)))
 }
 
-pub(crate) fn check(study: &Study, suspects: &mut Vec<Suspects>) -> Option<Draft> {
-    let all = regression::all(study, true);
-    let lead = all.first()?;
+fn check(context: &Context, suspects: &mut Vec<Suspects>) -> Option<Draft> {
+    let all = regression::all(context, true);
+    let worst = all.first()?;
     let parts = [&metrics::PEAK, &metrics::FIXED, &metrics::ALLOCATED];
-    let split = split(study, lead).filter(|_| *lead.figure.quantity == metrics::PEAK);
-    let others =
-        all.iter().copied().filter(|own| split.is_none() || !parts.contains(&own.figure.quantity));
-    let mut details = lead.beside(others);
-    details
-        .extend(split.iter().chain(&growth(study, lead)).map(|sentence| format!(". {sentence}")));
-    let draft = lead.draft(study, &details);
-    Some(lead.attribute(study).complete(RULE.id.as_str(), Harm::Memory, draft, suspects))
+    let split = split(context, worst).filter(|_| *worst.metric == metrics::PEAK);
+    let others = all.iter().filter(|other| split.is_none() || !parts.contains(&other.metric));
+    let mut details = worst.mention(others);
+    details += &words::optional(". ", split, "");
+    details += &words::optional(". ", growth(context, worst), "");
+    let draft = worst.draft(context, &details);
+    Some(worst.suspects(context).complete(RULE.id, Impact::Memory, draft, suspects))
 }

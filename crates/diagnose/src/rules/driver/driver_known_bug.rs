@@ -1,10 +1,9 @@
-use crate::analysis::known_bugs;
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::DriverKnownBug,
     title: "This driver version has a known bug",
-    detects: "The driver's version, and the GPU where it matters, against a cited table. A match is a note. It is a warning when the bug's symptom is in the evidence too, or for the 331 series, whose slowdown has no other sign.",
+    detects: "The driver's version, and the GPU where it matters, against a cited table. A match is a note. It is a warning when the bug's symptom is in the evidence too, or for the 331 series, whose only symptom is slowness.",
     matters: "A driver's bug looks like a fault of the program or of the hardware, and an administrator wants a citation before upgrading.",
     example: Example::Pasted(
         "NVRM version: NVIDIA UNIX x86_64 Kernel Module 331.67\nGPU 0: Tesla K40c (UUID: GPU-0)",
@@ -18,7 +17,7 @@ pub(crate) const RULE: Rule = Rule {
         FindingId::ProbeHung,
         FindingId::OutOfMemory,
     ],
-    check,
+    check: Check::Single(check),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {

@@ -1,4 +1,3 @@
-use crate::knowledge::architectures;
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
@@ -12,10 +11,10 @@ pub(crate) const RULE: Rule = Rule {
     fix: "As root, load the module and read why it fails:\n$ sudo modprobe nvidia; sudo dmesg | tail -20\nIf it is not found, install the driver, or rebuild it for the running kernel with `sudo dkms autoinstall`.",
     sources: &[sources::KERNEL_MODULES],
     causes: &[FindingId::LibraryMissing, FindingId::FabricManagerNotReady],
-    check,
+    check: Check::Single(check),
 };
 
-const SIGNS: [MessageKind; 6] = [
+const MESSAGES: [MessageKind; 6] = [
     MessageKind::ModuleRefused,
     MessageKind::ModuleAbsent,
     MessageKind::OtherDriverBound,
@@ -28,6 +27,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     by_machine(evidence).or_else(|| by_target(evidence))
 }
 
+/// A driver named with `--driver` that has dropped a GPU.
 fn by_target(evidence: &Evidence) -> Option<Draft> {
     let driver = environment::driver(evidence).filter(|_| environment::is_only_named(evidence))?;
     // On Windows a branch goes on through the next few numbers, as 470 did to 475.
@@ -36,107 +36,81 @@ fn by_target(evidence: &Evidence) -> Option<Draft> {
     };
     let (gpu, arch, last) = environment::archs(evidence)
         .find_map(|(gpu, arch)| Some((gpu, arch, last_branch(arch)?)))?;
-    let summary = format!(
-        "{} no longer supports {}, so nothing could use that GPU",
-        environment::the_driver(evidence),
-        environment::describe(gpu, arch)
-    );
-    let draft = Draft::new(Error, Likely, summary).subjects([arch]).quote(&driver.quote);
+    let (name, gpu) = (environment::the_driver(evidence), environment::describe(gpu, arch));
+    let summary = format!("{name} no longer supports {gpu}, so nothing could use that GPU");
+    let draft = Draft::new(Error, Likely, summary).subjects([arch]).quote(driver);
     let source = if last == 580 { sources::END_OF_580 } else { sources::LEGACY_BRANCHES };
     Some(draft.cite(source).fix(format!("Stay on branch {last}, the last that supports it.")))
 }
 
 fn by_machine(evidence: &Evidence) -> Option<Draft> {
-    let cards = || evidence.pci.iter().filter(|device| device.kind == PciKind::NvidiaGpu);
-    let nouveau = cards().find(|card| card.kernel_driver.as_deref() == Some("nouveau"));
+    let cards = || environment::pci_gpus(evidence);
+    let has_nouveau = cards().any(|card| card.kernel_driver.as_deref() == Some("nouveau"));
     let error = evidence.error(Api::Nvml, &[9]);
     let not_found = environment::no_driver_found(evidence);
-    let logged = not_found.is_some();
-    let quotes = environment::quotes_of(evidence, &SIGNS)
-        .chain(not_found)
-        .chain(error.map(|error| error.quote.clone()));
-    let mut confidence = Certain;
-    match &evidence.host {
+    let has_version = evidence.driver.version.is_some();
+    let is_windows = environment::uses_windows_driver(evidence);
+    let confidence = match &evidence.host {
+        // The firmware's fault, which gpu-not-visible reports.
+        _ if evidence.has(MessageKind::AddressesUnassigned) => return None,
         Some(host) => {
-            let loaded = evidence.driver.version.is_some()
-                || host.modules.iter().any(|module| module == "nvidia");
-            let for_this_host =
-                cards().any(|card| card.kernel_driver.as_deref() != Some("vfio-pci"));
-            (!loaded
-                && for_this_host
-                && !evidence.has(MessageKind::AddressesUnassigned)
-                && !environment::uses_windows_driver(evidence))
-            .then_some(())?;
+            let is_loaded = has_version || host.modules.iter().any(|module| module == "nvidia");
+            let is_for_guests =
+                cards().all(|card| card.kernel_driver.as_deref() == Some("vfio-pci"));
+            (!is_loaded && !is_for_guests && !is_windows).then_some(Certain)?
         }
-        None if is_seen_working(evidence) || evidence.has(MessageKind::AddressesUnassigned) => {
-            return None;
-        }
-        None if environment::uses_windows_driver(evidence) => return without_modules(evidence),
-        None if nouveau.is_some()
-            || SIGNS.iter().any(|sign| evidence.has(*sign))
-            || error.is_some() => {}
-        // A framework says the same of a driver that is only out of its reach.
-        None if logged && !evidence.in_container() && evidence.driver.version.is_none() => {
-            confidence = Likely
-        }
+        None if is_seen_working(evidence) => return None,
+        None if is_windows => return on_windows(evidence),
+        None if has_nouveau || error.is_some() => Certain,
+        None if environment::has_any(evidence, &MESSAGES) => Certain,
+        // A framework also says this when the driver runs but is out of its reach.
+        None if not_found.is_some() && !evidence.in_container() && !has_version => Likely,
         None => return None,
-    }
-    let (cause, fix) = cause(evidence, nouveau.is_some());
-    let draft = Draft::new(
-        Error,
-        confidence,
-        format!("the NVIDIA kernel driver is not running{cause}, so nothing can use the GPU"),
-    )
-    .quotes(quotes)
-    .quotes(
-        cards()
-            .filter(|_| evidence.host.is_some() || nouveau.is_some())
-            .map(|card| card.quote.clone()),
-    )
-    .fix(fix);
-    Some(if confidence == Certain {
-        draft.unless(&[FindingId::StubLibrary])
-    } else {
-        draft.unless(&[FindingId::StubLibrary, FindingId::DriverLibraryMismatch])
-    })
+    };
+    let (cause, fix) = cause(evidence, has_nouveau);
+    let summary =
+        format!("the NVIDIA kernel driver is not running{cause}, so nothing can use the GPU");
+    let cards = cards().filter(|_| evidence.host.is_some() || has_nouveau);
+    let draft = Draft::new(Error, confidence, summary)
+        .quotes(environment::quotes_of(evidence, &MESSAGES).chain(not_found))
+        .quotes(error)
+        .quotes(cards.map(|card| &card.quote))
+        .unless(&[FindingId::StubLibrary])
+        .fix(fix);
+    let is_unsure = confidence != Certain;
+    Some(draft.when(is_unsure, |draft| draft.unless(&[FindingId::DriverLibraryMismatch])))
 }
 
-/// A failure of nvidia-smi itself stands, unless its table follows or the failure is a container's.
+/// Whether a pasted nvidia-smi table shows the driver running. If nvidia-smi also failed, outside a
+/// container, only a table that comes later counts.
 fn is_seen_working(evidence: &Evidence) -> bool {
     let failure =
         evidence.message(MessageKind::DriverUnreachable).filter(|_| !evidence.in_container());
     let is_later = |table: &Quote| {
-        failure.is_none_or(|failure| {
-            table.source == failure.quote.source && table.line > failure.quote.line
+        failure.is_none_or(|Message { quote, .. }| {
+            table.source == quote.source && table.line > quote.line
         })
     };
     evidence.gpus.iter().any(|gpu| gpu.usage.is_some() && is_later(&gpu.quote))
 }
 
-/// Under WSL there is no module and no /proc/driver/nvidia, so only nvidia-smi's word counts.
-fn without_modules(evidence: &Evidence) -> Option<Draft> {
-    let draft = Draft::new(
-        Error,
-        Likely,
-        "nvidia-smi cannot reach the Windows driver, so nothing can use the GPU",
-    )
-    .quote(&evidence.message(MessageKind::DriverUnreachable)?.quote);
+/// Windows and WSL have no kernel module to look for, so only a failure of nvidia-smi counts.
+fn on_windows(evidence: &Evidence) -> Option<Draft> {
+    let summary = "nvidia-smi cannot reach the Windows driver, so nothing can use the GPU";
+    let draft = Draft::new(Error, Likely, summary)
+        .quote(&evidence.message(MessageKind::DriverUnreachable)?.quote);
     Some(draft.fix("Install or repair the driver in Windows. Under WSL, remove any Linux driver package, and run `wsl --update`."))
 }
 
 fn cause(evidence: &Evidence, nouveau: bool) -> (String, &'static str) {
-    let refusal = evidence
-        .message(MessageKind::ModuleRefused)
-        .map(|message| message.text("rest").unwrap_or("see the kernel log"));
+    let refusal = evidence.message(MessageKind::ModuleRefused);
+    let refusal = refusal.map(|message| message.text("rest").unwrap_or("see the kernel log"));
+    let is_unsigned = |reason: &str| reason.contains("key") || reason.contains("not permitted");
     match refusal {
-        Some(reason)
-            if ["key", "not permitted"].iter().any(|word| reason.to_lowercase().contains(word)) =>
-        {
-            (
-                ": Secure Boot refuses the module's signature".to_owned(),
-                "Install your distribution's signed module, enrol the key that signed this one (mokutil --import), or turn Secure Boot off in the firmware, which also lets other unsigned code boot.",
-            )
-        }
+        Some(reason) if is_unsigned(&reason.to_lowercase()) => (
+            ": Secure Boot refuses the module's signature".to_owned(),
+            "Install your distribution's signed module, enrol the key that signed this one (mokutil --import), or turn Secure Boot off in the firmware, which also lets other unsigned code boot.",
+        ),
         _ if nouveau || evidence.has(MessageKind::OtherDriverBound) => (
             ": another driver holds the GPU".to_owned(),
             "`lspci -k` names it. For nouveau, put `blacklist nouveau` in a file in /etc/modprobe.d, rebuild the initramfs and reboot.",

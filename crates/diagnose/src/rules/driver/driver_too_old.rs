@@ -1,13 +1,10 @@
-use gpuwhy_evidence::Image;
-
 use crate::analysis::image;
-use crate::knowledge::{architectures, toolkits};
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::DriverTooOld,
     title: "The driver is older than the program needs",
-    detects: "CUDA errors 35 and 36, the container toolkit's requirement check, NVENC's, a driver function that is not found, or a toolkit, a file or an image newer than the driver allows. From CUDA 11 on, a toolkit runs on any driver of its own major release, so 12.8 on a 12.2 driver is no finding.",
+    detects: "CUDA errors 35 and 36, a failed version check of the container toolkit or of NVENC, a driver function that is not found, or a toolkit, file or image that is newer than the driver allows. From CUDA 11 on, a toolkit runs on any driver of its major release, so 12.8 on a 12.2 driver is fine.",
     matters: "The program cannot start CUDA. The \"CUDA Version\" of nvidia-smi is the newest that the driver supports, not one that is installed.",
     example: Example::Pasted(
         "Driver Version: 470.82.01 CUDA Version: 11.4\nCUDA used to build PyTorch: 12.1",
@@ -15,7 +12,7 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Upgrade the driver, which takes root and stops every GPU job, or use a build of the program for an older CUDA release.",
     sources: &[sources::RELEASE_NOTES],
     causes: &[],
-    check,
+    check: Check::Single(check),
 };
 
 /// Error 35 is also what the runtime says when it finds no usable libcuda at all.
@@ -28,20 +25,14 @@ const NO_LIBCUDA: [FindingId; 5] = [
 ];
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    by_image(evidence)
-        .or_else(|| by_versions(evidence))
-        .or_else(|| by_requirement(evidence))
-        .or_else(|| by_files(evidence))
-        .or_else(|| by_target(evidence))
-        .or_else(|| by_error(evidence))
+    let checks = [by_image, by_versions, by_requirement, by_files, by_target, by_error];
+    checks.iter().find_map(|check| check(evidence))
 }
 
 fn symptoms(evidence: &Evidence) -> impl Iterator<Item = Quote> {
     let error = evidence.error(Api::Cuda, &[35, 36]).or(evidence.error(Api::Cudnn, &[3005]));
-    error
-        .map(|error| error.quote.clone())
-        .into_iter()
-        .chain(environment::quotes_of(evidence, &[MessageKind::DriverBelowRequired]))
+    let logged = environment::quotes_of(evidence, &[MessageKind::DriverBelowRequired]);
+    error.map(|error| error.quote.clone()).into_iter().chain(logged)
 }
 
 /// How closely a build must match the newest CUDA that the driver supports.
@@ -53,11 +44,9 @@ enum Match {
 }
 
 fn upgrade(evidence: &Evidence, minimum: Option<Version>, needed: Match) -> String {
-    let target = minimum
-        .filter(|_| !environment::uses_windows_driver(evidence))
-        .map(|version| environment::also_for_the_gpus(evidence, version))
-        .map(|version| format!(" to {version} or newer"))
-        .unwrap_or_default();
+    let minimum = minimum.filter(|_| !environment::uses_windows_driver(evidence));
+    let minimum = minimum.map(|version| environment::also_for_the_gpus(evidence, version));
+    let target = words::optional(" to ", minimum, " or newer");
     let older = match (needed, environment::driver_cuda(evidence)) {
         (Match::Series, Some(limit)) if limit.value.major() >= 11 => {
             format!("CUDA {}.x or older", limit.value.major())
@@ -85,26 +74,20 @@ fn by_versions(evidence: &Evidence) -> Option<Draft> {
     {
         return None;
     }
-    let (release, minimum) =
-        (toolkit.version.release(), toolkits::minimum_driver(&toolkit.version));
-    let what = if toolkit.role == ToolkitRole::Compiler {
-        "programs built with the installed toolkit cannot use the GPU: they need"
-    } else {
-        "the program cannot use the GPU: it needs"
+    let minimum = toolkits::minimum_driver(&toolkit.version);
+    // An installed compiler may not be the one that built the program.
+    let is_compiler = toolkit.role == ToolkitRole::Compiler;
+    let what = match is_compiler {
+        true => "programs built with the installed toolkit cannot use the GPU: they need",
+        false => "the program cannot use the GPU: it needs",
     };
-    let summary = format!(
-        "{what} CUDA {release}, but {} supports only up to CUDA {}",
-        environment::the_driver(evidence),
-        limit.value
-    );
-    let severity =
-        if has_symptom || toolkit.role != ToolkitRole::Compiler { Error } else { Warning };
+    let (driver, release) = (environment::the_driver(evidence), toolkit.version.release());
+    let summary =
+        format!("{what} CUDA {release}, but {driver} supports only up to CUDA {}", limit.value);
+    let severity = if has_symptom || !is_compiler { Error } else { Warning };
     let draft = Draft::new(severity, if has_symptom { Certain } else { Likely }, summary);
-    let draft = draft
-        .quotes(symptoms(evidence))
-        .quote(&toolkit.quote)
-        .quote(&limit.quote)
-        .fix(upgrade(evidence, minimum, Match::Series));
+    let draft = draft.quotes(symptoms(evidence)).quote(toolkit).quote(&limit);
+    let draft = draft.fix(upgrade(evidence, minimum, Match::Series));
     Some(draft.causes(&[FindingId::GpuNotVisible, FindingId::LibraryInitFailed]))
 }
 
@@ -132,25 +115,27 @@ fn refused_image(evidence: &Evidence, found: &Image, limit: &Version) -> Option<
         }
     });
     let text = format!("NVIDIA_REQUIRE_CUDA has {required}, and no exception for this driver");
-    let draft = Draft::new(Error, Certain, summary).quote(&Quote::new(&found.path, text));
+    let draft = Draft::new(Error, Certain, summary).observed(&found.path, text);
     Some(draft.fix(upgrade(evidence, minimum, Match::Release)))
 }
 
 fn newer_image(evidence: &Evidence, found: &Image, limit: &Version) -> Option<Draft> {
-    let own = found.cuda_version.as_ref()?;
-    (!toolkits::starts_on(own, limit) && !image::uses_compat(evidence, found)).then_some(())?;
+    let version = found.cuda_version.as_ref()?;
+    if toolkits::starts_on(version, limit) || image::uses_compat(evidence, found) {
+        return None;
+    }
     let summary = format!(
-        "{} is built on CUDA {own}, but {} supports only up to CUDA {limit}, so its programs cannot use the GPU",
+        "{} is built on CUDA {version}, but {} supports only up to CUDA {limit}, so its programs cannot use the GPU",
         found.path,
         environment::the_driver(evidence)
     );
-    let quote = Quote::new(&found.path, format!("CUDA_VERSION={own}"));
-    let draft = Draft::new(Error, Likely, summary).quote(&quote);
-    Some(draft.fix(upgrade(evidence, toolkits::minimum_driver(own), Match::Release)))
+    let draft =
+        Draft::new(Error, Likely, summary).observed(&found.path, format!("CUDA_VERSION={version}"));
+    Some(draft.fix(upgrade(evidence, toolkits::minimum_driver(version), Match::Release)))
 }
 
 fn by_files(evidence: &Evidence) -> Option<Draft> {
-    let found = incompatibility::find(evidence, Trouble::DriverTooOld)?;
+    let found = incompatibility::find(evidence, Incompatibility::DriverTooOld)?;
     let newest = found.cases.iter().filter_map(|case| case.binary.toolkit.as_ref()).max()?;
     let limit = environment::driver_cuda(evidence)?.value;
     let summary = format!(
@@ -162,6 +147,7 @@ fn by_files(evidence: &Evidence) -> Option<Draft> {
     Some(found.draft(Error, summary, fix).causes(&[FindingId::PtxTooNew]))
 }
 
+/// A driver named with `--driver` that is older than a GPU.
 fn by_target(evidence: &Evidence) -> Option<Draft> {
     let limit =
         environment::driver_cuda(evidence).filter(|_| environment::is_only_named(evidence))?;
@@ -170,11 +156,8 @@ fn by_target(evidence: &Evidence) -> Option<Draft> {
     };
     let (gpu, arch, first) = environment::archs(evidence)
         .find_map(|(gpu, arch)| Some((gpu, arch, first_toolkit(arch)?)))?;
-    let summary = format!(
-        "{} cannot run {}, which came later, with CUDA {first}",
-        environment::the_driver(evidence),
-        environment::describe(gpu, arch)
-    );
+    let (driver, gpu) = (environment::the_driver(evidence), environment::describe(gpu, arch));
+    let summary = format!("{driver} cannot run {gpu}, which came later, with CUDA {first}");
     let least =
         environment::also_for_the_gpus(evidence, toolkits::release(first)?.paired_driver.clone());
     let draft = Draft::new(Error, Likely, summary).subjects([arch]).quote(&limit.quote);
@@ -183,39 +166,29 @@ fn by_target(evidence: &Evidence) -> Option<Draft> {
 
 fn by_requirement(evidence: &Evidence) -> Option<Draft> {
     let driver = environment::the_driver(evidence);
-    let required = |sign| {
-        evidence.messages_of(sign).find_map(|message| message.value::<Version>("required_driver"))
+    let required = |kind| {
+        evidence.messages_of(kind).find_map(|message| message.value::<Version>("required_driver"))
     };
-    // ffmpeg names the driver that it needs also when it has found no encoder library at all.
-    let has_encoder = !evidence.libraries.iter().any(|library| library.path.is_none());
+    // ffmpeg prints the same message when the encoder library is missing altogether.
+    let has_encoder = environment::missing_libraries(evidence).next().is_none();
     if evidence.has(MessageKind::VideoApiTooOld) && has_encoder {
-        let target = required(MessageKind::VideoApiTooOld)
-            .map(|version| format!(" to {version} or newer"))
-            .unwrap_or_default();
-        let draft = Draft::new(
-            Error,
-            Certain,
-            format!(
-                "this ffmpeg needs a newer NVENC interface than {driver} has, so it cannot encode on the GPU"
-            ),
+        let target = words::optional(" to ", required(MessageKind::VideoApiTooOld), " or newer");
+        let summary = format!(
+            "this ffmpeg needs a newer NVENC interface than {driver} has, so it cannot encode on the GPU"
         );
-        let draft = draft.quotes(
-            evidence.messages_of(MessageKind::VideoApiTooOld).map(|message| message.quote.clone()),
-        );
-        return Some(draft.fix(format!(
-            "Upgrade the driver{target}, or use an ffmpeg built with older NVENC headers."
-        )));
+        let fix =
+            format!("Upgrade the driver{target}, or use an ffmpeg built with older NVENC headers.");
+        let quotes = evidence.messages_of(MessageKind::VideoApiTooOld);
+        return Some(Draft::new(Error, Certain, summary).quotes(quotes).fix(fix));
     }
     let cuda: Option<Version> =
         evidence.message(MessageKind::DriverBelowRequired)?.value("required_cuda");
     let minimum = required(MessageKind::DriverBelowRequired)
         .or_else(|| Some(toolkits::release(cuda.as_ref()?)?.paired_driver.clone()));
     let summary = match (cuda, environment::driver_cuda(evidence)) {
-        (Some(cuda), _) => {
-            format!(
-                "the container cannot start: its image requires CUDA {cuda}, which {driver} does not support"
-            )
-        }
+        (Some(cuda), _) => format!(
+            "the container cannot start: its image requires CUDA {cuda}, which {driver} does not support"
+        ),
         (None, Some(limit)) => format!(
             "{driver} supports only up to CUDA {}, which is too old for this program",
             limit.value
@@ -227,57 +200,40 @@ fn by_requirement(evidence: &Evidence) -> Option<Draft> {
 }
 
 fn by_error(evidence: &Evidence) -> Option<Draft> {
-    let driver = environment::the_driver(evidence);
-    if let Some(message) = evidence
-        .messages_of(MessageKind::UndefinedSymbol)
-        .find(|message| message.text("symbol").is_some_and(is_driver_function))
-    {
-        let summary = format!(
-            "the program fails because it calls {}, which {driver} does not have",
-            message.text("symbol")?
-        );
-        return Some(
-            Draft::new(Error, Likely, summary)
-                .quote(&message.quote)
-                .fix(upgrade(evidence, None, Match::Series))
-                .unless(&NO_LIBCUDA),
-        );
+    let (driver, fix) =
+        (environment::the_driver(evidence), || upgrade(evidence, None, Match::Series));
+    for message in evidence.messages_of(MessageKind::UndefinedSymbol) {
+        if let Some(symbol) = message.text("symbol").filter(|symbol| is_driver_function(symbol)) {
+            let summary = format!(
+                "the program fails because it calls {symbol}, which {driver} does not have"
+            );
+            let draft = Draft::new(Error, Likely, summary).quote(message);
+            return Some(draft.fix(fix()).unless(&NO_LIBCUDA));
+        }
     }
-    if let Some((error, (toolkit, limit))) =
-        evidence.error(Api::Cuda, &[200, 300]).zip(environment::toolkit_ahead_of_driver(evidence))
+    if let Some(error) = evidence.error(Api::Cuda, &[200, 300])
+        && let Some((toolkit, limit)) = environment::toolkit_ahead_of_driver(evidence)
     {
         let summary = format!(
             "{driver} supports CUDA {}, and cannot load this machine code from CUDA {}",
             limit.value, toolkit.version
         );
-        return Some(Draft::new(Error, Possible, summary).quote(&error.quote).fix(upgrade(
-            evidence,
-            None,
-            Match::Series,
-        )));
+        return Some(Draft::new(Error, Possible, summary).quote(error).fix(fix()));
     }
     symptoms(evidence).next()?;
-    let lacks_libcuda = evidence.has(MessageKind::CudaVersionAbsent)
-        || evidence
-            .libraries
-            .iter()
-            .any(|library| library.stem() == "libcuda" && library.path.is_none());
-    let draft = Draft::new(
-        Error,
-        Likely,
-        format!("{driver} is older than the program's CUDA runtime needs, so CUDA cannot start"),
-    );
-    let fix = format!(
-        "{} If nvidia-smi does not work where the program runs, the driver is missing instead.",
-        upgrade(evidence, None, Match::Series)
-    );
-    (!lacks_libcuda).then(|| draft.quotes(symptoms(evidence)).fix(fix).unless(&NO_LIBCUDA))
+    let lacks_libcuda = environment::missing_libraries(evidence).any(|lib| lib.stem() == "libcuda");
+    if lacks_libcuda || evidence.has(MessageKind::CudaVersionAbsent) {
+        return None;
+    }
+    let summary =
+        format!("{driver} is older than the program's CUDA runtime needs, so CUDA cannot start");
+    let fix = fix()
+        + " If nvidia-smi does not work where the program runs, the driver is missing instead.";
+    Some(Draft::new(Error, Likely, summary).quotes(symptoms(evidence)).fix(fix).unless(&NO_LIBCUDA))
 }
 
 /// `cuLaunchKernelEx` is the driver's; `cublasSgemm` and `cudaMalloc` are the toolkit's.
 fn is_driver_function(symbol: &str) -> bool {
-    let rest = symbol.strip_prefix("cu").or(symbol.strip_prefix("nvml"));
-    rest.is_some_and(|rest| {
-        rest.starts_with(|c: char| c.is_ascii_uppercase()) && !rest.starts_with("File")
-    })
+    let rest = symbol.strip_prefix("cu").or(symbol.strip_prefix("nvml")).unwrap_or_default();
+    rest.starts_with(|c: char| c.is_ascii_uppercase()) && !rest.starts_with("File")
 }

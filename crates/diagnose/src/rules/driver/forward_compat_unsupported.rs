@@ -9,7 +9,7 @@ pub(crate) const RULE: Rule = Rule {
     fix: "In a container, use an image for a CUDA release that the host's driver supports, or remove /usr/local/cuda/compat from the image, or upgrade that driver. Outside a container, reboot: the driver was upgraded, and the old one is still loaded.",
     sources: &[sources::FORWARD_COMPATIBILITY],
     causes: &[FindingId::DriverTooOld],
-    check,
+    check: Check::Single(check),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -17,7 +17,9 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let geforce = evidence.gpus.iter().find(|gpu| environment::is_geforce(evidence, gpu));
     let error = evidence.error(Api::Cuda, &[804]);
     let predicted = compat.is_some() && geforce.is_some() && evidence.host.is_none();
-    (error.is_some() || predicted).then_some(())?;
+    if error.is_none() && !predicted {
+        return None;
+    }
     let gpu = geforce.or(evidence.gpus.first()).map_or("GPU", Gpu::model);
     let summary = format!(
         "CUDA cannot start: a libcuda newer than {} was loaded, which the {gpu} does not support",
@@ -25,12 +27,9 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     );
     let draft = Draft::new(Error, if error.is_some() { Certain } else { Likely }, summary)
         .subjects(compat.and_then(|library| library.path.as_ref()))
-        .quotes(error.map(|error| error.quote.clone()))
-        .quotes(compat.map(|library| library.quote.clone()));
-    // Without a compatibility package, the newer libcuda is just an upgrade that awaits its reboot.
-    Some(if compat.is_some() || evidence.in_container() {
-        draft
-    } else {
-        draft.unless(&[FindingId::DriverLibraryMismatch])
-    })
+        .quotes(error)
+        .quotes(compat);
+    // Without a compatibility package, a newer libcuda is a driver upgrade that needs a reboot.
+    let may_be_upgrade = compat.is_none() && !evidence.in_container();
+    Some(draft.when(may_be_upgrade, |draft| draft.unless(&[FindingId::DriverLibraryMismatch])))
 }

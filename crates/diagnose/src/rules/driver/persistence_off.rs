@@ -9,18 +9,16 @@ pub(crate) const RULE: Rule = Rule {
     fix: "On a server without a display, turn it on. It costs a little power when idle.\n$ sudo nvidia-smi -pm 1\nTo keep it after a reboot, add that to the daemon's unit, since Ubuntu's starts with the mode off:\n$ sudo mkdir -p /etc/systemd/system/nvidia-persistenced.service.d\n$ printf '[Service]\\nExecStartPost=+/usr/bin/nvidia-smi -pm 1\\n' | sudo tee /etc/systemd/system/nvidia-persistenced.service.d/persistence-mode.conf\n$ sudo systemctl add-wants multi-user.target nvidia-persistenced",
     sources: &[sources::NVIDIA_SMI],
     causes: &[],
-    check,
+    check: Check::Single(check),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    let cold: Vec<&Gpu> =
-        evidence.gpus.iter().filter(|gpu| gpu.persistence == Some(false)).collect();
-    let first = cold.first().filter(|_| !environment::uses_windows_driver(evidence))?;
+    let gpus = || evidence.gpus.iter().filter(|gpu| gpu.persistence == Some(false));
+    let first = gpus().next().filter(|_| !environment::uses_windows_driver(evidence))?;
+    let names = words::gpus(gpus());
     let summary = format!(
-        "persistence mode is off for {}, so a job on an idle machine starts more slowly",
-        words::gpus(cold.iter().copied())
+        "persistence mode is off for {names}, so a job on an idle machine starts more slowly"
     );
-    let draft = Draft::new(Note, Certain, summary)
-        .quote(&first.quote.saying(format!("{}: persistence mode off", first.label())));
-    Some(draft.subjects(cold.iter().map(|gpu| gpu.label())))
+    let quote = first.quote.saying(format!("{}: persistence mode off", first.label()));
+    Some(Draft::new(Note, Certain, summary).quote(&quote).gpus(gpus()))
 }

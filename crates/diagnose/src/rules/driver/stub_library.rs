@@ -9,7 +9,7 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Take the toolkit's stubs folder off LD_LIBRARY_PATH and out of /etc/ld.so.conf.d, and remove any libcuda.so.1 link to a stub. At build time, name that folder in LIBRARY_PATH instead.",
     sources: &[sources::STUB_CASE],
     causes: &[],
-    check,
+    check: Check::Single(check),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -20,54 +20,40 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let on_path = evidence.variable("LD_LIBRARY_PATH").filter(|path| {
         path.value.split(':').any(|folder| folder.trim_end_matches('/').ends_with("/stubs"))
     });
-    let failed = evidence.error(Api::Cuda, &[3, 35, 100]).filter(|_| evidence.host.is_none());
 
     let draft = if let Some(stub) = stubs().next() {
-        let path = stub.path.as_deref().unwrap_or_default();
-        let draft = if reported.is_some() || !stub.name.ends_with(".so") {
-            Draft::new(
-                Error,
-                Certain,
-                format!(
-                    "{} resolves to the stub {path}, not to the real library, so programs see no GPU",
-                    stub.name
-                ),
-            )
+        let (name, path) = (&stub.name, stub.path.as_deref().unwrap_or_default());
+        let draft = if reported.is_some() || !name.ends_with(".so") {
+            let summary = format!(
+                "{name} resolves to the stub {path}, not to the real library, so programs see no GPU"
+            );
+            Draft::new(Error, Certain, summary)
         } else {
             let summary = format!(
-                "programs that ask for {} get the stub {path}; those that ask for {0}.1 do not",
-                stub.name
+                "programs that ask for {name} get the stub {path}; those that ask for {name}.1 do not"
             );
             Draft::new(Warning, Likely, summary)
         };
-        draft
-            .subjects(stubs().map(|stub| &stub.name))
-            .quotes(stubs().map(|stub| stub.quote.clone()))
+        draft.subjects(stubs().map(|stub| &stub.name)).quotes(stubs())
     } else if reported.is_some() {
-        // A copy of the stub can go by any name, in any folder.
-        let picked = evidence
-            .libraries
-            .iter()
-            .find(|library| library.name == "libcuda.so.1" && error.is_some());
-        let which = picked
-            .and_then(|library| library.path.as_deref())
-            .unwrap_or("the library that was loaded");
-        Draft::new(
-            Error,
-            Certain,
-            format!("{which} is one of the toolkit's stubs, not the driver's own, so the program sees no GPU"),
-        )
-        .quotes(picked.map(|library| library.quote.clone()))
-    } else if let (Some(_), Some(error)) = (on_path, failed) {
-        Draft::new(Error, Likely, "CUDA did not start, and a stubs folder is on LD_LIBRARY_PATH")
-            .quote(&error.quote)
+        // A copy of the stub can have any name and be in any folder.
+        let libcuda = evidence.libraries.iter().find(|library| library.name == "libcuda.so.1");
+        let libcuda = libcuda.filter(|_| error.is_some());
+        let path = libcuda.and_then(|library| library.path.as_deref());
+        let summary = format!(
+            "{} is one of the toolkit's stubs, not the driver's own, so the program sees no GPU",
+            path.unwrap_or("the library that was loaded")
+        );
+        Draft::new(Error, Certain, summary).quotes(libcuda)
+    } else if on_path.is_none() || evidence.host.is_some() {
+        // On a live machine, the loader would have shown a stub that it picks.
+        return None;
+    } else if let Some(error) = evidence.error(Api::Cuda, &[3, 35, 100]) {
+        let summary = "CUDA did not start, and a stubs folder is on LD_LIBRARY_PATH";
+        Draft::new(Error, Likely, summary).quote(error)
     } else {
-        on_path.filter(|_| evidence.host.is_none())?;
-        Draft::new(
-            Note,
-            Possible,
-            "a stubs folder is on LD_LIBRARY_PATH, where a program could load it in place of the driver",
-        )
+        let summary = "a stubs folder is on LD_LIBRARY_PATH, where a program could load it in place of the driver";
+        Draft::new(Note, Possible, summary)
     };
-    Some(draft.quotes(reported.cloned()).quotes(on_path.map(|path| path.quote.clone())))
+    Some(draft.quotes(reported).quotes(on_path))
 }

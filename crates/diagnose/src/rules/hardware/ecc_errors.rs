@@ -1,8 +1,6 @@
-use crate::rules::prelude::*;
-use gpuwhy_evidence::Ecc;
-
 use crate::analysis::recovery::Recovery;
 use crate::knowledge::xids::{self, Origin};
+use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::EccErrors,
@@ -15,60 +13,51 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Stop the jobs on that GPU and reset it or reboot, which takes the bad memory out of use. If errors return, have the card replaced.\n$ sudo nvidia-smi --gpu-reset -i GPU_NUMBER",
     sources: &[sources::XID_CATALOGUE],
     causes: &[],
-    check,
+    check: Check::Single(check),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
     let error = evidence.error(Api::Cuda, &[214]);
-    let reported = error.map(|error| {
-        Draft::new(Error, Certain, "the program failed on an uncorrectable error in GPU memory")
-            .quote(&error.quote)
-    });
-    let counted = by_counters(evidence);
-    if counted.as_ref().is_some_and(|draft| draft.finding.severity > Note) {
-        return counted.map(|draft| {
-            draft.quotes(error.map(|error| error.quote.clone())).causes(&[FindingId::XidError])
-        });
+    match (by_counters(evidence), error) {
+        (Some(draft), _) if draft.finding.severity > Note => {
+            Some(draft.quotes(error).causes(&[FindingId::XidError]))
+        }
+        (_, Some(error)) => {
+            let summary = "the program failed on an uncorrectable error in GPU memory";
+            Some(Draft::new(Error, Certain, summary).quote(error))
+        }
+        (note, None) => by_xid(evidence).or(note),
     }
-    reported.or_else(|| by_xid(evidence)).or(counted)
 }
 
 fn state(ecc: &Ecc) -> Option<(Severity, String)> {
     let errors = |count| words::count(count, "uncorrectable memory error");
-    Some(match (ecc.volatile_uncorrectable, ecc.aggregate_uncorrectable) {
-        _ if ecc.repair_failed == Some(true) => {
-            (Error, "faulty memory that can no longer be repaired".to_owned())
-        }
-        (Some(count @ 1..), _) => {
-            (Error, format!("had {} since the driver was loaded", errors(count)))
-        }
-        _ if ecc.repair_pending == Some(true) => {
-            (Warning, "bad memory that stays in use until the next reset".to_owned())
-        }
-        (_, Some(count @ 1..)) => {
-            (Note, format!("had {} in its lifetime, none of them recent", errors(count)))
-        }
-        _ => return None,
-    })
+    if ecc.repair_failed == Some(true) {
+        Some((Error, "faulty memory that can no longer be repaired".to_owned()))
+    } else if let Some(count @ 1..) = ecc.volatile_uncorrectable {
+        Some((Error, format!("had {} since the driver was loaded", errors(count))))
+    } else if ecc.repair_pending == Some(true) {
+        Some((Warning, "bad memory that stays in use until the next reset".to_owned()))
+    } else {
+        let count = ecc.aggregate_uncorrectable.filter(|count| *count > 0)?;
+        Some((Note, format!("had {} in its lifetime, none of them recent", errors(count))))
+    }
 }
 
 fn by_counters(evidence: &Evidence) -> Option<Draft> {
-    let states = evidence
-        .gpus
-        .iter()
-        .filter_map(|gpu| gpu.ecc.as_ref().and_then(|ecc| Some((gpu, ecc, state(ecc)?))));
-    let mut states: Vec<_> = states.collect();
+    let mut states = Vec::new();
+    for gpu in &evidence.gpus {
+        states.extend(gpu.ecc.as_ref().and_then(|ecc| Some((gpu, ecc, state(ecc)?))));
+    }
     let severity = states.iter().map(|(.., (severity, _))| *severity).max()?;
-    states.retain(|(.., (own, _))| *own == severity);
+    states.retain(|(.., (other, _))| *other == severity);
+    let gpus = || states.iter().map(|(gpu, ..)| *gpu);
     let effect = if severity > Note { "; a job that uses the bad memory fails" } else { "" };
     let summary = match states.as_slice() {
         [(gpu, _, (_, text))] => format!("{} has {text}{effect}", words::gpus([*gpu])),
-        _ => format!(
-            "{} have had uncorrectable memory errors{effect}",
-            words::gpus(states.iter().map(|(gpu, ..)| *gpu))
-        ),
+        _ => format!("{} have had uncorrectable memory errors{effect}", words::gpus(gpus())),
     };
-    let fix = match (severity, words::smi_selection(states.iter().map(|(gpu, ..)| *gpu))) {
+    let fix = match (severity, words::smi_selection(gpus())) {
         (Note, _) => "Nothing, unless the count grows.".to_owned(),
         _ if states.iter().any(|(_, ecc, _)| ecc.repair_failed == Some(true)) => {
             "Take the GPU out of service, and ask its vendor to replace it.".to_owned()
@@ -79,30 +68,18 @@ fn by_counters(evidence: &Evidence) -> Option<Draft> {
     let quotes = states
         .iter()
         .map(|(gpu, ecc, (_, text))| ecc.quote.saying(format!("{} has {text}", gpu.label())));
-    Some(
-        Draft::new(severity, Certain, summary)
-            .quotes(quotes)
-            .subjects(states.iter().map(|(gpu, ..)| gpu.label()))
-            .fix(fix),
-    )
+    Some(Draft::new(severity, Certain, summary).quotes(quotes).gpus(gpus()).fix(fix))
 }
 
 fn by_xid(evidence: &Evidence) -> Option<Draft> {
-    // A live GPU's own counters know whether it has been reset since.
-    (evidence.host.is_none()).then_some(())?;
-    let memory: Vec<_> = evidence
-        .xids
-        .iter()
-        .filter(|xid| xids::find(xid).is_some_and(|known| known.origin == Origin::Memory))
-        .filter(|xid| Recovery::since(evidence, xid) != Some(Recovery::None))
-        .collect();
+    // On a live machine the counters decide, since they know of a reset after the Xid.
+    let mut memory: Vec<_> = evidence.xids.iter().filter(|_| evidence.host.is_none()).collect();
+    memory.retain(|xid| xids::find(xid).is_some_and(|known| known.origin == Origin::Memory));
+    memory.retain(|xid| Recovery::since(evidence, xid) != Some(Recovery::None));
     let summary = format!(
         "Xid {} means that GPU memory had an uncorrectable error, which kills the job that meets it",
         memory.first()?.code
     );
-    Some(
-        Draft::new(Error, Likely, summary)
-            .subjects(memory.iter().filter_map(|xid| xid.address))
-            .quotes(memory.iter().map(|xid| xid.quote.clone())),
-    )
+    let draft = Draft::new(Error, Likely, summary);
+    Some(draft.subjects(memory.iter().filter_map(|xid| xid.address)).quotes(memory))
 }

@@ -1,6 +1,4 @@
-use crate::analysis::probe::wording;
 use crate::rules::prelude::*;
-use gpuwhy_evidence::Probe;
 
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::GpuCorrupts,
@@ -11,7 +9,7 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Take the GPU out of service. Undo any overclocking, check its cooling and power, and if it still fails, have it replaced.",
     sources: &[sources::XID_CATALOGUE],
     causes: &[],
-    check,
+    check: Check::Single(check),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -20,8 +18,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 
 fn by_probe(evidence: &Evidence) -> Option<Draft> {
     let wrong = || {
-        probe::gpus(evidence)
-            .flat_map(|gpu| gpu.tests.wrong.iter().map(move |data| (gpu.label(), data)))
+        probe::gpus(evidence).flat_map(|gpu| gpu.tests.wrong.iter().map(|data| (gpu.label(), data)))
     };
     let gpus = words::distinct(wrong().map(|(label, _)| label));
     let summary = format!(
@@ -33,27 +30,20 @@ fn by_probe(evidence: &Evidence) -> Option<Draft> {
         Quote::new(Probe::SOURCE, format!("{label}: {}", wording::wrong(data)))
     });
     let draft = Draft::new(Error, Certain, summary).quotes(quotes);
+    // The steps that copy are named "uploads from ..." and "downloads to ...".
     let only_in_transit = wrong().all(|(_, data)| data.step.contains("loads "));
-    let draft = match only_in_transit {
-        true => draft.fix("Only copies between the host and the GPU went wrong. Keep jobs off it, reseat the card and its riser, and test the host's memory."),
-        false => draft,
-    };
-    (!gpus.is_empty()).then(|| draft.subjects(gpus))
+    let fix = "Only copies between the host and the GPU went wrong. Keep jobs off it, reseat the card and its riser, and test the host's memory.";
+    (!gpus.is_empty()).then(|| draft.subjects(gpus).when(only_in_transit, |draft| draft.fix(fix)))
 }
 
 fn by_burn_test(evidence: &Evidence) -> Option<Draft> {
     let faulty = || evidence.messages_of(MessageKind::BurnTestFaulty);
-    let gpus = words::distinct(
-        faulty().filter_map(|message| Some(format!("GPU {}", message.text("index")?))),
+    let indices = faulty().filter_map(|message| message.text("index"));
+    let gpus = words::distinct(indices.map(|index| format!("GPU {index}")));
+    let summary = format!(
+        "{} gave wrong results in a stress test, so a job's results there cannot be trusted",
+        words::list(&gpus)
     );
-    let draft = Draft::new(
-        Error,
-        Likely,
-        format!(
-            "{} gave wrong results in a stress test, so a job's results there cannot be trusted",
-            words::list(&gpus)
-        ),
-    );
-    (!gpus.is_empty())
-        .then(|| draft.subjects(gpus).quotes(faulty().map(|message| message.quote.clone())))
+    let draft = Draft::new(Error, Likely, summary);
+    (!gpus.is_empty()).then(|| draft.subjects(gpus).quotes(faulty()))
 }

@@ -1,17 +1,15 @@
-use crate::analysis::probe::pairs::{self, Tested};
 use crate::rules::prelude::*;
-use gpuwhy_evidence::{Failure, FailureKind, Probe};
 
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::ProbeHung,
     title: "A call into the driver did not return",
-    detects: "A call to libcuda or NVML that gave no answer within 8 seconds, or a child of an earlier gpuwhy that is still stuck in one. Also a test of `probe` that hung, crashed or failed, or during which the machine went down.",
+    detects: "A call to libcuda or NVML that gave no answer within 8 seconds, or a process from an earlier run of gpuwhy that is still stuck in one. Also a test of `probe` that hung, crashed or failed, or during which the machine went down.",
     matters: "Every CUDA program will hang in the same place. A large machine without persistence mode can also take that long to start its driver.",
     example: Example::Live("nvidia-smi hangs, and cannot be killed."),
     fix: "Look for a driver error (Xid) in the kernel log. If nvidia-smi hangs too, reboot. If it only starts slowly, turn persistence mode on with `sudo nvidia-smi -pm 1`; `gpuwhy rules persistence-off` says how to keep it.\n$ sudo dmesg | gpuwhy explain -",
     sources: &[sources::NVML_HANG_CASE],
     causes: &[],
-    check,
+    check: Check::Single(check),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -23,6 +21,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     })
 }
 
+/// A test that an earlier `probe` recorded as begun but never as ended.
 fn by_lockup(evidence: &Evidence) -> Option<Draft> {
     let tests = &evidence.probe.as_ref()?.unfinished;
     let first = tests.first()?;
@@ -34,63 +33,45 @@ fn by_lockup(evidence: &Evidence) -> Option<Draft> {
         "Read the last boot's kernel log, and look for ACS.\n$ sudo journalctl -k -b -1 | gpuwhy explain -\n$ sudo \"$(command -v gpuwhy)\" check\ngpuwhy skips that test while its record exists. Once the cause is fixed, or if it was a power cut, delete the record:\n$ {sudo}rm {files}"
     );
     let quotes = tests.iter().map(|test| {
-        Quote::new(
-            &test.journal,
-            format!("begun and never ended: {}, at {}", test.test, words::list(&test.addresses)),
-        )
+        let text =
+            format!("begun and never ended: {}, at {}", test.test, words::list(&test.addresses));
+        Quote::new(&test.journal, text)
     });
-    Some(
-        Draft::new(Error, Likely, summary)
-            .subjects(tests.iter().map(|test| &test.test))
-            .quotes(quotes)
-            .fix(fix)
-            .cite(sources::ACS_CASE),
-    )
-}
-
-/// A start that fails or crashes is library-init-failed.
-fn is_ours(failure: &&Failure) -> bool {
-    !failure.at_start || failure.kind == FailureKind::Hang
+    let draft = Draft::new(Error, Likely, summary).subjects(tests.iter().map(|test| &test.test));
+    Some(draft.quotes(quotes).fix(fix).cite(sources::ACS_CASE))
 }
 
 fn by_gpu(evidence: &Evidence) -> Option<Draft> {
     let driver = evidence.probe.iter().map(|probe| ("the driver".to_owned(), &probe.driver));
     let trials = driver.chain(probe::gpus(evidence).map(|gpu| (gpu.label(), &gpu.tests)));
-    let failed: Vec<_> = trials
-        .filter_map(|(label, trial)| Some((label, trial.failure.as_ref().filter(is_ours)?)))
-        .collect();
+    let mut failed: Vec<_> =
+        trials.filter_map(|(label, trial)| Some((label, trial.failure.as_ref()?))).collect();
+    // A start that fails or crashes is library-init-failed.
+    failed.retain(|(_, failure)| !failure.at_start || failure.kind == FailureKind::Hang);
     let (label, failure) = failed.first()?;
     let fix = "Look for a driver error (Xid) in the kernel log, and keep jobs off that GPU. If it does the same after a reboot, tell its vendor.\n$ sudo dmesg | gpuwhy explain -";
     let quotes = failed.iter().skip(1).map(|(label, failure)| failure.quote(label));
     let draft = Draft::new(Error, Certain, format!("{label} {}", failure.describe()));
-    Some(
-        draft
-            .subjects(failed.iter().map(|(label, _)| label))
-            .quotes(quotes)
-            .fix(fix)
-            .cite(sources::XID_CATALOGUE),
-    )
+    let draft = draft.subjects(failed.iter().map(|(label, _)| label));
+    Some(draft.quotes(quotes).fix(fix).cite(sources::XID_CATALOGUE))
 }
 
 fn by_pair(evidence: &Evidence) -> Option<Draft> {
-    let failed: Vec<Tested> =
-        pairs::tested(evidence).filter(|own| own.trial.failure.is_some()).collect();
-    let mut quotes =
-        failed.iter().filter_map(|own| Some(own.trial.failure.as_ref()?.quote(&own.direction())));
-    let summary = quotes.next()?.text;
-    Some(pairs::finding(evidence, &failed, (Error, Certain), summary).quotes(quotes))
+    let failed: Vec<PairTest> =
+        pairs::tested(evidence).filter(|test| test.trial.failure.is_some()).collect();
+    let mut quotes = failed
+        .iter()
+        .filter_map(|test| Some(test.trial.failure.as_ref()?.quote(&test.direction())));
+    let draft = Draft::new(Error, Certain, quotes.next()?.text).quotes(quotes);
+    Some(pairs::with_cause(draft, evidence, &failed))
 }
 
 fn by_query(evidence: &Evidence) -> Option<Draft> {
     let call = evidence.host.as_ref()?.hung_call.as_ref()?;
     let starts_cold = evidence.gpus.iter().any(|gpu| gpu.persistence == Some(false));
     let (severity, confidence) = if starts_cold { (Warning, Possible) } else { (Error, Likely) };
-    Some(
-        Draft::new(
-            severity,
-            confidence,
-            format!("the driver is not answering: {call} did not return in time, and CUDA programs can hang in the same place"),
-        )
-        .subjects([call]),
-    )
+    let summary = format!(
+        "the driver is not answering: {call} did not return in time, and CUDA programs can hang in the same place"
+    );
+    Some(Draft::new(severity, confidence, summary).subjects([call]))
 }

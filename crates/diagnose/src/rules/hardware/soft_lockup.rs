@@ -1,5 +1,4 @@
 use crate::rules::prelude::*;
-use gpuwhy_evidence::Message;
 
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::SoftLockup,
@@ -10,7 +9,7 @@ pub(crate) const RULE: Rule = Rule {
     fix: "The call trace after that line shows whether it was in nvidia's modules. If so, try the newest driver of the same series, and look for an earlier driver error (Xid) and for PCIe access control (ACS) between the GPUs:\n$ sudo \"$(command -v gpuwhy)\" check",
     sources: &[sources::ACS_CASE],
     causes: &[],
-    check,
+    check: Check::Single(check),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -24,9 +23,8 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         false => age.map(|age| format!(", last {} ago", words::age(age))).unwrap_or_default(),
     };
     let severity = if age > Some(environment::OLD_SECONDS) { Note } else { Warning };
-    Some(
-        Draft::new(severity, Certain, format!("a CPU was stuck in the kernel{time}{task}{when}; a job that meets such a lockup stalls or hangs"))
-            .subjects(longest.text("name"))
-            .quote(&longest.quote),
-    )
+    let summary = format!(
+        "a CPU was stuck in the kernel{time}{task}{when}; a job that meets such a lockup stalls or hangs"
+    );
+    Some(Draft::new(severity, Certain, summary).subjects(longest.text("name")).quote(longest))
 }

@@ -1,13 +1,11 @@
-use crate::rules::prelude::*;
-use gpuwhy_evidence::Xid;
-
 use crate::analysis::recovery::Recovery;
 use crate::knowledge::xids::{self, Origin};
+use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::XidError,
     title: "The driver logged a GPU error",
-    detects: "Xid and SXid lines in the kernel log, and a GPU that has fallen off the bus. The gravest leads, and where the driver names a recovery action (Xid 154) or `nvidia-smi -q` shows one, the advice follows the last. Informational codes are notes, and so on a live machine are the faults of earlier jobs' own code.",
+    detects: "Xid and SXid lines in the kernel log, and a GPU that has fallen off the bus. The most severe one is reported first. If the driver names a recovery action (Xid 154), or `nvidia-smi -q` shows one, the fix follows the latest. Informational codes are notes. On a live machine, so are errors caused by an earlier job's own code.",
     matters: "An Xid says whether a failure was the program's, the driver's or the hardware's, and so whether to debug, upgrade or replace.",
     example: Example::Pasted(
         "NVRM: Xid (PCI:0000:3b:00): 79, pid=2211, name=python, GPU has fallen off the bus.",
@@ -15,7 +13,7 @@ pub(crate) const RULE: Rule = Rule {
     fix: "It depends on the code, and the finding says which applies: debug the program, reset the GPU, reboot, or call the hardware's vendor.",
     sources: &[sources::XID_CATALOGUE],
     causes: &[FindingId::SoftLockup],
-    check,
+    check: Check::Single(check),
 };
 
 const FALLEN_OFF_THE_BUS: u32 = 79;
@@ -34,29 +32,17 @@ fn came_during_probe(evidence: &Evidence, xid: &Xid) -> bool {
 }
 
 fn severity(evidence: &Evidence, xid: &Xid) -> Severity {
-    let answers = evidence.gpus.iter().any(|gpu| {
-        gpu.address == xid.address
-            && gpu.usage.as_ref().is_some_and(|usage| usage.memory_total_mib.is_some())
-    });
-    let is_old = xid.age_seconds.is_some_and(|age| age > environment::OLD_SECONDS) && answers
+    let mut gpus = evidence.gpus.iter().filter(|gpu| gpu.address == xid.address);
+    let is_alive = gpus.any(|gpu| environment::total_mib(gpu).is_some());
+    let is_old = xid.age_seconds.is_some_and(|age| age > environment::OLD_SECONDS) && is_alive
         || Recovery::since(evidence, xid) == Some(Recovery::None);
     match origin(xid) {
         Origin::Information | Origin::HandledMemory => Note,
         Origin::Application if evidence.host.is_some() && !came_during_probe(evidence, xid) => Note,
-        Origin::Application | Origin::Consequence | Origin::Driver => {
-            if is_old {
-                Note
-            } else {
-                Warning
-            }
-        }
-        Origin::Firmware | Origin::Memory | Origin::Hardware => {
-            if is_old {
-                Warning
-            } else {
-                Error
-            }
-        }
+        Origin::Application | Origin::Consequence | Origin::Driver if is_old => Note,
+        Origin::Application | Origin::Consequence | Origin::Driver => Warning,
+        Origin::Firmware | Origin::Memory | Origin::Hardware if is_old => Warning,
+        Origin::Firmware | Origin::Memory | Origin::Hardware => Error,
     }
 }
 
@@ -73,12 +59,8 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         return lost_gpu(evidence).or_else(|| awaits_recovery(evidence));
     };
     let action = Recovery::since(evidence, worst);
-    let alike = || {
-        all.iter().filter(|xid| {
-            (xid.code, xid.switch) == (worst.code, worst.switch)
-                && Recovery::since(evidence, xid) == action
-        })
-    };
+    let key = |xid: &Xid| (xid.code, xid.switch, Recovery::since(evidence, xid));
+    let alike = || all.iter().filter(|xid| key(xid) == (worst.code, worst.switch, action));
     let devices = words::distinct(alike().filter_map(|xid| xid.address));
     let meaning = match xids::find(worst) {
         Some(known) => known.meaning,
@@ -90,9 +72,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         ..=1 => " was logged".to_owned(),
         count => format!(" was logged {count} times"),
     };
-    if !devices.is_empty() {
-        summary += &format!(" for {}", words::list(&devices));
-    }
+    summary += &words::optional(" for ", Some(words::list(&devices)), "");
     if came_during_probe(evidence, worst) {
         summary += ", during the probe";
     } else if let Some(age) = alike().filter_map(|xid| xid.age_seconds).min() {
@@ -108,17 +88,12 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     };
     summary.extend(action.map(|action| format!("; the driver last asked for {}", action.need())));
     let others = words::list(all.iter().map(|xid| name(xid)).filter(|other| *other != name(worst)));
-    if !others.is_empty() {
-        summary += &format!("; also logged: {others}");
-    }
-    let gravest = severity(evidence, worst);
-    let draft = Draft::new(gravest, Certain, summary).fix(fix(evidence, worst, &devices));
-    let draft = if gravest == Error {
-        draft.causes(&[FindingId::GpuNotVisible, FindingId::ProbeHung])
-    } else {
-        draft
-    };
-    Some(draft.subjects(devices).quotes(all.iter().map(|xid| xid.quote.clone())))
+    summary += &words::optional("; also logged: ", Some(others), "");
+    let severity = severity(evidence, worst);
+    let symptoms = &[FindingId::GpuNotVisible, FindingId::ProbeHung];
+    let draft = Draft::new(severity, Certain, summary).fix(fix(evidence, worst, &devices));
+    let draft = draft.when(severity == Error, |draft| draft.causes(symptoms));
+    Some(draft.subjects(devices).quotes(all))
 }
 
 fn fix(evidence: &Evidence, worst: &Xid, devices: &[String]) -> String {
@@ -132,7 +107,7 @@ fn fix(evidence: &Evidence, worst: &Xid, devices: &[String]) -> String {
     };
     let action = Recovery::since(evidence, worst);
     let advice = match action {
-        // A fault of the program's is still to be debugged when the GPU is well.
+        // The program's bug still needs fixing when the GPU has recovered.
         Some(Recovery::None) if origin(worst) == Origin::Application => by_code,
         // No reset reaches a GPU that is off the bus.
         Some(action) if action == Recovery::None || worst.code != FALLEN_OFF_THE_BUS => {
@@ -142,25 +117,19 @@ fn fix(evidence: &Evidence, worst: &Xid, devices: &[String]) -> String {
     };
     let mut fix = for_gpus(advice, devices);
     let changes = evidence.xids.iter().filter(|xid| xid.code == Xid::RECOVERY_ACTION_CHANGED);
-    let asked: Vec<_> =
+    let requested: Vec<_> =
         changes.filter_map(|xid| Some((Recovery::since(evidence, xid)?, xid))).collect();
-    let graver = asked
-        .iter()
-        .map(|(own, _)| *own)
-        .max()
-        .filter(|own| *own > action.unwrap_or(Recovery::None));
-    if let Some(graver) = graver.filter(|own| advice != xids::REBOOT && advice != own.advice()) {
-        let gpus = words::distinct(
-            asked.iter().filter(|(own, _)| *own == graver).filter_map(|(_, xid)| xid.address),
-        );
-        fix += &format!(
-            "\nThe driver also asks for {} for {}. {}",
-            graver.need(),
-            words::list(&gpus),
-            for_gpus(graver.advice(), &gpus)
-        );
+    // Another GPU, or an earlier Xid, may need more than the worst Xid does.
+    if let Some(strongest) = requested.iter().map(|(other, _)| *other).max()
+        && strongest > action.unwrap_or(Recovery::None)
+        && ![xids::REBOOT, strongest.advice()].contains(&advice)
+    {
+        let needing = requested.iter().filter(|(other, _)| *other == strongest);
+        let gpus = words::distinct(needing.filter_map(|(_, xid)| xid.address));
+        let (need, more) = (strongest.need(), for_gpus(strongest.advice(), &gpus));
+        fix += &format!("\nThe driver also asks for {need} for {}. {more}", words::list(&gpus));
     }
-    if advice != xids::REBOOT && asked.iter().any(|(own, _)| *own != Recovery::None) {
+    if advice != xids::REBOOT && requested.iter().any(|(action, _)| *action != Recovery::None) {
         fix += "\nIf `nvidia-smi -q` now shows None as the GPU Recovery Action, the log is out of date.";
     }
     fix
@@ -175,26 +144,14 @@ fn for_gpus(advice: &str, addresses: &[String]) -> String {
 
 /// What `nvidia-smi -q` says after an Xid that the input does not show.
 fn awaits_recovery(evidence: &Evidence) -> Option<Draft> {
-    let action = evidence
-        .gpus
-        .iter()
-        .filter_map(Recovery::shown)
-        .max()
-        .filter(|own| *own != Recovery::None)?;
+    let action = evidence.gpus.iter().filter_map(Recovery::shown).max();
+    let action = action.filter(|action| *action != Recovery::None)?;
     let gpus = || evidence.gpus.iter().filter(|gpu| Recovery::shown(gpu) == Some(action));
-    let summary = format!(
-        "the driver asks for {} for {}, as after an Xid",
-        action.need(),
-        words::gpus(gpus())
-    );
+    let (need, names) = (action.need(), words::gpus(gpus()));
+    let summary = format!("the driver asks for {need} for {names}, as after an Xid");
     let fix = for_gpus(action.advice(), &words::distinct(gpus().filter_map(|gpu| gpu.address)));
-    let quotes = gpus().filter_map(|gpu| Some(gpu.recovery_action.as_ref()?.quote.clone()));
-    Some(
-        Draft::new(Warning, Certain, summary)
-            .subjects(gpus().map(Gpu::label))
-            .quotes(quotes)
-            .fix(fix),
-    )
+    let quotes = gpus().filter_map(|gpu| gpu.recovery_action.as_ref());
+    Some(Draft::new(Warning, Certain, summary).gpus(gpus()).quotes(quotes).fix(fix))
 }
 
 /// What NVML says after an Xid that the input does not show.
@@ -206,11 +163,8 @@ fn lost_gpu(evidence: &Evidence) -> Option<Draft> {
         return Some(Draft::new(Error, Possible, summary).quote(&row.quote).fix(fix));
     };
     let summary = match error.code {
-        15 => format!(
-            "a GPU is lost, as after Xid {FALLEN_OFF_THE_BUS} (fallen off the bus), and no job can use it"
-        ),
-        _ => "a GPU needs a reset before any job can use it, as after a fatal driver error (Xid)"
-            .to_owned(),
+        15 => "a GPU is lost, as after Xid 79 (fallen off the bus), and no job can use it",
+        _ => "a GPU needs a reset before any job can use it, as after a fatal driver error (Xid)",
     };
-    Some(Draft::new(Error, Likely, summary).quote(&error.quote).fix(fix))
+    Some(Draft::new(Error, Likely, summary).quote(error).fix(fix))
 }

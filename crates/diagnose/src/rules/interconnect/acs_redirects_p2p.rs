@@ -1,12 +1,10 @@
-use crate::analysis::probe::pairs::{self, Tested};
 use crate::analysis::topology::redirects;
 use crate::rules::prelude::*;
-use gpuwhy_evidence::PciDevice;
 
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::AcsRedirectsP2p,
     title: "PCIe bridges send peer traffic up to the CPU",
-    detects: "PCIe Access Control Services (ACS) set to redirect requests, completions or egress on a bridge between two GPUs, or between a GPU and an RDMA adapter, that share a PCIe switch. Other bridges do not count, and neither does SrcValid alone. In a fragment with no topology, any such bit is a possible cause. It is a warning if `probe` finds the pairs fast and right all the same.",
+    detects: "PCIe Access Control Services (ACS) set to redirect requests, completions or egress on a bridge between two GPUs, or between a GPU and an RDMA adapter, that share a PCIe switch. Other bridges do not count, and neither does SrcValid alone. If the input does not show the PCIe topology, any such bit is a possible cause. It is only a warning if `probe` finds the pairs fast and correct anyway.",
     matters: "Traffic that could cross the switch goes through the CPU instead. Multi-GPU jobs run many times slower, or hang.",
     example: Example::Pasted(
         "ACSCtl: SrcValid+ TransBlk- ReqRedir+ CmpltRedir+ UpstreamFwd+ EgressCtrl- DirectTrans-",
@@ -20,52 +18,40 @@ pub(crate) const RULE: Rule = Rule {
         FindingId::SoftLockup,
         FindingId::XidError,
     ],
-    check,
+    check: Check::Single(check),
 };
 
-fn quotes<'a>(devices: &'a [&PciDevice]) -> impl Iterator<Item = Quote> + 'a {
-    devices.iter().filter_map(|device| {
-        let quote = &device.acs_control.as_ref()?.quote;
-        let unnamed = device.address.filter(|address| !quote.text.contains(&address.to_string()));
-        Some(unnamed.map_or_else(
-            || quote.clone(),
-            |address| quote.saying(format!("{address} {}", quote.text)),
-        ))
-    })
+/// The bridge's ACS register, with its address.
+fn register(bridge: &&PciDevice) -> Option<Quote> {
+    let quote = &bridge.acs_control.as_ref()?.quote;
+    let unnamed = bridge.address.filter(|address| !quote.text.contains(&address.to_string()));
+    Some(quote.saying(words::optional("", unnamed, " ") + &quote.text))
 }
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    evidence.pci.iter().any(redirects).then_some(())?;
+    if !evidence.pci.iter().any(redirects) {
+        return None;
+    }
     let above = |address| topology::bridges_above(evidence, address);
     let gpus: Vec<_> = evidence.gpus.iter().map(|gpu| above(gpu.address)).collect();
-    let adapters: Vec<_> = evidence
-        .pci
-        .iter()
-        .filter(|device| device.kind == PciKind::RdmaAdapter)
-        .map(|adapter| above(adapter.address))
-        .collect();
+    let adapters = evidence.pci.iter().filter(|device| device.kind == PciKind::RdmaAdapter);
+    let adapters: Vec<_> = adapters.map(|adapter| above(adapter.address)).collect();
     let (mut between_gpus, mut to_adapters) = (Vec::new(), Vec::new());
     for (position, gpu) in gpus.iter().enumerate() {
-        between_gpus.extend(
-            gpus[position + 1..].iter().flat_map(|other| topology::shared_path(gpu, other)),
-        );
+        let others = &gpus[position + 1..];
+        between_gpus.extend(others.iter().flat_map(|other| topology::shared_path(gpu, other)));
         to_adapters.extend(adapters.iter().flat_map(|adapter| topology::shared_path(gpu, adapter)));
     }
-    let suffering: Vec<Tested> = pairs::tested(evidence)
-        .filter(|own| own.is_faulty() && !own.redirecting(evidence).is_empty())
-        .collect();
-    between_gpus.extend(suffering.iter().flat_map(|own| own.redirecting(evidence)));
-    let has_symptom = evidence.has(MessageKind::PeerDataWrong)
-        || evidence.has(MessageKind::RdmaCompletionError)
-        || evidence.has(MessageKind::Lockup);
+    let redirected =
+        || pairs::tested(evidence).filter(|test| !test.redirecting(evidence).is_empty());
+    let failing: Vec<PairTest> = redirected().filter(PairTest::is_faulty).collect();
+    between_gpus.extend(failing.iter().flat_map(|test| test.redirecting(evidence)));
     let over_pcie = !topology::all_use_nvlink(evidence) && !topology::has_no_peer_access(evidence);
-    let is_borne = suffering.is_empty()
-        && pairs::tested(evidence).any(|own| !own.redirecting(evidence).is_empty());
     let on_path = |path: &[&PciDevice]| path.iter().any(|bridge| redirects(bridge));
     let (severity, between) = match (on_path(&between_gpus), on_path(&to_adapters)) {
-        _ if !suffering.is_empty() => (Error, "between GPUs whose direct copies fail their tests"),
-        // Pairs that run at once still share the way up.
-        (true, _) if over_pcie && is_borne => (
+        _ if !failing.is_empty() => (Error, "between GPUs whose direct copies fail their tests"),
+        // `probe` tests one pair at a time, but a job's pairs share the link to the CPU.
+        (true, _) if over_pcie && redirected().next().is_some() => (
             Warning,
             "between GPUs that share a PCIe switch, which can slow a job on several pairs, though one pair at a time did well",
         ),
@@ -82,7 +68,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
             let is_placed = !gpus.is_empty() && gpus.iter().all(|bridges| !bridges.is_empty());
             let unread =
                 between_gpus.iter().chain(&to_adapters).any(|bridge| bridge.acs_control.is_none());
-            return in_fragment(evidence, is_placed, unread, has_symptom);
+            return without_topology(evidence, is_placed, unread);
         }
     };
     let mut bridges: Vec<&PciDevice> =
@@ -104,9 +90,9 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     };
     let went_down =
         evidence.probe.iter().flat_map(|probe| &probe.unfinished).any(|test| test.direct);
-    let has_hung = went_down || suffering.iter().any(|own| own.trial.failure.is_some());
-    let draft = if has_hung { draft.causes(&[FindingId::ProbeHung]) } else { draft };
-    Some(draft.quotes(quotes(&bridges)).subjects(addresses))
+    let has_hung = went_down || failing.iter().any(|test| test.trial.failure.is_some());
+    let draft = draft.when(has_hung, |draft| draft.causes(&[FindingId::ProbeHung]));
+    Some(draft.quotes(bridges.iter().filter_map(register)).subjects(addresses))
 }
 
 fn fix(addresses: &[String]) -> String {
@@ -119,13 +105,11 @@ fn fix(addresses: &[String]) -> String {
     )
 }
 
-/// Registers whose place among the GPUs is not shown.
-fn in_fragment(
-    evidence: &Evidence,
-    gpus_placed: bool,
-    path_unread: bool,
-    has_symptom: bool,
-) -> Option<Draft> {
+/// For a paste that shows ACS registers, but not whether their bridges lie between the GPUs.
+fn without_topology(evidence: &Evidence, gpus_placed: bool, path_unread: bool) -> Option<Draft> {
+    let symptoms =
+        [MessageKind::PeerDataWrong, MessageKind::RdmaCompletionError, MessageKind::Lockup];
+    let has_symptom = environment::has_any(evidence, &symptoms);
     let may_matter = |device: &&PciDevice| match device.address {
         None => !gpus_placed || path_unread,
         Some(_) => !gpus_placed && matches!(device.kind, PciKind::Bridge | PciKind::Unknown),
@@ -133,24 +117,18 @@ fn in_fragment(
     let suspects: Vec<&PciDevice> =
         evidence.pci.iter().filter(|device| redirects(device)).filter(may_matter).collect();
     let paths = &evidence.peers.paths;
-    let no_shared_switch = !paths.is_empty()
-        && !paths
-            .iter()
-            .any(|pair| ["PIX", "PXB"].contains(&pair.path.as_str()) || pair.is_nvlink());
+    let is_close =
+        |pair: &PeerPath| ["PIX", "PXB"].contains(&pair.path.as_str()) || pair.is_nvlink();
+    let no_shared_switch = !paths.is_empty() && !paths.iter().any(is_close);
     let whole_dump = evidence.pci.iter().any(|device| device.kind == PciKind::Other)
         && evidence.pci.iter().any(|device| device.secondary_bus.is_some());
-    if suspects.is_empty()
-        || evidence.host.is_some()
-        || (no_shared_switch || whole_dump && !path_unread) && !has_symptom
-    {
+    let is_ruled_out = (no_shared_switch || whole_dump && !path_unread) && !has_symptom;
+    if suspects.is_empty() || evidence.host.is_some() || is_ruled_out {
         return None;
     }
     let summary = "PCIe access control (ACS) redirects peer traffic on some bridges, which slows or hangs a job on several GPUs if they lie between them; the input does not show whether they do";
     let severity = if evidence.in_virtual_machine() { Note } else { Warning };
     let draft = Draft::new(severity, if has_symptom { Likely } else { Possible }, summary);
-    Some(
-        draft
-            .subjects(suspects.iter().filter_map(|device| device.address))
-            .quotes(quotes(&suspects)),
-    )
+    let draft = draft.subjects(suspects.iter().filter_map(|device| device.address));
+    Some(draft.quotes(suspects.iter().filter_map(register)))
 }

@@ -1,7 +1,4 @@
-use crate::analysis::probe::pairs::{self, Tested};
-use crate::analysis::probe::wording;
 use crate::rules::prelude::*;
-use gpuwhy_evidence::Metric;
 
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::P2pCorrupts,
@@ -12,7 +9,7 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Until it is fixed, turn NCCL's direct copies off, which costs some speed:\n$ export NCCL_P2P_DISABLE=1\nThen look for the cause: the IOMMU, PCIe access control (ACS), or a driver that offers peer access on GeForce cards.\n$ sudo \"$(command -v gpuwhy)\" probe",
     sources: &[sources::MULTI_GPU, sources::CORRUPTION_CASE],
     causes: &[FindingId::P2pSlow],
-    check,
+    check: Check::Single(check),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -20,33 +17,26 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 }
 
 fn by_probe(evidence: &Evidence) -> Option<Draft> {
-    let faulty: Vec<Tested> =
-        pairs::tested(evidence).filter(|own| !own.trial.wrong.is_empty()).collect();
+    let faulty: Vec<PairTest> =
+        pairs::tested(evidence).filter(|test| !test.trial.wrong.is_empty()).collect();
     let first = faulty.first()?;
-    let speed = first
-        .trial
-        .value(Metric::PeerGbPerSecond)
-        .map(|rate| format!(", at {} GB/s", wording::number(rate)));
-    let summary =
-        format!("data arrived wrong from {}{}", first.direction(), speed.unwrap_or_default());
-    let quotes = faulty
-        .iter()
-        .flat_map(|own| own.trial.wrong.iter().map(|data| own.quote(&wording::wrong(data))));
-    Some(
-        pairs::finding(evidence, &faulty, (Error, Certain), summary)
-            .quotes(quotes)
-            .cite(sources::CORRUPTION_CASE),
-    )
+    let rate = first.trial.value(Metric::PeerGbPerSecond).map(wording::number);
+    let speed = words::optional(", at ", rate, " GB/s");
+    let summary = format!("data arrived wrong from {}{speed}", first.direction());
+    let mut draft = Draft::new(Error, Certain, summary);
+    for test in &faulty {
+        draft = draft.quotes(test.trial.wrong.iter().map(|data| test.quote(&wording::wrong(data))));
+    }
+    Some(pairs::with_cause(draft, evidence, &faulty).cite(sources::CORRUPTION_CASE))
 }
 
 fn by_message(evidence: &Evidence) -> Option<Draft> {
-    let message = evidence
-        .messages_of(MessageKind::PeerDataWrong)
-        .find(|message| message.text("count") != Some("0"))?;
+    let mut messages = evidence.messages_of(MessageKind::PeerDataWrong);
+    let message = messages.find(|message| message.text("count") != Some("0"))?;
     let models = words::list(evidence.gpus.iter().filter_map(|gpu| gpu.name.as_ref()));
-    let which = if models.is_empty() { String::new() } else { format!(" ({models})") };
-    Some(
-        Draft::new(Error, Certain, format!("a copy between GPUs{which} delivered wrong data, so the results of a job on several GPUs cannot be trusted"))
-            .quote(&message.quote),
-    )
+    let which = words::optional(" (", Some(models), ")");
+    let summary = format!(
+        "a copy between GPUs{which} delivered wrong data, so the results of a job on several GPUs cannot be trusted"
+    );
+    Some(Draft::new(Error, Certain, summary).quote(message))
 }

@@ -1,65 +1,58 @@
-use crate::analysis::probe::pairs::{self, Tested};
-use crate::analysis::probe::wording;
 use crate::analysis::topology::{FLOOR_GB_PER_SECOND, SLOW_MICROSECONDS, SLOW_SHARE_OF_STAGED};
 use crate::rules::prelude::*;
-use gpuwhy_evidence::{Grade, Measure, Measurement, Metric};
 
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::P2pSlow,
     title: "Direct copies between GPUs are slow",
-    detects: "A pair whose direct bandwidth is under half of what it gets through the host, or under 1 GB/s; a direct latency above 100 microseconds; or a GPU with fewer active NVLinks than the others on its board. `probe` also compares a pair with what its link allows, and with pairs of the same kind; where a pair's path passes the CPU, it only notes a bandwidth between a fifth and half of that through the host.",
+    detects: "A pair whose direct bandwidth is under half of what it gets through the host, or under 1 GB/s; a direct latency above 100 microseconds; or a GPU with fewer active NVLinks than the others on its board. `probe` also compares a pair with what its link allows, and with pairs of the same kind; if the path passes the CPU, a bandwidth between a fifth and a half of that through the host is only a note.",
     matters: "NCCL prefers the direct path, so a job on several GPUs can be slower than on one.",
     example: Example::Pasted("cudaMemcpyPeer / cudaMemcpy between GPU0 and GPU1: 0.21GB/s"),
     fix: "Look for the usual causes, PCIe access control (ACS) and the IOMMU:\n$ sudo \"$(command -v gpuwhy)\" probe\nUntil it is fixed, have NCCL copy through the host's memory instead:\n$ export NCCL_P2P_DISABLE=1",
     sources: &[sources::NCCL_TROUBLESHOOTING],
     causes: &[],
-    check,
+    check: Check::Single(check),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    [by_probe, by_bandwidth, by_latency, by_nvlinks, by_staging]
-        .iter()
-        .find_map(|check| check(evidence))
+    let checks = [by_probe, by_bandwidth, by_latency, by_nvlinks, by_staging];
+    checks.iter().find_map(|check| check(evidence))
 }
 
 fn by_probe(evidence: &Evidence) -> Option<Draft> {
-    let rate = |own: &Tested| own.trial.value(Metric::PeerGbPerSecond).unwrap_or_default();
-    let mut slow: Vec<Tested> =
-        pairs::tested(evidence).filter(|own| own.has(Grade::Slow)).collect();
+    let rate = |test: &PairTest| test.trial.value(Metric::PeerGbPerSecond).unwrap_or_default();
+    let mut slow: Vec<PairTest> =
+        pairs::tested(evidence).filter(|test| test.has(Grade::Slow)).collect();
     slow.sort_by(|a, b| rate(a).total_cmp(&rate(b)));
-    let describe = |own: &Tested| {
-        let figures =
-            own.trial.figures.iter().filter(|(_, figure)| figure.grade == Some(Grade::Slow));
-        let slow = figures.map(|(metric, figure)| {
-            format!("{} {}", wording::name(*metric), wording::figures(*metric, &[figure]))
-        });
+    let describe = |test: &PairTest| {
+        let slow = test.trial.figures.iter().filter(|(_, found)| found.grade == Some(Grade::Slow));
+        let slow = slow.map(|(metric, result)| wording::named(*metric, result));
         let staged =
-            own.pair.staged.value(Metric::PeerGbPerSecond).filter(|staged| *staged > rate(own));
+            test.pair.staged.value(Metric::PeerGbPerSecond).filter(|staged| *staged > rate(test));
         let staged =
             staged.map(|staged| format!("{} GB/s through the host", wording::number(staged)));
         slow.chain(staged).collect::<Vec<_>>().join("; ")
     };
     let worst = slow.first()?;
-    let loses_most = slow.iter().any(|own| {
-        loses_to_staging(own) || own.trial.value(Metric::PeerMicroseconds) > Some(SLOW_MICROSECONDS)
+    let is_severe = slow.iter().any(|test| {
+        loses_to_staging(test)
+            || test.trial.value(Metric::PeerMicroseconds) > Some(SLOW_MICROSECONDS)
     });
     let summary =
         format!("direct copies from {} are slow ({})", worst.direction(), describe(worst));
-    let gravity = if loses_most { (Error, Certain) } else { (Warning, Likely) };
-    let quotes = slow.iter().skip(1).take(2).map(|own| own.quote(&describe(own)));
-    Some(pairs::finding(evidence, &slow, gravity, summary).quotes(quotes))
+    let (severity, confidence) = if is_severe { (Error, Certain) } else { (Warning, Likely) };
+    let quotes = slow.iter().skip(1).take(2).map(|test| test.quote(&describe(test)));
+    let draft = Draft::new(severity, confidence, summary).quotes(quotes);
+    Some(pairs::with_cause(draft, evidence, &slow))
 }
 
-fn loses_to_staging(own: &Tested) -> bool {
-    own.share_of_staged().is_some_and(|share| share < SLOW_SHARE_OF_STAGED)
+fn loses_to_staging(test: &PairTest) -> bool {
+    test.share_of_staged().is_some_and(|share| share < SLOW_SHARE_OF_STAGED)
 }
 
 /// Some CPUs are poor at passing peer traffic on, and nothing is broken.
 fn by_staging(evidence: &Evidence) -> Option<Draft> {
-    let weak: Vec<Tested> = pairs::tested(evidence)
-        .filter(|own| own.has(Grade::Weak))
-        .filter(loses_to_staging)
-        .collect();
+    let is_weak = |test: &PairTest| test.has(Grade::Weak) && loses_to_staging(test);
+    let weak: Vec<PairTest> = pairs::tested(evidence).filter(is_weak).collect();
     let first = weak.first()?;
     let summary = format!(
         "direct copies from {}, {}, reach {:.0}% of the rate through the host's memory, as on some healthy machines",
@@ -68,11 +61,7 @@ fn by_staging(evidence: &Evidence) -> Option<Draft> {
         100.0 * first.share_of_staged()?
     );
     let fix = "See whether your job is faster when NCCL keeps direct traffic off the CPU.\n$ export NCCL_P2P_LEVEL=PXB";
-    Some(
-        Draft::new(Note, Possible, summary)
-            .subjects(words::distinct(weak.iter().map(Tested::name)))
-            .fix(fix),
-    )
+    Some(Draft::new(Note, Possible, summary).subjects(weak.iter().map(PairTest::name)).fix(fix))
 }
 
 fn pair(cell: &Measurement) -> String {
@@ -89,11 +78,8 @@ fn by_bandwidth(evidence: &Evidence) -> Option<Draft> {
         for cell in topology::measured(evidence, direct).filter(|cell| cell.value > 0.0) {
             let staged = topology::measured(evidence, staged)
                 .find(|other| (other.from, other.to) == (cell.from, cell.to));
-            if cell.value
-                < staged.map_or(FLOOR_GB_PER_SECOND, |staged| {
-                    (staged.value * SLOW_SHARE_OF_STAGED).max(FLOOR_GB_PER_SECOND)
-                })
-            {
+            let limit = staged.map_or(0.0, |staged| staged.value * SLOW_SHARE_OF_STAGED);
+            if cell.value < limit.max(FLOOR_GB_PER_SECOND) {
                 slow.push((cell, staged));
             }
         }
@@ -106,37 +92,31 @@ fn by_bandwidth(evidence: &Evidence) -> Option<Draft> {
         .unwrap_or_else(|| ", far below any healthy link".to_owned());
     let others =
         if pairs.len() > 1 { format!("; {} pairs are slow", pairs.len()) } else { String::new() };
-    let summary = format!(
-        "direct copies between {} run at {} GB/s{against}{others}",
-        pair(worst),
-        worst.value
-    );
+    let (between, rate) = (pair(worst), worst.value);
+    let summary = format!("direct copies between {between} run at {rate} GB/s{against}{others}");
     let draft = Draft::new(Error, if staged.is_some() { Certain } else { Likely }, summary);
-    Some(
-        draft.subjects(pairs).quote(&worst.quote).quotes(staged.map(|staged| staged.quote.clone())),
-    )
+    Some(draft.subjects(pairs).quote(worst).quotes(staged))
 }
 
 fn by_latency(evidence: &Evidence) -> Option<Draft> {
     let slow = topology::measured(evidence, Measure::DirectLatencyMicroseconds)
         .filter(|cell| cell.value > SLOW_MICROSECONDS);
     let worst = slow.max_by(|a, b| a.value.total_cmp(&b.value))?;
+    let (between, time) = (pair(worst), worst.value);
     let summary = format!(
-        "a direct write between {} takes {} microseconds, where a few are normal",
-        pair(worst),
-        worst.value
+        "a direct write between {between} takes {time} microseconds, where a few are normal"
     );
-    Some(Draft::new(Error, Likely, summary).subjects([pair(worst)]).quote(&worst.quote))
+    Some(Draft::new(Error, Likely, summary).subjects([between]).quote(worst))
 }
 
 /// From Ampere on, every GPU of a board has the same links. Volta's meshes leave some unused.
 fn by_nvlinks(evidence: &Evidence) -> Option<Draft> {
-    let on_board = || {
-        environment::archs(evidence).filter(|(gpu, arch)| {
-            arch.major() >= 8 && topology::is_sxm(evidence, gpu) && gpu.mig != Some(true)
-        })
+    let linked = || {
+        let whole = environment::archs(evidence).filter(|(gpu, _)| gpu.mig != Some(true));
+        let on_board =
+            whole.filter(|(gpu, arch)| arch.major() >= 8 && topology::is_sxm(evidence, gpu));
+        on_board.filter_map(|(gpu, _)| Some((gpu, gpu.nvlinks.as_ref()?)))
     };
-    let linked = || on_board().filter_map(|(gpu, _)| Some((gpu, gpu.nvlinks.as_ref()?)));
     let most = linked().map(|(_, links)| links.active).max()?;
     let short: Vec<_> =
         linked().filter(|(_, links)| links.active < most && links.inactive > 0).collect();
@@ -145,11 +125,8 @@ fn by_nvlinks(evidence: &Evidence) -> Option<Draft> {
         "NVLinks are down on {}: {fewest} active, where the others have {most}, which slows every exchange between the GPUs",
         words::gpus(short.iter().map(|(gpu, _)| *gpu))
     );
-    let draft = Draft::new(Warning, Likely, summary).fix("Look for Xid 74 in the kernel log, and reboot. If the links stay down, tell the machine's vendor.");
-    Some(
-        draft
-            .subjects(short.iter().map(|(gpu, _)| gpu.label()))
-            .quotes(short.iter().map(|(_, links)| links.quote.clone()))
-            .cite(sources::NVIDIA_SMI),
-    )
+    let fix = "Look for Xid 74 in the kernel log, and reboot. If the links stay down, tell the machine's vendor.";
+    let draft = Draft::new(Warning, Likely, summary).fix(fix).cite(sources::NVIDIA_SMI);
+    let quotes = short.iter().map(|(_, links)| &links.quote);
+    Some(draft.subjects(short.iter().map(|(gpu, _)| gpu.label())).quotes(quotes))
 }

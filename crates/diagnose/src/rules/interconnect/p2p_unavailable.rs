@@ -9,26 +9,22 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Nothing, for GeForce cards. Otherwise see with `nvidia-smi topo -m` whether the GPUs share a socket, and whether MIG or a virtual machine is in the way.",
     sources: &[sources::MULTI_GPU],
     causes: &[FindingId::CommunicationBound],
-    check,
+    check: Check::Single(check),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
     if let Some(error) = evidence.error(Api::Cuda, &[217]) {
         let fix = "Turn the program's use of peer access off, or choose GPUs that have it. For NCCL:\n$ export NCCL_P2P_DISABLE=1";
-        return Some(
-            Draft::new(
-                Error,
-                Certain,
-                "the program failed because it needs peer access between GPUs that do not have it",
-            )
-            .quote(&error.quote)
-            .fix(fix),
-        );
+        let summary =
+            "the program failed because it needs peer access between GPUs that do not have it";
+        return Some(Draft::new(Error, Certain, summary).quote(error).fix(fix));
     }
     let refused: Vec<_> = evidence.peers.access.iter().filter(|pair| !pair.possible).collect();
-    // With one GPU, the test is waived for want of a second.
+    // The CUDA samples also waive their peer test when there is only one GPU.
     let waived = evidence.message(MessageKind::PeerTestWaived).filter(|_| evidence.gpus.len() != 1);
-    (!refused.is_empty() || waived.is_some()).then_some(())?;
+    if refused.is_empty() && waived.is_none() {
+        return None;
+    }
     let pairs = words::distinct(refused.iter().map(|pair| words::pair(pair.from, pair.to)));
     let which = match pairs.as_slice() {
         [] => "the GPUs".to_owned(),
@@ -40,24 +36,14 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         evidence.gpus.iter().all(|gpu| topology::is_sxm(evidence, gpu) && gpu.mig != Some(true));
     let unexpected =
         on_one_board && !evidence.gpus.is_empty() && topology::has_no_peer_access(evidence);
-    let remark = if geforce {
-        ", which is normal for GeForce cards"
-    } else if unexpected {
-        ", although their board has NVLink"
-    } else {
-        ""
+    let remark = match (geforce, unexpected) {
+        (true, _) => ", which is normal for GeForce cards",
+        (false, true) => ", although their board has NVLink",
+        (false, false) => "",
     };
-    let draft = Draft::new(
-        if unexpected { Warning } else { Note },
-        Certain,
-        format!(
-            "there is no peer access between {which}{remark}; their copies go through the host's memory, which is slower"
-        ),
+    let summary = format!(
+        "there is no peer access between {which}{remark}; their copies go through the host's memory, which is slower"
     );
-    Some(
-        draft
-            .subjects(pairs)
-            .quotes(refused.iter().take(2).map(|pair| pair.quote.clone()))
-            .quotes(waived.map(|message| message.quote.clone())),
-    )
+    let draft = Draft::new(if unexpected { Warning } else { Note }, Certain, summary);
+    Some(draft.subjects(pairs).quotes(refused.iter().take(2)).quotes(waived))
 }

@@ -1,5 +1,4 @@
 use crate::analysis::start_up::{self, Stage};
-use crate::analysis::{job, storage};
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
@@ -11,10 +10,10 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Put the cache's folder on a volume, or point its variable, such as TRITON_CACHE_DIR, at one.",
     sources: &[sources::CONTAINER_CACHE_CASE],
     causes: &[],
-    check,
+    check: Check::Single(check),
 };
 
-/// Less is not worth a volume.
+/// A shorter compilation is not worth a volume.
 const LOGGED_SECONDS: f64 = 20.0;
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -26,8 +25,9 @@ fn by_log(evidence: &Evidence) -> Option<Draft> {
         storage::logged_compile_cache(evidence).filter(|_| evidence.host.is_none())?;
     let (seconds, compiled) = start_up::logged(evidence, MessageKind::ModelCompiled)?;
     let is_exposed = evidence.in_container() || folder.starts_with("/root/.cache/");
-    (is_exposed && seconds >= LOGGED_SECONDS && !evidence.has(MessageKind::CompileCacheHit))
-        .then_some(())?;
+    if !is_exposed || seconds < LOGGED_SECONDS || evidence.has(MessageKind::CompileCacheHit) {
+        return None;
+    }
     let summary = format!(
         "vLLM found nothing in {folder} and compiled for {}; in a container without a volume there, every start pays it again",
         words::seconds(seconds)
@@ -37,8 +37,8 @@ fn by_log(evidence: &Evidence) -> Option<Draft> {
         words::shell(&format!("vllm-cache:{folder}"))
     );
     let draft = Draft::new(if evidence.in_container() { Warning } else { Note }, Possible, summary);
-    let draft = draft.cost(seconds).charged_to(Account::Compiling);
-    Some(draft.subjects([folder]).quote(quote).quote(&compiled.quote).fix(fix))
+    let draft = draft.cost(seconds).charged_to(TimeBucket::Compiling);
+    Some(draft.subjects([folder]).quote(quote).quote(compiled).fix(fix))
 }
 
 fn by_container(evidence: &Evidence) -> Option<Draft> {
@@ -46,7 +46,9 @@ fn by_container(evidence: &Evidence) -> Option<Draft> {
         &evidence.host.as_ref().filter(|_| !environment::has_no_gpu(evidence))?.compile_caches;
     let lost: Vec<_> =
         caches.iter().filter(|cache| storage::dies_with_container(evidence, cache)).collect();
-    (!lost.is_empty()).then_some(())?;
+    if lost.is_empty() {
+        return None;
+    }
     let summary = format!(
         "kernels compiled by {} are cached inside the container, so each new container compiles them again",
         words::list(lost.iter().map(|cache| &cache.owner))
@@ -63,12 +65,7 @@ fn by_container(evidence: &Evidence) -> Option<Draft> {
     let is_costly = job.is_some_and(|job| {
         Stage::Compiling.is_costly(start_up::compiling_seconds(job), job.wall_seconds)
     });
-    Some(
-        Draft::new(if is_costly { Warning } else { Note }, Likely, summary)
-            .cost(job.map(start_up::compiling_seconds))
-            .charged_to(Account::Compiling)
-            .quotes(quotes)
-            .subjects(lost.iter().map(|cache| &cache.path))
-            .fix(fix),
-    )
+    let draft = Draft::new(if is_costly { Warning } else { Note }, Likely, summary);
+    let draft = draft.cost(job.map(start_up::compiling_seconds)).charged_to(TimeBucket::Compiling);
+    Some(draft.quotes(quotes).subjects(lost.iter().map(|cache| &cache.path)).fix(fix))
 }

@@ -1,4 +1,3 @@
-use crate::analysis::storage;
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
@@ -10,26 +9,15 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Unset it, and take it out of the script or image that sets it.",
     sources: &[sources::VARIABLES],
     causes: &[],
-    check: |evidence| storage::weigh(evidence, check(evidence)?),
+    check: Check::Single(|evidence| storage::scale_to_job(evidence, check(evidence)?)),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    let no_room = || {
-        evidence
-            .variable("CUDA_CACHE_MAXSIZE")
-            .filter(|size| size.value == "0")
-            .map(|size| ("CUDA_CACHE_MAXSIZE", size))
-    };
-    let (name, variable) = evidence
-        .switch("CUDA_CACHE_DISABLE")
-        .map(|switch| ("CUDA_CACHE_DISABLE", switch))
-        .or_else(no_room)?;
+    let disabled = evidence.switch("CUDA_CACHE_DISABLE");
+    let name = if disabled.is_some() { "CUDA_CACHE_DISABLE" } else { "CUDA_CACHE_MAXSIZE" };
+    let variable = disabled.or(evidence.variable(name).filter(|size| size.value == "0"))?;
     let summary =
         format!("{name}={} makes the driver compile any PTX again at every start", variable.value);
-    Some(
-        Draft::new(Warning, Certain, summary)
-            .subjects([name])
-            .quote(&variable.quote)
-            .fix(environment::unset(evidence, name)),
-    )
+    let draft = Draft::new(Warning, Certain, summary);
+    Some(draft.subjects([name]).quote(variable).fix(environment::unset(evidence, name)))
 }

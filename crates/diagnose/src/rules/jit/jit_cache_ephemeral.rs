@@ -1,14 +1,11 @@
 use std::path::Path;
 
-use gpuwhy_evidence::{CacheAction, CacheWork};
-
-use crate::analysis::storage;
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::JitCacheEphemeral,
     title: "The JIT cache dies with the container",
-    detects: "A cache in a container's own layer or in memory, not on a volume, unless it came filled with the image. It is a note unless something is known to need compiling. For an image that needs compiling, a cache that is under none of its volumes and that it does not ship filled.",
+    detects: "A cache in a container's own layer or in memory, not on a volume, unless it came filled with the image. It is a note unless something is known to need compiling. In `scan`: an image whose code needs compiling, and whose cache is neither on a volume nor shipped filled.",
     matters: "A compilation that a workstation pays for once is paid at every start of the container.",
     example: Example::Live(
         "An image whose libraries have only PTX for the GPU, started with docker run --rm.",
@@ -16,7 +13,7 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Keep the cache on a volume.\n$ docker run -v cuda-cache:/cuda-cache -e CUDA_CACHE_PATH=/cuda-cache ...\nOr run the job once, export the cache, and import it in the image or an init container:\n$ gpuwhy cache export cuda-cache.tar.gz\n$ gpuwhy cache import cuda-cache.tar.gz",
     sources: &[sources::FAT_BINARIES, sources::CONTAINER_CACHE_CASE],
     causes: &[],
-    check: |evidence| storage::weigh(evidence, check(evidence)?),
+    check: Check::Single(|evidence| storage::scale_to_job(evidence, check(evidence)?)),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -24,16 +21,15 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 }
 
 fn by_image(evidence: &Evidence) -> Option<Draft> {
-    let found = incompatibility::find(evidence, Trouble::Jit).filter(|found| {
-        found.matters
-            && ["CUDA_CACHE_DISABLE", "CUDA_DISABLE_PTX_JIT"]
-                .iter()
-                .all(|name| evidence.switch(name).is_none())
-    })?;
+    let found =
+        incompatibility::find(evidence, Incompatibility::Jit).filter(|found| found.matters)?;
+    if evidence.switch("CUDA_CACHE_DISABLE").or(evidence.switch("CUDA_DISABLE_PTX_JIT")).is_some() {
+        return None;
+    }
     let image = evidence.images.iter().find(|image| {
-        let on_volume =
-            image.volumes.iter().any(|volume| Path::new(&image.cache_path).starts_with(volume));
-        !on_volume
+        let is_kept =
+            image.volumes.iter().any(|path| Path::new(&image.cache_path).starts_with(path));
+        !is_kept
             && !image.cache_is_filled
             && found.cases.iter().any(|case| image.holds(case.binary))
     })?;
@@ -41,16 +37,12 @@ fn by_image(evidence: &Evidence) -> Option<Draft> {
         "the image's JIT cache in {} is not on a volume, so each new container compiles again",
         image.cache_path
     );
-    let volumes = if image.volumes.is_empty() {
-        "no volumes".to_owned()
-    } else {
-        format!("volumes {}", words::list(&image.volumes))
+    let volumes = match image.volumes.is_empty() {
+        true => "declares no volumes".to_owned(),
+        false => format!("declares volumes {}", words::list(&image.volumes)),
     };
-    Some(
-        Draft::new(Warning, Likely, summary)
-            .subjects([&image.cache_path])
-            .quote(&Quote::new(&image.path, format!("declares {volumes}"))),
-    )
+    let draft = Draft::new(Warning, Likely, summary).subjects([&image.cache_path]);
+    Some(draft.observed(&image.path, volumes))
 }
 
 fn by_container(evidence: &Evidence) -> Option<Draft> {
@@ -60,17 +52,16 @@ fn by_container(evidence: &Evidence) -> Option<Draft> {
     // An image that ships its cache filled needs no volume, until something is added.
     let added = cache.size_bytes.saturating_sub(cache.inherited_bytes);
     let is_shipped = added < cache.inherited_bytes / 10
-        && !crate::analysis::job::watched(evidence).is_some_and(storage::jit_was_costly);
+        && !job::watched(evidence).is_some_and(storage::jit_was_costly);
     let is_moved =
         |work: &CacheWork| matches!(work.action, CacheAction::Export | CacheAction::Import);
-    (!is_shipped && !evidence.cache.as_ref().is_some_and(is_moved)).then_some(())?;
+    if is_shipped || evidence.cache.as_ref().is_some_and(is_moved) {
+        return None;
+    }
     let path = &cache.directory.path;
     let summary = format!(
         "the JIT cache in {path} is not on a volume, so each new container compiles any PTX again"
     );
-    Some(
-        Draft::new(storage::severity(evidence), Likely, summary)
-            .subjects([path])
-            .quote(&storage::quote(cache)),
-    )
+    let draft = Draft::new(storage::severity(evidence), Likely, summary);
+    Some(draft.subjects([path]).quote(&storage::quote(cache)))
 }

@@ -1,4 +1,3 @@
-use crate::analysis::storage;
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
@@ -10,7 +9,7 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Name a folder on a local disk.\n$ export CUDA_CACHE_PATH=/var/tmp/cuda-cache-$(id -u)",
     sources: &[sources::FAT_BINARIES],
     causes: &[],
-    check: |evidence| storage::weigh(evidence, check(evidence)?),
+    check: Check::Single(|evidence| storage::scale_to_job(evidence, check(evidence)?)),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -20,9 +19,6 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let summary = format!(
         "the JIT cache in {path} is on {file_system}, which can slow the start of jobs that use it"
     );
-    Some(
-        Draft::new(storage::severity(evidence), Possible, summary)
-            .subjects([path])
-            .quote(&storage::quote(cache)),
-    )
+    let draft = Draft::new(storage::severity(evidence), Possible, summary);
+    Some(draft.subjects([path]).quote(&storage::quote(cache)))
 }

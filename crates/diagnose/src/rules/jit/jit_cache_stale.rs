@@ -1,4 +1,3 @@
-use crate::analysis::storage;
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
@@ -10,7 +9,7 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Nothing: old entries make way when the cache fills. It is safe to delete the folder, at the cost of compiling again.",
     sources: &[sources::PLATFORM],
     causes: &[],
-    check: |evidence| storage::weigh(evidence, check(evidence)?),
+    check: Check::Single(|evidence| storage::scale_to_job(evidence, check(evidence)?)),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -24,14 +23,8 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         words::bytes(cache.size_bytes)
     );
     let quotes = cache.builds.iter().map(|build| {
-        Quote::new(
-            &cache.directory.path,
-            format!(
-                "{} from the compiler of {}",
-                words::count(build.entries, "entry"),
-                build.compiler_date
-            ),
-        )
+        let (entries, date) = (words::count(build.entries, "entry"), &build.compiler_date);
+        Quote::new(&cache.directory.path, format!("{entries} from the compiler of {date}"))
     });
     Some(Draft::new(Note, Likely, summary).subjects([&cache.directory.path]).quotes(quotes))
 }

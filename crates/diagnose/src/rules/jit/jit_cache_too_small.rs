@@ -1,22 +1,23 @@
-use crate::analysis::{code, job, storage};
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::JitCacheTooSmall,
     title: "The JIT cache has too little room",
-    detects: "A CUDA_CACHE_MAXSIZE under 256 MiB or that is not a number of bytes, the misspelling CUDA_CACHE_MAX_SIZE, a cache that is nearly full, files whose compiled code would not fit, or a watched job whose modules did not. The default is 1 GiB, and 256 MiB in older drivers.",
+    detects: "A CUDA_CACHE_MAXSIZE under 256 MiB or that is not a number of bytes, the misspelling CUDA_CACHE_MAX_SIZE, a cache that is nearly full, files whose compiled code would not fit, or a watched job whose compiled modules were not kept. The default is 1 GiB, and 256 MiB in older drivers.",
     matters: "What does not fit is compiled again at every start, and nothing says so.",
     example: Example::Pasted("export CUDA_CACHE_MAXSIZE=1048576"),
     fix: "Give it the most that the driver allows, 4 GiB.\n$ export CUDA_CACHE_MAXSIZE=4294967296",
     sources: &[sources::VARIABLES],
     causes: &[],
-    check: |evidence| storage::weigh(evidence, check(evidence)?),
+    check: Check::Single(|evidence| storage::scale_to_job(evidence, check(evidence)?)),
 };
 
 const OLD_DEFAULT_BYTES: u64 = 256 << 20;
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    evidence.switch("CUDA_CACHE_DISABLE").is_none().then_some(())?;
+    if evidence.switch("CUDA_CACHE_DISABLE").is_some() {
+        return None;
+    }
     by_job(evidence).or_else(|| by_files(evidence)).or_else(|| by_setting(evidence))
 }
 
@@ -36,7 +37,7 @@ fn by_job(evidence: &Evidence) -> Option<Draft> {
 }
 
 fn by_files(evidence: &Evidence) -> Option<Draft> {
-    let found = incompatibility::find(evidence, Trouble::Jit)
+    let found = incompatibility::find(evidence, Incompatibility::Jit)
         .filter(|found| found.matters && !code::fits_cache(evidence, found.ptx_bytes()))?;
     let (needed, limit) = (code::cache_bytes(found.ptx_bytes()), storage::limit_bytes(evidence));
     let summary = format!(
@@ -48,61 +49,47 @@ fn by_files(evidence: &Evidence) -> Option<Draft> {
 }
 
 fn by_setting(evidence: &Evidence) -> Option<Draft> {
-    if let Some(setting) =
-        evidence.variable("CUDA_CACHE_MAXSIZE").filter(|setting| !setting.value.is_empty())
-    {
-        let draft = match setting.value.parse::<u64>() {
-            Ok(0) => return None,
-            Ok(bytes @ ..OLD_DEFAULT_BYTES) => Draft::new(
-                Warning,
-                Likely,
-                format!(
-                    "the JIT cache is limited to {}, less than one large library needs; what does not fit is compiled again at every start",
-                    words::bytes(bytes)
-                ),
-            ),
-            Ok(_) => return nearly_full(evidence),
-            Err(_) => Draft::new(
-                Warning,
-                Possible,
-                format!(
-                    "CUDA_CACHE_MAXSIZE is {}, but must be a plain number of bytes",
-                    setting.value
-                ),
-            ),
-        };
-        return Some(draft.subjects(["CUDA_CACHE_MAXSIZE"]).quote(&setting.quote));
-    }
-    nearly_full(evidence).or_else(|| {
-        let misspelt = evidence.variable("CUDA_CACHE_MAX_SIZE")?;
-        let summary = "CUDA_CACHE_MAX_SIZE has no effect; the driver reads CUDA_CACHE_MAXSIZE";
-        Some(
-            Draft::new(storage::severity(evidence), Certain, summary)
-                .subjects(["CUDA_CACHE_MAX_SIZE"])
-                .quote(&misspelt.quote),
-        )
-    })
+    let setting = evidence.variable("CUDA_CACHE_MAXSIZE").filter(|size| !size.value.is_empty());
+    let Some(setting) = setting else {
+        return nearly_full(evidence).or_else(|| by_misspelling(evidence));
+    };
+    let (confidence, summary) = match setting.value.parse::<u64>() {
+        Ok(0) => return None,
+        Ok(OLD_DEFAULT_BYTES..) => return nearly_full(evidence),
+        Ok(bytes) => {
+            let effect = "less than one large library needs; what does not fit is compiled again at every start";
+            (Likely, format!("the JIT cache is limited to {}, {effect}", words::bytes(bytes)))
+        }
+        Err(_) => {
+            let rule = "but must be a plain number of bytes";
+            (Possible, format!("CUDA_CACHE_MAXSIZE is {}, {rule}", setting.value))
+        }
+    };
+    Some(Draft::new(Warning, confidence, summary).subjects(["CUDA_CACHE_MAXSIZE"]).quote(setting))
+}
+
+fn by_misspelling(evidence: &Evidence) -> Option<Draft> {
+    let misspelt = evidence.variable("CUDA_CACHE_MAX_SIZE")?;
+    let summary = "CUDA_CACHE_MAX_SIZE has no effect; the driver reads CUDA_CACHE_MAXSIZE";
+    let draft = Draft::new(storage::severity(evidence), Certain, summary);
+    Some(draft.subjects(["CUDA_CACHE_MAX_SIZE"]).quote(misspelt))
 }
 
 fn nearly_full(evidence: &Evidence) -> Option<Draft> {
     let (cache, limit) = (storage::jit_cache(evidence)?, storage::limit_bytes(evidence));
-    (cache.size_bytes >= limit / 10 * 9).then_some(())?;
+    if cache.size_bytes < limit / 10 * 9 {
+        return None;
+    }
     let summary = format!(
         "the JIT cache holds {} of its {}, so new entries push out old ones, which must then be compiled again",
         words::bytes(cache.size_bytes),
         words::bytes(limit)
     );
-    let draft = Draft::new(Warning, Likely, summary)
-        .subjects([&cache.directory.path])
-        .quote(&storage::quote(cache));
-    Some(draft.fix(fix(limit)))
+    let draft = Draft::new(Warning, Likely, summary).subjects([&cache.directory.path]);
+    Some(draft.quote(&storage::quote(cache)).fix(fix(limit)))
 }
 
 fn fix(limit: u64) -> &'static str {
-    match limit < storage::MAX_LIMIT_BYTES {
-        true => RULE.fix,
-        false => {
-            "The driver allows no larger cache. Give each large program a CUDA_CACHE_PATH of its own, or add the machine code to its files with `gpuwhy bake`."
-        }
-    }
+    let at_maximum = "The driver allows no larger cache. Give each large program a CUDA_CACHE_PATH of its own, or add the machine code to its files with `gpuwhy bake`.";
+    if limit < storage::MAX_LIMIT_BYTES { RULE.fix } else { at_maximum }
 }

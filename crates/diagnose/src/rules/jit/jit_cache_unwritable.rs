@@ -1,4 +1,3 @@
-use crate::analysis::storage;
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
@@ -10,7 +9,7 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Name a writable folder on a local disk.\n$ export CUDA_CACHE_PATH=/var/tmp/cuda-cache-$(id -u)",
     sources: &[sources::VARIABLES],
     causes: &[],
-    check: |evidence| storage::weigh(evidence, check(evidence)?),
+    check: Check::Single(|evidence| storage::scale_to_job(evidence, check(evidence)?)),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {

@@ -9,25 +9,17 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Unset it, and take it out of the script or image that sets it.",
     sources: &[sources::VARIABLES],
     causes: &[FindingId::JitRequired, FindingId::NoKernelImage, FindingId::PtxTooNew],
-    check,
+    check: Check::Single(check),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    let name = if evidence.variable("CUDA_FORCE_PTX_JIT").is_some() {
-        "CUDA_FORCE_PTX_JIT"
-    } else {
-        "CUDA_FORCE_JIT"
-    };
+    let names = ["CUDA_FORCE_PTX_JIT", "CUDA_FORCE_JIT"];
+    let name = names.into_iter().find(|name| evidence.variable(name).is_some())?;
     let variable = evidence.switch(name)?;
     let summary = format!(
         "{name}=1 makes the driver compile every kernel from PTX, even where machine code exists, which can add minutes to a start"
     );
-    Some(
-        Draft::new(Warning, Certain, summary)
-            .cost(crate::analysis::job::watched(evidence).map(|job| job.time.jit_seconds))
-            .charged_to(Account::Jit)
-            .subjects([name])
-            .quote(&variable.quote)
-            .fix(environment::unset(evidence, name)),
-    )
+    let cost = job::watched(evidence).map(|job| job.time.jit_seconds);
+    let draft = Draft::new(Warning, Certain, summary).cost(cost).charged_to(TimeBucket::Jit);
+    Some(draft.subjects([name]).quote(variable).fix(environment::unset(evidence, name)))
 }

@@ -1,13 +1,10 @@
-use gpuwhy_evidence::{Binary, Jit, Job};
-
-use crate::analysis::{build_advice, code, jit_advice, job, storage};
-use crate::knowledge::architectures::{self, ptx_compiles};
+use crate::analysis::jit_advice;
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::JitRequired,
     title: "The driver must compile the program's kernels before they run",
-    detects: "A program with PTX but no machine code for the GPU: by the contents of its files, its list of architectures, its framework's warning, a toolkit older than the GPU, or CUDA error 223. For a watched job, the time that the driver really spent; it is a note when all came from the cache.",
+    detects: "A program with PTX but no machine code for the GPU, as shown by its files, its list of architectures, its framework's warning, a toolkit older than the GPU, or CUDA error 223. For a watched job, the time that the driver really spent; it is a note when all came from the cache.",
     matters: "PTX is GPU code that the driver must first compile (JIT compilation), whereas machine code runs as it is. The first start stalls in silence for seconds to half an hour, and so does every start whose JIT cache is lost, full or off.",
     example: Example::Pasted(
         "TensorFlow was not built with CUDA kernel binaries compatible with compute capability 9.0.",
@@ -21,7 +18,7 @@ pub(crate) const RULE: Rule = Rule {
         FindingId::JitCacheUnwritable,
         FindingId::JitCacheOnNetwork,
     ],
-    check,
+    check: Check::Single(check),
 };
 
 const KEEP_CACHE: &str = "\nUntil then keep the JIT cache, so that only the first start pays:\n$ export CUDA_CACHE_MAXSIZE=4294967296";
@@ -32,7 +29,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         let summary =
             "the program fails: it has only PTX for this GPU, and JIT compilation is switched off";
         let fix = "Install a build that covers this GPU, or allow the compilation:\n$ unset CUDA_DISABLE_PTX_JIT CUDA_DISABLE_JIT";
-        return Some(Draft::new(Error, Certain, summary).quote(&error.quote).fix(fix));
+        return Some(Draft::new(Error, Certain, summary).quote(error).fix(fix));
     }
     if let Some(job) = job::watched(evidence) {
         // What the files would need matters only if the job was not allowed to compile it.
@@ -61,72 +58,64 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 }
 
 fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
-    let is_lacking = |jit: &&Jit| {
-        let file = evidence.binaries.iter().find(|file| Some(&file.path) == jit.library.as_ref());
-        file.is_some_and(|file| {
-            file.coverage.values().any(|on_gpu| on_gpu.compile_seconds.is_some())
-        })
-    };
+    let needs_jit =
+        |file: &&Binary| file.coverage.values().any(|gpu| gpu.compile_seconds.is_some());
     let (seconds, is_costly) = (job.time.jit_seconds, storage::jit_was_costly(job));
+    // Libraries that took under 5% of the time are left out.
     let main: Vec<&Jit> = job.jit.iter().filter(|jit| jit.seconds >= seconds / 20.0).collect();
-    (is_costly || main.iter().any(is_lacking)).then_some(())?;
+    let is_main = |file: &&Binary| main.iter().any(|jit| jit.library.as_ref() == Some(&file.path));
+    let files: Vec<&Binary> = evidence.binaries.iter().filter(is_main).collect();
+    if !is_costly && !files.iter().any(needs_jit) {
+        return None;
+    }
     let names: Vec<&str> = main.iter().filter_map(|jit| jit.library_name()).collect();
     let target = environment::archs(evidence)
         .find(|(gpu, _)| job.gpus.iter().any(|used| used.index == gpu.index));
     let gpu = environment::describe_any(target);
     let is_estimate = main.iter().any(|jit| jit.is_estimate);
-    let took = format!(
-        "{}{} of {}",
-        if is_estimate { "about " } else { "" },
-        words::seconds(seconds),
-        words::seconds(job.wall_seconds)
-    );
+    let about = if is_estimate { "about " } else { "" };
+    let took =
+        format!("{about}{} of {}", words::seconds(seconds), words::seconds(job.wall_seconds));
     let lack = match names.len() {
-        0 => "the job gave the driver PTX to compile that is in none of its libraries, as code made at run time is".to_owned(),
+        0 => "the job gave the driver PTX that is in none of its libraries, and so was probably generated at run time".to_owned(),
         _ if evidence.switch(code::FORCE_JIT).is_some() => {
             format!("the PTX of {} was used", words::list(&names))
         }
         1 => format!("{} has no machine code for {gpu}", names[0]),
         _ => format!("{} have no machine code for {gpu}", words::list(&names)),
     };
-    let summary = match main.iter().any(|jit| jit.misses > 0) {
-        true => format!("{lack}; compiling it took {took}"),
-        false => {
-            format!("{lack}; this time it all came compiled from the JIT cache, which took {took}")
-        }
+    let work = match main.iter().any(|jit| jit.misses > 0) {
+        true => "compiling it",
+        false => "this time it all came compiled from the JIT cache, which",
     };
+    let summary = format!("{lack}; {work} took {took}");
     let quotes = main.iter().map(|jit| {
         let source = jit.library.as_deref().unwrap_or("made at run time");
         Quote::new(source, format!("{}: {}", words::seconds(jit.seconds), job::modules(jit)))
     });
     let fix = match target.filter(|_| !names.is_empty()) {
         Some((_, arch)) => {
-            let is_named =
-                |file: &&Binary| main.iter().any(|jit| jit.library.as_ref() == Some(&file.path));
-            let files: Vec<&Binary> = evidence.binaries.iter().filter(is_named).collect();
-            jit_advice::fix(evidence, &files, &[arch], build_advice::rebuild(&[arch]))
+            jit_advice::fix(evidence, &files, &[arch], &build_advice::rebuild(&[arch]))
         }
         None => format!(
             "Have the program build machine code (a cubin) instead of PTX, and store it.{KEEP_CACHE}"
         ),
     };
-    let draft = Draft::new(
-        if is_costly { Warning } else { Note },
-        if is_estimate { Likely } else { Certain },
-        summary,
-    );
-    Some(draft.cost(seconds).charged_to(Account::Jit).subjects(names).quotes(quotes).fix(fix))
+    let confidence = if is_estimate { Likely } else { Certain };
+    let draft = Draft::new(if is_costly { Warning } else { Note }, confidence, summary);
+    Some(draft.cost(seconds).charged_to(TimeBucket::Jit).subjects(names).quotes(quotes).fix(fix))
 }
 
 fn by_files(evidence: &Evidence) -> Option<Draft> {
-    let found = incompatibility::find(evidence, Trouble::Jit)?;
+    let found = incompatibility::find(evidence, Incompatibility::Jit)?;
     let bytes = found.ptx_bytes();
-    // A few kilobytes in NVIDIA's libraries or in loose files are in every environment.
-    let has_own_library = found
-        .cases
-        .iter()
-        .any(|case| case.binary.loadable && !code::is_nvidias(case.binary.file_name()));
-    (found.matters || has_own_library || bytes >= code::NOTICEABLE_PTX_BYTES).then_some(())?;
+    // Every environment has a few kilobytes of PTX in NVIDIA's libraries or in loose files.
+    let files: Vec<&Binary> = found.cases.iter().map(|case| case.binary).collect();
+    let has_own_library =
+        files.iter().any(|file| file.loadable && !code::is_nvidias(file.file_name()));
+    if !found.matters && !has_own_library && bytes < code::NOTICEABLE_PTX_BYTES {
+        return None;
+    }
     let mut summary = format!(
         "{} {} for {}; compiling all {} of PTX would take {}",
         found.subject("has", "have"),
@@ -138,25 +127,19 @@ fn by_files(evidence: &Evidence) -> Option<Draft> {
     if found.cases.iter().any(|case| case.coverage.missing_modules > 0) {
         summary += ", and some kernels may be missing";
     }
-    let disabled = evidence.switch("CUDA_DISABLE_PTX_JIT");
-    summary +=
-        if disabled.is_some() { "; with CUDA_DISABLE_PTX_JIT=1 it fails instead" } else { "" };
-    let files: Vec<&Binary> = found.cases.iter().map(|case| case.binary).collect();
-    let fix = jit_advice::fix(evidence, &files, &found.archs(), found.rebuild());
-    let severity = if disabled.is_some() { Error } else { Warning };
-    Some(found.draft(severity, summary, fix))
+    let is_disabled = evidence.switch("CUDA_DISABLE_PTX_JIT").is_some();
+    summary += if is_disabled { "; with CUDA_DISABLE_PTX_JIT=1 it fails instead" } else { "" };
+    let fix = jit_advice::fix(evidence, &files, &found.archs(), &found.rebuild());
+    Some(found.draft(if is_disabled { Error } else { Warning }, summary, fix))
 }
 
+/// How sure it is, the GPU that lacks machine code if known, and the evidence.
 type Reason<'a> = (Confidence, Option<(&'a Gpu, Arch)>, &'a Quote);
 
 fn by_list(evidence: &Evidence) -> Option<Reason<'_>> {
-    let (machine_code, ptx, quote) = environment::built_archs(evidence)?;
-    let machine_code_runs = environment::machine_code_rule(evidence);
-    let target = environment::archs(evidence).find(|(_, gpu)| {
-        !machine_code.iter().any(|code| machine_code_runs(*code, *gpu))
-            && ptx.iter().any(|code| ptx_compiles(*code, *gpu))
-    })?;
-    Some((Certain, Some(target), quote))
+    let lacking = environment::lacking_machine_code(evidence);
+    let (target, _) = lacking.into_iter().find(|(_, has_ptx)| *has_ptx)?;
+    Some((Certain, Some(target), &evidence.message(MessageKind::BuiltArchs)?.quote))
 }
 
 fn by_announcement(evidence: &Evidence) -> Option<Reason<'_>> {
@@ -167,10 +150,10 @@ fn by_announcement(evidence: &Evidence) -> Option<Reason<'_>> {
     let target = environment::archs(evidence)
         .find(|(_, arch)| named.is_none_or(|named| named.number == arch.number));
     let built = message.value("built_integer").map(Version::from_cuda_integer);
-    let is_false = built
+    let is_refuted = built
         .zip(target)
         .is_some_and(|(built, (_, arch))| architectures::can_serve(&built, arch) == Some(true));
-    (!is_false).then_some((Likely, target, &message.quote))
+    (!is_refuted).then_some((Likely, target, &message.quote))
 }
 
 /// A runtime older than the GPU cannot have machine code for it, and NVIDIA's own libraries carry PTX.
@@ -181,9 +164,6 @@ fn by_versions(evidence: &Evidence) -> Option<Reason<'_>> {
             && architectures::find(*arch).is_some_and(|known| toolkit.version < known.first_toolkit)
     })?;
     // On a live machine, a compiler that is merely installed says nothing about any program.
-    (toolkit.role != ToolkitRole::Compiler || evidence.host.is_none()).then_some((
-        Possible,
-        Some(target),
-        &toolkit.quote,
-    ))
+    let is_used = toolkit.role != ToolkitRole::Compiler || evidence.host.is_none();
+    is_used.then_some((Possible, Some(target), &toolkit.quote))
 }

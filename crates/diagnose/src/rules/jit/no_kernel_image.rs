@@ -1,11 +1,9 @@
-use crate::analysis::build_advice;
-use crate::knowledge::architectures::{ORIN, machine_code_rule, ptx_compiles};
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::NoKernelImage,
     title: "The program has no code for this GPU",
-    detects: "CUDA errors 209 and 98, a library's architecture mismatch, or a file or a framework's list of architectures with nothing that the GPU can run or compile. The list is judged, not the framework's warning: sm_86 code runs on sm_89. A file that lacks code for only some of its kernels is a warning, unless it is plainly built to pick kernels by GPU.",
+    detects: "CUDA errors 209 and 98, a library's architecture mismatch, or a file or a framework's list of architectures with nothing that the GPU can run or compile. gpuwhy checks that list itself, because frameworks also warn about cases that work, such as sm_86 code on sm_89. A file that lacks code for only some of its kernels is a warning, unless it is plainly built to pick kernels by GPU.",
     matters: "Every kernel launch fails. The GPU is newer than the build, or so old that the build has dropped it.",
     example: Example::Pasted(
         "CUDA error: no kernel image is available for execution on the device",
@@ -13,7 +11,7 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Install a build that covers this GPU, or build the program for it. To be told its architecture, give gpuwhy the output of this too:\n$ nvidia-smi -L",
     sources: &[sources::PLATFORM, sources::FAT_BINARIES],
     causes: &[FindingId::LibraryInitFailed, FindingId::OutOfMemory],
-    check,
+    check: Check::Single(check),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -24,81 +22,64 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 }
 
 fn by_versions(evidence: &Evidence) -> Option<Draft> {
-    let has_other_word = evidence.has(MessageKind::BuiltArchs)
+    let has_better_evidence = evidence.has(MessageKind::BuiltArchs)
         || evidence.has(MessageKind::BuiltTooEarly)
         || !evidence.binaries.is_empty();
-    let (gpu, arch) = environment::archs(evidence)
-        .next()
-        .filter(|_| environment::is_pytorch_build(evidence) && !has_other_word)?;
-    environment::archs(evidence)
-        .all(|(_, arch)| environment::is_unserved(evidence, arch))
-        .then_some(())?;
+    let is_unserved =
+        environment::archs(evidence).all(|(_, arch)| environment::is_unserved(evidence, arch));
+    if has_better_evidence || !is_unserved || !environment::is_pytorch_build(evidence) {
+        return None;
+    }
+    let (gpu, arch) = environment::archs(evidence).next()?;
     let toolkit = environment::newest_toolkit(evidence)?;
     let summary = format!(
         "a PyTorch wheel for CUDA {} has no code for {}, so every kernel launch fails",
         toolkit.version,
         environment::describe(gpu, arch)
     );
-    Some(
-        Draft::new(Error, Likely, summary)
-            .subjects([gpu.model()])
-            .quote(&toolkit.quote)
-            .fix(build_advice::rebuild(&[arch])),
-    )
+    let draft = Draft::new(Error, Likely, summary);
+    Some(draft.subjects([gpu.model()]).quote(toolkit).fix(build_advice::rebuild(&[arch])))
 }
 
 fn by_files(evidence: &Evidence) -> Option<Draft> {
-    let found = incompatibility::find(evidence, Trouble::NoCode)?;
+    let found = incompatibility::find(evidence, Incompatibility::NoCode)?;
     let summary = format!(
         "{} no code that {} can run, so any kernel from there fails to launch",
         found.subject("has", "have"),
         found.gpus(evidence)
     );
     let may_run = found.cases.iter().all(|case| {
-        let cubins = case.binary.modules.iter().flat_map(|modules| &modules.cubin);
-        case.gpu.is_some_and(|gpu| depends_on_driver(evidence, cubins, gpu))
+        let depends = |cubins, gpu| depends_on_driver(evidence, cubins, gpu);
+        case.gpu.is_some_and(|gpu| case.binary.modules.iter().any(|set| depends(&set.cubin, gpu)))
     });
-    let draft = found.draft(Error, summary, found.rebuild());
-    Some(if may_run { doubted(draft) } else { draft })
+    Some(found.draft(Error, summary, found.rebuild()).when(may_run, unless_new_driver))
 }
 
 /// Whether the driver is unknown, and a new one would run this machine code.
-fn depends_on_driver<'a>(
-    evidence: &Evidence,
-    mut cubins: impl Iterator<Item = &'a Arch>,
-    gpu: Arch,
-) -> bool {
-    let runs = machine_code_rule(Some(&Version::new(&[u32::MAX])));
-    gpu.number == ORIN
-        && environment::driver_cuda(evidence).is_none()
-        && cubins.any(|code| runs(*code, gpu))
+fn depends_on_driver(evidence: &Evidence, cubins: &[Arch], gpu: Arch) -> bool {
+    let runs = architectures::machine_code_rule(Some(&Version::new(&[u32::MAX])));
+    let is_unknown =
+        gpu.number == architectures::ORIN && environment::driver_cuda(evidence).is_none();
+    is_unknown && cubins.iter().any(|code| runs(*code, gpu))
 }
 
-fn doubted(mut draft: Draft) -> Draft {
+fn unless_new_driver(mut draft: Draft) -> Draft {
     draft.finding.confidence = Possible;
     draft.finding.summary += ", unless the driver supports CUDA 13.2";
-    let fix = format!(
-        "From CUDA 13.2, Orin also runs sm_80 and sm_86 code; give gpuwhy the driver's version too. {}",
-        draft.finding.fix
-    );
-    draft.fix(fix)
+    let note = "From CUDA 13.2, Orin also runs sm_80 and sm_86 code; give gpuwhy the driver's version too. ";
+    draft.finding.fix.insert_str(0, note);
+    draft
 }
 
 fn by_modules(evidence: &Evidence) -> Option<Draft> {
-    let found = incompatibility::find(evidence, Trouble::SomeKernelsMissing)?;
-    let coverage = &found.cases[0].coverage;
+    let found = incompatibility::find(evidence, Incompatibility::SomeKernelsMissing)?;
+    let Coverage { missing_modules, native_modules, jit_modules, .. } = found.cases[0].coverage;
+    let all = missing_modules.saturating_add(native_modules).saturating_add(jit_modules);
     let summary = format!(
-        "{} kernels with no code that {} can run, in {} of {}, so the first call of one fails",
+        "{} kernels with no code that {} can run, in {missing_modules} of {}, so the first call of one fails",
         found.subject("has", "have"),
         found.gpus(evidence),
-        coverage.missing_modules,
-        words::count(
-            coverage
-                .missing_modules
-                .saturating_add(coverage.native_modules)
-                .saturating_add(coverage.jit_modules),
-            "module"
-        )
+        words::count(all, "module")
     );
     let fix = format!(
         "Unless the program avoids those kernels on this GPU, build all of its objects and static libraries for the same architectures. {}",
@@ -114,34 +95,21 @@ fn by_report(evidence: &Evidence) -> Option<Draft> {
         .error(Api::Cuda, &[209, 98])
         .or(evidence.error(Api::Cudnn, &[3007]))
         .or(evidence.error(Api::Cublas, &[8]));
-    let signs = [MessageKind::NoDeviceCode, MessageKind::GpuBelowMinimum];
+    let kinds = [MessageKind::NoDeviceCode, MessageKind::GpuBelowMinimum];
     let range = evidence.message(MessageKind::BuiltRange).filter(|range| {
-        let (Some(oldest), Some(newest)) =
-            (range.value::<Arch>("minimum"), range.value::<Arch>("arch"))
-        else {
-            return false;
-        };
+        let ends = range.value::<Arch>("minimum").zip(range.value::<Arch>("arch"));
+        let Some((oldest, newest)) = ends else { return false };
         environment::archs(evidence).any(|(_, gpu)| gpu < oldest || gpu.major() > newest.major())
     });
-    let (built, machine_code_runs) =
-        (environment::built_archs(evidence), environment::machine_code_rule(evidence));
-    let uncovered = built.as_ref().and_then(|(machine_code, ptx, _)| {
-        environment::archs(evidence).find(|(_, gpu)| {
-            !machine_code.iter().any(|code| machine_code_runs(*code, *gpu))
-                && !ptx.iter().any(|code| ptx_compiles(*code, *gpu))
-        })
-    });
+    let lacking = environment::lacking_machine_code(evidence);
+    let uncovered = lacking.into_iter().find(|(_, has_ptx)| !has_ptx).map(|(target, _)| target);
+    let built = environment::built_archs(evidence, "sm_");
     let confidence = match error {
-        _ if uncovered.is_some() || signs.iter().any(|sign| evidence.has(*sign)) => Certain,
+        _ if uncovered.is_some() || environment::has_any(evidence, &kinds) => Certain,
         Some(error) if error.code == 209 => Certain,
         // cuBLAS says the same when the GPU only lacks one data type.
-        Some(error) => {
-            if error.api == Api::Cublas {
-                Possible
-            } else {
-                Likely
-            }
-        }
+        Some(error) if error.api == Api::Cublas => Possible,
+        Some(_) => Likely,
         None if range.is_some() => Likely,
         None => return by_versions(evidence),
     };
@@ -149,32 +117,24 @@ fn by_report(evidence: &Evidence) -> Option<Draft> {
     let only_kind =
         archs.first().copied().filter(|(_, first)| archs.iter().all(|(_, arch)| arch == first));
     let target = uncovered.or(only_kind);
-    let mut summary = format!(
-        "the program has no code for {}, so it fails there",
-        environment::describe_any(target)
-    );
-    if let Some((machine_code, ..)) =
-        built.as_ref().filter(|(machine_code, ..)| uncovered.is_some() && !machine_code.is_empty())
-    {
-        summary += &format!("; it was built for {}", words::list(machine_code));
-    }
+    let gpu = environment::describe_any(target);
+    let built_for =
+        words::optional("; it was built for ", uncovered.map(|_| words::list(&built)), "");
+    let summary = format!("the program has no code for {gpu}, so it fails there{built_for}");
     // A framework also warns about a card that only drives the display.
-    let is_busy =
-        |gpu: &Gpu| gpu.usage.as_ref().is_some_and(|usage| usage.utilization_percent > Some(50));
+    let is_busy = |gpu: &Gpu| environment::utilization(gpu) > Some(50);
     let works_on_another =
         error.is_none() && evidence.gpus.len() > 1 && evidence.gpus.iter().any(is_busy);
     let may_run = error.is_none()
-        && built.as_ref().zip(uncovered).is_some_and(|((machine_code, ..), (_, gpu))| {
-            depends_on_driver(evidence, machine_code.iter(), gpu)
-        });
+        && uncovered.is_some_and(|(_, gpu)| depends_on_driver(evidence, &built, gpu));
     let draft = Draft::new(if works_on_another { Note } else { Error }, confidence, summary)
-        .quotes(error.map(|error| error.quote.clone()))
-        .quotes(environment::quotes_of(evidence, &signs))
-        .quotes(range.map(|range| range.quote.clone()))
-        .quotes(built.map(|(.., quote)| quote.clone()));
+        .quotes(error)
+        .quotes(environment::quotes_of(evidence, &kinds))
+        .quotes(range)
+        .quotes(evidence.message(MessageKind::BuiltArchs));
     let draft = match target {
         Some((gpu, arch)) => draft.subjects([gpu.model()]).fix(build_advice::rebuild(&[arch])),
         None => draft,
     };
-    Some(if may_run { doubted(draft) } else { draft })
+    Some(draft.when(may_run, unless_new_driver))
 }

@@ -1,4 +1,3 @@
-use crate::knowledge::toolkits;
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
@@ -12,7 +11,7 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Upgrade the driver to the toolkit's release, or build with a toolkit no newer than the \"CUDA Version\" that nvidia-smi shows, or build machine code for this GPU so that no PTX is needed.",
     sources: &[sources::BEST_PRACTICES, sources::PTX],
     causes: &[FindingId::LibraryInitFailed],
-    check,
+    check: Check::Single(check),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -22,7 +21,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 }
 
 fn by_files(evidence: &Evidence) -> Option<Draft> {
-    let found = incompatibility::find(evidence, Trouble::PtxTooNew)?;
+    let found = incompatibility::find(evidence, Incompatibility::PtxTooNew)?;
     let version = found.cases.iter().filter_map(|case| case.coverage.ptx_version.as_ref()).max()?;
     let summary = format!(
         "{} {} for {}, and PTX of version {version}, which {} cannot compile, so those kernels fail",
@@ -31,10 +30,9 @@ fn by_files(evidence: &Evidence) -> Option<Draft> {
         found.gpus(evidence),
         environment::the_driver(evidence)
     );
-    let target = toolkits::release_of_ptx(version)
-        .map(|release| environment::also_for_the_gpus(evidence, release.paired_driver.clone()))
-        .map(|driver| format!(" to {driver} or newer"))
-        .unwrap_or_default();
+    let driver = toolkits::release_of_ptx(version).map(|release| release.paired_driver.clone());
+    let driver = driver.map(|driver| environment::also_for_the_gpus(evidence, driver));
+    let target = words::optional(" to ", driver, " or newer");
     let fix = format!("Upgrade the driver{target}, or do without the PTX. {}", found.rebuild());
     Some(found.draft(Error, summary, fix))
 }
@@ -45,37 +43,37 @@ fn by_report(evidence: &Evidence) -> Option<Draft> {
     let ahead = environment::toolkit_ahead_of_driver(evidence);
     let mut needed = ahead.as_ref().and_then(|(toolkit, _)| toolkits::release(&toolkit.version));
     let driver = environment::the_driver(evidence);
-    let (confidence, summary) = match (refused, &ahead) {
-        (Some(refused), _) => {
-            let (wanted, found) = (refused.value("wanted")?, refused.text("found")?);
-            needed = toolkits::release_of_ptx(&wanted);
-            let origin = needed.map(|release| format!(", from CUDA {}", release.version)).unwrap_or_default();
-            (Certain, format!("the program's PTX is version {wanted}{origin}, but the compiler that got it reads only up to {found}"))
-        }
-        (None, Some((toolkit, limit))) => (
-            if error?.code == 222 { Certain } else { Likely },
-            format!("the program's PTX is from CUDA {}, but {driver} compiles only up to CUDA {}", toolkit.version.release(), limit.value),
-        ),
-        (None, None) if error?.code == 222 => (Certain, format!("the program's PTX is from a newer toolkit than {driver} supports")),
-        // With versions that fit, the PTX itself is at fault.
-        (None, None) if environment::oldest_toolkit(evidence).is_some() && environment::driver_cuda(evidence).is_some() => return None,
-        (None, None) => (Possible, "the driver could not compile the program's PTX; old drivers say this of PTX that is too new".to_owned()),
-    };
-    let mut draft = Draft::new(Error, confidence, format!("kernels fail to load: {summary}"))
-        .quotes(refused.map(|message| message.quote.clone()))
-        .quotes(error.map(|error| error.quote.clone()))
-        .quotes(
-            ahead.into_iter().flat_map(|(toolkit, limit)| [toolkit.quote.clone(), limit.quote]),
+    let are_versions_known = environment::oldest_toolkit(evidence).is_some()
+        && environment::driver_cuda(evidence).is_some();
+    let (confidence, why) = if let Some(refused) = refused {
+        let (wanted, found) = (refused.value("wanted")?, refused.text("found")?);
+        needed = toolkits::release_of_ptx(&wanted);
+        let origin = words::optional(", from CUDA ", needed.map(|release| &release.version), "");
+        let limit = format!("the compiler that got it reads only up to {found}");
+        (Certain, format!("the program's PTX is version {wanted}{origin}, but {limit}"))
+    } else if let Some((toolkit, limit)) = &ahead {
+        let (built, limit) = (toolkit.version.release(), &limit.value);
+        let why = format!(
+            "the program's PTX is from CUDA {built}, but {driver} compiles only up to CUDA {limit}"
         );
-    if let Some(release) = needed {
-        draft = draft.fix(
-            RULE.fix
-                .replace("the toolkit's release", &format!("{} or newer", release.paired_driver)),
-        );
-    }
-    Some(if confidence == Possible {
-        draft.unless(&[FindingId::ToolkitLacksArch, FindingId::NoKernelImage])
+        (if error?.code == 222 { Certain } else { Likely }, why)
+    } else if error?.code == 222 {
+        (Certain, format!("the program's PTX is from a newer toolkit than {driver} supports"))
+    } else if are_versions_known {
+        // The versions fit, so error 218 means that the PTX itself is invalid.
+        return None;
     } else {
-        draft
-    })
+        let why = "the driver could not compile the program's PTX; old drivers say this of PTX that is too new";
+        (Possible, why.to_owned())
+    };
+    let versions =
+        ahead.into_iter().flat_map(|(toolkit, limit)| [toolkit.quote.clone(), limit.quote]);
+    let draft = Draft::new(Error, confidence, format!("kernels fail to load: {why}"));
+    let mut draft = draft.quotes(refused).quotes(error).quotes(versions);
+    if let Some(release) = needed {
+        let target = format!("{} or newer", release.paired_driver);
+        draft = draft.fix(RULE.fix.replace("the toolkit's release", &target));
+    }
+    let better = [FindingId::ToolkitLacksArch, FindingId::NoKernelImage];
+    Some(draft.when(confidence == Possible, |draft| draft.unless(&better)))
 }

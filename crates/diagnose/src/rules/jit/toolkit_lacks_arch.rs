@@ -1,5 +1,3 @@
-use crate::analysis::build_advice;
-use crate::knowledge::architectures;
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
@@ -11,7 +9,7 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Use a toolkit, or a build of the framework, whose CUDA release knows this GPU. Check which nvcc comes first on the PATH: a distribution's package is often an old one.",
     sources: &[sources::PTX, sources::RELEASE_NOTES],
     causes: &[FindingId::JitRequired, FindingId::LibraryInitFailed],
-    check,
+    check: Check::Single(check),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -19,37 +17,27 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 }
 
 fn by_refusal(evidence: &Evidence) -> Option<Draft> {
-    let message = evidence
-        .message(MessageKind::ArchRefused)
-        .filter(|_| !evidence.has(MessageKind::CompilerFallback))?;
+    let has_fallback = evidence.has(MessageKind::CompilerFallback);
+    let message = evidence.message(MessageKind::ArchRefused).filter(|_| !has_fallback)?;
     let named =
         message.value("arch").or_else(|| evidence.message(MessageKind::ArchOption)?.value("arch"));
     let arch: Option<Arch> = named.or_else(|| Some(environment::archs(evidence).next()?.1));
     let known = arch.and_then(architectures::find);
-    let toolkit = evidence
-        .toolkits
-        .iter()
-        .find(|toolkit| known.is_some_and(|known| !known.is_target_of(&toolkit.version)));
-    let compiler = toolkit.map_or_else(
-        || "the CUDA compiler".to_owned(),
-        |toolkit| format!("CUDA {}", toolkit.version.release()),
-    );
+    let mut toolkits = evidence.toolkits.iter();
+    let toolkit =
+        known.and_then(|known| toolkits.find(|toolkit| !known.is_target_of(&toolkit.version)));
+    let compiler = toolkit.map(|toolkit| format!("CUDA {}", toolkit.version.release()));
+    let compiler = compiler.as_deref().unwrap_or("the CUDA compiler");
     let target = arch.map_or_else(|| "this GPU's architecture".to_owned(), |arch| arch.to_string());
-    let draft = Draft::new(
-        Error,
-        Certain,
-        format!("{compiler} cannot compile for {target}, so the build fails"),
-    )
-    .subjects(arch)
-    .quote(&message.quote)
-    .quotes(toolkit.map(|toolkit| toolkit.quote.clone()));
-    Some(match known {
-        Some(known) => draft.fix(format!(
-            "{} Use such a toolkit, or a build of the framework made with one. If you have no such GPU, take it out of the build's list of architectures.",
-            build_advice::toolkits_for(known)
-        )),
-        None => draft,
-    })
+    let summary = format!("{compiler} cannot compile for {target}, so the build fails");
+    let draft = Draft::new(Error, Certain, summary).subjects(arch).quote(message).quotes(toolkit);
+    let or_drop_it = " If you have no such GPU, take it out of the build's list of architectures.";
+    Some(draft.fix(words::optional("", known.map(use_other_toolkit), or_drop_it)))
+}
+
+fn use_other_toolkit(known: &architectures::Architecture) -> String {
+    build_advice::toolkits_for(known)
+        + " Use such a toolkit, or a build of the framework made with one."
 }
 
 fn by_versions(evidence: &Evidence) -> Option<Draft> {
@@ -72,14 +60,11 @@ fn by_versions(evidence: &Evidence) -> Option<Draft> {
     let others_served = environment::archs(evidence).any(|(_, other)| !is_unserved(other));
     let draft = Draft::new(if others_served { Note } else { Warning }, Likely, summary)
         .subjects([gpu.model()])
-        .quote(&newest.quote);
-    let fix = format!(
-        "{} Use such a toolkit, or a build of the framework made with one.",
-        build_advice::toolkits_for(known)
-    );
+        .quote(newest)
+        .fix(use_other_toolkit(known));
     let announced =
         evidence.has(MessageKind::JitAnnounced) || evidence.has(MessageKind::BuiltTooEarly);
-    // Where the program has reported the consequence itself, that finding says all this too.
+    // If the program itself reported the consequence, that finding already says all of this.
     let has_failed = evidence.error(Api::Cuda, &[209, 98]).is_some()
         || evidence.has(MessageKind::BuiltArchs)
         || evidence.has(MessageKind::GpuBelowMinimum);
@@ -88,7 +73,7 @@ fn by_versions(evidence: &Evidence) -> Option<Draft> {
     } else {
         draft.causes(&[FindingId::NoKernelImage])
     };
-    Some(draft.fix(fix).unless(if announced { &[FindingId::JitRequired] } else { &[] }))
+    Some(draft.when(announced, |draft| draft.unless(&[FindingId::JitRequired])))
 }
 
 fn by_fallback(evidence: &Evidence) -> Option<Draft> {
@@ -99,5 +84,5 @@ fn by_fallback(evidence: &Evidence) -> Option<Draft> {
     let summary = format!(
         "the framework's compiler does not know {arch}, and falls back on slower or more generic compilation"
     );
-    Some(Draft::new(Warning, Certain, summary).subjects([arch]).quote(&message.quote))
+    Some(Draft::new(Warning, Certain, summary).subjects([arch]).quote(message))
 }

@@ -1,10 +1,10 @@
-use crate::analysis::job::{self, Bottleneck};
+use crate::analysis::job::Bottleneck;
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::CpuBound,
     title: "The GPU waits for the CPU",
-    detects: "A watched job that computes on the CPU while its GPU is idle: in one thread, in a few workers, on all of its cores, against a cgroup's quota, or in line behind other programs; or in short gaps between kernels that outlast their launches. Spinning until the GPU is done does not count.",
+    detects: "A watched job that computes on the CPU while its GPU is idle. It tells apart one busy thread, a few busy workers, all cores in use, a cgroup's quota, cores taken by other programs, and code in the short gaps between long kernels. Spinning until the GPU is done does not count.",
     matters: "A faster GPU would change nothing. The remedy differs for each of those cases.",
     example: Example::Live(
         "A training loop that decodes and resizes its images in the main process.",
@@ -12,91 +12,71 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Find the hot code with a CPU profiler, then spread it over more cores or move it to the GPU.",
     sources: &[sources::PYTORCH_TUNING],
     causes: &[],
-    check,
+    check: Check::Single(check),
 };
 
-/// A job never keeps every core busy all the time.
+/// This share counts as all cores, since no job keeps every core busy all the time.
 const ALL_CORES_SHARE: f64 = 0.8;
 const ONE_THREAD_CORES: f64 = 1.5;
 
-const PARALLELISE: [(&str, job::CitedFix); 5] = [
+const PARALLELISE: [job::CitedFix; 5] = [
     (
         "vllm",
-        (
-            "Tokenising, scheduling or decoding images cannot keep up. See which with `py-spy top --pid PID`.",
-            Some(sources::PY_SPY),
-        ),
+        "Tokenising, scheduling or decoding images cannot keep up. See which with `py-spy top --pid PID`.",
+        Some(sources::PY_SPY),
     ),
     (
         "torch",
-        (
-            "If it is data loading, move it into workers: DataLoader(..., num_workers=CORES, persistent_workers=True). If not, find the hot code with `py-spy top --pid PID`.",
-            Some(sources::PYTORCH_TUNING),
-        ),
+        "If it is data loading, move it into workers: DataLoader(..., num_workers=CORES, persistent_workers=True). If not, find the hot code with `py-spy top --pid PID`.",
+        Some(sources::PYTORCH_TUNING),
     ),
     (
         "tensorflow",
-        (
-            "If it is the input pipeline, give map() num_parallel_calls=tf.data.AUTOTUNE and end with prefetch(tf.data.AUTOTUNE). If not, find the hot code with `py-spy top --pid PID`.",
-            Some(sources::TENSORFLOW_TUNING),
-        ),
+        "If it is the input pipeline, give map() num_parallel_calls=tf.data.AUTOTUNE and end with prefetch(tf.data.AUTOTUNE). If not, find the hot code with `py-spy top --pid PID`.",
+        Some(sources::TENSORFLOW_TUNING),
     ),
     (
         "python",
-        (
-            "Find the hot code with `py-spy top --pid PID`. Prepare the next batch in other processes while the GPU works on this one, or move that code to the GPU.",
-            Some(sources::PY_SPY),
-        ),
+        "Find the hot code with `py-spy top --pid PID`. Prepare the next batch in other processes while the GPU works on this one, or move that code to the GPU.",
+        Some(sources::PY_SPY),
     ),
-    ("", (RULE.fix, Some(sources::BEST_PRACTICES))),
+    ("", RULE.fix, Some(sources::BEST_PRACTICES)),
 ];
 const BETWEEN_KERNELS: &str = "Do less between one kernel and the next, or give each kernel more to do. Each result that is read back, as by .item() or print, also makes the GPU wait; read them less often.";
-const DO_LESS: &str = "Give it more cores, or less to do on them: prepare the data once and store the result, or decode and augment on the GPU.";
+const DO_LESS: &str = "Give it more cores, or less to do on them: prepare the data once and store the result, or decode and augment on the GPU. If several processes each start a thread for every core, stop that:\n$ export OMP_NUM_THREADS=1";
 
 fn check(evidence: &Evidence) -> Option<Draft> {
     let lost = Bottleneck::Cpu.of(evidence)?;
     let (job, host) = (lost.job, &lost.job.steady.host);
     let cores = f64::from(job.cpu_cores.max(1));
     let usable = job.cpu_quota_cores.unwrap_or(cores).min(cores).ceil();
-    let (parallelise, source) = job::advice(job, &PARALLELISE);
+    let (parallelise, source) = job::cited_advice(job, &PARALLELISE);
     let parallelise = parallelise.replace("CORES", &usable.min(16.0).to_string());
     let quota = job.cpu_quota_cores.filter(|_| host.throttled_share >= job::THROTTLED_SHARE);
     let workers = host.busy_workers.round().max(1.0) as u32;
-    let gap_seconds = job::own_gap_seconds(job);
+    let gap_seconds = job::cpu_gap_seconds(job);
     let is_between_kernels = gap_seconds > lost.cost / 2.0;
-    let (what, fix) = if let Some(quota) = quota {
-        (
-            format!(
-                "the job was held to its CPU quota of {} cores",
-                (quota * 100.0).round() / 100.0
-            ),
-            format!(
-                "Raise the CPU limit: --cpus in Docker, resources.limits.cpu in Kubernetes. Libraries start a thread for each of the machine's cores, which uses the quota up early, so also limit their threads:\n$ export OMP_NUM_THREADS={usable}"
-            ),
-        )
+    let used = format!("{:.1} of {cores} cores", host.cpu_cores);
+    let (what, mut fix) = if let Some(quota) = quota {
+        let fix = format!(
+            "Raise the CPU limit: --cpus in Docker, resources.limits.cpu in Kubernetes. Libraries start a thread for each of the machine's cores, which uses the quota up early, so also limit their threads:\n$ export OMP_NUM_THREADS={usable}"
+        );
+        let quota = (quota * 100.0).round() / 100.0;
+        (format!("the job was held to its CPU quota of {quota} cores"), fix)
     } else if is_between_kernels {
         let mean = words::microseconds(job::mean_kernel_seconds(&job.steady)? * 1e6);
-        (
-            format!("the job's own code ran in the short gaps between kernels of {mean}"),
-            BETWEEN_KERNELS.to_owned(),
-        )
+        let what = format!("the job's own code ran in the short gaps between kernels of {mean}");
+        (what, BETWEEN_KERNELS.to_owned())
     } else if host.cpu_cores >= ALL_CORES_SHARE * cores {
         let all = match job.cpu_cores {
             ..2 => "its only core".to_owned(),
             2 => "both of its cores".to_owned(),
             _ => format!("all {cores} of its cores"),
         };
-        (
-            format!("the job kept {all} busy"),
-            format!(
-                "{DO_LESS} If several processes each start a thread for every core, stop that:\n$ export OMP_NUM_THREADS=1"
-            ),
-        )
+        (format!("the job kept {all} busy"), DO_LESS.to_owned())
     } else if job::is_starved(host) {
-        (
-            "the job waited for cores that other programs were using".to_owned(),
-            "See with `top` what else runs here. Give each job cores of its own, with taskset or the scheduler, and limit its threads to those with OMP_NUM_THREADS.".to_owned(),
-        )
+        let fix = "See with `top` what else runs here. Give each job cores of its own, with taskset or the scheduler, and limit its threads to those with OMP_NUM_THREADS.";
+        ("the job waited for cores that other programs were using".to_owned(), fix.to_owned())
     } else if host.worker_cpu_share > host.main_cpu_share {
         let fix = match job.uses("torch") {
             true => format!(
@@ -104,47 +84,26 @@ fn check(evidence: &Evidence) -> Option<Draft> {
             ),
             false => format!("Start more workers, up to {usable}, or make their work cheaper."),
         };
-        (
-            format!(
-                "{} computed, on {:.1} of {cores} cores",
-                words::count(workers, "worker process"),
-                host.cpu_cores
-            ),
-            fix,
-        )
+        (format!("{} computed, on {used}", words::count(workers, "worker process")), fix)
     } else if host.cpu_cores < ONE_THREAD_CORES {
         (format!("one thread computed on the CPU, using 1 of {cores} cores"), parallelise)
     } else {
-        (format!("the job computed on {:.1} of {cores} cores", host.cpu_cores), parallelise)
+        (format!("the job computed on {used}"), parallelise)
     };
     let throttling = quota.map(|_| {
-        Quote::new(
-            "cpu.stat",
-            format!(
-                "the quota ran out in {} of its periods",
-                words::percent(host.throttled_share, 1.0)
-            ),
-        )
+        let share = words::percent(host.throttled_share, 1.0);
+        Quote::new("cpu.stat", format!("the quota ran out in {share} of its periods"))
     });
-    let pressure = host.cpu_pressure_share.filter(|share| *share >= 0.1).map(|share| {
-        Quote::new(
-            "cpu.pressure",
-            format!("some task waited for a core {} of that time", words::percent(share, 1.0)),
-        )
-    });
+    let pressure = job::pressure_quote("cpu.pressure", "a core", host.cpu_pressure_share);
     // Only a trace tells computing from launching many small kernels.
-    let unsure =
-        job.steady.traced.seconds == 0.0 && quota.is_none() && host.cpu_cores < ONE_THREAD_CORES;
-    let fix = if unsure {
-        fix + "\nThe job was not traced, so it may instead be launching many tiny kernels."
-    } else {
-        fix
-    };
+    if job.steady.traced.seconds == 0.0 && quota.is_none() && host.cpu_cores < ONE_THREAD_CORES {
+        fix += "\nThe job was not traced, so it may instead be launching many tiny kernels.";
+    }
     let draft =
         lost.draft(Likely, format!("the GPU was idle for {} while {what}", lost.how_long()));
     // The host is not sampled in the short gaps.
     let cpu = (!is_between_kernels).then(|| job::cpu_quote(job, host));
     let draft = draft.quotes(cpu).quotes(throttling).quotes(pressure).fix(fix);
     let source = if quota.is_some() { Some(sources::CPU_QUOTA) } else { source };
-    Some(draft.charged_to((gap_seconds > 0.0).then_some(Account::LaunchGaps)).cite_only(source))
+    Some(draft.charged_to((gap_seconds > 0.0).then_some(TimeBucket::LaunchGaps)).cite_only(source))
 }

@@ -1,8 +1,4 @@
-use gpuwhy_evidence::Job;
-
-use gpuwhy_evidence::Message;
-
-use crate::analysis::job::{self, Bottleneck, ExpectedIdle};
+use crate::analysis::job::{Bottleneck, ExpectedIdle};
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
@@ -14,23 +10,38 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Watch it for a while. If it stays near 0%, check that the program's GPU build is installed and selected, and whether it waits for input.\n$ nvidia-smi dmon",
     sources: &[sources::NVIDIA_SMI],
     causes: &[],
-    check,
+    check: Check::Single(check),
 };
 
-const SELECT_THE_GPU: [(&str, &str); 7] = [
-    (
-        "torch",
-        "Move the model and its inputs with .to(\"cuda\"), and see that torch.cuda.is_available() is True.",
-    ),
-    ("jax", "Install JAX's CUDA plugin, and see that jax.devices() lists a GPU."),
-    (
-        "tensorflow",
-        "Install tensorflow[and-cuda], and see that tf.config.list_physical_devices(\"GPU\") lists one.",
-    ),
-    ("onnxruntime", "Put CUDAExecutionProvider first among the session's providers."),
-    ("llama.cpp", "Use a build with CUDA, and give it --n-gpu-layers."),
-    ("numba", "Numba runs on the GPU only what is written for numba.cuda."),
-    ("", "Check that the program's GPU build is installed and selected."),
+fn how_to_use_gpu(job: &Job) -> &'static str {
+    let by_framework = [
+        (
+            "torch",
+            "Move the model and its inputs with .to(\"cuda\"), and see that torch.cuda.is_available() is True.",
+        ),
+        ("jax", "Install JAX's CUDA plugin, and see that jax.devices() lists a GPU."),
+        (
+            "tensorflow",
+            "Install tensorflow[and-cuda], and see that tf.config.list_physical_devices(\"GPU\") lists one.",
+        ),
+        ("onnxruntime", "Put CUDAExecutionProvider first among the session's providers."),
+        ("llama.cpp", "Use a build with CUDA, and give it --n-gpu-layers."),
+        ("numba", "Numba runs on the GPU only what is written for numba.cuda."),
+    ];
+    let fitting = by_framework.into_iter().find(|(framework, _)| job.uses(framework));
+    fitting.map_or("Check that the program's GPU build is installed and selected.", |(_, fix)| fix)
+}
+
+/// Each of these keeps a job from using the GPU.
+const DEEPER_CAUSES: [FindingId; 8] = [
+    FindingId::GpuNotVisible,
+    FindingId::StubLibrary,
+    FindingId::DriverNotLoaded,
+    FindingId::DriverLibraryMismatch,
+    FindingId::DriverTooOld,
+    FindingId::LibraryMissing,
+    FindingId::LibraryInitFailed,
+    FindingId::AddressSpaceLimited,
 ];
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -44,7 +55,9 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 }
 
 fn never_used(evidence: &Evidence, job: &Job) -> Option<Draft> {
-    (job.gpus_watched && !evidence.skipped.iter().any(|gap| gap.check == RULE.id)).then_some(())?;
+    if !job.gpus_watched || evidence.skipped.iter().any(|skipped| skipped.check == RULE.id) {
+        return None;
+    }
     let cpu_build = evidence.message(MessageKind::BuiltWithoutCuda);
     let did = if job.still_running { "has not used" } else { "never used" };
     let how = match (cpu_build, job.started_cuda) {
@@ -55,67 +68,48 @@ fn never_used(evidence: &Evidence, job: &Job) -> Option<Draft> {
     let summary = format!("the job {did} the GPU in {}: {how}", words::seconds(job.wall_seconds));
     let fix = match cpu_build {
         Some(_) => "Install PyTorch's CUDA build in place of the CPU one.",
-        None => job::advice(job, &SELECT_THE_GPU),
+        None => how_to_use_gpu(job),
     };
     // Samples can miss a brief use, and a job that failed early may not have got that far.
     let is_sure = job.wall_seconds >= job::MIN_SECONDS && !job.has_failed();
-    (is_sure || job.tracing.fallback.is_none() || !job.started_cuda).then_some(())?;
-    Some(
-        Draft::new(
-            if is_sure { Warning } else { Note },
-            if is_sure { Certain } else { Likely },
-            summary,
-        )
-        .cost(job.wall_seconds)
-        .charged_to(Account::WholeJob)
-        .cite_only(None)
-        .quote(&job::cpu_quote(job, &job.steady.host))
-        .quotes(cpu_build.map(|message| message.quote.clone()))
-        .fix(fix)
-        .unless(&[
-            FindingId::GpuNotVisible,
-            FindingId::StubLibrary,
-            FindingId::DriverNotLoaded,
-            FindingId::DriverLibraryMismatch,
-            FindingId::DriverTooOld,
-            FindingId::LibraryMissing,
-            FindingId::LibraryInitFailed,
-            FindingId::AddressSpaceLimited,
-        ]),
-    )
+    if !is_sure && job.tracing.fallback.is_some() && job.started_cuda {
+        return None;
+    }
+    let (severity, confidence) = if is_sure { (Warning, Certain) } else { (Note, Likely) };
+    let draft = Draft::new(severity, confidence, summary).fix(fix).cite_only(None);
+    let draft =
+        draft.cost(job.wall_seconds).charged_to(TimeBucket::WholeJob).unless(&DEEPER_CAUSES);
+    Some(draft.quote(&job::cpu_quote(job, &job.steady.host)).quotes(cpu_build))
 }
 
 fn by_waiting(evidence: &Evidence) -> Option<Draft> {
     let lost = Bottleneck::Waiting.of(evidence)?;
     let (job, host) = (lost.job, &lost.job.steady.host);
-    let where_it_waits = match job.uses("python") {
-        true => "See where it waits, with `py-spy dump --subprocesses --pid PID`.",
-        false => "See where it waits, with a debugger's backtrace.",
+    let tool = match job.uses("python") {
+        true => "`py-spy dump --subprocesses --pid PID`",
+        false => "a debugger's backtrace",
     };
-    let workers = if job.uses("torch") {
-        " If it waits for data, raise the DataLoader's num_workers."
-    } else {
-        ""
-    };
-    let (what, fix) = match lost.excuse {
+    let mut find_it = format!("See where it waits, with {tool}.");
+    if job.uses("torch") {
+        find_it += " If it waits for data, raise the DataLoader's num_workers.";
+    }
+    let (what, fix) = match lost.expected_idle {
         Some(ExpectedIdle::Keyboard) => {
-            ("waited for something to be typed", "Nothing, for an interactive program.".to_owned())
+            ("waited for something to be typed", "Nothing, for an interactive program.")
         }
         Some(ExpectedIdle::Requests) => {
-            ("listened for connections", "If it is a server, watch it again under load.".to_owned())
+            ("listened for connections", "If it is a server, watch it again under load.")
         }
-        None if host.sleep_share > 0.5 => ("slept", format!("{where_it_waits}{workers}")),
-        None => (
-            "waited for another process, a lock or the network",
-            format!("{where_it_waits}{workers}"),
-        ),
+        None if host.sleep_share > 0.5 => ("slept", &*find_it),
+        None => ("waited for another process, a lock or the network", &*find_it),
     };
     let summary = format!("the GPU was idle for {} while the job {what}", lost.how_long());
-    let source = (lost.excuse.is_none() && job.uses("python")).then_some(sources::PY_SPY);
+    let source = (lost.expected_idle.is_none() && job.uses("python")).then_some(sources::PY_SPY);
     Some(lost.draft(Likely, summary).quote(&job::cpu_quote(job, host)).fix(fix).cite_only(source))
 }
 
-/// A server may keep a small model on the CPU, beside one of another size that is on the GPU.
+/// The last model load, if it put no layers on the GPU. It does not count if a model of another
+/// size is on the GPU, since a server may keep a small one on the CPU on purpose.
 fn loaded_on_the_cpu(evidence: &Evidence) -> Option<&Message> {
     let loads = || evidence.messages_of(MessageKind::LayersOffloaded);
     let is_on_gpu = |load: &&Message| load.text("layers") != Some("0");
@@ -126,42 +120,35 @@ fn loaded_on_the_cpu(evidence: &Evidence) -> Option<&Message> {
 fn by_snapshot(evidence: &Evidence) -> Option<Draft> {
     let cpu_build =
         evidence.message(MessageKind::BuiltWithoutCuda).filter(|_| !evidence.gpus.is_empty());
-    if let Some(message) =
-        evidence.message(MessageKind::RunsOnCpu).or(loaded_on_the_cpu(evidence)).or(cpu_build)
-    {
+    let on_cpu = evidence.message(MessageKind::RunsOnCpu).or(loaded_on_the_cpu(evidence));
+    if let Some(message) = on_cpu.or(cpu_build) {
         let fix = "Install the program's CUDA build in place of the CPU one. If that is what you have, run `gpuwhy check` where the program runs.";
-        let (severity, summary) = match evidence.host {
-            Some(_) => (
-                Note,
-                "this environment's PyTorch was built without CUDA, so it will not use the GPU",
-            ),
-            None => (Warning, "the program is running on the CPU, and not using the GPU at all"),
+        let (severity, summary) = if evidence.host.is_some() {
+            (Note, "this environment's PyTorch was built without CUDA, so it will not use the GPU")
+        } else {
+            (Warning, "the program is running on the CPU, and not using the GPU at all")
         };
-        return Some(Draft::new(severity, Likely, summary).quote(&message.quote).fix(fix));
+        return Some(Draft::new(severity, Likely, summary).quote(message).fix(fix));
     }
+    let used_mib = |gpu: &Gpu| gpu.usage.as_ref().and_then(|usage| usage.memory_used_mib);
     let is_idle = |gpu: &&Gpu| {
-        gpu.usage.as_ref().is_some_and(|usage| {
-            // Containers hide processes, and people crop them from the table. No desktop takes half of a GPU.
-            let half_full = usage
-                .memory_used_mib
-                .zip(usage.memory_total_mib)
-                .is_some_and(|(used, total)| used > total / 2);
-            usage.utilization_percent == Some(0) && (half_full || !gpu.processes.is_empty())
-        })
+        // Half the memory in use also means a compute process: containers hide the list of
+        // processes, and people crop it from their paste.
+        let is_half_full =
+            environment::total_mib(gpu).is_some_and(|total| used_mib(gpu) > Some(total / 2));
+        environment::utilization(gpu) == Some(0) && (is_half_full || !gpu.processes.is_empty())
     };
     let idle: Vec<&Gpu> = evidence.gpus.iter().filter(is_idle).collect();
-    (!idle.is_empty()).then_some(())?;
+    if idle.is_empty() {
+        return None;
+    }
     let quotes = idle.iter().map(|gpu| {
-        let held = gpu.usage.as_ref().and_then(|usage| usage.memory_used_mib).unwrap_or_default();
+        let held = used_mib(gpu).unwrap_or_default();
         gpu.quote.saying(format!("{}: 0% utilisation with {held} MiB in use", gpu.label()))
     });
     let summary = format!(
         "at that moment nothing ran on {}, although a process held memory there",
         words::gpus(idle.iter().copied())
     );
-    Some(
-        Draft::new(Note, Possible, summary)
-            .quotes(quotes)
-            .subjects(idle.iter().map(|gpu| gpu.label())),
-    )
+    Some(Draft::new(Note, Possible, summary).quotes(quotes).gpus(idle))
 }

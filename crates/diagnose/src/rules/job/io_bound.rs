@@ -1,4 +1,4 @@
-use crate::analysis::job::{self, Bottleneck};
+use crate::analysis::job::Bottleneck;
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
@@ -10,25 +10,21 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Copy the data to a local disk, pack small files into large ones that are read in order, and read ahead in several threads.",
     sources: &[sources::PYTORCH_TUNING],
     causes: &[],
-    check,
+    check: Check::Single(check),
 };
 
-const READ_AHEAD: [(&str, job::CitedFix); 3] = [
+const READ_AHEAD: [job::CitedFix; 3] = [
     (
         "torch",
-        (
-            " With a DataLoader, more num_workers and a larger prefetch_factor keep more reads in flight.",
-            Some(sources::PYTORCH_TUNING),
-        ),
+        " With a DataLoader, more num_workers and a larger prefetch_factor keep more reads in flight.",
+        Some(sources::PYTORCH_TUNING),
     ),
     (
         "tensorflow",
-        (
-            " With tf.data, use interleave() with num_parallel_calls, then cache() and prefetch().",
-            Some(sources::TENSORFLOW_TUNING),
-        ),
+        " With tf.data, use interleave() with num_parallel_calls, then cache() and prefetch().",
+        Some(sources::TENSORFLOW_TUNING),
     ),
-    ("", ("", None)),
+    ("", "", None),
 ];
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -43,19 +39,12 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         words::percent(host.io_wait_share, 1.0),
         words::bytes(host.read_bytes_per_second as u64)
     );
-    let pressure = host.io_pressure_share.filter(|share| *share >= 0.1).map(|share| {
-        Quote::new(
-            "io.pressure",
-            format!("some task waited for I/O {} of that time", words::percent(share, 1.0)),
-        )
-    });
-    let fix = match job.slow_files.first().is_none_or(|file| file.starts_with('/')) {
-        true => RULE.fix,
-        false => {
-            "Speed up what sends the data, or fetch the next batch while the GPU works on this one."
-        }
-    };
-    let draft = lost.draft(Likely, summary).quote(&Quote::new("/proc", blocked)).quotes(pressure);
-    let (read_ahead, source) = job::advice(job, &READ_AHEAD);
+    let pressure = job::pressure_quote("io.pressure", "I/O", host.io_pressure_share);
+    let is_storage = job.slow_files.first().is_none_or(|file| file.starts_with('/'));
+    let speed_up_sender =
+        "Speed up what sends the data, or fetch the next batch while the GPU works on this one.";
+    let fix = if is_storage { RULE.fix } else { speed_up_sender };
+    let draft = lost.draft(Likely, summary).observed("/proc", blocked).quotes(pressure);
+    let (read_ahead, source) = job::cited_advice(job, &READ_AHEAD);
     Some(draft.subjects(&job.slow_files).fix(format!("{fix}{read_ahead}")).cite_only(source))
 }

@@ -1,10 +1,10 @@
-use crate::analysis::job::{self, Bottleneck};
+use crate::analysis::job::Bottleneck;
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::LaunchBound,
     title: "The kernels are shorter than their launches",
-    detects: "A traced job whose GPU spends much of its steady state in gaps of under 0.2 ms between one kernel and the next, and whose kernels last 30 microseconds or less on average, apart from at most a tenth that are longer. Such gaps between longer kernels are `cpu-bound`.",
+    detects: "A traced job whose GPU spends much of its steady state in gaps of under 0.2 ms between one kernel and the next, and whose kernels last 30 microseconds or less on average, leaving out at most a tenth that are longer. Such gaps between longer kernels are `cpu-bound`.",
     matters: "Each launch costs the CPU 3 to 30 microseconds. A kernel that ends sooner leaves the GPU waiting for the next.",
     example: Example::Live(
         "Generating text one token at a time with a small model in eager PyTorch.",
@@ -12,57 +12,48 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Give each kernel more to do, fuse kernels, or capture the loop's body in a CUDA graph and launch that.",
     sources: &[sources::CUDA_GRAPHS],
     causes: &[],
-    check,
+    check: Check::Single(check),
 };
 
-const FEWER_LAUNCHES: [(&str, job::CitedFix); 6] = [
+const FEWER_LAUNCHES: [job::CitedFix; 6] = [
     (
         "vllm",
-        (
-            "Leave out --enforce-eager, so that vLLM uses CUDA graphs, and send more requests at once.",
-            Some(sources::CUDA_GRAPHS),
-        ),
+        "Leave out --enforce-eager, so that vLLM uses CUDA graphs, and send more requests at once.",
+        Some(sources::CUDA_GRAPHS),
     ),
     (
         "torch",
-        (
-            "Use a larger batch, or fuse the kernels and replay them as a CUDA graph: torch.compile(model, mode=\"reduce-overhead\").",
-            Some(sources::CUDA_GRAPHS),
-        ),
+        "Use a larger batch, or fuse the kernels and replay them as a CUDA graph: torch.compile(model, mode=\"reduce-overhead\").",
+        Some(sources::CUDA_GRAPHS),
     ),
     (
         "jax",
-        ("Put the whole step under jax.jit, and the loop in jax.lax.scan.", Some(sources::JAX_JIT)),
+        "Put the whole step under jax.jit, and the loop in jax.lax.scan.",
+        Some(sources::JAX_JIT),
     ),
     (
         "tensorflow",
-        (
-            "Use a larger batch, or put the step under tf.function(jit_compile=True).",
-            Some(sources::TENSORFLOW_TUNING),
-        ),
+        "Use a larger batch, or put the step under tf.function(jit_compile=True).",
+        Some(sources::TENSORFLOW_TUNING),
     ),
     (
         "cupy",
-        ("Work on larger arrays, or fuse the steps with cupy.fuse or an ElementwiseKernel.", None),
+        "Work on larger arrays, or fuse the steps with cupy.fuse or an ElementwiseKernel.",
+        None,
     ),
-    ("", (RULE.fix, Some(sources::CUDA_GRAPHS))),
+    ("", RULE.fix, Some(sources::CUDA_GRAPHS)),
 ];
 
 fn check(evidence: &Evidence) -> Option<Draft> {
     let lost = Bottleneck::Launches.of(evidence)?;
     let traced = &lost.job.steady.traced;
     let launches = traced.kernels.saturating_add(traced.copies);
-    let reason = match job::mean_kernel_seconds(&lost.job.steady) {
-        _ if let Some(mean) = job::mostly_short_seconds(lost.job) => {
-            format!(
-                "nearly all of its kernels are short, {} on average",
-                words::microseconds(mean * 1e6)
-            )
-        }
-        None => "it is given its work in such small pieces".to_owned(),
-        Some(mean) => {
-            format!("its kernels last only {} on average", words::microseconds(mean * 1e6))
-        }
+    let average = |seconds: f64| words::microseconds(seconds * 1e6) + " on average";
+    let mean = job::mean_kernel_seconds(&lost.job.steady);
+    let reason = match (job::mostly_short_seconds(lost.job), mean) {
+        (Some(short), _) => format!("nearly all of its kernels are short, {}", average(short)),
+        (None, Some(mean)) => format!("its kernels last only {}", average(mean)),
+        (None, None) => "it is given its work in such small pieces".to_owned(),
     };
     let summary =
         format!("the GPU waited between launches for {}, because {reason}", lost.how_long());
@@ -73,17 +64,15 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     });
     let counted = (traced.counted_launches > 0).then(|| {
         let rate = traced.counted_launches as f64 / traced.counted_seconds;
-        format!(
-            "{rate:.0} launches a second in {} of counting",
-            words::seconds(traced.counted_seconds)
-        )
+        let window = words::seconds(traced.counted_seconds);
+        format!("{rate:.0} launches a second in {window} of counting")
     });
     let quotes = seen.into_iter().chain(counted).map(|text| Quote::new("CUPTI", text));
-    let (fix, source) = job::advice(lost.job, &FEWER_LAUNCHES);
+    let (fix, source) = job::cited_advice(lost.job, &FEWER_LAUNCHES);
     let mut fix = fix.to_owned();
     if traced.copies > launches / 10 && traced.copy_to_host_seconds > traced.copy_seconds / 3.0 {
         fix += " Each result that is read back, as by .item() or print, also makes the CPU wait; read them less often.";
     }
-    let draft = lost.draft(Likely, summary).charged_to(Account::LaunchGaps);
+    let draft = lost.draft(Likely, summary).charged_to(TimeBucket::LaunchGaps);
     Some(draft.quotes(quotes).fix(fix).cite_only(source))
 }

@@ -9,88 +9,56 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Unset any such variable that you no longer need.",
     sources: &[sources::VARIABLES],
     causes: &[],
-    check,
+    check: Check::Single(check),
 };
 
+/// Each variable with its slow value, and its effect.
+const SETTINGS: [(&str, &str); 7] = [
+    ("CUDA_LAUNCH_BLOCKING=1", "makes the CPU wait for every kernel, which slows the job"),
+    (
+        "PYTORCH_NO_CUDA_MEMORY_CACHING=1",
+        "sends every allocation to the driver, which slows the job",
+    ),
+    ("NCCL_P2P_DISABLE=1", "sends traffic between GPUs the slower way, through the host"),
+    ("NCCL_SHM_DISABLE=1", "keeps NCCL from using shared memory"),
+    ("NCCL_IB_DISABLE=1", "keeps NCCL off InfiniBand and RoCE, on slower sockets"),
+    ("CUDA_MODULE_LOADING=EAGER", "loads every kernel at start-up, which costs time and memory"),
+    ("NVIDIA_TF32_OVERRIDE=0", "keeps FP32 matrix products off the faster tensor cores"),
+];
+const DELAY_LAUNCHES: [&str; 2] = ["CUDA_LAUNCH_BLOCKING", "PYTORCH_NO_CUDA_MEMORY_CACHING"];
+
+fn is_costly(evidence: &Evidence, name: &str) -> bool {
+    match name {
+        // In a paste with an error, it was set to debug that error.
+        _ if DELAY_LAUNCHES.contains(&name) => {
+            evidence.host.is_some() || evidence.errors.is_empty()
+        }
+        // Switching off a fast path that the machine lacks costs nothing.
+        "NCCL_P2P_DISABLE" => evidence.gpus.len() > 1 && topology::all_use_nvlink(evidence),
+        "NCCL_IB_DISABLE" => topology::has_rdma_adapter(evidence),
+        _ => false,
+    }
+}
+
 fn check(evidence: &Evidence) -> Option<Draft> {
-    // Without a fast path to lose, switching it off costs nothing.
-    let if_present = |present: bool| if present { Warning } else { Note };
-    let has_peers = evidence.gpus.len() > 1 && topology::all_use_nvlink(evidence);
-    let has_rdma = topology::has_rdma_adapter(evidence);
-    // Beside an error, it was set to find that error.
-    let debugging = evidence.host.is_none() && !evidence.errors.is_empty();
-    let settings = [
-        (
-            "CUDA_LAUNCH_BLOCKING",
-            "1",
-            if_present(!debugging),
-            "makes the CPU wait for every kernel, which slows the job",
-        ),
-        (
-            "PYTORCH_NO_CUDA_MEMORY_CACHING",
-            "1",
-            if_present(!debugging),
-            "sends every allocation to the driver, which slows the job",
-        ),
-        (
-            "NCCL_P2P_DISABLE",
-            "1",
-            if_present(has_peers),
-            "sends traffic between GPUs the slower way, through the host",
-        ),
-        ("NCCL_SHM_DISABLE", "1", Note, "keeps NCCL from using shared memory"),
-        (
-            "NCCL_IB_DISABLE",
-            "1",
-            if_present(has_rdma),
-            "keeps NCCL off InfiniBand and RoCE, on slower sockets",
-        ),
-        (
-            "CUDA_MODULE_LOADING",
-            "EAGER",
-            Note,
-            "loads every kernel at start-up, which costs time and memory",
-        ),
-        (
-            "NVIDIA_TF32_OVERRIDE",
-            "0",
-            Note,
-            "keeps FP32 matrix products off the faster tensor cores",
-        ),
-    ];
-    let mut set: Vec<_> = settings
-        .into_iter()
-        .filter_map(|(name, value, severity, effect)| {
-            Some((
-                name,
-                evidence.variable(name).filter(|found| found.value == value)?,
-                severity,
-                effect,
-            ))
-        })
-        .collect();
-    set.sort_by_key(|(_, _, severity, _)| std::cmp::Reverse(*severity));
-    let effects: Vec<String> = set
-        .iter()
-        .map(|(name, found, _, effect)| format!("{name}={} {effect}", found.value))
-        .collect();
-    let names: Vec<&str> = set.iter().map(|(name, ..)| *name).collect();
-    let draft = Draft::new(set.first()?.2, Certain, effects.join("; ")).fix(format!(
-        "{}\n$ unset {}",
-        RULE.fix,
-        names.join(" ")
-    ));
-    // These two show as gaps between kernels, which is the most that they can have cost.
-    let delays_launches = names
-        .iter()
-        .any(|name| ["CUDA_LAUNCH_BLOCKING", "PYTORCH_NO_CUDA_MEMORY_CACHING"].contains(name));
-    let traced = crate::analysis::job::on_gpu(evidence)
-        .filter(|job| delays_launches && job.tracing.cupti.is_some());
-    let gaps = traced.map(|job| job.start_up.launch_gap_seconds + job.steady.launch_gap_seconds);
-    let draft = draft.cost(gaps).charged_to(Account::LaunchGaps).causes(if delays_launches {
-        &[FindingId::LaunchBound, FindingId::CpuBound]
-    } else {
-        &[]
+    let set = SETTINGS.iter().filter_map(|(setting, effect)| {
+        let (name, value) = setting.split_once('=')?;
+        (evidence.variable(name)?.value == value).then(|| (name, format!("{setting} {effect}")))
     });
-    Some(draft.subjects(names).quotes(set.iter().map(|(_, found, ..)| found.quote.clone())))
+    let mut set: Vec<_> = set.collect();
+    set.sort_by_key(|(name, _)| !is_costly(evidence, name));
+    let (names, effects): (Vec<_>, Vec<_>) = set.into_iter().unzip();
+    let severity = if is_costly(evidence, names.first()?) { Warning } else { Note };
+    let draft = Draft::new(severity, Certain, effects.join("; "))
+        .fix(format!("{}\n$ unset {}", RULE.fix, names.join(" ")))
+        .quotes(names.iter().filter_map(|name| evidence.variable(name)))
+        .subjects(&names);
+    if !names.iter().any(|name| DELAY_LAUNCHES.contains(name)) {
+        return Some(draft);
+    }
+    // The delays show as gaps between kernels, so those are the most that they can have cost.
+    let traced = job::on_gpu(evidence).filter(|job| job.tracing.cupti.is_some());
+    let gaps = traced.map(|job| job.start_up.launch_gap_seconds + job.steady.launch_gap_seconds);
+    let draft = draft.cost(gaps).charged_to(TimeBucket::LaunchGaps);
+    Some(draft.causes(&[FindingId::LaunchBound, FindingId::CpuBound]))
 }

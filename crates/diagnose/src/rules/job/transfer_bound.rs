@@ -1,4 +1,4 @@
-use crate::analysis::job::{self, Bottleneck};
+use crate::analysis::job::Bottleneck;
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
@@ -12,34 +12,27 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Keep data on the GPU between steps, send it in a smaller type, and copy the next batch on another stream while this one is worked on.",
     sources: &[sources::BEST_PRACTICES],
     causes: &[],
-    check,
+    check: Check::Single(check),
 };
 
 /// Below this size a copy's time is mostly its fixed cost.
 const SMALL_COPY_BYTES: u64 = 64 << 10;
 
-const PIN: [(&str, &str); 5] = [
-    (
-        "torch",
-        "Use pinned memory: DataLoader(..., pin_memory=True), or one buffer from torch.empty(..., pin_memory=True) that is reused, with non_blocking=True in the copy.",
-    ),
-    (
-        "cupy",
-        "Use pinned memory: make the host array once with cupyx.empty_pinned(), and reuse it.",
-    ),
-    (
-        "jax",
-        "Call jax.device_put once, or ahead of the step that needs it, and do not pass NumPy arrays to each step.",
-    ),
-    (
-        "numba",
-        "Use pinned memory: make the host array once with cuda.pinned_array(), and reuse it.",
-    ),
-    (
-        "",
-        "Use pinned memory: allocate the host buffer once with cudaMallocHost, and copy with cudaMemcpyAsync.",
-    ),
-];
+/// How to stop copying from pageable memory.
+fn avoid_pageable(job: &Job) -> String {
+    let how = if job.uses("torch") {
+        "DataLoader(..., pin_memory=True), or one buffer from torch.empty(..., pin_memory=True) that is reused, with non_blocking=True in the copy"
+    } else if job.uses("cupy") {
+        "make the host array once with cupyx.empty_pinned(), and reuse it"
+    } else if job.uses("jax") {
+        return "Call jax.device_put once, or ahead of the step that needs it, and do not pass NumPy arrays to each step.".to_owned();
+    } else if job.uses("numba") {
+        "make the host array once with cuda.pinned_array(), and reuse it"
+    } else {
+        "allocate the host buffer once with cudaMallocHost, and copy with cudaMemcpyAsync"
+    };
+    format!("Use pinned memory: {how}.")
+}
 
 fn check(evidence: &Evidence) -> Option<Draft> {
     let lost = Bottleneck::Transfers.of(evidence)?;
@@ -58,10 +51,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         "Gather the small copies into a few large ones, and keep results on the GPU until the end."
             .to_owned()
     } else if is_pageable {
-        format!(
-            "{} Better still, keep the data on the GPU between steps.",
-            job::advice(lost.job, &PIN)
-        )
+        avoid_pageable(lost.job) + " Better still, keep the data on the GPU between steps."
     } else {
         RULE.fix.to_owned()
     };
@@ -72,5 +62,5 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         words::seconds(traced.seconds)
     );
     let confidence = if lost.job.tracing.is_estimate { Likely } else { Certain };
-    Some(lost.draft(confidence, summary).quote(&Quote::new("CUPTI", counted)).fix(fix))
+    Some(lost.draft(confidence, summary).observed("CUPTI", counted).fix(fix))
 }

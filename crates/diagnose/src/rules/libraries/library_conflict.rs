@@ -1,5 +1,4 @@
 use crate::rules::prelude::*;
-use gpuwhy_evidence::Library;
 
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::LibraryConflict,
@@ -12,10 +11,11 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Wheels and conda packages bring their own CUDA libraries, so try without the system's. If that does not help, install the version that the program was built with.\n$ env -u LD_LIBRARY_PATH COMMAND",
     sources: &[sources::CUDNN_CONFLICT_CASE],
     causes: &[FindingId::LibraryInitFailed],
-    check,
+    check: Check::Single(check),
 };
 
-const TOOLKIT_SYMBOLS: [&str; 12] = [
+/// The prefixes of the toolkit's symbols and libraries. The last is that of cuDNN's C++ names.
+const TOOLKIT_PREFIXES: [&str; 12] = [
     "cuda",
     "cublas",
     "cudnn",
@@ -33,46 +33,38 @@ const TOOLKIT_SYMBOLS: [&str; 12] = [
 const FRAGILE: [&str; 5] = ["libnvJitLink", "libcudnn", "libnccl", "libcublas", "libcublasLt"];
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    let path = evidence
-        .variable("LD_LIBRARY_PATH")
-        .filter(|path| !path.value.is_empty())
-        .map(|path| path.quote.clone());
-    let draft = by_symbol(evidence)
-        .or_else(|| by_report(evidence))
-        .or_else(|| by_hiding(evidence))
-        .or_else(|| by_listing(evidence))?;
-    Some(draft.quotes(path))
+    let path = evidence.variable("LD_LIBRARY_PATH").filter(|path| !path.value.is_empty());
+    let checks = [by_symbol, by_report, by_hiding, by_listing];
+    Some(checks.iter().find_map(|check| check(evidence))?.quotes(path))
 }
 
 fn by_symbol(evidence: &Evidence) -> Option<Draft> {
     let is_toolkit = |name: &str| {
-        TOOLKIT_SYMBOLS
-            .iter()
-            .any(|start| name.trim_start_matches('_').trim_start_matches("lib").starts_with(start))
+        let name = name.trim_start_matches('_').trim_start_matches("lib");
+        TOOLKIT_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
     };
     let relevant = evidence
         .messages_of(MessageKind::UndefinedSymbol)
         .filter(|message| message.fields.values().any(|name| is_toolkit(name)));
     let message = relevant.max_by_key(|message| message.fields.len())?;
     let library = message.text("culprit").unwrap_or("library");
-    let lacks = message.text("symbol").map_or_else(|| "a symbol version".to_owned(), str::to_owned);
+    let lacks = message.text("symbol").unwrap_or("a symbol version");
     let summary = format!(
         "loading failed: the {library} that was found lacks {lacks}, so it is from another release than the program was built with"
     );
-    Some(Draft::new(Error, Likely, summary).subjects(message.text("culprit")).quote(&message.quote))
+    Some(Draft::new(Error, Likely, summary).subjects(message.text("culprit")).quote(message))
 }
 
 fn by_report(evidence: &Evidence) -> Option<Draft> {
     if let Some(message) = evidence.message(MessageKind::CompilerClash) {
         let (found, wanted) = (message.text("found")?, message.text("wanted")?);
-        let draft = Draft::new(
-            Error,
-            Certain,
-            format!(
-                "the extension cannot be built: the toolkit is CUDA {found}, but PyTorch was built with {wanted}"
-            ),
+        let summary = format!(
+            "the extension cannot be built: the toolkit is CUDA {found}, but PyTorch was built with {wanted}"
         );
-        return Some(draft.quote(&message.quote).fix(format!("Point CUDA_HOME at a CUDA {wanted} toolkit, or install the PyTorch build for CUDA {found}.")));
+        let fix = format!(
+            "Point CUDA_HOME at a CUDA {wanted} toolkit, or install the PyTorch build for CUDA {found}."
+        );
+        return Some(Draft::new(Error, Certain, summary).quote(message).fix(fix));
     }
     if let Some(message) = evidence.message(MessageKind::LibraryVersionClash) {
         let summary = match message.text("found").zip(message.text("wanted")) {
@@ -82,76 +74,52 @@ fn by_report(evidence: &Evidence) -> Option<Draft> {
             None => "the program found another version of a CUDA library than it was built with, and cannot use it"
                 .to_owned(),
         };
-        return Some(Draft::new(Error, Certain, summary).quote(&message.quote));
+        return Some(Draft::new(Error, Certain, summary).quote(message));
     }
-    if let Some(error) =
-        evidence.error(Api::Cudnn, &[1002, 3006]).or(evidence.error(Api::Curand, &[100]))
-    {
-        return Some(
-            Draft::new(
-                Error,
-                Likely,
-                format!("{} fails because it was loaded with parts of another version", error.api),
-            )
-            .quote(&error.quote),
-        );
+    let error = evidence.error(Api::Cudnn, &[1002, 3006]).or(evidence.error(Api::Curand, &[100]));
+    if let Some(error) = error {
+        let summary =
+            format!("{} fails because it was loaded with parts of another version", error.api);
+        return Some(Draft::new(Error, Likely, summary).quote(error));
     }
     let message = evidence.message(MessageKind::SeveralInstalls)?;
-    let draft = Draft::new(
-        Warning,
-        Certain,
-        "builds of one package for several CUDA releases are installed over each other, so the wrong one can be loaded",
-    );
-    Some(draft.quote(&message.quote).fix("Uninstall them all, then install the one that you need."))
+    let summary = "builds of one package for several CUDA releases are installed over each other, so the wrong one can be loaded";
+    let draft = Draft::new(Warning, Certain, summary);
+    Some(draft.quote(message).fix("Uninstall them all, then install the one that you need."))
 }
 
 fn by_hiding(evidence: &Evidence) -> Option<Draft> {
     let older = evidence.libraries.iter().filter_map(|picked| {
-        let own = picked.hides.as_deref()?;
-        let (found, wanted) = picked.version.as_ref().zip(own.version.as_ref())?;
-        (found.release() < wanted.release()).then_some((picked, own, found, wanted))
+        let hidden = picked.hides.as_deref()?;
+        let (found, wanted) = picked.version.as_ref().zip(hidden.version.as_ref())?;
+        (found.release() < wanted.release()).then_some((picked, hidden, found, wanted))
     });
-    let (picked, own, found, wanted) =
+    let (picked, hidden, found, wanted) =
         older.max_by_key(|(picked, ..)| FRAGILE.contains(&picked.stem()))?;
     let by = picked.found_by.as_deref().unwrap_or("the loader");
     let summary = format!(
         "{by} puts {} {found} ahead of the Python environment's own {wanted}, so imports can fail",
         picked.stem()
     );
-    let draft = Draft::new(
-        if FRAGILE.contains(&picked.stem()) { Warning } else { Note },
-        Possible,
-        summary,
-    );
+    let severity = if FRAGILE.contains(&picked.stem()) { Warning } else { Note };
+    let draft = Draft::new(severity, Possible, summary);
     let fix = format!("Take that library out of {by} while you use this environment.");
-    Some(draft.subjects([&picked.name]).quote(&picked.quote).quote(&own.quote).fix(fix))
+    Some(draft.subjects([&picked.name]).quote(picked).quote(hidden).fix(fix))
 }
 
-/// On a live machine, several releases are merely installed. In ldd's output they share a program.
+/// Two versions of a library in one pasted listing, such as ldd's, are loaded into one program. On
+/// a live machine they would merely be installed.
 fn by_listing(evidence: &Evidence) -> Option<Draft> {
-    let loaded = || {
-        evidence.libraries.iter().filter(|library| {
-            library.path.is_some()
-                && library.found_by.is_none()
-                && library.name.starts_with("libcu")
-        })
-    };
-    let is_rival = |a: &Library, b: &Library| {
+    let is_listed = |library: &&Library| library.path.is_some() && library.found_by.is_none();
+    let listed = evidence.libraries.iter().filter(is_listed);
+    let loaded = || listed.clone().filter(|library| library.name.starts_with("libcu"));
+    let is_other_version = |a: &Library, b: &Library| {
         let near = a.quote.source == b.quote.source
             && a.quote.line.zip(b.quote.line).is_some_and(|(a, b)| a.abs_diff(b) < 100);
         near && a.stem() == b.stem() && !a.name.starts_with(&b.name) && !b.name.starts_with(&a.name)
     };
-    let (a, b) = loaded().find_map(|a| Some((a, loaded().find(|b| is_rival(a, b))?)))?;
-    let draft = Draft::new(
-        Warning,
-        Possible,
-        format!("both {} and {} are loaded, which can crash the program", a.name, b.name),
-    );
-    Some(
-        draft
-            .subjects([&a.name, &b.name])
-            .quote(&a.quote)
-            .quote(&b.quote)
-            .fix("Build every part of the program with one CUDA release."),
-    )
+    let (a, b) = loaded().find_map(|a| Some((a, loaded().find(|b| is_other_version(a, b))?)))?;
+    let summary = format!("both {} and {} are loaded, which can crash the program", a.name, b.name);
+    let draft = Draft::new(Warning, Possible, summary).subjects([&a.name, &b.name]);
+    Some(draft.quote(a).quote(b).fix("Build every part of the program with one CUDA release."))
 }

@@ -1,5 +1,4 @@
 use crate::rules::prelude::*;
-use gpuwhy_evidence::{Library, Message};
 
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::LibraryMissing,
@@ -12,7 +11,7 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Install the release that has exactly this file, and put its folder on LD_LIBRARY_PATH (on Windows, PATH). Or install the build of the program that fits the CUDA release that you have.",
     sources: &[sources::NVENC_CASE],
     causes: &[FindingId::LibraryInitFailed, FindingId::GpuIdle],
-    check,
+    check: Check::Single(check),
 };
 
 /// The driver's own libraries, each with the capability that mounts it into a container.
@@ -27,19 +26,20 @@ const DRIVER_LIBRARIES: [(&str, &str); 8] = [
     ("libnvidia-opticalflow", "video"),
 ];
 
+fn is_named_in(evidence: &Evidence, kind: MessageKind, library: &Library) -> bool {
+    evidence.messages_of(kind).any(|message| message.text("culprit") == Some(&library.name))
+}
+
 fn is_optional(evidence: &Evidence, library: &Library) -> bool {
     let name = library.name.trim_start_matches("lib");
     let probed = ["nvinfer", "nvonnxparser", "cupti"].iter().any(|start| name.starts_with(start));
-    let is_culprit = |sign| {
-        evidence.messages_of(sign).any(|message| message.text("culprit") == Some(&library.name))
-    };
     // TensorBoard imports TensorFlow, which looks for its runtime although the job is PyTorch's.
-    let is_bystanders = name.starts_with("cudart")
-        && is_culprit(MessageKind::ProbesLibraries)
+    let is_unneeded = name.starts_with("cudart")
+        && is_named_in(evidence, MessageKind::ProbesLibraries, library)
         && evidence.has(MessageKind::CudaAvailable)
         && !evidence.has(MessageKind::ComponentMissing);
-    is_culprit(MessageKind::OptionalPartFailed)
-        || is_bystanders
+    is_named_in(evidence, MessageKind::OptionalPartFailed, library)
+        || is_unneeded
         || name.starts_with("nccl-")
         || name.starts_with("cufile_rdma")
         || probed && evidence.has(MessageKind::ProbesLibraries)
@@ -48,48 +48,32 @@ fn is_optional(evidence: &Evidence, library: &Library) -> bool {
 fn check(evidence: &Evidence) -> Option<Draft> {
     // Programs try several names in turn, and one success is enough.
     let was_found = |library: &Library| {
-        evidence
-            .messages_of(MessageKind::LibraryLoaded)
-            .any(|loaded| loaded.text("culprit") == Some(&library.name))
-            || library.name.ends_with(".so")
-                && evidence
-                    .libraries
-                    .iter()
-                    .any(|other| other.path.is_some() && other.stem() == library.stem())
+        let mut found = evidence.libraries.iter().filter(|other| other.path.is_some());
+        is_named_in(evidence, MessageKind::LibraryLoaded, library)
+            || library.name.ends_with(".so") && found.any(|other| other.stem() == library.stem())
     };
-    let missing: Vec<&Library> = evidence
-        .libraries
-        .iter()
-        .filter(|library| {
-            library.path.is_none() && !is_optional(evidence, library) && !was_found(library)
-        })
-        .collect();
+    let mut missing = Vec::from_iter(environment::missing_libraries(evidence));
+    missing.retain(|library| !is_optional(evidence, library) && !was_found(library));
     if missing.is_empty() || environment::has_no_gpu(evidence) {
         return by_symptom(evidence);
     }
-    let capabilities = missing
-        .iter()
-        .filter_map(|library| DRIVER_LIBRARIES.iter().find(|(stem, _)| *stem == library.stem()));
-    let capabilities = words::distinct(capabilities.map(|(_, capability)| capability));
+    let of_driver =
+        |library: &&Library| DRIVER_LIBRARIES.iter().find(|row| row.0 == library.stem());
+    let capabilities = words::distinct(missing.iter().filter_map(of_driver).map(|row| row.1));
     let names = words::distinct(missing.iter().map(|library| &library.name));
 
     let only_monitoring = evidence.host.is_some() && capabilities == ["utility"];
-    let effect = if only_monitoring {
-        "GPUs cannot be monitored"
-    } else {
-        "a program can fail, or run without the GPU"
+    let (severity, effect) = match only_monitoring {
+        true => (Note, "GPUs cannot be monitored"),
+        false => (Error, "a program can fail, or run without the GPU"),
     };
     let summary = format!("{} cannot be found, so {effect}", words::list(&names));
-    let draft =
-        Draft::new(if only_monitoring { Note } else { Error }, Certain, summary).subjects(names);
-    let draft = draft.quotes(missing.iter().map(|library| library.quote.clone()));
+    let draft = Draft::new(severity, Certain, summary).subjects(names).quotes(missing);
     if capabilities.is_empty() {
         return Some(draft);
     }
-    let wanted = words::distinct(
-        ["compute", "utility"].into_iter().chain(capabilities.iter().map(String::as_str)),
-    )
-    .join(",");
+    let wanted = ["compute", "utility"].into_iter().chain(capabilities.iter().map(String::as_str));
+    let wanted = words::distinct(wanted).join(",");
     let draft = if evidence.has(MessageKind::Wsl) {
         draft.fix("Under WSL the driver's libraries come from Windows. Do not install a Linux driver.\n$ export LD_LIBRARY_PATH=/usr/lib/wsl/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}")
     } else if evidence.has(MessageKind::HostLacksDriverLibrary) {
@@ -100,47 +84,30 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         ))
     };
     let hidden_by_container = evidence.in_container() && capabilities != ["video"];
-    Some(draft.unless(&[FindingId::DriverNotLoaded]).unless(if hidden_by_container {
-        &[FindingId::GpuNotVisible]
-    } else {
-        &[]
-    }))
+    let draft = draft.unless(&[FindingId::DriverNotLoaded]);
+    Some(draft.when(hidden_by_container, |draft| draft.unless(&[FindingId::GpuNotVisible])))
 }
 
 fn by_symptom(evidence: &Evidence) -> Option<Draft> {
     if let Some(message) = evidence.message(MessageKind::CudaVersionAbsent) {
         let summary = "nvidia-smi shows no CUDA version, so libcuda.so.1 is probably missing, and no CUDA program can start without it";
         let fix = "In a container, set NVIDIA_DRIVER_CAPABILITIES=compute,utility. On a host, install the driver's package that has libcuda.";
-        return Some(
-            Draft::new(Warning, Likely, summary)
-                .subjects(["libcuda.so.1"])
-                .quote(&message.quote)
-                .fix(fix),
-        );
+        let draft = Draft::new(Warning, Likely, summary);
+        return Some(draft.subjects(["libcuda.so.1"]).quote(message).fix(fix));
     }
-    if let Some(error) = evidence
-        .error(Api::Cuda, &[221])
-        .or(evidence.error(Api::Cudnn, &[1008, 3008]))
-        .or(evidence.error(Api::Nvml, &[12]))
-    {
+    let codes = [(Api::Cuda, &[221][..]), (Api::Cudnn, &[1008, 3008]), (Api::Nvml, &[12])];
+    if let Some(error) = codes.iter().find_map(|(api, codes)| evidence.error(*api, codes)) {
         let summary = format!("{error}: {}", error.definition()?.usual_cause);
-        return Some(
-            Draft::new(Error, Likely, summary)
-                .quote(&error.quote)
-                .fix("Install that library, and put its folder on LD_LIBRARY_PATH."),
-        );
+        let draft = Draft::new(Error, Likely, summary).quote(error);
+        return Some(draft.fix("Install that library, and put its folder on LD_LIBRARY_PATH."));
     }
     let has_fallback = |message: &&Message| {
         message.quote.text.contains("ptxas") && evidence.has(MessageKind::CompilerFallback)
     };
-    let message = evidence
-        .messages_of(MessageKind::ComponentMissing)
-        .find(|message| !has_fallback(message))?;
+    let mut messages = evidence.messages_of(MessageKind::ComponentMissing);
+    let message = messages.find(|message| !has_fallback(message))?;
     let fix = "Install the CUDA and cuDNN releases that this build of the framework names in its documentation, or the framework's variant that brings its own.";
-    let draft = Draft::new(
-        Error,
-        Likely,
-        "the framework cannot find a part of CUDA or cuDNN that it needs",
-    );
-    Some(draft.quote(&message.quote).fix(fix).unless(&[FindingId::LibraryConflict]))
+    let summary = "the framework cannot find a part of CUDA or cuDNN that it needs";
+    let draft = Draft::new(Error, Likely, summary);
+    Some(draft.quote(message).fix(fix).unless(&[FindingId::LibraryConflict]))
 }

@@ -1,7 +1,4 @@
-use gpuwhy_evidence::JobGpu;
-
-use crate::analysis::job;
-use crate::analysis::memory::{self, Refusal};
+use crate::analysis::memory::{self, RefusedAllocation};
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
@@ -13,7 +10,7 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Lift the limit where the job starts. If that is refused, ask the administrator to limit memory by cgroup instead. Under Slurm the limit comes from VSizeFactor, or from the login node unless sbatch is given --propagate=NONE.\n$ ulimit -v unlimited",
     sources: &[sources::ADDRESS_SPACE_CASE, sources::QUEUE_LIMIT_CASE],
     causes: &[FindingId::OutOfMemory, FindingId::LibraryInitFailed, FindingId::GpuIdle],
-    check,
+    check: Check::Single(check),
 };
 
 /// A generous guess at what the driver, a framework and their threads map beside GPU memory.
@@ -21,70 +18,70 @@ const OTHER_ADDRESSES_BYTES: u64 = 64 << 30;
 
 fn check(evidence: &Evidence) -> Option<Draft> {
     let limit = evidence.host.as_ref()?.address_limit_bytes?;
-    let cause = format!("ulimit -v allows only {} of addresses", words::bytes(limit));
     let refusals = refusals(evidence).unwrap_or_default();
-    let draft = by_start(evidence, limit, &cause)
-        .or_else(|| by_refusal(evidence, &refusals, limit, &cause))
-        .or_else(|| by_size(evidence, &refusals, limit, &cause))?;
-    let quote = Quote::new("the process's limits", format!("ulimit -v {}", limit >> 10));
-    Some(draft.quote(&quote).subjects(["ulimit -v"]))
+    let draft = by_start(evidence, limit)
+        .or_else(|| by_refusal(evidence, &refusals, limit))
+        .or_else(|| by_size(evidence, &refusals, limit))?;
+    let limit = format!("ulimit -v {}", limit >> 10);
+    Some(draft.observed("the process's limits", limit).subjects(["ulimit -v"]))
 }
 
-fn by_start(evidence: &Evidence, limit: u64, cause: &str) -> Option<Draft> {
+fn describe(limit: u64) -> String {
+    format!("ulimit -v allows only {} of addresses", words::bytes(limit))
+}
+
+fn by_start(evidence: &Evidence, limit: u64) -> Option<Draft> {
     let message = evidence.message(MessageKind::DriverStartLackedMemory)?;
-    let summary = format!("CUDA did not start: {cause}, and the driver needs more");
-    (limit < OTHER_ADDRESSES_BYTES)
-        .then(|| Draft::new(Error, Likely, summary).quote(&message.quote))
+    let summary = format!("CUDA did not start: {}, and the driver needs more", describe(limit));
+    (limit < OTHER_ADDRESSES_BYTES).then(|| Draft::new(Error, Likely, summary).quote(message))
 }
 
-fn by_refusal(evidence: &Evidence, refusals: &[Refusal], limit: u64, cause: &str) -> Option<Draft> {
+fn by_refusal(evidence: &Evidence, refusals: &[RefusedAllocation], limit: u64) -> Option<Draft> {
     let job = job::watched(evidence).filter(|_| !evidence.has(MessageKind::MemoryCapped))?;
-    let is_the_limits = |own: &Refusal| {
-        let in_use = own.total - own.free;
+    let is_due_to_limit = |refused: &RefusedAllocation| {
+        let in_use = refused.total - refused.free;
         let is_near =
-            limit.saturating_sub(in_use).saturating_sub(own.request) < OTHER_ADDRESSES_BYTES;
-        own.had_room() && is_near || (limit..own.free).contains(&own.request)
+            limit.saturating_sub(in_use).saturating_sub(refused.request) < OTHER_ADDRESSES_BYTES;
+        refused.had_room() && is_near || (limit..refused.free).contains(&refused.request)
     };
-    let first = refusals.first().filter(|_| refusals.iter().all(is_the_limits))?;
+    let first = refusals.first().filter(|_| refusals.iter().all(is_due_to_limit))?;
     let summary = format!(
-        "the job was refused {} although the GPU had room for it: {cause}",
-        words::bytes(first.request)
+        "the job was refused {} although the GPU had room for it: {}",
+        words::bytes(first.request),
+        describe(limit)
     );
     let draft = Draft::new(if job.has_failed() { Error } else { Warning }, Likely, summary);
-    Some(
-        draft
-            .quote(&first.quote)
-            .charged_to(Account::WholeJob)
-            .cost(job.has_failed().then_some(job.wall_seconds)),
-    )
+    let draft = draft.quote(&first.quote);
+    Some(draft.charged_to(TimeBucket::WholeJob).cost(job.has_failed().then_some(job.wall_seconds)))
 }
 
-/// PyTorch's figures are of the very moment. The trace does not say which GPU refused, so it gives
-/// a refusal for each.
-fn refusals(evidence: &Evidence) -> Option<Vec<Refusal>> {
+/// The failed allocations. PyTorch's messages are best, since they give the free memory at that
+/// moment. The trace does not say on which GPU one failed, so it yields one for each.
+fn refusals(evidence: &Evidence) -> Option<Vec<RefusedAllocation>> {
     let job = job::watched(evidence)?;
     if evidence.has(MessageKind::RequestRefused) {
-        return Some(Refusal::logged(evidence).collect());
+        return Some(RefusedAllocation::logged(evidence).collect());
     }
-    let failed = memory::last_straw(job)?;
+    let failed = memory::fatal_allocation(job)?;
     let on = |gpu: &JobGpu| {
-        // An instance is smaller than the GPU that NVML describes.
+        // A MIG instance is smaller than the GPU that NVML describes.
         let device = job::device(evidence, gpu).filter(|device| device.mig != Some(true))?;
-        let own_mib = gpu.peak_memory_mib.unwrap_or(0).max(failed.held_bytes >> 20);
-        let total_mib = device.usage.as_ref()?.memory_total_mib?;
-        let free_mib = total_mib.saturating_sub(own_mib).saturating_sub(gpu.others_memory_mib);
+        let job_mib = gpu.peak_memory_mib.unwrap_or(0).max(failed.held_bytes >> 20);
+        let total_mib = environment::total_mib(device)?;
+        let free_mib = total_mib.saturating_sub(job_mib).saturating_sub(gpu.others_memory_mib);
         let [free, total] = [free_mib, total_mib].map(|mib| mib.saturating_mul(1 << 20));
-        Some(Refusal { request: failed.bytes?, free, total, quote: memory::traced_quote(failed) })
+        let (request, quote) = (failed.bytes?, memory::traced_quote(failed));
+        Some(RefusedAllocation { request, free, total, quote })
     };
     job.gpus.iter().map(on).collect()
 }
 
-fn by_size(evidence: &Evidence, refusals: &[Refusal], limit: u64, cause: &str) -> Option<Draft> {
+fn by_size(evidence: &Evidence, refusals: &[RefusedAllocation], limit: u64) -> Option<Draft> {
     let sizes = evidence.gpus.iter().filter(|gpu| gpu.mig != Some(true));
-    let total_mib = sizes.filter_map(|gpu| gpu.usage.as_ref()?.memory_total_mib).min()?;
-    (limit >> 20 < total_mib).then_some(())?;
-    let summary =
-        format!("{cause}, so no process can use all of the GPU's {}", words::mib(total_mib));
+    let smallest = sizes.filter_map(environment::total_mib).min();
+    let total_mib = smallest.filter(|total_mib| *total_mib > limit >> 20)?;
+    let (limit, total) = (describe(limit), words::mib(total_mib));
+    let summary = format!("{limit}, so no process can use all of the GPU's {total}");
     if memory::ran_out(evidence) && refusals.is_empty() {
         return Some(Draft::new(Warning, Possible, summary));
     }

@@ -11,7 +11,7 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Start the container with --shm-size=8g, or with --ipc=host, which gives it access to all of the host's shared memory. In Kubernetes, mount an emptyDir with medium: Memory at /dev/shm.",
     sources: &[sources::SHM_CASE],
     causes: &[],
-    check,
+    check: Check::Single(check),
 };
 
 const DOCKER_DEFAULT_BYTES: u64 = 64 << 20;
@@ -20,23 +20,17 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let listed = evidence
         .message(MessageKind::ShmSize)
         .and_then(|message| Some((words::size_in(message, "size")?, message.quote.clone())));
-    let measured =
-        evidence.host.as_ref().and_then(|host| host.shm_bytes).map(|bytes| {
-            (bytes, Quote::new("/dev/shm", format!("{} in all", words::bytes(bytes))))
-        });
-    let size = measured.or(listed);
+    let measured = evidence.host.as_ref().and_then(|host| host.shm_bytes);
+    let quote = |bytes| Quote::new("/dev/shm", format!("{} in all", words::bytes(bytes)));
+    let size = measured.map(|bytes| (bytes, quote(bytes))).or(listed);
     if let Some(message) = evidence.message(MessageKind::ShmExhausted) {
-        let of = size
-            .as_ref()
-            .map(|(bytes, _)| format!(", which holds {}", words::bytes(*bytes)))
-            .unwrap_or_default();
-        let draft =
-            Draft::new(Error, Likely, format!("the job ran out of shared memory in /dev/shm{of}"));
-        return Some(
-            draft.subjects(["/dev/shm"]).quote(&message.quote).quotes(size.map(|(_, quote)| quote)),
-        );
+        let of =
+            words::optional(", which holds ", size.as_ref().map(|size| words::bytes(size.0)), "");
+        let summary = format!("the job ran out of shared memory in /dev/shm{of}");
+        let draft = Draft::new(Error, Likely, summary).subjects(["/dev/shm"]).quote(message);
+        return Some(draft.quotes(size.map(|(_, quote)| quote)));
     }
-    // df without -h counts in KiB, and prints no unit.
+    // A size under 1 MiB is really in KiB, from df without -h, which prints no unit.
     let (bytes, quote) = size.filter(|(bytes, _)| {
         (1 << 20..=DOCKER_DEFAULT_BYTES).contains(bytes) && !environment::has_no_gpu(evidence)
     })?;
@@ -44,9 +38,6 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         "/dev/shm holds only {}, too little for NCCL and for data loaders with workers, which crash when it fills",
         words::bytes(bytes)
     );
-    Some(
-        Draft::new(if evidence.gpus.len() > 1 { Warning } else { Note }, Possible, summary)
-            .subjects(["/dev/shm"])
-            .quote(&quote),
-    )
+    let draft = Draft::new(if evidence.gpus.len() > 1 { Warning } else { Note }, Possible, summary);
+    Some(draft.subjects(["/dev/shm"]).quote(&quote))
 }

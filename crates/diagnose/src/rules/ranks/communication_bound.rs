@@ -1,4 +1,3 @@
-use crate::analysis::job;
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
@@ -10,29 +9,25 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Look for a slow path between the GPUs, on each machine of the job. The first command finds faults of PCIe, and the second a slow network.\n$ sudo \"$(command -v gpuwhy)\" check\n$ NCCL_DEBUG=INFO NCCL_DEBUG_FILE=/dev/stderr gpuwhy run --capture-stderr -- COMMAND\nIf all is well, exchange less often, with larger batches or gradient accumulation.",
     sources: &[sources::NCCL_TROUBLESHOOTING],
     causes: &[],
-    check,
+    check: Check::Single(check),
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
     let job = job::on_gpu(evidence)?;
     let steady = job::working_seconds(&job.steady);
-    // The others also wait for the slowest GPU, which itself waits only for the exchange.
+    // Take the GPU that waits least. The others also wait for it, which is gpu-imbalance.
     let least = job.gpus.iter().map(|gpu| gpu.collective_seconds).reduce(f64::min)?;
-    (least >= job::MIN_SECONDS.max(job::BOUND_SHARE * steady)).then_some(())?;
+    if least < job::MIN_SECONDS.max(job::BOUND_SHARE * steady) {
+        return None;
+    }
     let summary = format!(
         "the GPU did nothing but exchange data, or wait to, for about {} of the {} after start-up",
         words::seconds(least),
         words::seconds(steady)
     );
     let quotes = job.gpus.iter().map(|gpu| {
-        Quote::new(
-            "CUPTI",
-            format!(
-                "{}: only NCCL's kernels for {}",
-                job::label(gpu),
-                words::seconds(gpu.collective_seconds)
-            ),
-        )
+        let time = words::seconds(gpu.collective_seconds);
+        Quote::new("CUPTI", format!("{}: only NCCL's kernels for {time}", job::label(gpu)))
     });
     Some(Draft::new(Warning, Likely, summary).cost(least).quotes(quotes))
 }

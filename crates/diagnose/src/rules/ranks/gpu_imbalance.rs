@@ -1,6 +1,3 @@
-use gpuwhy_evidence::JobGpu;
-
-use crate::analysis::job;
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
@@ -12,30 +9,21 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Give each GPU an equal part of the work, or hide the spare ones with CUDA_VISIBLE_DEVICES. If the parts are already equal, the busiest GPU may be a slow one, which `gpuwhy probe` shows.",
     sources: &[sources::MULTI_GPU],
     causes: &[],
-    check,
+    check: Check::Single(check),
 };
 
 const WELL_USED_SHARE: f64 = 0.4;
 
-const BALANCE: [(&str, &str); 4] = [
-    ("vllm", ""),
-    (
-        "torch",
-        " In PyTorch, prefer DistributedDataParallel to DataParallel, and call torch.cuda.set_device(local_rank) first.",
-    ),
-    ("jax", " JAX takes every GPU, but computes on the first unless arrays are sharded."),
-    ("", ""),
-];
-
 fn check(evidence: &Evidence) -> Option<Draft> {
     let job = job::on_gpu(evidence).filter(|job| job.gpus.len() > 1)?;
-    let (steady, work) = (job::working_seconds(&job.steady), |gpu: &JobGpu| {
-        gpu.busy_seconds - gpu.collective_seconds
-    });
+    let steady = job::working_seconds(&job.steady);
+    let work = |gpu: &JobGpu| gpu.busy_seconds - gpu.collective_seconds;
     let busiest = job.gpus.iter().max_by(|a, b| work(a).total_cmp(&work(b)))?;
     let most = work(busiest);
     let behind: Vec<&JobGpu> = job.gpus.iter().filter(|gpu| work(gpu) < most / 2.0).collect();
-    (most >= job::MIN_SECONDS.max(WELL_USED_SHARE * steady) && !behind.is_empty()).then_some(())?;
+    if most < job::MIN_SECONDS.max(WELL_USED_SHARE * steady) || behind.is_empty() {
+        return None;
+    }
     let mean = job.gpus.iter().map(work).sum::<f64>() / job.gpus.len() as f64;
     let summary = format!(
         "{} worked for {} of the steady state, and {} for {} at most, so the job goes at the pace of the busiest",
@@ -45,18 +33,19 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         words::percent(behind.iter().map(|gpu| work(gpu)).fold(0.0, f64::max), steady)
     );
     let quote = |gpu: &JobGpu| {
-        let (busy, waiting) =
-            (words::seconds(gpu.busy_seconds), words::seconds(gpu.collective_seconds));
-        Quote::new(
-            "the job's timeline",
-            format!("{}: busy {busy}, of which {waiting} in NCCL", job::label(gpu)),
-        )
+        let [busy, waiting] = [gpu.busy_seconds, gpu.collective_seconds].map(words::seconds);
+        let text = format!("{}: busy {busy}, of which {waiting} in NCCL", job::label(gpu));
+        Quote::new("the job's timeline", text)
     };
-    Some(
-        Draft::new(Warning, Likely, summary)
-            .cost(most - mean)
-            .subjects(behind.iter().map(|gpu| job::label(gpu)))
-            .quotes(std::iter::once(busiest).chain(behind.iter().copied()).map(quote))
-            .fix(format!("{}{}", RULE.fix, job::advice(job, &BALANCE))),
-    )
+    let hint = if job.uses("torch") && !job.uses("vllm") {
+        " In PyTorch, prefer DistributedDataParallel to DataParallel, and call torch.cuda.set_device(local_rank) first."
+    } else if job.uses("jax") && !job.uses("vllm") {
+        " JAX takes every GPU, but computes on the first unless arrays are sharded."
+    } else {
+        ""
+    };
+    let draft =
+        Draft::new(Warning, Likely, summary).cost(most - mean).fix(RULE.fix.to_owned() + hint);
+    let quotes = std::iter::once(busiest).chain(behind.iter().copied()).map(quote);
+    Some(draft.quotes(quotes).subjects(behind.into_iter().map(job::label)))
 }

@@ -1,4 +1,0 @@
-//! Jobs on several GPUs.
-
-pub(crate) mod communication_bound;
-pub(crate) mod gpu_imbalance;
