@@ -249,7 +249,7 @@ fn a_node_s_newest_report_counts() {
     let mut old: Value = serde_json::from_str(&node("gpu000", &older_driver())).unwrap();
     old["time"] = "2020-01-01T00:00:00Z".into();
     let run = strict_fleet(&format!("{}{old}", nodes(0..3, &[])));
-    assert!(run.status == 0 && run.skips_because("1 report passed over"));
+    assert!(run.status == 0 && run.skips_because("1 report ignored for a newer one"));
 }
 
 #[test]
