@@ -1,3 +1,5 @@
+//! `gpuwhy bake`: adds machine code to files, and then scans the result.
+
 use std::cell::LazyCell;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -8,11 +10,11 @@ use clap::{ArgGroup, Args};
 use gpuwhy_diagnose::analysis::{assembler, code};
 use gpuwhy_diagnose::in_use;
 use gpuwhy_evidence::{
-    Assembler, Bake, BakeOutcome, BakedFile, Binary, Evidence, Gpu, Verdict, Version, path_text,
+    Bake, BakeOutcome, BakedFile, Binary, Evidence, Gpu, Verdict, Version, path_text,
 };
 use gpuwhy_host as host;
 use gpuwhy_jit::Progress;
-use gpuwhy_jit::bake::{self, Destination, Need, Request, identify_assembler};
+use gpuwhy_jit::bake::{self, Destination, PtxasQuery, Request, identify_ptxas};
 use gpuwhy_report::Report;
 use gpuwhy_scan::{Input, Scan};
 use gpuwhy_sys::Machine;
@@ -67,20 +69,20 @@ pub fn run(arguments: &Arguments, output: &Output) -> anyhow::Result<Status> {
     let files: Vec<PathBuf> = arguments.output.iter().chain([&arguments.input]).cloned().collect();
     output.validate("bake", &files)?;
     let started = Instant::now();
-    let (done, evidence, is_partial) = match arguments.restore {
+    let (baked, evidence, is_partial) = match arguments.restore {
         true => (bake::restore(&arguments.input)?, Evidence::default(), false),
         false => bake_and_scan(arguments)?,
     };
-    let has = |outcome| done.files.iter().any(|file| file.outcome == outcome);
-    // In a folder, a file that cannot be baked is no failure of the command.
-    let got_nothing =
+    let has = |outcome| baked.files.iter().any(|file| file.outcome == outcome);
+    // A file that cannot be baked fails the command only if it was named.
+    let baked_nothing =
         has(BakeOutcome::Left) && !has(BakeOutcome::Baked) && !arguments.input.is_dir();
     let coverage = match () {
-        () if has(BakeOutcome::Failed) || got_nothing => Coverage::Failed,
+        () if has(BakeOutcome::Failed) || baked_nothing => Coverage::Failed,
         () if is_partial => Coverage::Partial,
         () => Coverage::Looked,
     };
-    let bake = Some(Bake { seconds: started.elapsed().as_secs_f64(), ..done });
+    let bake = Some(Bake { seconds: started.elapsed().as_secs_f64(), ..baked });
     output.deliver(Report::new("bake", vec![Evidence { bake, ..evidence }]), coverage)
 }
 
@@ -90,71 +92,67 @@ fn bake_and_scan(arguments: &Arguments) -> anyhow::Result<(Bake, Evidence, bool)
     let target = target::evidence(&arguments.gpu, arguments.driver.as_ref());
     let gpus = code::targets(&target);
     ensure!(!gpus.is_empty(), "there is no GPU here; name the one to bake for, as in --gpu H100");
-    let named = |path: &PathBuf| {
-        identify_assembler(path).with_context(|| format!("--ptxas {}", path.display()))
-    };
-    let named: Vec<Assembler> = arguments.ptxas.iter().map(named).collect::<Result<_, _>>()?;
-    let found = LazyCell::new(|| match named.is_empty() {
-        true => host::assemblers(&machine)
-            .iter()
-            .filter_map(|own| identify_assembler(own).ok())
-            .collect(),
-        false => named,
-    });
-    let choose = |need: &Need| {
-        let toolkit = assembler::toolkit_of(need.toolkit.clone(), need.newest_ptx.as_ref());
-        let driver = arguments.driver.as_ref();
+    let identify =
+        |path: &PathBuf| identify_ptxas(path).context(format!("--ptxas {}", path.display()));
+    let named: Vec<_> = arguments.ptxas.iter().map(identify).collect::<Result<_, _>>()?;
+    let installed =
+        || host::assemblers(&machine).into_iter().flat_map(|path| identify_ptxas(&path));
+    let candidates = LazyCell::new(|| if named.is_empty() { installed().collect() } else { named });
+    let choose_ptxas = |PtxasQuery { file, gpu, ptx, newest_ptx, toolkit }: &PtxasQuery| {
+        let toolkit = assembler::toolkit_of(toolkit.clone(), newest_ptx.as_ref());
         let task =
-            assembler::Task { file: need.file, gpu: need.gpu, ptx: &need.ptx, toolkit, driver };
-        Ok(task.choose(&found).map_err(|own| Advised { reason: own.reason, fix: own.fix })?)
+            assembler::Task { file, gpu: *gpu, ptx, toolkit, driver: arguments.driver.as_ref() };
+        Ok(task
+            .choose(&candidates)
+            .map_err(|error| Advised { reason: error.reason, fix: error.fix })?)
     };
     let progress = Progress::default();
     let request = Request {
         input: &arguments.input,
         destination: match &arguments.output {
             Some(output) => Destination::Output(output.clone()),
-            None => Destination::InPlace { keeps_backup: !arguments.no_backup },
+            None => Destination::InPlace { keep_backup: !arguments.no_backup },
         },
-        targets: target::with_rules(gpus, &target),
+        targets: target::compile_targets(gpus, &target),
         limits: host::limits(&machine, arguments.jobs),
-        choose: &choose,
+        choose_ptxas: &choose_ptxas,
         progress: &progress,
     };
-    let (mut done, result) = progress::of_compiling(&progress, || bake::bake(&request))?;
-    if let Some(named) = &done.taken_output {
+    let (mut baked, result) = progress::of_compiling(&progress, || bake::bake(&request))?;
+    if let Some(named) = &baked.taken_output {
         let result = result.display();
         output::complain(&format!("{named} has appeared meanwhile, so the result is in {result}"));
     }
 
     let Scan { evidence: Evidence { binaries, skipped, .. }, is_partial, .. } =
         scan::read(&[Input::Path(result)], &target, None);
-    let mut judged = Evidence { binaries, skipped, ..target };
-    code::give_verdicts(&mut judged);
-    // Of the libraries that a program needs, only those are shown that could be baked next.
-    judged.binaries.retain(|binary| binary.path.starts_with(&done.result) || needs_jit(binary));
-    done.files.extend(out_of_reach(&done, &path_text::of(&arguments.input), &judged));
-    Ok((done, judged, is_partial))
+    let mut scanned = Evidence { binaries, skipped, ..target };
+    code::give_verdicts(&mut scanned);
+    // Of the program's dependencies, show only those that still need baking.
+    scanned.binaries.retain(|binary| binary.path.starts_with(&baked.result) || needs_jit(binary));
+    baked.files.extend(unreached_files(&baked, &path_text::of(&arguments.input), &scanned));
+    Ok((baked, scanned, is_partial))
 }
 
 fn needs_jit(binary: &Binary) -> bool {
     binary.verdicts.values().any(|verdict| *verdict == Verdict::Jit)
 }
 
-/// What a scan of the result finds in need of compiling, and baking never came across.
-fn out_of_reach(done: &Bake, input: &str, scanned: &Evidence) -> Vec<BakedFile> {
-    let inner =
+/// The files that a scan of the result finds in need of JIT, and that baking never looked at.
+fn unreached_files(baked: &Bake, input: &str, scanned: &Evidence) -> Vec<BakedFile> {
+    let relative =
         |path: &str, root: &str| Some(path.strip_prefix(root)?.trim_start_matches('/').to_owned());
-    let known: Vec<_> = done.files.iter().map(|file| inner(&file.path, input)).collect();
+    let known: Vec<_> = baked.files.iter().map(|file| relative(&file.path, input)).collect();
     let record = |binary: &Binary| {
-        let own = inner(&binary.path, &done.result).filter(|own| !own.is_empty())?;
+        let file = relative(&binary.path, &baked.result).filter(|file| !file.is_empty())?;
         let reason = match () {
             () if binary.archive().is_some() => "it is in an archive",
-            () if !binary.loadable => "it is no program or library",
+            () if !binary.loadable => "it is not a program or library",
             () => "it is behind a link to a folder; name that folder to bake it",
         };
         let (path, reasons) = (binary.path.clone(), vec![reason.to_owned()]);
         let record = BakedFile { path, reasons, needs_jit: true, ..BakedFile::default() };
-        (!known.contains(&Some(own))).then_some(record)
+        (!known.contains(&Some(file))).then_some(record)
     };
     in_use(scanned).into_iter().filter(|binary| needs_jit(binary)).filter_map(record).collect()
 }

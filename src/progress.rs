@@ -1,4 +1,4 @@
-//! Shows how far long work has come, on standard error.
+//! Shows the progress of long work on standard error.
 
 use std::io::{self, IsTerminal};
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,10 +13,11 @@ use crate::output;
 const TERMINAL_PERIOD: Duration = Duration::from_millis(250);
 const LOG_PERIOD: Duration = Duration::from_secs(5);
 
+/// Calls `show` at each `period` while `work` runs.
 fn every<T>(period: Duration, mut show: impl FnMut() + Send, work: impl FnOnce() -> T) -> T {
     let (finished, waiting) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
-        // Without a thread, the work goes on unshown.
+        // If no thread can start, the work is done without showing progress.
         let _ = std::thread::Builder::new().spawn_scoped(scope, move || {
             while waiting.recv_timeout(period) == Err(mpsc::RecvTimeoutError::Timeout) {
                 show();
@@ -28,6 +29,7 @@ fn every<T>(period: Duration, mut show: impl FnMut() + Send, work: impl FnOnce()
     })
 }
 
+/// Shows `line` beside a spinner, if standard error is a terminal.
 pub fn on_a_terminal<T>(line: impl Fn() -> Option<String> + Sync, work: impl FnOnce() -> T) -> T {
     if !io::stderr().is_terminal() {
         return work();
@@ -42,19 +44,15 @@ pub fn on_a_terminal<T>(line: impl Fn() -> Option<String> + Sync, work: impl FnO
     result
 }
 
-/// This can take an hour, often in a build's log, which gets a line whenever there is news.
+/// Compiling can take an hour, so a log that is not a terminal also gets a line at each change.
 pub fn of_compiling<T>(progress: &Progress, work: impl FnOnce() -> T) -> T {
     let line = || {
         let Progress { modules, modules_done, ptx_bytes, ptx_bytes_done } = progress;
-        let [all, done] = [modules, modules_done].map(|own| own.load(Relaxed));
-        let [bytes, bytes_done] =
-            [ptx_bytes, ptx_bytes_done].map(|own| words::bytes(own.load(Relaxed)));
-        (all > 0).then(|| {
-            format!(
-                "compiled {done} of {}, {bytes_done} of {bytes} of PTX",
-                words::count(all, "module")
-            )
-        })
+        let (done, total) = (modules_done.load(Relaxed), modules.load(Relaxed));
+        let [bytes_done, bytes] =
+            [ptx_bytes_done, ptx_bytes].map(|sum| words::bytes(sum.load(Relaxed)));
+        let modules = words::count(total, "module");
+        (total > 0).then(|| format!("compiled {done} of {modules}, {bytes_done} of {bytes} of PTX"))
     };
     if io::stderr().is_terminal() {
         return on_a_terminal(line, work);

@@ -1,8 +1,10 @@
+//! `gpuwhy scan`: lists the GPU code in files, and judges it for some GPUs.
+
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::bail;
+use anyhow::ensure;
 use clap::Args;
 use gpuwhy_diagnose::analysis::code;
 use gpuwhy_diagnose::words;
@@ -40,29 +42,22 @@ pub struct Arguments {
 }
 
 pub fn inputs(paths: &[PathBuf], pids: &[u32]) -> anyhow::Result<Vec<Input>> {
-    let is_standard = |path: &PathBuf| path == Path::new("-");
-    match paths.iter().filter(|path| is_standard(path)).count() {
-        1 if io::stdin().is_terminal() => {
-            bail!("`-` reads a pipe, as in `docker save IMAGE | gpuwhy scan -`")
-        }
-        2.. => bail!("standard input can be read only once"),
-        _ => {}
-    }
-    let paths = paths.iter().map(|path| {
-        if is_standard(path) { Input::StandardInput } else { Input::Path(path.clone()) }
-    });
-    Ok(paths.chain(pids.iter().copied().map(Input::Process)).collect())
+    let is_stdin = |path: &PathBuf| path == Path::new("-");
+    let stdin_count = paths.iter().filter(|path| is_stdin(path)).count();
+    ensure!(stdin_count < 2, "standard input can be read only once");
+    let lacks_pipe = stdin_count == 1 && io::stdin().is_terminal();
+    ensure!(!lacks_pipe, "`-` reads a pipe, as in `docker save IMAGE | gpuwhy scan -`");
+    let input = |path| if is_stdin(path) { Input::StandardInput } else { Input::Path(path.into()) };
+    Ok(paths.iter().map(input).chain(pids.iter().copied().map(Input::Process)).collect())
 }
 
+/// Scans for the GPUs in `target`, and shows progress.
 pub fn read(inputs: &[Input], target: &Evidence, spool: Option<&Spool>) -> Scan {
     let progress = Progress::default();
-    let scanner = Scanner {
-        worth_searching: &|binary| code::worth_searching(target, binary),
-        progress: &progress,
-        spool,
-    };
+    let worth_searching = |binary: &_| code::worth_searching(target, binary);
+    let scanner = Scanner { worth_searching: &worth_searching, progress: &progress, spool };
     let line = || {
-        let [files, bytes] = [&progress.files, &progress.bytes].map(|own| own.load(Relaxed));
+        let (files, bytes) = (progress.files.load(Relaxed), progress.bytes.load(Relaxed));
         Some(format!("scanning: {}, {}", words::count(files, "file"), words::bytes(bytes)))
     };
     progress::on_a_terminal(line, || scanner.scan(inputs))

@@ -7,57 +7,49 @@ use gpuwhy_host as host;
 use gpuwhy_jit::Targets;
 use gpuwhy_sys::Machine;
 
-pub fn parse_gpu(text: &str) -> Result<Gpu, String> {
+const UNKNOWN_ARCH: &str = "that is not a known architecture; give one such as sm_90, or a name such as H100, and not a CUDA version";
+const UNKNOWN_NAME: &str = "that name does not tell the architecture; give the full name, such as \"RTX 6000 Ada\", or the capability, such as 8.9";
+const NOT_A_DRIVER: &str =
+    "give the driver's version as nvidia-smi shows it, such as 550.54.15, not a CUDA version";
+
+pub fn parse_gpu(text: &str) -> Result<Gpu, &'static str> {
     let (text, quote) = (text.trim(), Quote::new("--gpu", text));
-    if let Ok(arch) = text.parse::<Arch>() {
-        // Only a prefix vouches for an unknown one: 750 is a GTX, and 12.4 a release of CUDA.
-        let is_spelt_out = text.contains('_') && arch.number < 200;
-        return match is_spelt_out || architectures::find(arch).is_some() {
-            true => Ok(Gpu {
-                compute_capability: Some(Arch::new(arch.number)),
-                quote,
-                ..Gpu::default()
-            }),
-            false => {
-                Err("that is no known architecture; give one such as sm_90, or a name such as H100, and not a CUDA version"
-                    .to_owned())
-            }
-        };
-    }
-    match gpus::by_name(text).and_then(|model| model.arch) {
-        Some(arch) => Ok(Gpu { name: Some(text.to_owned()), compute_capability: Some(arch), quote, ..Gpu::default() }),
-        None => Err("that name does not tell the architecture; give the full name, such as \"RTX 6000 Ada\", or the capability, such as 8.9".to_owned()),
-    }
+    let (name, arch) = match text.parse::<Arch>() {
+        // An unknown architecture needs its `sm_` prefix: 750 is a GTX, and 12.4 a CUDA version.
+        Ok(arch)
+            if architectures::find(arch).is_some() || text.contains('_') && arch.number < 200 =>
+        {
+            (None, Arch::new(arch.number))
+        }
+        Ok(_) => return Err(UNKNOWN_ARCH),
+        Err(_) => (Some(text), gpus::by_name(text).and_then(|gpu| gpu.arch).ok_or(UNKNOWN_NAME)?),
+    };
+    Ok(Gpu { name: name.map(Into::into), compute_capability: Some(arch), quote, ..Gpu::default() })
 }
 
-pub fn parse_driver(text: &str) -> Result<Version, String> {
-    let version = text
-        .trim()
-        .parse::<Version>()
-        .ok()
-        .filter(|version| (300..1000).contains(&version.major()));
-    version.ok_or_else(|| "give the driver's version as nvidia-smi shows it, such as 550.54.15, not a CUDA version".to_owned())
+pub fn parse_driver(text: &str) -> Result<Version, &'static str> {
+    let version = text.trim().parse::<Version>().ok();
+    version.filter(|version| (300..1000).contains(&version.major())).ok_or(NOT_A_DRIVER)
 }
 
-/// Another machine's GPU is not paired with this one's driver.
+/// GPUs named with `--gpu` may be another machine's, so they do not get this machine's driver.
 pub fn evidence(gpus: &[Gpu], driver: Option<&Version>) -> Evidence {
     let mut target = match gpus {
         [] => host::gpus(&Machine::current()),
         gpus => Evidence { gpus: gpus.to_vec(), ..Evidence::default() },
     };
     if let Some(version) = driver {
-        target.driver.version = Some(Fact::new(
-            version.clone(),
-            Quote::new(environment::DRIVER_FLAG, version.to_string()),
-        ));
+        let quote = Quote::new(environment::DRIVER_FLAG, version.to_string());
+        target.driver.version = Some(Fact::new(version.clone(), quote));
     }
     target
 }
 
-pub fn with_rules(gpus: Vec<Arch>, with_driver: &Evidence) -> Targets {
+/// Pairs the GPUs with the compatibility rules for the driver in `evidence`.
+pub fn compile_targets(gpus: Vec<Arch>, evidence: &Evidence) -> Targets {
     Targets {
         gpus,
-        machine_code_runs: environment::machine_code_rule(with_driver),
+        machine_code_runs: environment::machine_code_rule(evidence),
         ptx_compiles: architectures::ptx_compiles,
         leaves_ptx_unused: code::leaves_ptx_unused,
     }

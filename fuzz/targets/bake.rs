@@ -1,4 +1,4 @@
-//! ELF rewriting. FUZZ_CUBIN names the cubin that stands for whatever ptxas would make.
+//! ELF rewriting. FUZZ_CUBIN names a cubin to use in place of the output of ptxas.
 #![no_main]
 
 use gpuwhy_diagnose::analysis::code::leaves_ptx_unused;
@@ -7,14 +7,14 @@ use gpuwhy_evidence::{Assembler, BakeOutcome, Version};
 use gpuwhy_fatbin::{Entry, Kind, Place, Positioned, list};
 use gpuwhy_fuzz::{GPU, file_with, files_below};
 use gpuwhy_jit::bake::{Destination, Request, bake};
-use gpuwhy_jit::Limits;
-use gpuwhy_jit::Targets;
+use gpuwhy_jit::{Limits, Targets};
 
 fn entries(contents: &[u8]) -> Vec<Entry> {
     let length = contents.len() as u64;
     let listing = list(&mut Positioned::new(&file_with(contents), 0..length), length, false);
     let containers = listing.expect("it can be listed").containers.into_iter();
-    containers.filter(|own| own.place != Place::Elsewhere).flat_map(|own| own.entries).collect()
+    let in_sections = containers.filter(|container| container.place != Place::Elsewhere);
+    in_sections.flat_map(|container| container.entries).collect()
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
@@ -28,20 +28,20 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         destination: Destination::Output(output.clone()),
         targets: Targets { gpus: vec![GPU], machine_code_runs, ptx_compiles, leaves_ptx_unused },
         limits: Limits { jobs: 1, memory_bytes: u64::MAX },
-        choose: &|_| Ok(Assembler { path: path.clone(), version: Version::new(&[13, 0]) }),
+        choose_ptxas: &|_| Ok(Assembler { path: path.clone(), version: Version::new(&[13, 0]) }),
         progress: &Default::default(),
     });
     assert!(std::fs::read(&original).unwrap() == input, "the original changed");
     assert!(files_below(folder.path()).iter().all(|file| [&original, &output].contains(&file)));
     let record = done.ok().and_then(|(mut bake, _)| bake.files.pop());
-    let Some(record) = record.filter(|own| own.outcome == BakeOutcome::Baked) else { return };
+    let Some(record) = record.filter(|file| file.outcome == BakeOutcome::Baked) else { return };
 
     let baked = std::fs::read(output).unwrap();
     let parses = |contents: &[u8]| object::File::parse(contents).is_ok();
-    assert!(parses(&baked) || !parses(input), "another reader takes only the original");
+    assert!(parses(&baked) || !parses(input), "the object crate parses only the original");
     let mut added = entries(&baked);
     for old in entries(input) {
-        added.remove(added.iter().position(|own| *own == old).expect("old code is still there"));
+        added.remove(added.iter().position(|new| *new == old).expect("old code is still there"));
     }
     assert_eq!(added.len() as u64, record.cubins_added);
     assert!(added.iter().all(|entry| entry.kind == Kind::Cubin && entry.arch == GPU.number));

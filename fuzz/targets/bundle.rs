@@ -1,4 +1,4 @@
-//! Importing a bundle. An input is one as it is, or else the members that are packed into one here.
+//! Importing a bundle. An input is a bundle, or, if it starts with `0`, members to pack into one.
 #![no_main]
 
 use gpuwhy_fuzz::{file_with, files_below, origin};
@@ -40,22 +40,22 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Ok(mut bundle) = Bundle::open(file_with(packed.as_deref().unwrap_or(input))) else {
         return;
     };
-    if bundle.narrow_to(&origin(), None).is_err() {
+    if bundle.retain_usable(&origin(), None).is_err() {
         return;
     }
     let folder = tempfile::tempdir().unwrap();
-    // Deep enough that whatever climbed out would still be seen.
+    // Deep enough that a file that escaped the cache would still be found.
     let cache = folder.path().join("a/b/c/d/cache");
     let mut store = Store::new(&cache, 1 << 30, false);
     assert!(bundle.new_bytes(&mut store) > 0);
-    bundle.unpack_into(&mut store).expect("a sound bundle unpacks");
+    bundle.unpack_into(&mut store).expect("a valid bundle unpacks");
     let imported: Vec<_> = entries(&cache).collect();
-    assert!(imported.iter().all(|entry| entry.stamp().is_some_and(|stamp| stamp.is_whole)));
+    assert!(imported.iter().all(|entry| entry.stamp().is_some_and(|stamp| stamp.is_complete)));
     assert_eq!(imported.len() as u64, store.added);
     assert_eq!(
         files_below(folder.path()).len(),
         imported.len() + 1,
-        "more than them and the index"
+        "there is more than the entries and the index"
     );
     assert_eq!(bundle.new_bytes(&mut store), 0);
 });

@@ -21,11 +21,12 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     std::fs::write(cache.join("0/0/00000000000001"), entry).unwrap();
     std::fs::write(cache.join("index"), index).unwrap();
 
-    let own = entries(&cache).next().unwrap();
-    let is_whole = own.stamp().is_some_and(|stamp| stamp.is_whole);
-    assert!(!is_whole || own.ptx_bytes() < Some(own.size_bytes));
-    assert_eq!(export(&cache, &packed, (origin(), None), None).is_ok(), is_whole);
-    assert!(!is_whole || Bundle::open(File::open(packed).unwrap()).is_ok());
+    let entry = entries(&cache).next().unwrap();
+    let is_complete = entry.stamp().is_some_and(|stamp| stamp.is_complete);
+    assert!(!is_complete || entry.ptx_bytes() < Some(entry.size_bytes));
+    let exported = export(&cache, &packed, (origin(), None), None, &mut Default::default());
+    assert_eq!(exported.is_ok(), is_complete);
+    assert!(!is_complete || Bundle::open(File::open(packed).unwrap()).is_ok());
 
     let may_evict = input.len().is_multiple_of(2);
     let mut store = Store::new(&cache, LIMIT_BYTES, may_evict);
@@ -33,5 +34,5 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         Ok(()) => assert!(store.added == 1 && is_indexed(&cache) == Some(true)),
         Err(_) => assert!(!may_evict && std::fs::read(cache.join("index")).unwrap() == index),
     }
-    assert!(own.path.exists() || store.evicted > 0, "an entry was lost");
+    assert!(entry.path.exists() || store.evicted > 0, "an entry was lost");
 });

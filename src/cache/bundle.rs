@@ -1,3 +1,5 @@
+//! `gpuwhy cache export` and `gpuwhy cache import`.
+
 use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
@@ -9,7 +11,7 @@ use gpuwhy_evidence::{Evidence, FindingId, Gpu, Skipped, Version};
 use gpuwhy_jit::Spool;
 use gpuwhy_jit::cache::bundle::{self, Bundle, Origin};
 
-use super::Invocation;
+use super::CacheCommand;
 use crate::output::Coverage;
 use crate::target::{self, parse_driver, parse_gpu};
 
@@ -42,24 +44,24 @@ fn origin_of(evidence: &Evidence) -> Origin {
     Origin { driver: environment::driver(evidence).map(|driver| driver.value.clone()), gpus }
 }
 
-impl Invocation {
+impl CacheCommand {
     pub fn export(&mut self, file: &Path, programs: &[PathBuf]) -> Result<()> {
-        self.ask_driver("stale entries were packed too, and the bundle names no driver");
+        self.query_driver("stale entries were packed too, and the bundle names no driver");
         let spool = (!programs.is_empty()).then(|| Spool::new(None)).transpose()?;
-        let found = spool
-            .as_ref()
-            .map(|spool| self.read(programs, &[], self.evidence.clone(), spool))
-            .transpose()?;
-        let binaries: Vec<_> = found.iter().flat_map(|own| &own.binaries).collect();
+        let scan = |spool| self.scan(programs, &[], self.evidence.clone(), spool);
+        let binaries = spool.as_ref().map(scan).transpose()?.unwrap_or_default().binaries;
         let mut origin = origin_of(&self.evidence);
-        // Only the driver's own answer shows that the entries are its own.
-        origin.driver.take_if(|_| self.identity.is_none());
+        // Unless the driver was queried, the entries may have been made by another version.
+        origin.driver.take_if(|_| self.driver.is_none());
         let programs = spool.as_ref().map(|spool| (spool, binaries.as_slice()));
-        let exported =
-            bundle::export(&self.folder, file, (origin, self.identity.as_ref()), programs)?;
+        bundle::export(
+            &self.folder,
+            file,
+            (origin, self.driver.as_ref()),
+            programs,
+            &mut self.work,
+        )?;
         self.work.bundle = Some(file.display().to_string());
-        self.work.bundle_origin = Some(exported.origin.to_string());
-        (self.work.packed, self.work.entries_left_out) = (exported.packed, exported.left_out);
         for kernel in self.work.packed.iter_mut().filter_map(|entry| entry.kernel.as_mut()) {
             *kernel = gpuwhy_profile::readable_kernel_name(kernel);
         }
@@ -77,14 +79,12 @@ impl Invocation {
             false => origin_of(&target::evidence(&arguments.gpu, arguments.driver.as_ref())),
         };
         if is_for_here && !environment::has_no_gpu(&self.evidence) {
-            self.ask_driver("the bundle's compiler was not compared with the driver's");
+            self.query_driver("the bundle's compiler was not compared with the driver's");
         }
         self.work.entries_left_out =
-            bundle.narrow_to(&machine, self.identity.as_ref()).with_context(refused)?;
-        let is_checked = self.identity.is_some()
-            || !machine.gpus.is_empty()
-                && machine.driver.as_ref().and(bundle.origin.driver.as_ref()).is_some();
-        if !is_checked {
+            bundle.retain_usable(&machine, self.driver.as_ref()).with_context(refused)?;
+        let has_versions = machine.driver.is_some() && bundle.origin.driver.is_some();
+        if self.driver.is_none() && (machine.gpus.is_empty() || !has_versions) {
             let reason = format!(
                 "the bundle is for {}, which could not be compared with this machine; --gpu and --driver say what to compare it with",
                 bundle.origin
@@ -96,11 +96,9 @@ impl Invocation {
 
         let mut store = self.store(arguments.evict);
         let new_bytes = bundle.new_bytes(&mut store);
-        if new_bytes > 0 && new_bytes + store.kept_bytes() > self.work.limit_bytes {
-            bail!(self.too_large(
-                "the bundle does not fit: the cache would hold",
-                new_bytes + store.kept_bytes()
-            ));
+        let total = new_bytes + store.kept_bytes();
+        if new_bytes > 0 && total > self.work.limit_bytes {
+            bail!(self.too_large("the bundle does not fit: the cache would hold", total));
         }
         bundle.unpack_into(&mut store).with_context(refused)?;
         let work = &mut self.work;
@@ -111,14 +109,12 @@ impl Invocation {
     }
 }
 
-/// A bundle is read twice, first to check it, so a pipe is saved to a nameless file.
+/// A bundle is read twice, first to check it, so a pipe is saved to an unnamed file.
 fn open_seekable(path: &Path) -> Result<File> {
     let mut stream: Box<dyn io::Read> = match path == Path::new("-") {
         true if io::stdin().is_terminal() => bail!("`-` reads a pipe"),
         true => Box::new(io::stdin()),
-        false if path.metadata()?.is_dir() => {
-            bail!("it is a folder, and not what `cache export` writes")
-        }
+        false if path.metadata()?.is_dir() => bail!("it is a folder, not a bundle"),
         false if path.is_file() => return Ok(File::open(path)?),
         false => Box::new(File::open(path)?),
     };

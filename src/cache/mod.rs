@@ -1,17 +1,19 @@
+//! `gpuwhy cache`: the parts that its subcommands share, and `status`.
+
 mod bundle;
 mod warm;
 
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
 use clap::{Args, Subcommand};
 use gpuwhy_diagnose::analysis::storage;
 use gpuwhy_diagnose::words;
 use gpuwhy_evidence::{CacheAction, CacheWork, Evidence, FindingId, Skipped};
 use gpuwhy_host as host;
 use gpuwhy_jit::Spool;
-use gpuwhy_jit::cache::{Full, Identity, Store, check_readable};
+use gpuwhy_jit::cache::{CacheFull, DriverInfo, Store, check_readable};
 use gpuwhy_report::Report;
 use gpuwhy_scan::Scan;
 use gpuwhy_sys::Machine;
@@ -67,12 +69,13 @@ enum Command {
     Import(Import),
 }
 
-/// The cache, and what has been learnt and done so far.
-struct Invocation {
+/// The state of one `cache` subcommand, which ends up in its report.
+struct CacheCommand {
     machine: Machine,
     evidence: Evidence,
     folder: PathBuf,
-    identity: Option<Identity>,
+    driver: Option<DriverInfo>,
+    /// What the subcommand did.
     work: CacheWork,
     coverage: Coverage,
     may_evict: bool,
@@ -89,72 +92,63 @@ pub fn run(arguments: Arguments, output: &Output) -> Result<Status> {
         Command::Import(import) => (CacheAction::Import, "cache import", vec![import.file.clone()]),
     };
     output.validate(name, &files)?;
-    let mut invocation = Invocation::new()?;
-    // A warm asks while it compiles, since starting the driver takes a while.
+    let mut cache = CacheCommand::new()?;
+    // Listing the GPUs takes a while, so `warm` does it while it compiles.
     if !matches!(command, Command::Warm(_)) {
-        host::add_gpus(&invocation.machine, &mut invocation.evidence);
+        host::add_gpus(&cache.machine, &mut cache.evidence);
     }
     let done = match &command {
-        Command::Status => invocation.status(),
-        Command::Warm(warm) => invocation.warm(warm),
-        Command::Export { file, programs } => invocation.export(file, programs),
-        Command::Import(import) => invocation.import(import),
+        Command::Status => cache.status(),
+        Command::Warm(warm) => cache.warm(warm),
+        Command::Export { file, programs } => cache.export(file, programs),
+        Command::Import(import) => cache.import(import),
     };
-    done.map_err(|error| match error.downcast_ref::<Full>() {
-        Some(full) => invocation
-            .too_large("the cache is full: with the next entry it would hold", full.needed_bytes)
-            .into(),
-        None => error,
-    })?;
-    (invocation.work.action, invocation.work.seconds) = (action, started.elapsed().as_secs_f64());
-    let (node, coverage) = (invocation.machine.name(), invocation.coverage);
-    output.deliver(Report { node, ..Report::new(name, vec![invocation.finish()]) }, coverage)
+    if let Some(CacheFull { needed_bytes }) = done.as_ref().err().and_then(Error::downcast_ref) {
+        bail!(
+            cache.too_large("the cache is full: with the next entry it would hold", *needed_bytes)
+        );
+    }
+    done?;
+    (cache.work.action, cache.work.seconds) = (action, started.elapsed().as_secs_f64());
+    let (node, coverage) = (cache.machine.name(), cache.coverage);
+    output.deliver(Report { node, ..Report::new(name, vec![cache.finish()]) }, coverage)
 }
 
-impl Invocation {
+impl CacheCommand {
     fn new() -> Result<Self> {
         let machine = Machine::current();
         let evidence = host::cache_setting(&machine);
-        let cache = evidence
-            .jit_cache()
-            .context("there is no JIT cache, as neither CUDA_CACHE_PATH nor HOME is set")?;
+        let cache = evidence.jit_cache();
+        let cache =
+            cache.context("there is no JIT cache, as neither CUDA_CACHE_PATH nor HOME is set")?;
+        let is_persistent = || !storage::dies_with_container(&evidence, &cache.directory);
         let work = CacheWork {
             limit_bytes: storage::limit_bytes(&evidence),
-            outlives_container: evidence
-                .in_container()
-                .then(|| !storage::dies_with_container(&evidence, &cache.directory)),
+            outlives_container: evidence.in_container().then(is_persistent),
             ..CacheWork::default()
         };
         let name = &cache.directory.path;
-        let folder = PathBuf::from(name);
         ensure!(
             !name.contains(char::REPLACEMENT_CHARACTER),
-            "the JIT cache's path is not UTF-8: {name}"
+            "the cache's path is not UTF-8: {name}"
         );
+        let (folder, coverage) = (PathBuf::from(name), Coverage::Looked);
         check_readable(&folder).with_context(|| format!("cannot read the JIT cache in {name}"))?;
-        Ok(Self {
-            machine,
-            evidence,
-            folder,
-            identity: None,
-            work,
-            coverage: Coverage::Looked,
-            may_evict: false,
-        })
+        Ok(Self { machine, evidence, folder, driver: None, work, coverage, may_evict: false })
     }
 
-    /// Another process would only stick beside the first.
+    /// If one call into the driver has already hung, a worker would hang too.
     fn ensure_driver_answers(&self) -> Result<()> {
         let is_hung = self.evidence.host.as_ref().is_some_and(|host| host.hung_call.is_some());
         ensure!(!is_hung, "the driver is not answering; `gpuwhy check` says more");
         Ok(())
     }
 
-    /// `consequence` goes on record if it cannot be asked.
-    fn ask_driver(&mut self, consequence: &str) {
-        let ask = |()| Identity::of_this_machine(self.machine.deadline());
+    /// If the query fails, the report lists a skipped check that starts with `consequence`.
+    fn query_driver(&mut self, consequence: &str) {
+        let ask = |()| DriverInfo::query(self.machine.deadline());
         match self.ensure_driver_answers().and_then(ask) {
-            Ok(identity) => self.identity = Some(identity),
+            Ok(driver) => self.driver = Some(driver),
             Err(error) => {
                 let reason = format!("{consequence}, as {error:#}");
                 self.evidence.skipped.push(Skipped::new(FindingId::JitCacheStale, reason));
@@ -162,15 +156,19 @@ impl Invocation {
         }
     }
 
+    fn has_entries(&self) -> bool {
+        self.evidence.jit_cache().is_some_and(|cache| cache.entries > 0)
+    }
+
     fn status(&mut self) -> Result<()> {
-        if self.evidence.jit_cache().is_some_and(|cache| cache.entries > 0) {
-            self.ask_driver("which compiler the driver has is not known");
+        if self.has_entries() {
+            self.query_driver("which compiler the driver has is not known");
         }
         Ok(())
     }
 
-    /// Returns `target` with the files that were found.
-    fn read(
+    /// Scans the inputs into `spool`, and returns `target` with the binaries that were found.
+    fn scan(
         &mut self,
         paths: &[PathBuf],
         pids: &[u32],
@@ -196,26 +194,23 @@ impl Invocation {
 
     fn too_large(&self, opening: &str, needed_bytes: u64) -> Advised {
         let (needed, limit) = (words::bytes(needed_bytes), words::bytes(self.work.limit_bytes));
-        let can_evict =
-            !self.may_evict && self.evidence.jit_cache().is_some_and(|own| own.entries > 0);
-        let or_evict = if can_evict { ", or let --evict make room" } else { "" };
+        let or_evict =
+            if self.has_entries() && !self.may_evict { ", or let --evict make room" } else { "" };
         let fix = match needed_bytes <= storage::MAX_LIMIT_BYTES {
             true => format!("Raise the limit, here and for the job{or_evict}.\n$ export CUDA_CACHE_MAXSIZE={}", storage::MAX_LIMIT_BYTES),
             false => "No cache can be larger than 4 GiB. Give this program a CUDA_CACHE_PATH of its own, name fewer files, or use `gpuwhy bake`.".to_owned(),
         };
-        Advised {
-            reason: format!("{opening} {needed}, and CUDA_CACHE_MAXSIZE allows {limit}"),
-            fix,
-        }
+        let reason = format!("{opening} {needed}, and CUDA_CACHE_MAXSIZE allows {limit}");
+        Advised { reason, fix }
     }
 
     fn finish(mut self) -> Evidence {
         host::cache_contents(&self.machine, &mut self.evidence);
-        let own = self.identity.and_then(|identity| identity.stamp);
+        let stamp = self.driver.and_then(|driver| driver.stamp);
         let cache = self.evidence.host.as_mut().and_then(|host| host.jit_cache.as_mut());
         for build in cache.into_iter().flat_map(|cache| &mut cache.builds) {
-            let (date, time) = (&build.compiler_date, build.compiler_time.as_deref());
-            build.stale = own.as_ref().map(|own| !own.is_by(date, time));
+            let (date, time) = (&build.compiler_date, &build.compiler_time);
+            build.stale = stamp.as_ref().map(|stamp| !stamp.has_compiler(date, time));
         }
         Evidence { cache: Some(self.work), ..self.evidence }
     }

@@ -1,20 +1,59 @@
-//! Where `bake` writes, and that nothing is lost.
+//! Where `bake` writes, and that no file is lost. These tests use a mock ptxas.
 
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::process::Stdio;
+use std::sync::LazyLock;
 
 use crate::support::*;
+use crate::toolkit::gpu_code::{PTX, container, cubin, entry, fatbin, ptx};
 use crate::toolkit::*;
 
-fn with_library() -> Folder {
-    Folder::baking(&[("lib/libx.so.1", library(PTX_ONLY))])
+/// A shared library from the real linker, with this fat binary in it.
+fn linked(fatbin: &[u8]) -> Vec<u8> {
+    let folder =
+        Folder::with(&[("code.fatbin", fatbin), ("host.s", include_bytes!("../mocks/host.s"))]);
+    folder.shell("cc -shared -Wl,-z,noexecstack host.s -o a.so");
+    folder.read("a.so")
 }
 
-/// A ptxas that does this before it compiles.
+fn ptx_library() -> Vec<u8> {
+    static LIBRARY: LazyLock<Vec<u8>> = LazyLock::new(|| linked(&fatbin(&[], &[75])));
+    LIBRARY.clone()
+}
+
+/// Writes a mock ptxas that runs `script` and then copies a prepared cubin.
+fn write_ptxas(folder: &Folder, path: &str, script: &str) {
+    let cubins = folder.0.text("cubins");
+    let program = format!(
+        "#!/bin/sh
+         PATH=/usr/bin:/bin
+         [ $1 != --version ] || exec echo 'ptxas: release 13.0, V13.0.88'
+         {script}
+         cp {cubins}/${{1#-arch=}} module.cubin"
+    );
+    folder.0.write(path, program);
+    std::fs::set_permissions(folder.0.path(path), PermissionsExt::from_mode(0o755)).unwrap();
+}
+
+/// A folder with these files, on a machine with the mock ptxas in `CUDA_HOME`.
+fn baking<B: AsRef<[u8]>>(files: &[(&str, B)]) -> Folder {
+    let folder = Folder::with(files);
+    for arch in [80, 90, 120] {
+        folder.0.write(&format!("cubins/sm_{arch}"), cubin(arch, "answer"));
+    }
+    write_ptxas(&folder, "cuda/bin/ptxas", "");
+    let cuda = folder.0.text("cuda");
+    folder.and("CUDA_HOME", &cuda)
+}
+
+fn with_library() -> Folder {
+    baking(&[("lib/libx.so.1", ptx_library())])
+}
+
+/// Returns the flag that selects a ptxas which runs `script` first.
 fn with_ptxas(folder: &Folder, script: &str) -> String {
-    let real = ptxas("13.0");
-    folder.0.write("ptxas", format!("#!/bin/sh\nPATH=/usr/bin:/bin\n[ $1 = --version ] || {{ {script}; }}\nexec {real} \"$@\"\n"));
-    std::fs::set_permissions(folder.0.path("ptxas"), PermissionsExt::from_mode(0o755)).unwrap();
+    write_ptxas(folder, "ptxas", script);
     format!("--ptxas {}", folder.0.text("ptxas"))
 }
 
@@ -55,14 +94,14 @@ fn restore_refuses_a_file_or_a_backup_that_has_changed() {
 
 #[test]
 fn the_backup_of_a_version_that_was_since_replaced_is_kept_too() {
-    let (folder, newer) = (with_library(), library("-arch=sm_80"));
+    let (folder, newer) = (with_library(), linked(&fatbin(&[80], &[80])));
     folder.bake("lib --gpu 90 --in-place");
     folder.shell("rm lib/libx.so.1");
     folder.0.write("work/lib/libx.so.1", &newer);
     assert!(folder.run("bake lib --gpu 90 --in-place").stdout.contains(".libx.so.1.old1."));
     assert_eq!(folder.bake("lib --restore").status, 0);
     assert!(folder.read("lib/libx.so.1") == newer);
-    assert!(folder.read("lib/.libx.so.1.old1.gpuwhy-original") == library(PTX_ONLY));
+    assert!(folder.read("lib/.libx.so.1.old1.gpuwhy-original") == ptx_library());
 }
 
 #[test]
@@ -84,9 +123,9 @@ fn a_backup_of_format_1_is_restored_and_a_newer_one_refused() {
 
 #[test]
 fn no_link_is_written_through() {
-    let folder = Folder::baking(&[
-        ("store/a.so", library(PTX_ONLY)),
-        ("store/b.so", library(PTX_ONLY)),
+    let folder = baking(&[
+        ("store/a.so", ptx_library()),
+        ("store/b.so", ptx_library()),
         ("store/c", Vec::new()),
     ]);
     folder.shell("mkdir env; ln store/a.so env; ln -s ../store/b.so env; ln -s ../store env/all; ln -s store/c soft; ln store/c hard");
@@ -119,12 +158,13 @@ fn a_folder_is_copied_whole_with_its_links_leading_into_the_copy() {
 }
 
 #[test]
+#[ignore = "needs python3"]
 fn a_wheel_gets_a_record_that_matches_and_installs() {
     let record = "\"p/a,b.so\",sha256=old,1\r\np/x.py,,\r\np-1.dist-info/RECORD,,\r\n";
-    let folder = Folder::baking(&[(
+    let folder = baking(&[(
         "p-1-py3-none-any.whl",
         zip(&[
-            ("p/a,b.so", library(PTX_ONLY)),
+            ("p/a,b.so", ptx_library()),
             ("p/x.py", b"pass".to_vec()),
             ("p-1.dist-info/METADATA", b"Metadata-Version: 2.1\nName: p\nVersion: 1\n".to_vec()),
             ("p-1.dist-info/WHEEL", b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\n".to_vec()),
@@ -145,11 +185,11 @@ fn a_failing_ptxas_leaves_all_as_it_was() {
     for (script, reason) in [
         ("echo 'ptxas fatal : no luck' >&2; exit 255", "no luck"),
         ("exit 0", "wrote nothing"),
-        ("echo rubbish > module.cubin; exit 0", "no whole cubin"),
+        ("echo rubbish > module.cubin; exit 0", "not write a complete cubin"),
         ("kill -9 $$", "lack of memory"),
     ] {
         let folder = with_library();
-        folder.0.write("work/p.whl", zip(&[("a.so", library(PTX_ONLY))]));
+        folder.0.write("work/p.whl", zip(&[("a.so", ptx_library())]));
         let (ptxas, before) = (with_ptxas(&folder, script), folder.tree(""));
         for arguments in
             ["lib --in-place", "lib -o out", "lib/libx.so.1 -o out", "p.whl --in-place"]
@@ -166,26 +206,29 @@ fn a_kill_or_a_write_that_fails_leaves_nothing_behind() {
     let folder = with_library();
     let before = folder.tree("");
     let ptxas = with_ptxas(&folder, &format!("touch {}; exec sleep 600", folder.0.text("started")));
-    let mut command = folder.command(&format!("bake lib --gpu 90 -o out {ptxas}"));
-    let mut child = command.stdout(Stdio::null()).spawn().unwrap();
-    eventually(|| folder.0.path("started").exists());
-    child.kill().and_then(|()| child.wait()).unwrap();
-    eventually(|| {
-        folder.tree("") == before && folder.0.path("tmp").read_dir().unwrap().count() == 0
-    });
+    // One signal goes to the whole process group, as Ctrl-C does, and the other only to gpuwhy.
+    for signal in ["TERM -- -", "KILL "] {
+        let mut command = folder.command(&format!("bake lib --gpu 90 -o out {ptxas}"));
+        let mut child = command.stdout(Stdio::null()).process_group(0).spawn().unwrap();
+        eventually(|| std::fs::remove_file(folder.0.path("started")).is_ok());
+        folder.shell(&format!("kill -s {signal}{}", child.id()));
+        assert_eq!(child.wait().unwrap().code(), None);
+        let is_tmp_empty = || folder.0.path("tmp").read_dir().unwrap().count() == 0;
+        eventually(|| folder.tree("") == before && is_tmp_empty());
+    }
 
-    let blocks = library(PTX_ONLY).len() / 512;
-    let said = folder
+    let blocks = ptx_library().len() / 512;
+    let output = folder
         .output(&format!("ulimit -f {blocks}; gpuwhy bake lib --gpu 90 --in-place || echo $?"));
     assert!(
-        said.contains("too large") && said.ends_with("2\n") && folder.tree("") == before,
-        "{said}"
+        output.contains("too large") && output.ends_with("2\n") && folder.tree("") == before,
+        "{output}"
     );
 }
 
 #[test]
-fn compilations_take_turns_under_a_tight_memory_limit() {
-    let folder = Folder::baking(&[("a.so", library(PTX_ONLY))]);
+fn compilations_run_one_at_a_time_under_a_tight_memory_limit() {
+    let folder = baking(&[("a.so", ptx_library())]);
     folder.0.write("proc/self/cgroup", "0::/job/step\n");
     folder.0.write("sys/fs/cgroup/job/memory.max", (250 << 20).to_string());
     folder.0.write("sys/fs/cgroup/job/memory.current", (200 << 20).to_string());
@@ -210,7 +253,7 @@ fn a_wrong_request_is_refused_with_its_cause() {
         ("absent --gpu 90 -o out", "cannot read absent"),
         ("notes --gpu 90 -o out", "no program or library with GPU code"),
         ("pipe --gpu 90 -o out", "neither a file nor a folder"),
-        ("p.whl --gpu 90 -o out", "no sound wheel"),
+        ("p.whl --gpu 90 -o out", "not a valid wheel"),
     ] {
         let run = folder.bake(arguments);
         assert!(
@@ -223,12 +266,12 @@ fn a_wrong_request_is_refused_with_its_cause() {
 }
 
 #[test]
-fn bakes_at_once_take_turns_and_keep_the_true_original() {
+fn concurrent_bakes_keep_the_true_original() {
     let folder = with_library();
     let (ptxas, before) = (with_ptxas(&folder, "sleep 0.3"), folder.tree(""));
     let bake = || folder.bake(&format!("lib/libx.so.1 --gpu 90 --in-place {ptxas}")).status;
     let all = std::thread::scope(|scope| {
-        [0; 3].map(|_| scope.spawn(bake)).map(|own| own.join().unwrap())
+        [0; 3].map(|_| scope.spawn(bake)).map(|thread| thread.join().unwrap())
     });
     assert!(all == [0; 3] && folder.bake("lib --restore").status == 0);
     assert_eq!(folder.tree(""), before);
@@ -236,10 +279,8 @@ fn bakes_at_once_take_turns_and_keep_the_true_original() {
 
 #[test]
 fn a_file_that_changes_meanwhile_does_not_get_the_old_code() {
-    for (name, bytes) in
-        [("a.so", library(PTX_ONLY)), ("p.whl", zip(&[("a.so", library(PTX_ONLY))]))]
-    {
-        let folder = Folder::baking(&[(name, &bytes)]);
+    for (name, bytes) in [("a.so", ptx_library()), ("p.whl", zip(&[("a.so", ptx_library())]))] {
+        let folder = baking(&[(name, &bytes)]);
         let ptxas =
             with_ptxas(&folder, &format!("touch -d tomorrow {}", folder.path(name).display()));
         let run = folder.bake(&format!("{name} --gpu 90 --in-place --no-backup {ptxas}"));
@@ -262,8 +303,8 @@ fn restore_also_follows_a_bake_without_a_backup_and_the_loss_of_the_file() {
 #[test]
 fn a_linked_folder_is_listed_and_a_packages_is_never_entered() {
     let folder = with_library();
-    folder.0.write("work/site-packages/own.so", library(SM_90_ONLY));
-    folder.0.write("work/site-packages/old.tar", tar(&[("a.so", library(PTX_ONLY))]));
+    folder.0.write("work/site-packages/native.so", linked(&fatbin(&[90], &[])));
+    folder.0.write("work/site-packages/old.tar", tar(&[("a.so", ptx_library())]));
     folder.shell("ln -s ../lib site-packages/linked");
     let (before, run) = (folder.tree("lib"), folder.bake("site-packages --gpu 90 --in-place"));
     assert!(run.stdout.contains("behind a link") && run.stdout.contains("in an archive"));
@@ -290,26 +331,26 @@ fn the_output_may_be_an_empty_folder_or_in_a_new_one_but_not_the_report() {
 }
 
 #[test]
-fn a_gate_looks_into_a_folder_whose_name_is_not_text() {
-    let unbakeable = [library(PTX_ONLY), b"payload".to_vec()].concat();
-    let said = Folder::baking(&[("d/a.so", library(PTX_ONLY)), ("d/b.so", unbakeable)]).output(
+fn fail_on_works_in_a_folder_whose_name_is_not_utf8() {
+    let unbakeable = [ptx_library(), b"payload".to_vec()].concat();
+    let output = baking(&[("d/a.so", ptx_library()), ("d/b.so", unbakeable)]).output(
         "name=$(printf 'd\\377'); mv d $name
          gpuwhy bake $name --gpu 90 --in-place --fail-on warning > /dev/null || echo $?",
     );
-    assert_eq!(said, "1\n");
+    assert_eq!(output, "1\n");
 }
 
 #[test]
 fn the_output_replaces_only_an_earlier_output() {
-    let fatbin = |file: &str| nvcc(&format!("{PTX_ONLY} -fatbin {file}"));
-    let folder = Folder::baking(&[
-        ("a.so", library(PTX_ONLY)),
-        ("a.whl", zip(&[("a.so", library(PTX_ONLY))])),
-        ("a.fatbin", fatbin("main.cu")),
+    let with_kernel = |name| container(&[entry(PTX, 75, &ptx(75, name, 0))]);
+    let folder = baking(&[
+        ("a.so", ptx_library()),
+        ("a.whl", zip(&[("a.so", ptx_library())])),
+        ("a.fatbin", with_kernel("answer")),
         ("train.py", b"precious".to_vec()),
-        ("b.so", library(SM_80_ONLY)),
-        ("b.whl", zip(&[("a.so", library(SM_80_ONLY))])),
-        ("b.fatbin", fatbin("twice.cu")),
+        ("b.so", linked(&fatbin(&[80], &[]))),
+        ("b.whl", zip(&[("a.so", linked(&fatbin(&[80], &[])))])),
+        ("b.fatbin", with_kernel("twice")),
     ]);
     folder.shell("cp a.so c.so; gpuwhy bake c.so --gpu 90 --in-place");
     let before = folder.tree("");
@@ -344,7 +385,7 @@ fn the_output_replaces_only_an_earlier_output() {
 }
 
 #[test]
-fn a_backup_is_never_taken_for_a_program() {
+fn a_backup_is_neither_scanned_nor_baked() {
     let folder = with_library();
     folder
         .shell("mkdir sl; ln -s $PWD/lib/libx.so.1 sl/libx.so; gpuwhy bake sl --gpu 90 --in-place");

@@ -3,16 +3,16 @@
 use crate::toolkit::*;
 
 const UV: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/.test-tools/uv/bin/uv");
-/// Prints each row of a RECORD that is false, and each file of the package that has no row.
+/// Prints each row of a RECORD that is wrong, and each file of the package that has no row.
 const CHECK: &str = r#"
 import base64, csv, glob, hashlib, os, sys
 site = glob.glob(sys.argv[1] + "/lib/python*/site-packages")[0]
 rows = list(csv.reader(open(site + "/kk-1.0.dist-info/RECORD")))
 for path, digest, size in rows:
     data = open(os.path.join(site, path), "rb").read()
-    true = "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
-    if digest and (digest, size) != (true, str(len(data))):
-        print("false", path)
+    actual = "sha256=" + base64.urlsafe_b64encode(hashlib.sha256(data).digest()).decode().rstrip("=")
+    if digest and (digest, size) != (actual, str(len(data))):
+        print("wrong", path)
 for name in os.listdir(site + "/kk"):
     if ["kk/" + name] not in [row[:1] for row in rows]:
         print("unlisted", name)
@@ -33,7 +33,8 @@ fn with_wheel() -> Folder {
 }
 
 #[test]
-fn pip_and_uv_uninstall_a_baked_package_whole() {
+#[ignore = "needs nvcc, python3 and uv"]
+fn pip_and_uv_uninstall_a_baked_package_completely() {
     let uv = format!("{UV} -q --cache-dir cache --offline pip");
     let pip = "python3 -m pip -q --python e/bin/python";
     for (install, uninstall) in [
@@ -41,18 +42,19 @@ fn pip_and_uv_uninstall_a_baked_package_whole() {
         (format!("{uv} install -p e"), format!("{uv} uninstall -p e")),
         (format!("{uv} install -p e --link-mode symlink"), format!("{uv} uninstall -p e")),
     ] {
-        let said = with_wheel().output(&format!(
+        let output = with_wheel().output(&format!(
             "{install} kk-*.whl; gpuwhy bake e --gpu 90 --in-place > /dev/null; python3 check.py e
              grep -c gpuwhy-original e/lib/*/*/kk-*/RECORD; {uninstall} kk
              find e/bin e/lib -name '*kk*' -o -name '*tool*'"
         ));
-        assert_eq!(said, "4\n", "{install}");
+        assert_eq!(output, "4\n", "{install}");
     }
 }
 
 #[test]
-fn the_record_stays_true_in_a_copy_without_a_backup_and_after_restoring() {
-    let said = with_wheel().output(&format!(
+#[ignore = "needs nvcc, python3 and uv"]
+fn the_record_stays_correct_in_a_copy_without_a_backup_and_after_restoring() {
+    let output = with_wheel().output(&format!(
         "{UV} -q --cache-dir cache --offline pip install -p e kk-*.whl; cp e/lib/*/*/kk-*/RECORD first
          bake() {{ gpuwhy bake e \"$@\" > /dev/null; python3 check.py e; }}
          bake --gpu 90 -o copy; python3 check.py copy
@@ -60,5 +62,5 @@ fn the_record_stays_true_in_a_copy_without_a_backup_and_after_restoring() {
          bake --restore; cut -d, -f1 first > names; cut -d, -f1 e/lib/*/*/kk-*/RECORD | diff names -
          bake --gpu 90 --in-place --no-backup"
     ));
-    assert_eq!(said, "");
+    assert_eq!(output, "");
 }

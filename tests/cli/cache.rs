@@ -1,4 +1,4 @@
-//! `cache status` and `cache warm`, against a double of the driver's compiler.
+//! `cache status` and `cache warm`, with a mock of the driver's compiler.
 
 use std::process::Stdio;
 
@@ -6,20 +6,24 @@ use serde_json::{Value, json};
 
 use crate::fake_machine::FakeMachine;
 use crate::support::*;
+use crate::toolkit::gpu_code::{PTX, container, elf, entry, ptx, shared_library};
 use crate::toolkit::*;
 
+/// The mock compiler cannot decompress.
 pub const PLAIN_PTX: &str = "-gencode=arch=compute_75,code=compute_75 --no-compress";
 
-/// A machine with one GPU, and libraries of which `b.so` has the most PTX.
+fn ptx_library(kernel: &str, ptx_bytes: usize) -> Vec<u8> {
+    elf(&[(".nv_fatbin", &container(&[entry(PTX, 75, &ptx(75, kernel, ptx_bytes))]))])
+}
+
+/// A machine with one GPU. `a.so` and `b.so` need compiling, and a cache of 600 bytes holds only one.
 pub fn workshop() -> Folder {
-    let folder = Folder::on(
-        FakeMachine::with_gpus(1),
-        &[
-            ("a.so", library(PLAIN_PTX)),
-            ("b.so", library(&format!("{PLAIN_PTX} -lineinfo -Danswer=larger"))),
-            ("native.so", library("-arch=sm_80 --no-compress")),
-        ],
-    );
+    let files = [
+        ("a.so", ptx_library("answer", 300)),
+        ("b.so", ptx_library("larger", 450)),
+        ("native.so", shared_library(&[80], &[80])),
+    ];
+    let folder = Folder::on(FakeMachine::with_gpus(1), &files);
     let (cache, log) = (folder.0.text("work/cache"), folder.0.text("log"));
     folder.and("CUDA_CACHE_PATH", &cache).and("FAKE_LOG", &log)
 }
@@ -36,10 +40,10 @@ impl Folder {
             .collect()
     }
 
-    /// As the driver reads it: a count and a total, and then each entry's hash and length.
+    /// Checks that the index lists exactly the entries. It has a count and a total, and then each entry's hash and length.
     pub fn assert_indexed(&self) {
         let index = self.read("cache/index");
-        let word = |at: usize| gpuwhy_fatbin::number(&index, at, 8);
+        let word = |at: usize| gpuwhy_fatbin::le_uint(&index, at, 8);
         let row = |at: usize| (format!("{:016x}", word(at)), word(at + 8));
         let mut rows: Vec<_> = (16..index.len()).step_by(16).map(row).collect();
         rows.sort();
@@ -90,6 +94,7 @@ fn warm_compiles_what_needs_it_largest_first_and_only_once() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn warm_takes_archives_pipes_objects_of_a_link_and_code_that_a_program_loads_itself() {
     let folder = workshop();
     folder.0.write("work/p.whl", zip(&[("p/a.so", library(PLAIN_PTX))]));
@@ -114,8 +119,10 @@ fn warm_takes_archives_pipes_objects_of_a_link_and_code_that_a_program_loads_its
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn other_options_another_driver_and_each_kind_of_gpu_need_entries_of_their_own() {
     let folder = workshop();
+    folder.0.write("work/a.so", library(PLAIN_PTX));
     folder.0.write("work/c.so", library(&format!("{PLAIN_PTX} -maxrregcount=32")));
     folder.cache("warm a.so");
     assert_eq!(counts(&folder.cache("warm c.so")), json!([["c.so", 1, 0, 0]]));
@@ -132,7 +139,7 @@ fn other_options_another_driver_and_each_kind_of_gpu_need_entries_of_their_own()
         .as_array()
         .unwrap()
         .iter()
-        .map(|own| json!([own["target"], own["entries"], own["stale"]]))
+        .map(|build| json!([build["target"], build["entries"], build["stale"]]))
         .collect();
     assert_eq!(
         json!(builds),
@@ -164,7 +171,7 @@ fn status_says_whether_the_cache_outlives_the_container() {
 }
 
 #[test]
-fn a_cache_without_its_index_is_reported_and_mended() {
+fn a_cache_without_its_index_is_reported_and_repaired() {
     let folder = workshop();
     folder.cache("warm a.so b.so");
     folder.shell("rm cache/index");
@@ -197,10 +204,10 @@ fn what_will_not_fit_is_refused_beforehand_and_nothing_is_evicted_unasked() {
 
 #[test]
 fn a_module_that_fails_does_not_stop_the_others() {
-    for (trouble, reason, attempts) in
+    for (fault, reason, attempts) in
         [("refuse", "error 218", 2), ("crash", "crashed", 2), ("kill", "lack of memory", 3)]
     {
-        let folder = workshop().and("FAKE_TROUBLE", &format!("{trouble} larger"));
+        let folder = workshop().and("FAKE_COMPILER_FAULT", &format!("{fault} larger"));
         let run = folder.cache("warm a.so b.so -j 1");
         assert_eq!((run.status, counts(&run)), (2, json!([["a.so", 1, 0, 0], ["b.so", 0, 0, 1]])));
         assert!(
@@ -213,11 +220,11 @@ fn a_module_that_fails_does_not_stop_the_others() {
 }
 
 #[test]
-fn a_killed_warm_leaves_a_sound_cache_and_is_resumed() {
+fn a_killed_warm_leaves_a_valid_cache_and_is_resumed() {
     let folder = workshop();
     let mut command = folder.command("cache warm a.so b.so -j 1");
     let mut child =
-        command.env("FAKE_TROUBLE", "hang answer").stderr(Stdio::null()).spawn().unwrap();
+        command.env("FAKE_COMPILER_FAULT", "hang answer").stderr(Stdio::null()).spawn().unwrap();
     eventually(|| folder.log().len() == 4);
     child.kill().and_then(|()| child.wait()).unwrap();
     eventually(|| !folder.output("ls -A cache").contains("gpuwhy"));
@@ -235,7 +242,7 @@ fn several_warms_at_once_leave_one_index_of_all() {
     let statuses = std::thread::scope(|scope| {
         ["a.so b.so", "b.so", "a.so"]
             .map(|files| scope.spawn(|| warm(files)))
-            .map(|own| own.join().unwrap())
+            .map(|thread| thread.join().unwrap())
     });
     assert_eq!((statuses, folder.entries().len()), ([0; 3], 2));
     folder.assert_indexed();
@@ -260,7 +267,7 @@ fn a_driver_with_an_unknown_format_fills_the_cache_itself() {
 
 #[test]
 fn without_a_driver_that_answers_warm_says_so_and_status_goes_on() {
-    let run = Folder::with(&[("a.so", library(PTX_ONLY))]).cache("warm a.so");
+    let run = Folder::with(&[("a.so", shared_library(&[], &[75]))]).cache("warm a.so");
     assert!(
         run.status == 2
             && run.stderr.contains("no NVIDIA driver")

@@ -23,7 +23,7 @@ fn with_bundle(bundle: &[u8]) -> Folder {
 }
 
 #[test]
-fn export_lists_what_it_packs_and_leaves_out_what_is_stale_or_anothers() {
+fn export_lists_what_it_packs_and_omits_stale_entries_and_those_of_other_programs() {
     let folder = workshop();
     folder.cache("warm a.so b.so");
     let folder = folder.and("FAKE_COMPILER", "Feb  2 202610:00:00");
@@ -40,7 +40,7 @@ fn export_lists_what_it_packs_and_leaves_out_what_is_stale_or_anothers() {
     );
     folder.shell("tar czf app.tar.gz a.so");
     for file in ["a.so", "app.tar.gz"] {
-        assert!(folder.cache(&format!("export {file}")).stderr.contains("is no bundle"));
+        assert!(folder.cache(&format!("export {file}")).stderr.contains("is not a bundle"));
     }
 }
 
@@ -74,12 +74,12 @@ fn import_evicts_only_when_asked() {
 
 #[test]
 fn a_bundle_for_another_driver_or_gpu_is_refused_with_the_reason() {
-    let own = bundle_of("a.so");
+    let local = bundle_of("a.so");
     for (bundle, compiler, flags, reason) in [
         (FORMAT_1, "Jul  7 202612:14:08", "", "driver 580.178.04, not 570.86.15"),
-        (&own, "Jul  7 202612:14:08", "", "another driver"),
-        (&own, "", " --driver 550", "driver 570.86.15, not 550"),
-        (&own, "", " --gpu T4", "NVIDIA L40S (sm_89), not T4 (sm_75)"),
+        (&local, "Jul  7 202612:14:08", "", "another driver"),
+        (&local, "", " --driver 550", "driver 570.86.15, not 550"),
+        (&local, "", " --gpu T4", "NVIDIA L40S (sm_89), not T4 (sm_75)"),
     ] {
         let folder = with_bundle(bundle).and("FAKE_COMPILER", compiler);
         let run = folder.cache(&format!("import bundle{flags}"));
@@ -128,9 +128,9 @@ fn a_bundle_that_was_unzipped_repacked_or_piped_is_as_good() {
 fn a_bad_bundle_is_refused_before_anything_is_written() {
     let bundle = bundle_of("a.so b.so");
     for (change, reason) in [
-        ("head -c 300 bundle > bad", "cut short"),
+        ("head -c 300 bundle > bad", "truncated"),
         (": > bad", "empty"),
-        ("cp a.so bad", "no bundle"),
+        ("cp a.so bad", "not a bundle"),
         ("sed -i s/machine/machina/ x/cache/?/?/*", "checksum"),
         ("rm $(ls x/cache/?/?/* | head -1)", "is missing"),
         (
@@ -140,7 +140,7 @@ fn a_bad_bundle_is_refused_before_anything_is_written() {
         ("rm x/manifest.json", "no manifest"),
         ("echo { > x/manifest.json", "manifest is damaged"),
         ("sed -i 's/bundle\": 1/bundle\": 2/' x/manifest.json", "upgrade gpuwhy"),
-        ("touch x/cache/index", "no path of a cache entry"),
+        ("touch x/cache/index", "not a cache entry"),
         ("ln -s /tmp x/cache/link", "a link"),
         (
             "tar czPf bad -C x --transform 's,^cache/,cache/../../,' manifest.json cache",
@@ -206,10 +206,10 @@ fn a_driver_that_could_not_be_asked_is_mentioned() {
 }
 
 proptest! {
-    #![proptest_config(seeded(40))]
+    #![proptest_config(ProptestConfig::with_cases(40))]
 
     #[test]
-    fn a_mangled_bundle_gives_the_right_entry_or_none(at in 0..5600usize, value: u8, is_zipped: bool) {
+    fn a_mutated_bundle_gives_the_right_entry_or_none(at in 0..5600usize, value: u8, is_zipped: bool) {
         let folder = Folder::with(&[("bundle", FORMAT_1)]).and("CUDA_CACHE_PATH", "cache");
         folder.shell("zcat < bundle > plain");
         let mut bytes = folder.read(if is_zipped { "bundle" } else { "plain" });
@@ -226,8 +226,7 @@ proptest! {
 fn a_file_called_index_is_replaced_only_if_it_is_one() {
     for (index, status) in [(&b"precious\n"[..], 2), (b"", 0), (&[0; 40], 0), (b"A\0\0\0\x09", 0)] {
         for command in ["import bundle --gpu H100 --driver 580.178.04", "warm a.so"] {
-            let folder = crate::cache::workshop();
-            folder.0.write("work/bundle", include_bytes!("../fixtures/cache-bundle-1.tar.gz"));
+            let folder = with_bundle(FORMAT_1);
             folder.0.write("work/cache/index", index);
             let (before, run) = (folder.tree("cache"), folder.run(&format!("cache {command}")));
             assert_eq!(run.status, status, "{command}: {}", run.stderr);

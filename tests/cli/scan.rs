@@ -1,9 +1,10 @@
-//! Verdicts and findings for real compiler output.
+//! The verdicts and findings of `gpuwhy scan`, mostly on nvcc's real output.
 
 use serde_json::json;
 
 use crate::fake_machine::FakeMachine;
 use crate::support::{explain, gzip};
+use crate::toolkit::gpu_code::{dll, shared_library};
 use crate::toolkit::*;
 
 const GPUS: &str = "--gpu sm_75,sm_86,sm_90,sm_103,sm_120";
@@ -22,6 +23,7 @@ fn verdicts(bytes: &[u8]) -> String {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn each_kind_of_target_has_its_verdicts() {
     for (flags, expected) in [
         (SM_80_ONLY, "fails native fails fails fails"),
@@ -37,6 +39,7 @@ fn each_kind_of_target_has_its_verdicts() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn each_kind_of_file_and_compression_is_read() {
     for arguments in [
         "main.cu",
@@ -61,7 +64,8 @@ fn each_kind_of_file_and_compression_is_read() {
 }
 
 #[test]
-fn a_group_is_opened() {
+#[ignore = "needs nvcc"]
+fn the_members_of_a_group_are_listed() {
     let arguments = format!(
         "{SM_80_ONLY} {SM_90_ONLY} -gencode=arch=compute_90,code=compute_90 -lineinfo -Xptxas -O2 --concat -fatbin main.cu"
     );
@@ -71,6 +75,7 @@ fn a_group_is_opened() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn separate_compilation_needs_code_in_every_object() {
     assert_eq!(
         verdicts(&nvcc(&format!("{SM_80_ONLY} -DSPLIT -rdc=true main.cu twice.cu"))),
@@ -79,6 +84,7 @@ fn separate_compilation_needs_code_in_every_object() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn a_cubin_without_kernels_is_counted_but_decides_nothing() {
     let folder = Folder::with(&[
         ("a.o", nvcc(&format!("{SM_90_ONLY} -Xcompiler -fPIC -c main.cu"))),
@@ -94,6 +100,7 @@ fn a_cubin_without_kernels_is_counted_but_decides_nothing() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn code_outside_the_section_is_searched_only_when_it_could_matter() {
     let folder = Folder::with(&[
         ("lib.so", library(SM_80_ONLY)),
@@ -110,10 +117,11 @@ fn code_outside_the_section_is_searched_only_when_it_could_matter() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn stripped_thin_and_debug_files() {
-    let mut headless = library("-arch=sm_80");
-    headless[40..48].fill(0);
-    assert_eq!(verdicts(&headless), "fails native jit jit jit");
+    let mut without_sections = library("-arch=sm_80");
+    without_sections[40..48].fill(0);
+    assert_eq!(verdicts(&without_sections), "fails native jit jit jit");
     let folder = Folder::with(&[
         ("lib.so", library("-arch=sm_80")),
         ("a.o", nvcc("-arch=sm_80 -c main.cu")),
@@ -125,6 +133,7 @@ fn stripped_thin_and_debug_files() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn findings_carry_the_fix_and_gate_a_build() {
     let folder = Folder::with(&[("jit.so", library(PTX_ONLY)), ("old.so", library(SM_80_ONLY))]);
     let run = folder.scan("jit.so old.so --gpu H100");
@@ -154,6 +163,7 @@ fn findings_carry_the_fix_and_gate_a_build() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn the_driver_is_judged_when_it_is_given() {
     let newer = nvcc_of("13.5", &format!("{PTX_ONLY} -fatbin main.cu"));
     let folder = Folder::with(&[("native.so", library(SM_90_ONLY)), ("newer", newer)]);
@@ -165,7 +175,8 @@ fn the_driver_is_judged_when_it_is_given() {
 
 #[test]
 fn a_named_driver_must_be_neither_older_nor_newer_than_the_gpu_allows() {
-    let folder = Folder::with(&[("jit.so", library(PTX_ONLY)), ("plain", b"no code".to_vec())]);
+    let folder =
+        Folder::with(&[("jit.so", shared_library(&[], &[75])), ("plain", b"no code".to_vec())]);
     for (flags, is_dropped) in [
         ("V100 --driver 590.44.01", true),
         ("H100,K80 --driver 535", true),
@@ -177,16 +188,18 @@ fn a_named_driver_must_be_neither_older_nor_newer_than_the_gpu_allows() {
         assert_eq!(run.alarms().contains(&"driver-not-loaded".to_owned()), is_dropped, "{flags}");
     }
     let run = folder.scan("jit.so --gpu sm_107 --driver 470");
-    let least = folder.scan("plain --gpu sm_107 --driver 470").finding("driver-too-old");
-    let least = least["fix"].as_str().unwrap().strip_prefix("Use driver ").unwrap();
+    let minimum = folder.scan("plain --gpu sm_107 --driver 470").finding("driver-too-old");
+    let minimum = minimum["fix"].as_str().unwrap().strip_prefix("Use driver ").unwrap();
     assert_eq!(run.alarms()[0], "driver-too-old");
-    assert!(run.alarms().iter().all(|id| run.says(id, "fix", least.trim_end_matches('.'))));
+    assert!(run.alarms().iter().all(|id| run.says(id, "fix", minimum.trim_end_matches('.'))));
 }
 
 #[test]
 fn without_a_gpu_it_shows_the_generations_and_judges_nothing() {
-    let folder =
-        Folder::with(&[("lib.so", library(SM_80_ONLY)), ("plain/readme", b"no code".to_vec())]);
+    let folder = Folder::with(&[
+        ("lib.so", shared_library(&[80], &[])),
+        ("plain/readme", b"no code".to_vec()),
+    ]);
     let run = folder.scan("lib.so");
     assert_eq!((run.status, &run.json()["findings"]), (0, &json!([])));
     assert_eq!(run.verdicts(), "fails fails fails native native fails fails fails");
@@ -200,7 +213,7 @@ fn without_a_gpu_it_shows_the_generations_and_judges_nothing() {
 #[test]
 fn the_gpus_present_are_the_default() {
     let machine = FakeMachine::with_gpus(2).with("FAKE_THROTTLE", "0x80");
-    machine.write("lib.so", library(SM_80_ONLY));
+    machine.write("lib.so", shared_library(&[80], &[]));
     let run = machine.run(&["scan", "--json", &machine.text("lib.so")]);
     assert_eq!(
         (run.verdicts().as_str(), run.alarms()),
@@ -209,7 +222,8 @@ fn the_gpus_present_are_the_default() {
 }
 
 #[test]
-fn alternatives_and_selective_libraries_raise_no_alarm() {
+#[ignore = "needs nvcc"]
+fn alternative_builds_and_gpu_specific_libraries_raise_no_finding() {
     let (old, new) = (library(SM_80_ONLY), library(SM_90_ONLY));
     let cubin = nvcc("-arch=sm_80 -cubin main.cu");
     let wheel = zip(&[
@@ -244,6 +258,7 @@ fn alternatives_and_selective_libraries_raise_no_alarm() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn a_program_brings_the_libraries_that_the_loader_would() {
     let folder = Folder::with(&[
         ("lib/libk.so", library(SM_80_ONLY)),
@@ -284,6 +299,7 @@ fn a_program_brings_the_libraries_that_the_loader_would() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn a_process_shows_what_it_has_loaded() {
     let folder = Folder::with(&[("k.o", nvcc(&format!("{SM_80_ONLY} -c main.cu")))]);
     folder.shell(
@@ -303,7 +319,7 @@ fn a_process_shows_what_it_has_loaded() {
 
 #[test]
 fn a_saved_scan_is_judged_again_for_a_pasted_gpu() {
-    let saved = Folder::with(&[("lib.so", library(SM_80_ONLY))]).scan("lib.so").stdout;
+    let saved = Folder::with(&[("lib.so", shared_library(&[80], &[]))]).scan("lib.so").stdout;
     assert_eq!(
         explain(saved + "GPU 0: NVIDIA H200 (UUID: GPU-a)", &["--json"]).alarms(),
         ["no-kernel-image"]
@@ -311,6 +327,7 @@ fn a_saved_scan_is_judged_again_for_a_pasted_gpu() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn a_bare_cubin_in_the_data_counts_however_the_file_is_packed() {
     let folder = Folder::with(&[
         ("dir/lib.so", library(SM_80_ONLY)),
@@ -329,6 +346,7 @@ fn a_bare_cubin_in_the_data_counts_however_the_file_is_packed() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn partial_coverage_is_judged_by_its_bytes() {
     let (native, small) = (
         nvcc(&format!("{SM_90_ONLY} -fatbin main.cu")),
@@ -367,6 +385,7 @@ fn a_driver_older_than_the_gpu_is_too_old() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn orin_runs_other_ampere_code_from_cuda_13_2() {
     let folder = Folder::with(&[("k", nvcc(&format!("{SM_80_ONLY} -fatbin main.cu")))]);
     for (driver, verdict) in [("595", "native"), ("580", "fails")] {
@@ -380,6 +399,7 @@ fn orin_runs_other_ampere_code_from_cuda_13_2() {
 }
 
 #[test]
+#[ignore = "needs nvcc"]
 fn a_program_with_kernels_that_cannot_run_is_not_native() {
     let object = |code: &str, name: &str| {
         nvcc(&format!(
@@ -416,7 +436,8 @@ fn a_program_with_kernels_that_cannot_run_is_not_native() {
 }
 
 #[test]
-fn a_packages_library_for_one_other_gpu_is_a_note_beside_one_that_serves() {
+#[ignore = "needs nvcc"]
+fn a_library_for_another_gpu_is_only_a_note_if_its_package_has_one_for_this_gpu() {
     let (general, hopper) = (library(SM_80_ONLY), library("-gencode=arch=compute_90a,code=sm_90a"));
     for (other, is_error) in [("p/ops.so", false), ("q/ops.so", true)] {
         let folder =

@@ -1,4 +1,10 @@
-//! Binaries built by the real nvcc, which scripts/test installs, and ways to scan them.
+//! Test inputs with GPU code, from the real nvcc or from tests/mocks, and a folder in which to run
+//! gpuwhy on them. scripts/test installs nvcc.
+
+#[path = "../mocks/archives.rs"]
+pub mod archives;
+#[path = "../mocks/gpu_code.rs"]
+pub mod gpu_code;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -9,38 +15,27 @@ use serde_json::Value;
 
 use crate::fake_machine::FakeMachine;
 use crate::support::{Run, run};
+pub use archives::{tar, zip};
 
 pub const PTX_ONLY: &str = "-gencode=arch=compute_75,code=compute_75";
 pub const SM_80_ONLY: &str = "-gencode=arch=compute_80,code=sm_80";
 pub const SM_90_ONLY: &str = "-gencode=arch=compute_90,code=sm_90";
 
-/// What nvcc writes for these arguments, in tests/kernels. Each is built once.
+/// Runs nvcc in tests/kernels, and returns its output. Each set of arguments is built only once.
 pub fn nvcc_of(release: &str, arguments: &str) -> Vec<u8> {
     type Build = Arc<OnceLock<Vec<u8>>>;
     static BUILDS: Mutex<BTreeMap<String, Build>> = Mutex::new(BTreeMap::new());
     let build = BUILDS.lock().unwrap().entry(format!("{release} {arguments}")).or_default().clone();
     let compile = || {
         let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-        let (cuda, folder) = (
-            root.join(format!(".test-tools/cuda-{release}/nvidia/cu13")),
-            tempfile::tempdir().unwrap(),
-        );
+        let cuda = root.join(format!(".test-tools/cuda-{release}/nvidia/cu13"));
+        let folder = tempfile::tempdir().unwrap();
         let mut command = Command::new(cuda.join("bin/nvcc"));
-        command
-            .current_dir(root.join("tests/kernels"))
-            .args(arguments.split(' '))
-            .arg("-L")
-            .arg(cuda.join("lib"));
-        let output = command
-            .arg("-o")
-            .arg(folder.path().join("out"))
-            .output()
-            .expect("run scripts/test, which installs nvcc");
-        assert!(
-            output.status.success(),
-            "nvcc {arguments}: {}",
-            String::from_utf8_lossy(&output.stderr)
-        );
+        command.current_dir(root.join("tests/kernels")).args(arguments.split(' '));
+        command.arg("-L").arg(cuda.join("lib")).arg("-o").arg(folder.path().join("out"));
+        let output = command.output().expect("run scripts/test, which installs nvcc");
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success(), "nvcc {arguments}: {errors}");
         std::fs::read(folder.path().join("out")).unwrap()
     };
     build.get_or_init(compile).clone()
@@ -78,11 +73,12 @@ impl Folder {
         Self::on(FakeMachine::empty(), files)
     }
 
-    /// The same, with the toolkit of CUDA 13.0.
+    /// On a machine with no GPU, but with the real ptxas of CUDA 13.0.
     pub fn baking<B: AsRef<[u8]>>(files: &[(&str, B)]) -> Self {
         Self::with(files).and("CUDA_HOME", ptxas("13.0").trim_end_matches("/bin/ptxas"))
     }
 
+    /// Sets an environment variable.
     pub fn and(self, variable: &str, value: &str) -> Self {
         Self(self.0.with(variable, value))
     }
@@ -91,7 +87,7 @@ impl Folder {
         std::fs::read(self.path(name)).unwrap()
     }
 
-    /// Every name below a folder, with its mode, and its checksum or where it leads.
+    /// A snapshot of a folder: every path, with its mode and its checksum or link target.
     pub fn tree(&self, name: &str) -> String {
         self.output(&format!(
             "find ./{name} -printf '%p %y%m %l\\n' -type f -exec cksum {{}} + 2>&1 | sort"
@@ -116,6 +112,7 @@ impl Folder {
         self.0.path(&format!("work/{name}"))
     }
 
+    /// Runs `gpuwhy scan` with `input` on its standard input.
     pub fn pipe(&self, arguments: &str, input: &[u8]) -> Run {
         run(&mut self.command(&format!("scan {arguments}")), input)
     }
@@ -124,12 +121,12 @@ impl Folder {
         self.pipe(&format!("--json {arguments}"), b"")
     }
 
-    /// In a script, `gpuwhy` is the executable on the made-up machine.
+    /// Runs a shell script, which must succeed. In it, `gpuwhy` runs on the fake machine.
     pub fn output(&self, script: &str) -> String {
-        let variables =
-            self.0.variables().into_iter().map(|(name, value)| format!("{name}={value}"));
-        let variables: Vec<_> = variables.map(|own| gpuwhy_diagnose::words::shell(&own)).collect();
-        let (variables, program) = (variables.join(" "), env!("CARGO_BIN_EXE_gpuwhy"));
+        let quote =
+            |(name, value): (_, String)| format!("{name}='{}'", value.replace('\'', r"'\''"));
+        let variables = Vec::from_iter(self.0.variables().into_iter().map(quote)).join(" ");
+        let program = env!("CARGO_BIN_EXE_gpuwhy");
         let script = format!("gpuwhy() {{ env -i {variables} '{program}' \"$@\"; }}\n{script}");
         let done = run(Command::new("sh").args(["-ec", &script]).current_dir(self.path("")), b"");
         assert!(done.status == 0, "{script}\n{}{}", done.stdout, done.stderr);
@@ -150,7 +147,7 @@ impl Run {
         self.binaries().iter().map(|binary| binary["path"].as_str().unwrap().to_owned()).collect()
     }
 
-    /// The first file's, in the order of the architectures.
+    /// The first file's verdicts, in the order of the architectures.
     pub fn verdicts(&self) -> String {
         let binaries = self.binaries();
         let verdicts =
@@ -159,39 +156,4 @@ impl Run {
                 .unwrap();
         verdicts.values().map(|verdict| verdict.as_str().unwrap()).collect::<Vec<_>>().join(" ")
     }
-}
-
-pub fn tar<B: AsRef<[u8]>>(files: &[(&str, B)]) -> Vec<u8> {
-    let mut archive = tar::Builder::new(Vec::new());
-    for (name, bytes) in files {
-        let mut header = tar::Header::new_gnu();
-        header.set_size(bytes.as_ref().len() as u64);
-        header.set_mode(0o644);
-        archive.append_data(&mut header, name, bytes.as_ref()).unwrap();
-    }
-    archive.into_inner().unwrap()
-}
-
-/// Written as a stream, so that each size follows its data, as in a jar.
-pub fn zip<B: AsRef<[u8]>>(files: &[(&str, B)]) -> Vec<u8> {
-    let mut archive = zip::ZipWriter::new_stream(Vec::new());
-    for (name, bytes) in files {
-        archive.start_file(*name, zip::write::SimpleFileOptions::default()).unwrap();
-        std::io::Write::write_all(&mut archive, bytes.as_ref()).unwrap();
-    }
-    archive.finish().unwrap().into_inner()
-}
-
-/// A Windows library with `code` in its `.nv_fatb` section, and padding that is not zeros.
-pub fn dll(code: &[u8]) -> Vec<u8> {
-    let mut file = vec![0; 512];
-    let mut put = |at: usize, bytes: &[u8]| file[at..at + bytes.len()].copy_from_slice(bytes);
-    put(0, b"MZ");
-    put(0x3c, &[64]);
-    put(64, b"PE\0\0\x64\x86\x01");
-    put(88, b".nv_fatb");
-    put(96, &(code.len() as u32).to_le_bytes());
-    put(104, &(code.len() as u32 + 64).to_le_bytes());
-    put(108, &512u32.to_le_bytes());
-    [&file, code, &[0xcc; 64]].concat()
 }

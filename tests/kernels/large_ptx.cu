@@ -1,4 +1,4 @@
-// PTX spells out every byte before the last that is not zero, so this is about 900 kB of it.
+// PTX lists every byte up to the last nonzero one, so this table makes about 900 kB of it.
 struct Table {
     char bytes[300000];
     constexpr Table() : bytes{} { bytes[sizeof bytes - 1] = 1; }

@@ -1,6 +1,6 @@
-/* The part of the double of libcuda that compiles. It writes cache entries in the driver's layout, for
-   PTX that is not compressed, and no index. Its "cubin" is a few letters.
-   FAKE_TROUBLE is "refuse|crash|kill|hang WORD", for PTX that holds the word. */
+/* The compiler of the mock libcuda. For uncompressed PTX it writes a cache entry in the driver's format,
+   with a few letters for a cubin. It writes no index.
+   FAKE_COMPILER_FAULT="refuse|crash|kill|hang WORD" makes it fail on PTX that contains WORD. */
 #define _GNU_SOURCE
 #include <signal.h>
 #include <stdint.h>
@@ -13,36 +13,37 @@
 static int arch;
 
 static int arch_of(int device) {
-    const char *own = getenv(device ? "FAKE_SECOND_ARCH" : "FAKE_ARCH");
-    return own ? atoi(own) : 89;
+    const char *text = getenv(device ? "FAKE_SECOND_ARCH" : "FAKE_ARCH");
+    return text ? atoi(text) : 89;
 }
 
-static void note(const char *event, size_t bytes) {
+static void log_event(const char *event, size_t bytes) {
     FILE *log = fopen(getenv("FAKE_LOG") ?: "/dev/null", "a");
     fprintf(log, "%s %zu\n", event, bytes);
     fclose(log);
 }
 
 static int compile(const char *code, const char *mode) {
-    const char *ptx = code, *options = "", *trouble = getenv("FAKE_TROUBLE");
-    if (*code == 0x50) {
+    const char *ptx = code, *options = "", *fault = getenv("FAKE_COMPILER_FAULT");
+    if (*code == 0x50) { /* A container, not bare PTX: take its first entry. */
         const char *entry = code + 16, *record = entry + *(const uint32_t *)(entry + 20);
         ptx = entry + *(const uint32_t *)(entry + 4);
         if (record != entry && *(const uint32_t *)(record + 4)) options = entry + *(const uint32_t *)record;
     }
     if (!strstr(ptx, ".entry gpuwhy")) {
-        note("start", strlen(ptx));
+        log_event("start", strlen(ptx));
         usleep(atoi(getenv("FAKE_MICROSECONDS") ?: "0"));
-        note("end", strlen(ptx));
+        log_event("end", strlen(ptx));
     }
-    if (trouble && strstr(ptx, strchr(trouble, ' ') + 1)) {
-        if (*trouble == 'r') return 218;
-        while (*trouble == 'h') pause();
-        raise(*trouble == 'k' ? SIGKILL : SIGABRT);
+    if (fault && strstr(ptx, strchr(fault, ' ') + 1)) {
+        if (*fault == 'r') return 218;
+        while (*fault == 'h') pause();
+        raise(*fault == 'k' ? SIGKILL : SIGABRT);
     }
     char *key, path[4096];
     const char *cubin = "machine code", *folder = getenv("CUDA_CACHE_PATH");
     uint64_t sizes[3] = {asprintf(&key, "%sHOST64sm_%d%s%c %s%s ", getenv("FAKE_COMPILER") ?: "Jan 23 202510:00:00", arch, ptx, 0, mode, options), strlen(cubin)};
+    /* For a link, "-c" directly follows the NUL that ends the PTX. */
     if (*mode) memmove(key + strlen(key) + 1, key + strlen(key) + 2, sizes[0]-- - strlen(key) - 2);
     uint64_t hash = 5381;
     for (uint64_t i = 0; i < sizes[0]; i++) hash = hash * 33 + key[i];

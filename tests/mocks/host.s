@@ -1,4 +1,4 @@
-/* The least of a library with GPU code, for a processor whose compiler is not at hand. */
+/* A minimal library with GPU code: the container in code.fatbin, and a wrapper that points at it. */
     .section .nv_fatbin, "a"
     .balign 8
 container:

@@ -1,5 +1,5 @@
-/* A stand-in for the CUDA runtime, to link in its place. It prints the entries of
-   each container that the program registers, and so shows where its wrappers lead once it is loaded. */
+/* A mock CUDA runtime. It prints the entries of each container that the program registers, which
+   shows where the wrappers point once the program is loaded. */
 #include <stdint.h>
 #include <stdio.h>
 #include <unistd.h>

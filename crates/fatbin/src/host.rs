@@ -1,143 +1,128 @@
-//! The GPU code inside an executable, a shared library or an object.
+//! Lists the GPU code in a host file: an executable, a shared library or an object.
+//!
+//! In a file on disk, the section table says where to read. In a stream that table usually comes
+//! last, so the whole file is searched, and the hits are assigned to sections afterwards.
 
 use std::ops::Range;
 
-use crate::layout::{self, SECTION_NAMES, Section, SectionTable};
-use crate::search::Sightings;
-use crate::{CUT_SHORT, Container, Place, Reader, Result, malformed};
+use object::elf::ELFMAG;
 
-const SECTION: &str = "fat binary section";
+use crate::container::{BAD_MAGIC, CONTAINER};
+use crate::search::Hits;
+use crate::sections::{self, SECTION, SECTION_NAMES, Section, SectionTable};
+use crate::{Container, Place, Reader, Result, TRUNCATED, malformed};
+
 /// Real padding between containers is a few hundred bytes at most.
 const MAX_PADDING_BYTES: u64 = 4096;
 
 impl Reader<'_> {
-    pub(crate) fn host_file(&mut self, head: &[u8], file: Range<u64>) -> Result<()> {
-        let mut found = Sightings::default();
-        let first = self.listing.containers.len();
-        let Some(mut sections) = self.sections(head, &file, &mut found)? else {
-            // Without section headers, nothing tells the runtime's containers from others.
-            self.search(file, &mut found)?;
-            self.listing.containers.extend(found.bare_cubins());
-            self.listing.containers.extend(found.containers);
+    pub(crate) fn read_host_file(&mut self, head: &[u8], file: Range<u64>) -> Result<()> {
+        let (mut hits, first_new) = (Hits::default(), self.listing.containers.len());
+        let Some(mut sections) = self.cuda_sections(head, &file, &mut hits)? else {
+            // Without section headers, assume that the runtime registers every container.
+            self.search(file, &mut hits)?;
+            self.listing.containers.extend(hits.into_containers(|_| Place::Loadable));
             return Ok(());
         };
         sections.sort_by_key(|section| section.span.start);
         if let Some(section) = sections.iter().find(|section| section.span.end > file.end) {
-            return malformed(SECTION, section.span.start, CUT_SHORT);
+            return malformed(SECTION, section.span.start, TRUNCATED);
         }
-        if let Some([_, section]) =
-            sections.array_windows().find(|[a, b]| b.span.start < a.span.end)
-        {
-            return malformed(SECTION, section.span.start, "overlaps another");
+        if let Some([_, next]) = sections.array_windows().find(|[a, b]| b.span.start < a.span.end) {
+            return malformed(SECTION, next.span.start, "overlaps another");
         }
-        if self.input.can_go_back() {
-            self.read_sections(&sections, file)?;
+        if self.input.is_stream() {
+            self.assign_to_sections(&sections, hits)?;
         } else {
-            self.sort_into_sections(&sections, found)?;
+            self.read_sections(&sections, file)?;
         }
-        // An object that awaits its device link has only this code, and cuobjdump lists it.
+        // An object that awaits its device link has only relocatable code, and cuobjdump lists it.
         if !sections.iter().any(|section| section.place == Place::Loadable) {
-            let own = self.listing.containers[first..].iter_mut();
-            own.filter(|container| container.place == Place::Relocatable)
-                .for_each(|container| container.place = Place::Loadable);
+            let added = self.listing.containers[first_new..].iter_mut();
+            for container in added.filter(|container| container.place == Place::Relocatable) {
+                container.place = Place::Loadable;
+            }
         }
         Ok(())
     }
 
-    /// A stream is searched on the way to its table and after it, since it cannot be read again.
-    fn sections(
+    /// Returns `None` if the file has no section table. A stream is searched into `hits` meanwhile.
+    fn cuda_sections(
         &mut self,
         head: &[u8],
         file: &Range<u64>,
-        found: &mut Sightings,
+        hits: &mut Hits,
     ) -> Result<Option<Vec<Section>>> {
-        let is_stream = !self.input.can_go_back();
-        if !head.starts_with(b"\x7fELF") {
-            let (sections, end) =
-                self.pe_sections(file.start + layout::pe_header(head).unwrap_or(0), file)?;
+        let is_stream = self.input.is_stream();
+        if !head.starts_with(&ELFMAG) {
+            let header = file.start + sections::coff_header_offset(head).unwrap_or(0);
+            let (sections, table_end) = self.pe_sections(header, file)?;
             if is_stream {
-                self.search(end..file.end, found)?;
+                self.search(table_end..file.end, hits)?;
             }
             return Ok(Some(sections));
         }
-        let Some(table) = SectionTable::of_elf(head, file.start)? else { return Ok(None) };
+        let Some(table) = SectionTable::locate(head, file.start)? else { return Ok(None) };
         if is_stream {
-            self.search(file.start..file.start.saturating_add(table.offset).min(file.end), found)?;
+            self.search(file.start..file.start.saturating_add(table.offset).min(file.end), hits)?;
         }
-        let (unnamed, end) = self.elf_sections(&table, file)?;
+        let (all_sections, table_end) = self.elf_sections(&table, file)?;
         if is_stream {
-            self.search(end..file.end, found)?;
+            self.search(table_end..file.end, hits)?;
         }
         let mut sections = Vec::new();
-        for section in unnamed {
+        for (name_offset, span) in all_sections {
             let place = if is_stream {
-                found.names.get(&section.name_at).copied()
+                hits.section_names.get(&name_offset)
             } else {
-                let name = self.input.view(section.name_at, 16, 16)?;
+                let name = self.input.view(name_offset, 16, 16)?;
                 SECTION_NAMES
                     .iter()
-                    .find(|(known, _)| name.starts_with(known))
-                    .map(|(_, place)| *place)
+                    .find_map(|(cuda, place)| name.starts_with(cuda).then_some(place))
             };
-            sections.extend(place.map(|place| Section { place, span: section.span }));
+            sections.extend(place.map(|&place| Section { place, span }));
         }
         Ok(Some(sections))
     }
 
     fn read_sections(&mut self, sections: &[Section], file: Range<u64>) -> Result<()> {
-        sections.iter().try_for_each(|section| self.walk(section.span.clone(), section.place))?;
+        for section in sections {
+            self.read_containers(section.span.clone(), section.place)?;
+        }
         self.listing.searched_everywhere &= self.everywhere;
         if self.everywhere {
-            let mut found = Sightings::default();
-            let starts =
-                [file.start].into_iter().chain(sections.iter().map(|section| section.span.end));
-            let ends = sections.iter().map(|section| section.span.start).chain([file.end]);
-            starts.zip(ends).try_for_each(|(start, end)| self.search(start..end, &mut found))?;
-            self.listing.containers.extend(found.bare_cubins());
-            let elsewhere = found
-                .containers
-                .into_iter()
-                .map(|container| Container { place: Place::Elsewhere, ..container });
-            self.listing.containers.extend(elsewhere);
+            let (mut hits, mut gap_start) = (Hits::default(), file.start);
+            for section in sections {
+                self.search(gap_start..section.span.start, &mut hits)?;
+                gap_start = section.span.end;
+            }
+            self.search(gap_start..file.end, &mut hits)?;
+            self.listing.containers.extend(hits.into_containers(|_| Place::Elsewhere));
         }
         Ok(())
     }
 
-    fn sort_into_sections(&mut self, sections: &[Section], found: Sightings) -> Result<()> {
-        self.listing.containers.extend(found.bare_cubins());
-        let section_at =
-            |offset: u64| sections.iter().find(|section| section.span.contains(&offset));
-        if let Some((_, fault)) =
-            found.faults.into_iter().find(|(offset, _)| section_at(*offset).is_some())
-        {
-            return Err(fault);
+    fn assign_to_sections(&mut self, sections: &[Section], mut hits: Hits) -> Result<()> {
+        let section_at = |offset| sections.iter().find(|section| section.span.contains(&offset));
+        if let Some((_, error)) = hits.errors.drain(..).find(|(at, _)| section_at(*at).is_some()) {
+            return Err(error);
         }
-        // The bytes between containers are gone, but a gap shows a container that was not recognised.
-        for section in sections {
-            let inside = found
-                .containers
-                .iter()
-                .map(|container| container.span.clone())
-                .filter(|span| section.span.contains(&span.start));
-            let (mut covered, end) = (section.span.start, section.span.end);
-            for span in inside.chain(std::iter::once(end..end)) {
-                let is_all_gap = covered == section.span.start && span.start == end;
-                if span.start.saturating_sub(covered) > MAX_PADDING_BYTES || is_all_gap {
-                    return malformed(
-                        "fat binary header",
-                        covered,
-                        "has no magic number that gpuwhy knows",
-                    );
+        // The bytes between containers are gone, but a large gap means an unrecognised container.
+        for Section { span: section, .. } in sections {
+            let spans = hits.containers.iter().map(|container| container.span.clone());
+            let (mut covered, end) = (section.start, section.end..section.end);
+            for span in spans.filter(|span| section.contains(&span.start)).chain([end]) {
+                let has_no_container = (covered..span.start) == *section;
+                if span.start.saturating_sub(covered) > MAX_PADDING_BYTES || has_no_container {
+                    return malformed(CONTAINER, covered, BAD_MAGIC);
                 }
                 covered = span.end;
             }
         }
-        let placed = found.containers.into_iter().map(|container| Container {
-            place: section_at(container.span.start)
-                .map_or(Place::Elsewhere, |section| section.place),
-            ..container
-        });
-        self.listing.containers.extend(placed);
+        let place = |container: &Container| {
+            section_at(container.span.start).map_or(Place::Elsewhere, |section| section.place)
+        };
+        self.listing.containers.extend(hits.into_containers(place));
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! One way to read both a file on disk and a member that is being inflated.
+//! One interface for reading a file on disk and a stream, such as a member being decompressed.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -6,18 +6,24 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 const FILE_READ_BYTES: usize = 512;
-const STREAM_READ_BYTES: usize = 256 << 10;
+const STREAM_READ_BYTES: u64 = 256 << 10;
 
 pub trait Input {
-    /// The bytes from `offset`: at least `needed` unless the input ends first, and about `wanted`
-    /// if it must read anyway. Memory is taken as bytes arrive, never on the strength of a size.
+    /// The bytes from `offset` on: at least `needed` unless the input ends first, and about `wanted`
+    /// if it has to read. Memory is allocated only for bytes that exist.
     fn view(&mut self, offset: u64, needed: usize, wanted: usize) -> io::Result<&[u8]>;
 
-    /// If not, no view may start before the last one did.
-    fn can_go_back(&self) -> bool;
+    /// In a stream, no view may start before the previous one.
+    fn is_stream(&self) -> bool;
+
+    /// The start of `span`, up to `max_bytes`.
+    fn prefix(&mut self, span: &Range<u64>, max_bytes: u64) -> io::Result<&[u8]> {
+        let length = (span.end - span.start).min(max_bytes) as usize;
+        self.view(span.start, length, length).map(|view| &view[..view.len().min(length)])
+    }
 }
 
-/// A stretch of a file, read without mapping it: mapped pages would count as our memory.
+/// A range of a file. It is read rather than mapped, as mapped pages would count as memory in use.
 pub struct Positioned<'a> {
     file: &'a File,
     span: Range<u64>,
@@ -33,39 +39,38 @@ impl<'a> Positioned<'a> {
 
 impl Input for Positioned<'_> {
     fn view(&mut self, offset: u64, needed: usize, wanted: usize) -> io::Result<&[u8]> {
-        let skip = offset
-            .checked_sub(self.buffer_offset)
-            .filter(|skip| skip.saturating_add(needed as u64) <= self.buffer.len() as u64);
-        if let Some(skip) = skip {
+        if let Some(skip) = offset.checked_sub(self.buffer_offset)
+            && skip.saturating_add(needed as u64) <= self.buffer.len() as u64
+        {
             return Ok(&self.buffer[skip as usize..]);
         }
         let start = self.span.start.saturating_add(offset).min(self.span.end);
-        self.buffer
-            .resize((self.span.end - start).min(wanted.max(FILE_READ_BYTES) as u64) as usize, 0);
+        let length = (self.span.end - start).min(wanted.max(FILE_READ_BYTES) as u64);
+        self.buffer.resize(length as usize, 0);
         self.buffer_offset = offset;
         self.file.read_exact_at(&mut self.buffer, start)?;
         Ok(&self.buffer)
     }
 
-    fn can_go_back(&self) -> bool {
-        true
+    fn is_stream(&self) -> bool {
+        false
     }
 }
 
-/// A stream, of which only the latest stretch is kept.
-pub struct Forward<R> {
+/// A stream. The bytes before the latest view are discarded.
+pub struct StreamInput<R> {
     reader: R,
     buffer: Vec<u8>,
     buffer_offset: u64,
 }
 
-impl<R: Read> Forward<R> {
+impl<R: Read> StreamInput<R> {
     pub fn new(reader: R) -> Self {
         Self { reader, buffer: Vec::new(), buffer_offset: 0 }
     }
 }
 
-impl<R: Read> Input for Forward<R> {
+impl<R: Read> Input for StreamInput<R> {
     fn view(&mut self, offset: u64, needed: usize, _: usize) -> io::Result<&[u8]> {
         if offset < self.buffer_offset {
             return Err(io::Error::other("its structures overlap"));
@@ -77,15 +82,13 @@ impl<R: Read> Input for Forward<R> {
             }
             self.buffer.drain(..skip);
             self.buffer_offset += skip as u64;
-            if self.reader.by_ref().take(STREAM_READ_BYTES as u64).read_to_end(&mut self.buffer)?
-                == 0
-            {
+            if self.reader.by_ref().take(STREAM_READ_BYTES).read_to_end(&mut self.buffer)? == 0 {
                 return Ok(&self.buffer);
             }
         }
     }
 
-    fn can_go_back(&self) -> bool {
-        false
+    fn is_stream(&self) -> bool {
+        true
     }
 }

@@ -1,50 +1,58 @@
 //! Lists the GPU code in a program, library, object or bare code file, and writes new entries.
 //!
-//! A listing reads only headers, apart from a few small entries, and trusts no size from the file.
-//! docs/fat-binaries.md describes the format.
+//! A fat binary is a run of containers, one for each source file. A container has an entry for each
+//! architecture, which holds PTX or machine code (a cubin). docs/fat-binaries.md gives the format.
+//!
+//! ELF, PE and `ar` headers are parsed here rather than by the `object` crate, which needs random
+//! access: a library inside a compressed archive can be gigabytes long and is read only once, front
+//! to back. No size in a file is trusted.
 
 mod archive;
 mod code;
 mod container;
 mod host;
 mod input;
-mod layout;
 mod ptx;
 mod search;
+mod sections;
+#[cfg(test)]
+mod tests;
 pub mod write;
 
+use std::io::{self, Read};
 use std::ops::Range;
 
-pub use input::{Forward, Input, Positioned};
-pub use layout::SUPERSEDED_SECTION;
-pub use ptx::{Keeper, Ptx, read_ptx};
+use object::elf::{EM_CUDA, ET_CORE, ET_REL};
 
-/// How much of a file [`identify`] wants to see.
-pub const HEAD_BYTES: usize = 4096;
+pub use input::{Input, Positioned, StreamInput};
+pub use ptx::{Ptx, PtxSink, read_ptx};
+pub use sections::SUPERSEDED_SECTION;
+
+/// How much of a file [`identify`] needs.
+const HEAD_BYTES: u64 = 4096;
+const TRUNCATED: &str = "runs past the end of the file, which may be truncated";
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the {structure} at byte {offset} {problem}")]
     Malformed { structure: &'static str, offset: u64, problem: &'static str },
     #[error(transparent)]
-    Io(#[from] std::io::Error),
+    Io(#[from] io::Error),
 }
 
-pub type Result<T> = std::result::Result<T, Error>;
+type Result<T, E = Error> = std::result::Result<T, E>;
 
 fn malformed<T>(structure: &'static str, offset: u64, problem: &'static str) -> Result<T> {
     Err(Error::Malformed { structure, offset, problem })
 }
 
-const CUT_SHORT: &str = "runs past the end of the file, which may be truncated";
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileKind {
-    /// An ELF executable or shared library, or a Windows one.
+    /// An executable or shared library, ELF or PE.
     Loadable,
     Object,
     Archive,
-    /// An archive that only names its members.
+    /// An `ar` archive that holds only the paths of its members.
     ThinArchive,
     FatBinary,
     Cubin,
@@ -66,11 +74,11 @@ pub struct Entry {
     pub kind: Kind,
     /// 90 for sm_90.
     pub arch: u32,
-    /// `a` or `f`.
+    /// The `a` of sm_90a, or the `f` of sm_100f.
     pub suffix: Option<char>,
     /// For PTX, its ISA version.
     pub version: (u16, u16),
-    /// Uncompressed.
+    /// The uncompressed size.
     pub bytes: u64,
 }
 
@@ -80,151 +88,137 @@ impl Entry {
     }
 }
 
+/// The section that a container is in, which decides how it is used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
-    /// The runtime registers it, and the driver picks from it.
+    /// The CUDA runtime registers it, and the driver picks one of its entries.
     Loadable,
-    /// An input of the device link, from which the driver can link again.
+    /// An input of the device link (`-rdc`), from which the driver can link again.
     Relocatable,
-    /// The library picks from it by rules of its own.
+    /// Outside the CUDA sections. The library loads it by its own rules.
     Elsewhere,
-    /// Left behind by baking, and never listed.
+    /// The old copy that `gpuwhy bake` leaves behind. It is never listed.
     Superseded,
 }
 
-/// The alternatives for one source file, of which the driver takes one.
+/// The code of one source file, of which the driver picks one entry.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Container {
     pub place: Place,
     pub entries: Vec<Entry>,
-    /// It was seen to have no kernels. The link step and files without kernels leave such ones.
+    /// It is known to have no kernels, as when it comes from the link step or from host-only code.
     pub is_empty: bool,
-    /// Hashes of its kernels' names, if an entry was opened.
+    /// Hashes of its kernels' names, if a payload was read.
     pub kernels: Vec<u64>,
     /// Where it is in the input.
     pub span: Range<u64>,
-    /// Where a [`Keeper`] has put its PTX.
-    pub kept: Option<Range<u64>>,
+    /// Where the [`PtxSink`] stored its PTX.
+    pub stored_ptx: Option<Range<u64>>,
 }
 
 impl Container {
     fn new(place: Place, entries: Vec<Entry>, span: Range<u64>) -> Self {
-        Self { place, entries, is_empty: false, kernels: Vec::new(), span, kept: None }
+        Self { place, entries, is_empty: false, kernels: Vec::new(), span, stored_ptx: None }
     }
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Listing {
     pub containers: Vec<Container>,
-    /// The newest toolkit among the cubins that were opened.
+    /// The newest CUDA version among the cubins that were read.
     pub toolkit: Option<(u32, u32)>,
-    /// Whether code outside the usual sections would have been found.
+    /// Whether code outside the CUDA sections would have been found.
     pub searched_everywhere: bool,
-    /// The files that a thin archive names.
-    pub members: Vec<String>,
+    /// The paths that a thin archive lists.
+    pub thin_members: Vec<String>,
 }
 
-/// What a file is, from its first [`HEAD_BYTES`]; `None` if it cannot hold GPU code.
+/// Reads as much of a file as [`identify`] needs.
+pub fn read_head(reader: impl Read) -> io::Result<Vec<u8>> {
+    let mut head = Vec::with_capacity(HEAD_BYTES as usize);
+    reader.take(HEAD_BYTES).read_to_end(&mut head).map(|_| head)
+}
+
+/// Tells a file's kind from its first bytes; `None` if it cannot hold GPU code.
 pub fn identify(head: &[u8]) -> Option<FileKind> {
-    const ELF_OBJECT: u64 = 1;
-    const ELF_CORE: u64 = 4;
+    let field = |at| le_uint(head, at, 2) as u16;
     match head {
-        // The sixth byte says little-endian, as every CUDA host is.
-        [0x7f, b'E', b'L', b'F', ..] if head.get(5) != Some(&2) => {
-            match (number(head, 16, 2), number(head, 18, 2)) {
-                (_, code::CUBIN_MACHINE) => Some(FileKind::Cubin),
-                (ELF_OBJECT, _) => Some(FileKind::Object),
-                (ELF_CORE, _) => None,
-                _ => Some(FileKind::Loadable),
-            }
-        }
-        [b'M', b'Z', ..] => layout::pe_header(head).map(|_| FileKind::Loadable),
-        // A Windows object has no magic: x86-64, and no optional header.
-        [0x64, 0x86, ..] if head.len() > 20 && number(head, 16, 2) == 0 && head[20] == b'.' => {
-            Some(FileKind::Object)
-        }
-        _ if head.starts_with(b"!<arch>\n") => {
-            (!head[8..].starts_with(b"debian-binary")).then_some(FileKind::Archive)
-        }
+        // Byte 5 is 2 in a big-endian file, and every CUDA host is little-endian.
+        [0x7f, b'E', b'L', b'F', ..] if head.get(5) != Some(&2) => match (field(16), field(18)) {
+            (_, machine) if machine == EM_CUDA.0 => Some(FileKind::Cubin),
+            (file_type, _) if file_type == ET_REL.0 => Some(FileKind::Object),
+            (file_type, _) => (file_type != ET_CORE.0).then_some(FileKind::Loadable),
+        },
+        [b'M', b'Z', ..] => sections::coff_header_offset(head).map(|_| FileKind::Loadable),
+        // A COFF object has no magic number. Look for x86-64, no optional header and a section name.
+        [0x64, 0x86, ..] if field(16) == 0 && head.get(20) == Some(&b'.') => Some(FileKind::Object),
+        _ if head.starts_with(b"!<arch>\ndebian-binary") => None,
+        _ if head.starts_with(b"!<arch>\n") => Some(FileKind::Archive),
         _ if head.starts_with(b"!<thin>\n") => Some(FileKind::ThinArchive),
         _ if head.starts_with(&container::MAGIC[..4]) => Some(FileKind::FatBinary),
         _ => code::ptx_header(head).map(|_| FileKind::Ptx),
     }
 }
 
-/// Lists the `length` bytes of `input`, which may be `u64::MAX` for a stream. Outside the usual
-/// sections a seekable file is searched only with `everywhere`; a stream always is, in passing.
+/// Lists the GPU code in `input`. `length` is `u64::MAX` for a stream of unknown length.
+/// `everywhere` also searches outside the CUDA sections, which is always done for a stream.
 pub fn list(input: &mut dyn Input, length: u64, everywhere: bool) -> Result<Listing> {
-    list_keeping(input, length, everywhere, None)
+    list_with_ptx(input, length, everywhere, None)
 }
 
-/// Like [`list`], and hands over the PTX that `keeper` wants.
-pub fn list_keeping(
+/// Like [`list`], and also gives `sink` the PTX that it wants.
+pub fn list_with_ptx(
     input: &mut dyn Input,
     length: u64,
     everywhere: bool,
-    keeper: Option<&dyn Keeper>,
+    sink: Option<&dyn PtxSink>,
 ) -> Result<Listing> {
-    let everywhere = everywhere || !input.can_go_back();
-    let mut reader = Reader {
-        input,
-        everywhere,
-        keeper,
-        kept_entries: Vec::new(),
-        listing: Listing { searched_everywhere: true, ..Listing::default() },
-        entries: 0,
-    };
-    reader.file(0..length, false)?;
+    let everywhere = everywhere || input.is_stream();
+    let listing = Listing { searched_everywhere: true, ..Listing::default() };
+    let mut reader = Reader { input, everywhere, sink, listing, entry_count: 0 };
+    reader.read_file(0..length, false)?;
     reader.listing.containers.retain(|container| container.place != Place::Superseded);
     Ok(reader.listing)
 }
 
+/// The state of one listing. Each module adds the methods for its part of the format.
 struct Reader<'a> {
     input: &'a mut dyn Input,
     everywhere: bool,
-    keeper: Option<&'a dyn Keeper>,
-    /// The PTX entries of the container that is being read, as they are stored.
-    kept_entries: Vec<u8>,
+    sink: Option<&'a dyn PtxSink>,
     listing: Listing,
-    entries: usize,
+    /// The entries and containers read so far.
+    entry_count: usize,
 }
 
 impl Reader<'_> {
-    fn file(&mut self, span: Range<u64>, in_archive: bool) -> Result<()> {
-        let head = self.head(&span)?;
+    fn read_file(&mut self, span: Range<u64>, in_archive: bool) -> Result<()> {
+        let head = self.input.prefix(&span, HEAD_BYTES)?.to_vec();
         match identify(&head) {
-            Some(FileKind::Loadable | FileKind::Object) => self.host_file(&head, span),
-            Some(kind @ (FileKind::Archive | FileKind::ThinArchive)) if !in_archive => {
-                self.archive(span, kind == FileKind::ThinArchive)
-            }
+            Some(FileKind::Loadable | FileKind::Object) => self.read_host_file(&head, span),
+            Some(FileKind::Archive) if !in_archive => self.read_archive(span, false),
+            Some(FileKind::ThinArchive) if !in_archive => self.read_archive(span, true),
             Some(FileKind::FatBinary) => {
-                // It has no other places, so this is its one thorough listing.
+                // No second listing will follow, so collect the kernels' names now.
                 self.everywhere |= !in_archive;
-                self.walk(span, Place::Loadable)
+                self.read_containers(span, Place::Loadable)
             }
-            Some(FileKind::Cubin) => self.bare_cubin(span),
-            Some(FileKind::Ptx) => self.bare_ptx(&head, span),
+            Some(FileKind::Cubin) => self.read_bare_cubin(span),
+            Some(FileKind::Ptx) => self.read_bare_ptx(&head, span),
             _ => Ok(()),
         }
     }
 
-    fn head(&mut self, span: &Range<u64>) -> Result<Vec<u8>> {
-        let wanted = (span.end - span.start).min(HEAD_BYTES as u64) as usize;
-        let head = self.input.view(span.start, wanted, wanted)?;
-        Ok(head[..head.len().min(wanted)].to_vec())
-    }
-
-    /// Exactly `length` bytes, or an error that names what they were to be.
-    fn exactly(&mut self, structure: &'static str, offset: u64, length: usize) -> Result<&[u8]> {
-        match self.input.view(offset, length, length)?.get(..length) {
-            Some(bytes) => Ok(bytes),
-            None => malformed(structure, offset, CUT_SHORT),
-        }
+    /// Reads `length` bytes. If the input ends first, the error names `structure`.
+    fn read_exact(&mut self, structure: &'static str, offset: u64, length: u64) -> Result<&[u8]> {
+        let length = length as usize;
+        let bytes = self.input.view(offset, length, length)?.get(..length);
+        bytes.map_or_else(|| malformed(structure, offset, TRUNCATED), Ok)
     }
 }
 
-/// A little-endian integer of up to 8 bytes; 0 if it is not all there.
-pub fn number(bytes: &[u8], at: usize, size: usize) -> u64 {
+/// The little-endian integer of `size` bytes at `at`, or 0 if that is out of bounds.
+pub fn le_uint(bytes: &[u8], at: usize, size: usize) -> u64 {
     let field = bytes.get(at..).and_then(|rest| rest.get(..size)).unwrap_or_default();
     field.iter().rev().fold(0, |value, byte| value << 8 | u64::from(*byte))
 }

@@ -1,81 +1,71 @@
-//! Writes headers and entries as NVIDIA's fatbinary does.
+//! Writes container headers and cubin entries, byte for byte as NVIDIA's `fatbinary` does.
 
-use crate::container::{DEBUG_FLAG, ENTRY_BYTES, MAGIC, SUFFIX_FLAGS};
-use crate::{code, number};
+use object::LittleEndian as LE;
+use object::elf::FileHeader64;
+use object::read::elf::{FileHeader, SectionHeader};
 
-pub const CONTAINER_HEADER_BYTES: u64 = crate::container::HEADER_BYTES;
+use crate::code;
+pub use crate::container::CONTAINER_HEADER_BYTES;
+use crate::container::{DEBUG_FLAG, ENTRY_HEADER_BYTES, MAGIC, SUFFIX_FLAGS};
 
-const CUBIN: u16 = 2;
+const CUBIN_KIND: u16 = 2;
 const HEADER_VERSION: u16 = 0x0101;
-const FOR_64_BIT_LINUX: u64 = 0x11;
-/// From sm_100, the header repeats the cubin's attributes.
-const FIRST_WITH_ATTRIBUTES: u32 = 100;
-const HAS_ATTRIBUTES: u64 = 0x100_0000;
+const LINUX_64_BIT_FLAGS: u64 = 0x11;
+/// From sm_100, the entry's header holds a copy of the cubin's `.nv.compat` section.
+const FIRST_ARCH_WITH_COMPAT: u32 = 100;
+const COMPAT_FLAG: u64 = 0x100_0000;
 
-pub fn container_header(entries_bytes: u64) -> [u8; 16] {
-    let mut header = [0; 16];
-    header[..8].copy_from_slice(&MAGIC);
-    header[8..].copy_from_slice(&entries_bytes.to_le_bytes());
-    header
+pub fn container_header(entries_bytes: u64) -> Vec<u8> {
+    [MAGIC, entries_bytes.to_le_bytes()].concat()
 }
 
-/// An uncompressed entry, which every driver reads. `None` unless it is a whole cubin for `arch`.
+pub fn container(entries: &[u8]) -> Vec<u8> {
+    [&container_header(entries.len() as u64), entries].concat()
+}
+
+/// Makes an uncompressed entry, which every driver can read. Returns `None` unless `cubin` is a
+/// complete cubin for `arch`.
 pub fn cubin_entry(
     cubin: &[u8],
     arch: u32,
     suffix: Option<char>,
     is_debug: bool,
 ) -> Option<Vec<u8>> {
-    code::cubin_header(cubin).filter(|header| header.arch == arch && is_whole(cubin))?;
-    let attributes = section(cubin, b".nv.compat\0").filter(|_| arch >= FIRST_WITH_ATTRIBUTES);
-    let mut flags = FOR_64_BIT_LINUX | if is_debug { DEBUG_FLAG } else { 0 };
-    flags |= SUFFIX_FLAGS.iter().find(|(_, own)| Some(*own) == suffix).map_or(0, |(bit, _)| *bit);
-    flags |= if arch >= FIRST_WITH_ATTRIBUTES { HAS_ATTRIBUTES } else { 0 };
+    code::cubin_header(cubin).filter(|header| header.arch == arch)?;
+    // Both header tables come last in a cubin, so parsing them detects truncation.
+    let elf = FileHeader64::<LE>::parse(cubin).ok()?;
+    elf.program_headers(LE, cubin).ok()?;
+    let compat = elf.sections(LE, cubin).ok()?.section_by_name(LE, b".nv.compat");
+    let has_compat = arch >= FIRST_ARCH_WITH_COMPAT;
+    let mut flags = LINUX_64_BIT_FLAGS | if is_debug { DEBUG_FLAG } else { 0 };
+    flags |= SUFFIX_FLAGS.iter().find(|(_, name)| Some(*name) == suffix).map_or(0, |(bit, _)| *bit);
+    flags |= if has_compat { COMPAT_FLAG } else { 0 };
 
-    let mut entry = vec![0; ENTRY_BYTES];
-    if let Some(attributes) = attributes {
-        put(&mut entry, 20, &(ENTRY_BYTES as u32).to_le_bytes());
-        entry.extend((ENTRY_BYTES as u32 + 8).to_le_bytes());
-        entry.extend((attributes.len() as u32).to_le_bytes());
-        // They start one byte after where their record says, in every release.
+    let mut entry = vec![0; ENTRY_HEADER_BYTES as usize];
+    if let Some((_, section)) = compat.filter(|_| has_compat) {
+        let compat = section.data(LE, cubin).ok()?;
+        put(&mut entry, 20, &(ENTRY_HEADER_BYTES as u32).to_le_bytes());
+        entry.extend((ENTRY_HEADER_BYTES as u32 + 8).to_le_bytes());
+        entry.extend((compat.len() as u32).to_le_bytes());
+        // In every CUDA release, the copy starts one byte after its recorded offset.
         entry.push(0);
-        entry.extend(attributes);
+        entry.extend(compat);
         entry.resize(entry.len().next_multiple_of(8), 0);
     }
-    let (header_bytes, stored_bytes) = (entry.len(), cubin.len().next_multiple_of(8));
-    put(&mut entry, 0, &CUBIN.to_le_bytes());
+    let (header_bytes, payload_bytes) = (entry.len(), cubin.len().next_multiple_of(8));
+    put(&mut entry, 0, &CUBIN_KIND.to_le_bytes());
     put(&mut entry, 2, &HEADER_VERSION.to_le_bytes());
     put(&mut entry, 4, &(header_bytes as u32).to_le_bytes());
-    put(&mut entry, 8, &(stored_bytes as u64).to_le_bytes());
-    // The code's version is 1, and then the cubin's ABI version.
-    put(&mut entry, 24, &[cubin[8], 0, 1, 0]);
+    put(&mut entry, 8, &(payload_bytes as u64).to_le_bytes());
+    // The minor version is the cubin's ABI version, and the major version is 1.
+    put(&mut entry, 24, &[elf.e_ident.abi_version, 0, 1, 0]);
     put(&mut entry, 28, &arch.to_le_bytes());
     put(&mut entry, 40, &flags.to_le_bytes());
     entry.extend(cubin);
-    entry.resize(header_bytes + stored_bytes, 0);
+    entry.resize(header_bytes + payload_bytes, 0);
     Some(entry)
 }
 
 fn put(bytes: &mut [u8], at: usize, field: &[u8]) {
     bytes[at..at + field.len()].copy_from_slice(field);
-}
-
-/// Its two tables come last, so a cubin that was cut short lacks them.
-fn is_whole(cubin: &[u8]) -> bool {
-    let fits = |offset: usize, count: usize, row_bytes: u64| {
-        number(cubin, offset, 8).saturating_add(number(cubin, count, 2) * row_bytes)
-            <= cubin.len() as u64
-    };
-    cubin.starts_with(b"\x7fELF\x02") && cubin.len() >= 64 && fits(32, 56, 56) && fits(40, 60, 64)
-}
-
-fn section<'a>(cubin: &'a [u8], name: &[u8]) -> Option<&'a [u8]> {
-    let table = cubin.get(number(cubin, 40, 8) as usize..)?;
-    let contents =
-        |row: &[u8]| cubin.get(number(row, 24, 8) as usize..)?.get(..number(row, 32, 8) as usize);
-    let names = contents(table.chunks_exact(64).nth(number(cubin, 62, 2) as usize)?)?;
-    let is_named = |row: &&[u8]| {
-        names.get(number(row, 0, 4) as usize..).is_some_and(|own| own.starts_with(name))
-    };
-    contents(table.chunks_exact(64).find(is_named)?)
 }

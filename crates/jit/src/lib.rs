@@ -1,33 +1,32 @@
-//! Takes JIT compilation out of a program's start: by filling and moving the driver's cache, or by
-//! adding machine code to the program.
+//! Removes JIT compilation from a program's start-up: [`cache`] fills and moves the driver's cache,
+//! and [`bake`] adds machine code to the program itself.
 //!
-//! This is the only crate that changes a user's files. Whatever it writes is made in a `Scratch`
-//! folder on the same file system, checked, and then renamed into place.
+//! This crate changes a user's files. Each result is written in a scratch folder on the same file
+//! system, checked, and then renamed into place.
 
 pub mod bake;
 pub mod cache;
-mod need;
+mod child;
 mod queue;
 pub mod replace;
 mod scratch;
 mod spool;
+mod targets;
 
 use std::fs::File;
 use std::io;
 use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use gpuwhy_sys::copy_hashed;
-
-pub use need::{Targets, arch_of};
 pub use queue::{Limits, Progress};
-pub use scratch::{SCRATCH_COMMAND, Scratch, serve_scratch};
 pub use spool::Spool;
+pub use targets::{Targets, arch_of};
 
 fn sha256_of(file: &Path) -> io::Result<String> {
-    Ok(copy_hashed(&mut File::open(file)?, &mut io::sink())?.1)
+    Ok(gpuwhy_sys::copy_hashed(&mut File::open(file)?, &mut io::sink())?.1)
 }
 
-/// What a panicking thread left is still sound, and its panic surfaces when it is joined.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+/// Ignores poisoning, since the panic that caused it is raised again when its thread is joined.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,14 +1,15 @@
-//! Hands out compilations, the largest first, as far as memory allows.
+//! A work queue of compilations. It hands out the largest first, within a memory limit.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Condvar, Mutex, PoisonError};
 
 use crate::lock;
 
-/// Of 30 modules of up to 7.6 MB, the hungriest took ptxas 931 MB, and the others under 280.
+/// Measured on 30 modules of up to 7.6 MB: ptxas took 931 MB at most, and otherwise under 280.
 const MEMORY_PER_PTX_BYTE: u64 = 120;
 const MEMORY_PER_COMPILATION: u64 = 32 << 20;
 
+/// How many compilations may run at once, and how much memory they may use together.
 #[derive(Clone, Copy)]
 pub struct Limits {
     pub jobs: usize,
@@ -25,17 +26,15 @@ pub struct Progress {
 
 #[derive(Clone, Copy)]
 struct Task {
-    number: usize,
+    index: usize,
     ptx_bytes: u64,
     memory_bytes: u64,
 }
 
-#[derive(Default)]
 struct State {
-    /// The largest last.
+    /// Sorted by size, the largest last.
     waiting: Vec<Task>,
-    running: usize,
-    /// It can exceed 64 bits, as a task that must run alone asks for all there could be.
+    /// The memory of the running tasks. One that must run alone claims `u64::MAX`.
     used_bytes: u128,
 }
 
@@ -46,15 +45,15 @@ pub(crate) struct Queue<'a> {
     progress: &'a Progress,
 }
 
-/// A task that is being worked on. Dropping it marks it as done.
-pub(crate) struct Turn<'a> {
+/// A running task. Dropping it marks the task as done.
+pub(crate) struct RunningTask<'a> {
     queue: &'a Queue<'a>,
     task: Task,
-    is_put_back: bool,
+    is_requeued: bool,
 }
 
 impl Progress {
-    pub(crate) fn expect(&self, ptx_bytes: impl IntoIterator<Item = u64>) {
+    pub(crate) fn add_modules(&self, ptx_bytes: impl IntoIterator<Item = u64>) {
         for bytes in ptx_bytes {
             self.modules.fetch_add(1, Relaxed);
             self.ptx_bytes.fetch_add(bytes, Relaxed);
@@ -63,72 +62,68 @@ impl Progress {
 }
 
 impl<'a> Queue<'a> {
-    /// Tasks are numbered in the order of their sizes here.
+    /// Each size is one task, whose index is its position in `ptx_bytes`.
     pub(crate) fn new(
         ptx_bytes: impl Iterator<Item = u64>,
         memory_bytes: u64,
         progress: &'a Progress,
     ) -> Self {
-        let task = |(number, ptx_bytes): (usize, u64)| Task {
-            number,
-            ptx_bytes,
-            memory_bytes: MEMORY_PER_COMPILATION + ptx_bytes * MEMORY_PER_PTX_BYTE,
+        let task = |(index, ptx_bytes)| {
+            let memory_bytes = MEMORY_PER_COMPILATION + ptx_bytes * MEMORY_PER_PTX_BYTE;
+            Task { index, ptx_bytes, memory_bytes }
         };
         let mut waiting: Vec<Task> = ptx_bytes.enumerate().map(task).collect();
         waiting.sort_by_key(|task| task.ptx_bytes);
-        let state = Mutex::new(State { waiting, ..State::default() });
+        let state = Mutex::new(State { waiting, used_bytes: 0 });
         Self { state, changed: Condvar::new(), memory_bytes, progress }
     }
 
-    /// Waits for room. What fits nowhere runs alone.
-    pub(crate) fn take(&self) -> Option<Turn<'_>> {
+    /// Waits until a task fits in memory. One that exceeds the limit by itself runs alone.
+    pub(crate) fn take(&self) -> Option<RunningTask<'_>> {
         let mut state = lock(&self.state);
         while !state.waiting.is_empty() {
             let fits = |task: &Task| {
-                state.running == 0
+                state.used_bytes == 0
                     || state.used_bytes + u128::from(task.memory_bytes) < self.memory_bytes.into()
             };
             if let Some(position) = state.waiting.iter().rposition(fits) {
                 let task = state.waiting.remove(position);
-                state.running += 1;
                 state.used_bytes += u128::from(task.memory_bytes);
-                return Some(Turn { queue: self, task, is_put_back: false });
+                return Some(RunningTask { queue: self, task, is_requeued: false });
             }
             state = self.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
         }
         None
     }
 
-    pub(crate) fn abandon(&self) {
+    pub(crate) fn cancel(&self) {
         lock(&self.state).waiting.clear();
         self.changed.notify_all();
     }
 }
 
-impl Turn<'_> {
-    pub(crate) fn number(&self) -> usize {
-        self.task.number
+impl RunningTask<'_> {
+    pub(crate) fn index(&self) -> usize {
+        self.task.index
     }
 
-    /// For a compiler that was killed, as happens for lack of memory. False if it had that chance.
+    /// Queues the task again, to run with nothing beside it. Returns false if that was already tried.
     pub(crate) fn retry_alone(&mut self) -> bool {
-        self.is_put_back = self.task.memory_bytes != u64::MAX;
-        if self.is_put_back {
+        self.is_requeued = self.task.memory_bytes != u64::MAX;
+        if self.is_requeued {
             lock(&self.queue.state).waiting.insert(0, Task { memory_bytes: u64::MAX, ..self.task });
         }
-        self.is_put_back
+        self.is_requeued
     }
 }
 
-impl Drop for Turn<'_> {
+impl Drop for RunningTask<'_> {
     fn drop(&mut self) {
-        if !self.is_put_back {
+        if !self.is_requeued {
             self.queue.progress.modules_done.fetch_add(1, Relaxed);
             self.queue.progress.ptx_bytes_done.fetch_add(self.task.ptx_bytes, Relaxed);
         }
-        let mut state = lock(&self.queue.state);
-        state.running -= 1;
-        state.used_bytes -= u128::from(self.task.memory_bytes);
+        lock(&self.queue.state).used_bytes -= u128::from(self.task.memory_bytes);
         self.queue.changed.notify_all();
     }
 }
@@ -142,9 +137,9 @@ mod tests {
         let progress = Progress::default();
         let queue = Queue::new([1 << 20, 8 << 20, 6 << 20].into_iter(), 1200 << 20, &progress);
         let (first, second) = (queue.take().unwrap(), queue.take().unwrap());
-        assert_eq!([first.number(), second.number()], [1, 0]);
+        assert_eq!([first.index(), second.index()], [1, 0]);
         drop(first);
-        assert_eq!(queue.take().unwrap().number(), 2);
+        assert_eq!(queue.take().unwrap().index(), 2);
         assert!(queue.take().is_none());
     }
 

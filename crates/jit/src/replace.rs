@@ -1,4 +1,4 @@
-//! Puts a finished file in its place, or beside what must not be replaced.
+//! Replaces files atomically, and names a result that cannot have the name that was asked for.
 
 use std::fs::File;
 use std::io;
@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 use rustix::fs::XattrFlags;
 
-/// As many as the kernel follows.
+/// The longest chain of symbolic links that Linux follows.
 pub const MAX_LINKS: usize = 40;
 const MAX_ATTRIBUTE_BYTES: usize = 64 << 10;
 const MAX_NAMES_BESIDE: u32 = 1000;
@@ -17,25 +17,29 @@ pub fn folder_of(file: &Path) -> &Path {
     file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }
 
-/// Its folder's real path, and its own name, which may be that of a link or of nothing yet.
+/// Canonicalises all but the last component, which may be a link or may not exist yet.
 pub fn place_of(file: &Path) -> Option<PathBuf> {
     Some(folder_of(file).canonicalize().ok()?.join(file.file_name()?))
 }
 
-/// A rename would put a file in the place of a device or a pipe.
+/// Refuses a device or a pipe, which a rename would replace with a regular file.
 pub(crate) fn check_replaceable(target: &Path) -> Result<()> {
-    let is_kernels = ["/dev", "/proc"].iter().any(|folder| target.starts_with(folder))
+    let is_special = ["/dev", "/proc"].iter().any(|folder| target.starts_with(folder))
         && !target.starts_with("/dev/shm");
-    if is_kernels || target == Path::new("-") || target.metadata().is_ok_and(|own| !own.is_file()) {
+    if is_special
+        || target == Path::new("-")
+        || target.metadata().is_ok_and(|found| !found.is_file())
+    {
         bail!("cannot write {}: name a regular file", target.display());
     }
     Ok(())
 }
 
-/// Replaces the name `target`, and so writes through no link of either kind.
-pub(crate) fn put_in_place(made: &Path, target: &Path) -> Result<()> {
-    let done = File::open(made).and_then(|file| file.sync_all());
-    done.and_then(|()| std::fs::rename(made, target))
+/// A rename never writes through a hard or symbolic link at `target`.
+pub(crate) fn sync_and_rename(draft: &Path, target: &Path) -> Result<()> {
+    let synced = File::open(draft).and_then(|file| file.sync_all());
+    synced
+        .and_then(|()| std::fs::rename(draft, target))
         .with_context(|| format!("cannot write {}", target.display()))
 }
 
@@ -47,12 +51,7 @@ pub fn names_beside(taken: &Path) -> impl Iterator<Item = PathBuf> {
     })
 }
 
-pub(crate) fn free_name_beside(taken: &Path) -> Result<PathBuf> {
-    let free = names_beside(taken).find(|name| name.symlink_metadata().is_err());
-    free.with_context(|| format!("there is no free name beside {}", taken.display()))
-}
-
-/// Gives `to` the mode of `from`, and its owner and extended attributes as far as this user may.
+/// Copies the mode, and also the owner and extended attributes if this user is allowed to.
 pub fn copy_attributes(from: &Path, to: &Path) -> io::Result<()> {
     let metadata = from.metadata()?;
     let has_owner = chown(to, Some(metadata.uid()), Some(metadata.gid())).is_ok();
@@ -64,7 +63,7 @@ pub fn copy_attributes(from: &Path, to: &Path) -> io::Result<()> {
             let _ = rustix::fs::setxattr(to, name, &value[..length], XattrFlags::empty());
         }
     }
-    // Set-id bits would lend this user's rights instead of the owner's.
+    // With a different owner, setuid and setgid bits would grant this user's rights.
     let mode = metadata.mode() & if has_owner { 0o7777 } else { 0o1777 };
     std::fs::set_permissions(to, PermissionsExt::from_mode(mode))
 }

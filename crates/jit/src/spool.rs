@@ -1,4 +1,4 @@
-//! Holds code in a nameless temporary file, so that memory does not grow with the input.
+//! Holds PTX and cubins in an unnamed temporary file, so that memory does not grow with the input.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -7,44 +7,41 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result, anyhow};
-use gpuwhy_fatbin::{Container, Entry, Keeper, Ptx};
+use anyhow::{Context, Result};
+use gpuwhy_fatbin::{Container, Entry, Ptx, PtxSink};
 use sha2::{Digest, Sha256};
 
 use crate::{Targets, lock};
 
 pub struct Spool {
-    /// PTX that is native on all of these is not kept. Without them, all is.
+    /// A container with machine code for all of these is not stored. With `None`, every one is.
     targets: Option<Targets>,
     file: File,
-    pieces: Mutex<Pieces>,
+    /// The file's length, and where each piece of code is, by its SHA-256.
+    index: Mutex<(u64, HashMap<[u8; 32], Range<u64>>)>,
     listings: Mutex<Vec<Arc<[Container]>>>,
 }
 
-#[derive(Default)]
-struct Pieces {
-    length: u64,
-    /// By their checksums.
-    places: HashMap<[u8; 32], Range<u64>>,
+fn write_error(error: io::Error) -> io::Error {
+    let folder = std::env::temp_dir();
+    io::Error::other(format!("cannot write in {}: {error}; set TMPDIR", folder.display()))
 }
 
 impl Spool {
     pub fn new(targets: Option<Targets>) -> Result<Self> {
-        let file = tempfile::tempfile().with_context(|| {
-            format!("cannot write in {}; set TMPDIR", std::env::temp_dir().display())
-        })?;
-        Ok(Self { targets, file, pieces: Mutex::default(), listings: Mutex::default() })
+        let file = tempfile::tempfile().map_err(write_error)?;
+        Ok(Self { targets, file, index: Mutex::default(), listings: Mutex::default() })
     }
 
-    /// Returns the number under which a file's containers can be had again.
-    pub fn remember(&self, containers: &[Container]) -> usize {
+    /// Saves a file's containers, and returns the id with which to get them back.
+    pub fn add_listing(&self, containers: &[Container]) -> usize {
         let mut listings = lock(&self.listings);
         listings.push(containers.into());
         listings.len() - 1
     }
 
-    pub(crate) fn containers(&self, number: Option<usize>) -> Arc<[Container]> {
-        number.and_then(|number| lock(&self.listings).get(number).cloned()).unwrap_or_default()
+    pub(crate) fn listing(&self, id: Option<usize>) -> Arc<[Container]> {
+        id.and_then(|id| lock(&self.listings).get(id).cloned()).unwrap_or_default()
     }
 
     pub(crate) fn read(&self, span: &Range<u64>) -> io::Result<Vec<u8>> {
@@ -53,31 +50,26 @@ impl Spool {
     }
 
     pub(crate) fn ptx(&self, container: &Container, entry: &Entry) -> Result<Ptx> {
-        let kept = self.read(container.kept.as_ref().context("its PTX was not read")?)?;
-        gpuwhy_fatbin::read_ptx(&kept, entry).map_err(|reason| anyhow!(reason))
+        let stored = self.read(container.stored_ptx.as_ref().context("its PTX was not read")?)?;
+        gpuwhy_fatbin::read_ptx(&stored, entry).map_err(anyhow::Error::msg)
     }
 }
 
-impl Keeper for Spool {
+impl PtxSink for Spool {
     fn wants(&self, entries: &[Entry]) -> bool {
-        self.targets
-            .as_ref()
-            .is_none_or(|targets| targets.gpus.iter().any(|gpu| !targets.is_native(entries, *gpu)))
+        let Some(targets) = &self.targets else { return true };
+        targets.gpus.iter().any(|gpu| !targets.is_native(entries, *gpu))
     }
 
-    /// Equal pieces get one place, and so are compiled once.
-    fn keep(&self, code: &[u8]) -> io::Result<Range<u64>> {
+    /// Identical code gets the same span, which is how it comes to be compiled only once.
+    fn store(&self, code: &[u8]) -> io::Result<Range<u64>> {
         let checksum = Sha256::digest(code).into();
-        let Pieces { length, places } = &mut *lock(&self.pieces);
-        if let Some(place) = places.get(&checksum) {
-            return Ok(place.clone());
+        let (length, spans) = &mut *lock(&self.index);
+        if !spans.contains_key(&checksum) {
+            self.file.write_all_at(code, *length).map_err(write_error)?;
+            spans.insert(checksum, *length..*length + code.len() as u64);
+            *length += code.len() as u64;
         }
-        self.file.write_all_at(code, *length).map_err(|error| {
-            io::Error::other(format!("cannot write in {}: {error}", std::env::temp_dir().display()))
-        })?;
-        let place = *length..*length + code.len() as u64;
-        *length = place.end;
-        places.insert(checksum, place.clone());
-        Ok(place)
+        Ok(spans[&checksum].clone())
     }
 }

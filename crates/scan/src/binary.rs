@@ -1,89 +1,84 @@
-//! From a file's list of containers to the evidence about it.
+//! Summarises the fat binary listing of one file as a [`Binary`] in the evidence.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
 use std::path::Path;
 
 use gpuwhy_evidence::{Arch, Binary, Modules, Place, Ptx, Version};
-use gpuwhy_fatbin::{self as fatbin, FileKind, Input, Kind, Listing};
-use gpuwhy_jit::arch_of as arch;
+use gpuwhy_fatbin::{self as fatbin, Container, Entry, FileKind, Input, Kind, Listing};
+use gpuwhy_jit::arch_of;
 
-use super::Contents;
-use super::member::Context;
+use crate::{Contents, Context};
 
 /// Real libraries have a few dozen different sets of architectures.
-const MAX_KINDS_OF_MODULE: usize = 4096;
-
-/// A larger library with no sign of CUDA is not read whole, which would take longer than all the rest.
-const MAX_SEARCHED_ON_CHANCE_BYTES: u64 = 64 << 20;
+const MAX_MODULE_GROUPS: usize = 4096;
+/// A larger file without CUDA sections is not searched, as that would dominate a folder's scan.
+const MAX_SEARCH_BYTES: u64 = 64 << 20;
 
 impl Context<'_> {
-    pub(crate) fn code(
+    pub(crate) fn scan_binary(
         self,
         input: &mut dyn Input,
         length: u64,
         kind: FileKind,
         name: &str,
-    ) -> Contents {
-        let keeper = self.scanner.spool.map(|spool| spool as _);
-        let mut read = |everywhere| fatbin::list_keeping(input, length, everywhere, keeper);
-        let mut listing = read(false);
-        if let Ok(first) = &listing
-            && !first.searched_everywhere
+    ) -> io::Result<Contents> {
+        let sink = self.scanner.spool.map(|spool| spool as _);
+        let mut list = |everywhere| fatbin::list_with_ptx(input, length, everywhere, sink);
+        let mut listing = list(false).map_err(io::Error::other)?;
+        if !listing.searched_everywhere
+            && (self.is_named || !listing.containers.is_empty() || length <= MAX_SEARCH_BYTES)
+            && (self.scanner.worth_searching)(&summarise(&listing, kind, name))
         {
-            let is_candidate = self.is_named
-                || !first.containers.is_empty()
-                || length <= MAX_SEARCHED_ON_CHANCE_BYTES;
-            if is_candidate && (self.scanner.worth_searching)(&describe(first, kind, name)) {
-                listing = read(true);
-            }
+            log::debug!("searching all of {name} for GPU code");
+            listing = list(true).map_err(io::Error::other)?;
         }
-        match listing {
-            Err(error) => Contents::problem(name, error),
-            Ok(listing) if kind == FileKind::ThinArchive => {
-                self.thin_members(&listing.members, name)
-            }
-            Ok(listing) if listing.containers.is_empty() => Contents::default(),
-            Ok(listing) => match describe(&listing, kind, name) {
-                binary if binary.modules.len() > MAX_KINDS_OF_MODULE => Contents::problem(
-                    name,
-                    "its modules differ in more than the limit of 4,096 ways",
-                ),
-                binary => {
-                    let kept_as = self.scanner.spool.map(|own| own.remember(&listing.containers));
-                    Contents { binaries: vec![Binary { kept_as, ..binary }], ..Contents::default() }
-                }
-            },
+        if listing.containers.is_empty() {
+            return Ok(self.scan_thin_members(&listing.thin_members, name));
         }
+        let mut binary = summarise(&listing, kind, name);
+        if binary.modules.len() > MAX_MODULE_GROUPS {
+            return Err(io::Error::other("it is past the limit of 4,096 sets of architectures"));
+        }
+        binary.kept_as = self.scanner.spool.map(|spool| spool.add_listing(&listing.containers));
+        Ok(Contents { binaries: vec![binary], ..Contents::default() })
     }
 
-    /// In a folder or an archive, the members are found as files of their own.
-    fn thin_members(self, members: &[String], name: &str) -> Contents {
-        let folder = Path::new(name).parent().filter(|_| self.is_named && self.depth == 0);
-        let paths =
-            folder.into_iter().flat_map(|folder| members.iter().map(|member| folder.join(member)));
-        let each = paths.map(|path| match path.display().to_string() {
-            shown if path.is_file() => self.scanner.file(&path, &shown, false),
-            shown => Contents::problem(&shown, format!("{name} names it, but it is no file")),
-        });
-        each.fold(Contents::default(), Contents::joined)
+    /// Only for a named archive: in a folder or another archive, its members are found anyway.
+    fn scan_thin_members(self, members: &[String], name: &str) -> Contents {
+        let scan = |member| {
+            let path = Path::new(name).with_file_name(member);
+            match path.display().to_string() {
+                shown if path.is_file() => self.scanner.file(&path, &shown, false),
+                shown => Contents::error(&shown, format!("{name} lists it, but it is not a file")),
+            }
+        };
+        members.iter().filter(|_| self.is_named && self.depth == 0).map(scan).sum()
     }
 }
 
-/// By kernel, the architectures for which any module has its machine code.
+fn entries_of(container: &Container, kind: Kind) -> impl Iterator<Item = &Entry> {
+    container.entries.iter().filter(move |entry| entry.kind == kind)
+}
+
+fn cubin_archs(container: &Container) -> BTreeSet<Arch> {
+    entries_of(container, Kind::Cubin).map(arch_of).collect()
+}
+
+/// For each kernel's hash, the architectures for which any container has its machine code.
 fn archs_by_kernel(listing: &Listing) -> HashMap<u64, BTreeSet<Arch>> {
     let mut archs: HashMap<u64, BTreeSet<Arch>> = HashMap::new();
     for container in &listing.containers {
-        let cubins = container.entries.iter().filter(|entry| entry.kind == Kind::Cubin);
-        let cubins: BTreeSet<Arch> = cubins.map(arch).collect();
-        container
-            .kernels
-            .iter()
-            .for_each(|kernel| archs.entry(*kernel).or_default().extend(&cubins));
+        let cubins = cubin_archs(container);
+        for kernel in &container.kernels {
+            archs.entry(*kernel).or_default().extend(&cubins);
+        }
     }
     archs
 }
 
-fn describe(listing: &Listing, kind: FileKind, name: &str) -> Binary {
+/// Counts the entries, and groups the containers (modules) that have code for the same targets.
+fn summarise(listing: &Listing, kind: FileKind, name: &str) -> Binary {
     let mut binary = Binary {
         path: name.to_owned(),
         loadable: kind == FileKind::Loadable,
@@ -91,64 +86,56 @@ fn describe(listing: &Listing, kind: FileKind, name: &str) -> Binary {
         toolkit: listing.toolkit.map(|(major, minor)| Version::new(&[major, minor])),
         ..Binary::default()
     };
-    let (mut alike, by_kernel) = (BTreeMap::new(), archs_by_kernel(listing));
-    let has_objects = listing.containers.iter().any(|own| own.place == fatbin::Place::Relocatable);
+    let (mut groups, archs_by_kernel) = (BTreeMap::new(), archs_by_kernel(listing));
+    let is_object = |container: &Container| container.place == fatbin::Place::Relocatable;
+    let has_objects = listing.containers.iter().any(is_object);
     for container in &listing.containers {
-        let (place, cubin_counts, ptx_counts) = match container.place {
-            fatbin::Place::Loadable => (Place::Loadable, &mut binary.cubin, &mut binary.ptx),
-            fatbin::Place::Relocatable => {
-                (Place::Relocatable, &mut binary.other_cubin, &mut binary.other_ptx)
-            }
-            fatbin::Place::Elsewhere | fatbin::Place::Superseded => {
-                (Place::Elsewhere, &mut binary.other_cubin, &mut binary.other_ptx)
-            }
+        let place = match container.place {
+            fatbin::Place::Loadable => Place::Loadable,
+            fatbin::Place::Relocatable => Place::Relocatable,
+            fatbin::Place::Elsewhere | fatbin::Place::Superseded => Place::Elsewhere,
         };
-        let of_kind = |kind| container.entries.iter().filter(move |entry| entry.kind == kind);
-        of_kind(Kind::Cubin).for_each(|entry| *cubin_counts.entry(arch(entry)).or_default() += 1);
-        of_kind(Kind::Ptx).for_each(|entry| *ptx_counts.entry(arch(entry)).or_default() += 1);
-        // Linking objects that have nothing but PTX gives a container without entries.
-        let is_bare_link = has_objects && place == Place::Loadable && container.entries.is_empty();
-        if container.is_empty && !is_bare_link {
+        for entry in container.entries.iter().filter(|entry| entry.is_code()) {
+            let counts = match (place, entry.kind) {
+                (Place::Loadable, Kind::Cubin) => &mut binary.cubin,
+                (Place::Loadable, _) => &mut binary.ptx,
+                (_, Kind::Cubin) => &mut binary.other_cubin,
+                _ => &mut binary.other_ptx,
+            };
+            *counts.entry(arch_of(entry)).or_default() += 1;
+        }
+        // Linking objects that have only PTX gives a container without entries.
+        let is_empty_link = has_objects && place == Place::Loadable && container.entries.is_empty();
+        if container.is_empty && !is_empty_link {
             continue;
         }
-        let mut cubin: Vec<Arch> = of_kind(Kind::Cubin).map(arch).collect();
-        cubin.sort();
-        cubin.dedup();
-        let ptx: BTreeMap<_, u64> =
-            of_kind(Kind::Ptx).map(|entry| ((arch(entry), entry.version), entry.bytes)).collect();
-        let opaque = of_kind(Kind::Unknown).next().is_some()
-            || cubin.is_empty() && ptx.is_empty() && !is_bare_link;
-        let of_each = container.kernels.iter().map(|kernel| by_kernel[kernel].clone());
-        let of_all = of_each.reduce(|all, one| &all & &one).unwrap_or_default();
-        let same_kernels_for: Vec<Arch> =
-            of_all.into_iter().filter(|arch| !cubin.contains(arch)).collect();
-        let ptx_kinds: Vec<_> = ptx.keys().copied().collect();
-        let key = (place, cubin.clone(), ptx_kinds, opaque, same_kernels_for.clone());
-        let modules = alike.entry(key).or_insert_with(|| {
-            let empty = |&(arch, (major, minor)): &(Arch, (u16, u16))| Ptx {
+        let cubins = cubin_archs(container);
+        let ptx_bytes: BTreeMap<_, u64> = entries_of(container, Kind::Ptx)
+            .map(|entry| ((arch_of(entry), entry.version), entry.bytes))
+            .collect();
+        let opaque = entries_of(container, Kind::Unknown).next().is_some()
+            || cubins.is_empty() && ptx_bytes.is_empty() && !is_empty_link;
+        let kernel_archs = container.kernels.iter().map(|kernel| archs_by_kernel[kernel].clone());
+        let common_archs = kernel_archs.reduce(|all, next| &all & &next).unwrap_or_default();
+        let same_kernels_for = Vec::from_iter(&common_archs - &cubins);
+        let (cubin, ptx_targets) =
+            (Vec::from_iter(cubins), Vec::from_iter(ptx_bytes.keys().copied()));
+        let key = (place, cubin.clone(), ptx_targets, opaque, same_kernels_for.clone());
+        let group = groups.entry(key).or_insert_with(|| {
+            let ptx = ptx_bytes.keys().map(|&(arch, (major, minor))| Ptx {
                 arch,
                 version: Version::new(&[major.into(), minor.into()]),
                 bytes: 0,
-            };
-            Modules {
-                place,
-                count: 0,
-                cubin,
-                ptx: ptx.keys().map(empty).collect(),
-                opaque,
-                same_kernels_for,
-            }
+            });
+            Modules { place, count: 0, cubin, ptx: ptx.collect(), opaque, same_kernels_for }
         });
-        modules.count += 1;
-        modules
-            .ptx
-            .iter_mut()
-            .zip(ptx.values())
-            .for_each(|(total, bytes)| total.bytes = total.bytes.saturating_add(*bytes));
-        if alike.len() > MAX_KINDS_OF_MODULE {
+        group.count += 1;
+        for (total, bytes) in group.ptx.iter_mut().zip(ptx_bytes.values()) {
+            total.bytes = total.bytes.saturating_add(*bytes);
+        }
+        if groups.len() > MAX_MODULE_GROUPS {
             break;
         }
     }
-    binary.modules = alike.into_values().collect();
-    binary
+    Binary { modules: groups.into_values().collect(), ..binary }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use gpuwhy_sys::maps::{self, Mapping};
 
-use super::folder::Entry;
+use crate::folder::Entry;
 
 /// The program and the libraries that a process has loaded, in whichever container it runs.
 pub(crate) fn mapped_files(pid: u32) -> io::Result<Vec<Entry>> {
@@ -17,7 +17,7 @@ pub(crate) fn mapped_files(pid: u32) -> io::Result<Vec<Entry>> {
     })?;
     let mut seen = BTreeSet::new();
     let entry = |Mapping { addresses: (start, end), name, .. }| {
-        // A file that has been replaced since is reachable only through its mapping, and by root.
+        // A file that has since been deleted or replaced can be read only through map_files, as root.
         let path = PathBuf::from(if name.ends_with(" (deleted)") {
             format!("/proc/{pid}/map_files/{start:x}-{end:x}")
         } else {

@@ -1,21 +1,22 @@
-//! The tar reader keeps long names and attributes in memory, whatever size they claim. Whoever uses
-//! it says how much it may read next.
+//! Bounds what the `tar` crate reads. It holds long names and attributes in memory at whatever size
+//! they claim, so its caller sets a limit before each header and raises it for the contents.
 
 use std::cell::Cell;
 use std::io::{self, Read, Seek, SeekFrom};
 
-/// Fails with `complaint` when more is read than `allowance` permits.
+/// Fails with `message` when more than `remaining` bytes are read. Unlike with [`io::Take`], the
+/// limit can be changed while something else owns the reader.
 pub struct LimitedReader<'a, R> {
     pub reader: R,
-    pub allowance: &'a Cell<u64>,
-    pub complaint: &'static str,
+    pub remaining: &'a Cell<u64>,
+    pub message: &'static str,
 }
 
 impl<R: Read> Read for LimitedReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = self.reader.read(buffer)?;
-        let left = self.allowance.get().checked_sub(length as u64);
-        self.allowance.set(left.ok_or_else(|| io::Error::other(self.complaint))?);
+        let remaining = self.remaining.get().checked_sub(length as u64);
+        self.remaining.set(remaining.ok_or_else(|| io::Error::other(self.message))?);
         Ok(length)
     }
 }

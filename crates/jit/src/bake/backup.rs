@@ -1,161 +1,165 @@
-//! Replacing a file while keeping the original, and putting that back.
+//! The backup that `bake --in-place` keeps, and `bake --restore` puts back.
 //!
-//! The original of `NAME` is `.NAME.gpuwhy-original`, which no pattern of ldconfig's matches. A
-//! record beside it says what it was replaced with.
+//! The original of `NAME` is kept as `.NAME.gpuwhy-original`, a name that ldconfig ignores. A JSON
+//! record beside it holds checksums, so that a later change to either file is detected.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
 use super::files::copy_file;
-use crate::replace::put_in_place;
-use crate::{Scratch, sha256_of};
+use crate::replace::sync_and_rename;
+use crate::scratch::ScratchFolder;
+use crate::sha256_of;
 
-pub const ENDING: &str = ".gpuwhy-original";
-/// Raised only for a change that an older reader would misread.
+pub const BACKUP_SUFFIX: &str = ".gpuwhy-original";
+/// Increase it only for a change that an older release would misread.
 const FORMAT: u64 = 1;
 
 #[derive(Serialize, Deserialize)]
 struct Record {
     gpuwhy_backup: u64,
     original_sha256: String,
-    /// One for each time that it was baked.
+    /// One checksum for each time that the file was baked.
     baked_sha256: Vec<String>,
 }
 
-pub(crate) struct Backup {
+pub(super) struct Backup {
     file: PathBuf,
-    pub original: PathBuf,
+    pub(super) original: PathBuf,
     record: PathBuf,
 }
 
 impl Backup {
-    pub(crate) fn of(file: &Path) -> Self {
-        let beside = |ending: &str| {
+    pub(super) fn of(file: &Path) -> Self {
+        let beside = |suffix: &str| {
             let mut name = OsString::from(".");
-            name.extend([file.file_name().unwrap_or_default(), ENDING.as_ref(), ending.as_ref()]);
+            name.extend([
+                file.file_name().unwrap_or_default(),
+                BACKUP_SUFFIX.as_ref(),
+                suffix.as_ref(),
+            ]);
             file.with_file_name(name)
         };
         Self { file: file.to_owned(), original: beside(""), record: beside(".json") }
     }
 
-    /// The file that `path` is the original of.
-    pub(crate) fn owner(path: &Path) -> Option<PathBuf> {
-        let name =
-            path.file_name()?.as_bytes().strip_prefix(b".")?.strip_suffix(ENDING.as_bytes())?;
+    /// If `path` is a backup, the file that it belongs to.
+    pub(super) fn baked_file_of(path: &Path) -> Option<PathBuf> {
+        let name = path
+            .file_name()?
+            .as_bytes()
+            .strip_prefix(b".")?
+            .strip_suffix(BACKUP_SUFFIX.as_bytes())?;
         Some(path.with_file_name(std::ffi::OsStr::from_bytes(name)))
     }
 
-    /// The backup and its record, whether they exist or not, and those that were set aside.
-    pub(crate) fn files_of(file: &Path) -> Vec<PathBuf> {
+    /// The backup and its record, whether or not they exist, and the backups of earlier versions.
+    pub(super) fn files_of(file: &Path) -> Vec<PathBuf> {
         let current = Self::of(file);
-        let earlier = current.numbered().take_while(Self::exists).map(|old| old.original);
+        let earlier = current.outdated_names().take_while(Self::exists).map(|old| old.original);
         [current.original.clone(), current.record.clone()].into_iter().chain(earlier).collect()
     }
 
-    fn numbered(&self) -> impl Iterator<Item = Self> {
+    fn outdated_names(&self) -> impl Iterator<Item = Self> {
         (1..).map(|number| Self::of(&self.file.with_added_extension(format!("old{number}"))))
     }
 
-    pub(crate) fn exists(&self) -> bool {
+    pub(super) fn exists(&self) -> bool {
         self.original.symlink_metadata().is_ok()
     }
 
     fn read_record(&self) -> Result<Record> {
         let failed = || format!("cannot read {}", self.record.display());
-        let record: serde_json::Value =
-            serde_json::from_slice(&std::fs::read(&self.record).with_context(failed)?)
-                .with_context(failed)?;
-        if let Some(newer) = record["gpuwhy_backup"].as_u64().filter(|format| *format > FORMAT) {
-            bail!(
-                "its backup is in format {newer}, and this release reads format {FORMAT}: upgrade gpuwhy"
-            );
-        }
+        let text = std::fs::read(&self.record).with_context(failed)?;
+        let record: serde_json::Value = serde_json::from_slice(&text).with_context(failed)?;
+        let format = record["gpuwhy_backup"].as_u64().unwrap_or(FORMAT);
+        ensure!(format <= FORMAT, "its backup has the newer format {format}; upgrade gpuwhy");
         serde_json::from_value(record).with_context(failed)
     }
 
-    fn record_for(&self, sha256: &String) -> Option<Record> {
-        let knows =
-            |own: &Record| own.baked_sha256.contains(sha256) || own.original_sha256 == *sha256;
-        self.exists().then(|| self.read_record().ok().filter(knows))?
+    /// The backup's record, if it lists this checksum.
+    fn record_with(&self, sha256: &String) -> Option<Record> {
+        let record = self.read_record().ok().filter(|_| self.exists())?;
+        (record.baked_sha256.contains(sha256) || record.original_sha256 == *sha256)
+            .then_some(record)
     }
 
-    /// Whether there is one, and it is of the file as it is now.
-    pub(crate) fn is_current(&self) -> bool {
-        self.exists() && sha256_of(&self.file).is_ok_and(|own| self.record_for(&own).is_some())
+    /// Whether there is a backup, and it belongs to the file's present contents.
+    pub(super) fn is_current(&self) -> bool {
+        self.exists() && sha256_of(&self.file).is_ok_and(|sum| self.record_with(&sum).is_some())
     }
 
-    /// Returns where an earlier backup has gone. After each step, all agrees with the record.
-    pub(crate) fn replace(&self, made: &Path, scratch: &Scratch) -> Result<Option<PathBuf>> {
+    /// Backs up the file and renames `draft` over it, in an order that is safe to interrupt. Returns
+    /// the new path of an earlier version's backup, if there was one.
+    pub(super) fn replace_file(
+        &self,
+        draft: &Path,
+        scratch: &ScratchFolder,
+    ) -> Result<Option<PathBuf>> {
         let current = sha256_of(&self.file)?;
-        let earlier = self.record_for(&current);
+        let earlier = self.record_with(&current);
         let is_first = earlier.is_none();
-        let set_aside = (is_first && self.exists()).then(|| self.set_aside()).transpose()?;
+        let outdated = (is_first && self.exists()).then(|| self.rename_outdated()).transpose()?;
         let first =
             Record { gpuwhy_backup: FORMAT, original_sha256: current, baked_sha256: Vec::new() };
         let mut record = earlier.unwrap_or(first);
-        record.baked_sha256.push(sha256_of(made)?);
-        std::fs::write(scratch.path("record"), serde_json::to_vec_pretty(&record)?)?;
+        record.baked_sha256.push(sha256_of(draft)?);
+        std::fs::write(scratch.join("record"), serde_json::to_vec_pretty(&record)?)?;
         if is_first {
-            self.keep_original(scratch).context("cannot keep a backup")?;
+            self.save_original(scratch).context("cannot keep a backup")?;
         }
-        let replaced = put_in_place(&scratch.path("record"), &self.record)
-            .and_then(|()| put_in_place(made, &self.file));
+        let replaced = sync_and_rename(&scratch.join("record"), &self.record)
+            .and_then(|()| sync_and_rename(draft, &self.file));
         if replaced.is_err() && is_first {
-            self.discard();
+            self.remove();
         }
-        replaced.map(|()| set_aside)
+        replaced.map(|()| outdated)
     }
 
-    /// A hard link takes no space, and brings back the very same file. Nothing is replaced here,
-    /// since a bake on another machine may just have made the backup.
-    fn keep_original(&self, scratch: &Scratch) -> Result<()> {
+    /// Prefers a hard link, which takes no space and restores the same inode. It never overwrites,
+    /// since a bake on another machine may have just made the backup.
+    fn save_original(&self, scratch: &ScratchFolder) -> Result<()> {
         if let Ok(target) = self.file.read_link() {
             return Ok(std::os::unix::fs::symlink(target, &self.original)?);
         }
         if std::fs::hard_link(&self.file, &self.original).is_err() {
-            copy_file(&self.file, &scratch.path("original"))?;
-            ensure!(!self.exists(), "another bake is at work on it");
-            put_in_place(&scratch.path("original"), &self.original)?;
+            copy_file(&self.file, &scratch.join("original"))?;
+            ensure!(!self.exists(), "another bake is changing it");
+            sync_and_rename(&scratch.join("original"), &self.original)?;
         }
         Ok(())
     }
 
-    /// The backup of a file that has since been replaced may be the only copy of something.
-    fn set_aside(&self) -> Result<PathBuf> {
-        let free = self.numbered().find(|other| !other.exists()).context("no free name")?;
+    /// A new version has replaced the baked file. Its old backup may be the only copy, so it is kept.
+    fn rename_outdated(&self) -> Result<PathBuf> {
+        let free = self.outdated_names().find(|other| !other.exists()).context("no free name")?;
         std::fs::rename(&self.original, &free.original)?;
         Ok(free.original)
     }
 
-    fn discard(&self) {
-        [&self.original, &self.record].into_iter().for_each(|own| drop(std::fs::remove_file(own)));
+    fn remove(&self) {
+        drop([&self.original, &self.record].map(std::fs::remove_file));
     }
 
-    /// As one that was set aside is.
-    pub(crate) fn is_orphan(&self) -> bool {
-        !self.record.exists() && !self.file.exists()
+    /// False for the backup of an earlier version, which has neither a record nor a baked file.
+    pub(super) fn is_restorable(&self) -> bool {
+        self.exists() && (self.record.exists() || self.file.exists())
     }
 
-    pub(crate) fn restore(&self) -> Result<()> {
+    pub(super) fn restore(&self) -> Result<()> {
         let original = self.original.display();
         let record = self.read_record().with_context(|| format!("{original} cannot be checked"))?;
-        if self.file.exists() {
-            ensure!(
-                self.is_current(),
-                "it has changed since it was baked; its original is still in {original}"
-            );
-        }
-        ensure!(
-            sha256_of(&self.original).is_ok_and(|own| own == record.original_sha256),
-            "its backup {original} has changed since it was made"
-        );
+        let is_changed = self.file.exists() && !self.is_current();
+        ensure!(!is_changed, "it has changed since it was baked; its original is in {original}");
+        let is_intact = sha256_of(&self.original).is_ok_and(|sum| sum == record.original_sha256);
+        ensure!(is_intact, "its backup {original} has changed since it was made");
         std::fs::rename(&self.original, &self.file).context("it cannot be replaced")?;
-        // A rename between two links to one file does nothing.
-        self.discard();
+        // If both names were hard links to one file, the rename has left the backup in place.
+        self.remove();
         Ok(())
     }
 }

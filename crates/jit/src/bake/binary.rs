@@ -1,8 +1,8 @@
-//! One program, library or fat binary: what it lacks, and its baked copy.
+//! Bakes one program, library or fat binary: plans the cubins that it lacks, then writes a copy with
+//! them and verifies it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::io::Read;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -11,314 +11,273 @@ use gpuwhy_evidence::{Arch, BakeOutcome, BakedFile, Version};
 use gpuwhy_fatbin::write::CONTAINER_HEADER_BYTES;
 use gpuwhy_fatbin::{self as fatbin, Container, Entry, FileKind, Kind, Listing, Place, Positioned};
 
-use super::compilations::Compilations;
+use super::batch::Batch;
 use super::elf::{self, Elf};
-use super::ptxas;
-use super::rewrite::{Additions, Host, write_containers};
-use super::wrappers::reachable;
-use super::{Need, Request};
-use crate::need::{Module, UNUSED};
-use crate::{Spool, Targets, arch_of};
+use super::rewrite::{Additions, ElfRewriter, copy_containers};
+use super::{PtxasQuery, ptxas, wrappers};
+use crate::targets::{Module, PTX_UNUSED};
+use crate::{Spool, Targets};
 
-type Needs<'a> = Vec<(Arch, Vec<Module<'a>>)>;
+type ModulesByGpu<'a> = Vec<(Arch, Vec<Module<'a>>)>;
 
-pub(crate) struct Found<'a> {
-    pub path: &'a Path,
-    /// What to call it.
-    pub name: String,
-    pub kind: FileKind,
-    /// As opposed to being found in a folder. The members of a named wheel are named.
-    pub is_named: bool,
-}
-
-struct Order {
+struct PlannedCubin {
     container: Range<u64>,
     gpu: Arch,
-    /// Of the compilation.
-    number: usize,
+    compilation_id: usize,
 }
 
-pub(crate) struct Binary {
-    source: PathBuf,
-    /// Absent for a bare fat binary.
-    host: Option<Host>,
+#[derive(Default)]
+pub(super) struct Binary {
+    path: PathBuf,
+    /// `None` for a `.fatbin` file.
+    rewriter: Option<ElfRewriter>,
     containers: Vec<Container>,
-    orders: Vec<Order>,
-    pub record: BakedFile,
+    cubins: Vec<PlannedCubin>,
+    pub(super) report: BakedFile,
 }
 
-pub(crate) fn kind_of(contents: impl Read) -> std::io::Result<Option<FileKind>> {
-    let mut head = Vec::new();
-    contents.take(fatbin::HEAD_BYTES as u64).read_to_end(&mut head)?;
-    Ok(fatbin::identify(&head))
+pub(super) fn kind_of(contents: impl std::io::Read) -> std::io::Result<Option<FileKind>> {
+    Ok(fatbin::identify(&fatbin::read_head(contents)?))
+}
+
+/// Whether a running program can load a file of this kind.
+pub(super) fn is_loadable(kind: &FileKind) -> bool {
+    matches!(kind, FileKind::Loadable | FileKind::FatBinary)
 }
 
 fn list(file: &File, everywhere: bool, spool: Option<&Spool>) -> Result<Listing> {
-    let length = file.metadata()?.len();
-    let keeper = spool.map(|spool| spool as _);
-    Ok(fatbin::list_keeping(&mut Positioned::new(file, 0..length), length, everywhere, keeper)?)
+    let (length, sink) = (file.metadata()?.len(), spool.map(|spool| spool as _));
+    Ok(fatbin::list_with_ptx(&mut Positioned::new(file, 0..length), length, everywhere, sink)?)
 }
 
-pub(crate) fn is_baked(file: &File) -> bool {
-    Elf::read(file).is_ok_and(|elf| elf.named(fatbin::SUPERSEDED_SECTION).next().is_some())
+pub(super) fn is_baked_elf(path: &Path) -> bool {
+    let elf = File::open(path).ok().and_then(|file| Elf::read(&file).ok());
+    elf.is_some_and(|elf| elf.sections_named(fatbin::SUPERSEDED_SECTION).next().is_some())
 }
 
-/// A bare fat binary has no sections, so a baked one is known by having all of its input's entries.
-pub(crate) fn is_baked_fat_binary(output: &Path, input: &Path) -> bool {
-    let entries = |path: &Path| {
-        let file = File::open(path).ok()?;
-        kind_of(&file).ok()?.filter(|kind| *kind == FileKind::FatBinary)?;
-        let after_header = |container: &Container| {
-            elf::read(&file, container.span.start + CONTAINER_HEADER_BYTES..container.span.end).ok()
-        };
-        list(&file, false, None)
-            .ok()?
-            .containers
-            .iter()
-            .map(after_header)
-            .collect::<Option<Vec<_>>>()
+/// A `.fatbin` has no section to mark it as baked. It counts if it has all the entries of `input`.
+pub(super) fn is_baked_fat_binary(output: &Path, input: &Path) -> bool {
+    let raw_entries = |path: &Path| -> Result<Vec<Vec<u8>>> {
+        let file = File::open(path)?;
+        ensure!(kind_of(&file)? == Some(FileKind::FatBinary));
+        let spans = list(&file, false, None)?.containers.into_iter().map(|found| found.span);
+        spans.map(|span| elf::read(&file, span.start + CONTAINER_HEADER_BYTES..span.end)).collect()
     };
-    entries(input).zip(entries(output)).is_some_and(|(before, after)| {
-        before.len() == after.len()
-            && before.iter().zip(&after).all(|(old, new)| new.ends_with(old))
-    })
-}
-
-/// Code outside the usual sections cannot be baked, but the user is to hear of it.
-fn survey(file: &File, is_named: bool, spool: &Spool) -> Result<Listing> {
-    let usual = list(file, false, Some(spool))?;
-    let may_hide_code = usual.containers.iter().all(|container| container.is_empty)
-        && (is_named || !usual.containers.is_empty());
-    if may_hide_code { list(file, true, Some(spool)) } else { Ok(usual) }
-}
-
-fn host_of(file: &File, kind: FileKind) -> Result<Option<Host>> {
-    match kind {
-        FileKind::Loadable => Host::read(file).map(Some),
-        FileKind::FatBinary => Ok(None),
-        FileKind::Ptx | FileKind::Cubin => {
-            bail!("it is bare code, with no place for a second kind")
-        }
-        _ => bail!("it is not linked yet; bake the program or library that it goes into"),
-    }
+    let (Ok(before), Ok(after)) = (raw_entries(input), raw_entries(output)) else { return false };
+    before.len() == after.len() && before.iter().zip(&after).all(|(old, new)| new.ends_with(old))
 }
 
 impl Binary {
-    /// `None` if it has no GPU code. The errors are those that end the whole command.
-    pub(crate) fn plan(
-        found: Found,
-        request: &Request,
-        compilations: &mut Compilations,
+    /// Adds the file's compilations to `batch`. Returns `None` if it has no GPU code, and an error
+    /// only if no ptxas suits it. `is_named` is false for a file that was found in a folder.
+    pub(super) fn plan(
+        path: &Path,
+        name: String,
+        is_named: bool,
+        batch: &mut Batch,
     ) -> Result<Option<Self>> {
-        let record = BakedFile { path: found.name.clone(), ..BakedFile::default() };
-        let (source, containers, orders) = (found.path.to_owned(), Vec::new(), Vec::new());
-        let mut binary = Self { source, host: None, containers, orders, record };
-        let opened = File::open(found.path).map_err(Into::into).and_then(|file| {
-            binary.record.bytes_before = file.metadata()?.len();
-            Ok((survey(&file, found.is_named, &compilations.spool)?, file))
-        });
-        match opened {
-            Ok((listing, _)) if listing.containers.is_empty() => return Ok(None),
-            Ok((listing, file)) => {
-                let needs = binary.needs(&listing.containers, &found, &request.targets);
-                let needs = binary.bakeable(
-                    needs,
-                    &listing.containers,
-                    &file,
-                    found.kind,
-                    &compilations.spool,
-                );
-                binary.order(needs, &listing, request, compilations)?;
+        let bytes = path.metadata().map_or(0, |metadata| metadata.len());
+        let mut binary = Self { path: path.to_owned(), ..Self::default() };
+        let report = &mut binary.report;
+        (report.path, report.bytes_before, report.bytes_after) = (name, bytes, bytes);
+        match list_for_baking(path, is_named, &batch.spool) {
+            Ok(listing) if listing.containers.is_empty() => return Ok(None),
+            Ok(listing) => {
+                let all = &listing.containers;
+                let mut modules = binary.jit_modules(all, is_named, &batch.request.targets);
+                if !modules.is_empty() {
+                    match binary.remove_unbakeable(&mut modules, all, &batch.spool) {
+                        Ok(()) => binary.add_compilations(modules, &listing, batch)?,
+                        Err(error) => binary.leave_to_jit(format!("{error:#}")),
+                    }
+                }
                 binary.containers = listing.containers;
             }
-            Err(error) => binary.fail(&error),
+            Err(error) => binary.fail(&format!("{error:#}")),
         }
-        binary.record.bytes_after = binary.record.bytes_before;
         Ok(Some(binary))
     }
 
-    fn needs<'a>(&mut self, all: &'a [Container], found: &Found, targets: &Targets) -> Needs<'a> {
-        let has_kernels =
-            all.iter().any(|own| !own.is_empty && own.entries.iter().any(Entry::is_code));
-        let mut needs = Needs::new();
+    fn jit_modules<'a>(
+        &mut self,
+        all: &'a [Container],
+        is_named: bool,
+        targets: &Targets,
+    ) -> ModulesByGpu<'a> {
+        let mut with_kernels = all.iter().filter(|container| !container.is_empty);
+        let has_code = with_kernels.any(|container| container.entries.iter().any(Entry::is_code));
+        let mut by_gpu = Vec::new();
         for &gpu in &targets.gpus {
-            let modules = targets.needs(all, gpu);
-            if !found.is_named && targets.is_for_other_gpus(&found.name, all, &modules, gpu) {
-                self.leave(UNUSED.to_owned());
+            let modules = targets.jit_modules(all, gpu);
+            if !is_named && targets.is_ptx_unused(&self.report.path, all, &modules, gpu) {
+                self.add_reason(PTX_UNUSED.to_owned());
             } else if !modules.is_empty() {
-                needs.push((gpu, modules));
-            } else if has_kernels && targets.native_modules(all, gpu) == 0 {
-                self.leave(format!("it has no PTX that can be compiled for {gpu}"));
+                by_gpu.push((gpu, modules));
+            } else if has_code && targets.count_native(all, gpu) == 0 {
+                self.add_reason(format!("it has no PTX that can be compiled for {gpu}"));
             }
         }
-        needs
+        by_gpu
     }
 
-    /// What is taken out goes on record, with the reason.
-    fn bakeable<'a>(
+    /// Reports why each removed module cannot be baked. An error says why the whole file cannot.
+    fn remove_unbakeable(
         &mut self,
-        mut needs: Needs<'a>,
+        by_gpu: &mut ModulesByGpu,
         all: &[Container],
-        file: &File,
-        kind: FileKind,
         spool: &Spool,
-    ) -> Needs<'a> {
-        if needs.is_empty() {
-            return needs;
-        }
-        let reached = host_of(file, kind).and_then(|host| {
-            self.host = host;
-            self.host.as_ref().map(|host| reachable(file, &host.elf, all)).transpose()
-        });
-        let reached = match reached {
-            Ok(reached) => reached,
-            Err(error) => {
-                self.record.needs_jit = true;
-                self.leave(format!("{error:#}"));
-                return Needs::new();
+    ) -> Result<()> {
+        let file = File::open(&self.path)?;
+        self.rewriter = match kind_of(&file)? {
+            Some(FileKind::Loadable) => Some(ElfRewriter::new(&file)?),
+            Some(FileKind::FatBinary) => None,
+            Some(FileKind::Ptx | FileKind::Cubin) => bail!("it is bare code, not a fat binary"),
+            _ => bail!("it is not linked yet; bake the program or library that it goes into"),
+        };
+        let registered = self.registered(&file, all)?;
+        let obstacle = |(container, ptx): &Module| {
+            if container.place == Place::Elsewhere || !registered.contains(&container.span.start) {
+                bail!("the program loads the code by its own means, not through the CUDA runtime");
+            }
+            match ptxas::file_option(&spool.ptx(container, ptx)?.options) {
+                Some(option) => {
+                    bail!("the option {option} names a file of the machine that built it")
+                }
+                None => Ok(()),
             }
         };
-        let mut left: BTreeMap<String, BTreeSet<u64>> = BTreeMap::new();
-        for (_, modules) in &mut needs {
+        let mut removed: BTreeMap<String, BTreeSet<u64>> = BTreeMap::new();
+        for (_, modules) in by_gpu {
             modules.retain(|module| {
-                let reason = obstacle(module, reached.as_ref(), spool);
-                reason.map(|why| left.entry(why).or_default().insert(module.0.span.start)).is_none()
+                let Err(reason) = obstacle(module) else { return true };
+                removed.entry(reason.to_string()).or_default().insert(module.0.span.start);
+                false
             });
         }
-        self.record.needs_jit = !left.is_empty();
-        for (why, modules) in left {
-            self.leave(format!("in {} of its modules, {why}", modules.len()));
+        for (reason, modules) in removed {
+            self.leave_to_jit(format!("in {} of its modules, {reason}", modules.len()));
         }
-        needs
+        Ok(())
     }
 
-    fn order(
+    /// The offsets of the containers that the CUDA runtime will find. In a `.fatbin` that is all.
+    fn registered(&self, file: &File, containers: &[Container]) -> Result<BTreeSet<u64>> {
+        let offsets = containers.iter().map(|container| container.span.start);
+        match self.rewriter {
+            Some(_) => wrappers::registered(file, offsets),
+            None => Ok(offsets.collect()),
+        }
+    }
+
+    fn add_compilations(
         &mut self,
-        needs: Needs,
+        by_gpu: ModulesByGpu,
         listing: &Listing,
-        request: &Request,
-        compilations: &mut Compilations,
+        batch: &mut Batch,
     ) -> Result<()> {
         let entries = listing.containers.iter().flat_map(|container| &container.entries);
-        let newest_ptx = newest(entries.filter(|entry| entry.kind == Kind::Ptx));
-        let toolkit = listing.toolkit.map(|(major, minor)| Version::new(&[major, minor]));
-        for (gpu, modules) in needs {
-            let Some(ptx) = newest(modules.iter().map(|(_, ptx)| ptx)) else { continue };
-            let (toolkit, newest_ptx) = (toolkit.clone(), newest_ptx.clone());
-            let need = Need { file: &self.record.path, gpu, ptx, newest_ptx, toolkit };
-            let assembler = (request.choose)(&need)?;
-            for (container, ptx) in modules {
-                let target = Arch { number: gpu.number, suffix: arch_of(&ptx).suffix };
-                let number = compilations.order(container, ptx, target, &assembler);
-                self.orders.push(Order { container: container.span.clone(), gpu, number });
+        for (gpu, modules) in by_gpu {
+            let Some(ptx) = newest_ptx(modules.iter().map(|(_, ptx)| ptx)) else { continue };
+            let toolkit = listing.toolkit.map(|(major, minor)| Version::new(&[major, minor]));
+            let (file, newest_ptx) = (&self.report.path, newest_ptx(entries.clone()));
+            let query = PtxasQuery { file, gpu, ptx, newest_ptx, toolkit };
+            let ptxas = (batch.request.choose_ptxas)(&query)?;
+            log::debug!(
+                "{file}: {} modules to compile for {gpu} with {}",
+                modules.len(),
+                ptxas.path
+            );
+            for module in modules {
+                let (container, compilation_id) =
+                    (module.0.span.clone(), batch.add(module, gpu, &ptxas));
+                self.cubins.push(PlannedCubin { container, gpu, compilation_id });
             }
         }
         Ok(())
     }
 
-    fn leave(&mut self, reason: String) {
-        if !self.record.reasons.contains(&reason) {
-            self.record.reasons.push(reason);
+    fn add_reason(&mut self, reason: String) {
+        if !self.report.reasons.contains(&reason) {
+            self.report.reasons.push(reason);
         }
     }
 
-    pub(crate) fn fail(&mut self, error: &anyhow::Error) {
-        let record = &mut self.record;
-        (record.outcome, record.cubins_added) = (BakeOutcome::Failed, 0);
-        record.bytes_after = record.bytes_before;
-        record.needs_jit |= !self.orders.is_empty();
-        self.leave(format!("{error:#}"));
+    fn leave_to_jit(&mut self, reason: String) {
+        self.report.needs_jit = true;
+        self.add_reason(reason);
     }
 
-    pub(crate) fn has_orders(&self) -> bool {
-        !self.orders.is_empty()
+    pub(super) fn fail(&mut self, reason: &str) {
+        (self.report.outcome, self.report.cubins_added) = (BakeOutcome::Failed, 0);
+        self.report.bytes_after = self.report.bytes_before;
+        self.report.needs_jit |= self.needs_baking();
+        self.add_reason(reason.to_owned());
     }
 
-    /// Writes the baked copy to a new file, and checks it.
-    pub(crate) fn write(
-        &mut self,
-        made: &Path,
-        targets: &Targets,
-        compilations: &Compilations,
-    ) -> Result<()> {
+    pub(super) fn has_failed(&self) -> bool {
+        self.report.outcome == BakeOutcome::Failed
+    }
+
+    pub(super) fn needs_baking(&self) -> bool {
+        !self.cubins.is_empty()
+    }
+
+    /// Writes the baked copy to the new file `draft`, and verifies it.
+    pub(super) fn write(&mut self, draft: &Path, batch: &Batch) -> Result<()> {
         let mut additions = Additions::new();
-        for Order { container, number, .. } in &self.orders {
-            let (_, entries) =
-                additions.entry(container.start).or_insert((container.end, Vec::new()));
-            entries.push(compilations.result(*number)?);
+        for PlannedCubin { container, compilation_id, .. } in &self.cubins {
+            let (_, entries) = additions.entry(container.start).or_insert((container.end, vec![]));
+            entries.push(batch.result(*compilation_id)?);
         }
-        let from = File::open(&self.source)?;
-        let write = || {
-            let to = File::options().read(true).write(true).create_new(true).open(made)?;
-            match &self.host {
-                Some(host) => host.write(&from, &additions, &compilations.spool, &to)?,
-                None => write_containers(
-                    &from,
-                    0..self.record.bytes_before,
-                    &additions,
-                    &compilations.spool,
-                    &to,
-                )?,
+        let (from, to) = (File::open(&self.path)?, File::create_new(draft)?);
+        let written = match &self.rewriter {
+            Some(rewriter) => rewriter.write(&from, &additions, &batch.spool, &to),
+            None => {
+                copy_containers(&from, 0..self.report.bytes_before, &additions, &batch.spool, &to)
             }
-            anyhow::Ok(to)
         };
-        let to = write().context("the baked copy cannot be written")?;
-        self.verify(&to, targets).context("the baked copy is not sound")?;
-        self.record.outcome = BakeOutcome::Baked;
-        self.record.cubins_added = self.orders.len() as u64;
-        self.record.bytes_after = to.metadata()?.len();
+        written.context("the baked copy cannot be written")?;
+        self.verify(&to, &batch.request.targets).context("the baked copy failed its check")?;
+        self.report.outcome = BakeOutcome::Baked;
+        self.report.cubins_added = self.cubins.len() as u64;
+        self.report.bytes_after = to.metadata()?.len();
         Ok(())
     }
 
-    /// Reads the copy afresh: all old entries are there, and the runtime will find the new ones.
-    fn verify(&self, made: &File, targets: &Targets) -> Result<()> {
-        // Each section's containers keep their order, but the sections may not.
-        let by_place = |containers: &[Container]| {
-            let mut own = containers.to_vec();
-            own.retain(|container| container.place != Place::Elsewhere);
-            own.sort_by_key(|container| container.place as u8);
-            own
+    /// Checks that the copy has all old entries, and that the runtime will find the new ones.
+    fn verify(&self, copy: &File, targets: &Targets) -> Result<()> {
+        // Containers keep their order within a section, but the sections may have been reordered.
+        let by_section = |mut containers: Vec<Container>| {
+            containers.retain(|container| container.place != Place::Elsewhere);
+            containers.sort_by_key(|container| container.place as u8);
+            containers
         };
-        let (before, after) =
-            (by_place(&self.containers), by_place(&list(made, false, None)?.containers));
+        let before = by_section(self.containers.clone());
+        let after = by_section(list(copy, false, None)?.containers);
         ensure!(after.len() == before.len(), "containers are missing");
-        let elf = self.host.as_ref().map(|_| Elf::read(made)).transpose()?;
-        let reached = elf.map(|elf| reachable(made, &elf, &after)).transpose()?;
+        let registered = self.registered(copy, &after)?;
         for (old, new) in before.iter().zip(&after) {
             ensure!(new.entries.ends_with(&old.entries), "old code is missing");
-            let is_reached = reached.as_ref().is_none_or(|all| all.contains(&new.span.start));
-            for order in self.orders.iter().filter(|order| order.container == old.span) {
-                ensure!(
-                    is_reached && targets.is_native(&new.entries, order.gpu),
-                    "new code is missing"
-                );
+            for cubin in self.cubins.iter().filter(|cubin| cubin.container == old.span) {
+                ensure!(registered.contains(&new.span.start), "new code is not registered");
+                ensure!(targets.is_native(&new.entries, cubin.gpu), "new code is missing");
             }
         }
         Ok(())
     }
 }
 
-fn newest<'a>(entries: impl Iterator<Item = &'a Entry>) -> Option<Version> {
-    let (major, minor) = entries.map(|entry| entry.version).max()?;
-    Some(Version::new(&[major.into(), minor.into()]))
+/// Code outside the CUDA sections cannot be baked. It is searched for only to tell the user so.
+fn list_for_baking(path: &Path, is_named: bool, spool: &Spool) -> Result<Listing> {
+    let file = File::open(path)?;
+    let listing = list(&file, false, Some(spool))?;
+    let may_hide_code = listing.containers.iter().all(|container| container.is_empty)
+        && (is_named || !listing.containers.is_empty());
+    if may_hide_code { list(&file, true, Some(spool)) } else { Ok(listing) }
 }
 
-/// `reached` has the containers that wrappers point at, in a file that has wrappers.
-fn obstacle(
-    (container, ptx): &Module,
-    reached: Option<&BTreeSet<u64>>,
-    spool: &Spool,
-) -> Option<String> {
-    if container.place == Place::Elsewhere
-        || reached.is_some_and(|all| !all.contains(&container.span.start))
-    {
-        return Some(
-            "the program loads the code by its own means, not through the CUDA runtime".to_owned(),
-        );
-    }
-    match spool.ptx(container, ptx) {
-        Ok(ptx) => ptxas::foreign_option(&ptx.options)
-            .map(|option| format!("the option {option} names a file of the machine that built it")),
-        Err(error) => Some(error.to_string()),
-    }
+fn newest_ptx<'a>(entries: impl Iterator<Item = &'a Entry>) -> Option<Version> {
+    let (major, minor) =
+        entries.filter(|entry| entry.kind == Kind::Ptx).map(|ptx| ptx.version).max()?;
+    Some(Version::new(&[major.into(), minor.into()]))
 }

@@ -1,47 +1,51 @@
-//! Compiles a file's PTX ahead of time, and adds the machine code to it. See docs/bake.md.
+//! `gpuwhy bake`: compiles a file's PTX ahead of time, and adds the machine code to the file.
+//!
+//! It plans every file first, then runs all compilations, and only then writes. See docs/bake.md.
 
 mod backup;
+mod batch;
 mod binary;
-mod compilations;
 mod elf;
 mod files;
+mod header_space;
 mod output;
 mod ptxas;
-mod record;
+mod python_record;
 mod rewrite;
-mod room;
-mod unit;
+mod source_file;
 mod wheel;
 mod wrappers;
 
-use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use gpuwhy_evidence::{Arch, Assembler, Bake, BakeOutcome, BakedFile, Version, path_text};
-use gpuwhy_fatbin::FileKind;
+use walkdir::DirEntry;
 
-use crate::{Limits, Progress, Scratch, Spool, Targets};
+use crate::replace::copy_attributes;
+use crate::scratch::ScratchFolder;
+use crate::{Limits, Progress, Targets};
+pub use backup::BACKUP_SUFFIX;
 use backup::Backup;
-pub use backup::ENDING as BACKUP_ENDING;
-use compilations::Compilations;
+use batch::Batch;
 use output::Output;
-pub use ptxas::identify as identify_assembler;
-use unit::Unit;
+pub use ptxas::identify_ptxas;
+use source_file::SourceFile;
 
 pub enum Destination {
     Output(PathBuf),
-    InPlace { keeps_backup: bool },
+    InPlace { keep_backup: bool },
 }
 
-/// What decides which ptxas may serve one file on one GPU.
-pub struct Need<'a> {
+/// The facts that decide which ptxas can compile one file for one GPU.
+pub struct PtxasQuery<'a> {
     pub file: &'a str,
     pub gpu: Arch,
-    /// The newest ISA version that is to be compiled.
+    /// The newest ISA version among the PTX to compile.
     pub ptx: Version,
-    /// These two show what built the file: its newest PTX of all, and what its cubins say.
+    /// The newest ISA version in the whole file, which hints at the CUDA version that built it.
     pub newest_ptx: Option<Version>,
+    /// The CUDA version that the file's cubins record.
     pub toolkit: Option<Version>,
 }
 
@@ -50,147 +54,126 @@ pub struct Request<'a> {
     pub destination: Destination,
     pub targets: Targets,
     pub limits: Limits,
-    pub choose: &'a dyn Fn(&Need) -> Result<Assembler>,
+    pub choose_ptxas: &'a dyn Fn(&PtxasQuery) -> Result<Assembler>,
     pub progress: &'a Progress,
 }
 
-type Tree = Vec<(PathBuf, Metadata)>;
-
-fn is_runnable(kind: FileKind) -> bool {
-    matches!(kind, FileKind::Loadable | FileKind::FatBinary)
-}
-
-/// Also returns the path of the result. A file that cannot be baked is no error, but goes on record.
+/// Returns the report and the result's path. A file that cannot be baked is reported, not an error.
 pub fn bake(request: &Request) -> Result<(Bake, PathBuf)> {
-    let input = request.input;
-    let metadata = input.metadata().with_context(|| format!("cannot read {}", input.display()))?;
-    ensure!(
-        metadata.is_dir() || metadata.is_file(),
-        "{} is neither a file nor a folder",
-        input.display()
-    );
-    if let Some(file) = Backup::owner(input) {
-        bail!("{} is the backup of {}; name that file", input.display(), file.display());
+    let (input, name) = (request.input, request.input.display());
+    let metadata = input.metadata().with_context(|| format!("cannot read {name}"))?;
+    ensure!(metadata.is_dir() || metadata.is_file(), "{name} is neither a file nor a folder");
+    if let Some(file) = Backup::baked_file_of(input) {
+        bail!("{name} is the backup of {}; name that file", file.display());
     }
-    let (output, _turn) = match &request.destination {
+    let (output, _lock) = match &request.destination {
         Destination::Output(output) => (Some(Output::prepare(input, output)?), None),
-        Destination::InPlace { .. } => (None, files::take_turn(input)?),
+        Destination::InPlace { .. } => (None, files::lock(input)?),
     };
-    let tree = metadata.is_dir().then(|| files::below(input)).transpose()?;
-    let mut compilations = Compilations::new(Spool::new(Some(request.targets.clone()))?);
-    let mut units = Vec::new();
-    for source in sources(input, tree.as_ref(), output.is_none()) {
-        units.extend(Unit::plan(&source, tree.is_none(), request, &mut compilations)?);
+    let tree = metadata.is_dir().then(|| files::list_tree(input)).transpose()?;
+    let paths = match &tree {
+        Some(tree) => tree.iter().filter_map(|entry| candidate(entry, input)).collect(),
+        None if output.is_none() => vec![files::follow_sibling_links(input)],
+        None => vec![input.to_owned()],
+    };
+    let (mut batch, mut sources) = (Batch::new(request)?, Vec::new());
+    for path in paths {
+        sources.extend(SourceFile::plan(&path, tree.is_none(), &mut batch)?);
     }
-    if units.is_empty() {
-        bail!(
-            "{} has no program or library with GPU code of its own; `gpuwhy scan` shows where the code is",
-            input.display()
-        );
+    ensure!(
+        !sources.is_empty(),
+        "{name} has no program or library with GPU code of its own; `gpuwhy scan` shows where the code is"
+    );
+    if let Some(source) = sources.iter().find(|source| output.is_none() && source.needs_baking()) {
+        // Fail now, and not after an hour of compiling, if the folder is read-only.
+        ScratchFolder::beside(&source.path)?;
     }
-    if let Some(unit) = units.iter().find(|unit| output.is_none() && unit.has_orders()) {
-        // A place that cannot be written is found out before the compiling.
-        Scratch::beside(&unit.source)?;
-    }
-    compilations.run(request.limits, request.progress)?;
+    batch.compile_all()?;
 
     let (mut result, mut taken_output) = (input.to_owned(), None);
-    if let Destination::InPlace { keeps_backup } = request.destination {
-        for unit in &mut units {
-            let file = unit.source.clone();
-            unit.write(&file, keeps_backup, &request.targets, &compilations);
-            unit.update_record(&file);
+    if let Destination::InPlace { keep_backup } = request.destination {
+        for source in &mut sources {
+            let path = source.path.clone();
+            source.write(&path, keep_backup, &batch);
+            source.update_python_record(&path);
         }
     } else if let Some(output) = output
-        && write_output(request, tree.as_ref(), &mut units, &compilations, &output.draft())?
+        && write_draft(&output.draft(), tree.as_deref(), &mut sources, &batch)?
     {
-        result = output.keep(input)?;
+        result = output.commit(input)?;
         taken_output = (result != output.path).then(|| output.path.display().to_string());
     }
-    let bake = Bake {
-        files: units.into_iter().flat_map(Unit::records).collect(),
-        assemblers: compilations.assemblers(),
-        result: path_text::of(&result),
-        taken_output,
-        seconds: 0.0,
-    };
-    Ok((bake, result))
+    let files = sources.into_iter().flat_map(SourceFile::into_reports).collect();
+    let (assemblers, seconds) = (batch.assemblers(), 0.0);
+    Ok((Bake { files, assemblers, result: path_text::of(&result), taken_output, seconds }, result))
 }
 
-fn sources(input: &Path, tree: Option<&Tree>, is_in_place: bool) -> Vec<PathBuf> {
-    let Some(tree) = tree else {
-        return vec![if is_in_place { files::own_file(input) } else { input.to_owned() }];
-    };
-    let is_source = |(path, metadata): &&(PathBuf, Metadata)| {
-        let is_own_link =
-            metadata.is_symlink() && path.is_file() && !files::leads_inside(path, input);
-        (metadata.is_file() || is_own_link) && Backup::owner(path).is_none()
-    };
-    tree.iter().filter(is_source).map(|(path, _)| path.clone()).collect()
+/// A link to a file inside `root` is skipped, since that file is baked under its own name.
+fn candidate(entry: &DirEntry, root: &Path) -> Option<PathBuf> {
+    let path = entry.path();
+    let is_file = path.is_file() && !(entry.path_is_symlink() && files::links_into(path, root));
+    (is_file && Backup::baked_file_of(path).is_none()).then(|| path.to_owned())
 }
 
-/// Makes the whole output at `made`. False if it is not to be kept: something failed, or all that
-/// needed baking was left.
-fn write_output(
-    request: &Request,
-    tree: Option<&Tree>,
-    units: &mut [Unit],
-    compilations: &Compilations,
-    made: &Path,
+/// Writes the whole output of `-o` to `draft`. Returns false if it must be discarded, because a file
+/// failed or because the one named file could not be baked.
+fn write_draft(
+    draft: &Path,
+    tree: Option<&[DirEntry]>,
+    sources: &mut [SourceFile],
+    batch: &Batch,
 ) -> Result<bool> {
-    let (input, has_orders) = (request.input, units.iter().any(Unit::has_orders));
-    if !has_orders && tree.is_none() && units.iter().any(Unit::has_news) {
-        return Ok(false);
-    }
-    match tree {
-        Some(tree) => files::copy_tree(input, tree, made)?,
-        None if !has_orders => files::copy_file(input, made).context("cannot copy it")?,
-        None => {}
-    }
-    for unit in units.iter_mut() {
-        let inner = unit.source.strip_prefix(input)?;
-        let target = if tree.is_some() { made.join(inner) } else { made.to_owned() };
-        unit.write(&target, false, &request.targets, compilations);
-        if tree.is_some() {
-            unit.update_record(&target);
+    let input = batch.request.input;
+    if let Some(tree) = tree {
+        files::copy_tree(input, tree, draft)?;
+        for source in sources.iter_mut() {
+            let target = draft.join(source.path.strip_prefix(input)?);
+            source.write(&target, false, batch);
+            source.update_python_record(&target);
         }
+    } else if sources[0].needs_baking() {
+        sources[0].write(draft, false, batch);
+    } else if sources[0].has_problems() {
+        return Ok(false);
+    } else {
+        files::copy_file(input, draft).context("cannot copy it")?;
     }
-    if units.iter().any(Unit::has_failed) {
-        units
+    if sources.iter().any(SourceFile::has_failed) {
+        sources
             .iter_mut()
-            .for_each(|unit| unit.abandon("nothing was written, as another file failed"));
+            .for_each(|file| file.fail("nothing was written, as another file failed"));
         return Ok(false);
     }
-    tree.map_or(Ok(()), |tree| files::finish_tree(input, tree, made))?;
+    // This comes last, since it can make a folder read-only.
+    for folder in tree.into_iter().flatten().rev().filter(|entry| entry.file_type().is_dir()) {
+        copy_attributes(folder.path(), &draft.join(folder.path().strip_prefix(input)?))?;
+    }
     Ok(true)
 }
 
 /// Puts back the original of a file, or of each baked file below a folder.
 pub fn restore(input: &Path) -> Result<Bake> {
-    let _turn = files::take_turn(input)?;
-    let baked: Vec<PathBuf> = match input.is_dir() {
-        true => files::below(input)?.iter().filter_map(|(path, _)| Backup::owner(path)).collect(),
-        false => vec![files::own_file(input)],
+    let _lock = files::lock(input)?;
+    let baked_file = |entry: &DirEntry| Backup::baked_file_of(entry.path());
+    let baked = match input.is_dir() {
+        true => files::list_tree(input)?.iter().filter_map(baked_file).collect(),
+        false => vec![files::follow_sibling_links(input)],
     };
     let restore = |file: &PathBuf| {
-        let backup = Some(Backup::of(file)).filter(|own| own.exists() && !own.is_orphan())?;
-        let bytes = || file.metadata().map_or(0, |found| found.len());
-        let bytes_before = bytes();
-        let failure = backup.restore().and_then(|()| record::update_installed(file)).err();
+        let backup = Some(Backup::of(file)).filter(Backup::is_restorable)?;
+        let size = || file.metadata().map_or(0, |metadata| metadata.len());
+        let bytes_before = size();
+        let failure = backup.restore().and_then(|()| python_record::update_installed(file)).err();
         Some(BakedFile {
             path: file.display().to_string(),
             outcome: if failure.is_some() { BakeOutcome::Failed } else { BakeOutcome::Restored },
             bytes_before,
-            bytes_after: bytes(),
+            bytes_after: size(),
             reasons: failure.iter().map(|error| format!("{error:#}")).collect(),
             ..BakedFile::default()
         })
     };
-    let files: Vec<BakedFile> = baked.iter().filter_map(restore).collect();
-    ensure!(
-        !files.is_empty(),
-        "{} has no backup; only `bake --in-place` makes one",
-        input.display()
-    );
-    Ok(Bake { files, result: input.display().to_string(), ..Bake::default() })
+    let (files, result) = (Vec::from_iter(baked.iter().filter_map(restore)), input.display());
+    ensure!(!files.is_empty(), "{result} has no backup; only `bake --in-place` makes one");
+    Ok(Bake { files, result: result.to_string(), ..Bake::default() })
 }

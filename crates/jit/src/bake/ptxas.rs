@@ -1,27 +1,19 @@
-//! NVIDIA's assembler, which turns PTX into machine code.
+//! Runs ptxas, NVIDIA's assembler, which compiles PTX to machine code.
 
-use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, bail, ensure};
 use gpuwhy_evidence::{Arch, Assembler};
 use gpuwhy_fatbin::Ptx;
 
-use crate::scratch::dying_with_us;
+use crate::child::{Killed, kill_with_parent, was_killed};
 
-/// These name files of the machine that built the library, and a name from a download is not obeyed.
 const FILE_OPTIONS: [&str; 5] =
     ["-o", "--output-file", "-optf", "--options-file", "--ext-desc-file"];
-const MAX_MESSAGE_LETTERS: usize = 300;
 
-pub(crate) enum Failure {
-    Killed,
-    Other(anyhow::Error),
-}
-
-/// Asks a program which ptxas it is.
-pub fn identify(program: &Path) -> Result<Assembler> {
+/// Asks a ptxas, or the one in a folder, for its version.
+pub fn identify_ptxas(program: &Path) -> Result<Assembler> {
     let program = if program.is_dir() { program.join("ptxas") } else { program.to_owned() };
     // It will be run from another folder.
     let program = if program.exists() { std::path::absolute(&program)? } else { program };
@@ -34,49 +26,39 @@ pub fn identify(program: &Path) -> Result<Assembler> {
     Ok(Assembler { path, version: version.context("it does not answer --version as ptxas does")? })
 }
 
-/// The first recorded option that cannot be honoured.
-pub(crate) fn foreign_option(options: &str) -> Option<&str> {
+/// The first recorded option that names a file. That file was on the build machine, and a downloaded
+/// library must not choose what ptxas reads or writes here.
+pub(super) fn file_option(options: &str) -> Option<&str> {
     options.split_whitespace().find(|word| {
         word.contains('/') || FILE_OPTIONS.contains(&word.split('=').next().unwrap_or(word))
     })
 }
 
-/// Works in `folder`, with fixed names, so that the result is the same everywhere.
-pub(crate) fn assemble(
-    assembler: &Assembler,
-    ptx: &Ptx,
-    target: Arch,
-    folder: &Path,
-) -> Result<Vec<u8>, Failure> {
-    // A fuzzer has no time for ptxas, and names a finished cubin in its place.
+/// Works in `folder` with fixed file names, since a cubin records the command that made it.
+pub(super) fn assemble(ptxas: &Assembler, ptx: &Ptx, arch: Arch, folder: &Path) -> Result<Vec<u8>> {
+    // ptxas is too slow for fuzzing, so the fuzzer gives the path of a finished cubin instead.
     if cfg!(fuzzing) {
-        return std::fs::read(&assembler.path).map_err(|error| Failure::Other(error.into()));
+        return Ok(std::fs::read(&ptxas.path)?);
     }
     let (input, output) = ("module.ptx", "module.cubin");
     let run = || {
         std::fs::create_dir_all(folder)?;
         drop(std::fs::remove_file(folder.join(output)));
         std::fs::write(folder.join(input), &ptx.text)?;
-        let mut command = Command::new(&assembler.path);
+        let mut command = Command::new(&ptxas.path);
         command.args(ptx.options.split_whitespace());
-        command.args([&format!("-arch={target}"), "-m64", input, "-o", output]);
-        dying_with_us(command.current_dir(folder).stdin(Stdio::null())).output()
+        command.args([&format!("-arch={arch}"), "-m64", input, "-o", output]);
+        kill_with_parent(command.current_dir(folder).stdin(Stdio::null())).output()
     };
-    let done = run().context("ptxas could not be run").map_err(Failure::Other)?;
-    if done.status.signal() == Some(9) {
-        return Err(Failure::Killed);
+    let std::process::Output { status, stderr, .. } = run().context("ptxas could not be run")?;
+    log::debug!("{} ran on {} bytes of PTX for {arch}: {status}", ptxas.path, ptx.text.len());
+    ensure!(!was_killed(status), Killed("ptxas"));
+    if !status.success() {
+        let text = String::from_utf8_lossy(&stderr);
+        let cause = text.lines().find(|line| line.contains("error") || line.contains("fatal"));
+        let words =
+            cause.or(text.lines().next()).unwrap_or("it printed nothing").split_whitespace();
+        bail!("ptxas failed for {arch} ({status}): {:.300}", Vec::from_iter(words).join(" "));
     }
-    if !done.status.success() {
-        let text = String::from_utf8_lossy(&done.stderr);
-        let is_cause = |line: &&str| line.contains("error") || line.contains("fatal");
-        let line =
-            text.lines().find(is_cause).or(text.lines().next()).unwrap_or("it printed nothing");
-        let words = line.split_whitespace().collect::<Vec<_>>().join(" ");
-        let words: String = words.chars().take(MAX_MESSAGE_LETTERS).collect();
-        return Err(Failure::Other(anyhow!(
-            "ptxas failed for {target} ({}): {words}",
-            done.status
-        )));
-    }
-    std::fs::read(folder.join(output)).context("ptxas wrote nothing").map_err(Failure::Other)
+    std::fs::read(folder.join(output)).context("ptxas wrote nothing")
 }

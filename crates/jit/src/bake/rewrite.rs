@@ -1,73 +1,74 @@
 //! Writes a copy of a file in which some containers have more entries.
 //!
 //! Nothing in a linked file can grow in place. So each section with such a container is copied to a
-//! new segment, and the wrappers are pointed at the copy. The old bytes stay, under another name,
-//! for any code that refers to them directly.
+//! new segment, and the wrappers are pointed at the copy. The old section stays, under another name,
+//! for any code that refers to it directly.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use gpuwhy_fatbin::SUPERSEDED_SECTION;
 use gpuwhy_fatbin::write::{CONTAINER_HEADER_BYTES, container_header};
+use object::LittleEndian as LE;
+use object::elf::{PF_R, PF_W, PT_LOAD, PT_PHDR, SHF_WRITE};
 
-use super::elf::{self, Elf, SEGMENT_BYTES, Section, Segment, section, segment};
-use super::room::Room;
+use super::elf::{Elf, SEGMENT_HEADER_BYTES, Section, is_loaded, section_span};
+use super::header_space::HeaderSpace;
 use super::wrappers::{self, Wrapper};
 use crate::Spool;
 
 const PAGE_BYTES: u64 = 4096;
 
-/// By the offset of a container: its end, and its new entries in the spool.
-pub(crate) type Additions = BTreeMap<u64, (u64, Vec<Range<u64>>)>;
+/// Maps a container's offset to its end, and to the spans of its new entries in the spool.
+pub(super) type Additions = BTreeMap<u64, (u64, Vec<Range<u64>>)>;
 
-/// An ELF file that can be baked.
-pub(crate) struct Host {
-    pub elf: Elf,
+pub(super) struct ElfRewriter {
+    elf: Elf,
     wrappers: Vec<Wrapper>,
-    room: Room,
+    space: HeaderSpace,
 }
 
-fn copy(mut from: &File, span: Range<u64>, to: &mut impl Write) -> io::Result<()> {
+fn copy(mut from: &File, span: Range<u64>, mut to: &File) -> Result<()> {
     from.seek(SeekFrom::Start(span.start))?;
-    match io::copy(&mut from.take(span.end - span.start), to)? == span.end - span.start {
-        true => Ok(()),
-        false => Err(io::Error::other("the original changed while it was read")),
-    }
+    let copied = io::copy(&mut from.take(span.end - span.start), &mut to)?;
+    ensure!(copied == span.end - span.start, "the original changed while it was read");
+    Ok(())
 }
 
-fn added_bytes(entries: &[Range<u64>]) -> u64 {
+fn total_bytes(entries: &[Range<u64>]) -> u64 {
     entries.iter().map(|entry| entry.end - entry.start).sum()
 }
 
-/// Copies a stretch of containers. New entries go first, and all else stays as it is.
-pub(crate) fn write_containers(
+/// Copies a run of containers, and inserts each one's new entries before its old ones.
+pub(super) fn copy_containers(
     from: &File,
     span: Range<u64>,
     additions: &Additions,
     spool: &Spool,
     mut to: &File,
-) -> io::Result<()> {
+) -> Result<()> {
     let mut copied = span.start;
     for (&start, (end, entries)) in additions.range(span.clone()) {
-        copy(from, copied..start, &mut to)?;
+        copy(from, copied..start, to)?;
         copied = start + CONTAINER_HEADER_BYTES;
-        to.write_all(&container_header(end - copied + added_bytes(entries)))?;
+        to.write_all(&container_header(end - copied + total_bytes(entries)))?;
         entries.iter().try_for_each(|entry| to.write_all(&spool.read(entry)?))?;
     }
-    copy(from, copied..span.end, &mut to)
+    copy(from, copied..span.end, to)
 }
 
-impl Host {
-    /// The error says why the file cannot be baked.
-    pub(crate) fn read(file: &File) -> Result<Self> {
+impl ElfRewriter {
+    /// An error says why the file cannot be baked.
+    pub(super) fn new(file: &File) -> Result<Self> {
         let elf = Elf::read(file)?;
-        Ok(Self { wrappers: wrappers::find(file, &elf)?, room: Room::find(&elf)?, elf })
+        Ok(Self { wrappers: wrappers::find(file, &elf)?, space: HeaderSpace::plan(&elf)?, elf })
     }
 
-    pub(crate) fn write(
+    pub(super) fn write(
         &self,
         from: &File,
         additions: &Additions,
@@ -75,86 +76,78 @@ impl Host {
         mut to: &File,
     ) -> Result<()> {
         let mut elf = self.elf.clone();
-        copy(from, 0..elf.length, &mut to)?;
-        let mut new = self.new_segment()?;
-        let address_of = |offset: u64| new.address + (offset - new.offset);
-        // What gives way to the new header keeps its alignment.
-        let leaving = &self.room.leaving;
-        let leaving_at = new.offset + leaving.start % PAGE_BYTES;
-        let mut end = leaving_at + (leaving.end - leaving.start);
+        copy(from, 0..elf.length, to)?;
 
-        let superseded = elf.names.len() as u32;
-        elf.names.extend(SUPERSEDED_SECTION);
-        let grown: BTreeSet<usize> =
-            additions.keys().filter_map(|at| elf.section_at(*at)).collect();
-        for &position in &grown {
-            let old = elf.sections[position];
-            let offset = end.next_multiple_of(old.alignment.clamp(8, PAGE_BYTES));
+        // The new segment comes after everything else, both in the file and in memory.
+        let loads = || self.elf.segments_of(PT_LOAD);
+        let alignment = loads().map(|load| load.p_align.get(LE)).fold(PAGE_BYTES, u64::max);
+        let memory_ends = loads().map(|load| load.p_vaddr.get(LE) + load.p_memsz.get(LE));
+        let base = elf.length.next_multiple_of(PAGE_BYTES);
+        let base_address =
+            memory_ends.max().unwrap_or(0).next_multiple_of(alignment) + base % alignment;
+        let address_of = |offset: u64| base_address + (offset - base);
+
+        // First in it are the sections that make way for its program header. They keep their alignment.
+        let moved = &self.space.moved;
+        let moved_to = base + moved.start % PAGE_BYTES;
+        let (mut end, mut flags) = (moved_to + (moved.end - moved.start), PF_R);
+        let superseded_name = elf.section_names.len() as u32;
+        elf.section_names.extend(SUPERSEDED_SECTION);
+        for index in BTreeSet::from_iter(additions.keys().filter_map(|at| self.elf.section_at(*at)))
+        {
+            let (old, mut new) = (elf.sections[index], elf.sections[index]);
+            let offset = end.next_multiple_of(old.sh_addralign.get(LE).clamp(8, PAGE_BYTES));
             to.seek(SeekFrom::Start(offset))?;
-            write_containers(from, old.span(), additions, spool, to)?;
+            copy_containers(from, section_span(&old), additions, spool, to)?;
             end = to.stream_position()?;
-            let copy = Section { offset, address: address_of(offset), bytes: end - offset, ..old };
-            self.repoint(&old, &copy, additions, to)?;
-            elf.sections[position].name = superseded;
-            elf.sections.push(copy);
+            self.update_wrappers(&old, address_of(offset), additions, to)?;
+            new.sh_offset.set(LE, offset);
+            new.sh_addr.set(LE, address_of(offset));
+            new.sh_size.set(LE, end - offset);
+            elf.sections.push(new);
+            elf.sections[index].sh_name.set(LE, superseded_name);
+            if old.sh_flags.get(LE).contains(SHF_WRITE) {
+                flags |= PF_W;
+            }
         }
-        self.room.make(to, &mut elf, leaving_at, address_of(leaving_at))?;
+        self.space.apply(to, &mut elf, moved_to, address_of(moved_to))?;
 
-        // `strip` wants a segment to begin with a section.
-        let is_new = |own: &&Section| own.is_loaded() && own.offset >= new.offset;
-        let start = elf.sections.iter().filter(is_new).map(|own| own.offset).min().unwrap_or(end);
-        let address = address_of(start);
-        (new.offset, new.address, new.physical) = (start, address, address);
-        (new.file_bytes, new.memory_bytes) = (end - start, end - start);
-        if grown.iter().any(|position| elf.sections[*position].flags & section::WRITABLE != 0) {
-            new.flags |= segment::WRITABLE;
+        // `strip` expects a segment to begin with a section.
+        let loaded = elf.sections.iter().filter(|section| is_loaded(section));
+        let offsets = loaded.map(|section| section.sh_offset.get(LE));
+        let start = offsets.filter(|offset| *offset >= base).min().unwrap_or(end);
+        let last_load = elf.segments.iter().rposition(|segment| segment.p_type.get(LE) == PT_LOAD);
+        let last_load = last_load.context("it has no segments")?;
+        let mut new = elf.segments[last_load];
+        new.p_flags.set(LE, flags);
+        new.p_offset.set(LE, start);
+        new.p_vaddr.set(LE, address_of(start));
+        new.p_filesz.set(LE, end - start);
+        new.p_align.set(LE, alignment);
+        (new.p_paddr, new.p_memsz) = (new.p_vaddr, new.p_filesz);
+        elf.segments.insert(last_load + 1, new);
+        for table in elf.segments.iter_mut().filter(|segment| segment.p_type.get(LE) == PT_PHDR) {
+            table.p_filesz.set(LE, table.p_filesz.get(LE) + SEGMENT_HEADER_BYTES);
+            table.p_memsz.set(LE, table.p_memsz.get(LE) + SEGMENT_HEADER_BYTES);
         }
-        for table in elf.segments.iter_mut().filter(|own| own.kind == segment::HEADERS) {
-            table.file_bytes += SEGMENT_BYTES;
-            table.memory_bytes += SEGMENT_BYTES;
-        }
-        let last = elf.segments.iter().rposition(|own| own.kind == segment::LOAD);
-        elf.segments.insert(last.map_or(0, |last| last + 1), new);
         Ok(elf.write_tables(to, end)?)
     }
 
-    /// An empty one, after all that is in the file and in memory.
-    fn new_segment(&self) -> Result<Segment> {
-        let loads = || self.elf.of_kind(segment::LOAD);
-        let alignment = loads().map(|load| load.alignment).fold(PAGE_BYTES, u64::max);
-        let top = loads()
-            .map(|load| load.address + load.memory_bytes)
-            .max()
-            .context("it has no segments")?;
-        let offset = self.elf.length.next_multiple_of(PAGE_BYTES);
-        let address = top.next_multiple_of(alignment) + offset % alignment;
-        let (kind, flags) = (segment::LOAD, segment::READABLE);
-        Ok(Segment {
-            kind,
-            flags,
-            offset,
-            address,
-            physical: address,
-            file_bytes: 0,
-            memory_bytes: 0,
-            alignment,
-        })
-    }
-
-    fn repoint(
+    /// Redirects the wrappers that point into `old` to its copy at `address`.
+    fn update_wrappers(
         &self,
         old: &Section,
-        copy: &Section,
+        address: u64,
         additions: &Additions,
         file: &File,
     ) -> io::Result<()> {
-        for wrapper in &self.wrappers {
-            let inside = wrapper.target.wrapping_sub(old.address);
-            if inside < old.bytes {
-                let earlier = additions.range(old.offset..old.offset + inside);
-                let growth: u64 = earlier.map(|(_, (_, entries))| added_bytes(entries)).sum();
-                let address = copy.address + inside + growth;
-                wrapper.stored_at.iter().try_for_each(|at| elf::write_word(file, *at, address))?;
+        for Wrapper { target, stored_at } in &self.wrappers {
+            let (start, offset) = (old.sh_offset.get(LE), target.wrapping_sub(old.sh_addr.get(LE)));
+            if offset < old.sh_size.get(LE) {
+                let earlier = additions.range(start..start + offset);
+                let growth: u64 = earlier.map(|(_, (_, entries))| total_bytes(entries)).sum();
+                let new_target = (address + offset + growth).to_le_bytes();
+                stored_at.iter().try_for_each(|at| file.write_all_at(&new_target, *at))?;
             }
         }
         Ok(())

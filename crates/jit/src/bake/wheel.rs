@@ -1,4 +1,4 @@
-//! A wheel: its libraries are baked, its RECORD is updated, and all else is copied as it is.
+//! Unpacks the binaries of a Python wheel, and repacks it with the baked ones and a matching RECORD.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -6,111 +6,106 @@ use std::io::{self, BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use gpuwhy_fatbin::FileKind;
-use zip::write::SimpleFileOptions;
 use zip::{ZipArchive, ZipWriter};
 
-use super::binary::{self, kind_of};
-use super::record;
-use crate::Scratch;
+use super::binary::{is_baked_elf, is_loadable, kind_of};
+use super::python_record;
+use crate::scratch::ScratchFolder;
 
 const MAX_MEMBER_BYTES: u64 = 16 << 30;
-/// Real libraries shrink to a third. Deflate reaches a thousandth on nothing but zeros.
+/// Real libraries compress about 3 to 1, and a file of zeros 1000 to 1.
 const MAX_RATIO: u64 = 200;
 const MAX_RECORD_BYTES: u64 = 64 << 20;
 
 type Archive = ZipArchive<BufReader<File>>;
 
-pub(crate) fn is_named_like_one(path: &Path) -> bool {
+pub(super) fn has_wheel_name(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("whl"))
 }
 
 fn open(wheel: &Path) -> Result<Archive> {
     let archive =
-        ZipArchive::new(BufReader::new(File::open(wheel)?)).context("it is no sound wheel")?;
-    ensure!(!archive.has_duplicate_names(), "two of its members have one name");
+        ZipArchive::new(BufReader::new(File::open(wheel)?)).context("it is not a valid wheel")?;
+    ensure!(!archive.has_duplicate_names(), "two of its members have the same name");
     Ok(archive)
 }
 
-/// Gives `wanted` each member that may hold GPU code, as a file that stays if it says so.
-pub(crate) fn unpack(
+/// Unpacks one program, library or fat binary at each step, and yields its name and its copy.
+pub(super) fn unpack_binaries<'a>(
     wheel: &Path,
-    scratch: &Scratch,
-    wanted: &mut dyn FnMut(&str, &Path, FileKind) -> Result<bool>,
-) -> Result<()> {
-    let mut archive = open(wheel)?;
-    for index in 0..archive.len() {
-        let Some(kind) =
-            kind_of(archive.by_index(index)?)?.filter(|kind| super::is_runnable(*kind))
-        else {
-            continue;
-        };
-        let member = archive.by_index(index)?;
-        let (name, bytes, copy) =
-            (member.name()?.into_owned(), member.size(), scratch.path(index.to_string()));
-        let limit =
-            MAX_MEMBER_BYTES.min(member.compressed_size().saturating_mul(MAX_RATIO).max(64 << 20));
-        ensure!(
-            bytes <= limit,
-            "{name} is past the limit of 16 GiB, or of 200 times its packed size"
-        );
-        let copied =
-            File::create(&copy).and_then(|mut to| io::copy(&mut member.take(bytes + 1), &mut to));
-        copied.with_context(|| format!("{name} cannot be unpacked"))?;
-        if !wanted(&name, &copy, kind)? {
-            std::fs::remove_file(&copy)?;
+    scratch: &'a ScratchFolder,
+) -> Box<dyn Iterator<Item = Result<(String, PathBuf)>> + 'a> {
+    match open(wheel) {
+        Ok(mut archive) => {
+            Box::new((0..archive.len()).filter_map(move |index| {
+                unpack_if_binary(&mut archive, index, scratch).transpose()
+            }))
         }
+        Err(error) => Box::new(std::iter::once(Err(error))),
     }
-    Ok(())
 }
 
-pub(crate) fn is_baked(wheel: &Path) -> bool {
-    let mut found = false;
-    let mut look = |_: &str, copy: &Path, _| {
-        found |= binary::is_baked(&File::open(copy)?);
-        Ok(false)
+fn unpack_if_binary(
+    archive: &mut Archive,
+    index: usize,
+    scratch: &ScratchFolder,
+) -> Result<Option<(String, PathBuf)>> {
+    if kind_of(archive.by_index(index)?)?.filter(is_loadable).is_none() {
+        return Ok(None);
+    }
+    let member = archive.by_index(index)?;
+    let (name, bytes) = (member.name()?.into_owned(), member.size());
+    let limit =
+        member.compressed_size().saturating_mul(MAX_RATIO).clamp(64 << 20, MAX_MEMBER_BYTES);
+    ensure!(bytes <= limit, "{name} is past the limit of 16 GiB, or of 200 times its packed size");
+    let path = scratch.join(index.to_string());
+    let copied =
+        File::create(&path).and_then(|mut to| io::copy(&mut member.take(bytes + 1), &mut to));
+    copied.with_context(|| format!("{name} cannot be unpacked"))?;
+    Ok(Some((name, path)))
+}
+
+/// Whether it is a valid wheel in which some library has been baked.
+pub(super) fn is_baked(wheel: &Path) -> bool {
+    let check = |scratch: ScratchFolder| {
+        unpack_binaries(wheel, &scratch).try_fold(false, |found, unpacked| {
+            let (_, copy) = unpacked?;
+            let found = found || is_baked_elf(&copy);
+            Ok(std::fs::remove_file(copy).map(|()| found)?)
+        })
     };
-    is_named_like_one(wheel)
-        && Scratch::temporary().and_then(|scratch| unpack(wheel, &scratch, &mut look)).is_ok()
-        && found
+    has_wheel_name(wheel) && ScratchFolder::in_temp_dir().and_then(check).unwrap_or(false)
 }
 
-/// `baked` has the new file of each member that changes.
-pub(crate) fn repack(wheel: &Path, baked: &BTreeMap<String, PathBuf>, made: &Path) -> Result<()> {
-    let (mut archive, mut to) = (open(wheel)?, ZipWriter::new(File::create_new(made)?));
+/// `baked` maps the name of each changed member to its new file.
+pub(super) fn repack(wheel: &Path, baked: &BTreeMap<String, PathBuf>, draft: &Path) -> Result<()> {
+    let (mut archive, mut to) = (open(wheel)?, ZipWriter::new(File::create_new(draft)?));
     to.set_raw_comment(archive.comment().into())?;
     for index in 0..archive.len() {
         let member = archive.by_index_raw(index)?;
-        let name = member.name()?.into_owned();
-        let in_metadata = name.split_once('/').filter(|(folder, _)| folder.ends_with(".dist-info"));
-        let role = in_metadata.map_or("", |(_, file)| file);
-        ensure!(
-            !["RECORD.jws", "RECORD.p7s"].contains(&role),
-            "it is signed, and baking would void that"
-        );
-        let options: SimpleFileOptions = member.options();
+        let (name, options) = (member.name()?.into_owned(), member.options());
+        let metadata = name.split_once('/').filter(|(folder, _)| folder.ends_with(".dist-info"));
+        let is_signature = matches!(metadata, Some((_, "RECORD.jws" | "RECORD.p7s")));
+        ensure!(!is_signature, "it is signed, and baking would invalidate the signature");
         if let Some(file) = baked.get(&name) {
             to.start_file(&name, options.large_file(file.metadata()?.len() >= 2 << 30))?;
             io::copy(&mut File::open(file)?, &mut to)?;
-        } else if role == "RECORD" {
+        } else if let Some((_, "RECORD")) = metadata {
             ensure!(member.size() <= MAX_RECORD_BYTES, "its RECORD is past the limit of 64 MiB");
             drop(member);
-            let mut rows = String::new();
-            archive
-                .by_index(index)?
-                .take(MAX_RECORD_BYTES)
-                .read_to_string(&mut rows)
-                .context("its RECORD is damaged")?;
+            let rows = io::read_to_string(archive.by_index(index)?.take(MAX_RECORD_BYTES));
+            let rows = python_record::update_rows(&rows.context("its RECORD is damaged")?, baked)?;
             to.start_file(&name, options)?;
-            to.write_all(record::of_wheel(&rows, baked)?.as_bytes())?;
+            to.write_all(rows.as_bytes())?;
         } else {
             to.raw_copy_file(member)?;
         }
     }
     to.finish()?;
-    let mut written = open(made)?;
-    // Reading a member to its end checks its CRC.
-    baked
-        .keys()
-        .try_for_each(|name| Ok(io::copy(&mut written.by_name(name)?, &mut io::sink()).map(drop)?))
+    // Reading a member to its end verifies its CRC.
+    let mut written = open(draft)?;
+    for name in baked.keys() {
+        io::copy(&mut written.by_name(name)?, &mut io::sink())?;
+    }
+    Ok(())
 }

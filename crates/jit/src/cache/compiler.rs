@@ -1,187 +1,143 @@
-//! Drives one worker, which compiles into a private cache. So nothing that happens to the worker,
-//! and no eviction by the driver, can touch the user's.
+//! The parent's handle on one worker process. A worker compiles into a private cache folder, so that
+//! neither a crash nor the driver's eviction can harm the user's cache.
 
 use std::io::Write;
-use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Error, Result, bail};
 use gpuwhy_evidence::Arch;
-
-use super::entry::{Entry, Stamp, entries};
-use super::worker::{self, Answer, Devices, WORKER_COMMAND};
-use crate::Scratch;
-use crate::scratch::dying_with_us;
 use gpuwhy_sys::json_lines;
 
-/// Old enough for every driver, and its entry shows which compiler the driver has.
-const PROBE: &str =
-    ".version 4.0\n.target sm_30\n.address_size 64\n.visible .entry gpuwhy() { ret; }\n";
-/// ptxas took at most 10 s for a megabyte.
-const PATIENCE: Duration = Duration::from_secs(600);
-const PATIENCE_SECONDS_PER_MB: u64 = 100;
-const EXIT_PATIENCE: Duration = Duration::from_secs(2);
-const WITHHELD_VARIABLES: [&str; 4] =
+use super::entry::{Entry, Stamp, entries};
+use super::worker::{Devices, Reply, WORKER_COMMAND, encode_request};
+use crate::child::{Killed, kill_with_parent, was_killed};
+use crate::scratch::{ScratchFolder, is_scratch_name};
+
+/// Every driver can compile this, and the resulting entry shows which compiler the driver has.
+const EMPTY_KERNEL: &[u8] =
+    b".version 4.0\n.target sm_30\n.address_size 64\n.visible .entry gpuwhy() { ret; }\n";
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
+const REMOVED_VARIABLES: [&str; 4] =
     ["CUDA_CACHE_DISABLE", "CUDA_DISABLE_PTX_JIT", "CUDA_DISABLE_JIT", "CUDA_INJECTION64_PATH"];
 
-/// What decides whether this machine can use an entry.
+/// What decides whether this machine can use a cache entry.
 #[derive(Clone)]
-pub struct Identity {
+pub struct DriverInfo {
     /// In CUDA's order.
-    pub gpus: Vec<Arch>,
-    /// Of an entry for the GPU that was asked; absent if the driver's format is unknown.
+    pub(super) gpus: Vec<Arch>,
+    /// From an entry that the driver has just written. `None` if gpuwhy does not know its format.
     pub stamp: Option<Stamp>,
 }
 
-pub(crate) struct Compiler {
+impl DriverInfo {
+    /// Has the driver compile an empty kernel on the first GPU.
+    pub fn query(timeout: Duration) -> Result<Self> {
+        let scratch = ScratchFolder::in_temp_dir()?;
+        Compiler::start(0, &scratch.join("cache"), timeout)?.driver_info(timeout)
+    }
+
+    /// True unless the driver is known to have a different compiler.
+    pub(super) fn may_have_compiler_of(&self, entry: &Stamp) -> bool {
+        self.stamp.as_ref().is_none_or(|stamp| stamp.has_compiler(&entry.date, &entry.time))
+    }
+
+    pub(super) fn has_gpu_of(&self, entry: &Stamp) -> bool {
+        let compiled_for = self.stamp.as_ref().and_then(|stamp| stamp.target);
+        self.gpus.iter().copied().chain(compiled_for).any(|gpu| entry.is_for(gpu))
+    }
+}
+
+pub(super) struct Compiler {
     child: Child,
     requests: Sender<Vec<u8>>,
-    answers: Receiver<Answer>,
-    folder: PathBuf,
-    pub(crate) devices: Devices,
-}
-
-pub(crate) enum Failure {
-    Refused(String),
-    /// The worker is gone.
-    Lost {
-        reason: String,
-        was_killed: bool,
-    },
-}
-
-impl Identity {
-    /// Asks the driver, which makes a context on the first GPU.
-    pub fn of_this_machine(deadline: Duration) -> Result<Self> {
-        let scratch = Scratch::temporary()?;
-        Compiler::start(0, &scratch.path("cache"), deadline)?.identify(deadline)
-    }
-
-    /// `None` if that cannot be told.
-    pub(crate) fn has_compiler_of(&self, stamp: &Stamp) -> Option<bool> {
-        Some(self.stamp.as_ref()?.is_by(&stamp.date, stamp.time.as_deref()))
-    }
-
-    pub(crate) fn has_gpu_of(&self, stamp: &Stamp) -> bool {
-        let own = self.stamp.as_ref().and_then(|own| own.target);
-        self.gpus.iter().copied().chain(own).any(|gpu| stamp.is_for(gpu))
-    }
-
-    pub(crate) fn can_use(&self, stamp: &Stamp) -> bool {
-        self.has_compiler_of(stamp) != Some(false) && self.has_gpu_of(stamp)
-    }
+    replies: Receiver<Reply>,
+    cache: PathBuf,
+    pub(super) devices: Devices,
 }
 
 impl Compiler {
-    /// The worker dies with the thread that calls this.
-    pub(crate) fn start(device: u32, folder: &Path, deadline: Duration) -> Result<Self> {
+    /// The worker is killed when the thread that calls this ends.
+    pub(super) fn start(device: u32, cache: &Path, timeout: Duration) -> Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
-        command.args([WORKER_COMMAND, &device.to_string()]).env("CUDA_CACHE_PATH", folder);
-        for name in WITHHELD_VARIABLES {
+        command.args([WORKER_COMMAND, &device.to_string()]).env("CUDA_CACHE_PATH", cache);
+        for name in REMOVED_VARIABLES {
             command.env_remove(name);
         }
-        if crate::scratch::is_in_scratch(folder) {
+        if cache.iter().any(is_scratch_name) {
             command.env("CUDA_CACHE_MAXSIZE", (4u64 << 30).to_string());
         }
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
-        let mut child = dying_with_us(&mut command).spawn().context("cannot start a worker")?;
+        let mut child = kill_with_parent(&mut command).spawn().context("cannot start a worker")?;
+        log::debug!(
+            "started worker {} on GPU {device}, caching in {}",
+            child.id(),
+            cache.display()
+        );
         let (mut input, output) = child.stdin.take().zip(child.stdout.take()).context("no pipe")?;
-        // Both pipes have threads of their own, since a stuck worker would block either.
-        let ((requests, outbox), (inbox, answers)) = (mpsc::channel::<Vec<u8>>(), mpsc::channel());
-        let thread = std::thread::Builder::new;
-        thread().spawn(move || outbox.iter().try_for_each(|bytes| input.write_all(&bytes)))?;
-        thread().spawn(move || {
-            json_lines::receive(output).try_for_each(|answer| inbox.send(answer).ok())
-        })?;
-        let devices = Devices { archs: Vec::new(), free_bytes: 0 };
-        let mut compiler = Self { child, requests, answers, folder: folder.to_owned(), devices };
-        match compiler.answer(deadline)? {
-            Answer::Started(devices) => compiler.devices = devices.map_err(|why| anyhow!(why))?,
-            Answer::Compiled(_) => bail!("the worker answered out of turn"),
-        }
+        // Each pipe gets a thread, since a worker that hangs in the driver would block either.
+        let ((requests, outbox), (inbox, replies)) = (mpsc::channel::<Vec<u8>>(), mpsc::channel());
+        thread::Builder::new()
+            .spawn(move || outbox.iter().try_for_each(|request| input.write_all(&request)))?;
+        thread::Builder::new()
+            .spawn(move || json_lines::receive(output).all(|reply| inbox.send(reply).is_ok()))?;
+        let (cache, devices) = (cache.to_owned(), Devices::default());
+        let mut compiler = Self { child, requests, replies, cache, devices };
+        compiler.devices = compiler.receive(timeout)?.map_err(Error::msg)?.unwrap_or_default();
         Ok(compiler)
     }
 
-    pub(crate) fn identify(&mut self, deadline: Duration) -> Result<Identity> {
-        let gpus: Vec<Arch> = self.devices.archs.iter().copied().map(Arch::new).collect();
-        self.ask(PROBE.as_bytes(), false, deadline)?;
-        let made = self.made();
-        let mut stamps = made.iter().filter_map(Entry::stamp);
-        let stamp = stamps.find(|stamp| stamp.is_whole && stamp.target.is_some());
-        made.iter().try_for_each(|entry| std::fs::remove_file(&entry.path))?;
-        Ok(Identity { gpus, stamp })
+    pub(super) fn driver_info(&mut self, timeout: Duration) -> Result<DriverInfo> {
+        self.compile(EMPTY_KERNEL, false, timeout)?.map_err(Error::msg)?;
+        let written = self.entries();
+        let mut stamps = written.iter().filter_map(Entry::stamp);
+        let stamp = stamps.find(|stamp| stamp.is_complete && stamp.target.is_some());
+        written.iter().try_for_each(|entry| std::fs::remove_file(&entry.path))?;
+        Ok(DriverInfo { gpus: self.devices.archs.iter().copied().map(Arch::new).collect(), stamp })
     }
 
-    pub(crate) fn compile(
+    /// The reply has the driver's error, if any. An outer error means that the worker died or hung.
+    pub(super) fn compile(
         &mut self,
         code: &[u8],
-        is_relocatable: bool,
-        ptx_bytes: u64,
-    ) -> Result<(), Failure> {
-        let more = Duration::from_secs((ptx_bytes >> 20) * PATIENCE_SECONDS_PER_MB);
-        self.ask(code, is_relocatable, PATIENCE + more)
+        for_link: bool,
+        timeout: Duration,
+    ) -> Result<Reply> {
+        // If the worker has died, `receive` reports it.
+        drop(self.requests.send(encode_request(code, for_link)));
+        self.receive(timeout)
     }
 
-    /// The entries in its cache.
-    pub(crate) fn made(&self) -> Vec<Entry> {
-        entries(&self.folder).collect()
+    pub(super) fn entries(&self) -> Vec<Entry> {
+        entries(&self.cache).collect()
     }
 
-    fn ask(
-        &mut self,
-        code: &[u8],
-        is_relocatable: bool,
-        deadline: Duration,
-    ) -> Result<(), Failure> {
-        // If the worker is gone, the missing answer says so.
-        drop(self.requests.send(worker::request(code, is_relocatable)));
-        match self.answer(deadline)? {
-            Answer::Compiled(done) => done.map_err(Failure::Refused),
-            Answer::Started(_) => Err(Failure::Refused("the worker answered out of turn".into())),
+    fn receive(&mut self, timeout: Duration) -> Result<Reply> {
+        match self.replies.recv_timeout(timeout) {
+            Ok(reply) => Ok(reply),
+            Err(RecvTimeoutError::Timeout) => bail!("the driver did not answer within {timeout:?}"),
+            Err(_) if self.wait().is_some_and(was_killed) => bail!(Killed("the driver's compiler")),
+            Err(_) => bail!("the driver's compiler crashed"),
         }
     }
 
-    /// Waits only briefly: a process that is stuck in the driver outlives SIGKILL.
-    fn ending(&mut self) -> Option<ExitStatus> {
-        let deadline = Instant::now() + EXIT_PATIENCE;
-        loop {
-            match self.child.try_wait() {
-                Ok(None) if Instant::now() < deadline => {
-                    std::thread::sleep(Duration::from_millis(2))
-                }
-                other => return other.ok().flatten(),
-            }
+    /// Waits only briefly, since a process that is stuck in the driver survives SIGKILL.
+    fn wait(&mut self) -> Option<ExitStatus> {
+        let deadline = Instant::now() + EXIT_TIMEOUT;
+        while matches!(self.child.try_wait(), Ok(None)) && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(2));
         }
-    }
-
-    fn answer(&mut self, deadline: Duration) -> Result<Answer, Failure> {
-        self.answers.recv_timeout(deadline).map_err(|error| {
-            if error == RecvTimeoutError::Timeout {
-                let reason = format!("the driver did not answer within {deadline:?}");
-                return Failure::Lost { reason, was_killed: false };
-            }
-            let status = self.ending();
-            let was_killed = status.and_then(|status| status.signal()) == Some(9);
-            let how = if was_killed { "was killed, perhaps for lack of memory" } else { "crashed" };
-            Failure::Lost { reason: format!("the driver's compiler {how}"), was_killed }
-        })
-    }
-}
-
-impl From<Failure> for anyhow::Error {
-    fn from(failure: Failure) -> Self {
-        let (Failure::Refused(reason) | Failure::Lost { reason, .. }) = failure;
-        anyhow!(reason)
+        self.child.try_wait().ok().flatten()
     }
 }
 
 impl Drop for Compiler {
-    /// The next job may need the GPU to itself.
+    /// Waits for the worker to exit, since the user's next job may need the GPU to itself.
     fn drop(&mut self) {
         drop(self.child.kill());
-        self.ending();
+        self.wait();
     }
 }

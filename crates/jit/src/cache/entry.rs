@@ -1,4 +1,5 @@
-//! One file of the cache: a header, a key that holds the PTX, and the cubin.
+//! An entry is one file of the JIT cache. It has a header, a key and a value. The key holds the
+//! compiler's build time, the target, the PTX and the options, and the value is the cubin.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -7,14 +8,15 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use gpuwhy_evidence::Arch;
-use gpuwhy_fatbin::{Ptx, number};
+use gpuwhy_fatbin::{Ptx, le_uint};
 use memchr::memmem;
+use walkdir::{DirEntry, WalkDir};
 
-pub(crate) const MAGIC: u64 = 0x41;
-pub(crate) const HEADER_BYTES: u64 = 28;
-/// Enough for the header and the words with which the key starts.
-pub(crate) const HEAD_BYTES: u64 = 96;
-/// A key ends with padding and the options.
+pub(super) const MAGIC: u64 = 0x41;
+pub(super) const HEADER_BYTES: u64 = 28;
+/// Enough for the header and for the part of the key before the PTX.
+pub(super) const HEAD_BYTES: u64 = 96;
+/// The most that padding and options add to a key after its PTX.
 const MAX_KEY_TAIL_BYTES: u64 = 1024;
 const KERNEL_SEARCH_BYTES: u64 = 1 << 20;
 
@@ -25,7 +27,7 @@ pub struct Entry {
     pub modified: Option<SystemTime>,
 }
 
-/// What the start of an entry says.
+/// Which compiler made an entry, and for which GPU.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stamp {
     /// When the driver's compiler was built, as YYYY-MM-DD.
@@ -34,48 +36,40 @@ pub struct Stamp {
     pub time: Option<String>,
     pub target: Option<Arch>,
     /// Whether the file is as long as its header says.
-    pub is_whole: bool,
-    /// The place of the PTX and the options in the file.
+    pub is_complete: bool,
+    /// Where the PTX and the options are in the file.
     ptx_at: u64,
     key_end: u64,
 }
 
-/// The files of a cache are `X/Y/ZZZ...`, named by a hash in hex.
+/// Entries are named `X/Y/ZZZ...` by a hash in hex, so only one-letter folders are entered.
+fn walk(
+    cache: &Path,
+    follow_links: bool,
+) -> impl Iterator<Item = walkdir::Result<DirEntry>> + use<> {
+    let walk = WalkDir::new(cache).max_depth(3).follow_links(follow_links).sort_by_file_name();
+    walk.into_iter().filter_entry(|at| matches!(at.depth(), 0 | 3) || at.file_name().len() == 1)
+}
+
+/// Skips folders that cannot be read. [`check_readable`] reports those.
 pub fn entries(cache: &Path) -> impl Iterator<Item = Entry> + use<> {
-    let children = |folder: PathBuf| {
-        let listed = folder.read_dir().into_iter().flatten().flatten();
-        let mut paths: Vec<PathBuf> = listed.map(|child| child.path()).collect();
-        paths.sort();
-        paths
-    };
-    let is_bucket = |folder: &PathBuf| folder.file_name().is_some_and(|name| name.len() == 1);
-    let buckets = children(cache.into()).into_iter().filter(is_bucket).flat_map(children);
-    buckets.filter(is_bucket).flat_map(children).filter_map(Entry::at)
+    let files = walk(cache, true).flatten().filter(|file| file.depth() == 3);
+    files.filter_map(|file| Entry::at(file.into_path()))
 }
 
-/// [`entries`] passes over what it cannot list, so this says whether there is any such thing.
 pub fn check_readable(cache: &Path) -> io::Result<()> {
-    let children = match cache.read_dir() {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-        other => other?,
-    };
-    let mut buckets = children.flatten().filter(|own| {
-        own.file_name().len() == 1 && own.file_type().is_ok_and(|kind| kind.is_dir())
-    });
-    buckets.try_for_each(|bucket| check_readable(&bucket.path()))
+    // With a trailing slash, a file in place of the folder is an error too.
+    let mut errors = walk(&cache.join(""), false).filter_map(|found| found.err()?.into_io_error());
+    errors.find(|error| error.kind() != io::ErrorKind::NotFound).map_or(Ok(()), Err)
 }
 
-pub(crate) fn name_of(hash: u64) -> String {
+pub(super) fn name_of(hash: u64) -> String {
     format!("{:x}/{:x}/{:014x}", hash >> 60, hash >> 56 & 15, hash << 8 >> 8)
 }
 
-/// `None` for any other path, and so for all that lead out of the cache.
-pub(crate) fn hash_of(name: &str) -> Option<u64> {
-    let [first, second, rest] = name.split('/').collect::<Vec<_>>()[..] else { return None };
-    let digits = [first, second, rest].concat();
-    let is_hex = digits.bytes().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'));
-    (is_hex && first.len() == 1 && second.len() == 1 && rest.len() == 14)
-        .then(|| u64::from_str_radix(&digits, 16).ok())?
+/// The inverse of [`name_of`]. Any other name gives `None`, including one that leaves the cache.
+pub(super) fn hash_of(name: &str) -> Option<u64> {
+    u64::from_str_radix(&name.replace('/', ""), 16).ok().filter(|hash| name_of(*hash) == name)
 }
 
 impl Entry {
@@ -84,45 +78,42 @@ impl Entry {
         Some(Self { path, size_bytes: metadata.len(), modified: metadata.modified().ok() })
     }
 
-    /// Its path in its cache.
-    pub(crate) fn name(&self) -> String {
-        let mut parts: Vec<_> =
-            self.path.iter().rev().take(3).map(|part| part.to_string_lossy()).collect();
-        parts.reverse();
-        parts.join("/")
+    /// Its path within the cache.
+    pub(super) fn name(&self) -> String {
+        let parts = Vec::from_iter(self.path.iter().map(|part| part.to_string_lossy()));
+        parts[parts.len().saturating_sub(3)..].join("/")
     }
 
-    /// What it counts for in the index, and against the limit.
-    pub(crate) fn counted_bytes(&self) -> u64 {
-        self.size_bytes.saturating_sub(HEADER_BYTES)
+    pub(super) fn is_complete(&self) -> bool {
+        self.stamp().is_some_and(|stamp| stamp.is_complete)
     }
 
-    fn start(&self, bytes: u64) -> io::Result<Vec<u8>> {
+    fn read_start(&self, bytes: u64) -> io::Result<Vec<u8>> {
         let mut start = Vec::new();
         File::open(&self.path)?.take(bytes).read_to_end(&mut start).map(|_| start)
     }
 
     /// `None` if it is of an unknown format.
     pub fn stamp(&self) -> Option<Stamp> {
-        Stamp::parse(&self.start(HEAD_BYTES).ok()?, self.size_bytes)
+        Stamp::parse(&self.read_start(HEAD_BYTES).ok()?, self.size_bytes)
     }
 
-    /// About how much PTX it was compiled from. Its key is that, and a few words.
+    /// Estimates the size of its PTX from the length of the key.
     pub fn ptx_bytes(&self) -> Option<u64> {
-        const WORDS_BYTES: u64 = 32;
-        let header = self.start(12).ok().filter(|header| number(header, 0, 4) == MAGIC)?;
-        number(&header, 4, 8).checked_sub(WORDS_BYTES)
+        const KEY_OVERHEAD_BYTES: u64 = 32;
+        let header = self.read_start(12).ok().filter(|header| le_uint(header, 0, 4) == MAGIC)?;
+        le_uint(&header, 4, 8).checked_sub(KEY_OVERHEAD_BYTES)
     }
 
-    pub(crate) fn first_kernel(&self) -> Option<String> {
-        let start = self.start(KERNEL_SEARCH_BYTES).ok()?;
+    pub(super) fn first_kernel(&self) -> Option<String> {
+        let start = self.read_start(KERNEL_SEARCH_BYTES).ok()?;
         let name = &start[memmem::find(&start, b".entry ")? + b".entry ".len()..];
-        let is_letter = |byte: &&u8| byte.is_ascii_alphanumeric() || b"_$".contains(byte);
-        Some(name.iter().take_while(is_letter).take(4000).map(|byte| char::from(*byte)).collect())
+        let is_in_name = |byte: &&u8| byte.is_ascii_alphanumeric() || b"_$".contains(byte);
+        Some(name.iter().take_while(is_in_name).take(4000).map(|byte| char::from(*byte)).collect())
     }
 
-    /// The options that follow the PTX in the key, if it is this PTX.
-    pub(crate) fn options_after(&self, stamp: &Stamp, ptx: &Ptx) -> Option<String> {
+    /// The options in the key, if the entry was compiled from this PTX.
+    pub(super) fn options_for(&self, stamp: &Stamp, ptx: &Ptx) -> Option<String> {
         let mut key = vec![0; stamp.key_end.checked_sub(stamp.ptx_at)? as usize];
         File::open(&self.path).ok()?.read_exact_at(&mut key, stamp.ptx_at).ok()?;
         let tail = str::from_utf8(key.strip_prefix(ptx.text.as_slice())?).ok()?;
@@ -133,49 +124,48 @@ impl Entry {
 
 impl Stamp {
     /// A key starts like `Jul  7 202612:14:08HOST64sm_90`.
-    pub(crate) fn parse(head: &[u8], size_bytes: u64) -> Option<Self> {
+    pub(super) fn parse(head: &[u8], size_bytes: u64) -> Option<Self> {
         const MONTHS: &str = "JanFebMarAprMayJunJulAugSepOctNovDec";
-        (number(head, 0, 4) == MAGIC).then_some(())?;
-        let key = head.get(HEADER_BYTES as usize..)?;
+        let key = head.get(HEADER_BYTES as usize..).filter(|_| le_uint(head, 0, 4) == MAGIC)?;
         let text = |span: std::ops::Range<usize>| str::from_utf8(key.get(span)?).ok();
         let month = MONTHS.find(text(0..3)?).filter(|at| at % 3 == 0)? / 3 + 1;
         let (day, year): (u8, u16) = (text(3..6)?.trim().parse().ok()?, text(7..11)?.parse().ok()?);
         let is_time = |time: &&str| time.bytes().all(|byte| byte.is_ascii_digit() || byte == b':');
         let target_at = memmem::find(key, b"sm_").unwrap_or(key.len());
-        let is_letter = |byte: &&u8| byte.is_ascii_alphanumeric() || **byte == b'_';
-        let ptx_at = target_at + key[target_at..].iter().take_while(is_letter).count();
-        let key_end = HEADER_BYTES.saturating_add(number(head, 4, 8));
+        let is_in_name = |byte: &&u8| byte.is_ascii_alphanumeric() || **byte == b'_';
+        let ptx_at = target_at + key[target_at..].iter().take_while(is_in_name).count();
+        let key_end = HEADER_BYTES.saturating_add(le_uint(head, 4, 8));
         Some(Self {
             date: format!("{year}-{month:02}-{day:02}"),
             time: text(11..19).filter(is_time).map(str::to_owned),
             target: text(target_at..ptx_at).and_then(|name| name.parse().ok()),
-            is_whole: key_end.checked_add(number(head, 12, 8)) == Some(size_bytes),
+            is_complete: key_end.checked_add(le_uint(head, 12, 8)) == Some(size_bytes),
             ptx_at: HEADER_BYTES + ptx_at as u64,
             key_end,
         })
     }
 
-    /// The build of the driver's compiler. A driver uses the entries of its own alone.
-    pub fn compiler(&self) -> String {
+    /// The compiler's build time. A driver uses only entries that its own compiler made.
+    pub(super) fn compiler(&self) -> String {
         format!("{} {}", self.date, self.time.as_deref().unwrap_or_default()).trim_end().to_owned()
     }
 
-    pub fn is_by(&self, date: &str, time: Option<&str>) -> bool {
-        self.date == date && self.time.as_deref() == time
+    pub fn has_compiler(&self, date: &str, time: &Option<String>) -> bool {
+        self.date == date && self.time == *time
     }
 
-    pub(crate) fn is_for(&self, gpu: Arch) -> bool {
+    pub(super) fn is_for(&self, gpu: Arch) -> bool {
         self.target.is_some_and(|target| target.number == gpu.number)
     }
 }
 
-/// Finds entries by the PTX in their keys, reading only those of about the right length.
-pub(crate) struct ByPtx(Vec<(u64, Entry, Stamp)>);
+/// Complete entries, sorted by the length of their PTX, so that a search reads only a few of them.
+pub(super) struct PtxLookup(Vec<(u64, Entry, Stamp)>);
 
-impl ByPtx {
-    pub(crate) fn new(entries: &[Entry]) -> Self {
+impl PtxLookup {
+    pub(super) fn new(entries: &[Entry]) -> Self {
         let sized = |entry: &Entry| {
-            let stamp = entry.stamp().filter(|stamp| stamp.is_whole)?;
+            let stamp = entry.stamp().filter(|stamp| stamp.is_complete)?;
             Some((stamp.key_end.checked_sub(stamp.ptx_at)?, entry.clone(), stamp))
         };
         let mut all: Vec<_> = entries.iter().filter_map(sized).collect();
@@ -184,7 +174,7 @@ impl ByPtx {
     }
 
     /// `ptx_bytes` is the size in the fat binary, which includes a little padding.
-    pub(crate) fn candidates(&self, ptx_bytes: u64) -> impl Iterator<Item = (&Entry, &Stamp)> {
+    pub(super) fn candidates(&self, ptx_bytes: u64) -> impl Iterator<Item = (&Entry, &Stamp)> {
         let first = self.0.partition_point(|(length, ..)| *length < ptx_bytes.saturating_sub(16));
         let near = self.0[first..].iter();
         near.take_while(move |(length, ..)| *length <= ptx_bytes + MAX_KEY_TAIL_BYTES)
@@ -208,9 +198,11 @@ mod tests {
         let stamp = Stamp::parse(&head, head.len() as u64).unwrap();
         assert_eq!(stamp.compiler(), "2026-07-07 12:14:08");
         assert!(
-            stamp.is_whole && stamp.is_for(Arch::new(90)) && head[stamp.ptx_at as usize] == b'\n'
+            stamp.is_complete
+                && stamp.is_for(Arch::new(90))
+                && head[stamp.ptx_at as usize] == b'\n'
         );
-        assert!(!Stamp::parse(&head, 5000).unwrap().is_whole);
+        assert!(!Stamp::parse(&head, 5000).unwrap().is_complete);
     }
 
     #[test]

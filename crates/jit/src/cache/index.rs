@@ -1,4 +1,5 @@
-//! The file `index`: the cache's entries, oldest first, and the lock that the driver takes.
+//! The cache's `index` file, which lists the entries, oldest first. The driver locks it while it
+//! uses the cache.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -6,27 +7,28 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use gpuwhy_fatbin::number;
+use anyhow::{Context, Result, ensure};
+use gpuwhy_fatbin::le_uint;
 use rustix::fs::{FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::entry::MAGIC;
 
-pub(crate) const NAME: &str = "index";
+pub(super) const NAME: &str = "index";
 const ROW_BYTES: usize = 16;
 const MAX_BYTES: u64 = 256 << 20;
-const LOCK_PATIENCE: Duration = Duration::from_secs(30);
+const LOCK_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// An entry's hash, and the length of its key and value.
-pub(crate) type Row = (u64, u64);
+/// An entry's hash, and the combined length of its key and value.
+pub(super) type Row = (u64, u64);
 
 fn parse(bytes: &[u8]) -> Option<Vec<Row>> {
-    (number(bytes, 0, 4) == MAGIC).then_some(())?;
-    let rows = bytes.get(ROW_BYTES..)?.get(..number(bytes, 4, 4) as usize * ROW_BYTES)?;
-    Some(rows.chunks(ROW_BYTES).map(|row| (number(row, 0, 8), number(row, 8, 8))).collect())
+    let rows = bytes.get(ROW_BYTES..).filter(|_| le_uint(bytes, 0, 4) == MAGIC)?;
+    let rows = rows.get(..le_uint(bytes, 4, 4) as usize * ROW_BYTES)?;
+    Some(rows.chunks(ROW_BYTES).map(|row| (le_uint(row, 0, 8), le_uint(row, 8, 8))).collect())
 }
 
-pub(crate) fn total(rows: &[Row]) -> u64 {
+pub(super) fn total(rows: &[Row]) -> u64 {
     rows.iter().fold(0, |sum, (_, bytes)| sum.saturating_add(*bytes))
 }
 
@@ -36,97 +38,86 @@ fn encode(rows: &[Row]) -> Vec<u8> {
     all.flat_map(|(first, second)| [first.to_le_bytes(), second.to_le_bytes()]).flatten().collect()
 }
 
-/// Opening a FIFO would otherwise never return.
+/// Opens without blocking, in case the path is a FIFO.
 fn open(path: &Path, flags: OFlags) -> io::Result<File> {
     let flags = flags | OFlags::NONBLOCK | OFlags::CLOEXEC;
     let file = File::from(rustix::fs::open(path, flags, Mode::from_raw_mode(0o600))?);
-    if file.metadata()?.is_file() {
-        Ok(file)
-    } else {
-        Err(io::Error::other("it is no regular file"))
-    }
+    let is_file = file.metadata()?.is_file();
+    if is_file { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
 }
 
-fn read(file: &File) -> io::Result<Option<Vec<Row>>> {
+fn read(file: &File) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    file.take(MAX_BYTES).read_to_end(&mut bytes).map(|_| parse(&bytes))
+    file.take(MAX_BYTES).read_to_end(&mut bytes).map(|_| bytes)
 }
 
-/// Refuses a file of that name that is no index, whole or damaged. A crash can leave zeros.
-pub(crate) fn check_ours(path: &Path) -> io::Result<()> {
-    let mut bytes = Vec::new();
-    drop(open(path, OFlags::RDONLY).and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes)));
-    match number(&bytes, 0, 4) == MAGIC || bytes.iter().all(|byte| *byte == 0) {
-        true => Ok(()),
-        false => Err(io::Error::other(
-            "it is not the index of a JIT cache; give CUDA_CACHE_PATH a folder of its own, or remove the file",
-        )),
-    }
+/// Refuses a user's own file named `index`. A damaged index passes, as do the zeros of a crash.
+pub(super) fn check_is_index(path: &Path) -> Result<()> {
+    let bytes = open(path, OFlags::RDONLY).and_then(|file| read(&file)).unwrap_or_default();
+    ensure!(
+        le_uint(&bytes, 0, 4) == MAGIC || bytes.iter().all(|byte| *byte == 0),
+        "it is not the index of a JIT cache; give CUDA_CACHE_PATH a folder of its own, or remove the file"
+    );
+    Ok(())
 }
 
 /// Whether the cache has an index that the driver accepts; `None` if this user cannot tell.
 pub fn is_indexed(cache: &Path) -> Option<bool> {
     match open(&cache.join(NAME), OFlags::RDONLY).and_then(|file| read(&file)) {
-        Ok(rows) => Some(rows.is_some()),
+        Ok(bytes) => Some(parse(&bytes).is_some()),
         Err(error) => (error.kind() == io::ErrorKind::NotFound).then_some(false),
     }
 }
 
-/// The driver hardly waits for the lock, and then does without the cache. So it is held briefly.
-pub(crate) struct Locked {
+/// Hold this briefly: a driver that finds the index locked soon gives up, and ignores the cache.
+pub(super) struct LockedIndex {
     file: File,
     length: u64,
     /// Empty if the file was not valid.
-    pub rows: Vec<Row>,
+    pub(super) rows: Vec<Row>,
 }
 
-impl Locked {
-    /// `adopt` is given a file that had to be made.
-    pub(crate) fn new(path: &Path, adopt: impl Fn(&File)) -> io::Result<Self> {
-        check_ours(path)?;
+impl LockedIndex {
+    /// Creates the file if necessary, and then calls `on_create` on it.
+    pub(super) fn new(path: &Path, on_create: impl Fn(&File)) -> Result<Self> {
+        check_is_index(path)?;
         let found = path.symlink_metadata().ok();
-        if found.as_ref().is_some_and(|own| own.is_symlink()) {
-            return Err(io::Error::other(
-                "it is a symbolic link, which gpuwhy does not write through",
-            ));
-        }
-        // After `cp -al`, it is another cache's index too.
-        if found.as_ref().is_some_and(|own| own.is_file() && own.nlink() > 1) {
+        ensure!(!path.is_symlink(), "it is a symbolic link, which gpuwhy does not write through");
+        // After `cp -al` it is also another cache's index, so this cache gets its own copy.
+        if found.as_ref().is_some_and(|file| file.is_file() && file.nlink() > 1) {
             let mut copy = tempfile::NamedTempFile::new_in(crate::replace::folder_of(path))?;
             io::copy(&mut open(path, OFlags::NOFOLLOW)?, &mut copy)?;
-            adopt(&copy.persist(path)?);
+            on_create(&copy.persist(path)?);
         }
         let file = open(path, OFlags::RDWR | OFlags::CREATE | OFlags::NOFOLLOW)?;
         if found.is_none() {
-            adopt(&file);
+            on_create(&file);
         }
-        let deadline = Instant::now() + LOCK_PATIENCE;
-        loop {
-            match rustix::fs::fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive) {
-                Ok(()) => break,
-                Err(Errno::AGAIN | Errno::ACCESS) if Instant::now() < deadline => {
-                    std::thread::sleep(Duration::from_millis(2))
-                }
-                Err(error) => {
-                    return Err(io::Error::other(format!("it cannot be locked: {error}")));
-                }
+        let deadline = Instant::now() + LOCK_TIMEOUT;
+        while let Err(error) =
+            rustix::fs::fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive)
+        {
+            if !matches!(error, Errno::AGAIN | Errno::ACCESS) || Instant::now() > deadline {
+                return Err(error).context("it cannot be locked");
             }
+            std::thread::sleep(Duration::from_millis(2));
         }
-        Ok(Self { length: file.metadata()?.len(), rows: read(&file)?.unwrap_or_default(), file })
+        let rows = parse(&read(&file)?).unwrap_or_default();
+        Ok(Self { length: file.metadata()?.len(), rows, file })
     }
 
-    /// Takes the disk space for so many rows. The driver ignores bytes after the last one.
-    pub(crate) fn reserve(&self, rows: usize) -> io::Result<()> {
+    /// Allocates the disk space for this many rows. The driver ignores bytes after the last row.
+    pub(super) fn reserve(&self, rows: usize) -> io::Result<()> {
         let missing = ((rows + 1) * ROW_BYTES).saturating_sub(self.length as usize);
-        self.file.write_all_at(&vec![0; missing], self.length).inspect_err(|_| self.release())
+        self.file.write_all_at(&vec![0; missing], self.length).inspect_err(|_| self.unreserve())
     }
 
-    pub(crate) fn release(&self) {
+    pub(super) fn unreserve(&self) {
         drop(self.file.set_len(self.length));
     }
 
-    /// In place, since the lock is on this very file.
-    pub(crate) fn write(&self, rows: &[Row]) -> io::Result<()> {
+    /// Writes in place rather than renaming, since the lock belongs to this inode.
+    pub(super) fn write(&self, rows: &[Row]) -> io::Result<()> {
         let bytes = encode(rows);
         self.file.write_all_at(&bytes, 0)?;
         self.file.set_len(bytes.len() as u64)

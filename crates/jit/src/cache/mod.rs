@@ -1,4 +1,4 @@
-//! The driver's JIT cache. docs/cache.md describes its files, and those of a bundle.
+//! `gpuwhy cache`: reads, fills and moves the driver's JIT cache. docs/cache.md gives its format.
 
 pub mod bundle;
 mod compiler;
@@ -8,8 +8,8 @@ mod store;
 pub mod warm;
 mod worker;
 
-pub use compiler::Identity;
+pub use compiler::DriverInfo;
 pub use entry::{Entry, Stamp, check_readable, entries};
 pub use index::is_indexed;
-pub use store::{Full, Store};
+pub use store::{CacheFull, Store};
 pub use worker::{WORKER_COMMAND, serve_worker};

@@ -1,276 +1,262 @@
-//! Has the driver compile a program's modules, without running the program.
+//! `gpuwhy cache warm`: has the driver compile a program's modules, without running the program.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
-use std::path::PathBuf;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
 
 use anyhow::Result;
 use gpuwhy_evidence::{Arch, Binary, WarmedFile};
-use gpuwhy_fatbin::{self as fatbin, Container, Place, Ptx};
+use gpuwhy_fatbin::Place;
 
-use super::compiler::{Compiler, Failure, Identity};
-use super::entry::{ByPtx, Entry, Stamp};
+use super::compiler::{Compiler, DriverInfo};
+use super::entry::{Entry, PtxLookup};
 use super::store::Store;
-use crate::need::UNUSED;
-use crate::queue::{Queue, Turn};
-use crate::{Limits, Progress, Scratch, Spool, Targets, lock};
+use crate::child::Killed;
+use crate::queue::Queue;
+use crate::scratch::ScratchFolder;
+use crate::targets::{Module, PTX_UNUSED};
+use crate::{Limits, Progress, Spool, Targets, lock};
 
-/// On the host, beside what compiling takes. 330 MiB was measured, compiling included.
+/// A worker's host memory when idle. 330 MiB was measured while compiling.
 const WORKER_BYTES: u64 = 200 << 20;
-/// On the GPU. An H200's context takes 530 MiB.
+/// A worker's GPU memory. A context takes 530 MiB on an H200.
 const CONTEXT_BYTES: u64 = 600 << 20;
+/// Compiling was measured at up to 10 s for each MiB of PTX.
+const TIMEOUT_SECONDS_PER_MIB: u64 = 100;
+const BASE_TIMEOUT_SECONDS: u64 = 600;
 
-pub struct Warming {
-    // Workers go before their folders.
-    first: Mutex<Option<Compiler>>,
-    scratch: Scratch,
-    identity: Identity,
-    free_bytes: u64,
-    deadline: Duration,
+pub struct Warmer {
+    /// The worker that identified the driver. It comes before `scratch`, to be dropped first.
+    first_worker: Mutex<Option<Compiler>>,
+    scratch: ScratchFolder,
+    pub driver: DriverInfo,
+    free_gpu_bytes: u64,
+    start_timeout: Duration,
     workers_started: AtomicUsize,
     store: Mutex<Store>,
 }
 
+/// One distinct module to compile for one kind of GPU.
 struct Task {
     gpu: Arch,
+    /// Its span in the spool.
     code: Range<u64>,
     ptx_bytes: u64,
-    is_relocatable: bool,
-    /// Positions in the plan's files, once for each module.
+    for_link: bool,
+    /// The index in [`Plan::files`] of each file that has this module.
     files: Vec<usize>,
 }
 
-pub struct Plan {
-    tasks: Vec<Task>,
-    files: Vec<WarmedFile>,
-}
-
-/// The compilations for one kind of GPU.
-struct Round<'a> {
-    device: u32,
-    tasks: Vec<&'a Task>,
-    queue: Queue<'a>,
+pub struct Plan<'a> {
     spool: &'a Spool,
-    files: &'a Mutex<Vec<WarmedFile>>,
+    tasks: Vec<Task>,
+    files: Mutex<Vec<WarmedFile>>,
 }
 
-impl Plan {
-    pub fn ptx_bytes(&self) -> u64 {
-        self.tasks.iter().map(|task| task.ptx_bytes).sum()
+impl Plan<'_> {
+    /// The size of the PTX of each module to compile.
+    pub fn ptx_sizes(&self) -> impl ExactSizeIterator<Item = u64> {
+        self.tasks.iter().map(|task| task.ptx_bytes)
     }
 
-    /// The path of the file with the largest module.
-    pub fn dearest_file(&self) -> Option<&str> {
+    pub fn file_with_largest_module(&self) -> Option<String> {
         let largest = self.tasks.iter().max_by_key(|task| task.ptx_bytes)?;
-        Some(&self.files[*largest.files.first()?].path)
+        Some(lock(&self.files)[*largest.files.first()?].path.clone())
     }
 
-    pub fn modules(&self) -> usize {
-        self.tasks.len()
+    fn record(&self, task: &Task, error: Option<String>) {
+        for &index in &task.files {
+            let file = &mut lock(&self.files)[index];
+            *if error.is_some() { &mut file.failed } else { &mut file.compiled } += 1;
+            file.reasons.extend(error.clone().filter(|error| !file.reasons.contains(error)));
+        }
     }
 }
 
-impl Warming {
-    /// `deadline` is for the driver to start.
-    pub fn start(store: Store, deadline: Duration) -> Result<Self> {
+impl Warmer {
+    pub fn start(store: Store, start_timeout: Duration) -> Result<Self> {
         let scratch = store.scratch()?;
-        let mut first = Compiler::start(0, &scratch.path("first"), deadline)?;
-        let (identity, free_bytes) = (first.identify(deadline)?, first.devices.free_bytes);
-        if identity.stamp.is_some() {
+        let mut worker = Compiler::start(0, &scratch.join("first"), start_timeout)?;
+        let (driver, free_gpu_bytes) =
+            (worker.driver_info(start_timeout)?, worker.devices.free_bytes);
+        if driver.stamp.is_some() {
             store.check_index()?;
         }
-        let first = Mutex::new(identity.stamp.is_some().then_some(first));
+        let first_worker = Mutex::new(driver.stamp.is_some().then_some(worker));
         let (store, workers_started) = (Mutex::new(store), AtomicUsize::new(0));
-        Ok(Self { first, scratch, identity, free_bytes, deadline, workers_started, store })
+        Ok(Self {
+            first_worker,
+            scratch,
+            driver,
+            free_gpu_bytes,
+            start_timeout,
+            workers_started,
+            store,
+        })
     }
 
-    pub fn identity(&self) -> &Identity {
-        &self.identity
-    }
-
-    /// Each kind once, in the order of the devices.
+    /// The distinct architectures, in the order of the devices.
     pub fn gpus(&self) -> Vec<Arch> {
-        let all = &self.identity.gpus;
-        (0..all.len()).filter(|at| !all[..*at].contains(&all[*at])).map(|at| all[at]).collect()
+        let mut seen = std::collections::HashSet::new();
+        self.driver.gpus.iter().copied().filter(|gpu| seen.insert(*gpu)).collect()
     }
 
-    pub fn store(&self) -> std::sync::MutexGuard<'_, Store> {
+    pub fn store(&self) -> MutexGuard<'_, Store> {
         lock(&self.store)
     }
 
-    pub fn plan(&self, spool: &Spool, targets: &Targets, binaries: &[&Binary]) -> Plan {
-        let cached = ByPtx::new(&self.store().found);
-        let (mut tasks, mut files) = (BTreeMap::new(), Vec::new());
-        let mut looked_up = HashMap::new();
+    pub fn plan<'a>(&self, spool: &'a Spool, targets: &Targets, binaries: &[&Binary]) -> Plan<'a> {
+        let cache = PtxLookup::new(&self.store().initial_entries);
+        let (mut tasks, mut files, mut lookups) = (BTreeMap::new(), Vec::new(), HashMap::new());
         for binary in binaries {
-            let containers = spool.containers(binary.kept_as);
+            let (containers, is_named) = (spool.listing(binary.kept_as), binary.found_in.is_none());
             let mut file = WarmedFile { path: binary.path.clone(), ..WarmedFile::default() };
-            let mut is_needy = false;
+            let mut needs_jit = false;
             for &gpu in &targets.gpus {
-                let needs = targets.needs(&containers, gpu);
-                if binary.found_in.is_some()
-                    && targets.is_for_other_gpus(&file.path, &containers, &needs, gpu)
-                {
-                    (is_needy, file.reasons) = (true, vec![UNUSED.to_owned()]);
+                let modules = targets.jit_modules(&containers, gpu);
+                if !is_named && targets.is_ptx_unused(&file.path, &containers, &modules, gpu) {
+                    (needs_jit, file.reasons) = (true, vec![PTX_UNUSED.to_owned()]);
                     continue;
                 }
-                for (container, entry) in needs {
-                    let Some(code) = container.kept.clone() else { continue };
+                for module @ (container, ptx) in modules {
+                    let Some(code) = container.stored_ptx.clone() else { continue };
                     let key = (gpu, code.start, container.place == Place::Relocatable);
-                    let (is_cached, is_relocatable) = *looked_up
-                        .entry(key)
-                        .or_insert_with(|| self.look_up(&cached, spool, container, &entry, gpu));
-                    is_needy = true;
+                    let look_up = || self.look_up(&cache, spool, module, gpu);
+                    let (is_cached, for_link) = *lookups.entry(key).or_insert_with(look_up);
+                    needs_jit = true;
                     file.already_cached += u64::from(is_cached);
                     if !is_cached {
-                        let ptx_bytes = entry.bytes;
-                        let task = Task { gpu, code, ptx_bytes, is_relocatable, files: Vec::new() };
+                        let task =
+                            Task { gpu, code, ptx_bytes: ptx.bytes, for_link, files: vec![] };
                         tasks.entry(key).or_insert(task).files.push(files.len());
                     }
                 }
             }
-            files.extend(is_needy.then_some(file));
+            files.extend(needs_jit.then_some(file));
         }
-        Plan { tasks: tasks.into_values().collect(), files }
+        Plan { spool, tasks: tasks.into_values().collect(), files: Mutex::new(files) }
     }
 
-    /// Whether the cache has the module, and whether the driver would compile it for a link.
-    fn look_up(
-        &self,
-        cached: &ByPtx,
-        spool: &Spool,
-        container: &Container,
-        entry: &fatbin::Entry,
-        gpu: Arch,
-    ) -> (bool, bool) {
+    /// Returns whether the cache has the module, and whether the driver would compile it for a link.
+    fn look_up(&self, cache: &PtxLookup, spool: &Spool, module: Module, gpu: Arch) -> (bool, bool) {
+        let (container, entry) = module;
         let is_relocatable = container.place == Place::Relocatable;
-        // What gpuwhy cannot read, the driver still may.
-        let Ok(ptx) = spool.ptx(container, entry) else { return (false, is_relocatable) };
-        let is_relocatable = is_relocatable || ptx.options.contains("--compile-only");
-        let is_it = |(entry, stamp): &(&Entry, &Stamp)| {
-            self.identity.has_compiler_of(stamp) == Some(true)
-                && stamp.is_for(gpu)
-                && has_options_of(entry.options_after(stamp, &ptx), &ptx, is_relocatable)
+        // The driver may be able to read PTX that gpuwhy cannot.
+        let Ok(ptx) = spool.ptx(container, &entry) else { return (false, is_relocatable) };
+        let for_link = is_relocatable || ptx.options.contains("--compile-only");
+        // For a link, the driver puts `-c` before the recorded options.
+        let has_options = |in_key: String| {
+            let recorded = in_key.strip_prefix(if for_link { "-c" } else { "" });
+            recorded.is_some_and(|all| all.split_whitespace().eq(ptx.options.split_whitespace()))
         };
-        let found = cached.candidates(entry.bytes).find(is_it);
-        found.inspect(|(entry, _)| self.store().want(&entry.name()));
-        (found.is_some(), is_relocatable)
+        let found = cache.candidates(entry.bytes).find(|(cached, stamp)| {
+            let is_current = self.driver.stamp.is_some() && self.driver.may_have_compiler_of(stamp);
+            is_current
+                && stamp.is_for(gpu)
+                && cached.options_for(stamp, &ptx).is_some_and(has_options)
+        });
+        found.inspect(|(cached, _)| self.store().pin(&cached.name()));
+        (found.is_some(), for_link)
     }
 
-    /// Each entry joins the cache as soon as it is made, so an interrupted run loses little.
-    pub fn run(
-        &self,
-        plan: Plan,
-        spool: &Spool,
-        limits: Limits,
-        progress: &Progress,
-    ) -> Result<Vec<WarmedFile>> {
-        progress.expect(plan.tasks.iter().map(|task| task.ptx_bytes));
-        let files = Mutex::new(plan.files);
+    /// Each entry is added to the cache as soon as it is compiled, so an interruption loses little.
+    pub fn run(&self, plan: &Plan, limits: Limits, progress: &Progress) -> Result<Vec<WarmedFile>> {
+        progress.add_modules(plan.ptx_sizes());
+        // Other jobs may be running, so workers take at most half of the free memory.
+        let fitting =
+            (limits.memory_bytes / WORKER_BYTES).min(self.free_gpu_bytes / CONTEXT_BYTES) / 2;
         for gpu in self.gpus() {
             let tasks: Vec<&Task> = plan.tasks.iter().filter(|task| task.gpu == gpu).collect();
-            // Others may be using the GPU, so half of what is free stays so.
-            let room =
-                [limits.memory_bytes / 2 / WORKER_BYTES, self.free_bytes / 2 / CONTEXT_BYTES];
-            let workers = (room[0].min(room[1]) as usize).clamp(1, limits.jobs).min(tasks.len());
+            let workers = (fitting as usize).clamp(1, limits.jobs).min(tasks.len());
             let memory_bytes = limits.memory_bytes.saturating_sub(workers as u64 * WORKER_BYTES);
             let queue = Queue::new(tasks.iter().map(|task| task.ptx_bytes), memory_bytes, progress);
-            let device = self.identity.gpus.iter().position(|own| *own == gpu).unwrap_or(0) as u32;
-            self.round(&Round { device, tasks, queue, spool, files: &files }, workers)?;
+            let work =
+                |worker| self.work(worker, plan, &tasks, &queue).inspect_err(|_| queue.cancel());
+            // The first worker is already on the first GPU, and compiles while the others start.
+            let first = lock(&self.first_worker).take();
+            if workers > 0 {
+                self.run_workers(
+                    first.map_or_else(|| self.start_worker(gpu), Ok)?,
+                    gpu,
+                    workers,
+                    work,
+                )?;
+            }
         }
-        if self.identity.stamp.is_some() {
+        if self.driver.stamp.is_some() {
+            // This repairs the index even if nothing was compiled.
             self.store().add(&[])?;
         }
-        Ok(std::mem::take(&mut lock(&files)))
+        Ok(lock(&plan.files).clone())
     }
 
-    fn round(&self, round: &Round, workers: usize) -> Result<()> {
-        // The first is running already, so the largest module starts while the others come up.
-        let first = lock(&self.first).take();
-        if workers == 0 {
-            return Ok(());
-        }
-        let first = first.map_or_else(|| self.start_worker(round.device), Ok)?;
+    fn run_workers(
+        &self,
+        first: Compiler,
+        gpu: Arch,
+        count: usize,
+        work: impl Fn(Compiler) -> Result<()> + Sync,
+    ) -> Result<()> {
+        // If a worker cannot start, as on a full or exclusive GPU, the others do its share.
+        let start_and_work = || {
+            let worker =
+                self.start_worker(gpu).inspect_err(|error| log::debug!("no worker: {error}"));
+            worker.map_or(Ok(()), &work)
+        };
         std::thread::scope(|scope| {
-            // One that cannot start, as on a full or an exclusive GPU, leaves its share to the rest.
-            let helper = || match self.start_worker(round.device) {
-                Ok(worker) => self.work(round, worker),
-                Err(_) => Ok(()),
-            };
-            let start = |_| std::thread::Builder::new().spawn_scoped(scope, helper).ok();
-            let helpers: Vec<_> = (1..workers).filter_map(start).collect();
-            let own = self.work(round, first);
-            let joined = helpers.into_iter().map(|helper| helper.join());
-            joined.fold(own, |all, one| {
-                all.and(one.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            })
+            let spawn = |_| std::thread::Builder::new().spawn_scoped(scope, start_and_work).ok();
+            let others: Vec<_> = (1..count).filter_map(spawn).collect();
+            work(first)?;
+            others
+                .into_iter()
+                .try_for_each(|thread| thread.join().expect("a worker's thread panicked"))
         })
     }
 
-    /// A driver whose entries are of an unknown format is left to fill the cache itself.
-    fn start_worker(&self, device: u32) -> Result<Compiler> {
-        let folder: PathBuf = match self.identity.stamp {
-            Some(_) => self.scratch.path(self.workers_started.fetch_add(1, Relaxed).to_string()),
+    /// If gpuwhy does not know the format of the driver's entries, the driver fills the user's cache.
+    fn start_worker(&self, gpu: Arch) -> Result<Compiler> {
+        let device = self.driver.gpus.iter().position(|arch| *arch == gpu).unwrap_or(0);
+        let cache = match self.driver.stamp {
+            Some(_) => self.scratch.join(self.workers_started.fetch_add(1, Relaxed).to_string()),
             None => self.store().folder.clone(),
         };
-        Compiler::start(device, &folder, self.deadline)
+        Compiler::start(device as u32, &cache, self.start_timeout)
     }
 
-    fn work(&self, round: &Round, worker: Compiler) -> Result<()> {
-        let mut worker = Some(worker);
-        while let Some(mut turn) = round.queue.take() {
-            self.compile(round, &mut turn, &mut worker).inspect_err(|_| round.queue.abandon())?;
-        }
-        Ok(())
-    }
-
-    /// An error ends the whole command. A module that does not compile is only noted.
-    fn compile(&self, round: &Round, turn: &mut Turn, slot: &mut Option<Compiler>) -> Result<()> {
-        let task = round.tasks[turn.number()];
-        let mut worker = slot.take().map_or_else(|| self.start_worker(round.device), Ok)?;
-        let code = round.spool.read(&task.code)?;
-        let outcome = match worker.compile(&code, task.is_relocatable, task.ptx_bytes) {
-            Err(Failure::Lost { was_killed: true, .. }) if turn.retry_alone() => return Ok(()),
-            Err(Failure::Lost { reason, .. }) => Err(reason),
-            Ok(()) => self.collect(slot.insert(worker), None)?,
-            Err(Failure::Refused(reason)) => self.collect(slot.insert(worker), Some(reason))?,
-        };
-        let mut files = lock(round.files);
-        for &position in &task.files {
-            let file = &mut files[position];
-            match &outcome {
-                Ok(()) => file.compiled += 1,
-                Err(reason) => {
-                    file.failed += 1;
-                    file.reasons.extend((!file.reasons.contains(reason)).then(|| reason.clone()));
+    /// An error ends the whole command. A module that fails to compile is only recorded.
+    fn work(&self, worker: Compiler, plan: &Plan, tasks: &[&Task], queue: &Queue) -> Result<()> {
+        let mut idle_worker = Some(worker);
+        while let Some(mut running) = queue.take() {
+            let task = tasks[running.index()];
+            let mut worker = idle_worker.take().map_or_else(|| self.start_worker(task.gpu), Ok)?;
+            let seconds = BASE_TIMEOUT_SECONDS + (task.ptx_bytes >> 20) * TIMEOUT_SECONDS_PER_MIB;
+            let code = plan.spool.read(&task.code)?;
+            match worker.compile(&code, task.for_link, Duration::from_secs(seconds)) {
+                Ok(reply) => {
+                    plan.record(task, self.collect(idle_worker.insert(worker), reply.err())?)
                 }
+                Err(error) if error.is::<Killed>() && running.retry_alone() => {}
+                Err(error) => plan.record(task, Some(error.to_string())),
             }
         }
         Ok(())
     }
 
-    /// A module that compiled is of use even if it then did not load, as for lack of GPU memory.
-    fn collect(&self, worker: &Compiler, refusal: Option<String>) -> Result<Result<(), String>> {
-        if self.identity.stamp.is_none() {
-            return Ok(refusal.map_or(Ok(()), Err));
+    /// Moves the worker's new entries to the user's cache, and returns the module's error. Loading
+    /// can fail after compiling, as for lack of GPU memory, and the entry is then still good.
+    fn collect(&self, worker: &Compiler, load_error: Option<String>) -> Result<Option<String>> {
+        if self.driver.stamp.is_none() {
+            return Ok(load_error);
         }
-        let (made, is_whole) = (worker.made(), |stamp: Stamp| stamp.is_whole);
-        let is_sound = !made.is_empty() && made.iter().all(|own| own.stamp().is_some_and(is_whole));
-        if is_sound {
-            self.store().add(&made)?;
+        let entries = worker.entries();
+        let is_saved = !entries.is_empty() && entries.iter().all(Entry::is_complete);
+        if is_saved {
+            self.store().add(&entries)?;
         }
-        made.iter().for_each(|entry| drop(std::fs::remove_file(&entry.path)));
-        let unsaved = || "the driver could not save what it compiled; is the disk full?".to_owned();
-        Ok(if is_sound { Ok(()) } else { Err(refusal.unwrap_or_else(unsaved)) })
+        entries.iter().for_each(|entry| drop(std::fs::remove_file(&entry.path)));
+        let save_error = "the driver could not save what it compiled; is the disk full?";
+        Ok((!is_saved).then(|| load_error.unwrap_or(save_error.to_owned())))
     }
-}
-
-/// For a link, the driver puts `-c` before the recorded options.
-fn has_options_of(in_key: Option<String>, ptx: &Ptx, is_relocatable: bool) -> bool {
-    let own =
-        in_key.as_deref().and_then(|all| all.strip_prefix(if is_relocatable { "-c" } else { "" }));
-    own.is_some_and(|own| own.split_whitespace().eq(ptx.options.split_whitespace()))
 }

@@ -1,126 +1,121 @@
-use std::collections::BTreeMap;
+//! `gpuwhy cache export`: packs a cache's entries into a bundle.
+
+use std::cell::LazyCell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use flate2::write::GzEncoder;
-use gpuwhy_evidence::{Arch, Binary, PackedEntry};
+use gpuwhy_evidence::{Arch, Binary, CacheWork, PackedEntry};
 use gpuwhy_fatbin::Kind;
 
 use super::import::starts_like_a_bundle;
-use super::manifest::{self, Gpu, Listed, Manifest, Origin};
+use super::manifest::{self, Gpu, ListedEntry, Manifest, Origin};
 use super::{Bundle, FOLDER};
-use crate::cache::Identity;
-use crate::cache::entry::{ByPtx, Entry, Stamp, entries, hash_of};
-use crate::replace::{check_replaceable, put_in_place};
-use crate::{Scratch, Spool, sha256_of};
+use crate::cache::DriverInfo;
+use crate::cache::entry::{Entry, PtxLookup, Stamp, entries, hash_of};
+use crate::replace::{check_replaceable, sync_and_rename};
+use crate::scratch::ScratchFolder;
+use crate::{Spool, sha256_of};
 
-pub struct Exported {
-    pub origin: Origin,
-    pub packed: Vec<PackedEntry>,
-    pub left_out: u64,
-}
-
-/// Packs the entries that this machine can use, or all if it has no driver to ask. With
-/// `programs`, only those that were compiled from their PTX.
+/// Packs the entries that `driver` can use, or all of them if it is `None`. With `programs`, it packs
+/// only entries that were compiled from their PTX. What it did is added to `report`.
 pub fn export(
     cache: &Path,
     target: &Path,
-    (origin, identity): (Origin, Option<&Identity>),
-    programs: Option<(&Spool, &[&Binary])>,
-) -> Result<Exported> {
+    (origin, driver): (Origin, Option<&DriverInfo>),
+    programs: Option<(&Spool, &[Binary])>,
+    report: &mut CacheWork,
+) -> Result<()> {
     check_target(target)?;
-    let all: Vec<Entry> = entries(cache).collect();
-    let owners = programs.map(|(spool, binaries)| owners(&all, spool, binaries));
-    let is_chosen =
-        |entry: &Entry| owners.as_ref().is_none_or(|own| own.contains_key(&entry.name()));
-    let chosen: Vec<Entry> = all.into_iter().filter(is_chosen).collect();
+    let mut chosen: Vec<Entry> = entries(cache).collect();
+    let sources = programs.map(|(spool, binaries)| source_files(&chosen, spool, binaries));
+    chosen.retain(|entry| sources.as_ref().is_none_or(|files| files.contains_key(&entry.name())));
     let usable = |entry: &Entry| {
         let stamp =
-            entry.stamp().filter(|stamp| stamp.is_whole && hash_of(&entry.name()).is_some());
-        stamp.filter(|stamp| identity.is_none_or(|identity| identity.can_use(stamp)))
+            entry.stamp().filter(|stamp| stamp.is_complete && hash_of(&entry.name()).is_some())?;
+        let suits =
+            |driver: &DriverInfo| driver.may_have_compiler_of(&stamp) && driver.has_gpu_of(&stamp);
+        driver.is_none_or(suits).then_some(stamp)
     };
-    let kept: Vec<(&Entry, Stamp)> =
-        chosen.iter().filter_map(|entry| Some((entry, usable(entry)?))).collect();
-    if kept.is_empty() {
-        let lack = match (chosen.is_empty(), &owners) {
-            (true, None) => "no entries",
-            (true, Some(_)) => "no entries for that program",
-            (false, _) => {
-                "only entries that are damaged, of an unknown format, or for another driver or GPU"
-            }
-        };
-        bail!("the JIT cache in {} has {lack}; `gpuwhy cache warm` fills it", cache.display());
-    }
+    let kept = Vec::from_iter(chosen.iter().filter_map(|entry| Some((entry, usable(entry)?))));
+    let has = match (chosen.is_empty(), &sources) {
+        (true, None) => "no entries",
+        (true, Some(_)) => "no entries for that program",
+        (false, _) => "only entries that are damaged, unknown, or for another driver or GPU",
+    };
+    let cache_name = cache.display();
+    ensure!(
+        !kept.is_empty(),
+        "the JIT cache in {cache_name} has {has}; `gpuwhy cache warm` fills it"
+    );
 
     let listed = |(entry, stamp): &(&Entry, Stamp)| {
         let sha256 = sha256_of(&entry.path)
             .with_context(|| format!("cannot read {}", entry.path.display()))?;
         let (compiler, target) = (Some(stamp.compiler()), stamp.target);
-        Ok(Listed { name: entry.name(), bytes: entry.size_bytes, sha256, compiler, target })
+        Ok(ListedEntry { name: entry.name(), bytes: entry.size_bytes, sha256, compiler, target })
     };
     let gpus = gpus_of(&origin, kept.iter().filter_map(|(_, stamp)| stamp.target));
     let listed = kept.iter().map(listed).collect::<Result<_>>()?;
     let manifest = Manifest::new(Origin { gpus, ..origin }, listed);
-    let scratch = Scratch::beside(target)?;
-    let made = scratch.path("bundle");
-    write(&made, &manifest, cache).with_context(|| format!("cannot write {}", target.display()))?;
-    Bundle::open(File::open(&made)?).context("the cache changed while it was packed; try again")?;
+    let scratch = ScratchFolder::beside(target)?;
+    let draft = scratch.join("bundle");
+    write(&draft, &manifest, cache)
+        .with_context(|| format!("cannot write {}", target.display()))?;
+    Bundle::open(File::open(&draft)?)
+        .context("the cache changed while it was packed; try again")?;
     check_target(target)?;
-    put_in_place(&made, target)?;
+    sync_and_rename(&draft, target)?;
 
-    let packed = |(entry, stamp): &(&Entry, Stamp)| PackedEntry {
+    let packed = kept.iter().map(|(entry, stamp)| PackedEntry {
         name: entry.name(),
         target: stamp.target,
         size_bytes: entry.size_bytes,
         kernel: entry.first_kernel(),
-        file: owners.as_ref().and_then(|owners| owners.get(&entry.name()).cloned()),
-    };
-    let left_out = (chosen.len() - kept.len()) as u64;
-    Ok(Exported { origin: manifest.origin, packed: kept.iter().map(packed).collect(), left_out })
-}
-
-/// `cache export ./program` is an easy slip for `--for ./program`.
-fn check_target(target: &Path) -> Result<()> {
-    check_replaceable(target)?;
-    let is_taken = target.metadata().is_ok_and(|own| own.len() > 0);
-    if is_taken && !File::open(target).is_ok_and(|file| starts_like_a_bundle(&file)) {
-        bail!("{} exists and is no bundle; name another file", target.display());
-    }
+        file: sources.as_ref().and_then(|files| files.get(&entry.name()).cloned()),
+    });
+    (report.packed, report.entries_left_out) =
+        (packed.collect(), (chosen.len() - kept.len()) as u64);
+    report.bundle_origin = Some(manifest.origin.to_string());
     Ok(())
 }
 
-/// For each entry that was compiled from these files' PTX, the first such file.
-fn owners(all: &[Entry], spool: &Spool, binaries: &[&Binary]) -> BTreeMap<String, String> {
-    let (cached, mut owners) = (ByPtx::new(all), BTreeMap::new());
+/// Overwrites only a bundle, since `cache export ./program` is an easy slip for `--for ./program`.
+fn check_target(target: &Path) -> Result<()> {
+    check_replaceable(target)?;
+    let is_free = !target.metadata().is_ok_and(|file| file.len() > 0);
+    let is_bundle = || File::open(target).is_ok_and(|file| starts_like_a_bundle(&file));
+    ensure!(is_free || is_bundle(), "{} is not a bundle; name another file", target.display());
+    Ok(())
+}
+
+/// Maps the name of each entry that was compiled from one of `binaries` to the first such file.
+fn source_files(entries: &[Entry], spool: &Spool, binaries: &[Binary]) -> BTreeMap<String, String> {
+    let (cache, mut files) = (PtxLookup::new(entries), BTreeMap::new());
     for binary in binaries {
-        for container in spool.containers(binary.kept_as).iter() {
+        for container in spool.listing(binary.kept_as).iter() {
             for code in container.entries.iter().filter(|code| code.kind == Kind::Ptx) {
-                let mut candidates = cached.candidates(code.bytes).peekable();
-                let Some(ptx) = candidates.peek().and_then(|_| spool.ptx(container, code).ok())
-                else {
-                    continue;
-                };
-                for (entry, _) in
-                    candidates.filter(|(own, stamp)| own.options_after(stamp, &ptx).is_some())
-                {
-                    owners.entry(entry.name()).or_insert_with(|| binary.path.clone());
+                // The PTX is decompressed only if some entry has about its size.
+                let ptx = LazyCell::new(|| spool.ptx(container, code));
+                for (entry, stamp) in cache.candidates(code.bytes) {
+                    if ptx.as_ref().is_ok_and(|ptx| entry.options_for(stamp, ptx).is_some()) {
+                        files.entry(entry.name()).or_insert_with(|| binary.path.clone());
+                    }
                 }
             }
         }
     }
-    owners
+    files
 }
 
-/// The entries' targets, with the name of this machine's GPU where it is one of them.
+/// The entries' distinct targets, with the name of this machine's GPU where it is one of them.
 fn gpus_of(machine: &Origin, targets: impl Iterator<Item = Arch>) -> Vec<Gpu> {
-    let numbers: std::collections::BTreeSet<u32> = targets.map(|target| target.number).collect();
-    let gpu = |arch: Arch| {
-        let own = machine.gpus.iter().find(|gpu| gpu.arch == arch);
-        own.cloned().unwrap_or(Gpu { name: None, arch })
-    };
-    numbers.into_iter().map(Arch::new).map(gpu).collect()
+    let archs = BTreeSet::from_iter(targets.map(|target| Arch::new(target.number)));
+    let present = |arch| machine.gpus.iter().find(|gpu| gpu.arch == arch).cloned();
+    archs.into_iter().map(|arch| present(arch).unwrap_or(Gpu { name: None, arch })).collect()
 }
 
 fn write(file: &Path, manifest: &Manifest, cache: &Path) -> io::Result<()> {
@@ -134,7 +129,7 @@ fn write(file: &Path, manifest: &Manifest, cache: &Path) -> io::Result<()> {
     };
     let text = serde_json::to_vec_pretty(manifest)?;
     append(manifest::NAME, text.len() as u64, &mut text.as_slice())?;
-    for Listed { name, bytes, .. } in &manifest.entries {
+    for ListedEntry { name, bytes, .. } in &manifest.entries {
         append(&format!("{FOLDER}{name}"), *bytes, &mut File::open(cache.join(name))?)?;
     }
     archive.into_inner()?.finish().map(drop)

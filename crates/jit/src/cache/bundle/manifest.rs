@@ -1,15 +1,15 @@
-//! What a bundle says of itself.
+//! A bundle's `manifest.json`: the machine that it was made on, and its entries' checksums.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use gpuwhy_evidence::{Arch, Version};
 use serde::{Deserialize, Serialize};
 
-pub(crate) const NAME: &str = "manifest.json";
-pub(crate) const MAX_BYTES: u64 = 256 << 20;
-/// Raised only for a change that an older reader would misread.
+pub(super) const NAME: &str = "manifest.json";
+pub(super) const MAX_BYTES: u64 = 256 << 20;
+/// Increase it only for a change that an older release would misread.
 const FORMAT: u64 = 1;
 
-/// A machine, as far as it is known.
+/// A machine's driver and GPUs, as far as they are known.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Origin {
@@ -24,47 +24,45 @@ pub struct Gpu {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Manifest {
+pub(super) struct Manifest {
     gpuwhy_cache_bundle: u64,
     #[serde(flatten)]
     pub origin: Origin,
-    pub entries: Vec<Listed>,
+    pub entries: Vec<ListedEntry>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Listed {
+pub(super) struct ListedEntry {
     pub name: String,
     pub bytes: u64,
     pub sha256: String,
-    /// These two are for people. An import reads them from the entry.
+    /// `compiler` and `target` are for people to read. An import takes them from the entry itself.
     pub compiler: Option<String>,
     pub target: Option<Arch>,
 }
 
 impl Manifest {
-    pub(crate) fn new(origin: Origin, entries: Vec<Listed>) -> Self {
+    pub(super) fn new(origin: Origin, entries: Vec<ListedEntry>) -> Self {
         Self { gpuwhy_cache_bundle: FORMAT, origin, entries }
     }
 
-    pub(crate) fn parse(text: &[u8]) -> Result<Self> {
+    pub(super) fn parse(text: &[u8]) -> Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {
             gpuwhy_cache_bundle: u64,
         }
         const DAMAGED: &str = "its manifest is damaged";
         let text = text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text);
-        match serde_json::from_slice::<Versioned>(text).context(DAMAGED)?.gpuwhy_cache_bundle {
-            ..=FORMAT => serde_json::from_slice(text).context(DAMAGED),
-            newer => bail!(
-                "it is in format {newer}, and this release reads format {FORMAT}: upgrade gpuwhy"
-            ),
-        }
+        let format =
+            serde_json::from_slice::<Versioned>(text).context(DAMAGED)?.gpuwhy_cache_bundle;
+        ensure!(format <= FORMAT, "it has the newer format {format}; upgrade gpuwhy");
+        serde_json::from_slice(text).context(DAMAGED)
     }
 }
 
 impl Origin {
-    /// `NVIDIA H200 (sm_90) and sm_80`.
-    pub(crate) fn gpu_names(&self) -> String {
+    /// For example, `NVIDIA H200 (sm_90) and sm_80`.
+    pub(super) fn gpu_names(&self) -> String {
         let name = |gpu: &Gpu| match &gpu.name {
             Some(name) => format!("{name} ({})", gpu.arch),
             None => gpu.arch.to_string(),

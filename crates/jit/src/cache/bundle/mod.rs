@@ -1,10 +1,10 @@
-//! A cache's entries as one archive: a gzipped tar of a manifest and the entries.
+//! A bundle carries cache entries to another machine: a gzipped tar of a manifest and the entries.
 
 mod export;
 mod import;
 mod manifest;
 
-pub use export::{Exported, export};
+pub use export::export;
 pub use import::{Bundle, MAX_BYTES};
 pub use manifest::{Gpu, Origin};
 

@@ -1,5 +1,7 @@
-//! A Python package's RECORD, which lists its files. pip and uv uninstall just what it lists.
-//! It is CSV: a path, which may be quoted, its hash and its size.
+//! Updates a Python package's RECORD file, since pip and uv uninstall only the files that it lists.
+//!
+//! It is CSV with a path, a hash and a size. It is edited line by line, so that the other rows keep
+//! their quoting and line endings.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -12,8 +14,8 @@ use sha2::{Digest, Sha256};
 
 use super::backup::Backup;
 use super::files;
-use crate::Scratch;
-use crate::replace::{copy_attributes, folder_of, place_of, put_in_place};
+use crate::replace::{copy_attributes, folder_of, place_of, sync_and_rename};
+use crate::scratch::ScratchFolder;
 
 fn path_in(row: &str) -> String {
     let field = row.rsplitn(3, ',').nth(2).unwrap_or_default();
@@ -21,8 +23,8 @@ fn path_in(row: &str) -> String {
     quoted.map_or_else(|| field.to_owned(), |inner| inner.replace("\"\"", "\""))
 }
 
-/// A row for `path` with the contents of `file`, and the line ending of the row `like`.
-fn row(path: &str, file: &Path, like: &str) -> io::Result<String> {
+/// A row that lists `file` as `path`, with the line ending of `old_row`.
+fn row(path: &str, file: &Path, old_row: &str) -> io::Result<String> {
     let mut hasher = Sha256::new();
     let bytes = io::copy(&mut File::open(file)?, &mut hasher)?;
     let hash = base64::engine::general_purpose::URL_SAFE_NO_PAD.encode(hasher.finalize());
@@ -30,12 +32,12 @@ fn row(path: &str, file: &Path, like: &str) -> io::Result<String> {
         true => format!("\"{}\"", path.replace('"', "\"\"")),
         false => path.to_owned(),
     };
-    let ending = if like.ends_with("\r\n") { "\r\n" } else { "\n" };
+    let ending = if old_row.ends_with("\r\n") { "\r\n" } else { "\n" };
     Ok(format!("{field},sha256={hash},{bytes}{ending}"))
 }
 
-/// `baked` has the new file of each member that changes.
-pub(crate) fn of_wheel(record: &str, baked: &BTreeMap<String, PathBuf>) -> io::Result<String> {
+/// Updates a wheel's RECORD. `baked` maps the name of each changed member to its new file.
+pub(super) fn update_rows(record: &str, baked: &BTreeMap<String, PathBuf>) -> io::Result<String> {
     let updated = |old: &str| match baked.get_key_value(&path_in(old)) {
         Some((path, file)) => row(path, file, old),
         None => Ok(old.to_owned()),
@@ -47,8 +49,9 @@ fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-/// Those that could list a file: of the folders above it, and for one in `bin`, of that environment.
-fn records_around(file: &Path) -> BTreeSet<PathBuf> {
+/// The RECORDs that could list `file`: those in the folders above it, and in their `site-packages`,
+/// which covers a program in an environment's `bin`.
+fn candidate_records(file: &Path) -> BTreeSet<PathBuf> {
     let sites_of = |prefix: &Path| {
         let pythons = ["lib", "lib64"].map(|lib| children(&prefix.join(lib))).into_iter().flatten();
         pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|site| python.join(site)))
@@ -61,12 +64,12 @@ fn records_around(file: &Path) -> BTreeSet<PathBuf> {
     packages.filter(is_metadata).map(|folder| folder.join("RECORD")).collect()
 }
 
-/// Makes the RECORD of an installed file's package true of that file and of its backups.
-pub(crate) fn update_installed(file: &Path) -> Result<()> {
-    // It may be a link into a package cache.
+/// Updates the rows for an installed file and for its backups.
+pub(super) fn update_installed(file: &Path) -> Result<()> {
+    // The file itself is not resolved, since it may be a link into a package cache.
     let Some(file) = place_of(file) else { return Ok(()) };
     let name = file.file_name().unwrap_or_default().to_string_lossy();
-    for record in records_around(&file) {
+    for record in candidate_records(&file) {
         if std::fs::read_to_string(&record).is_ok_and(|rows| rows.contains(&*name)) {
             rewrite(&record, &file)
                 .with_context(|| format!("cannot update {}", record.display()))?;
@@ -76,32 +79,31 @@ pub(crate) fn update_installed(file: &Path) -> Result<()> {
 }
 
 fn rewrite(record: &Path, file: &Path) -> Result<()> {
-    let _turn = files::take_turn(record)?;
+    let _lock = files::lock(record)?;
     let (site, backups) = (folder_of(folder_of(record)), Backup::files_of(file));
-    let names = |path: &Path, target: &Path| {
+    let refers_to = |path: &Path, target: &Path| {
         path.file_name() == target.file_name()
             && place_of(&site.join(path)).as_deref() == Some(target)
     };
     let (before, mut after) = (std::fs::read_to_string(record)?, String::new());
     for old in before.split_inclusive('\n') {
         let path = PathBuf::from(path_in(old));
-        if names(&path, file) {
-            for own in std::iter::once(file).chain(backups.iter().map(PathBuf::as_path)) {
-                if own.exists() {
-                    let listed = path.with_file_name(own.file_name().unwrap_or_default());
-                    after += &row(&listed.to_string_lossy(), own, old)?;
-                }
+        if refers_to(&path, file) {
+            let all = [file].into_iter().chain(backups.iter().map(PathBuf::as_path));
+            for existing in all.filter(|path| path.exists()) {
+                let listed = path.with_file_name(existing.file_name().unwrap_or_default());
+                after += &row(&listed.to_string_lossy(), existing, old)?;
             }
-        } else if !backups.iter().any(|backup| names(&path, backup)) {
+        } else if !backups.iter().any(|backup| refers_to(&path, backup)) {
             after += old;
         }
     }
     if after == before {
         return Ok(());
     }
-    let scratch = Scratch::beside(record)?;
-    let made = scratch.path("RECORD");
-    std::fs::write(&made, after)?;
-    copy_attributes(record, &made)?;
-    put_in_place(&made, record)
+    let scratch = ScratchFolder::beside(record)?;
+    let draft = scratch.join("RECORD");
+    std::fs::write(&draft, after)?;
+    copy_attributes(record, &draft)?;
+    sync_and_rename(&draft, record)
 }
