@@ -18,8 +18,6 @@ pub enum Helper {
     },
     #[command(name = gpuwhy_jit::cache::WORKER_COMMAND, hide = true)]
     JitWorker { device: u32 },
-    #[command(name = gpuwhy_jit::SCRATCH_COMMAND, hide = true)]
-    Scratch { parent: PathBuf },
     #[command(name = gpuwhy_blas_core::protocol::SERVER_COMMAND, hide = true)]
     BlasServer {
         version: u32,
@@ -52,7 +50,6 @@ pub fn serve(helper: Helper) -> anyhow::Result<Status> {
             gpuwhy_sys::process::close_inherited_descriptors();
             gpuwhy_jit::cache::serve_worker(device)
         }
-        Helper::Scratch { parent } => gpuwhy_jit::serve_scratch(&parent),
         Helper::BlasServer { version, detached } => blas::server::serve(version, detached),
         Helper::Stopwatch { cpu_library, contender } => {
             gpuwhy_blas_tools::serve_stopwatch(&cpu_library, &contender)

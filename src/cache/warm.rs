@@ -103,7 +103,7 @@ impl CacheCommand {
         }
     }
 
-    /// An entry holds its PTX, which gives a lower bound. The size of its cubin is only an estimate.
+    /// An entry holds its PTX, which gives a lower bound. Its cubin's size is only an estimate.
     fn check_size_and_announce(&self, plan: &Plan, kept_bytes: u64) -> Result<()> {
         let Some(file) = plan.file_with_largest_module() else { return Ok(()) };
         let (limit, ptx_bytes) = (self.work.limit_bytes, plan.ptx_sizes().sum::<u64>());

@@ -234,7 +234,7 @@ fn what_cannot_be_baked_is_listed_with_its_reason() {
     let fatbin = nvcc(&format!("{PTX_ONLY} -fatbin main.cu"));
     let cases = BTreeMap::from([
         ("section headers", stripped),
-        ("by its path means", unwrapped),
+        ("by its own means", unwrapped),
         ("appended", [library(PTX_ONLY), b"payload".to_vec()].concat()),
         ("not linked yet", nvcc(&format!("{PTX_ONLY} -c main.cu"))),
         ("not for Linux", dll(&fatbin)),

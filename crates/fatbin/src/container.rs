@@ -175,7 +175,7 @@ impl Reader<'_> {
         self.entry_count > MAX_ENTRIES
     }
 
-    /// Adds the entry at `*cursor` to `container`, and its raw bytes to `ptx` if the sink wants them.
+    /// Adds the entry at `*cursor` to `container`, and its raw bytes to `ptx` if they are wanted.
     fn read_entry(
         &mut self,
         cursor: &mut u64,
@@ -232,7 +232,7 @@ impl Reader<'_> {
         }
         for Member { entry, offset, .. } in &header.members {
             let code = payload.as_ref().and_then(|all| all.get(*offset..)?.get(..entry.bytes as _));
-            // Kernels may exist for some architectures only, so every entry must be seen to be empty.
+            // Kernels may exist for some architectures only, so every entry must prove empty.
             container.is_empty &= code.is_some_and(|code| !code::has_kernels(entry.kind, code));
             let Some(code) = code.filter(|_| entry.is_code()) else { continue };
             if entry.kind == Kind::Cubin {

@@ -9,7 +9,7 @@ const FILE_READ_BYTES: usize = 512;
 const STREAM_READ_BYTES: u64 = 256 << 10;
 
 pub trait Input {
-    /// The bytes from `offset` on: at least `needed` unless the input ends first, and about `wanted`
+    /// The bytes from `offset` on: at least `needed` unless the input ends, and about `wanted`
     /// if it has to read. Memory is allocated only for bytes that exist.
     fn view(&mut self, offset: u64, needed: usize, wanted: usize) -> io::Result<&[u8]>;
 

@@ -150,7 +150,7 @@ pub fn identify(head: &[u8]) -> Option<FileKind> {
             (file_type, _) => (file_type != ET_CORE.0).then_some(FileKind::Loadable),
         },
         [b'M', b'Z', ..] => sections::coff_header_offset(head).map(|_| FileKind::Loadable),
-        // A COFF object has no magic number. Look for x86-64, no optional header and a section name.
+        // A COFF object has no magic. Look for x86-64, no optional header and a section name.
         [0x64, 0x86, ..] if field(16) == 0 && head.get(20) == Some(&b'.') => Some(FileKind::Object),
         _ if head.starts_with(b"!<arch>\ndebian-binary") => None,
         _ if head.starts_with(b"!<arch>\n") => Some(FileKind::Archive),

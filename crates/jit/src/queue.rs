@@ -107,7 +107,7 @@ impl RunningTask<'_> {
         self.task.index
     }
 
-    /// Queues the task again, to run with nothing beside it. Returns false if that was already tried.
+    /// Queues the task again, to run by itself. Returns false if that was already tried.
     pub(crate) fn retry_alone(&mut self) -> bool {
         self.is_requeued = self.task.memory_bytes != u64::MAX;
         if self.is_requeued {

@@ -13,12 +13,14 @@ use sha2::{Digest, Sha256};
 
 use crate::{Targets, lock};
 
+type Checksum = [u8; 32];
+
 pub struct Spool {
     /// A container with machine code for all of these is not stored. With `None`, every one is.
     targets: Option<Targets>,
     file: File,
     /// The file's length, and where each piece of code is, by its SHA-256.
-    index: Mutex<(u64, HashMap<[u8; 32], Range<u64>>)>,
+    index: Mutex<(u64, HashMap<Checksum, Range<u64>>)>,
     listings: Mutex<Vec<Arc<[Container]>>>,
 }
 

@@ -59,8 +59,8 @@ fn read_dynamic(path: &Path) -> Option<Dynamic> {
     Some(Dynamic { is_executable, needed: strings(elf::DT_NEEDED).collect(), rpath, runpath })
 }
 
-/// Returns the libraries that were found, and the names of those that were not. What a library loads
-/// depends on the program that loads it, so a library is followed only if it has no GPU code itself.
+/// Returns the libraries that were found, and the names of those that were not. A library's
+/// dependencies vary with its program, so they are followed only if it has no GPU code itself.
 pub(crate) fn resolve(path: &Path, has_gpu_code: bool) -> (Vec<Entry>, Vec<String>) {
     let (mut found, mut missing) = (Vec::new(), Vec::new());
     let Some(program) = read_dynamic(path).filter(|file| file.is_executable || !has_gpu_code)
@@ -71,7 +71,7 @@ pub(crate) fn resolve(path: &Path, has_gpu_code: bool) -> (Vec<Entry>, Vec<Strin
     found.extend(loader.preloads().iter().filter_map(|file| Entry::resolved(file)));
     let (mut pending, mut seen) = (VecDeque::from([(program, Vec::new())]), BTreeSet::new());
     while let Some((file, inherited)) = pending.pop_front() {
-        // Dependencies inherit an RPATH. A RUNPATH is not inherited, and turns RPATH off for its file.
+        // Dependencies inherit an RPATH but not a RUNPATH, which also disables its file's RPATH.
         let uses_rpath = file.runpath.is_empty();
         let inherited = if uses_rpath { [file.rpath, inherited].concat() } else { inherited };
         let rpath = if uses_rpath { inherited.as_slice() } else { &[] };

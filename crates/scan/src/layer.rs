@@ -117,8 +117,8 @@ impl Layer {
         self.replaced.contains(&hash(path)) || folders.map(hash).any(is_hidden)
     }
 
-    /// `docker save` stores a repeated layer as a link to the first copy. Each such link is returned
-    /// as a member whose document is its target, as a JSON string.
+    /// `docker save` stores a repeated layer as a link to the first copy. Each such link is
+    /// returned as a member whose document is its target, as a JSON string.
     pub(crate) fn into_layer_links(self) -> impl Iterator<Item = (String, Contents)> {
         self.layer_links.into_iter().map(|(path, target)| {
             (path, Contents { document: serde_json::to_vec(&target).ok(), ..Contents::default() })

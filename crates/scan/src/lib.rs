@@ -115,7 +115,8 @@ impl Scanner<'_> {
             return self.folder(path, name);
         } else if !metadata.is_file() {
             // A pipe, as from `<(docker save image)`. A blocking open would hang without a writer.
-            let pipe = rustix::fs::open(path, OFlags::NONBLOCK | OFlags::CLOEXEC, Mode::empty())?;
+            let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+            let pipe = rustix::fs::open(path, flags, Mode::empty())?;
             rustix::fs::fcntl_setfl(&pipe, OFlags::empty())?;
             return Ok(self.stream(File::from(pipe), name));
         }
@@ -149,7 +150,7 @@ impl Scanner<'_> {
         Ok(contents)
     }
 
-    /// Scans on all cores. The largest files go first, so that none is left running alone at the end.
+    /// Scans on all cores. The largest files go first, so that none runs alone at the end.
     pub fn files(&self, files: &[folder::Entry]) -> Contents {
         let mut files: Vec<&folder::Entry> = files.iter().collect();
         files.sort_by_key(|file| std::cmp::Reverse(file.bytes));

@@ -17,7 +17,7 @@ pub(crate) fn mapped_files(pid: u32) -> io::Result<Vec<Entry>> {
     })?;
     let mut seen = BTreeSet::new();
     let entry = |Mapping { addresses: (start, end), name, .. }| {
-        // A file that has since been deleted or replaced can be read only through map_files, as root.
+        // A deleted or replaced file can be read only through map_files, as root.
         let path = PathBuf::from(if name.ends_with(" (deleted)") {
             format!("/proc/{pid}/map_files/{start:x}-{end:x}")
         } else {

@@ -24,7 +24,7 @@ fn read_bytes(reader: &mut impl Read, length: u64) -> io::Result<Vec<u8>> {
     reader.read_exact(&mut bytes).map(|()| bytes)
 }
 
-/// Finds the compressed size among a header's extra fields, each of which starts with id and length.
+/// Finds the compressed size among a header's extra fields, which start with an id and a length.
 fn zip64_size(mut extra: &[u8]) -> Option<u64> {
     while le_uint(extra, 0, 2) != ZIP64_FIELD {
         extra = extra.get(4 + le_uint(extra, 2, 2) as usize..)?;

@@ -3,7 +3,7 @@
 //! The original of `NAME` is kept as `.NAME.gpuwhy-original`, a name that ldconfig ignores. A JSON
 //! record beside it holds checksums, so that a later change to either file is detected.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -35,26 +35,16 @@ pub(super) struct Backup {
 
 impl Backup {
     pub(super) fn of(file: &Path) -> Self {
-        let beside = |suffix: &str| {
-            let mut name = OsString::from(".");
-            name.extend([
-                file.file_name().unwrap_or_default(),
-                BACKUP_SUFFIX.as_ref(),
-                suffix.as_ref(),
-            ]);
-            file.with_file_name(name)
-        };
-        Self { file: file.to_owned(), original: beside(""), record: beside(".json") }
+        let mut name = OsString::from(".");
+        name.extend([file.file_name().unwrap_or_default(), BACKUP_SUFFIX.as_ref()]);
+        let original = file.with_file_name(name);
+        Self { file: file.to_owned(), record: original.with_added_extension("json"), original }
     }
 
     /// If `path` is a backup, the file that it belongs to.
     pub(super) fn baked_file_of(path: &Path) -> Option<PathBuf> {
-        let name = path
-            .file_name()?
-            .as_bytes()
-            .strip_prefix(b".")?
-            .strip_suffix(BACKUP_SUFFIX.as_bytes())?;
-        Some(path.with_file_name(std::ffi::OsStr::from_bytes(name)))
+        let name = path.file_name()?.as_bytes().strip_prefix(b".")?;
+        Some(path.with_file_name(OsStr::from_bytes(name.strip_suffix(BACKUP_SUFFIX.as_bytes())?)))
     }
 
     /// The backup and its record, whether or not they exist, and the backups of earlier versions.
@@ -93,8 +83,8 @@ impl Backup {
         self.exists() && sha256_of(&self.file).is_ok_and(|sum| self.record_with(&sum).is_some())
     }
 
-    /// Backs up the file and renames `draft` over it, in an order that is safe to interrupt. Returns
-    /// the new path of an earlier version's backup, if there was one.
+    /// Backs up the file and renames `draft` over it, in an order that is safe to interrupt.
+    /// Returns the new path of an earlier version's backup, if there was one.
     pub(super) fn replace_file(
         &self,
         draft: &Path,
@@ -134,7 +124,7 @@ impl Backup {
         Ok(())
     }
 
-    /// A new version has replaced the baked file. Its old backup may be the only copy, so it is kept.
+    /// A new version has replaced the baked file. The old backup may be the only copy, so keep it.
     fn rename_outdated(&self) -> Result<PathBuf> {
         let free = self.outdated_names().find(|other| !other.exists()).context("no free name")?;
         std::fs::rename(&self.original, &free.original)?;

@@ -1,5 +1,5 @@
-//! Bakes one program, library or fat binary: plans the cubins that it lacks, then writes a copy with
-//! them and verifies it.
+//! Bakes one program, library or fat binary: plans the cubins that it lacks, then writes a copy
+//! with them and verifies it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;

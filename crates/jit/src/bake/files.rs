@@ -25,7 +25,7 @@ pub(super) fn fingerprint(path: &Path) -> Option<Fingerprint> {
 
 /// Waits until no other gpuwhy on this machine is changing `path`, as when a job array starts.
 ///
-/// The lock is an abstract socket name, which leaves no file and cannot clash with a user's `flock`.
+/// The lock is an abstract socket name, which leaves no file and cannot block a user's `flock`.
 pub(super) fn lock(path: &Path) -> Result<Option<UnixListener>> {
     let path = follow_sibling_links(path);
     let folder = if path.is_dir() { &path } else { folder_of(&path) };
@@ -51,7 +51,7 @@ fn check_not_shared(folder: &Path) -> Result<()> {
         Binary::is_in_package_cache(&format!("{}/", path.display()))
             || path.iter().any(|part| part == ".cache")
     };
-    // Collecting the components drops a trailing slash, which would make `is_symlink` follow the link.
+    // This drops a trailing slash, which would make `is_symlink` follow the link.
     let named: PathBuf = std::path::absolute(folder)?.components().collect();
     for link in named.ancestors().filter(|ancestor| ancestor.is_symlink()) {
         let real = link.canonicalize().unwrap_or_default();
@@ -63,8 +63,8 @@ fn check_not_shared(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Follows links within one folder, as from `libx.so` to `libx.so.1`. A link that leads elsewhere may
-/// lead into a package cache, so that link is itself replaced by the baked file.
+/// Follows links within one folder, as from `libx.so` to `libx.so.1`. A link that leads elsewhere
+/// may lead into a package cache, so that link is itself replaced by the baked file.
 pub(super) fn follow_sibling_links(path: &Path) -> PathBuf {
     let next = |link: &PathBuf| {
         let target = link_target(link)?;

@@ -1,7 +1,7 @@
 //! Makes space for one more program header at the end of the existing table.
 //!
-//! A new table at the end of the file would be simpler, but `strip` and kernels before 5.18 expect it
-//! at the start. So the sections after it make way. Notes are only shifted by a few bytes, since a
+//! A new table at the end of the file would be simpler, but `strip` and kernels before 5.18 expect
+//! it at the start. So the sections after it make way. Notes only shift by a few bytes, since a
 //! core dump takes the build id from the first page. The loader's tables move to the new segment.
 
 use std::fs::File;
@@ -61,7 +61,7 @@ impl HeaderSpace {
             return Ok(Self::default());
         }
 
-        // Of the sections that follow the table, count the notes, and the loader's tables after them.
+        // Count the notes that follow the table, and the loader's tables after them.
         let in_segment = following.iter().take_while(|section| {
             let span = section_span(section);
             is_loaded(section) && span.start >= table_end && span.end <= segment_end

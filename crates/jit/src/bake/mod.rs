@@ -115,8 +115,8 @@ fn candidate(entry: &DirEntry, root: &Path) -> Option<PathBuf> {
     (is_file && Backup::baked_file_of(path).is_none()).then(|| path.to_owned())
 }
 
-/// Writes the whole output of `-o` to `draft`. Returns false if it must be discarded, because a file
-/// failed or because the one named file could not be baked.
+/// Writes the whole output of `-o` to `draft`. Returns false if it must be discarded, because a
+/// file failed or because the one named file could not be baked.
 fn write_draft(
     draft: &Path,
     tree: Option<&[DirEntry]>,

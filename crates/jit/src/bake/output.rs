@@ -76,8 +76,8 @@ fn is_absent_or_empty(folder: &Path) -> bool {
     folder.symlink_metadata().is_err() || folder.read_dir().is_ok_and(|mut all| all.all(is_ours))
 }
 
-/// Allows an empty file, a copy of the input, or an earlier output. A file with a backup was baked in
-/// place, and is not an output.
+/// Allows an empty file, a copy of the input, or an earlier output. A file with a backup was baked
+/// in place, and is not an output.
 fn may_replace(output: &Path, input: &Path) -> bool {
     let Ok(found) = output.metadata() else { return true };
     let is_copy = || sha256_of(output).is_ok_and(|sum| sha256_of(input).ok() == Some(sum));

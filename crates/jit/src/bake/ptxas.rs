@@ -26,8 +26,8 @@ pub fn identify_ptxas(program: &Path) -> Result<Assembler> {
     Ok(Assembler { path, version: version.context("it does not answer --version as ptxas does")? })
 }
 
-/// The first recorded option that names a file. That file was on the build machine, and a downloaded
-/// library must not choose what ptxas reads or writes here.
+/// The first recorded option that names a file. That file was on the build machine, and a
+/// downloaded library must not choose what ptxas reads or writes here.
 pub(super) fn file_option(options: &str) -> Option<&str> {
     options.split_whitespace().find(|word| {
         word.contains('/') || FILE_OPTIONS.contains(&word.split('=').next().unwrap_or(word))

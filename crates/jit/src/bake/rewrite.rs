@@ -1,8 +1,8 @@
 //! Writes a copy of a file in which some containers have more entries.
 //!
 //! Nothing in a linked file can grow in place. So each section with such a container is copied to a
-//! new segment, and the wrappers are pointed at the copy. The old section stays, under another name,
-//! for any code that refers to it directly.
+//! new segment, and the wrappers are pointed at the copy. The old section stays, under another
+//! name, for any code that refers to it directly.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -87,7 +87,7 @@ impl ElfRewriter {
             memory_ends.max().unwrap_or(0).next_multiple_of(alignment) + base % alignment;
         let address_of = |offset: u64| base_address + (offset - base);
 
-        // First in it are the sections that make way for its program header. They keep their alignment.
+        // The sections that make way for its program header come first, and keep their alignment.
         let moved = &self.space.moved;
         let moved_to = base + moved.start % PAGE_BYTES;
         let (mut end, mut flags) = (moved_to + (moved.end - moved.start), PF_R);

@@ -1,4 +1,4 @@
-//! Unpacks the binaries of a Python wheel, and repacks it with the baked ones and a matching RECORD.
+//! Unpacks the binaries of a Python wheel, and repacks it with the baked ones and a new RECORD.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -18,6 +18,8 @@ const MAX_RATIO: u64 = 200;
 const MAX_RECORD_BYTES: u64 = 64 << 20;
 
 type Archive = ZipArchive<BufReader<File>>;
+/// A member's name in the wheel, and the path of its copy.
+type Unpacked = (String, PathBuf);
 
 pub(super) fn has_wheel_name(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("whl"))
@@ -30,11 +32,11 @@ fn open(wheel: &Path) -> Result<Archive> {
     Ok(archive)
 }
 
-/// Unpacks one program, library or fat binary at each step, and yields its name and its copy.
+/// Unpacks one program, library or fat binary at each step.
 pub(super) fn unpack_binaries<'a>(
     wheel: &Path,
     scratch: &'a ScratchFolder,
-) -> Box<dyn Iterator<Item = Result<(String, PathBuf)>> + 'a> {
+) -> Box<dyn Iterator<Item = Result<Unpacked>> + 'a> {
     match open(wheel) {
         Ok(mut archive) => {
             Box::new((0..archive.len()).filter_map(move |index| {
@@ -49,7 +51,7 @@ fn unpack_if_binary(
     archive: &mut Archive,
     index: usize,
     scratch: &ScratchFolder,
-) -> Result<Option<(String, PathBuf)>> {
+) -> Result<Option<Unpacked>> {
     if kind_of(archive.by_index(index)?)?.filter(is_loadable).is_none() {
         return Ok(None);
     }

@@ -1,5 +1,5 @@
-//! The parent's handle on one worker process. A worker compiles into a private cache folder, so that
-//! neither a crash nor the driver's eviction can harm the user's cache.
+//! The parent's handle on one worker process. A worker compiles into a private cache folder, so
+//! that neither a crash nor the driver's eviction can harm the user's cache.
 
 use std::io::Write;
 use std::path::{Path, PathBuf};

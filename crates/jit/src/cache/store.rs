@@ -60,9 +60,8 @@ impl Store {
 
     /// Refuses a folder that is not a cache, before any work is done.
     pub(super) fn check_index(&self) -> Result<()> {
-        let index_path = self.folder.join(index::NAME);
-        index::check_is_index(&index_path)
-            .with_context(|| format!("cannot write {}", index_path.display()))
+        let path = self.folder.join(index::NAME);
+        index::check_is_index(&path).with_context(|| format!("cannot write {}", path.display()))
     }
 
     /// A folder in which to prepare entries. It also creates the cache, with the driver's mode.

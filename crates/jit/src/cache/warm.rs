@@ -139,7 +139,7 @@ impl Warmer {
         Plan { spool, tasks: tasks.into_values().collect(), files: Mutex::new(files) }
     }
 
-    /// Returns whether the cache has the module, and whether the driver would compile it for a link.
+    /// Returns whether the cache has the module, and whether it is compiled as input for a link.
     fn look_up(&self, cache: &PtxLookup, spool: &Spool, module: Module, gpu: Arch) -> (bool, bool) {
         let (container, entry) = module;
         let is_relocatable = container.place == Place::Relocatable;
@@ -215,7 +215,7 @@ impl Warmer {
         })
     }
 
-    /// If gpuwhy does not know the format of the driver's entries, the driver fills the user's cache.
+    /// A driver whose entry format is unknown writes directly to the user's cache.
     fn start_worker(&self, gpu: Arch) -> Result<Compiler> {
         let device = self.driver.gpus.iter().position(|arch| *arch == gpu).unwrap_or(0);
         let cache = match self.driver.stamp {

@@ -1,7 +1,7 @@
 //! The child process in which the driver compiles PTX. The driver compiles only one module at a
 //! time in a process, so there is a worker for each core.
 //!
-//! A request on standard input is a flag byte, an 8-byte length and the code. A reply is a JSON line.
+//! A request on stdin is a flag byte, an 8-byte length and the code. A reply is a JSON line.
 
 use std::io::{self, Read};
 

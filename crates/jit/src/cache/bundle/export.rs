@@ -20,8 +20,8 @@ use crate::replace::{check_replaceable, sync_and_rename};
 use crate::scratch::ScratchFolder;
 use crate::{Spool, sha256_of};
 
-/// Packs the entries that `driver` can use, or all of them if it is `None`. With `programs`, it packs
-/// only entries that were compiled from their PTX. What it did is added to `report`.
+/// Packs the entries that `driver` can use, or all of them if it is `None`. With `programs`, it
+/// packs only entries that were compiled from their PTX. What it did is added to `report`.
 pub fn export(
     cache: &Path,
     target: &Path,
