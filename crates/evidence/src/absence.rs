@@ -1,12 +1,11 @@
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use crate::json::{apply, json_struct};
 
 /// Why a node of a fleet gave no report.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
+#[derive(Eq)]
 pub struct Absence {
     pub reason: String,
-    /// Whether it should have answered. Otherwise it was busy, or set aside on purpose.
+    /// True if the node should have answered. False if it was busy, or was skipped on purpose.
     pub is_unreachable: bool,
 }
 

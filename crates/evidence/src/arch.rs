@@ -4,7 +4,7 @@ use std::str::FromStr;
 /// A compute capability, or a compilation target such as `sm_90a`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Arch {
-    /// Ten times the major version, plus the minor.
+    /// Ten times the major version plus the minor: 86 for 8.6.
     pub number: u32,
     pub suffix: Suffix,
 }
@@ -43,10 +43,8 @@ impl FromStr for Arch {
     /// Reads `sm_90`, `compute_90a`, `9.0` and `90`.
     fn from_str(text: &str) -> Result<Self, String> {
         let lower = text.trim().to_ascii_lowercase();
-        let bare = ["sm_", "compute_", "sm"]
-            .iter()
-            .find_map(|prefix| lower.strip_prefix(prefix))
-            .unwrap_or(&lower);
+        let prefixes = ["sm_", "compute_", "sm"];
+        let bare = prefixes.iter().find_map(|prefix| lower.strip_prefix(prefix)).unwrap_or(&lower);
         let (digits, suffix) = match (bare.strip_suffix('a'), bare.strip_suffix('f')) {
             (Some(digits), _) => (digits, Suffix::Specific),
             (_, Some(digits)) => (digits, Suffix::Family),

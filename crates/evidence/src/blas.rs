@@ -1,12 +1,10 @@
-//! What the `blas` commands saw and did, and NVBLAS's set-up.
+//! What the `blas` commands saw and did, and how NVBLAS is set up.
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
+use crate::json::{apply, json_enum, json_struct, sparse_json_struct};
 use crate::{ExitStatus, Quote};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
+#[apply(json_enum!)]
+#[derive(Default)]
 pub enum BlasAction {
     Run,
     Calibrate,
@@ -17,40 +15,34 @@ pub enum BlasAction {
     Unknown,
 }
 
-#[serde_with::apply(
-    Option => #[serde(skip_serializing_if = "Option::is_none")],
-    Vec => #[serde(skip_serializing_if = "Vec::is_empty")],
-)]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(sparse_json_struct!)]
 pub struct Blas {
     pub action: BlasAction,
     pub job: Option<BlasJob>,
-    /// Those that the job called, over all its processes.
+    /// The routines that the job called, summed over its processes.
     #[serde_with(skip_apply)]
     pub routines: Vec<BlasRoutine>,
-    /// The CPU's BLAS and LAPACK.
+    /// The CPU's BLAS and LAPACK libraries.
     pub libraries: Vec<BlasLibrary>,
     /// The widest of `AVX2` and `AVX-512` that the CPU has.
     pub cpu_vectors: Option<String>,
     /// Present if CUDA was started.
     pub gpu: Option<BlasGpu>,
-    /// What kept calls from the GPU, or a calibration from being used.
+    /// Why calls could not use the GPU, or why a calibration could not be used.
     pub problems: Vec<String>,
     pub calibrations: Vec<BlasCalibration>,
     pub curves: Vec<BlasCurve>,
     pub installation: Option<BlasInstallation>,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct BlasJob {
     pub command: Vec<String>,
     pub seconds: f64,
     pub cpu_seconds: f64,
+    #[serde(rename = "ending")]
     pub exit_status: Option<ExitStatus>,
-    /// How many programs loaded the library.
+    /// How many programs loaded gpuwhy's BLAS library.
     pub processes: u64,
     /// A program such as docker or sbatch, which starts the real job elsewhere.
     pub launcher: Option<String>,
@@ -58,15 +50,13 @@ pub struct BlasJob {
     pub bypassing: Vec<String>,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct BlasRoutine {
     /// Such as `dgemm`, whichever of its names was called.
     pub name: String,
     pub calls: u64,
     pub gpu_calls: u64,
-    /// With copying, waiting for other callers, and starting CUDA.
+    /// Includes copying, waiting for other callers, and starting CUDA.
     pub gpu_seconds: f64,
     /// m, n and k, in column-major terms, of the calls with the least and the most work.
     pub smallest: Option<[u64; 3]>,
@@ -74,8 +64,7 @@ pub struct BlasRoutine {
     pub on_cpu: Vec<CpuCalls>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct CpuCalls {
     pub reason: CpuReason,
     pub calls: u64,
@@ -84,8 +73,8 @@ pub struct CpuCalls {
 }
 
 /// Why a call stayed on the CPU.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
+#[apply(json_enum!)]
+#[derive(Default)]
 pub enum CpuReason {
     TooSmall,
     StartUp,
@@ -103,21 +92,19 @@ pub enum CpuReason {
     Unknown,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct BlasLibrary {
     pub path: String,
-    /// OpenBLAS's description of itself, and the kernels that it chose.
+    /// OpenBLAS's description of its build.
     pub configuration: Option<String>,
+    /// The CPU model whose kernels OpenBLAS chose.
     pub kernels: Option<String>,
     pub threads: Option<u64>,
-    /// Absent if no call was large enough to be weighed.
+    /// Absent if no call was large enough to be considered for the GPU.
     pub calibrated: Option<bool>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct BlasGpu {
     pub name: String,
     /// As CUDA numbers the visible GPUs.
@@ -126,59 +113,51 @@ pub struct BlasGpu {
     pub start_seconds: f64,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct BlasCalibration {
     pub library: String,
     pub file: String,
-    /// It was already there, and still applies.
+    /// The stored calibration was still valid, so nothing was measured.
     pub was_current: bool,
     pub crossovers: Vec<Crossover>,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Crossover {
     pub routine: String,
-    /// The order from which square calls go to the GPU; absent if none does.
+    /// The matrix size from which square calls go to the GPU; absent if none does.
     pub size: Option<u64>,
 }
 
-/// One routine at one shape, by size.
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+/// The timings of one routine and matrix shape at several sizes.
+#[apply(json_struct!)]
 pub struct BlasCurve {
     pub routine: String,
     pub shape: String,
     pub points: Vec<BlasPoint>,
-    /// The smallest of the sizes from which on the GPU was faster than the CPU.
+    /// The GPU was faster than the CPU at this size and all larger ones.
     pub crossover: Option<u64>,
 }
 
-/// Medians, from ordinary memory to ordinary memory.
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+/// The median times of one call, with its inputs and result in ordinary host memory.
+#[apply(json_struct!)]
 pub struct BlasPoint {
     pub size: u64,
     /// m, n and k.
     pub dimensions: [u64; 3],
     pub cpu_seconds: f64,
-    /// Through the library, wherever it chose to run the call.
+    /// Through gpuwhy's library, on whichever device it chose.
     pub gpuwhy_seconds: f64,
     pub on_gpu: bool,
     /// With the call forced onto the GPU, if it would not have gone there.
     pub forced_seconds: Option<f64>,
     pub nvblas_default_seconds: Option<f64>,
-    /// With the best of the settings that were tried.
+    /// With the best of the NVBLAS settings that were tried, which is `nvblas_setting`.
     pub nvblas_seconds: Option<f64>,
     pub nvblas_setting: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct BlasInstallation {
     pub folder: String,
     pub library: String,
@@ -186,29 +165,24 @@ pub struct BlasInstallation {
 }
 
 /// NVBLAS's configuration file, and how NVBLAS is loaded.
-#[serde_with::apply(
-    Option => #[serde(skip_serializing_if = "Option::is_none")],
-    Vec => #[serde(skip_serializing_if = "Vec::is_empty")],
-)]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(sparse_json_struct!)]
 pub struct Nvblas {
-    /// The entry of LD_PRELOAD or /etc/ld.so.preload that names it.
+    /// The entry of LD_PRELOAD or /etc/ld.so.preload that names NVBLAS.
     pub preload: Option<Quote>,
     pub preload_is_missing: bool,
     /// Absent if NVBLAS_CONFIG_FILE is not set and the working folder has none.
     pub file: Option<String>,
-    /// Why it cannot be read.
+    /// Why `file` cannot be read.
     pub file_fault: Option<String>,
     pub cpu_library: Option<String>,
-    /// Why it cannot serve.
+    /// Why `cpu_library` cannot be used.
     pub cpu_library_fault: Option<String>,
     pub gpus: Vec<u32>,
     pub lists_all_gpus: bool,
     pub log_file: Option<String>,
     pub log_is_unwritable: bool,
     pub disabled_routines: Vec<String>,
-    /// The keywords that tune NVBLAS's own engine.
+    /// The tuning keywords in the file.
     pub tuning: Vec<String>,
     pub bad_lines: Vec<Quote>,
 }
@@ -228,17 +202,16 @@ impl Blas {
         self.routines.iter().map(|routine| routine.gpu_calls).fold(0, u64::saturating_add)
     }
 
-    /// Of all calls, wherever they ran.
+    /// The time of all calls, wherever they ran.
     pub fn seconds(&self) -> f64 {
         self.routines.iter().map(|routine| routine.gpu_seconds + routine.cpu_seconds()).sum()
     }
 
-    /// The calls that stayed on the CPU for `reason`, and their seconds.
+    /// How many calls stayed on the CPU for `reason`, and their seconds.
     pub fn on_cpu(&self, reason: CpuReason) -> (u64, f64) {
         let all = self.routines.iter().flat_map(|routine| &routine.on_cpu);
-        let add = |(calls, seconds): (u64, f64), own: &CpuCalls| {
-            (calls.saturating_add(own.calls), seconds + own.seconds)
-        };
-        all.filter(|own| own.reason == reason).fold((0, 0.0), add)
+        all.filter(|cpu| cpu.reason == reason).fold((0, 0.0), |(calls, seconds), cpu| {
+            (cpu.calls.saturating_add(calls), seconds + cpu.seconds)
+        })
     }
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::json::{apply, json_enum, json_struct};
 use crate::{Arch, Version};
 
 /// Inside a folder or an archive, only files named like these are opened as archives. Checkpoints
@@ -15,20 +16,19 @@ const ARCHIVE_ENDINGS: [&str; 17] = [
 ];
 
 /// A file with GPU code.
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Binary {
     /// `!` separates an archive from its member.
     pub path: String,
-    /// The input under which it was found, unless it was named itself.
+    /// The folder, archive or image in which it was found. Absent if the user named the file.
     pub found_in: Option<String>,
     /// A program or shared library, as opposed to an object, a static library or bare code.
     pub loadable: bool,
-    /// The entries of the loadable section, as cuobjdump counts them.
+    /// How many cubins (machine code) the loadable section has, as cuobjdump counts them.
     pub cubin: BTreeMap<Arch, u32>,
+    /// The same for PTX.
     pub ptx: BTreeMap<Arch, u32>,
-    /// The entries anywhere else in the file, as far as it was searched.
+    /// The cubins elsewhere in the file. This may be incomplete unless `searched_everywhere`.
     pub other_cubin: BTreeMap<Arch, u32>,
     pub other_ptx: BTreeMap<Arch, u32>,
     pub searched_everywhere: bool,
@@ -37,12 +37,12 @@ pub struct Binary {
     /// The oldest Linux driver on which a program built with that toolkit starts.
     pub minimum_driver: Option<Version>,
     pub verdicts: BTreeMap<Arch, Verdict>,
-    /// What lies behind each verdict.
-    // Boxed, since a map makes room for eleven values at once.
+    /// The numbers behind each verdict.
+    // Boxed, since a BTreeMap allocates room for eleven values at once.
     pub coverage: BTreeMap<Arch, Box<Coverage>>,
-    /// Its modules that have kernels, with those that offer the same code put together.
+    /// The modules that have kernels, grouped by the architectures that they have code for.
     pub modules: Vec<Modules>,
-    /// Its number with whoever kept its PTX during the scan.
+    /// The scan can hand a file's PTX to its caller. This is the index under which it did.
     #[serde(skip)]
     pub kept_as: Option<usize>,
 }
@@ -54,7 +54,7 @@ impl Binary {
     }
 
     pub fn is_named_like_an_archive(name: &str) -> bool {
-        ARCHIVE_ENDINGS.iter().any(|exit_status| name.ends_with(exit_status))
+        ARCHIVE_ENDINGS.iter().any(|ending| name.ends_with(ending))
     }
 
     /// The outermost archive or image that it is in. A plain file's name can have a `!` too.
@@ -74,10 +74,9 @@ impl Binary {
     }
 }
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
-)]
-#[serde(rename_all = "lowercase")]
+#[apply(json_enum!)]
+#[derive(strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Verdict {
     Native,
     Partial,
@@ -90,20 +89,12 @@ pub enum Verdict {
 impl Verdict {
     /// As the JSON spells it.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Native => "native",
-            Self::Partial => "partial",
-            Self::Jit => "jit",
-            Self::Fails => "fails",
-            Self::Unknown => "unknown",
-        }
+        self.into()
     }
 }
 
-/// How a file's modules fare on one GPU.
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+/// How many of a file's modules have machine code, only PTX, or no code for one GPU.
+#[apply(json_struct!)]
 pub struct Coverage {
     pub native_modules: u64,
     pub jit_modules: u64,
@@ -112,35 +103,33 @@ pub struct Coverage {
     pub ptx_bytes: u64,
     /// The newest ISA version of that PTX.
     pub ptx_version: Option<Version>,
-    /// An estimate of the least and the most that compiling it takes.
+    /// The estimated shortest and longest time to compile that PTX.
     pub compile_seconds: Option<[f64; 2]>,
-    /// Absent when the cache is switched off.
+    /// Whether the result fits into the JIT cache. Absent when the cache is switched off.
     pub fits_cache: Option<bool>,
 }
 
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
-)]
-#[serde(rename_all = "lowercase")]
+#[apply(json_enum!)]
+#[derive(Default)]
 pub enum Place {
-    /// The driver picks from it.
+    /// The section from which the driver loads code.
     #[default]
     Loadable,
-    /// The driver can compile and link it when no linked code fits.
+    /// Code that the driver can compile and link when no linked code fits.
     Relocatable,
-    /// The library picks from it by rules of its own.
+    /// Code that the library selects and loads by itself.
     #[serde(other)]
     Elsewhere,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+/// A group of modules with code for the same architectures.
+#[apply(json_struct!)]
 pub struct Modules {
     pub place: Place,
     pub count: u64,
     pub cubin: Vec<Arch>,
     pub ptx: Vec<Ptx>,
-    /// They also hold a kind of code that gpuwhy cannot judge.
+    /// The modules also hold a kind of code that gpuwhy cannot read.
     pub opaque: bool,
     /// The architectures for which other modules have machine code of all the same kernels.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -151,16 +140,14 @@ pub struct Modules {
 pub struct Ptx {
     pub arch: Arch,
     pub version: Version,
-    /// In all of these modules together.
+    /// The total for the group of modules.
     pub bytes: u64,
 }
 
 /// What a container image's configuration says.
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Image {
-    /// It is also the `found_in` of the image's binaries.
+    /// The image's binaries have this as their `found_in`.
     pub path: String,
     pub cuda_version: Option<Version>,
     /// NVIDIA_REQUIRE_CUDA, unless the image disables the check.
@@ -171,7 +158,7 @@ pub struct Image {
     pub cache_path: String,
     /// Whether the image already has cache entries there.
     pub cache_is_filled: bool,
-    /// Those that steer JIT compilation and its cache.
+    /// The environment variables that control JIT compilation and its cache.
     pub variables: BTreeMap<String, String>,
     pub volumes: Vec<String>,
 }

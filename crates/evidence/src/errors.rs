@@ -1,62 +1,47 @@
-//! The status codes of NVIDIA's libraries: the vocabulary that parsers and rules share.
+//! The status codes of NVIDIA's libraries, which `data/error-codes.tsv` lists.
 
 use std::fmt;
 use std::sync::LazyLock;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
+use crate::json::{apply, json_enum, json_struct};
 use crate::{Quote, table};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
+#[apply(json_enum!)]
+#[derive(Default, strum::Display, strum::EnumString)]
 pub enum Api {
     /// The runtime and the driver, which have shared their numbers since CUDA 10.1.
+    #[strum(to_string = "CUDA")]
     Cuda,
+    #[strum(to_string = "cuBLAS")]
     Cublas,
+    #[strum(to_string = "cuRAND")]
     Curand,
+    #[strum(to_string = "cuDNN")]
     Cudnn,
+    #[strum(to_string = "cuSOLVER")]
     Cusolver,
+    #[strum(to_string = "cuSPARSE")]
     Cusparse,
+    #[strum(to_string = "NVML")]
     Nvml,
     #[default]
     #[serde(other)]
+    #[strum(to_string = "library")]
     Unknown,
 }
 
 impl Api {
-    pub const KNOWN: [Self; 7] = [
-        Self::Cuda,
-        Self::Cublas,
-        Self::Curand,
-        Self::Cudnn,
-        Self::Cusolver,
-        Self::Cusparse,
-        Self::Nvml,
-    ];
-}
-
-impl fmt::Display for Api {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Cuda => "CUDA",
-            Self::Cublas => "cuBLAS",
-            Self::Curand => "cuRAND",
-            Self::Cudnn => "cuDNN",
-            Self::Cusolver => "cuSOLVER",
-            Self::Cusparse => "cuSPARSE",
-            Self::Nvml => "NVML",
-            Self::Unknown => "library",
-        })
-    }
+    pub const KNOWN: [Self; 7] = {
+        use Api::*;
+        [Cuda, Cublas, Curand, Cudnn, Cusolver, Cusparse, Nvml]
+    };
 }
 
 /// A call that failed.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct ApiError {
     pub api: Api,
-    /// In today's numbering, whichever the log used.
+    /// The status code in the current numbering, even if the log used an older one.
     pub code: u32,
     /// Whether it came from a call that starts CUDA or a library.
     pub at_start: bool,
@@ -75,6 +60,7 @@ impl ApiError {
 impl fmt::Display for ApiError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} error ", self.api)?;
+        // If the log showed the old number, the user must be able to find it again.
         let words = || self.quote.text.split(|c: char| !c.is_ascii_digit());
         let is_quoted = |number: &u32| words().any(|word| word.parse() == Ok(*number));
         let old = self.definition().and_then(|known| known.old_code);
@@ -94,9 +80,10 @@ impl fmt::Display for ApiError {
 pub struct ErrorCode {
     pub api: Api,
     pub code: u32,
+    /// Its number up to CUDA 10.0 or cuDNN 8.
     pub old_code: Option<u32>,
     pub names: Vec<&'static str>,
-    /// Those marked `~` are everyday words, which mean this error only beside the library's name.
+    /// Those marked `~` are generic, and mean this error only beside the library's name.
     pub messages: Vec<&'static str>,
     pub usual_cause: &'static str,
 }
@@ -106,10 +93,7 @@ pub fn error_codes() -> &'static [ErrorCode] {
         let list = |cell: &'static str| cell.split('|').filter(|item| *item != "-").collect();
         table::rows(include_str!("../data/error-codes.tsv"))
             .map(|[api, code, old_code, names, messages, usual_cause]| ErrorCode {
-                api: *Api::KNOWN
-                    .iter()
-                    .find(|known| known.to_string() == api)
-                    .expect("a known library"),
+                api: table::required(api),
                 code: table::required(code),
                 old_code: table::optional(old_code),
                 names: list(names),

@@ -1,26 +1,21 @@
+//! A GPU, and the readings that nvidia-smi and NVML give for it.
+
 use std::collections::BTreeSet;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
+use crate::json::{apply, json_enum, json_struct, sparse_json_struct};
 use crate::{Arch, Fact, PciAddress, Quote};
 
-/// One device. Figures that only make sense together, such as a link's speed and the load at that
-/// moment, sit in one reading and are never mixed with another's.
-#[serde_with::apply(
-    Option => #[serde(skip_serializing_if = "Option::is_none")],
-    Vec => #[serde(skip_serializing_if = "Vec::is_empty")],
-)]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+/// One GPU. Values that were read together, such as a link's speed and the load at that moment,
+/// stay together in `usage`, `link`, `clocks` or `ecc`.
+#[apply(sparse_json_struct!)]
 pub struct Gpu {
-    /// Null when the evidence only numbers the device.
+    /// Null when the evidence gives only an index or an address.
     #[serde_with(skip_apply)]
     pub name: Option<String>,
     pub index: Option<u32>,
     pub address: Option<PciAddress>,
     pub uuid: Option<String>,
-    /// Present when the evidence states it; otherwise rules look the name up.
+    /// Present only when the evidence states it. Otherwise gpuwhy looks it up by `name`.
     pub compute_capability: Option<Arch>,
     pub persistence: Option<bool>,
     pub compute_mode: Option<ComputeMode>,
@@ -49,7 +44,7 @@ impl Gpu {
         }
     }
 
-    /// Whether it is one device of a machine, and not just a kind of GPU.
+    /// Whether it is a device in a machine, rather than a model such as `scan --gpu` names.
     pub fn is_located(&self) -> bool {
         self.index.is_some() || self.address.is_some()
     }
@@ -59,8 +54,7 @@ impl Gpu {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
+#[apply(json_enum!)]
 pub enum ComputeMode {
     Default,
     Exclusive,
@@ -69,9 +63,7 @@ pub enum ComputeMode {
     Unknown,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Usage {
     pub utilization_percent: Option<u32>,
     pub memory_used_mib: Option<u64>,
@@ -83,15 +75,13 @@ pub struct Usage {
 }
 
 /// A PCIe link, and how busy the GPU was when it was read.
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Link {
     pub generation: Option<u32>,
     pub max_generation: Option<u32>,
     pub lanes: Option<u32>,
     pub max_lanes: Option<u32>,
-    /// lspci's own mark on a width below the maximum, which it may not have shown.
+    /// lspci marked the width as "(downgraded)". `max_lanes` may still be unknown.
     pub marked_narrow: Option<bool>,
     pub performance_state: Option<u32>,
     pub utilization_percent: Option<u32>,
@@ -100,10 +90,8 @@ pub struct Link {
     pub quote: Quote,
 }
 
-/// Clock speeds and what holds them back.
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+/// Clock speeds, and why they are throttled.
+#[apply(json_struct!)]
 pub struct Clocks {
     /// Absent when the reasons were not shown.
     pub reasons: Option<BTreeSet<Throttle>>,
@@ -118,7 +106,7 @@ pub struct Clocks {
     pub quote: Quote,
 }
 
-/// The driver's own figure is an average, which lags behind a short test.
+/// The driver's utilisation is an average, which lags behind a short test.
 fn load_percent(under_test: Option<bool>, utilization_percent: Option<u32>) -> Option<u32> {
     if under_test == Some(true) { Some(100) } else { utilization_percent }
 }
@@ -140,10 +128,8 @@ impl Clocks {
 }
 
 /// NVML's clock event reasons, in the order of their bits.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
-)]
-#[serde(rename_all = "kebab-case")]
+#[apply(json_enum!)]
+#[derive(strum::FromRepr)]
 pub enum Throttle {
     Idle,
     ApplicationClocks,
@@ -163,27 +149,12 @@ pub enum Throttle {
 
 impl Throttle {
     pub fn from_mask(mask: u64) -> BTreeSet<Self> {
-        let by_bit = [
-            Self::Idle,
-            Self::ApplicationClocks,
-            Self::PowerCap,
-            Self::HardwareSlowdown,
-            Self::SyncBoost,
-            Self::SoftwareThermal,
-            Self::HardwareThermal,
-            Self::PowerBrake,
-            Self::DisplayClock,
-            Self::BoardLimit,
-            Self::Reliability,
-        ];
         let set = (0..u64::BITS as usize).filter(|bit| mask >> bit & 1 == 1);
-        set.map(|bit| by_bit.get(bit).copied().unwrap_or(Self::Unknown)).collect()
+        set.map(|bit| Self::from_repr(bit).unwrap_or(Self::Unknown)).collect()
     }
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Ecc {
     /// Uncorrectable errors since the driver was loaded.
     pub volatile_uncorrectable: Option<u64>,
@@ -196,18 +167,15 @@ pub struct Ecc {
     pub quote: Quote,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct NvLinks {
     pub active: u32,
     pub inactive: u32,
     pub quote: Quote,
 }
 
-/// A process with a compute context. Those that only draw are left out.
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+/// A process with a compute context. Those that only draw graphics are left out.
+#[apply(json_struct!)]
 pub struct Process {
     pub pid: Option<u32>,
     pub name: Option<String>,

@@ -1,15 +1,10 @@
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+//! Facts about the machine on which gpuwhy ran, and its caches.
 
 use crate::Arch;
+use crate::json::{apply, json_struct, sparse_json_struct};
 
-/// What only a look at the machine itself shows.
-#[serde_with::apply(
-    Option => #[serde(skip_serializing_if = "Option::is_none")],
-    Vec => #[serde(skip_serializing_if = "Vec::is_empty")],
-)]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+/// Facts that gpuwhy reads from the live machine, and never from a log.
+#[apply(sparse_json_struct!)]
 pub struct Host {
     pub kernel: Option<String>,
     /// The kind of container, such as `docker`; absent outside one.
@@ -34,13 +29,12 @@ pub struct Host {
     pub compile_caches: Vec<Directory>,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+/// The folder of a cache.
+#[apply(json_struct!)]
 pub struct Directory {
     /// The software that keeps its cache here.
     pub owner: String,
-    /// The variable that moves it.
+    /// The environment variable that sets its path.
     pub variable: String,
     pub path: String,
     pub file_system: Option<String>,
@@ -49,9 +43,7 @@ pub struct Directory {
     pub writable: bool,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct JitCache {
     pub directory: Directory,
     pub entries: u64,
@@ -59,7 +51,8 @@ pub struct JitCache {
     /// How much of it is older than the container, and so came with its image.
     #[serde(skip_serializing_if = "is_default")]
     pub inherited_bytes: u64,
-    /// The entries by the compiler that wrote them and by target, oldest compiler first.
+    /// The entries, grouped by the compiler that wrote them and their target. Oldest compiler
+    /// first.
     pub builds: Vec<CacheBuild>,
     /// Whether it has entries and no valid index. The driver then empties it when it next compiles.
     pub lacks_index: Option<bool>,
@@ -68,9 +61,7 @@ pub struct JitCache {
     pub is_index_read_only: bool,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct CacheBuild {
     /// The day on which the driver's compiler was built, as YYYY-MM-DD.
     pub compiler_date: String,
@@ -79,7 +70,7 @@ pub struct CacheBuild {
     pub target: Option<Arch>,
     pub entries: u64,
     pub size_bytes: u64,
-    /// Whether the present driver has another compiler; absent when it was not asked.
+    /// Whether the current driver has a different compiler. Absent if the driver was not asked.
     pub stale: Option<bool>,
 }
 

@@ -3,19 +3,19 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::json::{apply, json_enum, json_struct, sparse_json_struct};
 use crate::{Arch, Version};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Bake {
-    /// Those that were baked, restored, or needed baking.
+    /// The files that were baked or restored, or that needed baking.
     pub files: Vec<BakedFile>,
-    /// Those that were used.
+    /// The copies of ptxas that were used.
     pub assemblers: Vec<Assembler>,
-    /// What was written, or looked at if nothing was.
+    /// The path that was written, or the input if nothing was written.
     pub result: String,
-    /// The place that `-o` named, if something else appeared there and `result` is beside it.
-    #[serde(skip_serializing_if = "Option::is_none")]
+    /// The path given to `-o`, if another file appeared there meanwhile. `result` is then beside
+    /// it.
     pub taken_output: Option<String>,
     pub seconds: f64,
 }
@@ -27,9 +27,7 @@ pub struct Assembler {
     pub version: Version,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct BakedFile {
     /// `!` separates a wheel from its member.
     pub path: String,
@@ -39,9 +37,9 @@ pub struct BakedFile {
     pub bytes_before: u64,
     pub bytes_after: u64,
     pub backup: Option<String>,
-    /// Where the backup of what had this name before has gone.
+    /// The new path of a backup that belonged to an earlier file of the same name.
     pub earlier_backup: Option<String>,
-    /// Where it led, if it was a symbolic link. That file is as it was.
+    /// The target, if the file was a symbolic link. The target is unchanged.
     pub was_link_to: Option<String>,
     /// Whether the driver still has to compile some of it.
     pub needs_jit: bool,
@@ -49,25 +47,20 @@ pub struct BakedFile {
     pub reasons: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
+#[apply(json_enum!)]
+#[derive(Default)]
 pub enum BakeOutcome {
     Baked,
     Restored,
-    /// Something went wrong, and the file is as it was.
+    /// Something went wrong, and the file is unchanged.
     Failed,
-    /// It is of a kind that cannot be baked.
+    /// The file is of a kind that cannot be baked.
     #[default]
     #[serde(other)]
     Left,
 }
 
-#[serde_with::apply(
-    Option => #[serde(skip_serializing_if = "Option::is_none")],
-    Vec => #[serde(skip_serializing_if = "Vec::is_empty")],
-)]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(sparse_json_struct!)]
 pub struct CacheWork {
     pub action: CacheAction,
     pub limit_bytes: u64,
@@ -82,13 +75,13 @@ pub struct CacheWork {
     /// A bundle's entries that the cache already had.
     pub entries_present: u64,
     pub entries_evicted: u64,
-    /// Those that were not packed or imported, being damaged, or for another driver or GPU.
+    /// Entries that were not packed or imported: damaged ones, and those for another driver or GPU.
     pub entries_left_out: u64,
     pub seconds: f64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
+#[apply(json_enum!)]
+#[derive(Default)]
 pub enum CacheAction {
     Warm,
     Export,
@@ -98,9 +91,8 @@ pub enum CacheAction {
     Status,
 }
 
-/// Counts are of modules, once for each kind of GPU.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+/// A file given to `cache warm`. Each of its modules is counted once for each kind of GPU.
+#[apply(json_struct!)]
 pub struct WarmedFile {
     pub path: String,
     pub compiled: u64,
@@ -109,9 +101,7 @@ pub struct WarmedFile {
     pub reasons: Vec<String>,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct PackedEntry {
     /// Its path in the cache.
     pub name: String,
@@ -119,6 +109,6 @@ pub struct PackedEntry {
     pub size_bytes: u64,
     /// The first kernel in its PTX.
     pub kernel: Option<String>,
-    /// The file that it is for, when the bundle was limited to some.
+    /// The file whose code it holds, if the export was limited to named files.
     pub file: Option<String>,
 }

@@ -1,20 +1,18 @@
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+//! Errors from the Linux kernel's log.
 
+use crate::json::{apply, json_struct};
 use crate::{PciAddress, Quote};
 
-/// One kind of error that the driver logged for one device.
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+/// An Xid, the driver's numbered error report, with how often one device logged it.
+#[apply(json_struct!)]
 pub struct Xid {
     pub code: u32,
     pub address: Option<PciAddress>,
     /// An NVSwitch's SXid, which has its own numbering.
     pub switch: bool,
-    /// What the line itself says, where it does.
+    /// Whether the line calls it fatal or non-fatal. Absent if it says neither.
     pub fatal: Option<bool>,
-    /// For Xid 154, the driver's number of the action that its last line names.
+    /// For Xid 154, the number of the recovery action that the latest line asks for.
     pub recovery_action: Option<u32>,
     pub count: u64,
     /// Time since the latest one; known on a live machine only.
@@ -25,18 +23,21 @@ pub struct Xid {
 impl Xid {
     pub const RECOVERY_ACTION_CHANGED: u32 = 154;
 
-    /// Of `GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)`.
+    /// Reads the 1 of `GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)`.
     pub fn recovery_action_in(text: &str) -> Option<u32> {
-        let mut numbers = text.split_once("changed")?.1.split("0x").skip(2);
-        u32::from_str_radix(numbers.next()?.split(|c: char| !c.is_ascii_hexdigit()).next()?, 16)
-            .ok()
+        let second_number = text.split_once("changed")?.1.split("0x").nth(2)?;
+        u32::from_str_radix(second_number.split(|c: char| !c.is_ascii_hexdigit()).next()?, 16).ok()
+    }
+
+    /// Whether the two count as repeats of one event.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let key = |xid: &Self| (xid.code, xid.address, xid.switch, xid.fatal);
+        key(self) == key(other)
     }
 }
 
 /// DMA that the IOMMU refused.
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct IommuFault {
     pub address: Option<PciAddress>,
     pub kernel_driver: Option<String>,

@@ -1,4 +1,4 @@
-//! Adding observations without repeating them, in bounded memory however long the log is.
+//! Adds observations to [`Evidence`] without repeats, in bounded memory however long a log is.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ pub const MAX_PER_KIND: usize = 32;
 const MAX_GPUS: usize = 128;
 const MAX_ENTRIES: usize = 2048;
 
-/// Adds `item`, or lets `update` fold it into the entry that is the `same`.
+/// Appends `item`, or passes it to `update` with the entry that is the `same`.
 fn upsert<T>(list: &mut Vec<T>, item: T, same: fn(&T, &T) -> bool, update: impl FnOnce(&mut T, T)) {
     match list.iter().position(|known| same(known, &item)) {
         Some(position) => update(&mut list[position], item),
@@ -39,38 +39,30 @@ fn same_model(a: &Gpu, b: &Gpu) -> bool {
     if a == b {
         return true;
     }
-    let squeeze = |name: &str| {
-        let letters: String = name.chars().filter(char::is_ascii_alphanumeric).collect();
-        letters
-            .to_ascii_lowercase()
-            .replace("nvidia", "")
-            .replace("geforce", "")
-            .replace("tesla", "")
+    let normalise = |name: &str| {
+        let letters = name.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "");
+        letters.replace("nvidia", "").replace("geforce", "").replace("tesla", "")
     };
-    let (a, b) = (squeeze(a), squeeze(b));
+    let (a, b) = (normalise(a), normalise(b));
     a.starts_with(&b) || b.starts_with(&a)
 }
 
-/// Whether two sightings are one device, by the strongest identifier that both have.
+/// Whether two records describe one device, by the strongest identifier that both have.
 fn same_device(a: &Gpu, b: &Gpu) -> Option<bool> {
     let by_address = a.address.zip(b.address).map(|(a, b)| a == b);
     let by_uuid = a.uuid.as_ref().zip(b.uuid.as_ref()).map(|(a, b)| a == b);
     let by_index = a.index.zip(b.index).map(|(i, j)| i == j && same_model(a, b));
-    // People overwrite UUIDs with one placeholder, so equal ones do not outvote the index.
+    // People overwrite UUIDs with one placeholder, so equal ones do not override the index.
     let by_uuid = by_uuid.filter(|same| !same || by_index.is_none());
     by_address.or(by_uuid).or(by_index)
 }
 
-/// Of a series of readings, rules need the one that shows trouble, or else the busiest.
-fn interest(clocks: &Clocks) -> (bool, bool, Option<u32>) {
-    let serious = [
-        Throttle::HardwareSlowdown,
-        Throttle::HardwareThermal,
-        Throttle::PowerBrake,
-        Throttle::SoftwareThermal,
-    ];
-    let troubled = serious.into_iter().any(|reason| clocks.held_by(reason));
-    (troubled, clocks.reasons.is_some(), clocks.load_percent())
+/// Ranks readings. Rules need the one that shows serious throttling, or else the busiest.
+fn significance(clocks: &Clocks) -> (bool, bool, Option<u32>) {
+    use Throttle::*;
+    let serious = [HardwareSlowdown, HardwareThermal, PowerBrake, SoftwareThermal];
+    let is_throttled = serious.into_iter().any(|reason| clocks.held_by(reason));
+    (is_throttled, clocks.reasons.is_some(), clocks.load_percent())
 }
 
 fn keep_greater<T, K: Ord>(known: &mut Option<T>, new: Option<T>, key: impl Fn(&T) -> K) {
@@ -80,7 +72,7 @@ fn keep_greater<T, K: Ord>(known: &mut Option<T>, new: Option<T>, key: impl Fn(&
 }
 
 impl Gpu {
-    fn absorb(&mut self, new: Self) {
+    fn merge(&mut self, new: Self) {
         keep_greater(&mut self.name, new.name, |name| (!name.contains("..."), name.len()));
         self.index = self.index.or(new.index);
         self.address = self.address.or(new.address);
@@ -95,7 +87,7 @@ impl Gpu {
         overwrite(&mut self.recovery_action, new.recovery_action);
         keep_greater(&mut self.usage, new.usage, |u| (u.utilization_percent, u.memory_used_mib));
         keep_greater(&mut self.link, new.link, |link| (link.load_percent(), link.lanes));
-        keep_greater(&mut self.clocks, new.clocks, interest);
+        keep_greater(&mut self.clocks, new.clocks, significance);
         keep_greater(&mut self.ecc, new.ecc, |ecc| {
             let flags = (ecc.repair_failed == Some(true), ecc.repair_pending == Some(true));
             (flags, ecc.volatile_uncorrectable, ecc.aggregate_uncorrectable)
@@ -107,12 +99,12 @@ impl Gpu {
 }
 
 impl Evidence {
-    /// Records a sighting of a GPU, joining it to an earlier one of the same device.
+    /// Adds a GPU, or merges it into an earlier record of the same device.
     pub fn add_gpu(&mut self, gpu: Gpu) {
         let certain = |known: &Gpu| same_device(known, &gpu) == Some(true);
         let possible = |known: &Gpu| same_device(known, &gpu).is_none() && same_model(known, &gpu);
         match self.gpus.iter().position(certain).or_else(|| self.gpus.iter().position(possible)) {
-            Some(position) => self.gpus[position].absorb(gpu),
+            Some(position) => self.gpus[position].merge(gpu),
             None if self.gpus.len() < MAX_GPUS => self.gpus.push(gpu),
             None => {}
         }
@@ -128,25 +120,17 @@ impl Evidence {
     }
 
     pub fn add_library(&mut self, library: Library) {
-        upsert(
-            &mut self.libraries,
-            library,
-            |a, b| a.name == b.name && a.path == b.path,
-            keep_first,
-        );
+        let same = |a: &Library, b: &Library| a.name == b.name && a.path == b.path;
+        upsert(&mut self.libraries, library, same, keep_first);
     }
 
     pub fn add_error(&mut self, error: ApiError) {
-        upsert(
-            &mut self.errors,
-            error,
-            |a, b| (a.api, a.code) == (b.api, b.code),
-            |known, new| {
-                if (!new.outdated, new.at_start) > (!known.outdated, known.at_start) {
-                    *known = new;
-                }
-            },
-        );
+        let same = |a: &ApiError, b: &ApiError| (a.api, a.code) == (b.api, b.code);
+        upsert(&mut self.errors, error, same, |known, new| {
+            if (!new.outdated, new.at_start) > (!known.outdated, known.at_start) {
+                *known = new;
+            }
+        });
     }
 
     pub fn add_message(&mut self, message: Message) {
@@ -160,7 +144,7 @@ impl Evidence {
         }
     }
 
-    /// They stand in the order of their last lines.
+    /// Keeps the Xids in the order in which they were last logged.
     pub fn add_xid(&mut self, mut xid: Xid) {
         if let Some(position) = self.xids.iter().position(|known| known.is_like(&xid)) {
             let known = self.xids.remove(position);
@@ -176,14 +160,10 @@ impl Evidence {
     }
 
     pub fn add_iommu_fault(&mut self, fault: IommuFault) {
-        upsert(
-            &mut self.iommu_faults,
-            fault,
-            |a, b| a.address == b.address,
-            |known, new| {
-                known.count = known.count.saturating_add(new.count);
-            },
-        );
+        let same = |a: &IommuFault, b: &IommuFault| a.address == b.address;
+        upsert(&mut self.iommu_faults, fault, same, |known, new| {
+            known.count = known.count.saturating_add(new.count);
+        });
     }
 
     /// A later reading of a register replaces an earlier one: people paste "before" and "after".
@@ -221,17 +201,13 @@ impl Evidence {
     }
 
     pub fn add_rank(&mut self, rank: Rank) {
-        upsert(
-            &mut self.peers.ranks,
-            rank,
-            |a, b| a.pid == b.pid && a.host == b.host && a.device == b.device,
-            keep_first,
-        );
+        let same = |a: &Rank, b: &Rank| a.pid == b.pid && a.host == b.host && a.device == b.device;
+        upsert(&mut self.peers.ranks, rank, same, keep_first);
     }
 
     /// Whether the two plainly describe different machines, one machine before and after a change,
     /// or two runs of a job or of `probe`.
-    pub fn contradicts(&self, other: &Self) -> bool {
+    pub(crate) fn contradicts(&self, other: &Self) -> bool {
         let drivers = self.driver.version.as_ref().zip(other.driver.version.as_ref());
         let other_model_in_slot = |a: &Gpu, b: &Gpu| {
             let slot = a.address.is_some()
@@ -248,6 +224,7 @@ impl Evidence {
     /// Adds what another source says about the same machine.
     pub fn merge(&mut self, other: Self) {
         let is_mixed = self.is_informative() && other.is_informative();
+        // Every field is named here, so that a new one cannot be forgotten.
         let Self {
             formats,
             driver,
@@ -298,7 +275,7 @@ impl Evidence {
         overwrite(&mut self.nvblas, nvblas);
         overwrite(&mut self.probe, probe);
         overwrite(&mut self.cache, cache);
-        // It would keep all but the rules about the cache from the rest of the evidence.
+        // Evidence with `cache` is checked only by the cache's rules, which would ignore the rest.
         self.cache.take_if(|_| is_mixed);
         let known: BTreeSet<String> =
             self.binaries.iter().map(|binary| binary.path.clone()).collect();
@@ -321,13 +298,5 @@ impl Evidence {
         skipped
             .into_iter()
             .for_each(|check| upsert(&mut self.skipped, check, |a, b| a == b, keep_first));
-    }
-}
-
-impl Xid {
-    /// Whether the two count as repeats of one event.
-    pub fn is_like(&self, other: &Self) -> bool {
-        (self.code, self.address, self.switch, self.fatal)
-            == (other.code, other.address, other.switch, other.fatal)
     }
 }

@@ -1,18 +1,16 @@
+//! The log messages that gpuwhy recognises. To add one, see `crates/logs/data/messages.tsv`.
+
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
-use schemars::JsonSchema;
-use serde::de::IntoDeserializer;
-use serde::{Deserialize, Serialize};
-
 use crate::Quote;
+use crate::json::{apply, json_enum, sparse_json_struct};
 
 /// A known log message, with the values that it carried.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(sparse_json_struct!)]
 pub struct Message {
     pub kind: MessageKind,
-    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    /// The values that were read from the message, by name.
     pub fields: BTreeMap<String, String>,
     /// The same log shows a successful start after it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -34,11 +32,12 @@ impl Message {
     }
 }
 
-/// What a message says, whoever worded it. It is an observation: several are harmless alone.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
+/// What a message means, whichever program printed it. Many are not faults by themselves.
+#[apply(json_enum!)]
+#[derive(Default, strum::EnumString)]
+#[strum(serialize_all = "kebab-case")]
 pub enum MessageKind {
-    // The setting.
+    // Where the job runs, and failures that are harmless.
     Container,
     VirtualMachine,
     Windows,
@@ -166,15 +165,6 @@ pub enum MessageKind {
 
     #[default]
     #[serde(other)]
+    #[strum(disabled)]
     Unknown,
-}
-
-impl FromStr for MessageKind {
-    type Err = ();
-
-    fn from_str(name: &str) -> Result<Self, ()> {
-        let parsed: Result<Self, serde::de::value::Error> =
-            Self::deserialize(name.into_deserializer());
-        parsed.ok().filter(|sign| *sign != Self::Unknown).ok_or(())
-    }
 }

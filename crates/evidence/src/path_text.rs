@@ -3,15 +3,15 @@
 
 use std::path::Path;
 
+/// The character for byte 0, in a private-use plane.
 const FIRST: u32 = 0x10_fe00;
 
 pub fn of(path: &Path) -> String {
     let mut text = String::new();
     for chunk in path.as_os_str().as_encoded_bytes().utf8_chunks() {
         text += chunk.valid();
-        text.extend(
-            chunk.invalid().iter().filter_map(|byte| char::from_u32(FIRST + u32::from(*byte))),
-        );
+        let stand_in = |byte: &u8| char::from_u32(FIRST + u32::from(*byte));
+        text.extend(chunk.invalid().iter().filter_map(stand_in));
     }
     text
 }

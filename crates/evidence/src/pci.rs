@@ -1,9 +1,9 @@
+//! PCI devices and their addresses.
+
 use std::fmt;
 use std::str::FromStr;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
+use crate::json::{apply, json_enum, json_struct};
 use crate::{Fact, Link, Quote};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -51,8 +51,8 @@ impl fmt::Display for PciAddress {
 
 crate::as_string!(PciAddress);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
+#[apply(json_enum!)]
+#[derive(Default)]
 pub enum PciKind {
     NvidiaGpu,
     NvSwitch,
@@ -66,11 +66,9 @@ pub enum PciKind {
     Unknown,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct PciDevice {
-    /// Absent for a line that grep has cut from its device.
+    /// Absent if only a line of its listing was seen, as after grep.
     pub address: Option<PciAddress>,
     pub kind: PciKind,
     pub name: Option<String>,
@@ -88,9 +86,7 @@ pub struct PciDevice {
 impl Link {
     /// The PCIe generation that signals at a rate in GT/s.
     pub fn generation_of(rate: f64) -> Option<u32> {
-        (1..)
-            .zip([2.5, 5.0, 8.0, 16.0, 32.0, 64.0, 128.0])
-            .find(|(_, r)| *r == rate)
-            .map(|(g, _)| g)
+        let rates = [2.5, 5.0, 8.0, 16.0, 32.0, 64.0, 128.0];
+        rates.iter().position(|known| *known == rate).map(|index| index as u32 + 1)
     }
 }

@@ -1,12 +1,10 @@
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+//! Links and traffic between GPUs, as pasted tools and benchmarks show them.
 
 use crate::Quote;
+use crate::json::{apply, json_enum, json_struct, sparse_json_struct};
 
 /// What is known about traffic between GPUs.
-#[serde_with::apply(Vec => #[serde(skip_serializing_if = "Vec::is_empty")])]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(sparse_json_struct!)]
 pub struct Peers {
     pub paths: Vec<PeerPath>,
     pub access: Vec<PeerAccess>,
@@ -14,8 +12,7 @@ pub struct Peers {
     pub ranks: Vec<Rank>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct PeerPath {
     pub from: u32,
     pub to: u32,
@@ -29,8 +26,7 @@ impl PeerPath {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct PeerAccess {
     pub from: u32,
     pub to: u32,
@@ -39,8 +35,7 @@ pub struct PeerAccess {
 }
 
 /// One cell of a benchmark's matrix.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Measurement {
     /// What `value` is, with its unit.
     pub measure: Measure,
@@ -50,8 +45,8 @@ pub struct Measurement {
     pub quote: Quote,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
+#[apply(json_enum!)]
+#[derive(Default)]
 pub enum Measure {
     DirectGbPerSecond,
     StagedGbPerSecond,
@@ -65,16 +60,15 @@ pub enum Measure {
     Unknown,
 }
 
-/// A process of a parallel job, and the GPU that it took.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+/// A process of a parallel job, and the GPU that it uses.
+#[apply(json_struct!)]
 pub struct Rank {
     pub rank: u32,
     pub pid: u32,
     pub host: String,
     /// The GPU's PCI address, or only its bus.
     pub device: String,
-    /// The number by which the process knows that GPU.
+    /// The GPU's CUDA device number in that process.
     pub ordinal: u32,
     /// Counts the job's runs in one log, so that a rerun does not look like a second process.
     pub run: u32,

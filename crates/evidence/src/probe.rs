@@ -5,14 +5,10 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::json::{apply, json_enum, json_struct, sparse_json_struct};
 use crate::{Api, ApiError, Arch, PciAddress, Quote};
 
-#[serde_with::apply(
-    Option => #[serde(skip_serializing_if = "Option::is_none")],
-    Vec => #[serde(skip_serializing_if = "Vec::is_empty")],
-)]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(sparse_json_struct!)]
 pub struct Probe {
     pub seconds: f64,
     /// The start of the driver, which all GPUs share.
@@ -23,9 +19,9 @@ pub struct Probe {
     /// One entry for each direction.
     #[serde_with(skip_apply)]
     pub pairs: Vec<ProbedPair>,
-    /// Tests of earlier runs that stuck in the driver, or during which the machine went down.
+    /// Tests of earlier runs that got stuck in the driver, or during which the machine went down.
     pub unfinished: Vec<Unfinished>,
-    /// The codes of the Xids that were logged meanwhile.
+    /// The codes of the Xids that were logged during the tests.
     pub logged_xids: Vec<u32>,
     pub logged_lockup: bool,
     pub data: Option<DataRead>,
@@ -38,34 +34,30 @@ impl Probe {
         self.gpus.iter().all(|gpu| gpu.tests.skipped.is_some())
     }
 
-    /// Those of the GPUs and of the pairs.
+    /// The results for the GPUs and for the pairs.
     pub fn trials(&self) -> impl Iterator<Item = &Trial> {
         let of_pairs = self.pairs.iter().flat_map(|pair| [&pair.direct, &pair.staged]);
         self.gpus.iter().map(|gpu| &gpu.tests).chain(of_pairs)
     }
 
+    /// The source and the destination of a pair.
     pub fn ends(&self, pair: &ProbedPair) -> Option<[&ProbedGpu; 2]> {
         Some([self.gpus.get(pair.from_cuda_index)?, self.gpus.get(pair.to_cuda_index)?])
     }
 }
 
-#[serde_with::apply(
-    Option => #[serde(skip_serializing_if = "Option::is_none")],
-    Vec => #[serde(skip_serializing_if = "Vec::is_empty")],
-)]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(sparse_json_struct!)]
 pub struct ProbedGpu {
-    /// Its number for CUDA in this process, which is its place in the list.
+    /// Its CUDA device number, which is also its index in `gpus`.
     pub cuda_index: usize,
-    /// Its number for nvidia-smi, by which reports name it.
+    /// Its index in nvidia-smi, by which reports name it.
     pub index: Option<u32>,
     pub address: Option<PciAddress>,
     pub name: String,
     pub hardware: Hardware,
     /// It is a MIG instance or a virtual GPU, which has only a part of the hardware.
     pub partial: bool,
-    /// What showed that it was in use, before the tests or between them.
+    /// What showed that something else was using it, before the tests or between them.
     pub busy: Option<String>,
     pub tests: Trial,
     pub libraries: Vec<Trial>,
@@ -81,13 +73,8 @@ impl ProbedGpu {
     }
 }
 
-/// What the drivers say that a GPU has.
-#[serde_with::apply(
-    Option => #[serde(skip_serializing_if = "Option::is_none")],
-    Vec => #[serde(skip_serializing_if = "Vec::is_empty")],
-)]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+/// A GPU's specifications, as the driver reports them.
+#[apply(sparse_json_struct!)]
 pub struct Hardware {
     pub compute_capability: Option<Arch>,
     pub multiprocessors: Option<u32>,
@@ -98,25 +85,19 @@ pub struct Hardware {
     pub fp64_ratio: Option<u32>,
     /// It shares the CPU's memory.
     pub integrated: bool,
-    /// The CPU socket that it hangs on.
+    /// The CPU socket that it is attached to.
     pub socket: Option<u32>,
     pub nvlinks_to_switches: u32,
-    /// For each active NVLink that leads to a GPU, that GPU.
+    /// The GPU at the other end of each active NVLink.
     pub nvlinks_to_gpus: Vec<PciAddress>,
 }
 
-/// What came of one group of tests.
-#[serde_with::apply(
-    Option => #[serde(skip_serializing_if = "Option::is_none")],
-    Vec => #[serde(skip_serializing_if = "Vec::is_empty")],
-    BTreeMap => #[serde(skip_serializing_if = "BTreeMap::is_empty")],
-)]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+/// The results of one group of tests.
+#[apply(sparse_json_struct!)]
 pub struct Trial {
-    /// Why it was not tried.
+    /// Why the tests were not run.
     pub skipped: Option<String>,
-    /// The library that it started.
+    /// The library whose start was tested.
     pub library: Option<TriedLibrary>,
     pub starts: Vec<Start>,
     pub figures: BTreeMap<Metric, Figure>,
@@ -130,27 +111,25 @@ impl Trial {
         self.figures.get(&metric).map(|figure| figure.value)
     }
 
-    /// Whether it ran to its end with every result right.
+    /// Whether the tests finished and every result was correct.
     pub fn is_sound(&self) -> bool {
         self.verified_bytes > 0 && self.wrong.is_empty() && self.failure.is_none()
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct TriedLibrary {
     pub api: Api,
     pub path: String,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+/// How long something took to start.
+#[apply(json_struct!)]
 pub struct Start {
     /// `driver`, `context`, `kernels`, or a library's name.
     pub name: String,
     pub seconds: f64,
-    /// Of the GPU's memory.
+    /// The GPU memory that it took.
     pub memory_mib: Option<u64>,
 }
 
@@ -176,53 +155,45 @@ pub enum Metric {
     Unknown,
 }
 
-/// A measurement, and the judgement that a report adds to it.
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+/// A measured value, and how it compares with what is expected.
+#[apply(json_struct!)]
 pub struct Figure {
     /// In the unit that its key names.
     pub value: f64,
-    /// What it is held against.
+    /// The value expected of this hardware.
     pub reference: Option<ExpectedValue>,
-    /// The median of the like GPUs or pairs.
+    /// The median of the GPUs or pairs of the same kind.
     pub siblings: Option<f64>,
-    /// Absent when there is nothing to judge it by.
+    /// Absent when there is nothing to compare it with.
     pub grade: Option<Grade>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct ExpectedValue {
     /// Such as `PCIe 5 x16`.
     pub name: String,
     pub value: f64,
 }
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
-)]
-#[serde(rename_all = "kebab-case")]
+#[apply(json_enum!)]
 pub enum Grade {
     Normal,
-    /// Worse than usual, though healthy machines can be too.
+    /// Worse than usual, but seen on healthy machines too.
     Weak,
     Slow,
     #[serde(other)]
     Unknown,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct WrongData {
     pub step: String,
-    /// Of 32 bits each.
+    /// How many of the 32-bit `words` were wrong.
     pub wrong_words: u64,
     pub words: u64,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Failure {
     pub step: String,
     /// Whether the step starts something, rather than tests it.
@@ -230,7 +201,6 @@ pub struct Failure {
     pub kind: FailureKind,
     /// The decoded error, the signal, or the time that was waited.
     pub detail: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<ApiError>,
 }
 
@@ -250,8 +220,8 @@ impl Failure {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
+#[apply(json_enum!)]
+#[derive(Default)]
 pub enum FailureKind {
     Hang,
     Crash,
@@ -260,23 +230,20 @@ pub enum FailureKind {
     Error,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct ProbedPair {
     pub from_cuda_index: usize,
     pub to_cuda_index: usize,
     pub route: Route,
-    /// What the driver claims.
+    /// Whether the driver says that direct copies are possible.
     pub peer_access: Option<bool>,
     pub direct: Trial,
-    /// Through pinned memory of the host.
+    /// Copies through pinned host memory.
     pub staged: Trial,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
+#[derive(Copy, Eq)]
 pub struct Route {
     pub path: PathKind,
     pub nvlinks: Option<u32>,
@@ -284,8 +251,8 @@ pub struct Route {
     pub risk: Option<Risk>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
+#[apply(json_enum!)]
+#[derive(Default)]
 pub enum PathKind {
     Nvlink,
     Switch,
@@ -296,8 +263,7 @@ pub enum PathKind {
     Unknown,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
+#[apply(json_enum!)]
 pub enum Risk {
     AcsRedirects,
     AcsUnreadable,
@@ -307,16 +273,15 @@ pub enum Risk {
 }
 
 /// A test of an earlier run that never ended.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Unfinished {
     /// Such as `direct copies from GPU 2 to GPU 3`.
     pub test: String,
     pub addresses: Vec<PciAddress>,
     pub direct: bool,
-    /// Its process could not be killed. Otherwise the machine went down.
+    /// True if its process could not be killed. False if the machine went down.
     pub stuck: bool,
-    /// The file that says so.
+    /// The file that recorded the test's start.
     pub journal: String,
     /// Only root can remove that file.
     pub needs_root: bool,
@@ -329,9 +294,7 @@ impl Unfinished {
     }
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct DataRead {
     pub path: String,
     pub files: u64,

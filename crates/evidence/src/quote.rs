@@ -1,25 +1,28 @@
+//! Where each piece of evidence came from.
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::json::{apply, json_struct};
 use crate::redact;
 
 /// Where something was seen, and what it said.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
+#[derive(Eq)]
 pub struct Quote {
     /// A file, or the interface that was asked.
     pub source: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub line: Option<u64>,
     pub text: String,
 }
 
 impl Quote {
+    /// Masks any secrets in `text`.
     pub fn new(source: impl Into<String>, text: impl AsRef<str>) -> Self {
         Self { source: source.into(), line: None, text: redact::secrets(text.as_ref()).into() }
     }
 
-    /// The same place, with figures that were spread over several lines put together.
+    /// The same source and line with other text, such as a summary. The text is not masked.
     pub fn saying(&self, text: impl Into<String>) -> Self {
         Self { source: self.source.clone(), line: self.line, text: text.into() }
     }

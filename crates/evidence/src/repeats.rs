@@ -1,56 +1,44 @@
-//! Several runs of one command.
+//! The repeated runs of one command under `compare --run`.
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
+use crate::json::{apply, json_struct, sparse_json_struct};
 use crate::{Evidence, ExitStatus, Job, Kernel, OutputFile, Quote};
 
-#[serde_with::apply(
-    Option => #[serde(skip_serializing_if = "Option::is_none")],
-    Vec => #[serde(skip_serializing_if = "Vec::is_empty")],
-)]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(sparse_json_struct!)]
 pub struct Repeats {
     /// The shell command as it was given, with its `{NAME}`s.
     pub template: Option<String>,
     pub varied: Vec<Varied>,
-    /// Commands with the same value took turns, so that their runs can be paired.
+    /// An id shared by the commands that were run in turn, whose runs can therefore be paired.
     pub experiment: Option<String>,
-    /// How many chances the runs had to stop on a clear result, if they were not fixed in number.
+    /// How many times the results could be checked to stop early. Absent for a fixed number of
+    /// runs.
     pub looks: Option<u32>,
     /// The very first run, with whatever caches it had to fill.
     pub first: Option<Run>,
     /// The successful runs after the warm-up, in order.
     pub runs: Vec<Run>,
     pub failure: Option<FailedRun>,
-    /// The first line of standard output that changed from run to run, both ways.
+    /// The first line of standard output that changed from run to run, in both versions.
     pub unlike_itself: Vec<Quote>,
-    /// The same against the baseline.
+    /// The first line of standard output that differed from the baseline's, in both versions.
     pub unlike_baseline: Vec<Quote>,
 }
 
 /// One value of a `--vary`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Varied {
     pub name: String,
     pub text: String,
-    /// It was set in the environment, since no command has a place for it.
+    /// It was set in the environment, since no command has a `{NAME}` for it.
     pub is_exported: bool,
     /// Only commands that share this value are compared with each other.
     pub is_condition: bool,
 }
 
-#[serde_with::apply(
-    Option => #[serde(skip_serializing_if = "Option::is_none")],
-    Vec => #[serde(skip_serializing_if = "Vec::is_empty")],
-)]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(sparse_json_struct!)]
 pub struct Run {
     pub wall_seconds: f64,
-    /// This and the next two are absent when it was not seen to use a GPU.
+    /// Absent, like `jit_seconds` and `gpu_seconds`, if the run was not seen to use a GPU.
     pub start_up_seconds: Option<f64>,
     pub jit_seconds: Option<f64>,
     pub gpu_seconds: Option<f64>,
@@ -62,12 +50,11 @@ pub struct Run {
     pub outputs: Vec<OutputFile>,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct FailedRun {
-    /// Counted from 1, with the warm-up.
+    /// Counted from 1, warm-up runs included.
     pub number: u32,
+    #[serde(rename = "ending")]
     pub exit_status: Option<ExitStatus>,
     /// The end of its error output.
     pub last_lines: Vec<String>,
@@ -96,17 +83,18 @@ impl Run {
 }
 
 impl Repeats {
-    /// `SIZE=256`.
+    /// The values that only some commands share, such as `SIZE=256`.
     pub fn condition(&self) -> Option<String> {
-        let shared = self.varied.iter().filter(|own| own.is_condition);
-        let words: Vec<String> = shared.map(|own| format!("{}={}", own.name, own.text)).collect();
+        let shared = self.varied.iter().filter(|value| value.is_condition);
+        let words: Vec<String> =
+            shared.map(|value| format!("{}={}", value.name, value.text)).collect();
         (!words.is_empty()).then(|| words.join(" "))
     }
 
-    /// The evidence of the run of median length, with the figures of them all.
+    /// The evidence of the run of median length, with the measurements of all runs attached.
     pub fn with_runs(mut self, mut watched: Vec<Evidence>) -> Evidence {
-        self.runs = watched.iter().filter_map(|own| own.job.as_ref().map(Run::of)).collect();
-        let seconds = |own: &Evidence| own.job.as_ref().map_or(0.0, |job| job.wall_seconds);
+        self.runs = watched.iter().filter_map(|run| run.job.as_ref().map(Run::of)).collect();
+        let seconds = |run: &Evidence| run.job.as_ref().map_or(0.0, |job| job.wall_seconds);
         watched.sort_by(|a, b| seconds(a).total_cmp(&seconds(b)));
         let middle = watched.len() / 2;
         Evidence { repeats: Some(self), ..watched.into_iter().nth(middle).unwrap_or_default() }

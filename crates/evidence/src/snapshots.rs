@@ -1,15 +1,16 @@
+//! Groups evidence into snapshots. A snapshot is one machine at one time, and is diagnosed alone.
+
 use crate::{Evidence, Skipped};
 
 const MAX_SNAPSHOTS: usize = 32;
 
-/// Sorts pieces of evidence into the machines, or states of one machine, that they describe.
 #[derive(Default)]
 pub struct Snapshots {
     /// Each names its driver, and contradicts the others.
     with_driver: Vec<Evidence>,
-    /// Pieces that name no driver. They belong to the one machine, if there is only one.
-    unplaced: Vec<Evidence>,
-    dropped: bool,
+    /// These join the snapshot with a driver if there is exactly one, and otherwise stay apart.
+    without_driver: Vec<Evidence>,
+    has_dropped: bool,
     informative_pieces: u64,
 }
 
@@ -21,12 +22,12 @@ impl Snapshots {
         self.informative_pieces += u64::from(piece.is_informative());
         let list = match piece.driver.version {
             Some(_) => &mut self.with_driver,
-            None => &mut self.unplaced,
+            None => &mut self.without_driver,
         };
-        self.dropped |= !place(list, piece);
+        self.has_dropped |= !merge_or_push(list, piece);
     }
 
-    /// It grows whenever something is recognised.
+    /// How many of the added pieces held something to diagnose.
     pub fn informative_pieces(&self) -> u64 {
         self.informative_pieces
     }
@@ -35,16 +36,16 @@ impl Snapshots {
     pub fn finish(mut self) -> Vec<Evidence> {
         let mut all = self.with_driver;
         if all.len() == 1 {
-            for piece in self.unplaced {
-                self.dropped |= !place(&mut all, piece);
+            for piece in self.without_driver {
+                self.has_dropped |= !merge_or_push(&mut all, piece);
             }
         } else {
-            all.extend(self.unplaced);
+            all.extend(self.without_driver);
         }
         if all.is_empty() {
             all.push(Evidence::default());
         }
-        if self.dropped {
+        if self.has_dropped {
             let reason =
                 format!("only the first {MAX_SNAPSHOTS} machines were read; split the input");
             all[0].skipped.push(Skipped::new("input", reason));
@@ -54,7 +55,7 @@ impl Snapshots {
 }
 
 /// Returns false when there was no room.
-fn place(list: &mut Vec<Evidence>, piece: Evidence) -> bool {
+fn merge_or_push(list: &mut Vec<Evidence>, piece: Evidence) -> bool {
     match list.iter().rposition(|known| !known.contradicts(&piece)) {
         Some(position) => list[position].merge(piece),
         None if list.len() < MAX_SNAPSHOTS => list.push(piece),

@@ -1,11 +1,12 @@
+//! The driver, toolkits and libraries of a machine.
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::json::{apply, json_enum, json_struct};
 use crate::{Fact, Quote, Version};
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Driver {
     /// The running kernel driver.
     pub version: Option<Fact<Version>>,
@@ -26,10 +27,7 @@ pub struct Toolkit {
 }
 
 /// How closely a toolkit is tied to the job, closest first.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
-)]
-#[serde(rename_all = "kebab-case")]
+#[apply(json_enum!)]
 pub enum ToolkitRole {
     /// The framework was built with it.
     Built,
@@ -42,9 +40,7 @@ pub enum ToolkitRole {
 }
 
 /// A shared library that the loader was asked for.
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Library {
     /// The name asked for, such as `libcuda.so.1`.
     pub name: String,
@@ -55,7 +51,7 @@ pub struct Library {
     pub found_by: Option<String>,
     /// Whether the file is one of the toolkit's link-time stubs.
     pub stub: bool,
-    /// The active environment's own copy, when another file is picked ahead of it.
+    /// The active Python environment's copy, if the loader picks `path` ahead of it.
     pub hides: Option<Box<Library>>,
     pub quote: Quote,
 }

@@ -1,4 +1,6 @@
-//! The tab-separated data files that are embedded at build time.
+//! Reads the tab-separated data files that are embedded at build time.
+
+use std::any::type_name;
 
 /// The rows of a table, without blank lines and `#` comments. Missing trailing cells are empty.
 pub fn rows<const N: usize>(text: &str) -> impl Iterator<Item = [&str; N]> {
@@ -18,5 +20,5 @@ pub fn optional<T: std::str::FromStr>(cell: &str) -> Option<T> {
 
 /// Parses a cell, with the same contract as [`optional`].
 pub fn required<T: std::str::FromStr>(cell: &str) -> T {
-    cell.parse().unwrap_or_else(|_| panic!("malformed cell {cell:?} in an embedded table"))
+    cell.parse().unwrap_or_else(|_| panic!("{cell:?} in a data file is not a {}", type_name::<T>()))
 }

@@ -34,6 +34,7 @@ impl Version {
         Self::new(&[self.field(0), self.field(1)])
     }
 
+    /// How many fields were written.
     pub fn precision(&self) -> usize {
         self.fields.len()
     }
@@ -48,10 +49,8 @@ impl FromStr for Version {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let fields: Option<Vec<u32>> = text
-            .split('.')
-            .map(|field| field.parse().ok().filter(|_| !field.starts_with('+')))
-            .collect();
+        let number = |field: &str| field.parse().ok().filter(|_| !field.starts_with('+'));
+        let fields: Option<Vec<u32>> = text.split('.').map(number).collect();
         let fields =
             fields.ok_or_else(|| format!("{text:?} is not a version such as 550.54.15"))?;
         Ok(Self { fields, text: text.to_owned() })

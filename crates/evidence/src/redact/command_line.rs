@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 
-use super::{MASK, harmless};
+use super::{MASK, harmless, pattern};
 
 const SHELLS: [&str; 6] = ["sh", "bash", "dash", "zsh", "ksh", "ash"];
 const MAX_INTERPRETER_FLAGS: usize = 8;
@@ -13,13 +13,13 @@ const MAX_INTERPRETER_FLAGS: usize = 8;
 pub struct Masker<'a> {
     /// Whether a word names a file or a program.
     pub exists: &'a dyn Fn(&str) -> bool,
-    /// It is given each masked value, and returns what to show.
+    /// Gets each value that must be masked, and returns what to show instead.
     pub hide: &'a mut dyn FnMut(&str) -> String,
     /// The names that stand in a script as `{NAME}`.
     pub placeholders: &'a [String],
 }
 
-/// What the words before it make of a word.
+/// What a word is, going by the words before it.
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
     Program,
@@ -37,7 +37,7 @@ fn role(before: &[String]) -> Role {
     let Some(last) = before.last().filter(|_| !before.iter().all(is_assignment)) else {
         return Role::Program;
     };
-    // After its script, an interpreter's flags are the script's.
+    // The program that the last flag belongs to. In `python a.py -m x`, that is a.py.
     let interpreter = || {
         let mut recent = before.iter().rev().take(MAX_INTERPRETER_FLAGS);
         let program = recent.find(|word| !word.starts_with('-') && *word != "pipefail");
@@ -62,13 +62,11 @@ impl Masker<'_> {
         (0..words.len()).map(|at| self.word(&words[at], role(&words[..at]))).collect()
     }
 
-    /// Text for a shell. What is kept stays as it was typed.
+    /// Masks a shell script. What is kept stays as it was typed.
     pub fn script(&mut self, text: &str) -> String {
         // A word, or from a quotation mark that is never closed to the end.
-        static WORD: LazyLock<Regex> = LazyLock::new(|| {
-            Regex::new(r#"(?s)(?:[^\s;&|()<>`'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*"|['"\\].*)+"#)
-                .expect("a valid pattern")
-        });
+        const SOURCE: &str = r#"(?s)(?:[^\s;&|()<>`'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*"|['"\\].*)+"#;
+        static WORD: LazyLock<Regex> = LazyLock::new(|| pattern(SOURCE));
         let (text, mut before, mut end) = (text.replace("\\\n", ""), Vec::new(), 0);
         let mask = |found: &Captures| {
             let typed = found.get_match();
@@ -85,28 +83,25 @@ impl Masker<'_> {
         WORD.replace_all(&text, mask).into_owned()
     }
 
-    /// What to show, and the word without its quoting.
+    /// Masks one word of a script. Also returns the word without its quoting.
     fn typed_word(&mut self, typed: &str, role: Role) -> (String, String) {
-        static VARIABLE: LazyLock<Regex> = LazyLock::new(|| {
-            Regex::new(r"\$(?:[A-Z_]+|\{[A-Z_]+\}|[a-z]?$|[0-9@*?$!#])").expect("a valid pattern")
-        });
-        let Some([word]) =
-            shlex::split(typed).and_then(|words| <[String; 1]>::try_from(words).ok())
-        else {
+        static VARIABLE: LazyLock<Regex> =
+            LazyLock::new(|| pattern(r"\$(?:[A-Z_]+|\{[A-Z_]+\}|[a-z]?$|[0-9@*?$!#])"));
+        let Ok([word]) = <[String; 1]>::try_from(shlex::split(typed).unwrap_or_default()) else {
             return ((self.hide)(typed), String::new());
         };
-        // What is filled in later is not in the text, and so counts as a harmless number.
-        let mut judged = word.clone();
+        // A variable or placeholder does not show its value, so treat it as a harmless number.
+        let mut expanded = word.clone();
         if role != Role::Script && !(self.exists)(&word) {
             for name in self.placeholders {
-                judged = judged.replace(&format!("{{{name}}}"), "1");
+                expanded = expanded.replace(&format!("{{{name}}}"), "1");
             }
             if !typed.contains(['\'', '\\']) {
-                judged = VARIABLE.replace_all(&judged, "1").into_owned();
+                expanded = VARIABLE.replace_all(&expanded, "1").into_owned();
             }
         }
-        let shown = match self.word(&judged, role) {
-            masked if masked == judged => typed.to_owned(),
+        let shown = match self.word(&expanded, role) {
+            masked if masked == expanded => typed.to_owned(),
             masked if role == Role::Script => format!("'{}'", masked.replace('\'', r"'\''")),
             masked => masked,
         };
@@ -118,13 +113,13 @@ impl Masker<'_> {
             Role::Program if harmless::is_program(word) => return word.to_owned(),
             Role::Module if harmless::is_name(word) => return word.to_owned(),
             Role::Script => return self.script(word),
-            Role::Secret if !is_surely_a_flag(word) => return self.hidden(word),
+            Role::Secret if !is_surely_a_flag(word) => return self.mask(word),
             _ if self.is_harmless(word) && !word.contains('=') || (self.exists)(word) => {
                 return word.to_owned();
             }
             _ => {}
         }
-        // Base64 ends in equals signs, and the start of it is no name.
+        // Base64 ends in `=`, and must not be taken for `NAME=`.
         let is_assignment = |(name, value): &(&str, &str)| {
             harmless::is_name(name.trim_start_matches(['+', '~']))
                 && !value.starts_with('=')
@@ -133,15 +128,15 @@ impl Masker<'_> {
         match word.split_once('=').filter(is_assignment) {
             Some((name, value)) => format!("{name}={}", self.value(name, value)),
             None if is_flag(word) => word.to_owned(),
-            None => self.hidden(word),
+            None => self.mask(word),
         }
     }
 
-    /// The value of a flag or a variable of that name.
+    /// Masks the value of the flag or variable `name`.
     pub fn value(&mut self, name: &str, value: &str) -> String {
         match self.is_harmless(value) && !harmless::names_a_secret(name) {
             true => value.to_owned(),
-            false => self.hidden(value),
+            false => self.mask(value),
         }
     }
 
@@ -150,12 +145,13 @@ impl Masker<'_> {
         harmless::is_plain_value(value) || is_path(value) || value.split([':', ',']).all(is_path)
     }
 
-    fn hidden(&mut self, value: &str) -> String {
+    fn mask(&mut self, value: &str) -> String {
         if value.is_empty() || value == MASK { value.to_owned() } else { (self.hide)(value) }
     }
 }
 
-/// A secret may start with dashes, so in its place a flag must have several words or known ones.
+/// After `--password`, a word with dashes may be the secret. It counts as the next flag only if
+/// it is made of several words or of known ones.
 fn is_surely_a_flag(word: &str) -> bool {
     word.strip_prefix("--").is_some_and(|flag| {
         let name = flag.split('=').next().unwrap_or_default();
@@ -167,9 +163,8 @@ fn is_surely_a_flag(word: &str) -> bool {
 
 /// With one dash, a long one could be `-p` with a password straight after it.
 fn is_flag(word: &str) -> bool {
-    static NAME: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new("^(?:[a-zA-Z]{0,3}[0-9]{0,3}|[a-oq-z][a-z_-]{0,19})$").expect("a valid pattern")
-    });
+    static NAME: LazyLock<Regex> =
+        LazyLock::new(|| pattern("^(?:[a-zA-Z]{0,3}[0-9]{0,3}|[a-oq-z][a-z_-]{0,19})$"));
     match (word.strip_prefix("--"), word.strip_prefix('-')) {
         (Some(name), _) => harmless::is_name(name),
         (_, Some(name)) => NAME.is_match(name) || harmless::is_plain_value(name),
@@ -180,7 +175,6 @@ fn is_flag(word: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -238,7 +232,6 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(2026), failure_persistence: None, ..Default::default() })]
 
         #[test]
         fn a_token_stays_nowhere(

@@ -1,9 +1,11 @@
-//! Which words of a command line are plainly harmless by their form alone.
+//! Decides, from its form alone, whether a word of a command line is safe to show.
 
 use std::collections::HashSet;
 use std::sync::LazyLock;
 
 use regex::Regex;
+
+use super::pattern;
 
 /// A six-digit PIN has more, and `50257` and `3e-4` do not.
 const MAX_SIGNIFICANT_DIGITS: usize = 5;
@@ -12,11 +14,7 @@ const MAX_NAME_BYTES: usize = 64;
 const MAX_JOINED_NUMBERS: usize = 2;
 const SCRIPT_ENDINGS: [&str; 6] = [".py", ".ipynb", ".sh", ".R", ".jl", ".m"];
 
-fn pattern(text: &str) -> Regex {
-    Regex::new(text).expect("a valid pattern")
-}
-
-/// With a unit, as in `30s`, `512MiB` and `7b`.
+/// It may have a unit, as in `30s`, `512MiB` and `7b`.
 fn is_small_number(text: &str) -> bool {
     static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
         pattern(
@@ -75,12 +73,12 @@ pub(super) fn names_a_secret(name: &str) -> bool {
     ENDING.is_match(&name.to_ascii_lowercase())
 }
 
-/// What can be a program's path or an image's name, and no assignment, URL or sentence.
+/// Whether it could be a program's path or an image's name: not an assignment, URL or sentence.
 pub fn is_program(text: &str) -> bool {
     !text.contains([' ', '=', '\n', '\t']) && !text.contains("://") && !text.starts_with('-')
 }
 
-/// A script is the program, also where it cannot be seen, as in a container.
+/// A script's name is kept even if the file cannot be seen from here, as in a container.
 pub(super) fn is_script(text: &str) -> bool {
     is_program(text)
         && !text.contains([':', '@'])

@@ -1,5 +1,5 @@
-//! Reports get shared, so they lose their secrets and their control characters. A command line
-//! keeps only what is harmless. A log is prose, so there secrets are found by their form.
+//! Masks secrets and control characters, since reports get shared. A command line keeps only what
+//! is known to be harmless (`command_line`). In other text, secrets are found by their form.
 
 mod command_line;
 mod harmless;
@@ -25,7 +25,7 @@ const SECRETS: [&str; 7] = [
     r"(\b)(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|nvapi-|xox[abp]-|AKIA|eyJ)[\w.-]{16,}",
 ];
 
-/// A secret needs one of these nearby. Looking for them first spares compiling the patterns.
+/// Text without one of these holds no secret. Checking that first saves compiling the patterns.
 const HINTS: [&str; 19] = [
     "_pwd",
     "://",
@@ -48,15 +48,16 @@ const HINTS: [&str; 19] = [
     "eyj",
 ];
 
+fn pattern(source: &str) -> Regex {
+    Regex::new(source).expect("a valid pattern")
+}
+
 /// Masks tokens, passwords and the credentials in URLs.
 pub fn secrets(text: &str) -> Cow<'_, str> {
     static PATTERNS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
-        let ascii =
-            |pattern: &str| pattern.replace(r"\w", "0-9A-Za-z_").replace(r"\b", r"(?-u:\b)");
-        SECRETS
-            .iter()
-            .map(|pattern| Regex::new(&ascii(pattern)).expect("a valid pattern"))
-            .collect()
+        // ASCII classes compile much faster than Unicode's.
+        let ascii = |source: &str| source.replace(r"\w", "0-9A-Za-z_").replace(r"\b", r"(?-u:\b)");
+        SECRETS.map(|source| pattern(&ascii(source))).into()
     });
     let mut text = Cow::Borrowed(text);
     let lower = text.to_ascii_lowercase();
@@ -71,7 +72,8 @@ pub fn secrets(text: &str) -> Cow<'_, str> {
     text
 }
 
-/// Whether a character could move a terminal's cursor, or reorder the text around it, or is none.
+/// Whether a character could move a terminal's cursor or reorder the text around it, or stands for
+/// a byte of a path that is not UTF-8.
 pub fn is_unprintable(c: char) -> bool {
     c.is_control()
         || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{2028}' | '\u{2029}')
