@@ -1,4 +1,4 @@
-//! Undoes what terminals, chat, mail and log collectors do to a line.
+//! Undoes what terminals, chat, mail and log collectors do to a line: colours, escapes, odd spaces.
 
 /// Escapes that stand for one character: HTML's, and those of JSON strings and syslog.
 const ESCAPES: [(&[u8], u8); 21] = [
@@ -25,9 +25,10 @@ const ESCAPES: [(&[u8], u8); 21] = [
     (b"\\|", b'|'),
 ];
 
-/// Spellings of the escape character once it has been made visible.
+/// How loggers print the ESC character that starts a colour code.
 const VISIBLE_ESCAPES: [&[u8]; 5] = [b"\\u001b", b"\\x1b", b"\\033", b"#033", b"^["];
 
+/// Printable ASCII that cannot start an escape or Markdown emphasis.
 fn is_plain(byte: u8) -> bool {
     (b' '..=b'~').contains(&byte) & !matches!(byte, b'&' | b'<' | b'#' | b'\\' | b'*' | b'`' | b'^')
 }
@@ -49,12 +50,12 @@ pub(crate) fn clean(line: &[u8], out: &mut Vec<u8>) {
         rest = &rest[copy_plain(rest, out)..];
         let Some(&byte) = rest.first() else { return };
         let length = match byte {
-            0x1b => 1 + escape_sequence(&rest[1..]),
+            0x1b => 1 + escape_sequence_length(&rest[1..]),
             0 => push(out, b'\n', 1),
             b'\t' | 0x0b | 0x0c => push(out, b' ', 1),
             ..b' ' | 0x7f | b'`' => 1,
             b'*' if rest.starts_with(b"**") => 2,
-            0x80.. => wide_character(rest, out),
+            0x80.. => clean_non_ascii(rest, out),
             b'\\' if *windows_path.get_or_insert_with(|| has_windows_path(line)) => {
                 push(out, byte, 1)
             }
@@ -64,14 +65,11 @@ pub(crate) fn clean(line: &[u8], out: &mut Vec<u8>) {
     }
 }
 
-/// Copies the leading bytes that need no thought, collapsing spaces, and returns their number.
+/// Copies the leading plain bytes, collapsing spaces, and returns how many it consumed. Most of a
+/// log passes through here, so it checks 16 bytes at a time and copies without branches.
 fn copy_plain(text: &[u8], out: &mut Vec<u8>) -> usize {
-    let plain_blocks = text
-        .as_chunks::<16>()
-        .0
-        .iter()
-        .take_while(|block| block.iter().fold(true, |all, byte| all & is_plain(*byte)));
-    let skipped = plain_blocks.count() * 16;
+    let all_plain = |block: &&[u8; 16]| block.iter().fold(true, |all, byte| all & is_plain(*byte));
+    let skipped = text.as_chunks().0.iter().take_while(all_plain).count() * 16;
     let length = skipped + text[skipped..].iter().take_while(|byte| is_plain(**byte)).count();
     let mut end = out.len();
     let mut after_space = out.last() == Some(&b' ');
@@ -85,7 +83,7 @@ fn copy_plain(text: &[u8], out: &mut Vec<u8>) -> usize {
     length
 }
 
-/// Appends `byte` in place of `length` bytes of input.
+/// Appends `byte`, unless it would double a space. Returns `length`, the input that it replaces.
 fn push(out: &mut Vec<u8>, byte: u8, length: usize) -> usize {
     if byte != b' ' || out.last() != Some(&b' ') {
         out.push(byte);
@@ -94,17 +92,16 @@ fn push(out: &mut Vec<u8>, byte: u8, length: usize) -> usize {
 }
 
 fn has_windows_path(line: &[u8]) -> bool {
-    line.windows(5).any(|w| {
-        !w[0].is_ascii_alphanumeric()
-            && w[1].is_ascii_alphabetic()
-            && &w[2..4] == b":\\"
-            && w[4] != b'\\'
-    }) || line.get(1..3) == Some(b":\\")
+    let is_drive = |window: &[u8]| {
+        matches!(*window, [before, letter, b':', b'\\', after]
+            if !before.is_ascii_alphanumeric() && letter.is_ascii_alphabetic() && after != b'\\')
+    };
+    line.get(1..3) == Some(b":\\") || line.windows(5).any(is_drive)
 }
 
 fn unescape(text: &[u8], out: &mut Vec<u8>) -> usize {
     if let Some(escape) = VISIBLE_ESCAPES.iter().find(|escape| text.starts_with(escape)) {
-        return escape.len() + escape_sequence(&text[escape.len()..]);
+        return escape.len() + escape_sequence_length(&text[escape.len()..]);
     }
     if text.starts_with(b"\\\\") {
         return push(out, b'\\', 2);
@@ -116,7 +113,7 @@ fn unescape(text: &[u8], out: &mut Vec<u8>) -> usize {
 }
 
 /// The length of the terminal sequence that follows an escape character.
-fn escape_sequence(text: &[u8]) -> usize {
+fn escape_sequence_length(text: &[u8]) -> usize {
     let through = |is_last: fn(&u8) -> bool| {
         text.iter().skip(1).take(256).position(is_last).map_or(1, |position| position + 2)
     };
@@ -128,25 +125,22 @@ fn escape_sequence(text: &[u8]) -> usize {
     }
 }
 
-/// Bytes that are not UTF-8 are read as Windows-1252, which has its own no-break space and quotes.
-fn wide_character(text: &[u8], out: &mut Vec<u8>) -> usize {
-    let head = &text[..text.len().min(4)];
-    let decoded = head.utf8_chunks().next().and_then(|chunk| chunk.valid().chars().next());
-    let (c, length) = match (decoded, text[0]) {
-        (Some(c), _) => (c, c.len_utf8()),
-        (None, 0x91 | 0x92) => ('\'', 1),
-        (None, 0x93 | 0x94) => ('"', 1),
-        (None, byte) => (char::from(byte), 1),
-    };
+/// Replaces typographic punctuation by ASCII, and returns how many bytes it consumed. What could
+/// not be decoded is dropped, so that a stray byte does not break up a message.
+fn clean_non_ascii(text: &[u8], out: &mut Vec<u8>) -> usize {
+    let chunk = text[..text.len().min(4)].utf8_chunks().next();
+    let Some(c) = chunk.and_then(|chunk| chunk.valid().chars().next()) else { return 1 };
+    let length = c.len_utf8();
     match c {
         '\u{2018}' | '\u{2019}' => push(out, b'\'', length),
         '\u{201c}' | '\u{201d}' => push(out, b'"', length),
         '\u{2010}'..='\u{2014}' | '\u{2212}' => push(out, b'-', length),
         '\u{2502}' => push(out, b'|', length),
-        '\u{200b}'..='\u{200f}' | '\u{feff}' | '\u{ad}' => length,
+        // Some log viewers show ESC as one of these.
         '\u{fffd}' | '\u{241b}' if text[length..].starts_with(b"[") => {
-            length + escape_sequence(&text[length..])
+            length + escape_sequence_length(&text[length..])
         }
+        '\u{200b}'..='\u{200f}' | '\u{feff}' | '\u{ad}' | '\u{fffd}' => length,
         _ if c.is_whitespace() => push(out, b' ', length),
         _ if gpuwhy_evidence::redact::is_unprintable(c) => length,
         _ => {
@@ -169,7 +163,7 @@ mod tests {
     #[test]
     fn removes_colour_emphasis_and_odd_spaces() {
         assert_eq!(cleaned("**ACS\x1b[1;31mCtl**:\t\u{a0} `on`\x07".as_bytes()), "ACSCtl: on");
-        assert_eq!(cleaned(b"a\xa0\xa0b \x93c\x94"), "a b \"c\"");
+        assert_eq!(cleaned(b"a\xa0 b \xef\xbf\xbdc\x94"), "a b c");
         assert_eq!(cleaned(b"\x1b]0;title\x07x\\u001b[0m"), "x");
     }
 

@@ -1,16 +1,18 @@
-//! From the bytes that people save to UTF-8 text.
+//! Turns an input file into UTF-8 text, or says why it is not text.
 
 use std::io::{self, Cursor, Read};
 
-use encoding_rs::{Encoding, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::read::MultiGzDecoder;
 
-/// How much of an input decides what it is.
+type Input<'a> = Box<dyn Read + Send + 'a>;
+
+/// How much of an input is looked at to decide what it is.
 const HEAD_BYTES: u64 = 8192;
 /// Bug reports get gzipped again for upload; more layers than this are not an accident.
 const MAX_GZIP_LAYERS: usize = 4;
 
+/// The magic numbers of files that people pass by mistake, each with what to tell them.
 const BINARY_FORMATS: [(&[u8], &str); 9] = [
     (b"\x7fELF", "a program or library"),
     (b"PK\x03\x04", "a zip archive: unpack it first"),
@@ -35,75 +37,69 @@ pub enum InputError {
     Unreadable(#[from] io::Error),
 }
 
-/// Unwraps gzip and UTF-16, and refuses what is not text.
-pub fn decode<'a>(input: impl Read + Send + 'a) -> Result<Box<dyn Read + Send + 'a>, InputError> {
-    let mut input: Box<dyn Read + Send + 'a> = Box::new(input);
+/// Unpacks gzip and decodes the text: as its byte order mark says, or else as lossy UTF-8.
+pub fn decode<'a>(input: impl Read + Send + 'a) -> Result<Input<'a>, InputError> {
+    let mut input: Input = Box::new(input);
     for _ in 0..=MAX_GZIP_LAYERS {
-        let mut head = Vec::new();
-        // A damaged stream still gives its start, and fails again when it is read further.
-        let read = input.by_ref().take(HEAD_BYTES).read_to_end(&mut head);
-        let rest: Box<dyn Read + Send> = match read {
-            Err(error) if head.is_empty() => return Err(error.into()),
-            Err(error) => Box::new(Failing(Some(error))),
-            Ok(_) => input,
-        };
+        let (head, bytes) = peek(input)?;
         if head.starts_with(b"\x1f\x8b") {
-            input = Box::new(MultiGzDecoder::new(Cursor::new(head).chain(rest)));
+            input = Box::new(MultiGzDecoder::new(bytes));
             continue;
         }
-        if let Some(encoding) = utf16(&head) {
-            let (text, _) = encoding.decode_with_bom_removal(&head);
-            require_text(text.as_bytes())?;
-            let mut decoder = DecodeReaderBytesBuilder::new();
-            decoder.encoding(Some(encoding)).bom_override(true).strip_bom(true);
-            return Ok(Box::new(decoder.build(Cursor::new(head).chain(rest))));
+        if let Some((_, advice)) = BINARY_FORMATS.iter().find(|(magic, _)| head.starts_with(magic))
+        {
+            return Err(InputError::Binary(advice));
         }
-        if head.starts_with("\u{feff}".as_bytes()) {
-            head.drain(..3);
+        if head.get(257..262) == Some(b"ustar") {
+            return Err(InputError::Binary("a tar archive: unpack it first"));
         }
-        require_text(&head)?;
-        return Ok(Box::new(Cursor::new(head).chain(rest)));
+        let decoder = DecodeReaderBytesBuilder::new()
+            .encoding(Some(encoding_rs::UTF_8))
+            .bom_override(true)
+            .build_with_buffer(bytes, vec![0; 128 << 10])?;
+        let (head, text) = peek(Box::new(decoder))?;
+        return require_text(&String::from_utf8_lossy(&head)).map(|()| text);
     }
     Err(InputError::TooManyLayers)
 }
 
-struct Failing(Option<io::Error>);
+/// Returns the start of `input`, and a reader for all of it. If reading fails after some bytes, as
+/// in a truncated gzip file, the reader gives those bytes and then the error.
+fn peek(mut input: Input) -> io::Result<(Vec<u8>, Input)> {
+    let mut head = Vec::new();
+    let rest = match input.by_ref().take(HEAD_BYTES).read_to_end(&mut head) {
+        Err(error) if head.is_empty() => return Err(error),
+        Err(error) => Box::new(DeferredError(Some(error))),
+        Ok(_) => input,
+    };
+    Ok((head.clone(), Box::new(Cursor::new(head).chain(rest))))
+}
 
-impl Read for Failing {
+struct DeferredError(Option<io::Error>);
+
+impl Read for DeferredError {
     fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
         self.0.take().map_or(Ok(0), Err)
     }
 }
 
-fn utf16(head: &[u8]) -> Option<&'static Encoding> {
-    let mostly_zero = |offset: usize| {
-        head.iter().skip(offset).step_by(2).filter(|byte| **byte == 0).count() * 3 > head.len()
-    };
-    match (head, mostly_zero(0), mostly_zero(1)) {
-        ([0xff, 0xfe, ..], ..) => Some(UTF_16LE),
-        ([0xfe, 0xff, ..], ..) => Some(UTF_16BE),
-        (_, false, true) => Some(UTF_16LE),
-        (_, true, false) => Some(UTF_16BE),
-        _ => None,
-    }
-}
-
-fn require_text(head: &[u8]) -> Result<(), InputError> {
-    if head.trim_ascii().is_empty() && (head.len() as u64) < HEAD_BYTES / 4 {
+/// The usual test, "it has a NUL", would refuse real logs: a crash leaves runs of NULs in them, and
+/// /proc uses NULs as separators.
+fn require_text(head: &str) -> Result<(), InputError> {
+    let length = head.chars().count();
+    if head.trim_ascii().is_empty() && (length as u64) < HEAD_BYTES / 4 {
         return Err(InputError::Empty);
     }
-    if let Some((_, kind)) = BINARY_FORMATS.iter().find(|(magic, _)| head.starts_with(magic)) {
-        return Err(InputError::Binary(kind));
-    }
-    if head.get(257..262) == Some(b"ustar") {
-        return Err(InputError::Binary("a tar archive: unpack it first"));
-    }
-    // NULs alone prove nothing: a crash leaves runs of them in a log, and /proc uses them as
-    // separators. One random byte in twelve is another control character.
-    let odd = head.iter().filter(|byte| matches!(byte, 1..=6 | 14..=26 | 28..=31)).count();
-    let printable = head.iter().filter(|byte| byte.is_ascii_graphic()).count();
-    if (odd >= 3 && odd * 25 > head.len()) || (printable * 50 < head.len() && head.contains(&0)) {
+    // One random byte in twelve is among these control characters, which logs do not use.
+    let controls = head.bytes().filter(|byte| matches!(byte, 1..=6 | 14..=26 | 28..=31)).count();
+    let printable = head.bytes().filter(u8::is_ascii_graphic).count();
+    if (controls >= 3 && controls * 25 > length) || (printable * 50 < length && head.contains('\0'))
+    {
         return Err(InputError::Binary("it is full of control characters"));
+    }
+    // With a NUL after every character, phrases would match but numbers would be misread.
+    if head.split('\0').filter(|part| part.len() == 1).count() * 3 > length.max(3) {
+        return Err(InputError::Binary("UTF-16 needs a byte order mark: convert it with iconv"));
     }
     Ok(())
 }

@@ -1,35 +1,42 @@
-//! Reads pasted text of any length in bounded memory.
+//! Turns logs and pasted output into evidence, in bounded memory however long the text is.
 //!
-//! Bytes are decoded, cut into lines and cleaned into a page. One pass over the page finds every
-//! anchor, a short phrase that some parser has asked for, ignoring case, spaces and line breaks.
-//! Only then does a parser look at the text around its anchor.
+//! 1. `decode` turns a file's bytes into UTF-8.
+//! 2. `chunk` cuts that into chunks of lines, which `clean` and `prefix` tidy up.
+//! 3. `anchors` searches each chunk, in one pass, for all the short phrases ("anchors") that mark
+//!    something worth parsing.
+//! 4. `scanner` passes each hit to its parser: a row of `data/messages.tsv` (`messages`), a status
+//!    code (`status_codes`), or a tool's output (`formats`). They write to the `sink`.
+//!
+//! To recognise another log message, follow the header of `data/messages.tsv`.
 
 mod anchors;
+mod chunk;
 mod clean;
 mod decode;
-mod errors;
+mod false_positives;
 mod formats;
-mod lookalikes;
 mod messages;
-mod page;
 mod pattern;
 mod prefix;
 mod scanner;
 mod sink;
 mod source_code;
-mod spot;
+mod span;
+mod status_codes;
+#[cfg(test)]
+mod tests;
 
 use std::io::{self, Read};
 
-pub use decode::{InputError, decode};
-pub use formats::kernel::parse_xid;
-
 use gpuwhy_evidence::Snapshots;
 
-/// Adds what decoded text shows to `snapshots`. What came before a read error is kept.
+pub use crate::decode::{InputError, decode};
+pub use crate::formats::kernel::parse_xid;
+
+/// Adds the evidence in `text` to `snapshots`. What came before a read error is kept.
 pub fn read(source: &str, text: impl Read + Send, snapshots: &mut Snapshots) -> io::Result<()> {
     let mut scanner = scanner::Scanner::new(source, snapshots);
-    let result = page::for_each(text, |page| scanner.scan(page));
+    let result = chunk::for_each(text, |chunk| scanner.scan(chunk));
     scanner.finish();
     result
 }

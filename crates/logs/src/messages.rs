@@ -1,4 +1,5 @@
-//! Turns the rows of `data/messages.tsv` into evidence.
+//! Turns matches of the rows of `data/messages.tsv` into evidence. That file's header says how to
+//! add a message.
 
 use std::sync::LazyLock;
 
@@ -7,134 +8,96 @@ use gpuwhy_evidence::{
     ToolkitRole, Version, redact, table,
 };
 
-use super::errors;
-use super::pattern::{Found, Pattern};
-use super::sink::Sink;
-use super::source_code::is_source_code;
+use crate::pattern::{Match, Pattern};
+use crate::sink::{Sink, failures_outdated_by};
+use crate::source_code::is_source_code;
+use crate::status_codes;
 
-/// How the names of the libraries worth recording start, after any `lib`.
-const LIBRARY_STEMS: [&str; 21] = [
-    "cuda",
-    "cublas",
-    "cudnn",
-    "cufft",
-    "curand",
-    "cusolver",
-    "cusparse",
-    "cupti",
-    "cutensor",
-    "cufile",
-    "nccl",
-    "npp",
-    "nv",
-    "blas",
-    "rblas",
-    "openblas",
-    "c10_cuda",
-    "torch_cuda",
-    "zlibwapi",
-    "cuvid",
-    "onnxruntime_providers_cuda",
-];
-
+/// After this many matches of a row in one section, its pattern is no longer tried, to save time.
 const MAX_MATCHES: u64 = 1000;
 
 pub(crate) struct Row {
-    pub position: usize,
-    sign: Option<MessageKind>,
+    index: usize,
+    kind: Option<MessageKind>,
     format: Option<&'static str>,
-    text: &'static str,
     pub pattern: Pattern,
 }
 
-pub(crate) fn rows() -> &'static [Row] {
-    static ROWS: LazyLock<Vec<Row>> = LazyLock::new(|| {
-        table::rows(include_str!("../data/messages.tsv"))
-            .enumerate()
-            .map(|(position, [sign, format, text])| Row {
-                position,
-                sign: table::optional(sign),
-                format: (format != "-").then_some(format),
-                text,
-                pattern: Pattern::new(text),
-            })
-            .collect()
-    });
-    &ROWS
-}
+pub(crate) static ROWS: LazyLock<Vec<Row>> = LazyLock::new(|| {
+    let row = |(index, [kind, format, pattern]): (usize, [&'static str; 3])| Row {
+        index,
+        kind: table::optional(kind),
+        format: (format != "-").then_some(format),
+        pattern: Pattern::new(pattern),
+    };
+    table::rows(include_str!("../data/messages.tsv")).enumerate().map(row).collect()
+});
+
+static LIBRARIES: LazyLock<Vec<[&str; 1]>> =
+    LazyLock::new(|| table::rows(include_str!("../data/libraries.txt")).collect());
 
 fn is_gpu_library(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
     let stem = name.strip_prefix("lib").unwrap_or(&name);
-    LIBRARY_STEMS.iter().any(|known| stem.starts_with(known)) && !stem.starts_with("nvme")
+    LIBRARIES.iter().any(|[start]| stem.starts_with(start)) && !stem.starts_with("nvme")
 }
 
 impl Row {
-    /// Whether the row has matched so often that a further match would add nothing.
+    /// Whether further matches can be skipped. Never for a successful start, which outdates the
+    /// failures before it each time.
     pub(crate) fn is_exhausted(&self, sink: &mut Sink) -> bool {
-        let is_start =
-            matches!(self.sign, Some(MessageKind::ModuleLoaded | MessageKind::CudaStarted));
-        self.sign.is_some() && !is_start && *sink.matches(self) >= MAX_MATCHES
+        self.kind.is_some_and(|kind| failures_outdated_by(kind).is_none())
+            && *sink.match_count(self.index) >= MAX_MATCHES
     }
 
-    pub(crate) fn record(&self, found: &Found, sink: &mut Sink) {
+    pub(crate) fn record(&self, found: &Match, sink: &mut Sink) {
+        let Match { span, fields } = found;
         let library = found.field("library").or(found.field("missing"));
         if library.is_some_and(|name| !is_gpu_library(name)) {
             return;
         }
-        let mut fields = found.fields.iter();
-        match fields.find_map(|(field, value)| api_of(field).zip(value.parse().ok())) {
-            // What a number means depends on the words around it, so each copy of it is looked at.
-            Some((api, number)) => errors::record_number(api, number, found.spot, sink),
-            None if is_source_code(found.spot) => return,
+        match fields.iter().find_map(|(field, value)| api_of(field).zip(value.parse().ok())) {
+            // This comes before the check for repeats: the same number can be a measurement in
+            // one line and a status code in the next.
+            Some((api, number)) => status_codes::record_number(api, number, *span, sink),
+            None if is_source_code(*span) => return,
             None => {}
         }
-        *sink.matches(self) += 1;
-        if let Some(version) = found.field("driver").and_then(|text| text.parse().ok()) {
-            sink.banner(Fact::new(version, found.spot.quote()));
+        *sink.match_count(self.index) += 1;
+        if let Some(version) = found.parse("driver") {
+            sink.add_driver_banner(Fact::new(version, span.quote()));
         }
-        self.sign.inspect(|sign| sink.started(*sign));
-        if !sink.is_new((self.text, &found.fields))
-            || self.sign.is_some_and(|sign| sink.evidence.messages_of(sign).count() >= MAX_PER_KIND)
-        {
+        if let Some(kind) = self.kind {
+            sink.outdate_failures(kind);
+        }
+        let is_repeat = !sink.is_new((self.index, fields));
+        let is_full = |kind| sink.evidence.messages_of(kind).count() >= MAX_PER_KIND;
+        if is_repeat || self.kind.is_some_and(is_full) {
             return;
         }
-        if let Some(format) =
-            self.format.or((!found.fields.is_empty()).then_some(Evidence::ANY_PROGRAM))
-        {
-            sink.recognised(format);
+        if self.format.is_some() || !fields.is_empty() {
+            sink.add_format(self.format.unwrap_or(Evidence::ANY_PROGRAM));
         }
-        let quote = found.spot.quote();
-        for (field, value) in &found.fields {
-            record_version(field, value, &quote, &mut sink.evidence);
+        let (quote, evidence) = (span.quote(), &mut sink.evidence);
+        for (field, value) in fields {
+            record_version(field, value, &quote, evidence);
         }
-        record_gpu(found, &quote, &mut sink.evidence);
+        record_gpu(found, &quote, evidence);
         if let Some(name) = library {
             let path = found.field("path").map(|path| redact::secrets(path).into_owned());
             let stub = path.as_deref().is_some_and(|path| path.contains("/stubs/"));
-            let library = Library {
-                name: name.to_owned(),
-                path,
-                stub,
-                quote: quote.clone(),
-                ..Library::default()
-            };
-            sink.evidence.add_library(library);
+            let (name, quote) = (name.to_owned(), quote.clone());
+            evidence.add_library(Library { name, path, stub, quote, ..Library::default() });
         }
-        if let Some(kind) = self.sign {
-            let owned = |(field, value): &(&str, &str)| {
-                (field.to_string(), redact::secrets(&value.replace('\n', " ")).into_owned())
-            };
-            sink.evidence.add_message(Message {
-                kind,
-                fields: found.fields.iter().map(owned).collect(),
-                outdated: false,
-                quote,
-            });
+        if let Some(kind) = self.kind {
+            let masked = |value: &str| redact::secrets(&value.replace('\n', " ")).into_owned();
+            let fields = fields.iter().map(|(name, value)| (name.to_string(), masked(value)));
+            evidence.add_message(Message { fields: fields.collect(), ..Message::new(kind, quote) });
         }
     }
 }
 
+/// The library whose status code a field holds.
 fn api_of(field: &str) -> Option<Api> {
     Some(match field {
         "cuda_code" => Api::Cuda,
@@ -146,55 +109,52 @@ fn api_of(field: &str) -> Option<Api> {
     })
 }
 
-/// Some fields are facts about the machine, whichever message carries them.
-fn record_version(field: &str, value: &str, quote: &Quote, evidence: &mut Evidence) -> Option<()> {
-    let version: Version = match field {
-        "driver_integer" | "runtime_integer" | "built_integer" => {
-            Version::from_cuda_integer(value.parse().ok()?)
-        }
-        "built_tag" | "soname_tag" => {
-            value.parse().ok().map(|tag: u32| Version::new(&[tag / 10, tag % 10]))?
-        }
+fn parse_version(field: &str, value: &str) -> Option<Version> {
+    let version = match field.rsplit('_').next() {
+        // 12040 and 124 both stand for 12.4.
+        Some("integer") => Version::from_cuda_integer(value.parse().ok()?),
+        Some("tag") => value.parse().ok().map(|tag: u32| Version::new(&[tag / 10, tag % 10]))?,
         _ => value.parse().ok()?,
     };
     // Every 11.x runtime is called libcudart.so.11.0, and later ones have no minor version at all.
-    let is_series = field.starts_with("soname") && version.major() >= 11;
-    let version = if is_series { Version::new(&[version.major()]) } else { version };
-    let fact = Fact::new(version, quote.clone());
-    let role = match field {
-        "nvcc" => ToolkitRole::Compiler,
-        "built_cuda" | "built_integer" | "built_tag" => ToolkitRole::Built,
-        "runtime_cuda" | "runtime_integer" | "soname_cuda" | "soname_tag" => ToolkitRole::Runtime,
-        "torch" | "cudnn" | "nccl" | "cublas" => {
-            return (fact.value.precision() > 1)
-                .then(|| drop(evidence.versions.insert(field.to_owned(), fact)));
-        }
-        _ => {
-            let slot = match field {
-                "logged_driver" => &mut evidence.driver.logged_version,
-                "driver_cuda" | "driver_integer" => &mut evidence.driver.cuda_version,
-                "libcuda" => &mut evidence.driver.libcuda_version,
-                "nvml" => &mut evidence.driver.nvml_version,
-                _ => return None,
-            };
-            *slot = Some(fact);
-            return Some(());
-        }
-    };
-    let plausible = (3..100).contains(&fact.value.major());
-    plausible
-        .then(|| evidence.add_toolkit(Toolkit { version: fact.value, role, quote: fact.quote }))
+    let is_major_only = field.starts_with("soname") && version.major() >= 11;
+    Some(if is_major_only { Version::new(&[version.major()]) } else { version })
 }
 
-fn record_gpu(found: &Found, quote: &Quote, evidence: &mut Evidence) {
+/// Records a version as a fact about the machine, whichever message it stands in.
+fn record_version(field: &str, value: &str, quote: &Quote, evidence: &mut Evidence) {
+    let Some(version) = parse_version(field, value) else { return };
+    let fact = || Fact::new(version.clone(), quote.clone());
+    let mut add_toolkit = |role| {
+        if (3..100).contains(&version.major()) {
+            evidence.add_toolkit(Toolkit { version: version.clone(), role, quote: quote.clone() });
+        }
+    };
+    match field {
+        "nvcc" => add_toolkit(ToolkitRole::Compiler),
+        "built_cuda" | "built_integer" | "built_tag" => add_toolkit(ToolkitRole::Built),
+        "runtime_cuda" | "runtime_integer" => add_toolkit(ToolkitRole::Runtime),
+        "soname_cuda" | "soname_tag" => add_toolkit(ToolkitRole::Runtime),
+        "torch" | "cudnn" | "nccl" | "cublas" if version.precision() > 1 => {
+            evidence.versions.insert(field.to_owned(), fact());
+        }
+        "logged_driver" => evidence.driver.logged_version = Some(fact()),
+        "driver_cuda" | "driver_integer" => evidence.driver.cuda_version = Some(fact()),
+        "libcuda" => evidence.driver.libcuda_version = Some(fact()),
+        "nvml" => evidence.driver.nvml_version = Some(fact()),
+        _ => {}
+    }
+}
+
+fn record_gpu(found: &Match, quote: &Quote, evidence: &mut Evidence) {
     let name = found.field("gpu").map(|name| name.replace('\n', " "));
-    let compute_capability = found.field("capability").and_then(|text| text.parse().ok());
+    let compute_capability = found.parse("capability");
     if name.is_some() || compute_capability.is_some() {
         evidence.add_gpu(Gpu {
             name,
             compute_capability,
-            index: found.field("index").and_then(|text| text.parse().ok()),
-            address: found.field("address").and_then(|text| text.parse().ok()),
+            index: found.parse("index"),
+            address: found.parse("address"),
             uuid: found.field("uuid").map(str::to_owned),
             quote: quote.clone(),
             ..Gpu::default()
@@ -207,10 +167,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_row_compiles_and_has_a_telling_anchor() {
-        for row in rows() {
-            row.pattern.halves();
-            assert!(row.pattern.anchor().len() >= 2, "{}", row.text);
+    fn every_row_compiles_and_has_an_anchor() {
+        for row in ROWS.iter() {
+            row.pattern.regexes();
+            assert!(row.pattern.anchor.len() >= 2, "row {} needs a longer phrase", row.index);
+        }
+    }
+
+    #[test]
+    fn every_row_has_three_cells() {
+        for [kind, format, pattern, extra] in table::rows(include_str!("../data/messages.tsv")) {
+            let is_whole = !pattern.is_empty() && extra.is_empty();
+            assert!(is_whole, "{kind} {format} {pattern}: put one tab between the three cells");
         }
     }
 }

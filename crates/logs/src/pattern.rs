@@ -1,24 +1,25 @@
-//! The small pattern language of `data/messages.tsv`, which its header describes.
+//! Compiles the patterns of `data/messages.tsv` to regular expressions. That file's header
+//! describes their syntax.
 
 use std::sync::OnceLock;
 
-use regex::bytes::{Regex, RegexBuilder};
+use regex::bytes::Regex;
 
-use super::anchors::squeeze;
-use super::spot::{Spot, head, tail};
+use crate::anchors::without_ignored;
+use crate::span::{Span, head, tail};
 
 /// What may lie between any two characters of a phrase.
 const FILLER: &str = r#"[ \n'"]*"#;
-const GAP: &str = r"(?s:.{0,200}?)";
+const SEPARATOR: &str = "[=:-]{0,2}";
 const MAX_ANCHOR_BYTES: usize = 32;
-const HEAD_BYTES: usize = 300;
-const TAIL_BYTES: usize = 900;
+const MAX_BYTES_BEFORE: usize = 300;
+const MAX_BYTES_FROM_ANCHOR: usize = 900;
 
 /// How the name of one of NVIDIA's GPUs starts.
 pub(crate) const GPU_NAME_START: &str = r"\b(?-i:NVIDIA|GeForce|Tesla|Quadro|GRID|TITAN|RTX|GTX|CMP|Orin|Xavier|Graphics Device|G?[ABHLTV]\d{1,4})";
 
-/// What a field may hold follows from its name.
-fn syntax(field: &str) -> String {
+/// What a field matches. Keep the list in the header of `messages.tsv` in step with this.
+fn field_regex(field: &str) -> String {
     let syntax = match field {
         "driver" | "logged_driver" | "libcuda" | "nvml" | "client" | "module"
         | "required_driver" | "found_driver" | "service" => {
@@ -45,7 +46,7 @@ fn syntax(field: &str) -> String {
         "name" | "symbol" => r"[\w./+-]*\w",
         "rest" => r"[^\n]{1,80}",
         "gpu" => return format!(r"{GPU_NAME_START}[\w \n.+()/-]{{0,60}}?"),
-        _ => panic!("unknown field {field:?} in messages.tsv"),
+        _ => panic!("unknown field {field:?} in messages.tsv; add it to field_regex"),
     };
     syntax.to_owned()
 }
@@ -53,131 +54,119 @@ fn syntax(field: &str) -> String {
 #[derive(Clone, Copy)]
 enum Part {
     Phrase(&'static str),
-    Field(&'static str),
-    Gap,
-    Separator,
-    With,
-    LineStart,
-    LineEnd,
+    /// The text between braces: a field's name, or a symbol such as `...`.
+    Placeholder(&'static str),
 }
 
-fn parts(mut text: &'static str) -> Vec<Part> {
+fn parse(mut text: &'static str) -> Vec<Part> {
     let mut parts = Vec::new();
     while let Some((phrase, rest)) = text.split_once('{') {
-        let (name, rest) = rest.split_once('}').expect("a closed field");
+        let (name, rest) = rest.split_once('}').expect("a closing brace in messages.tsv");
         parts.push(Part::Phrase(phrase));
-        parts.push(match name {
-            "..." => Part::Gap,
-            "=" => Part::Separator,
-            "with" => Part::With,
-            "^" => Part::LineStart,
-            "$" => Part::LineEnd,
-            "(" => Part::Phrase("{"),
-            _ => Part::Field(name),
-        });
+        parts.push(if name == "(" { Part::Phrase("{") } else { Part::Placeholder(name) });
         text = rest;
     }
     parts.push(Part::Phrase(text));
-    parts.retain(|part| !matches!(part, Part::Phrase(phrase) if squeeze(phrase).is_empty()));
+    parts.retain(|part| !matches!(part, Part::Phrase(text) if without_ignored(text).is_empty()));
     parts
 }
 
 fn expression(parts: &[Part]) -> String {
     let pieces = parts.iter().map(|part| match *part {
-        Part::Phrase(phrase) => squeeze(phrase)
-            .iter()
-            .map(|byte| format!(r"\x{byte:02x}"))
-            .collect::<Vec<_>>()
-            .join(FILLER),
-        Part::Field(name) => format!("(?<{name}>{})", syntax(name)),
-        Part::Gap => GAP.to_owned(),
-        Part::Separator => "[=:-]{0,2}".to_owned(),
-        Part::With => {
-            ["(?:with)?", "(?:error|err|status)?", "(?:code)?", "[=:-]{0,2}"].join(FILLER)
+        Part::Phrase(phrase) => {
+            let bytes = without_ignored(phrase).into_iter().map(|byte| format!(r"\x{byte:02x}"));
+            bytes.collect::<Vec<_>>().join(FILLER)
         }
-        Part::LineStart => "(?m:^)".to_owned(),
-        Part::LineEnd => "(?m:$)".to_owned(),
+        Part::Placeholder("...") => "(?s:.{0,200}?)".to_owned(),
+        Part::Placeholder("=") => SEPARATOR.to_owned(),
+        Part::Placeholder("with") => {
+            ["(?:with)?", "(?:error|err|status)?", "(?:code)?", SEPARATOR].join(FILLER)
+        }
+        Part::Placeholder(edge @ ("^" | "$")) => format!("(?m:{edge})"),
+        Part::Placeholder(field) => format!("(?<{field}>{})", field_regex(field)),
     });
     pieces.collect::<Vec<_>>().join(FILLER)
 }
 
 fn compile(expression: &str) -> Regex {
-    RegexBuilder::new(expression)
-        .unicode(false)
-        .case_insensitive(true)
-        .build()
-        .expect("a valid pattern")
+    Regex::new(&format!("(?i-u){expression}")).expect("a valid pattern")
 }
 
-/// A pattern is split at its longest phrase. That is its anchor, and the two halves are compiled
-/// only once it has been seen.
+/// A pattern is split at its longest phrase, the anchor. Compiling hundreds of regular expressions
+/// is slow, so each pattern's are compiled when its anchor is first seen.
 pub(crate) struct Pattern {
     parts: Vec<Part>,
-    anchor: (usize, &'static str),
-    halves: OnceLock<(Option<Regex>, Regex)>,
+    pub anchor: &'static str,
+    /// The anchor's index in `parts`.
+    split_at: usize,
+    /// For the parts before the anchor, if any, and for the rest.
+    regexes: OnceLock<(Option<Regex>, Regex)>,
 }
 
-pub(crate) struct Found<'a> {
-    pub spot: Spot<'a>,
+pub(crate) struct Match<'a> {
+    pub span: Span<'a>,
     pub fields: Vec<(&'static str, &'a str)>,
 }
 
-impl<'a> Found<'a> {
+impl<'a> Match<'a> {
     pub(crate) fn field(&self, name: &str) -> Option<&'a str> {
         self.fields.iter().find(|(field, _)| *field == name).map(|(_, value)| *value)
+    }
+
+    pub(crate) fn parse<T: std::str::FromStr>(&self, name: &str) -> Option<T> {
+        self.field(name)?.parse().ok()
     }
 }
 
 impl Pattern {
     pub(crate) fn new(text: &'static str) -> Self {
-        let parts = parts(text);
+        let parts = parse(text);
         let phrases = parts.iter().enumerate().filter_map(|(position, part)| match part {
             Part::Phrase(phrase) => Some((position, head(phrase.trim(), MAX_ANCHOR_BYTES))),
             _ => None,
         });
-        let anchor =
-            phrases.rev().max_by_key(|(_, phrase)| phrase.len()).expect("a phrase in each pattern");
-        Self { parts, anchor, halves: OnceLock::new() }
+        let longest = phrases.rev().max_by_key(|(_, phrase)| phrase.len());
+        let (split_at, anchor) = longest.expect("a phrase in each pattern");
+        Self { parts, anchor, split_at, regexes: OnceLock::new() }
     }
 
-    pub(crate) fn anchor(&self) -> &'static str {
-        self.anchor.1
-    }
-
-    pub(crate) fn halves(&self) -> &(Option<Regex>, Regex) {
-        self.halves.get_or_init(|| {
-            let (before, onward) = self.parts.split_at(self.anchor.0);
+    pub(crate) fn regexes(&self) -> &(Option<Regex>, Regex) {
+        self.regexes.get_or_init(|| {
+            let (before, rest) = self.parts.split_at(self.split_at);
             let before = (!before.is_empty())
                 .then(|| compile(&format!(r"{}{FILLER}\z", expression(before))));
-            (before, compile(&format!(r"\A{}", expression(onward))))
+            (before, compile(&format!(r"\A{}", expression(rest))))
         })
     }
 
     /// Matches the whole pattern around a hit of its anchor.
-    pub(crate) fn find<'a>(&self, mut spot: Spot<'a>) -> Option<Found<'a>> {
-        let (before, onward) = self.halves();
+    pub(crate) fn find<'a>(&self, mut span: Span<'a>) -> Option<Match<'a>> {
+        let (before, rest) = self.regexes();
         let mut fields = Vec::new();
+        // Adds the captured fields, and returns where the match ends.
         let mut search = |regex: &Regex, text: &'a str| {
             if regex.captures_len() == 1 {
                 return regex.find(text.as_bytes()).map(|found| found.end());
             }
-            let captures =
-                regex.is_match(text.as_bytes()).then(|| regex.captures(text.as_bytes()))??;
+            // Most hits of an anchor do not match, and `is_match` is much faster than `captures`.
+            if !regex.is_match(text.as_bytes()) {
+                return None;
+            }
+            let captures = regex.captures(text.as_bytes())?;
             for part in &self.parts {
-                if let Part::Field(name) = *part
-                    && let Some(value) =
-                        captures.name(name).and_then(|found| text.get(found.range()))
+                if let Part::Placeholder(name) = *part
+                    && let Some(found) = captures.name(name)
                 {
-                    fields.push((name, value.trim()));
+                    fields.extend(text.get(found.range()).map(|value| (name, value.trim())));
                 }
             }
             Some(captures.get(0)?.end())
         };
-        let length = search(onward, head(spot.onward(), TAIL_BYTES))?;
+        let length = search(rest, head(span.text_and_after(), MAX_BYTES_FROM_ANCHOR))?;
         if let Some(before) = before {
-            search(before, tail(spot.before(), HEAD_BYTES))?;
+            search(before, tail(span.before(), MAX_BYTES_BEFORE))?;
         }
-        spot.end = spot.start + head(spot.onward(), length).trim_end().len();
-        Some(Found { spot, fields })
+        span.end = span.start + head(span.text_and_after(), length).trim_end().len();
+        Some(Match { span, fields })
     }
 }

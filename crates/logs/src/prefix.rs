@@ -1,4 +1,4 @@
-//! What quoting, CI systems and log collectors put in front of each line.
+//! Strips what mail quoting, CI systems and log collectors put in front of each line.
 
 const MONTHS: [&str; 12] =
     ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"];
@@ -10,11 +10,11 @@ pub(crate) fn strip(line: &str) -> &str {
     let mut after_time = false;
     loop {
         line = line.trim_ascii_start();
-        let rest = if let Some(rest) = timestamp(line) {
+        let rest = if let Some(rest) = after_timestamp(line) {
             after_time = true;
             Some(rest)
         } else {
-            label(line).or_else(|| after_time.then(|| log_tag(line)).flatten())
+            after_label(line).or_else(|| after_time.then(|| after_log_tag(line)).flatten())
         };
         match rest {
             Some(rest) => line = rest,
@@ -37,14 +37,12 @@ fn first_word(text: &str) -> (&str, &str) {
 
 /// Whether `text` starts like `shape`, in which 0 stands for any digit.
 fn starts_like(text: &str, shape: &str) -> bool {
-    text.len() >= shape.len()
-        && text
-            .bytes()
-            .zip(shape.bytes())
-            .all(|(t, s)| if s == b'0' { t.is_ascii_digit() } else { t == s })
+    let fits = |(byte, wanted): (u8, u8)| byte == wanted || wanted == b'0' && byte.is_ascii_digit();
+    text.len() >= shape.len() && text.bytes().zip(shape.bytes()).all(fits)
 }
 
-fn timestamp(line: &str) -> Option<&str> {
+/// The rest of the line after a leading timestamp, if it has one.
+fn after_timestamp(line: &str) -> Option<&str> {
     let first = *line.as_bytes().first()?;
     if first == b'[' {
         let end = line.bytes().take(48).position(|byte| byte == b']')?;
@@ -69,18 +67,16 @@ fn timestamp(line: &str) -> Option<&str> {
     starts_like(rest, "00:00:00").then(|| first_word(rest).1)
 }
 
-/// Quote marks, and the names of containers, ranks, hosts and build steps.
-fn label(line: &str) -> Option<&str> {
+/// The rest of the line after a quote mark, or the name of a container, rank, host or build step.
+fn after_label(line: &str) -> Option<&str> {
     let is_digits = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
     match *line.as_bytes().first()? {
         b'>' => return Some(&line[1..]),
+        // torchrun, kubectl and mpirun.
         b'[' if ["[rank", "[pod/", "[default", "[1,"].iter().any(|tag| line.starts_with(tag)) => {
             let rest = line.split_once(']')?.1;
-            return Some(
-                rest.trim_start_matches("<stdout>")
-                    .trim_start_matches("<stderr>")
-                    .trim_start_matches(':'),
-            );
+            let rest = rest.trim_start_matches("<stdout>").trim_start_matches("<stderr>");
+            return Some(rest.trim_start_matches(':'));
         }
         b'[' => {
             let (tag, rest) = first_word(line);
@@ -88,29 +84,27 @@ fn label(line: &str) -> Option<&str> {
                 |name: &str| name.starts_with(|c: char| c.is_ascii_lowercase()) && name != "sudo";
             return tag[1..].strip_suffix(']').is_some_and(is_name).then_some(rest);
         }
-        // Docker's log files: the line, and after its line break the rest of the record.
+        // Docker's JSON log. Cleaning splits a record in two, at the message's escaped line break.
         b'{' => return line.strip_prefix("{\"log\":")?.trim_start().strip_prefix('"'),
         b'"' => return (line.starts_with("\",") && line.contains("\"stream\":")).then_some(""),
         // Python's default format: `INFO:trainer:`.
         b'A'..=b'Z' => {
             let rest =
                 LEVELS.iter().find_map(|level| line.strip_prefix(level)?.strip_prefix(':'))?;
-            return rest
-                .split_once(':')
-                .filter(|(name, _)| !name.contains(' '))
-                .map(|(_, rest)| rest);
+            let (logger, rest) = rest.split_once(':')?;
+            return (!logger.contains(' ')).then_some(rest);
         }
+        // Ray and vLLM: `(Worker pid=12)`.
         b'(' => {
-            return line
-                .split_once(')')
-                .filter(|(tag, _)| tag.contains("pid="))
-                .map(|(_, rest)| rest);
+            let (tag, rest) = line.split_once(')')?;
+            return tag.contains("pid=").then_some(rest);
         }
+        // docker build: `#14 2.051`.
         b'#' => {
             let (step, rest) = first_word(&line[1..]);
             let (seconds, rest) = first_word(rest);
-            return (is_digits(step) && seconds.contains('.') && seconds.parse::<f32>().is_ok())
-                .then_some(rest);
+            let is_time = seconds.contains('.') && seconds.parse::<f32>().is_ok();
+            return (is_digits(step) && is_time).then_some(rest);
         }
         _ => {}
     }
@@ -120,7 +114,7 @@ fn label(line: &str) -> Option<&str> {
     if !name.starts_with(|c: char| c.is_ascii_lowercase() || c.is_ascii_digit()) {
         return None;
     }
-    // A wrapped table row can start `700W |` or `1 |`, and a command `lspci | grep`.
+    // Compose writes `web_1 |`, but a table row can start `700W |`, and a command `lspci | grep`.
     let service =
         name.starts_with(|c: char| c.is_ascii_lowercase()) && !rest.starts_with(" | grep");
     // srun labels lines with a task's number, and pdsh with a host such as node07.
@@ -133,8 +127,8 @@ fn label(line: &str) -> Option<&str> {
     }
 }
 
-/// What follows a timestamp: a level, or syslog's host and process.
-fn log_tag(line: &str) -> Option<&str> {
+/// The rest of the line after a log level, or after syslog's host and process.
+fn after_log_tag(line: &str) -> Option<&str> {
     let (word, rest) = first_word(line);
     let level = word.trim_matches(['[', ']', ':']);
     if LEVELS.contains(&level) || word == "kernel:" {
@@ -144,34 +138,30 @@ fn log_tag(line: &str) -> Option<&str> {
     (process == "kernel:" || process.ends_with("]:") && !process.starts_with('[')).then_some(rest)
 }
 
-/// A prefix of no known kind, learnt from the line that opens a block.
+/// A prefix of an unknown kind, learnt from the first line of a block. It is kept as words without
+/// their digits, so that a changing time or rank still matches.
 #[derive(Default)]
-pub(crate) struct Margin(Vec<String>);
+pub(crate) struct LinePrefix(Vec<String>);
 
-impl Margin {
+impl LinePrefix {
     /// `before` is what precedes the block's own text on its first line.
     pub(crate) fn new(before: &str) -> Self {
         let whole_words = before.rsplit_once(' ').map_or("", |(words, _)| words);
-        Self(
-            whole_words
-                .split_ascii_whitespace()
-                .take(16)
-                .map(|word| shape(word).collect())
-                .collect(),
-        )
+        let words = whole_words.split_ascii_whitespace().take(16);
+        Self(words.map(|word| without_digits(word).collect()).collect())
     }
 
-    /// The line without the margin, or all of it when it has none.
+    /// The line without the prefix, or all of it when it has none.
     pub(crate) fn strip<'a>(&self, line: &'a str) -> &'a str {
         let rest = self.0.iter().try_fold(line, |rest, expected| {
             let (word, rest) = first_word(rest);
-            shape(word).eq(expected.chars()).then_some(rest)
+            without_digits(word).eq(expected.chars()).then_some(rest)
         });
         rest.unwrap_or(line)
     }
 }
 
-fn shape(word: &str) -> impl Iterator<Item = char> {
+fn without_digits(word: &str) -> impl Iterator<Item = char> {
     word.chars().filter(|c| !c.is_ascii_digit())
 }
 
@@ -209,9 +199,9 @@ mod tests {
     }
 
     #[test]
-    fn a_margin_ignores_digits() {
-        let margin = Margin::new("node7: I0102 ===");
-        assert_eq!(margin.strip("node12: I0103 Max : 4"), "Max : 4");
-        assert_eq!(margin.strip("Max : 4"), "Max : 4");
+    fn a_learnt_prefix_ignores_digits() {
+        let prefix = LinePrefix::new("node7: I0102 ===");
+        assert_eq!(prefix.strip("node12: I0103 Max : 4"), "Max : 4");
+        assert_eq!(prefix.strip("Max : 4"), "Max : 4");
     }
 }

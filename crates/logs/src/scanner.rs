@@ -1,106 +1,105 @@
-//! Hands each anchor and each line to the parser that wants it.
+//! Finds the anchors in each chunk, and passes each hit to the parser that asked for it.
 
 use std::sync::LazyLock;
 
-use gpuwhy_evidence::ErrorCode;
+use gpuwhy_evidence::{ErrorCode, Snapshots};
 
-use super::anchors::Anchors;
-use super::errors;
-use super::formats::{self, Parser};
-use super::messages::{self, Row};
-use super::page::Page;
-use super::sink::Sink;
-use super::spot::Spot;
-use gpuwhy_evidence::Snapshots;
+use crate::anchors::Anchors;
+use crate::chunk::Chunk;
+use crate::formats::{self, BlockParser, ParseFn};
+use crate::messages::{ROWS, Row};
+use crate::sink::Sink;
+use crate::span::Span;
+use crate::status_codes::{self, Spelling};
 
-enum Target {
+/// What handles the hits of an anchor.
+#[derive(Clone, Copy)]
+enum Handler {
     Row(&'static Row),
-    Error(&'static ErrorCode, errors::Spelling),
-    /// A parser's position in [`formats::all`], and its phrase.
-    Parser(usize, &'static str),
+    StatusCode(&'static ErrorCode, Spelling),
+    Function(ParseFn),
+    /// An index into [`formats::block_parsers`].
+    Block(usize),
 }
 
-static INDEX: LazyLock<(Anchors, Vec<Target>)> = LazyLock::new(|| {
-    let rows = messages::rows().iter().map(|row| (row.pattern.anchor(), Target::Row(row)));
-    let errors =
-        errors::phrases().map(|(phrase, code, spelling)| (phrase, Target::Error(code, spelling)));
-    let parsers = formats::all().into_iter().enumerate().flat_map(|(index, parser)| {
-        parser.anchors().into_iter().map(move |phrase| (phrase, Target::Parser(index, phrase)))
-    });
-    let (phrases, targets): (Vec<_>, Vec<_>) = rows.chain(errors).chain(parsers).unzip();
-    (Anchors::new(phrases.into_iter()), targets)
+/// The search for all anchors, and each anchor with its handler in the same order.
+static INDEX: LazyLock<(Anchors, Vec<(&str, Handler)>)> = LazyLock::new(|| {
+    let mut all: Vec<_> = ROWS.iter().map(|row| (row.pattern.anchor, Handler::Row(row))).collect();
+    for (phrase, code, spelling) in status_codes::phrases() {
+        all.push((phrase, Handler::StatusCode(code, spelling)));
+    }
+    all.extend(formats::functions().map(|(phrase, parse)| (phrase, Handler::Function(parse))));
+    for (index, (phrases, _)) in formats::block_parsers().into_iter().enumerate() {
+        all.extend(phrases.iter().map(|phrase| (*phrase, Handler::Block(index))));
+    }
+    (Anchors::new(all.iter().map(|(phrase, _)| *phrase)), all)
 });
 
 pub(crate) struct Scanner<'a> {
     source: &'a str,
     sink: Sink<'a>,
-    parsers: Vec<Box<dyn Parser>>,
-    /// The parsers that are inside a block, and so see every line.
-    following: Vec<usize>,
+    parsers: Vec<Box<dyn BlockParser>>,
+    /// The indices of the parsers that are inside a block, and so see every line.
+    active: Vec<usize>,
 }
 
 impl<'a> Scanner<'a> {
     pub(crate) fn new(source: &'a str, snapshots: &'a mut Snapshots) -> Self {
-        Self { source, sink: Sink::new(snapshots), parsers: formats::all(), following: Vec::new() }
+        let parsers = formats::block_parsers().into_iter().map(|(_, parser)| parser).collect();
+        Self { source, sink: Sink::new(snapshots), parsers, active: Vec::new() }
     }
 
-    pub(crate) fn scan(&mut self, page: &Page) {
-        let lines = &page.lines[page.own.clone()];
+    pub(crate) fn scan(&mut self, Chunk { text, lines, body }: &Chunk) {
+        let lines = &lines[body.clone()];
         let (Some(first), Some(last)) = (lines.first(), lines.last()) else { return };
-        let (anchors, targets) = &*INDEX;
-        let mut hits =
-            anchors.find(page.text.as_bytes(), first.start..last.end).into_iter().peekable();
+        let (anchors, handlers) = &*INDEX;
+        let mut hits = anchors.find(text.as_bytes(), first.start..last.end).into_iter().peekable();
         for &line in lines {
-            let whole = Spot {
-                source: self.source,
-                page: &page.text,
-                line,
-                start: line.start,
-                end: line.end,
-            };
-            while let Some(hit) = hits.next_if(|hit| hit.start < line.end) {
-                self.dispatch(
-                    &targets[hit.anchor],
-                    Spot { start: hit.start, end: hit.end, ..whole },
-                );
+            let (start, end) = (line.start, line.end);
+            let whole_line = Span { source: self.source, chunk: text, line, start, end };
+            while let Some(hit) = hits.next_if(|hit| hit.start < end) {
+                let (phrase, handler) = handlers[hit.anchor];
+                self.handle(handler, phrase, Span { start: hit.start, end: hit.end, ..whole_line });
             }
-            self.following.retain(|&index| {
-                let more = self.parsers[index].line(whole, &mut self.sink);
-                if !more {
+            self.active.retain(|&index| {
+                let continues = self.parsers[index].on_line(whole_line, &mut self.sink);
+                if !continues {
                     self.parsers[index].flush(&mut self.sink);
                 }
-                more
+                continues
             });
         }
     }
 
-    fn dispatch(&mut self, target: &Target, spot: Spot) {
-        match *target {
-            Target::Row(row) if row.is_exhausted(&mut self.sink) => {}
-            Target::Error(code, spelling) => errors::record(code, spelling, spot, &mut self.sink),
-            Target::Row(row) => {
-                let Some(found) = row.pattern.find(spot) else { return };
+    fn handle(&mut self, handler: Handler, phrase: &'static str, span: Span) {
+        let sink = &mut self.sink;
+        match handler {
+            Handler::Row(row) if row.is_exhausted(sink) => {}
+            Handler::Row(row) => {
+                let Some(found) = row.pattern.find(span) else { return };
                 if found.field("driver").is_some() {
-                    // What is half read belongs to the report before this banner.
+                    // This banner may start a new section, and open blocks belong to the old one.
                     self.flush();
                 }
                 row.record(&found, &mut self.sink);
             }
-            Target::Parser(index, phrase) => {
-                let follow = self.parsers[index].anchor(phrase, spot, &mut self.sink);
-                if follow && !self.following.contains(&index) {
-                    self.following.push(index);
+            Handler::StatusCode(code, spelling) => status_codes::record(code, spelling, span, sink),
+            Handler::Function(parse) => _ = parse(phrase, span, sink),
+            Handler::Block(index) => {
+                let opens_block = self.parsers[index].on_anchor(phrase, span, sink);
+                if opens_block && !self.active.contains(&index) {
+                    self.active.push(index);
                 }
             }
         }
     }
 
     fn flush(&mut self) {
-        self.following.iter().for_each(|&index| self.parsers[index].flush(&mut self.sink));
+        self.active.iter().for_each(|&index| self.parsers[index].flush(&mut self.sink));
     }
 
     pub(crate) fn finish(mut self) {
         self.flush();
-        self.sink.end_piece();
+        self.sink.end_section();
     }
 }

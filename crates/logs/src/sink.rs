@@ -1,126 +1,119 @@
+//! Collects what the parsers find in one input.
+//!
+//! Each driver banner (a line that gives the running driver's version) after the first starts a new
+//! section with its own evidence, so that two machines in one file stay apart.
+
 use std::collections::HashSet;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
-use gpuwhy_evidence::{Evidence, Fact, MessageKind, Version};
+use gpuwhy_evidence::{Evidence, Fact, MessageKind, Snapshots, Version};
 
-use super::messages::Row;
-use gpuwhy_evidence::Snapshots;
+const MAX_SEEN: usize = 1 << 16;
 
-const MODULE_FAILURES: [MessageKind; 11] = [
-    MessageKind::DevicesAbsent,
-    MessageKind::ModuleMismatch,
-    MessageKind::ModuleRefused,
-    MessageKind::ModuleAbsent,
-    MessageKind::OtherDriverBound,
-    MessageKind::GpuUnsupportedByDriver,
-    MessageKind::NeedsOpenModules,
-    MessageKind::AddressesUnassigned,
-    MessageKind::PowerCableMissing,
-    MessageKind::AdapterFailed,
-    MessageKind::UvmFailed,
-];
-const MAX_REMEMBERED: usize = 1 << 16;
-
-/// Where parsers put what they see. A second driver banner starts a new piece of evidence, so that
-/// two machines in one file stay apart.
 pub(crate) struct Sink<'a> {
+    /// The evidence of the current section.
     pub evidence: Evidence,
     snapshots: &'a mut Snapshots,
-    remembered: HashSet<u64>,
-    matches: Vec<u64>,
+    /// Hashes of the keys given to [`Self::is_new`].
+    seen: HashSet<u64>,
+    match_counts: Vec<u64>,
 }
 
 impl<'a> Sink<'a> {
     pub(crate) fn new(snapshots: &'a mut Snapshots) -> Self {
-        Self {
-            evidence: Evidence::default(),
-            snapshots,
-            remembered: HashSet::new(),
-            matches: Vec::new(),
-        }
+        let (evidence, seen, match_counts) = Default::default();
+        Self { evidence, snapshots, seen, match_counts }
     }
 
-    pub(crate) fn recognised(&mut self, format: &str) {
+    /// Notes that the input holds output of this kind, for the report's "Read" line.
+    pub(crate) fn add_format(&mut self, format: &str) {
         if !self.evidence.formats.contains(format) {
             self.evidence.formats.insert(format.to_owned());
         }
     }
 
-    /// Whether `key` is new to this piece. It spares quoting the millionth copy of a line.
-    pub(crate) fn is_new(&mut self, key: impl Hash) -> bool {
-        let mut hasher = DefaultHasher::new();
-        key.hash(&mut hasher);
-        if self.remembered.len() >= MAX_REMEMBERED {
-            self.remembered.clear();
-        }
-        self.remembered.insert(hasher.finish())
+    /// The evidence, for adding something that was read from `format`.
+    pub(crate) fn evidence_from(&mut self, format: &str) -> &mut Evidence {
+        self.add_format(format);
+        &mut self.evidence
     }
 
-    /// Records the running driver where a new report begins.
-    pub(crate) fn banner(&mut self, version: Fact<Version>) {
+    /// Whether `key` is new in this section. This saves quoting the millionth copy of a line.
+    pub(crate) fn is_new(&mut self, key: impl Hash) -> bool {
+        if self.seen.len() >= MAX_SEEN {
+            self.seen.clear();
+        }
+        self.seen.insert(BuildHasherDefault::<DefaultHasher>::default().hash_one(key))
+    }
+
+    pub(crate) fn add_driver_banner(&mut self, version: Fact<Version>) {
         if self.evidence.driver.version.is_some() {
-            self.end_piece();
+            self.end_section();
         }
         self.evidence.driver.version = Some(version);
     }
 
-    /// Records the running driver where every row repeats it.
-    pub(crate) fn driver(&mut self, version: Fact<Version>) {
+    /// For output in which every row repeats the version: only a change starts a new section.
+    pub(crate) fn set_driver(&mut self, version: Fact<Version>) {
         if self.evidence.driver.version.as_ref().is_none_or(|known| known.value != version.value) {
-            self.banner(version);
+            self.add_driver_banner(version);
         }
     }
 
-    /// How often a row has matched in this piece.
-    pub(crate) fn matches(&mut self, row: &Row) -> &mut u64 {
-        self.matches.resize(self.matches.len().max(row.position + 1), 0);
-        &mut self.matches[row.position]
+    /// How often a row of `messages.tsv` has matched in this section.
+    pub(crate) fn match_count(&mut self, row: usize) -> &mut u64 {
+        self.match_counts.resize(self.match_counts.len().max(row + 1), 0);
+        &mut self.match_counts[row]
     }
 
-    /// A log keeps its failures after they have been mended, so a successful start outdates them.
-    pub(crate) fn started(&mut self, sign: MessageKind) {
-        let (failures, has_errors): (&[MessageKind], _) = match sign {
-            MessageKind::ModuleLoaded => (&MODULE_FAILURES, false),
-            MessageKind::CudaStarted => (
-                &[
-                    MessageKind::NoGpuFound,
-                    MessageKind::DriverBelowRequired,
-                    MessageKind::DriverStartLackedMemory,
-                ],
-                true,
-            ),
-            _ => return,
-        };
-        let messages = self
-            .evidence
-            .messages
-            .iter_mut()
-            .filter(|message| failures.contains(&message.kind))
-            .map(|message| &mut message.outdated);
-        let errors = self
-            .evidence
-            .errors
-            .iter_mut()
-            .filter(|error| has_errors && error.at_start)
-            .map(|error| &mut error.outdated);
+    /// A log still shows failures after they were fixed. If `success` says that the driver or CUDA
+    /// started, this marks the earlier failures to start as outdated.
+    pub(crate) fn outdate_failures(&mut self, success: MessageKind) {
+        let Some(failures) = failures_outdated_by(success) else { return };
+        let Evidence { messages, errors, .. } = &mut self.evidence;
+        let messages = messages.iter_mut().filter(|message| failures.contains(&message.kind));
+        let has_cuda_started = success == MessageKind::CudaStarted;
+        let errors = errors.iter_mut().filter(|error| has_cuda_started && error.at_start);
+        let flags = messages.map(|message| &mut message.outdated);
         let mut any_was_current = false;
-        for outdated in messages.chain(errors) {
-            any_was_current |= !*outdated;
-            *outdated = true;
+        for outdated in flags.chain(errors.map(|error| &mut error.outdated)) {
+            any_was_current |= !std::mem::replace(outdated, true);
         }
         if any_was_current {
-            // They count again if they come back.
-            self.forget();
+            // A failure that comes back must be recorded again.
+            self.forget_repeats();
         }
     }
 
-    fn forget(&mut self) {
-        self.remembered = HashSet::new();
-        self.matches.clear();
+    fn forget_repeats(&mut self) {
+        self.seen = HashSet::new();
+        self.match_counts.clear();
     }
 
-    pub(crate) fn end_piece(&mut self) {
+    pub(crate) fn end_section(&mut self) {
         self.snapshots.add(std::mem::take(&mut self.evidence));
-        self.forget();
+        self.forget_repeats();
+    }
+}
+
+/// `None` unless `success` reports a successful start.
+pub(crate) fn failures_outdated_by(success: MessageKind) -> Option<&'static [MessageKind]> {
+    use MessageKind::*;
+    match success {
+        CudaStarted => Some(&[NoGpuFound, DriverBelowRequired, DriverStartLackedMemory]),
+        ModuleLoaded => Some(&[
+            DevicesAbsent,
+            ModuleMismatch,
+            ModuleRefused,
+            ModuleAbsent,
+            OtherDriverBound,
+            GpuUnsupportedByDriver,
+            NeedsOpenModules,
+            AddressesUnassigned,
+            PowerCableMissing,
+            AdapterFailed,
+            UvmFailed,
+        ]),
+        _ => None,
     }
 }

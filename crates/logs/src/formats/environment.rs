@@ -1,57 +1,61 @@
-//! Variables as listings, shells, Dockerfiles and programs show them. Advice to set one, which many
-//! error messages give, is no evidence that it is set.
+//! Environment variables, as listings, shells, Dockerfiles and programs show them. Many error
+//! messages advise setting one, which is no evidence that it is set.
 
 use gpuwhy_evidence::{Fact, redact};
 
 use crate::sink::Sink;
-use crate::spot::{Spot, head};
+use crate::span::{Span, head};
 
 /// Words that may stand between the start of a command and an assignment.
 const KEYWORDS: [&str; 13] = [
     "export", "declare", "-x", "ENV", "env", "%env", "!", "-", "+", "sudo", "time", "RUN",
     "!export",
 ];
-const OPTIONS: [&str; 6] = ["-e", "--env", "-x", "env:", "&&", ";"];
-const ADVICE: [&str; 9] =
+/// Words after which `NAME=value` is an assignment, whatever comes before them.
+const SEPARATORS: [&str; 6] = ["-e", "--env", "-x", "env:", "&&", ";"];
+/// A line that ends in one of these makes the next line's `NAME=value` advice.
+const ADVICE_WORDS: [&str; 9] =
     ["passing", "setting", "set", "with", "try", "using", "use", "adding", "pass"];
 /// What scripts print for a variable that has no value.
-const ABSENT: [&str; 7] = ["None", "null", "N/A", "unset", "UNSET", "not_set", "undefined"];
-/// After a string, these make another value of it.
+const UNSET_VALUES: [&str; 7] = ["None", "null", "N/A", "unset", "UNSET", "not_set", "undefined"];
+/// After a string literal, these show that the value is computed.
 const OPERATORS: [&str; 4] = [".join", ".format", "%", "+"];
 /// Comments that a scheduler reads.
 const DIRECTIVES: [&str; 4] = ["#SBATCH", "#PBS", "#BSUB", "#$"];
 
-pub(crate) fn variable(name: &'static str, spot: Spot, sink: &mut Sink) -> Option<()> {
+pub(crate) fn variable(name: &'static str, span: Span, sink: &mut Sink) -> Option<()> {
     let is_part_of_name = |c: char| c.is_ascii_alphanumeric() || c == '_';
-    (spot.text() == name && !spot.before().ends_with(is_part_of_name)).then_some(())?;
-    let value = value(spot).filter(|value| !ABSENT.contains(value))?;
+    if span.text() != name || span.before().ends_with(is_part_of_name) {
+        return None;
+    }
+    let value = value(span).filter(|value| !UNSET_VALUES.contains(value))?;
     if sink.evidence.variable(name).is_none_or(|known| known.value != value) {
         let value = redact::secrets(value).into_owned();
-        let quote = spot.saying(format!("{name}={}", head(&value, 240)));
-        sink.recognised("environment");
-        sink.evidence.environment.insert(name.to_owned(), Fact::new(value, quote));
+        let quote = span.quote_as(format!("{name}={}", head(&value, 240)));
+        let evidence = sink.evidence_from("environment");
+        evidence.environment.insert(name.to_owned(), Fact::new(value, quote));
     }
     Some(())
 }
 
-fn value<'a>(spot: Spot<'a>) -> Option<&'a str> {
-    let before = spot.before_in_line();
-    let mut lines = head(spot.after(), 2048).lines();
+/// The value that the text around a variable's name gives it.
+fn value<'a>(span: Span<'a>) -> Option<&'a str> {
+    let before = span.before_in_line();
+    let mut lines = head(span.after(), 2048).lines();
     let rest = lines.next()?;
     if before.ends_with("echo $") || before.ends_with("printenv ") {
-        // An unset variable and an empty one look the same here.
+        // The value is on the next line. If the variable is unset, that line is something else.
         let is_value = |line: &&str| {
             !line.contains([' ', '$', '#', '='])
                 && line.contains(|c: char| c == '/' || c.is_ascii_digit())
         };
         return lines.next().filter(is_value).filter(|_| rest.is_empty());
     }
-    if before.starts_with('#') && !DIRECTIVES.iter().any(|own| before.starts_with(own)) {
+    if before.starts_with('#') && !DIRECTIVES.iter().any(|start| before.starts_with(start)) {
         return None;
     }
-    if let Some(rest) =
-        [" set by environment to ", " set to: "].iter().find_map(|words| rest.strip_prefix(words))
-    {
+    let phrases = [" set by environment to ", " set to: "];
+    if let Some(rest) = phrases.iter().find_map(|phrase| rest.strip_prefix(phrase)) {
         return word(rest);
     }
     if before.ends_with(['"', '\'']) && rest.starts_with(['"', '\'']) {
@@ -64,15 +68,13 @@ fn value<'a>(spot: Spot<'a>) -> Option<&'a str> {
         // Go prints `map[NAME:value OTHER:]`, with nothing after the colon for one that is unset.
         return word(rest.strip_prefix(':')?).filter(|value| !value.is_empty());
     }
-    if let Some(rest) =
-        rest.strip_prefix(": ").filter(|rest| before.is_empty() && !rest.contains(' '))
-    {
-        return word(rest);
+    if before.is_empty() && rest.starts_with(": ") && !rest[2..].contains(' ') {
+        return word(&rest[2..]);
     }
-    let rest = rest.strip_prefix('=').filter(|_| is_assignment(spot))?;
+    let rest = rest.strip_prefix('=').filter(|_| is_assignment(span))?;
     // Python's print puts a space before the value.
     let printed =
-        rest.strip_prefix(' ').filter(|own| own.starts_with(|c: char| c.is_ascii_digit()));
+        rest.strip_prefix(' ').filter(|text| text.starts_with(|c: char| c.is_ascii_digit()));
     word(printed.unwrap_or(rest))
 }
 
@@ -83,23 +85,26 @@ fn word(text: &str) -> Option<&str> {
         Some("" | ",") => "",
         Some(quoted) => {
             let (value, after) = quoted.split_once(['"', '\'']).unwrap_or((quoted, ""));
-            let is_computed = OPERATORS.iter().any(|own| after.trim_start().starts_with(own));
-            (!is_computed).then_some(value)?
+            if OPERATORS.iter().any(|operator| after.trim_start().starts_with(operator)) {
+                return None;
+            }
+            value
         }
         None => text.split([' ', '"', '\'', ';', ']']).next()?.trim_end_matches(['.', ',', '\\']),
     };
-    (!value.starts_with(['$', '<', '{', '[', '(', '`', '%']))
-        .then_some(value)
-        .filter(|value| !value.is_empty() || !text.starts_with('.'))
+    let is_placeholder = value.starts_with(['$', '<', '{', '[', '(', '`', '%'])
+        || value.is_empty() && text.starts_with('.');
+    (!is_placeholder).then_some(value)
 }
 
-fn is_assignment(spot: Spot) -> bool {
-    let before = spot.before_in_line().trim_end_matches(['"', '\'']);
+/// Whether `NAME=` stands where a shell would take it as an assignment, and not in a sentence.
+fn is_assignment(span: Span) -> bool {
+    let before = span.before_in_line().trim_end_matches(['"', '\'']);
     if before.ends_with(['=', '[']) {
         return true;
     }
     let mut words = before.split_ascii_whitespace().rev().peekable();
-    if words.peek().is_some_and(|word| OPTIONS.contains(word)) {
+    if words.peek().is_some_and(|word| SEPARATORS.contains(word)) {
         return true;
     }
     match words.find(|word| !KEYWORDS.contains(word) && !word.contains('=')) {
@@ -109,8 +114,8 @@ fn is_assignment(spot: Spot) -> bool {
         Some(word) => word.ends_with(['$', '>', '%', ';', '#']),
         None => {
             let earlier =
-                spot.before()[..spot.before().len() - spot.before_in_line().len()].trim_end();
-            !ADVICE.contains(&earlier.rsplit([' ', '\n']).next().unwrap_or_default())
+                span.before()[..span.before().len() - span.before_in_line().len()].trim_end();
+            !ADVICE_WORDS.contains(&earlier.rsplit([' ', '\n']).next().unwrap_or_default())
         }
     }
 }

@@ -6,9 +6,10 @@ use gpuwhy_evidence::{Fact, Process};
 use regex::Regex;
 
 use super::regex;
-use super::smi_fields::{Field, GpuDraft};
+use super::smi_fields::Field::{Index, MemoryTotal, MemoryUsed, Name, Temperature, Utilization};
+use super::smi_fields::GpuBuilder;
 use crate::sink::Sink;
-use crate::spot::{Spot, head};
+use crate::span::{Span, head};
 
 static ROW: LazyLock<Regex> = LazyLock::new(|| {
     regex(r"\[(\d+)\] ([^|\[]+)\|\s?(\d+)[^|]*?(\d+|\?\?) ?%[^|]*\|\s?(\d+)\s?/\s?(\d+)\s?$")
@@ -18,38 +19,28 @@ static PROCESS: LazyLock<Regex> = LazyLock::new(|| regex(r"(?::([^ /(]+))?(?:/(\
 static HEADING: LazyLock<Regex> =
     LazyLock::new(|| regex(r":\d\d (?:\d{4} )?(\d{3}\.\d+(?:\.\d+)?)\n[^\n]*$"));
 
-pub(crate) fn row(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
-    let row = ROW.captures(spot.before())?;
+pub(crate) fn row(_: &str, span: Span, sink: &mut Sink) -> Option<()> {
+    let row = ROW.captures(span.before())?;
     if &row[1] == "0"
-        && let Some(heading) = HEADING.captures(&spot.before()[..row.get(0)?.start()])
+        && let Some(heading) = HEADING.captures(&span.before()[..row.get(0)?.start()])
     {
-        sink.banner(Fact::new(
-            heading[1].parse().ok()?,
-            spot.saying(format!("driver {}", &heading[1])),
-        ));
+        let quote = span.quote_as(format!("driver {}", &heading[1]));
+        sink.add_driver_banner(Fact::new(heading[1].parse().ok()?, quote));
     }
-    let mut draft = GpuDraft::default();
-    let fields = [
-        Field::Index,
-        Field::Name,
-        Field::Temperature,
-        Field::Utilization,
-        Field::MemoryUsed,
-        Field::MemoryTotal,
-    ];
-    for (field, value) in fields.into_iter().zip(row.iter().skip(1).flatten()) {
-        draft.set(field, value.as_str().trim(), spot);
+    let mut builder = GpuBuilder::default();
+    let columns = [Index, Name, Temperature, Utilization, MemoryUsed, MemoryTotal];
+    for (field, value) in columns.into_iter().zip(row.iter().skip(1).flatten()) {
+        builder.set(field, value.as_str().trim(), span);
     }
     let processes =
-        PROCESS.captures_iter(head(spot.after(), 2048).split('[').next().unwrap_or_default());
-    draft.gpu.processes = processes
+        PROCESS.captures_iter(head(span.after(), 2048).split('[').next().unwrap_or_default());
+    builder.gpu.processes = processes
         .map(|process| Process {
             name: process.get(1).map(|name| name.as_str().to_owned()),
             pid: process.get(2).and_then(|pid| pid.as_str().parse().ok()),
             memory_mib: process[3].parse().ok(),
         })
         .collect();
-    sink.recognised("gpustat");
-    sink.evidence.add_gpu(draft.finish());
+    sink.evidence_from("gpustat").add_gpu(builder.finish());
     Some(())
 }

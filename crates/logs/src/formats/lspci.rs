@@ -2,26 +2,35 @@
 
 use gpuwhy_evidence::{Fact, Link, PciAddress, PciDevice, PciKind};
 
-use super::pci;
-use super::{Parser, leading_number, word_after};
-use crate::prefix::Margin;
+use super::{BlockParser, leading_number, pci, word_after};
+use crate::prefix::LinePrefix;
 use crate::sink::Sink;
-use crate::spot::{Spot, head};
+use crate::span::{Span, head};
 
-/// The control register's flags, in the order of their bits.
+/// The ACS control register's flags, in the order of their bits.
 const ACS_FLAGS: [&str; 7] =
     ["SrcValid", "TransBlk", "ReqRedir", "CmpltRedir", "UpstreamFwd", "EgressCtrl", "DirectTrans"];
-const CLASS_ANCHORS: [&str; 5] =
-    ["bridge:", "bridge [0", "controller:", "controller [0", ": 10de:"];
-/// The listing has ended after this many lines that are none of lspci's.
-const MAX_FOREIGN_LINES: u32 = 150;
+/// The command, three registers, and parts of a device's heading.
+pub(crate) const ANCHORS: &[&str] = &[
+    "lspci",
+    "ACSCtl:",
+    "LnkCap:",
+    "LnkSta:",
+    "bridge:",
+    "bridge [0",
+    "controller:",
+    "controller [0",
+    ": 10de:",
+];
+/// The listing has ended after this many lines in a row that are not lspci's.
+const MAX_UNRELATED_LINES: u32 = 150;
 
 #[derive(Default)]
 pub(crate) struct Lspci {
-    margin: Margin,
+    prefix: LinePrefix,
     device: PciDevice,
     link: Link,
-    foreign_lines: u32,
+    unrelated_lines: u32,
 }
 
 /// `3b:00.0 3D controller: NVIDIA Corporation ...`
@@ -54,8 +63,8 @@ fn acs_control(text: &str) -> Option<u16> {
     let flags: String = head(text, 160).split_ascii_whitespace().collect();
     let mut control = None;
     for (bit, flag) in ACS_FLAGS.iter().enumerate() {
-        if let Some((_, sign)) = flags.split_once(flag) {
-            *control.get_or_insert(0) |= u16::from(sign.starts_with('+')) << bit;
+        if let Some((_, state)) = flags.split_once(flag) {
+            *control.get_or_insert(0) |= u16::from(state.starts_with('+')) << bit;
         }
     }
     control
@@ -70,46 +79,48 @@ fn speed_and_width(text: &str) -> (Option<u32>, Option<u32>) {
 }
 
 impl Lspci {
-    /// Returns whether the line is one of lspci's.
-    fn detail(&mut self, line: Spot, sink: &mut Sink) -> bool {
+    /// Reads a line under a device's heading. Returns whether it is one of lspci's.
+    fn detail(&mut self, line: Span, sink: &mut Sink) -> bool {
         let text = line.line_text();
         let Some((label, _)) = text.split_once(':') else { return false };
-        let onward = &line.onward()[label.len().min(line.onward().len())..];
+        let rest = &line.text_and_after()[label.len().min(line.text_and_after().len())..];
         match label.rsplit(' ').next().unwrap_or_default() {
             "Bus" => {
                 let bus = word_after(text, "secondary=").map(|word| word.trim_end_matches(','));
                 self.device.secondary_bus = bus.and_then(|bus| u8::from_str_radix(bus, 16).ok());
             }
             "ACSCtl" => {
-                // Under grep, a second register belongs to a device whose heading was dropped.
+                // After grep, a repeated register belongs to a device whose heading was dropped.
                 if self.device.acs_control.is_some() || self.device.kind == PciKind::NvidiaGpu {
                     self.flush(sink);
                 }
-                self.device.acs_control =
-                    acs_control(onward).map(|bits| Fact::new(bits, line.quote()));
+                let control = acs_control(rest);
+                self.device.acs_control = control.map(|bits| Fact::new(bits, line.quote()));
+                // Devices without an address are told apart by their quote.
                 if self.device.address.is_none() {
-                    self.device.quote = line.saying(format!("ACS {:x?}", acs_control(onward)));
+                    self.device.quote = line.quote_as(format!("ACS {control:x?}"));
                 }
             }
             "LnkCap" => {
                 if self.link.max_lanes.is_some() {
                     self.flush(sink);
                 }
-                (self.link.max_generation, self.link.max_lanes) = speed_and_width(onward);
+                (self.link.max_generation, self.link.max_lanes) = speed_and_width(rest);
             }
             "LnkSta" => {
                 if self.link.lanes.is_some() {
                     self.flush(sink);
                 }
-                (self.link.generation, self.link.lanes) = speed_and_width(onward);
-                let after_width = head(onward, 100)
-                    .split_once("Width")
-                    .and_then(|(_, rest)| rest.split_ascii_whitespace().nth(1));
+                (self.link.generation, self.link.lanes) = speed_and_width(rest);
+                let width = head(rest, 100).split_once("Width").map_or("", |(_, width)| width);
+                let after_width = width.split_ascii_whitespace().nth(1);
                 self.link.marked_narrow = (after_width == Some("(downgraded)")).then_some(true);
                 self.link.quote = line.quote();
                 if self.device.address.is_none() {
-                    self.device.quote = line
-                        .saying(format!("link {:?} of {:?}", self.link.lanes, self.link.max_lanes));
+                    self.device.quote = line.quote_as(format!(
+                        "link {:?} of {:?}",
+                        self.link.lanes, self.link.max_lanes
+                    ));
                 }
             }
             "use" if label.ends_with("Kernel driver in use") => {
@@ -122,48 +133,39 @@ impl Lspci {
     }
 }
 
-impl Parser for Lspci {
-    fn anchors(&self) -> Vec<&'static str> {
-        [&CLASS_ANCHORS[..], &["lspci", "ACSCtl:", "LnkCap:", "LnkSta:"]].concat()
-    }
-
-    fn anchor(&mut self, phrase: &'static str, spot: Spot, sink: &mut Sink) -> bool {
+impl BlockParser for Lspci {
+    fn on_anchor(&mut self, phrase: &'static str, span: Span, sink: &mut Sink) -> bool {
         if phrase == "lspci" {
             // A new command: what follows is about the slot that it names, if it names one.
             self.flush(sink);
-            let command = spot.after().lines().next().unwrap_or_default();
-            self.device.address = command
-                .split(' ')
-                .filter(|word| word.contains(':'))
-                .find_map(|word| word.trim_start_matches("-s").parse().ok());
-        } else if CLASS_ANCHORS.contains(&phrase) {
-            let before = spot.before_in_line();
-            let slot = before
-                .split(' ')
-                .find(|word| word.contains('.') && word.parse::<PciAddress>().is_ok());
-            let Some((margin, _)) = slot.and_then(|slot| before.split_once(slot)) else {
-                return false;
-            };
-            self.margin = Margin::new(margin);
+            let command = span.after().lines().next().unwrap_or_default();
+            let mut slots = command.split(' ').filter(|word| word.contains(':'));
+            self.device.address = slots.find_map(|word| word.trim_start_matches("-s").parse().ok());
+        } else if !["ACSCtl:", "LnkCap:", "LnkSta:"].contains(&phrase) {
+            // A heading starts with its slot, so what stands before that is a line prefix.
+            let before = span.before_in_line();
+            let is_slot = |word: &&str| word.contains('.') && word.parse::<PciAddress>().is_ok();
+            let Some(slot) = before.split(' ').find(is_slot) else { return false };
+            self.prefix = LinePrefix::new(before.split(slot).next().unwrap_or_default());
         }
-        self.foreign_lines = 0;
+        self.unrelated_lines = 0;
         true
     }
 
-    fn line(&mut self, line: Spot, sink: &mut Sink) -> bool {
-        self.foreign_lines += 1;
-        if let Some((address, class, description)) = heading(self.margin.strip(line.line_text())) {
+    fn on_line(&mut self, line: Span, sink: &mut Sink) -> bool {
+        self.unrelated_lines += 1;
+        if let Some((address, class, description)) = heading(self.prefix.strip(line.line_text())) {
             self.flush(sink);
-            self.foreign_lines = 0;
+            self.unrelated_lines = 0;
             let kind = kind(class, description);
             let name = (kind != PciKind::Other).then(|| pci::product_name(description));
-            let quote = line.saying(format!("{address} {}", head(class, 40)));
+            let quote = line.quote_as(format!("{address} {}", head(class, 40)));
             self.device =
                 PciDevice { address: Some(address), kind, name, quote, ..PciDevice::default() };
         } else if self.detail(line, sink) {
-            self.foreign_lines = 0;
+            self.unrelated_lines = 0;
         }
-        self.foreign_lines < MAX_FOREIGN_LINES
+        self.unrelated_lines < MAX_UNRELATED_LINES
     }
 
     fn flush(&mut self, sink: &mut Sink) {
@@ -171,8 +173,7 @@ impl Parser for Lspci {
         device.link = Some(std::mem::take(&mut self.link)).filter(|link| link.lanes.is_some());
         if device.kind != PciKind::Unknown || device.link.is_some() || device.acs_control.is_some()
         {
-            sink.recognised("lspci");
-            pci::record(device, &mut sink.evidence);
+            pci::record(device, sink.evidence_from("lspci"));
         }
     }
 }

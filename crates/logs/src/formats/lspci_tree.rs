@@ -1,11 +1,11 @@
 //! `lspci -tv`. Its columns rarely survive pasting, but `+-` (more siblings follow) and `\-` (the
 //! last one) are enough to tell which bus a line belongs to.
 
-use gpuwhy_evidence::{PciAddress, PciDevice, PciKind};
+use gpuwhy_evidence::{PciAddress, PciKind};
 
-use super::{Parser, pci};
+use super::{BlockParser, pci};
 use crate::sink::Sink;
-use crate::spot::Spot;
+use crate::span::Span;
 
 const NVSWITCH_NAMES: [&str; 4] = ["NVSwitch", "Device 1ac2", "Device 1af1", "Device 22a3"];
 const MAX_DEPTH: usize = 32;
@@ -15,7 +15,7 @@ pub(crate) struct LspciTree {
     domain: u32,
     /// The buses that still have devices to come.
     open_buses: Vec<u8>,
-    foreign_lines: u32,
+    unrelated_lines: u32,
 }
 
 fn kind(function: u8, description: &str) -> PciKind {
@@ -40,7 +40,8 @@ fn bus_range(text: &str) -> Option<(Option<u32>, u8, &str)> {
 }
 
 impl LspciTree {
-    fn branch(&mut self, line: Spot, sink: &mut Sink) -> Option<()> {
+    /// Records the chain of bridges in a line, and the device at its end. `None` for other text.
+    fn parse_line(&mut self, line: Span, sink: &mut Sink) -> Option<()> {
         let text = line.line_text();
         let start = ["+-", "\\-", "-["].iter().filter_map(|mark| text.find(mark)).min()?;
         let mut rest = text[start..].trim_start_matches(['+', '\\', '-']);
@@ -64,12 +65,8 @@ impl LspciTree {
             let Some((slot, after)) = device.split_at_checked(4) else { return Some(()) };
             let address: PciAddress =
                 format!("{:04x}:{bus:02x}:{slot}", self.domain).parse().ok()?;
-            let mut found = PciDevice {
-                address: Some(address),
-                quote: line.saying(address.to_string()),
-                ..PciDevice::default()
-            };
-            sink.recognised("lspci -tv");
+            let mut found = pci::device_at(address, line);
+            sink.add_format("lspci -tv");
             let Some((_, secondary, after)) = after.strip_prefix('-').and_then(bus_range) else {
                 found.kind = kind(address.function, after.trim());
                 found.name = Some(pci::product_name(after.trim()));
@@ -83,20 +80,16 @@ impl LspciTree {
     }
 }
 
-impl Parser for LspciTree {
-    fn anchors(&self) -> Vec<&'static str> {
-        vec!["-[000"]
-    }
-
-    fn anchor(&mut self, _: &'static str, _: Spot, _: &mut Sink) -> bool {
-        self.foreign_lines = 0;
+impl BlockParser for LspciTree {
+    fn on_anchor(&mut self, _: &'static str, _: Span, _: &mut Sink) -> bool {
+        self.unrelated_lines = 0;
         true
     }
 
-    fn line(&mut self, line: Spot, sink: &mut Sink) -> bool {
+    fn on_line(&mut self, line: Span, sink: &mut Sink) -> bool {
         // Long names wrap onto lines of their own.
-        self.foreign_lines =
-            if self.branch(line, sink).is_some() { 0 } else { self.foreign_lines + 1 };
-        self.foreign_lines < 4
+        self.unrelated_lines =
+            if self.parse_line(line, sink).is_some() { 0 } else { self.unrelated_lines + 1 };
+        self.unrelated_lines < 4
     }
 }

@@ -5,7 +5,7 @@ mod gpustat;
 pub(crate) mod kernel;
 mod lspci;
 mod lspci_tree;
-mod matrices;
+mod p2p;
 mod pci;
 mod ranks;
 mod setpci;
@@ -16,71 +16,64 @@ mod smi_table;
 mod smi_xml;
 mod topology;
 
-use regex::{Regex, RegexBuilder};
+use regex::Regex;
 
-use super::sink::Sink;
-use super::spot::Spot;
+use crate::sink::Sink;
+use crate::span::Span;
 
-/// A parser reads short output around its anchor. For output of any length it asks to follow the
-/// lines, from the anchor's own onward.
-pub(crate) trait Parser {
-    fn anchors(&self) -> Vec<&'static str>;
+/// Parses short output from the text around an anchor, a phrase that it is registered for in
+/// [`functions`]. It gets that phrase and where it was found. The result only allows `?`.
+pub(crate) type ParseFn = fn(&'static str, Span, &mut Sink) -> Option<()>;
 
-    /// Returns whether to follow the lines.
-    fn anchor(&mut self, phrase: &'static str, spot: Spot, sink: &mut Sink) -> bool;
+/// Parses output of any length, line by line. It is registered in [`block_parsers`].
+pub(crate) trait BlockParser {
+    /// Returns whether a block starts here. If so, `on_line` gets this line and the next ones.
+    fn on_anchor(&mut self, phrase: &'static str, span: Span, sink: &mut Sink) -> bool;
 
-    /// Returns whether to go on following.
-    fn line(&mut self, _line: Spot, _sink: &mut Sink) -> bool {
+    /// Returns whether the block continues.
+    fn on_line(&mut self, _line: Span, _sink: &mut Sink) -> bool {
         false
     }
 
-    /// Records what is half read.
+    /// Records what has been read so far, at the end of a block.
     fn flush(&mut self, _sink: &mut Sink) {}
 }
 
-/// A parser without state.
-struct AtAnchor {
-    anchors: Vec<&'static str>,
-    parse: fn(&'static str, Spot, &mut Sink) -> Option<()>,
+const FUNCTIONS: &[(&[&str], ParseFn)] = &[
+    (&smi_table::ROW_ANCHORS, smi_table::gpu_row),
+    (&["Process name"], smi_table::processes),
+    (&smi_csv::NAME_ANCHORS, smi_csv::row_without_header),
+    (&["GPU0 X"], topology::matrix),
+    (&["Link 0:", topology::ALL_INACTIVE], topology::nvlinks),
+    (&["MB |"], gpustat::row),
+    (&setpci::ANCHORS, setpci::reading),
+    (&["Xid ("], kernel::xid),
+    (&["caused by previous Xid"], kernel::earlier_xid),
+    (&["] type 00 class 0x"], kernel::pci_device),
+    (&["fallen off the bus"], kernel::lost_gpu),
+    (&["IO_PAGE_FAULT", "] Request device ["], kernel::iommu_fault),
+    (&["Access Peer Device="], p2p::access),
+    (&["Peer access from"], p2p::simple_p2p_access),
+    (&["cudaMemcpyPeer / cudaMemcpy between GPU"], p2p::simple_p2p_copy),
+];
+
+/// Each anchor with its function.
+pub(crate) fn functions() -> impl Iterator<Item = (&'static str, ParseFn)> {
+    let listed =
+        FUNCTIONS.iter().flat_map(|&(all, parse)| all.iter().map(move |&one| (one, parse)));
+    let matrices = p2p::TITLES.map(|(title, _)| (title, p2p::matrix as ParseFn));
+    let variables = gpuwhy_evidence::variables::names();
+    listed.chain(matrices).chain(variables.map(|name| (name, environment::variable as ParseFn)))
 }
 
-impl Parser for AtAnchor {
-    fn anchors(&self) -> Vec<&'static str> {
-        self.anchors.clone()
-    }
-
-    fn anchor(&mut self, phrase: &'static str, spot: Spot, sink: &mut Sink) -> bool {
-        (self.parse)(phrase, spot, sink);
-        false
-    }
-}
-
-pub(crate) fn all() -> Vec<Box<dyn Parser>> {
-    let at =
-        |anchors: &[&'static str], parse| Box::new(AtAnchor { anchors: anchors.to_vec(), parse });
-    vec![
-        at(&smi_table::ROW_ANCHORS, smi_table::gpu_row),
-        at(&["Process name"], smi_table::processes),
-        Box::<smi_query::SmiQuery>::default(),
-        Box::<smi_xml::SmiXml>::default(),
-        Box::<smi_csv::SmiCsv>::default(),
-        at(&smi_csv::NAME_ANCHORS, smi_csv::row_without_header),
-        at(&["GPU0 X"], topology::matrix),
-        at(&topology::NVLINK_ANCHORS, topology::nvlinks),
-        at(&["MB |"], gpustat::row),
-        Box::<lspci::Lspci>::default(),
-        Box::<lspci_tree::LspciTree>::default(),
-        at(&setpci::ANCHORS, setpci::reading),
-        at(&["Xid ("], kernel::xid),
-        at(&["caused by previous Xid"], kernel::earlier_xid),
-        at(&["] type 00 class 0x"], kernel::pci_device),
-        at(&["fallen off the bus"], kernel::lost_gpu),
-        at(&["IO_PAGE_FAULT", "] Request device ["], kernel::iommu_fault),
-        at(&matrices::anchors(), matrices::matrix),
-        at(&matrices::ACCESS_ANCHORS, matrices::access),
-        at(&["cudaMemcpyPeer / cudaMemcpy between GPU"], matrices::simple_copy),
-        Box::<ranks::Ranks>::default(),
-        at(&gpuwhy_evidence::variables::names().collect::<Vec<_>>(), environment::variable),
+pub(crate) fn block_parsers() -> [(&'static [&'static str], Box<dyn BlockParser>); 6] {
+    [
+        (smi_query::ANCHORS, Box::<smi_query::SmiQuery>::default()),
+        (&["<gpu id="], Box::<smi_xml::SmiXml>::default()),
+        (smi_csv::ANCHORS, Box::<smi_csv::SmiCsv>::default()),
+        (lspci::ANCHORS, Box::<lspci::Lspci>::default()),
+        (&["-[000"], Box::<lspci_tree::LspciTree>::default()),
+        (ranks::ANCHORS, Box::<ranks::Ranks>::default()),
     ]
 }
 
@@ -98,5 +91,5 @@ fn word_after<'a>(text: &'a str, label: &str) -> Option<&'a str> {
 fn regex(pattern: &str) -> Regex {
     let ascii =
         pattern.replace(r"\d", "[0-9]").replace(r"\s", r"[ \n]").replace(r"\b", r"(?-u:\b)");
-    RegexBuilder::new(&ascii).build().expect("a valid pattern")
+    Regex::new(&ascii).expect("a valid pattern")
 }

@@ -1,6 +1,13 @@
-//! What lspci's listing and its tree share.
+//! Records PCI devices, for the parsers of lspci and of the kernel log.
 
-use gpuwhy_evidence::{Evidence, Gpu, PciDevice, PciKind, redact};
+use gpuwhy_evidence::{Evidence, Gpu, PciAddress, PciDevice, PciKind, redact};
+
+use crate::span::Span;
+
+pub(crate) fn device_at(address: PciAddress, span: Span) -> PciDevice {
+    let quote = span.quote_as(address.to_string());
+    PciDevice { address: Some(address), quote, ..PciDevice::default() }
+}
 
 /// `Tesla K40m` from `NVIDIA Corporation GK110BGL [Tesla K40m] (rev a1)`.
 pub(crate) fn product_name(description: &str) -> String {
@@ -12,20 +19,14 @@ pub(crate) fn product_name(description: &str) -> String {
     redact::secrets(name).chars().take(100).collect()
 }
 
-/// Devices that are nothing to do with GPUs keep only their address and their kind.
+/// A device that has nothing to do with GPUs keeps only its address and its kind.
 pub(crate) fn record(mut device: PciDevice, evidence: &mut Evidence) {
-    match device.kind {
-        PciKind::Other => {
-            device =
-                PciDevice { address: device.address, kind: device.kind, ..PciDevice::default() }
-        }
-        PciKind::NvidiaGpu if !evidence.gpus.iter().any(|gpu| gpu.address == device.address) => {
+    let PciDevice { address, kind, .. } = device;
+    match kind {
+        PciKind::Other => device = PciDevice { address, kind, ..PciDevice::default() },
+        PciKind::NvidiaGpu if !evidence.gpus.iter().any(|gpu| gpu.address == address) => {
             // The PCI database's names differ from the driver's, so they stay with the PCI device.
-            evidence.add_gpu(Gpu {
-                address: device.address,
-                quote: device.quote.clone(),
-                ..Gpu::default()
-            });
+            evidence.add_gpu(Gpu { address, quote: device.quote.clone(), ..Gpu::default() });
         }
         _ => {}
     }

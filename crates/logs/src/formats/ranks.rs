@@ -1,16 +1,20 @@
-//! The list with which nccl-tests opens: `Rank 0 Group 0 Pid 4242 on node1 device 0 [0x1a] NAME`.
+//! The list of ranks that nccl-tests prints:
+//! `Rank 0 Group 0 Pid 4242 on node1 device 0 [0x1a] NAME`.
 
 use std::sync::LazyLock;
 
 use gpuwhy_evidence::Rank;
 use regex::Regex;
 
-use super::{Parser, regex};
+use super::{BlockParser, regex};
 use crate::sink::Sink;
-use crate::spot::{Spot, head, tail};
+use crate::span::{Span, head, tail};
+
+/// All but the first mark the start or the end of a run.
+pub(crate) const ANCHORS: &[&str] = &["Pid", "Avg bus bandwidth", "Test NCCL failure", "mpirun"];
 
 static RANK: LazyLock<Regex> = LazyLock::new(|| regex(r"Rank\s(\d+)\s(?:Group\s\d+\s)?$"));
-static PLACE: LazyLock<Regex> =
+static DEVICE: LazyLock<Regex> =
     LazyLock::new(|| regex(r"^\s(\d+)\son\s([^ \n]+)\sdevice\s(\d+)\s\[([0-9a-fx:]+)\]"));
 
 #[derive(Default)]
@@ -19,32 +23,28 @@ pub(crate) struct Ranks {
 }
 
 impl Ranks {
-    fn rank(&self, spot: Spot) -> Option<Rank> {
-        (spot.text() == "Pid").then_some(())?;
-        let place = PLACE.captures(head(spot.after(), 160))?;
+    fn rank(&self, span: Span) -> Option<Rank> {
+        let device = DEVICE.captures(head(span.after(), 160))?;
         Some(Rank {
-            rank: RANK.captures(tail(spot.before(), 40))?[1].parse().ok()?,
-            pid: place[1].parse().ok()?,
-            host: place[2].to_owned(),
-            ordinal: place[3].parse().ok()?,
-            device: place[4].to_owned(),
+            rank: RANK.captures(tail(span.before(), 40))?[1].parse().ok()?,
+            pid: device[1].parse().ok()?,
+            host: device[2].to_owned(),
+            ordinal: device[3].parse().ok()?,
+            device: device[4].to_owned(),
             run: self.run,
-            quote: spot.quote(),
+            quote: span.quote(),
         })
     }
 }
 
-impl Parser for Ranks {
-    fn anchors(&self) -> Vec<&'static str> {
-        vec!["Pid", "Avg bus bandwidth", "Test NCCL failure", "mpirun"]
-    }
-
-    fn anchor(&mut self, phrase: &'static str, spot: Spot, sink: &mut Sink) -> bool {
+impl BlockParser for Ranks {
+    fn on_anchor(&mut self, phrase: &'static str, span: Span, sink: &mut Sink) -> bool {
         if phrase != "Pid" {
             self.run = self.run.wrapping_add(1);
-        } else if let Some(rank) = self.rank(spot) {
-            sink.recognised("nccl-tests");
-            sink.evidence.add_rank(rank);
+        } else if span.text() == "Pid"
+            && let Some(rank) = self.rank(span)
+        {
+            sink.evidence_from("nccl-tests").add_rank(rank);
         }
         false
     }

@@ -5,18 +5,35 @@ use std::sync::LazyLock;
 use gpuwhy_evidence::{Fact, Version};
 use regex::Regex;
 
-use super::smi_fields::{Field, GpuDraft};
-use super::{Parser, regex};
-use crate::prefix::Margin;
+use super::smi_fields::{CSV_NAMES, Field, GpuBuilder};
+use super::{BlockParser, regex};
+use crate::prefix::LinePrefix;
 use crate::sink::Sink;
-use crate::spot::Spot;
+use crate::span::Span;
 
+/// The command, and common column headings.
+pub(crate) const ANCHORS: &[&str] = &[
+    COMMAND,
+    "driver_version",
+    "utilization.gpu",
+    "temperature.gpu",
+    "memory.total",
+    "memory.used",
+    "compute_cap",
+    "compute_mode",
+    "pci.bus_id",
+    "gpu_bus_id",
+    "pcie.link.",
+    "_reasons.",
+    "ecc.errors.",
+    "index, name",
+];
 pub(crate) const NAME_ANCHORS: [&str; 7] =
     ["NVIDIA A", "NVIDIA B", "NVIDIA G", "NVIDIA H", "NVIDIA L", "NVIDIA RTX", "Tesla"];
 const COMMAND: &str = "--query-gpu=";
-/// Rows with no identifying column are counted as GPUs up to here; more are a query in a loop.
+/// Rows with no identifying column count as separate GPUs up to here. More are a query in a loop.
 const MAX_UNNAMED_ROWS: u32 = 16;
-/// A shorter line was not cut off by a mail program or a terminal.
+/// A shorter line was not wrapped by a mail program or a terminal.
 const MIN_WRAPPED_BYTES: usize = 30;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -29,45 +46,16 @@ enum Column {
 
 fn column(heading: &str) -> Column {
     let name = heading.split(" [").next().unwrap_or_default().trim();
-    Column::Field(match name {
-        "driver_version" => return Column::Driver,
-        "timestamp" => return Column::Time,
-        "name" | "gpu_name" => Field::Name,
-        "index" => Field::Index,
-        "pci.bus_id" | "gpu_bus_id" => Field::Address,
-        "uuid" | "gpu_uuid" => Field::Uuid,
-        "compute_cap" => Field::Capability,
-        "persistence_mode" => Field::Persistence,
-        "compute_mode" => Field::ComputeMode,
-        "mig.mode.current" => Field::Mig,
-        "pstate" => Field::State,
-        "utilization.gpu" => Field::Utilization,
-        "memory.used" => Field::MemoryUsed,
-        "memory.total" => Field::MemoryTotal,
-        "temperature.gpu" => Field::Temperature,
-        "pcie.link.gen.current" | "pcie.link.gen.gpucurrent" => Field::Generation,
-        "pcie.link.gen.max" => Field::MaxGeneration,
-        "pcie.link.gen.gpumax" => Field::DeviceMaxGeneration,
-        "pcie.link.width.current" => Field::Lanes,
-        "pcie.link.width.max" => Field::MaxLanes,
-        "clocks.sm" | "clocks.current.sm" | "clocks.gr" | "clocks.current.graphics" => {
-            Field::SmClock
+    match (name, name.split_once("_reasons.")) {
+        ("driver_version", _) => Column::Driver,
+        ("timestamp", _) => Column::Time,
+        (_, Some((_, "active"))) => Column::Field(Field::ReasonMask),
+        (_, Some((_, reason))) => Column::Field(Field::any_reason(reason)),
+        _ => {
+            let known = CSV_NAMES.iter().find(|known| known.name == name);
+            known.map_or(Column::Other, |known| Column::Field(known.field))
         }
-        "clocks.max.sm" | "clocks.max.gr" | "clocks.max.graphics" => Field::MaxSmClock,
-        "power.limit" | "enforced.power.limit" => Field::PowerLimit,
-        "power.default_limit" => Field::DefaultPowerLimit,
-        "ecc.errors.uncorrected.volatile.total" => Field::VolatileErrors,
-        "ecc.errors.uncorrected.aggregate.total" => Field::AggregateErrors,
-        "retired_pages.pending" | "remapped_rows.pending" => Field::RepairPending,
-        "remapped_rows.failure" => Field::RepairFailed,
-        "gpu_recovery_action" => Field::RecoveryAction,
-        "fabric.state" => Field::FabricState,
-        _ => match name.split_once("_reasons.") {
-            Some((_, "active")) => Field::ReasonMask,
-            Some((_, reason)) => Field::any_reason(reason),
-            None => return Column::Other,
-        },
-    })
+    }
 }
 
 /// Spreadsheets save the same table with semicolons and quotes.
@@ -84,41 +72,42 @@ fn is_heading(cell: &str) -> bool {
 fn header(line: &str) -> Option<Vec<Column>> {
     let columns: Vec<Column> =
         cells(line).map(|cell| is_heading(cell).then(|| column(cell))).collect::<Option<_>>()?;
-    columns
-        .iter()
-        .any(|column| matches!(column, Column::Field(_) | Column::Driver))
-        .then_some(columns)
+    let is_useful = |column: &Column| matches!(column, Column::Field(_) | Column::Driver);
+    columns.iter().any(is_useful).then_some(columns)
 }
 
 #[derive(Default)]
 pub(crate) struct SmiCsv {
     columns: Vec<Column>,
-    margin: Margin,
+    prefix: LinePrefix,
     /// Lines of the header that are still to come.
     header_lines: usize,
-    /// Lines that may still pass before the next row.
-    patience: u32,
+    /// How many lines that are not rows may come before the table counts as ended.
+    skippable_lines: u32,
     /// The start of a row that was wrapped.
     unfinished_row: String,
     unnamed_rows: u32,
+    /// The last row's timestamp. When it changes, the numbering of unnamed rows starts again.
     second: String,
 }
 
 impl SmiCsv {
-    fn row(&mut self, text: &str, line: Spot, sink: &mut Sink) -> Option<()> {
+    fn row(&mut self, text: &str, line: Span, sink: &mut Sink) -> Option<()> {
         let values: Vec<&str> = cells(text).collect();
         let fits =
             values.len() == self.columns.len() && values.iter().all(|value| value.len() <= 80);
-        (fits && !text.contains(['$', '|', '='])).then_some(())?;
-        let mut draft = GpuDraft::default();
+        if !fits || text.contains(['$', '|', '=']) {
+            return None;
+        }
+        let mut builder = GpuBuilder::default();
         for (column, value) in self.columns.iter().zip(values) {
             match column {
                 Column::Field(Field::Name) if !is_gpu_name(value) => return None,
-                Column::Field(field) => draft.set(*field, value, line),
-                Column::Driver => sink.driver(Fact::new(
-                    driver_version(value)?,
-                    line.saying(format!("driver {value}")),
-                )),
+                Column::Field(field) => builder.set(*field, value, line),
+                Column::Driver => {
+                    let quote = line.quote_as(format!("driver {value}"));
+                    sink.set_driver(Fact::new(driver_version(value)?, quote));
+                }
                 Column::Time => {
                     let second = value.split('.').next().unwrap_or_default();
                     if second != self.second {
@@ -128,23 +117,23 @@ impl SmiCsv {
                 Column::Other => {}
             }
         }
-        let mut gpu = draft.finish();
+        let mut gpu = builder.finish();
         if !gpu.is_located() && gpu.uuid.is_none() {
-            // A line of prose has the right number of commas too.
-            text.contains(|c: char| c.is_ascii_digit() || c.is_ascii_uppercase()).then_some(())?;
+            // A line of prose can have the right number of commas too.
+            if !text.contains(|c: char| c.is_ascii_digit() || c.is_ascii_uppercase()) {
+                return None;
+            }
             gpu.index = Some(self.unnamed_rows % MAX_UNNAMED_ROWS);
             self.unnamed_rows = self.unnamed_rows.wrapping_add(1);
         }
-        sink.recognised("nvidia-smi --query-gpu");
-        sink.evidence.add_gpu(gpu);
+        sink.evidence_from("nvidia-smi --query-gpu").add_gpu(gpu);
         Some(())
     }
 }
 
 fn driver_version(text: &str) -> Option<Version> {
-    text.parse().ok().filter(|version: &Version| {
-        (100..1000).contains(&version.major()) && version.precision() > 1
-    })
+    let version: Version = text.parse().ok()?;
+    ((100..1000).contains(&version.major()) && version.precision() > 1).then_some(version)
 }
 
 fn is_gpu_name(text: &str) -> bool {
@@ -153,59 +142,41 @@ fn is_gpu_name(text: &str) -> bool {
     NAME.is_match(text)
 }
 
-impl Parser for SmiCsv {
-    fn anchors(&self) -> Vec<&'static str> {
-        vec![
-            COMMAND,
-            "driver_version",
-            "utilization.gpu",
-            "temperature.gpu",
-            "memory.total",
-            "memory.used",
-            "compute_cap",
-            "compute_mode",
-            "pci.bus_id",
-            "gpu_bus_id",
-            "pcie.link.",
-            "_reasons.",
-            "ecc.errors.",
-            "index, name",
-        ]
-    }
-
-    fn anchor(&mut self, phrase: &'static str, spot: Spot, _: &mut Sink) -> bool {
+impl BlockParser for SmiCsv {
+    fn on_anchor(&mut self, phrase: &'static str, span: Span, _: &mut Sink) -> bool {
         if phrase == COMMAND {
-            let Some(columns) = spot.after().split([' ', '\n']).next().and_then(header) else {
+            let Some(columns) = span.after().split([' ', '\n']).next().and_then(header) else {
                 return false;
             };
-            *self = Self { columns, header_lines: 1, patience: 1, ..Self::default() };
+            *self = Self { columns, header_lines: 1, skippable_lines: 1, ..Self::default() };
             return true;
         }
         if self.header_lines > 0 {
             // Another heading of the header that is being read.
             return true;
         }
-        let first_cell = spot.before_in_line().split([',', ';']).next().unwrap_or_default();
-        let margin = Margin::new(first_cell.split(" [").next().unwrap_or_default());
-        let (text, header_lines) = unwrapped_header(spot, &margin);
+        let first_cell = span.before_in_line().split([',', ';']).next().unwrap_or_default();
+        let prefix = LinePrefix::new(first_cell.split(" [").next().unwrap_or_default());
+        let (text, header_lines) = unwrapped_header(span, &prefix);
         let Some(columns) = header(&text) else { return false };
-        *self = Self { columns, margin, header_lines, patience: 1, ..Self::default() };
+        *self = Self { columns, prefix, header_lines, skippable_lines: 1, ..Self::default() };
         true
     }
 
-    fn line(&mut self, line: Spot, sink: &mut Sink) -> bool {
+    fn on_line(&mut self, line: Span, sink: &mut Sink) -> bool {
         if self.header_lines > 0 {
             self.header_lines -= 1;
             return true;
         }
-        let text = self.margin.strip(line.line_text());
+        let text = self.prefix.strip(line.line_text());
         let started = std::mem::take(&mut self.unfinished_row);
         let joined = || format!("{started} {text}");
         if self.row(text, line, sink).is_some()
             || !started.is_empty() && self.row(&joined(), line, sink).is_some()
         {
             // The end of a wrapped last cell may follow.
-            self.patience = u32::from(text.len() >= MIN_WRAPPED_BYTES || !started.is_empty());
+            self.skippable_lines =
+                u32::from(text.len() >= MIN_WRAPPED_BYTES || !started.is_empty());
             return true;
         }
         let is_wrapped = text.len() >= MIN_WRAPPED_BYTES && text.contains(',');
@@ -213,22 +184,24 @@ impl Parser for SmiCsv {
             self.unfinished_row = joined().trim_start().to_owned();
             return true;
         }
-        self.patience.checked_sub(1).map(|left| self.patience = left).is_some()
+        let continues = self.skippable_lines > 0;
+        self.skippable_lines = self.skippable_lines.saturating_sub(1);
+        continues
     }
 }
 
-/// The whole header that the spot is in, and how many of its lines are this one or later.
-fn unwrapped_header(spot: Spot, margin: &Margin) -> (String, usize) {
+/// Joins a wrapped header. Returns it, and how many lines it has from the span's line on.
+fn unwrapped_header(span: Span, prefix: &LinePrefix) -> (String, usize) {
     let continues = |above: &str, below: &str| above.ends_with(',') || below.starts_with('[');
-    let mut text = margin.strip(spot.line_text()).to_owned();
-    for above in spot.before().rsplit('\n').skip(1).map(|line| margin.strip(line)) {
+    let mut text = prefix.strip(span.line_text()).to_owned();
+    for above in span.before().rsplit('\n').skip(1).map(|line| prefix.strip(line)) {
         if !continues(above, &text) || !cells(above.trim_end_matches(',')).all(is_heading) {
             break;
         }
         text = format!("{above} {text}");
     }
     let mut lines = 1;
-    for below in spot.after().lines().skip(1).map(|line| margin.strip(line)) {
+    for below in span.after().lines().skip(1).map(|line| prefix.strip(line)) {
         if !continues(&text, below) {
             break;
         }
@@ -237,23 +210,26 @@ fn unwrapped_header(spot: Spot, margin: &Margin) -> (String, usize) {
     (text, lines)
 }
 
-/// `--format=csv,noheader` pasted without its command: a name and a driver are still plain to see.
-pub(crate) fn row_without_header(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
-    let line = spot.line_text();
-    let could_add = sink.evidence.driver.version.is_none() || sink.evidence.gpus.is_empty();
-    (could_add && line.len() < 200).then_some(())?;
+/// `--format=csv,noheader` pasted without its command: a name and a driver can still be read.
+pub(crate) fn row_without_header(_: &str, span: Span, sink: &mut Sink) -> Option<()> {
+    let line = span.line_text();
+    let is_known = sink.evidence.driver.version.is_some() && !sink.evidence.gpus.is_empty();
+    if is_known || line.len() >= 200 {
+        return None;
+    }
     let version = cells(line).find_map(driver_version).filter(|version| version.major() >= 300)?;
     let name = cells(line).find(|cell| is_gpu_name(cell))?;
-    // A unitless reading such as 350.00 watts looks like a driver, but has a header or a command.
-    (!spot.before().contains("power") && !version.to_string().ends_with(".00")).then_some(())?;
+    // A power reading without its unit, such as 350.00, looks like a driver version.
+    if span.before().contains("power") || version.to_string().ends_with(".00") {
+        return None;
+    }
     if sink.evidence.driver.version.is_none() {
-        sink.driver(Fact::new(version, spot.quote()));
+        sink.set_driver(Fact::new(version, span.quote()));
     }
     if sink.evidence.gpus.is_empty() {
-        let mut draft = GpuDraft::default();
-        draft.set(Field::Name, name, spot);
-        sink.recognised("nvidia-smi --query-gpu");
-        sink.evidence.add_gpu(draft.finish());
+        let mut builder = GpuBuilder::default();
+        builder.set(Field::Name, name, span);
+        sink.evidence_from("nvidia-smi --query-gpu").add_gpu(builder.finish());
     }
     Some(())
 }

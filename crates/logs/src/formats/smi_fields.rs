@@ -1,11 +1,43 @@
-//! The fields that nvidia-smi's layouts share, put together into one GPU.
+//! Builds a [`Gpu`] from fields. nvidia-smi's layouts all show the same fields, under the names
+//! that `data/smi-fields.tsv` lists.
 
-use gpuwhy_evidence::{Clocks, ComputeMode, Ecc, Fact, Gpu, Link, Process, Quote, Throttle, Usage};
+use std::sync::LazyLock;
+
+use gpuwhy_evidence::{
+    Clocks, ComputeMode, Ecc, Fact, Gpu, Link, Process, Quote, Throttle, Usage, table,
+};
 
 use super::leading_number;
-use crate::spot::Spot;
+use crate::sink::Sink;
+use crate::span::Span;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// One spelling of a field: the heading or XML path above it, if that matters, and its own name.
+pub(crate) struct FieldName {
+    pub parent: Option<&'static str>,
+    pub name: &'static str,
+    pub field: Field,
+}
+
+pub(crate) static CSV_NAMES: LazyLock<Vec<FieldName>> = LazyLock::new(|| names_in_column(1));
+pub(crate) static QUERY_NAMES: LazyLock<Vec<FieldName>> = LazyLock::new(|| names_in_column(2));
+pub(crate) static XML_NAMES: LazyLock<Vec<FieldName>> = LazyLock::new(|| names_in_column(3));
+
+fn names_in_column(column: usize) -> Vec<FieldName> {
+    let mut names = Vec::new();
+    for row in table::rows::<4>(include_str!("../../data/smi-fields.tsv")) {
+        for path in row[column].split('|').filter(|path| *path != "-") {
+            let (parent, name) = path.rsplit_once('/').unzip();
+            names.push(FieldName {
+                parent,
+                name: name.unwrap_or(path),
+                field: table::required(row[0]),
+            });
+        }
+    }
+    names
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, strum::EnumString)]
 pub(crate) enum Field {
     Name,
     Index,
@@ -26,6 +58,7 @@ pub(crate) enum Field {
     DeviceMaxGeneration,
     Lanes,
     MaxLanes,
+    #[strum(disabled)]
     Reason(Throttle),
     ReasonMask,
     SmClock,
@@ -47,7 +80,7 @@ pub(crate) enum Field {
 }
 
 impl Field {
-    /// For a name that stands among the reasons, whether it is known or not.
+    /// For a name in a list of throttle reasons, which may be one that gpuwhy does not know.
     pub(crate) fn any_reason(name: &str) -> Self {
         Self::reason(name).unwrap_or(Self::Reason(Throttle::Unknown))
     }
@@ -73,14 +106,15 @@ impl Field {
 }
 
 #[derive(Default)]
-pub(crate) struct GpuDraft {
+pub(crate) struct GpuBuilder {
     pub gpu: Gpu,
     usage: Usage,
     link: Link,
     clocks: Clocks,
     ecc: Ecc,
     device_max_generation: Option<u32>,
-    process_draws_only: bool,
+    /// The process being read is left out: it only draws graphics, or there are too many.
+    skips_process: bool,
     seen: Vec<Field>,
 }
 
@@ -98,45 +132,47 @@ fn compute_mode(value: &str) -> Option<ComputeMode> {
     match value {
         "Default" => Some(ComputeMode::Default),
         "Prohibited" => Some(ComputeMode::Prohibited),
-        _ => ["Exclusive", "E. "]
-            .iter()
-            .any(|start| value.starts_with(start))
-            .then_some(ComputeMode::Exclusive),
+        _ if value.starts_with("Exclusive") || value.starts_with("E. ") => {
+            Some(ComputeMode::Exclusive)
+        }
+        _ => None,
     }
 }
 
-/// Notes where a reading starts.
-fn place(quote: &mut Quote, spot: Spot) {
+/// Points `quote` at the first line of a reading.
+fn locate(quote: &mut Quote, span: Span) {
     if quote.line.is_none() {
-        *quote = spot.saying(String::new());
+        *quote = span.location();
     }
-}
-
-/// Keeps the first value: a later section may repeat the name for something else, such as a module.
-fn first<T>(slot: &mut Option<T>, value: Option<T>) {
-    *slot = slot.take().or(value);
 }
 
 fn add(total: &mut Option<u64>, count: Option<u64>) {
     *total = count.map(|count| count.saturating_add(total.unwrap_or(0))).or(*total);
 }
 
-impl GpuDraft {
-    pub(crate) fn is_empty(&self) -> bool {
-        self.seen.is_empty()
-    }
-
+impl GpuBuilder {
     pub(crate) fn has(&self, field: Field) -> bool {
         self.seen.contains(&field)
     }
 
-    pub(crate) fn set(&mut self, field: Field, value: &str, spot: Spot) {
+    pub(crate) fn set(&mut self, field: Field, value: &str, span: Span) {
         use Field::*;
         if !self.has(field) {
             self.seen.push(field);
         }
-        let (gpu, number) = (&mut self.gpu, leading_number(value));
-        place(&mut gpu.quote, spot);
+        let Self { gpu, usage, link, clocks, ecc, .. } = self;
+        let number = leading_number(value);
+        locate(&mut gpu.quote, span);
+        match field {
+            State | Utilization | MemoryUsed | MemoryTotal | Temperature => {
+                locate(&mut usage.quote, span)
+            }
+            Generation | MaxGeneration | Lanes | MaxLanes => locate(&mut link.quote, span),
+            Reason(_) | ReasonMask | SmClock | PowerLimit => locate(&mut clocks.quote, span),
+            VolatileErrors | AggregateErrors => locate(&mut ecc.quote, span),
+            RepairPending | RepairFailed => locate(&mut ecc.quote, span),
+            _ => {}
+        }
         match field {
             Name => gpu.name = Some(value.to_owned()).filter(|name| is_name(name)),
             Index => gpu.index = number,
@@ -147,94 +183,82 @@ impl GpuDraft {
             ComputeMode => gpu.compute_mode = compute_mode(value),
             Mig => gpu.mig = yes_or_no(value),
             Virtualization => gpu.virtualized = Some(["Pass-Through", "VGPU"].contains(&value)),
-            State | Utilization | MemoryUsed | MemoryTotal | Temperature => {
-                self.set_usage(field, value, spot)
-            }
-            Generation => self.link.generation = number,
-            MaxGeneration => self.link.max_generation = number,
+            State => usage.performance_state = value.strip_prefix('P').and_then(leading_number),
+            Utilization => usage.utilization_percent = number,
+            MemoryUsed => usage.memory_used_mib = leading_number(value),
+            MemoryTotal => usage.memory_total_mib = leading_number(value),
+            Temperature => usage.temperature_celsius = number,
+            Generation => link.generation = number,
+            MaxGeneration => link.max_generation = number,
             DeviceMaxGeneration => self.device_max_generation = number,
-            Lanes => self.link.lanes = number,
-            MaxLanes => self.link.max_lanes = number,
+            Lanes => link.lanes = number,
+            MaxLanes => link.max_lanes = number,
             Reason(reason) => {
                 if let Some(active) = yes_or_no(value) {
-                    self.clocks.reasons.get_or_insert_default().extend(active.then_some(reason));
+                    clocks.reasons.get_or_insert_default().extend(active.then_some(reason));
                 }
             }
             ReasonMask => {
                 let mask = u64::from_str_radix(value.trim_start_matches("0x"), 16).ok();
-                self.clocks.reasons = mask.map(Throttle::from_mask);
+                clocks.reasons = mask.map(Throttle::from_mask);
             }
-            SmClock => self.clocks.sm_mhz = number,
-            MaxSmClock => self.clocks.max_sm_mhz = number,
-            PowerLimit => first(&mut self.clocks.power_limit_watts, number),
-            DefaultPowerLimit => first(&mut self.clocks.default_power_limit_watts, number),
-            VolatileErrors => add(&mut self.ecc.volatile_uncorrectable, leading_number(value)),
-            AggregateErrors => add(&mut self.ecc.aggregate_uncorrectable, leading_number(value)),
-            RepairPending => {
-                self.ecc.repair_pending = self.ecc.repair_pending.max(yes_or_no(value))
+            SmClock => clocks.sm_mhz = number,
+            MaxSmClock => clocks.max_sm_mhz = number,
+            // The first limit is the GPU's. A later section gives the module's under the same name.
+            PowerLimit => clocks.power_limit_watts = clocks.power_limit_watts.or(number),
+            DefaultPowerLimit => {
+                clocks.default_power_limit_watts = clocks.default_power_limit_watts.or(number)
             }
-            RepairFailed => self.ecc.repair_failed = self.ecc.repair_failed.max(yes_or_no(value)),
+            VolatileErrors => add(&mut ecc.volatile_uncorrectable, leading_number(value)),
+            AggregateErrors => add(&mut ecc.aggregate_uncorrectable, leading_number(value)),
+            RepairPending => ecc.repair_pending = ecc.repair_pending.max(yes_or_no(value)),
+            RepairFailed => ecc.repair_failed = ecc.repair_failed.max(yes_or_no(value)),
             RecoveryAction => {
-                let quote = spot.saying(format!("GPU Recovery Action: {value}"));
+                let quote = span.quote_as(format!("GPU Recovery Action: {value}"));
                 gpu.recovery_action = is_name(value).then(|| Fact::new(value.to_owned(), quote));
             }
-            FabricState | FabricStatus => self.set_fabric(field, value, spot),
+            FabricState | FabricStatus => self.set_fabric(field, value, span),
             ProcessId | ProcessType | ProcessName | ProcessMemory => self.set_process(field, value),
         }
-        match field {
-            Generation | MaxGeneration | Lanes | MaxLanes => place(&mut self.link.quote, spot),
-            Reason(_) | ReasonMask | SmClock | PowerLimit => place(&mut self.clocks.quote, spot),
-            VolatileErrors | AggregateErrors | RepairPending | RepairFailed => {
-                place(&mut self.ecc.quote, spot)
-            }
-            _ => {}
-        }
     }
 
-    fn set_usage(&mut self, field: Field, value: &str, spot: Spot) {
-        let usage = &mut self.usage;
-        place(&mut usage.quote, spot);
-        match field {
-            Field::State => {
-                usage.performance_state = value.strip_prefix('P').and_then(leading_number)
-            }
-            Field::Utilization => usage.utilization_percent = leading_number(value),
-            Field::MemoryUsed => usage.memory_used_mib = leading_number(value),
-            Field::MemoryTotal => usage.memory_total_mib = leading_number(value),
-            _ => usage.temperature_celsius = leading_number(value),
-        }
-    }
-
-    fn set_fabric(&mut self, field: Field, value: &str, spot: Spot) {
+    fn set_fabric(&mut self, field: Field, value: &str, span: Span) {
         let ready = match (field, value) {
             (_, "N/A" | "Not Supported") => return,
             (Field::FabricState, state) => state == "Completed",
             (_, status) if status.contains("Success") || status.contains("SUCCESS") => return,
             _ => false,
         };
-        self.gpu.fabric_ready = Some(Fact::new(ready, spot.saying(format!("fabric: {value}"))));
+        self.gpu.fabric_ready = Some(Fact::new(ready, span.quote_as(format!("fabric: {value}"))));
     }
 
     fn set_process(&mut self, field: Field, value: &str) {
         const MAX_PROCESSES: usize = 256;
         let processes = &mut self.gpu.processes;
         if field == Field::ProcessId {
-            self.process_draws_only = processes.len() >= MAX_PROCESSES;
-            if !self.process_draws_only {
+            self.skips_process = processes.len() >= MAX_PROCESSES;
+            if !self.skips_process {
                 processes.push(Process { pid: leading_number(value), ..Process::default() });
             }
         }
-        let Some(process) = processes.last_mut().filter(|_| !self.process_draws_only) else {
+        let Some(process) = processes.last_mut().filter(|_| !self.skips_process) else {
             return;
         };
         match field {
             Field::ProcessType if value.contains('G') => {
-                self.process_draws_only = true;
+                self.skips_process = true;
                 processes.pop();
             }
             Field::ProcessName => process.name = Some(program_name(value)),
             Field::ProcessMemory => process.memory_mib = leading_number(value),
             _ => {}
+        }
+    }
+
+    /// Adds the GPU to the evidence, unless no field was set.
+    pub(crate) fn record(self, format: &str, sink: &mut Sink) {
+        if !self.seen.is_empty() {
+            sink.evidence_from(format).add_gpu(self.finish());
         }
     }
 
@@ -262,7 +286,7 @@ fn is_name(text: &str) -> bool {
         && !text.starts_with('[')
 }
 
-/// Without its folder and arguments, which may name the user or hold a secret.
+/// The program without its folder and arguments, which may name the user or hold a secret.
 pub(crate) fn program_name(command: &str) -> String {
     let program = command.split(' ').next().unwrap_or_default();
     program.rsplit(['/', '\\']).next().unwrap_or_default().chars().take(40).collect()

@@ -4,9 +4,9 @@
 use gpuwhy_evidence::{PciAddress, Process};
 
 use super::leading_number;
-use super::smi_fields::{Field, GpuDraft, program_name};
+use super::smi_fields::{Field, GpuBuilder, program_name};
 use crate::sink::Sink;
-use crate::spot::{Spot, head};
+use crate::span::{Span, head};
 
 /// The end of a bus id, and the display column that follows it.
 pub(crate) const ROW_ANCHORS: [&str; 3] = [".0 Off", ".0 On", ".0 N/A"];
@@ -16,73 +16,71 @@ fn words(cell: &str) -> Vec<&str> {
     cell.split_ascii_whitespace().collect()
 }
 
-pub(crate) fn gpu_row(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
-    let mut earlier = spot.before().rsplit('|');
+pub(crate) fn gpu_row(_: &str, span: Span, sink: &mut Sink) -> Option<()> {
+    let mut earlier = span.before().rsplit('|');
     let address: PciAddress = earlier.next()?.trim().parse().ok()?;
     let identity = words(earlier.next()?);
     let (index, mut name) = identity.split_first()?;
-    let mut draft = GpuDraft::default();
-    draft.gpu.index = Some(index.parse().ok()?);
-    draft.gpu.address = Some(address);
+    let mut builder = GpuBuilder::default();
+    builder.gpu.index = Some(index.parse().ok()?);
+    builder.gpu.address = Some(address);
     if let Some((mode, rest)) = name.split_last().filter(|(mode, _)| DRIVER_MODES.contains(mode)) {
-        draft.set(Field::Persistence, mode, spot);
+        builder.set(Field::Persistence, mode, span);
         name = rest;
     }
-    draft.set(Field::Name, &name.join(" "), spot);
+    builder.set(Field::Name, &name.join(" "), span);
 
-    let after = head(spot.after(), 600);
-    let mut cells = after.split('|').skip(1).map(words).take_while(|cell| !is_rule(cell));
+    let after = head(span.after(), 600);
+    let mut cells = after.split('|').skip(1).map(words).take_while(|cell| !is_border(cell));
     if let Some([errors]) = cells.next().as_deref() {
-        draft.set(Field::VolatileErrors, errors, spot);
+        builder.set(Field::VolatileErrors, errors, span);
     }
     for cell in cells.take(8) {
         match cell.as_slice() {
-            // The next GPU's row, in a paste without rules.
+            // The next GPU's row, in a paste without borders.
             [first, _] if first.parse::<PciAddress>().is_ok() => break,
             [_fan, temperature, state, ..]
                 if temperature.ends_with('C') && state.starts_with('P') =>
             {
-                draft.set(Field::Temperature, temperature, spot);
-                draft.set(Field::State, state, spot);
+                builder.set(Field::Temperature, temperature, span);
+                builder.set(Field::State, state, span);
             }
             [.., used, "/", total] if total.ends_with('B') => {
-                draft.set(Field::MemoryUsed, used, spot);
-                draft.set(Field::MemoryTotal, total, spot);
+                builder.set(Field::MemoryUsed, used, span);
+                builder.set(Field::MemoryTotal, total, span);
             }
             [utilization, mode @ ..]
-                if draft.has(Field::MemoryUsed) && !draft.has(Field::Utilization) =>
+                if builder.has(Field::MemoryUsed) && !builder.has(Field::Utilization) =>
             {
-                draft.set(Field::Utilization, utilization, spot);
-                draft.set(Field::ComputeMode, &mode.join(" "), spot);
+                builder.set(Field::Utilization, utilization, span);
+                builder.set(Field::ComputeMode, &mode.join(" "), span);
             }
-            [mig @ ("Enabled" | "Disabled")] => draft.set(Field::Mig, mig, spot),
+            [mig @ ("Enabled" | "Disabled")] => builder.set(Field::Mig, mig, span),
             _ => {}
         }
     }
-    sink.recognised("nvidia-smi");
-    sink.evidence.add_gpu(draft.finish());
+    builder.record("nvidia-smi", sink);
     Some(())
 }
 
-fn is_rule(cell: &[&str]) -> bool {
+fn is_border(cell: &[&str]) -> bool {
     cell.iter().any(|word| word.contains("+--"))
 }
 
-pub(crate) fn processes(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
-    spot.before_in_line().contains("PID").then_some(())?;
-    let mut found: Vec<(u32, Process)> = Vec::new();
-    for cell in spot.after().split('|').map(words).take_while(|cell| !is_rule(cell)) {
-        found.extend(process(&cell));
+pub(crate) fn processes(_: &str, span: Span, sink: &mut Sink) -> Option<()> {
+    if !span.before_in_line().contains("PID") {
+        return None;
     }
-    sink.recognised("nvidia-smi");
-    for gpu in &mut sink.evidence.gpus {
-        let own = found.iter().filter(|(index, _)| Some(*index) == gpu.index);
-        gpu.processes = own.map(|(_, process)| process.clone()).collect();
+    let cells = span.after().split('|').map(words).take_while(|cell| !is_border(cell));
+    let found: Vec<(u32, Process)> = cells.filter_map(|cell| process(&cell)).collect();
+    for gpu in &mut sink.evidence_from("nvidia-smi").gpus {
+        let on_gpu = found.iter().filter(|(index, _)| Some(*index) == gpu.index);
+        gpu.processes = on_gpu.map(|(_, process)| process.clone()).collect();
     }
     Some(())
 }
 
-/// `GPU [GI CI] PID [Type] name memory`: the first gained its instances in 2020, its type in 2015.
+/// Reads `GPU [GI CI] PID [Type] name memory`. Type was added in 2015, GI and CI in 2020.
 fn process(cell: &[&str]) -> Option<(u32, Process)> {
     let (index, rest) = cell.split_first()?;
     let (memory, rest) = rest.split_last()?;
@@ -94,8 +92,6 @@ fn process(cell: &[&str]) -> Option<(u32, Process)> {
         ["C" | "M" | "M+C", name, ..] | [name, ..] => program_name(name),
         [] => return None,
     };
-    Some((
-        index.parse().ok()?,
-        Process { pid: Some(pid), name: Some(name), memory_mib: leading_number(memory) },
-    ))
+    let process = Process { pid: Some(pid), name: Some(name), memory_mib: leading_number(memory) };
+    Some((index.parse().ok()?, process))
 }

@@ -1,9 +1,10 @@
-//! `nvidia-smi -q -x`. Pasted XML is rarely well-formed, so this follows the tags and asks no more.
+//! `nvidia-smi -q -x`. Pasted XML is rarely well-formed, so this tracks the open tags itself rather
+//! than use an XML parser.
 
-use super::Parser;
-use super::smi_fields::{Field, GpuDraft};
+use super::BlockParser;
+use super::smi_fields::{Field, GpuBuilder, XML_NAMES};
 use crate::sink::Sink;
-use crate::spot::Spot;
+use crate::span::Span;
 
 const MAX_DEPTH: usize = 12;
 /// The document has ended after this much text without a tag.
@@ -15,65 +16,42 @@ pub(crate) struct SmiXml {
     path: Vec<String>,
     /// Text since the last whole tag.
     pending: String,
-    draft: GpuDraft,
+    builder: GpuBuilder,
 }
 
+/// The field of an element, given its path below `gpu`.
 fn field(path: &[&str]) -> Option<Field> {
-    Some(match path {
-        ["product_name"] => Field::Name,
-        ["uuid"] => Field::Uuid,
-        ["persistence_mode"] => Field::Persistence,
-        ["gpu_recovery_action"] => Field::RecoveryAction,
-        ["compute_mode"] => Field::ComputeMode,
-        ["performance_state"] => Field::State,
-        ["mig_mode", "current_mig"] => Field::Mig,
-        [_, "virtualization_mode"] => Field::Virtualization,
-        ["pci", "pci_bus_id"] => Field::Address,
-        [.., "max_link_gen"] => Field::MaxGeneration,
-        [.., "max_device_link_gen"] => Field::DeviceMaxGeneration,
-        [.., "current_link_gen"] => Field::Generation,
-        [.., "max_link_width"] => Field::MaxLanes,
-        [.., "current_link_width"] => Field::Lanes,
-        ["fb_memory_usage", "total"] => Field::MemoryTotal,
-        ["fb_memory_usage", "used"] => Field::MemoryUsed,
-        ["utilization", "gpu_util"] => Field::Utilization,
-        ["temperature", "gpu_temp"] => Field::Temperature,
-        ["clocks", "sm_clock"] => Field::SmClock,
-        ["max_clocks", "sm_clock"] => Field::MaxSmClock,
-        [_, "power_limit" | "current_power_limit"] => Field::PowerLimit,
-        [_, "default_power_limit"] => Field::DefaultPowerLimit,
+    let is_uncorrectable = |counter: &[&str]| {
+        counter == ["double_bit", "total"] || counter.concat().contains("uncorrectable")
+    };
+    let (name, parents) = path.split_last()?;
+    let mut known = XML_NAMES.iter().filter(|known| known.name == *name);
+    match path {
         ["clocks_throttle_reasons" | "clocks_event_reasons", tag] => {
-            Field::any_reason(tag.split_once("_reason_")?.1)
+            Some(Field::any_reason(tag.split_once("_reason_")?.1))
         }
-        ["ecc_errors", period @ ("volatile" | "aggregate"), counter @ ..]
-            if counter == ["double_bit", "total"] || counter.concat().contains("uncorrectable") =>
-        {
-            if *period == "volatile" {
-                Field::VolatileErrors
-            } else {
-                Field::AggregateErrors
-            }
+        ["ecc_errors", "volatile", rest @ ..] if is_uncorrectable(rest) => {
+            Some(Field::VolatileErrors)
         }
-        [.., "remapped_row_pending" | "pending_blacklist" | "pending_retirement"] => {
-            Field::RepairPending
+        ["ecc_errors", "aggregate", rest @ ..] if is_uncorrectable(rest) => {
+            Some(Field::AggregateErrors)
         }
-        [.., "remapped_row_failure" | "sram_threshold_exceeded"] => Field::RepairFailed,
-        ["fabric", "state"] => Field::FabricState,
-        ["fabric", "status"] => Field::FabricStatus,
-        ["processes" | "compute_processes", _, "pid"] => Field::ProcessId,
-        ["processes", _, "type"] => Field::ProcessType,
-        ["processes" | "compute_processes", _, "process_name"] => Field::ProcessName,
-        ["processes" | "compute_processes", _, "used_memory"] => Field::ProcessMemory,
-        _ => return None,
-    })
+        _ => known.find(|known| path_matches(known.parent, parents)).map(|known| known.field),
+    }
+}
+
+fn path_matches(pattern: Option<&str>, path: &[&str]) -> bool {
+    let parts = || pattern.into_iter().flat_map(|pattern| pattern.split('/'));
+    let is_alike = parts().zip(path).all(|(part, name)| part == "*" || part == *name);
+    pattern == Some("**") || is_alike && parts().count() == path.len()
 }
 
 impl SmiXml {
-    fn tag(&mut self, tag: &str, text: &str, line: Spot, sink: &mut Sink) {
+    fn tag(&mut self, tag: &str, text: &str, line: Span, sink: &mut Sink) {
         if let Some(id) = tag.strip_prefix("gpu id=") {
             self.flush(sink);
             self.path = vec!["gpu".to_owned()];
-            self.draft.set(Field::Address, id.trim_matches('"'), line);
+            self.builder.set(Field::Address, id.trim_matches('"'), line);
         } else if let Some(name) = tag.strip_prefix('/') {
             let Some(depth) = self.path.iter().rposition(|open| open == name.trim()) else {
                 return;
@@ -81,7 +59,7 @@ impl SmiXml {
             let below_gpu: Vec<&str> =
                 self.path[..=depth].iter().skip(1).map(String::as_str).collect();
             if let Some(field) = field(&below_gpu) {
-                self.draft.set(field, text.trim(), line);
+                self.builder.set(field, text.trim(), line);
             }
             self.path.truncate(depth);
         } else if (1..MAX_DEPTH).contains(&self.path.len()) && !tag.ends_with('/') {
@@ -90,16 +68,12 @@ impl SmiXml {
     }
 }
 
-impl Parser for SmiXml {
-    fn anchors(&self) -> Vec<&'static str> {
-        vec!["<gpu id="]
-    }
-
-    fn anchor(&mut self, _: &'static str, _: Spot, _: &mut Sink) -> bool {
+impl BlockParser for SmiXml {
+    fn on_anchor(&mut self, _: &'static str, _: Span, _: &mut Sink) -> bool {
         true
     }
 
-    fn line(&mut self, line: Spot, sink: &mut Sink) -> bool {
+    fn on_line(&mut self, line: Span, sink: &mut Sink) -> bool {
         let mut text = std::mem::take(&mut self.pending);
         text.push_str(line.line_text());
         let mut rest = text.as_str();
@@ -119,10 +93,6 @@ impl Parser for SmiXml {
     }
 
     fn flush(&mut self, sink: &mut Sink) {
-        let draft = std::mem::take(&mut self.draft);
-        if !draft.is_empty() {
-            sink.recognised("nvidia-smi -q -x");
-            sink.evidence.add_gpu(draft.finish());
-        }
+        std::mem::take(&mut self.builder).record("nvidia-smi -q -x", sink);
     }
 }

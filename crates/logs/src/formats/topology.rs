@@ -4,11 +4,12 @@ use gpuwhy_evidence::{Gpu, NvLinks, PeerAccess, PeerPath};
 
 use super::leading_number;
 use crate::sink::Sink;
-use crate::spot::Spot;
+use crate::span::Span;
 
-pub(crate) const NVLINK_ANCHORS: [&str; 2] = ["Link 0:", "all links are inActive"];
+pub(crate) const ALL_INACTIVE: &str = "all links are inActive";
 const PATHS: [&str; 7] = ["X", "PIX", "PXB", "PHB", "NODE", "SYS", "SOC"];
-/// Of `topo -p2p`: fine, then not supported by the chipset, the GPU, the topology, or at all.
+/// The cells of `topo -p2p`. All but OK say "not supported": by the chipset, GPU, topology, or at
+/// all.
 const STATUSES: [&str; 5] = ["OK", "CNS", "GNS", "TNS", "NS"];
 
 fn is_cell(word: &str) -> bool {
@@ -16,10 +17,10 @@ fn is_cell(word: &str) -> bool {
     is_nvlink || PATHS.contains(&word) || STATUSES.contains(&word) || word == "U"
 }
 
-pub(crate) fn matrix(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
-    // A row ends with affinities and the next may start with a margin, but both are short.
+pub(crate) fn matrix(_: &str, span: Span, sink: &mut Sink) -> Option<()> {
+    // A row ends with affinities and the next may start with a prefix, but both are short.
     const MAX_WORDS_BETWEEN_ROWS: usize = 16;
-    let mut words = spot.onward().split_ascii_whitespace().peekable();
+    let mut words = span.text_and_after().split_ascii_whitespace().peekable();
     let mut rows: Vec<Vec<&str>> = Vec::new();
     loop {
         let label = format!("GPU{}", rows.len());
@@ -33,42 +34,39 @@ pub(crate) fn matrix(_: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
         rows.push(cells);
     }
     for (from, cells) in (0..).zip(&rows) {
-        sink.recognised("nvidia-smi topo");
-        sink.evidence.add_gpu(Gpu {
-            index: Some(from),
-            quote: spot.saying(String::new()),
-            ..Gpu::default()
-        });
+        let evidence = sink.evidence_from("nvidia-smi topo");
+        evidence.add_gpu(Gpu { index: Some(from), quote: span.location(), ..Gpu::default() });
         for (to, cell) in (0..).zip(cells).take(rows.len()).filter(|(to, _)| *to != from) {
             if STATUSES.contains(cell) {
-                let quote = spot.saying(format!("peer status of GPU{from} and GPU{to}: {cell}"));
-                sink.evidence.add_access(PeerAccess { from, to, possible: *cell == "OK", quote });
+                let quote = span.quote_as(format!("peer status of GPU{from} and GPU{to}: {cell}"));
+                evidence.add_access(PeerAccess { from, to, possible: *cell == "OK", quote });
             } else if from < to && *cell != "U" {
-                sink.evidence.add_path(PeerPath { from, to, path: (*cell).to_owned() });
+                evidence.add_path(PeerPath { from, to, path: (*cell).to_owned() });
             }
         }
     }
     Some(())
 }
 
-pub(crate) fn nvlinks(phrase: &str, spot: Spot, sink: &mut Sink) -> Option<()> {
-    let (heading, _) = spot.before().rsplit_once("(UUID:")?;
-    let index = leading_number(heading.rsplit_once("GPU ")?.1.trim_start()).or_else(|| {
-        // The name itself may end in "GPU".
-        heading.rsplit("GPU ").find_map(leading_number)
-    })?;
+pub(crate) fn nvlinks(phrase: &str, span: Span, sink: &mut Sink) -> Option<()> {
+    let (heading, _) = span.before().rsplit_once("(UUID:")?;
+    // In `GPU 0: NAME (UUID:`, the name itself may end in "GPU".
+    let index = leading_number(heading.rsplit_once("GPU ")?.1.trim_start())
+        .or_else(|| heading.rsplit("GPU ").find_map(leading_number))?;
     let (mut active, mut inactive) = (0, 0);
-    if phrase == NVLINK_ANCHORS[1] {
+    if phrase == ALL_INACTIVE {
         inactive = 1;
     } else {
-        for line in spot.onward().lines().take_while(|line| line.contains("Link ")) {
+        for line in span.text_and_after().lines().take_while(|line| line.contains("Link ")) {
             active += u32::from(line.ends_with("GB/s"));
             inactive += u32::from(line.contains("inactive") || line.ends_with(':'));
         }
     }
-    (active + inactive > 0).then_some(())?;
-    let quote = spot.saying(format!("GPU {index}: {active} NVLinks active"));
-    sink.recognised("nvidia-smi nvlink");
+    if active + inactive == 0 {
+        return None;
+    }
+    let quote = span.quote_as(format!("GPU {index}: {active} NVLinks active"));
+    sink.add_format("nvidia-smi nvlink");
     let nvlinks = Some(NvLinks { active, inactive, quote: quote.clone() });
     sink.evidence.add_gpu(Gpu { index: Some(index), nvlinks, quote, ..Gpu::default() });
     Some(())

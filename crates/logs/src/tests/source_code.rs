@@ -1,14 +1,15 @@
-//! An error that code only mentions did not happen, and one that was printed beside code did.
+//! An error that source code only mentions did not happen. One that was printed beside code did.
 
-use crate::support::*;
+use super::*;
 
 const TOO_OLD: &str = "CUDA driver version is insufficient for CUDA runtime version";
 const FORKED: &str = "Cannot re-initialize CUDA in forked subprocess";
 const NO_IMAGE: &str = "CUDA_ERROR_NO_BINARY_FOR_GPU";
 
-/// The layouts in which `{}`, as a message, a status's words and its name, is judged otherwise.
+/// Fills three kinds of error into each layout's `{}`. Returns the layouts for which a finding is
+/// raised although nothing happened, or the reverse.
 fn misjudged<'a>(layouts: &[&'a str], has_happened: bool) -> Vec<&'a str> {
-    let is_found = |text: String| !report_of(text.as_bytes()).unwrap().findings.is_empty();
+    let is_found = |text: String| !explain(text).findings.is_empty();
     let is_wrong = |layout: &&str| {
         [TOO_OLD, FORKED, NO_IMAGE]
             .iter()
@@ -95,16 +96,16 @@ fn an_error_beside_code_still_counts() {
 }
 
 #[test]
-fn a_name_that_a_compiler_does_not_know_is_no_status() {
+fn an_undeclared_name_is_not_a_status() {
     for complaint in ["'{}' was not declared in this scope", "identifier \"{}\" is undefined"] {
         let text = format!("a.cu:7: error: {}", complaint.replace("{}", NO_IMAGE));
-        assert!(report_of(text.as_bytes()).unwrap().evidence.errors.is_empty(), "{text}");
+        assert!(explain(&text).evidence.errors.is_empty(), "{text}");
     }
 }
 
 #[test]
-fn a_command_at_the_prompt_of_root_is_no_comment() {
+fn a_command_at_a_root_prompt_is_not_a_comment() {
     let text = "# docker run --gpus all nvidia/cuda:12.4.0-runtime ./job\nStarting";
-    let toolkits = report_of(text.as_bytes()).unwrap().evidence.toolkits;
+    let toolkits = explain(text).evidence.toolkits;
     assert_eq!(toolkits[0].version.to_string(), "12.4.0");
 }

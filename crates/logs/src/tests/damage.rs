@@ -1,6 +1,14 @@
-//! Text as people paste and save it gives the clean text's findings.
+//! Text as people really paste and save it must give the same findings as the clean text.
 
-use crate::support::*;
+use std::io::Write;
+
+use super::*;
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
 
 fn each_line(text: &str, change: impl Fn(&str) -> String) -> Vec<u8> {
     text.lines().map(|line| change(line) + "\n").collect::<String>().into_bytes()
@@ -10,7 +18,7 @@ fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
     text.encode_utf16().flat_map(bytes).collect()
 }
 
-/// As mail does it: at spaces, with the quote mark repeated.
+/// Wraps as mail does: at spaces, with the quote mark repeated.
 fn wrap(line: &str) -> String {
     let (mut wrapped, mut column) = ("> ".to_owned(), 0);
     for word in line.split_inclusive(' ') {
@@ -22,14 +30,22 @@ fn wrap(line: &str) -> String {
     wrapped
 }
 
+/// As Notepad saves a copy of a web page: with curly quotes, and no-break spaces for alignment.
+fn windows_1252(text: &str) -> Vec<u8> {
+    let text = text.replace("  ", "\u{a0} ").replace("n't", "n\u{2019}t");
+    encoding_rs::WINDOWS_1252.encode(&text).0.into_owned()
+}
+
 fn variants(text: &str) -> Vec<(&'static str, Vec<u8>)> {
     let prefixed = |prefix: &str| each_line(text, |line| format!("{prefix}{line}"));
     vec![
         ("CRLF", text.replace('\n', "\r\n").into()),
         ("CR", text.replace('\n', "\r").into()),
         ("byte order mark", format!("\u{feff}{text}").into()),
+        ("PowerShell", utf16(&format!("\u{feff}{text}").replace('\n', "\r\n"), u16::to_le_bytes)),
         ("UTF-16", utf16(&format!("\u{feff}{text}"), u16::to_le_bytes)),
-        ("UTF-16 big-endian, no mark", utf16(text, u16::to_be_bytes)),
+        ("UTF-16 big-endian", utf16(&format!("\u{feff}{text}"), u16::to_be_bytes)),
+        ("Windows-1252", windows_1252(&format!("Café\n{text}"))),
         ("gzip twice", gzip(&gzip(text.as_bytes()))),
         ("quoted twice", prefixed("> > ")),
         ("CI", prefixed("2026-03-04T05:06:07.1234567Z ")),
@@ -73,38 +89,53 @@ fn variants(text: &str) -> Vec<(&'static str, Vec<u8>)> {
 #[test]
 fn damage_changes_no_finding() {
     let seen = |bytes: &[u8]| {
-        let report = report_of(bytes)?;
+        let report = try_explain(bytes).ok()?;
         let findings: Vec<_> =
             report.findings.iter().map(|finding| (finding.id.clone(), finding.severity)).collect();
         Some((findings, report.evidence.gpus.len()))
     };
-    let mut faults = Vec::new();
-    for text in texts() {
+    let mut failures = Vec::new();
+    for text in sample_texts() {
         let clean = seen(text.as_bytes());
+        assert!(clean.is_some(), "{text}");
         for (name, bytes) in variants(text).into_iter().filter(|(_, bytes)| seen(bytes) != clean) {
-            faults.push(format!(
+            failures.push(format!(
                 "{name}: {:?}, not {clean:?}, for {}",
                 seen(&bytes),
                 text.lines().next().unwrap()
             ));
         }
     }
-    assert!(faults.is_empty(), "{faults:#?}");
+    assert!(failures.is_empty(), "{failures:#?}");
 }
 
 #[test]
 fn a_terminal_may_break_a_message_anywhere() {
     let message = "Failed to initialize NVML: Driver/library version mismatch";
     for at in 1..message.len() {
-        let report =
-            report_of(format!("{}\n{}", &message[..at], &message[at..]).as_bytes()).unwrap();
+        let report = explain(format!("{}\n{}", &message[..at], &message[at..]));
         assert_eq!(report.findings[0].id, "driver-library-mismatch", "broken at {at}");
     }
 }
 
 #[test]
-fn a_query_survives_a_prefix_of_no_known_kind() {
+fn a_query_survives_an_unknown_prefix() {
     let query = "GPU Link Info\n Link Width\n  Max : 16x\n  Current : 4x";
     let prefixed = each_line(query, |line| format!("node17: I0304 probe.py:12] {line}"));
-    assert_eq!(explain(prefixed, &["--json"]).alarms(), ["pcie-link-degraded"]);
+    assert_eq!(problems(&explain(prefixed)), ["pcie-link-degraded"]);
+}
+
+#[test]
+fn utf16_without_a_byte_order_mark_is_refused_and_not_misread() {
+    for bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+        let error = try_explain(&utf16("CUDA error 209 at a.cu:5", bytes)).unwrap_err();
+        assert!(error.to_string().contains("byte order mark"), "{error}");
+    }
+}
+
+#[test]
+fn nuls_from_a_crash_or_from_proc_are_still_text() {
+    let crashed = format!("step 1\n{}CUDA error: out of memory", "\0".repeat(500));
+    assert_eq!(problems(&explain(crashed)), ["out-of-memory"]);
+    assert_eq!(problems(&explain("A=1\0B=2\0CUDA_LAUNCH_BLOCKING=1\0")), ["slow-setting"]);
 }

@@ -1,17 +1,20 @@
+//! A match in the cleaned text, with access to the text around it.
+
 use gpuwhy_evidence::{Quote, redact};
 
-use super::page::{LOOKAHEAD_BYTES, LOOKBEHIND_BYTES, Line};
-use super::prefix::Margin;
+use crate::chunk::{LOOKAHEAD_BYTES, LOOKBEHIND_BYTES, Line};
+use crate::prefix::LinePrefix;
 
 const MAX_QUOTE_BYTES: usize = 240;
 /// How much of a long line is quoted ahead of the match.
 const LEAD_BYTES: usize = 70;
 
-/// A place in the cleaned text: an anchor, or a whole line.
+/// A range of a chunk's text: an anchor, a matched pattern, or a whole line.
 #[derive(Clone, Copy)]
-pub(crate) struct Spot<'a> {
+pub(crate) struct Span<'a> {
+    /// The name of the input.
     pub source: &'a str,
-    pub page: &'a str,
+    pub chunk: &'a str,
     /// The line in which it starts.
     pub line: Line,
     pub start: usize,
@@ -23,31 +26,32 @@ pub(crate) fn head(text: &str, bytes: usize) -> &str {
     &text[..text.floor_char_boundary(bytes)]
 }
 
+/// The last `bytes` of `text`, or a few fewer.
 pub(crate) fn tail(text: &str, bytes: usize) -> &str {
     &text[text.ceil_char_boundary(text.len().saturating_sub(bytes))..]
 }
 
-impl<'a> Spot<'a> {
+impl<'a> Span<'a> {
     pub(crate) fn text(&self) -> &'a str {
-        &self.page[self.start..self.end]
+        &self.chunk[self.start..self.end]
     }
 
     pub(crate) fn line_text(&self) -> &'a str {
-        &self.page[self.line.start..self.line.end]
+        &self.chunk[self.line.start..self.line.end]
     }
 
     /// What precedes it, earlier lines included.
     pub(crate) fn before(&self) -> &'a str {
-        tail(&self.page[..self.start], LOOKBEHIND_BYTES)
+        tail(&self.chunk[..self.start], LOOKBEHIND_BYTES)
     }
 
     pub(crate) fn before_in_line(&self) -> &'a str {
-        tail(&self.page[self.line.start..self.start], LOOKBEHIND_BYTES)
+        tail(&self.chunk[self.line.start..self.start], LOOKBEHIND_BYTES)
     }
 
     /// What follows it, later lines included.
     pub(crate) fn after(&self) -> &'a str {
-        head(&self.page[self.end..], LOOKAHEAD_BYTES)
+        head(&self.chunk[self.end..], LOOKAHEAD_BYTES)
     }
 
     /// At most `bytes` of the line in which it ends.
@@ -55,27 +59,29 @@ impl<'a> Spot<'a> {
         head(self.after(), bytes).lines().next().unwrap_or_default()
     }
 
-    /// The spot and what follows it.
-    pub(crate) fn onward(&self) -> &'a str {
-        head(&self.page[self.start..], LOOKAHEAD_BYTES)
+    pub(crate) fn text_and_after(&self) -> &'a str {
+        head(&self.chunk[self.start..], LOOKAHEAD_BYTES)
     }
 
-    /// The lines after the one in which it ends, for a spot that opens a block.
-    pub(crate) fn block_lines(&self, margin: Margin) -> impl Iterator<Item = &'a str> + use<'a> {
-        self.after().lines().skip(1).map(move |line| margin.strip(line))
+    /// The lines after the one in which it ends, without `prefix`.
+    pub(crate) fn following_lines(
+        &self,
+        prefix: LinePrefix,
+    ) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.after().lines().skip(1).map(move |line| prefix.strip(line))
     }
 
-    /// The lines that it touches, shortened around it when they are long.
+    /// Quotes the lines that it touches. Long ones are cut down to the part around it.
     pub(crate) fn quote(&self) -> Quote {
-        let end = self.end + self.page[self.end..].find('\n').unwrap_or(0);
-        // Secrets are masked first, since cutting could part one from the word that marks it.
-        let lines = self.page[self.line.start..end].replace('\n', " ");
+        let end = self.end + self.chunk[self.end..].find('\n').unwrap_or(0);
+        // Secrets are masked first, since cutting could separate one from the word before it.
+        let lines = self.chunk[self.line.start..end].replace('\n', " ");
         let masked = redact::secrets(&lines);
         let mut text = masked.as_ref();
         let (mut opening, mut closing) = ("", "");
         if text.len() > MAX_QUOTE_BYTES {
-            let own = self.text().lines().next().unwrap_or_default();
-            let position = text.find(head(own, 40)).unwrap_or(0);
+            let matched = self.text().lines().next().unwrap_or_default();
+            let position = text.find(head(matched, 40)).unwrap_or(0);
             if position > LEAD_BYTES {
                 let lead = tail(&text[..position], LEAD_BYTES);
                 let lead = lead.split_once(' ').map_or("", |(_, words)| words);
@@ -86,11 +92,16 @@ impl<'a> Spot<'a> {
             let cut = head(text, MAX_QUOTE_BYTES);
             (text, closing) = (cut.rsplit_once(' ').map_or(cut, |(words, _)| words), " ...");
         }
-        self.saying(format!("{opening}{text}{closing}"))
+        self.quote_as(format!("{opening}{text}{closing}"))
     }
 
-    /// This place, with text that holds nothing secret.
-    pub(crate) fn saying(&self, text: String) -> Quote {
+    /// A quote with the file and line number, and no text.
+    pub(crate) fn location(&self) -> Quote {
+        self.quote_as(String::new())
+    }
+
+    /// A quote of this line with other text. The text is not masked, so it must hold no secret.
+    pub(crate) fn quote_as(&self, text: String) -> Quote {
         Quote { source: self.source.to_owned(), line: Some(self.line.number), text }
     }
 }

@@ -1,9 +1,10 @@
-//! Cuts a stream into overlapping pages of cleaned lines.
+//! Cuts a stream into chunks of cleaned lines. They overlap, so that a parser can look around a
+//! hit.
 
 use std::io::{self, Read};
 use std::ops::Range;
 
-use super::{clean, prefix};
+use crate::{clean, prefix};
 
 const READ_BYTES: usize = 256 << 10;
 /// Longer lines are broken, which loses nothing: matching ignores line breaks.
@@ -16,20 +17,20 @@ pub(crate) const LOOKBEHIND_BYTES: usize = 512;
 pub(crate) struct Line {
     pub start: usize,
     pub end: usize,
-    /// Counted in the input, where blank lines still exist.
+    /// The line number in the input, blank lines included.
     pub number: u64,
 }
 
 /// Non-blank cleaned lines, each followed by `\n`.
 #[derive(Default)]
-pub(crate) struct Page {
+pub(crate) struct Chunk {
     pub text: String,
     pub lines: Vec<Line>,
-    /// The lines to be parsed. Those around them are context, and belong to other pages.
-    pub own: Range<usize>,
+    /// The lines to parse. Those before and after are context, shared with the neighbouring chunks.
+    pub body: Range<usize>,
 }
 
-impl Page {
+impl Chunk {
     fn push(&mut self, text: &str, number: u64) {
         let text = prefix::strip(text).trim_ascii_end();
         if !text.is_empty() {
@@ -51,48 +52,45 @@ impl Page {
         }
     }
 
-    /// Ends this page where enough lookahead remains, and returns the start of the next.
-    fn turn(&mut self) -> Option<Self> {
+    /// Ends this chunk where enough lookahead remains, and returns the start of the next.
+    fn split_off_next(&mut self) -> Option<Self> {
         let limit = self.text.len().checked_sub(LOOKAHEAD_BYTES)?;
-        self.own.end = self.lines.partition_point(|line| line.end < limit);
-        if self.own.end <= self.own.start {
+        self.body.end = self.lines.partition_point(|line| line.end < limit);
+        if self.body.end <= self.body.start {
             return None;
         }
-        let context = self.lines[self.own.end].start.saturating_sub(LOOKBEHIND_BYTES);
+        let context = self.lines[self.body.end].start.saturating_sub(LOOKBEHIND_BYTES);
         let first = self.lines.partition_point(|line| line.end < context);
         let offset = self.lines[first].start;
         let shifted =
             |line: &Line| Line { start: line.start - offset, end: line.end - offset, ..*line };
         let mut text = String::with_capacity(self.text.capacity());
         text.push_str(&self.text[offset..]);
-        let start = self.own.end - first;
-        Some(Self {
-            text,
-            lines: self.lines[first..].iter().map(shifted).collect(),
-            own: start..start,
-        })
+        let lines = self.lines[first..].iter().map(shifted).collect();
+        let start = self.body.end - first;
+        Some(Self { text, lines, body: start..start })
     }
 }
 
-/// Calls `visit` with each page, while another thread reads and cleans the next.
+/// Calls `visit` with each chunk, while another thread reads and cleans the next.
 pub(crate) fn for_each(
     mut input: impl Read + Send,
-    mut visit: impl FnMut(&Page),
+    mut visit: impl FnMut(&Chunk),
 ) -> io::Result<()> {
-    let side_by_side = std::thread::scope(|scope| {
-        let ((sender, pages), input) = (std::sync::mpsc::sync_channel(2), &mut input);
+    let threaded = std::thread::scope(|scope| {
+        let ((sender, chunks), input) = (std::sync::mpsc::sync_channel(2), &mut input);
         let reader = std::thread::Builder::new()
-            .spawn_scoped(scope, move || paginate(input, |page| drop(sender.send(page))))
+            .spawn_scoped(scope, move || read_chunks(input, |chunk| drop(sender.send(chunk))))
             .ok()?;
-        pages.into_iter().for_each(|page| visit(&page));
+        chunks.into_iter().for_each(|chunk| visit(&chunk));
         Some(reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     });
-    // The limit on processes may allow no thread.
-    side_by_side.unwrap_or_else(|| paginate(input, |page| visit(&page)))
+    // Under `ulimit -u` the thread may fail to start.
+    threaded.unwrap_or_else(|| read_chunks(input, |chunk| visit(&chunk)))
 }
 
-fn paginate(mut input: impl Read, mut emit: impl FnMut(Page)) -> io::Result<()> {
-    let (mut page, mut raw, mut scratch) = (Page::default(), Vec::new(), Vec::new());
+fn read_chunks(mut input: impl Read, mut emit: impl FnMut(Chunk)) -> io::Result<()> {
+    let (mut chunk, mut raw, mut scratch) = (Chunk::default(), Vec::new(), Vec::new());
     let mut number = 1;
     loop {
         let read = input.by_ref().take(READ_BYTES as u64).read_to_end(&mut raw);
@@ -100,23 +98,24 @@ fn paginate(mut input: impl Read, mut emit: impl FnMut(Page)) -> io::Result<()> 
         let mut rest = raw.as_slice();
         while let Some(length) = line_length(rest, finished) {
             let (line, after) = rest.split_at(length);
-            page.push_raw(line, number, &mut scratch);
+            chunk.push_raw(line, number, &mut scratch);
             number += u64::from(after.first() == Some(&b'\n'));
             rest = after.strip_prefix(b"\n").or(after.strip_prefix(b"\r")).unwrap_or(after);
         }
         raw.drain(..raw.len() - rest.len());
         if finished {
-            page.own.end = page.lines.len();
-            emit(page);
+            chunk.body.end = chunk.lines.len();
+            emit(chunk);
             return read.map(drop);
         }
-        if let Some(next) = page.turn() {
-            emit(std::mem::replace(&mut page, next));
+        if let Some(next) = chunk.split_off_next() {
+            emit(std::mem::replace(&mut chunk, next));
         }
     }
 }
 
-/// A carriage return ends a line too: progress bars write whole logs without a line feed.
+/// The length of the first line, or `None` if more input is needed. A carriage return ends a line
+/// too: progress bars write whole logs without a line feed.
 fn line_length(text: &[u8], finished: bool) -> Option<usize> {
     let head = &text[..text.len().min(MAX_LINE_BYTES)];
     memchr::memchr2(b'\n', b'\r', head).or_else(|| match head.len() {
