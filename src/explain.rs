@@ -1,13 +1,13 @@
-use std::collections::BTreeSet;
+//! `gpuwhy explain`: diagnoses logs, pasted output and saved reports.
+
 use std::io::{self, IsTerminal};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::bail;
-use gpuwhy_diagnose::Finding;
 use gpuwhy_evidence::Skipped;
-use gpuwhy_evidence::Snapshots;
 use gpuwhy_report::Report;
 
+pub use crate::inputs::Inputs;
 use crate::inputs::{self, STANDARD_INPUT};
 use crate::output::{self, Contents, Coverage, Output, Status};
 
@@ -28,20 +28,6 @@ pub struct Arguments {
     paths: Vec<PathBuf>,
 }
 
-/// Inputs about one machine.
-#[derive(Default)]
-pub struct Inputs {
-    snapshots: Snapshots,
-    saved: Saved,
-}
-
-/// What saved reports have beside their evidence.
-#[derive(Default)]
-struct Saved {
-    findings: Vec<Finding>,
-    nodes: BTreeSet<String>,
-}
-
 pub fn run(Arguments { mut paths }: Arguments, output: &Output) -> anyhow::Result<Status> {
     if paths.is_empty() {
         if io::stdin().is_terminal() {
@@ -50,87 +36,43 @@ pub fn run(Arguments { mut paths }: Arguments, output: &Output) -> anyhow::Resul
         paths.push(STANDARD_INPUT.into());
     }
     let paths: Vec<PathBuf> = paths.into_iter().flat_map(inputs::files_in).collect();
-    // A saved comparison or fleet keeps its own command, which only reading it shows.
+    // The report's command is not known yet: a saved comparison or fleet keeps its own.
     output.validate_for(Contents::AnyReport, &paths)?;
     let (mut found, mut skipped, mut unreadable) = (Inputs::default(), Vec::new(), 0);
-    let mut of_several = Vec::new();
+    let mut multi_machine = Vec::new();
     for path in &paths {
-        let (name, before) = (inputs::name(path), (found.progress(), of_several.len()));
-        let admit = |report: Report| {
+        let (name, before) = (inputs::name(path), (found.progress(), multi_machine.len()));
+        let intercept = |report: Report| {
             if !report.is_of_several() {
                 return Some(report);
             }
-            of_several.push((name.clone(), report));
+            multi_machine.push((name.clone(), report));
             None
         };
-        if let Err(error) = found.read(path, output, admit) {
+        if let Err(error) = found.read(path, output, intercept) {
             output::complain(&format!("cannot read {name}: {error:#}"));
             skipped.push(Skipped::new(name, format!("cannot be read: {error:#}")));
             unreadable += 1;
-        } else if (found.progress(), of_several.len()) == before {
+        } else if (found.progress(), multi_machine.len()) == before {
             skipped.push(Skipped::new(name, WHAT_TO_PASTE));
         }
     }
-    // By itself it is shown as it was saved, which is how to get it in another format.
-    let is_alone = of_several.len() == 1 && found.progress() == 0;
-    let whole = of_several.pop_if(|_| is_alone).map(|(_, report)| report);
-    of_several.into_iter().for_each(|(name, report)| found.add_report(report, &name));
-    let coverage = match (unreadable, found.progress() > 0 || is_alone) {
-        (all, false) if all == paths.len() => return Ok(Status::CouldNotWork),
-        (1.., _) => Coverage::Failed,
-        (0, false) => Coverage::NothingToJudge("nothing was recognised"),
-        (0, true) => whole
-            .as_ref()
-            .and_then(Report::shortfall)
-            .map_or(Coverage::Looked, Coverage::NothingToJudge),
+    // A saved comparison or fleet on its own is shown unchanged, to convert it to another format.
+    let is_alone = multi_machine.len() == 1 && found.progress() == 0;
+    let whole = multi_machine.pop_if(|_| is_alone).map(|(_, report)| report);
+    multi_machine.into_iter().for_each(|(name, report)| found.add_report(report, &name));
+    let shortfall = match &whole {
+        Some(report) => report.shortfall(),
+        None if found.progress() > 0 => None,
+        None if unreadable == paths.len() => return Ok(Status::CouldNotWork),
+        None => Some("nothing was recognised"),
+    };
+    let coverage = match unreadable {
+        0 => shortfall.map_or(Coverage::Looked, Coverage::NothingToJudge),
+        _ => Coverage::Failed,
     };
     let mut report = whole.unwrap_or_else(|| found.into_report());
     report.add_skipped(skipped);
     output.validate(&report.command, &paths)?;
     output.deliver(report, coverage)
-}
-
-impl Inputs {
-    /// It grows whenever something is recognised.
-    pub fn progress(&self) -> u64 {
-        self.snapshots.informative_pieces() + self.saved.findings.len() as u64
-    }
-
-    /// `admit` may keep a saved report for itself.
-    pub fn read(
-        &mut self,
-        path: &Path,
-        output: &Output,
-        mut admit: impl FnMut(Report) -> Option<Report>,
-    ) -> anyhow::Result<()> {
-        inputs::read(path, &mut self.snapshots, |report, snapshots| {
-            admit(output.mask_saved(report))
-                .into_iter()
-                .for_each(|own| self.saved.add(own, &inputs::name(path), snapshots));
-        })
-    }
-
-    pub fn add_report(&mut self, report: Report, name: &str) {
-        self.saved.add(report, name, &mut self.snapshots);
-    }
-
-    pub fn into_report(self) -> Report {
-        let Saved { findings, mut nodes } = self.saved;
-        let mut report = Report::new("explain", self.snapshots.finish());
-        report.node = nodes.pop_first().filter(|_| nodes.is_empty());
-        // A saved finding may rest on more than was saved, so it stands in for today's of its id.
-        report.findings.retain(|finding| !findings.iter().any(|kept| kept.id == finding.id));
-        report.add_findings(findings);
-        report
-    }
-}
-
-impl Saved {
-    fn add(&mut self, report: Report, name: &str, snapshots: &mut Snapshots) {
-        self.findings.extend(report.findings_to_keep(name));
-        self.nodes.extend(report.node);
-        std::iter::once(report.evidence)
-            .chain(report.other_snapshots)
-            .for_each(|own| snapshots.add(own));
-    }
 }

@@ -1,17 +1,20 @@
-//! Reading what people hand over: pasted text and saved reports, in any mix.
+//! Reads the input files of `explain` and `compare`: logs, pasted text and saved reports.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
+use gpuwhy_diagnose::Finding;
 use gpuwhy_evidence::Snapshots;
-use gpuwhy_logs as text;
 use gpuwhy_profile::recording;
 use gpuwhy_report::{Report, saved};
 
+use crate::output::Output;
+
 pub const STANDARD_INPUT: &str = "-";
-/// A saved report shows itself within this much of an input.
+/// A saved report must start within this much of an input.
 const HEAD_BYTES: u64 = 4096;
 
 pub fn name(path: &Path) -> String {
@@ -21,7 +24,7 @@ pub fn name(path: &Path) -> String {
     }
 }
 
-/// A folder stands for the files in it. An empty one stays, to be reported.
+/// The files directly in a folder. Any other path, or an empty folder, is returned as it is.
 pub fn files_in(path: PathBuf) -> Vec<PathBuf> {
     let entries = path.read_dir().into_iter().flatten().flatten();
     let visible = entries.filter(|entry| !entry.file_name().to_string_lossy().starts_with('.'));
@@ -31,42 +34,78 @@ pub fn files_in(path: PathBuf) -> Vec<PathBuf> {
     if files.is_empty() { vec![path] } else { files }
 }
 
-/// As UTF-8, however it was saved.
-pub fn open(path: &Path) -> Result<Box<dyn Read + Send>, text::InputError> {
-    match path == Path::new(STANDARD_INPUT) {
-        true => text::decode(io::stdin()),
-        false => text::decode(File::open(path)?),
-    }
+/// What has been read so far from the inputs about one machine.
+#[derive(Default)]
+pub struct Inputs {
+    snapshots: Snapshots,
+    /// The findings of saved reports that today's rules cannot make again.
+    kept_findings: Vec<Finding>,
+    /// The machines that saved reports name.
+    nodes: BTreeSet<String>,
 }
 
-/// Text goes to `snapshots`, and each saved report to `take`. What came before an error is kept.
-pub fn read(
-    path: &Path,
-    snapshots: &mut Snapshots,
-    mut take: impl FnMut(Report, &mut Snapshots),
-) -> anyhow::Result<()> {
-    let mut text = open(path)?;
-    let mut head = Vec::new();
-    let mut read = text.by_ref().take(HEAD_BYTES).read_to_end(&mut head);
-    if recording::is_recording(&head) {
-        let (evidence, node) = recording::replay(head.as_slice().chain(text))?;
-        take(Report { node, evidence, ..Report::default() }, snapshots);
-        return Ok(());
+impl Inputs {
+    /// A count that grows whenever something is recognised.
+    pub fn progress(&self) -> u64 {
+        self.snapshots.informative_pieces() + self.kept_findings.len() as u64
     }
-    if let Some(start) = saved::find_start(&head) {
-        read = text.by_ref().take(saved::MAX_BYTES).read_to_end(&mut head);
-        let too_large = head.len() as u64 > saved::MAX_BYTES;
-        let json = saved::as_text(&head[start..]);
-        let (reports, rest) = match saved::parse(&json) {
-            Err(_) if too_large => {
-                bail!("a saved report may be {} MiB at most", saved::MAX_BYTES >> 20)
-            }
-            parsed => parsed?,
+
+    /// Reads one file, and keeps what came before any error. Each saved report in it goes to
+    /// `intercept` first, and is added only if that returns it.
+    pub fn read(
+        &mut self,
+        path: &Path,
+        output: &Output,
+        mut intercept: impl FnMut(Report) -> Option<Report>,
+    ) -> anyhow::Result<()> {
+        let name = name(path);
+        let mut text = match path == Path::new(STANDARD_INPUT) {
+            true => gpuwhy_logs::decode(io::stdin())?,
+            false => gpuwhy_logs::decode(File::open(path)?)?,
         };
-        let around = [&head[..start], &head[head.len() - rest.len()..]].concat();
-        reports.into_iter().for_each(|report| take(report, snapshots));
-        head = around;
+        let mut head = Vec::new();
+        let mut read = text.by_ref().take(HEAD_BYTES).read_to_end(&mut head);
+        if recording::is_recording(&head) {
+            log::debug!("{name} is a recording");
+            let (evidence, node) = recording::replay(head.as_slice().chain(text))?;
+            let report = output.mask_saved(Report { node, evidence, ..Report::default() });
+            intercept(report).into_iter().for_each(|report| self.add_report(report, &name));
+            return Ok(());
+        }
+        if let Some(start) = saved::find_start(&head) {
+            read = text.by_ref().take(saved::MAX_BYTES).read_to_end(&mut head);
+            let json = saved::as_text(&head[start..]);
+            let (reports, rest) = match saved::parse(&json) {
+                Err(_) if head.len() as u64 > saved::MAX_BYTES => {
+                    bail!("a saved report may be {} MiB at most", saved::MAX_BYTES >> 20)
+                }
+                parsed => parsed?,
+            };
+            log::debug!("{name} holds {} saved reports", reports.len());
+            // What stands around the reports is read as text.
+            head = [&head[..start], &head[start + json.len() - rest.len()..]].concat();
+            let masked = reports.into_iter().map(|report| output.mask_saved(report));
+            masked.filter_map(intercept).for_each(|report| self.add_report(report, &name));
+        }
+        log::debug!("reading {name} as text");
+        let scanned = gpuwhy_logs::read(&name, head.as_slice().chain(text), &mut self.snapshots);
+        read.and(scanned).context("it is cut short or damaged")
     }
-    let scanned = text::read(&name(path), head.as_slice().chain(text), snapshots);
-    read.and(scanned).context("it is cut short or damaged")
+
+    pub fn add_report(&mut self, report: Report, name: &str) {
+        self.kept_findings.extend(report.findings_to_keep(name));
+        self.nodes.extend(report.node);
+        self.snapshots.add(report.evidence);
+        report.other_snapshots.into_iter().for_each(|evidence| self.snapshots.add(evidence));
+    }
+
+    pub fn into_report(self) -> Report {
+        let Self { snapshots, kept_findings, mut nodes } = self;
+        let mut report = Report::new("explain", snapshots.finish());
+        report.node = nodes.pop_first().filter(|_| nodes.is_empty());
+        // A kept finding may rest on evidence that was not saved, so it replaces a new one.
+        report.findings.retain(|finding| !kept_findings.iter().any(|kept| kept.id == finding.id));
+        report.add_findings(kept_findings);
+        report
+    }
 }

@@ -1,4 +1,4 @@
-//! Shell completions and the man page, made from the command line's own definition.
+//! Shell completions and the man page, generated from clap's definition of the command line.
 
 use std::fmt::Write;
 
@@ -23,7 +23,7 @@ const DESCRIPTION: &str = "gpuwhy looks at a machine, a log, a program or a runn
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Completions {
-    /// The shell that is to read them
+    /// The shell to generate them for
     shell: Shell,
 }
 
@@ -40,7 +40,7 @@ pub fn man_page(definition: Command) -> anyhow::Result<String> {
     let mut definition = definition.disable_help_subcommand(true);
     definition.build();
     let man = Man::new(definition.clone());
-    // Without hyphenation, which would split flags.
+    // `.nh` turns off hyphenation, which would split flags.
     let mut page = rendered(|to| man.render_title(to))? + ".nh\n.ad l\n";
     page += &rendered(|to| man.render_name_section(to))?;
     page += &format!(".SH SYNOPSIS\n{}", usage(&definition));
@@ -48,25 +48,23 @@ pub fn man_page(definition: Command) -> anyhow::Result<String> {
     page += &examples(&definition);
     page += &rendered(|to| man.render_options_section(to))?;
     for command in definition.get_subcommands() {
-        describe(&mut page, command)?;
+        add_command_section(&mut page, command)?;
     }
     Ok(page)
 }
 
-fn describe(page: &mut String, command: &Command) -> anyhow::Result<()> {
+fn add_command_section(page: &mut String, command: &Command) -> anyhow::Result<()> {
     let name = command.get_bin_name().unwrap_or_default();
     writeln!(page, ".SH \"{name}\"")?;
     *page += &paragraph(&command.get_about().unwrap_or_default().to_string());
-    // The flags that all commands share stand once, at the top.
+    // The flags that all commands share are listed once, at the top.
     let is_shared = |flag: &clap::Arg| flag.is_global_set() || flag.get_id() == "help";
-    let man = Man::new(command.clone().mut_args(|flag| match is_shared(&flag) {
-        true => flag.hide(true),
-        false => flag,
-    }));
+    let hide_shared = |flag| if is_shared(&flag) { flag.hide(true) } else { flag };
+    let man = Man::new(command.clone().mut_args(hide_shared));
     *page += &usage(command);
     *page += &rendered(|to| man.render_options_section(to))?.replace(".SH ", ".SS ");
     *page += &examples(command);
-    command.get_subcommands().try_for_each(|inner| describe(page, inner))
+    command.get_subcommands().try_for_each(|inner| add_command_section(page, inner))
 }
 
 fn usage(command: &Command) -> String {
@@ -83,7 +81,7 @@ fn paragraph(text: &str) -> String {
     Roff::new().control("PP", []).text([roman(text)]).render()
 }
 
-/// The first block of the help's last part is a table, whose lines must stay as they are.
+/// Renders `after_help`. Its first paragraph is a table of examples, which must not be refilled.
 fn examples(command: &Command) -> String {
     let text = command.get_after_help().unwrap_or_default().to_string();
     let (table, remarks) = text.split_once("\n\n").unwrap_or((&text, ""));

@@ -1,4 +1,5 @@
-//! Changes saved reports along their schema, so that they still open, and gain keys that no fixture has.
+//! Mutates saved reports by following their JSON schema, so that they still parse and gain keys
+//! that no fixture has.
 
 use std::sync::LazyLock;
 
@@ -11,29 +12,30 @@ const FLOATS: [f64; 12] = [0., 1., -1., 0.5, 0.97, 3., 600., 1e-320, 1e-9, 1e19,
 const TEXTS: &str = "|0|é|/|a b|\n|\0|\x1b[2J|\u{202e}|日本語のパス|<script>|`|\"|\\|$ |=|a[1-9]|\
     n18446744073709551615|-1|1e999|99999999999999999999|NVIDIA H200|libcudnn.so.9|/home/é/x.whl!a";
 
-/// `None` leaves it to libFuzzer, which changes bytes.
+/// Returns `None` to let libFuzzer mutate the bytes instead.
 pub fn mutate(text: &[u8], seed: u32) -> Option<Vec<u8>> {
     let rng = &mut Rng::with_seed(seed.into());
     let mut reports: Vec<Value> =
         Deserializer::from_slice(text).into_iter().collect::<Result<_, _>>().ok()?;
     let mut last = reports.last().filter(|_| rng.u8(..16) > 0)?.clone();
     change(&mut last, &SCHEMA, rng);
+    // Sometimes keep the first report too, to have something to compare with.
     reports.truncate(usize::from(rng.u8(..8) < 2 * reports.len().min(3) as u8));
-    Some(reports.iter().chain([&last]).flat_map(|own| format!("{own}\n").into_bytes()).collect())
+    Some(reports.iter().chain([&last]).flat_map(|one| format!("{one}\n").into_bytes()).collect())
 }
 
 fn change(value: &mut Value, schema: &Value, rng: &mut Rng) {
     let name = schema["$ref"].as_str().and_then(|path| path.rsplit('/').next());
     let schema = name.map_or(schema, |name| &SCHEMA["$defs"][name]);
-    let among = |key: &str, rng: &mut Rng| rng.choice(schema[key].as_array()?);
+    let choose_from = |key: &str, rng: &mut Rng| rng.choice(schema[key].as_array()?);
     // The second of `anyOf`, or of two types, is always null.
-    if let Some(inner) = schema["anyOf"].get(0).or_else(|| among("oneOf", rng)) {
+    if let Some(inner) = schema["anyOf"].get(0).or_else(|| choose_from("oneOf", rng)) {
         return change(value, inner, rng);
     }
     let kind = schema["type"].get(0).unwrap_or(&schema["type"]).as_str();
     let pick = |all: &str, rng: &mut Rng| json!(rng.choice(all.split('|').collect::<Vec<_>>()));
     *value = match (name, kind) {
-        _ if let Some(one) = among("enum", rng).or(schema.get("const")) => one.clone(),
+        _ if let Some(one) = choose_from("enum", rng).or(schema.get("const")) => one.clone(),
         (Some("Version"), _) => pick("0|1.0|12.4|331.20|580.65.06|4294967295.4294967295", rng),
         (Some("Arch"), _) => pick("sm_10|sm_35|sm_70|sm_90|sm_90a|sm_100f|sm_999", rng),
         (Some("PciAddress"), _) => pick("0000:00:00.0|0000:3b:00.0|ffff:ff:1f.7", rng),
@@ -44,7 +46,7 @@ fn change(value: &mut Value, schema: &Value, rng: &mut Rng) {
         (_, Some("number")) => json!(rng.f64() * 10f64.powi(rng.i32(-3..12))),
         (_, Some("integer")) => {
             let widths = [("uint8", 8), ("uint16", 16), ("uint32", 32)];
-            let bits = widths.iter().find(|own| schema["format"] == own.0).map_or(64, |own| own.1);
+            let bits = widths.iter().find(|pair| schema["format"] == pair.0).map_or(64, |pair| pair.1);
             let some = u64::MAX >> (64 - rng.u32(1..=bits));
             json!(rng.choice([0, 1, 2, 16, some, some, u64::MAX >> (64 - bits)]))
         }
@@ -59,7 +61,7 @@ fn change_object(value: &mut Value, schema: &Value, rng: &mut Rng) {
         *value = json!({});
     }
     let Some(keys) = schema["properties"].as_object() else {
-        let known = value.as_object().and_then(|own| rng.choice(own.keys()).cloned());
+        let known = value.as_object().and_then(|object| rng.choice(object.keys()).cloned());
         let key = known.unwrap_or_else(|| rng.choice(["sm_80", "sm_90"]).unwrap().to_owned());
         return change(&mut value[key], &schema["additionalProperties"], rng);
     };

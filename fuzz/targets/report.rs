@@ -1,3 +1,5 @@
+//! Saved reports: shown as they are, diagnosed again, compared, or taken as a fleet.
+
 //! Saved reports: shown as they are, judged again, compared, or taken as a fleet.
 #![no_main]
 
@@ -9,7 +11,7 @@ fn explain(reports: Vec<Report>) -> Report {
     let (mut snapshots, mut kept) = (Snapshots::default(), Vec::new());
     for report in reports {
         kept.extend(report.findings_to_keep("input"));
-        report.snapshots().for_each(|own| snapshots.add(own.clone()));
+        report.snapshots().for_each(|evidence| snapshots.add(evidence.clone()));
     }
     let mut report = Report::new("explain", snapshots.finish());
     report.add_findings(kept);
@@ -17,12 +19,12 @@ fn explain(reports: Vec<Report>) -> Report {
 }
 
 fn fleet(reports: &[Report]) -> Report {
-    // The last is the one that may stand out.
+    // Four copies of the first report form a majority, from which the others may differ.
     let all = [&reports[0]; 4].into_iter().chain(&reports[1..]).enumerate();
-    let nodes = all.map(|(number, own)| {
-        let (findings, skipped) = (own.findings.clone(), own.skipped.clone());
-        let name = format!("{}{number}", own.node.as_deref().unwrap_or_default());
-        (name, Node::new(own.command.clone(), 0, &own.evidence, findings, skipped))
+    let nodes = all.map(|(number, report)| {
+        let (findings, skipped) = (report.findings.clone(), report.skipped.clone());
+        let name = format!("{}{number}", report.node.as_deref().unwrap_or_default());
+        (name, Node::new(report.command.clone(), 0, &report.evidence, findings, skipped))
     });
     Report::of_fleet(nodes.collect(), Vec::new())
 }
@@ -41,7 +43,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         1 => explain(reports),
         _ => {
             let (first, last) = (reports[0].clone(), reports.pop().unwrap());
-            let sides = [first, last].into_iter().flat_map(|own| own.into_sides("input"));
+            let sides = [first, last].into_iter().flat_map(|report| report.into_sides("input"));
             Report::of_comparison(sides.collect(), None)
         }
     };

@@ -2,13 +2,12 @@
 #![no_main]
 
 use gpuwhy_evidence::Snapshots;
-use gpuwhy_logs as text;
 use gpuwhy_report::{Report, saved};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     assert!(saved::find_start(input).is_none_or(|start| input[start] == b'{'));
-    let Ok(decoded) = text::decode(input) else { return };
+    let Ok(decoded) = gpuwhy_logs::decode(input) else { return };
     let mut snapshots = Snapshots::default();
-    drop(text::read("input", decoded, &mut snapshots));
+    drop(gpuwhy_logs::read("input", decoded, &mut snapshots));
     gpuwhy_fuzz::render(&Report::new("explain", snapshots.finish()), input);
 });

@@ -1,5 +1,5 @@
-//! Where `--report` goes. A stream is appended to. A file is made, or replaced if it is empty or a
-//! report of gpuwhy's; nothing else is ever written over.
+//! Where `--report` goes. A stream is appended to. A file is created, or replaced if it is empty or
+//! a gpuwhy report. Nothing else is ever overwritten.
 
 use std::fs::{File, Metadata};
 use std::io::{self, Seek, SeekFrom, Write};
@@ -32,9 +32,9 @@ pub fn format_of(file: &Path) -> Option<Format> {
 #[derive(Clone, Copy)]
 pub enum Contents<'a> {
     ReportOf(&'a str),
-    /// Its command is not known yet.
+    /// A report whose command is not known yet.
     AnyReport,
-    /// It has no signature, as the man page has none, so only a copy of it is known again.
+    /// Text that may have no signature, such as the man page. It may replace an identical file.
     Page(&'a str),
     /// Of `run --record`.
     Recording,
@@ -46,7 +46,7 @@ pub enum Destination {
     Descriptor(RawFd, File),
     /// A pipe, a terminal, or another process's descriptor.
     Stream(PathBuf),
-    /// With what was there before the work.
+    /// A regular file, with its metadata from before the command ran if it existed.
     File(PathBuf, Option<Metadata>),
 }
 
@@ -54,12 +54,13 @@ fn is_same_file(a: &Metadata, b: &Metadata) -> bool {
     (a.dev(), a.ino()) == (b.dev(), b.ino())
 }
 
-fn is_behind(stream: impl AsFd, file: &Metadata) -> bool {
+fn is_open_as(stream: impl AsFd, file: &Metadata) -> bool {
     let found = stream.as_fd().try_clone_to_owned().and_then(|copy| File::from(copy).metadata());
     found.is_ok_and(|found| is_same_file(&found, file))
 }
 
-/// Where a path's links end, or the entry of /proc/PID/fd that they pass through.
+/// Follows symbolic links, but stops at an entry of /proc/PID/fd, and then also returns that
+/// folder.
 fn follow_links(path: &Path) -> (PathBuf, Option<PathBuf>) {
     let mut path = path.to_owned();
     for _ in 0..MAX_LINKS {
@@ -82,10 +83,10 @@ fn duplicate(number: RawFd) -> anyhow::Result<Destination> {
     Ok(Destination::Descriptor(number, copy.into()))
 }
 
-/// Why an existing file must stay, as the end of a sentence about it.
-fn objection(path: &Path, found: &Metadata, contents: Contents) -> Option<String> {
+/// Why an existing file must not be replaced, worded to follow "which".
+fn reason_to_keep(path: &Path, found: &Metadata, contents: Contents) -> Option<String> {
     if !found.is_file() {
-        return Some("is no regular file".to_owned());
+        return Some("is not a regular file".to_owned());
     }
     let is_copy = |page: &str| {
         found.len() == page.len() as u64
@@ -102,7 +103,7 @@ fn objection(path: &Path, found: &Metadata, contents: Contents) -> Option<String
         (None, Contents::Page(page)) if is_copy(page) => None,
         (None, _) => (found.len() > 0).then(|| "is not marked as a report of gpuwhy's".to_owned()),
     };
-    // The mode counts for root too, who could write anything.
+    // Root can write any file, so the mode is checked as well.
     let is_read_only =
         found.permissions().readonly() || rustix::fs::access(path, Access::WRITE_OK).is_err();
     reason.or(is_read_only.then(|| "is read-only".to_owned()))
@@ -115,13 +116,13 @@ impl Destination {
         let destination = Self::of(named).with_context(failed)?;
         let Self::File(path, found) = &destination else { return Ok(destination) };
         let is_other = |other: &PathBuf| match (found, other.metadata()) {
-            (Some(found), _) if other == Path::new("-") => is_behind(io::stdin(), found),
+            (Some(found), _) if other == Path::new("-") => is_open_as(io::stdin(), found),
             (Some(found), Ok(other)) => is_same_file(found, &other),
             _ => place_of(other).is_some_and(|other| Some(other) == place_of(path)),
         };
         let reason = match others.iter().any(is_other) {
             true => Some("this command reads or writes".to_owned()),
-            false => found.as_ref().and_then(|found| objection(path, found, contents)),
+            false => found.as_ref().and_then(|found| reason_to_keep(path, found, contents)),
         };
         if let Some(reason) = reason {
             let flag =
@@ -162,10 +163,11 @@ impl Destination {
     }
 
     pub fn is_descriptor(&self, number: RawFd) -> bool {
-        matches!(self, Self::Descriptor(own, _) if *own == number)
+        matches!(self, Self::Descriptor(descriptor, _) if *descriptor == number)
     }
 
-    /// Returns the path that it took instead, if something else has come to be in its place.
+    /// If something else has taken or changed the file meanwhile, this writes beside it and returns
+    /// that path.
     pub fn write(&self, bytes: &[u8], contents: Contents) -> io::Result<Option<PathBuf>> {
         let (path, before) = match self {
             Self::Descriptor(_, stream) => return append(stream, bytes).map(|()| None),
@@ -177,7 +179,7 @@ impl Destination {
         for candidate in std::iter::once(path.clone()).chain(names_beside(path)) {
             let found = candidate.symlink_metadata().ok();
             let is_free = found.as_ref().is_none_or(|found| {
-                !is_in_use(found, before) && objection(&candidate, found, contents).is_none()
+                !is_in_use(found, before) && reason_to_keep(&candidate, found, contents).is_none()
             });
             if is_free {
                 match replace(&candidate, bytes, found.is_some()) {
@@ -190,14 +192,15 @@ impl Destination {
     }
 }
 
-/// Whether something else writes to it, or may be about to. Another gpuwhy makes a new file.
+/// Whether another program writes to the file, or has just created it empty. A new file with
+/// contents may be another gpuwhy's report, so that case is left to [`reason_to_keep`].
 fn is_in_use(now: &Metadata, before: Option<&Metadata>) -> bool {
     let state = |file: &Metadata| (file.len(), file.modified().ok());
     let has_changed = match before.filter(|before| is_same_file(before, now)) {
         Some(before) => state(before) != state(now),
         None => now.len() == 0,
     };
-    has_changed || is_behind(io::stdout(), now) || is_behind(io::stderr(), now)
+    has_changed || is_open_as(io::stdout(), now) || is_open_as(io::stderr(), now)
 }
 
 fn append(mut stream: &File, bytes: &[u8]) -> io::Result<()> {
@@ -209,22 +212,27 @@ fn append(mut stream: &File, bytes: &[u8]) -> io::Result<()> {
     }
 }
 
-/// In one step, so that a reader never sees half a report, and a failure leaves the old one.
+/// Replaces by renaming, so that a reader never sees half a report, and a failure keeps the old
+/// one.
 fn replace(path: &Path, bytes: &[u8], exists: bool) -> io::Result<()> {
-    let anyone = PermissionsExt::from_mode(0o666);
-    if let Ok(mut draft) = tempfile::Builder::new().permissions(anyone).tempfile_in(folder_of(path))
+    let default_mode = PermissionsExt::from_mode(0o666);
+    if let Ok(mut temporary) =
+        tempfile::Builder::new().permissions(default_mode).tempfile_in(folder_of(path))
     {
         if exists {
             // Some file systems have no modes.
-            drop(copy_attributes(path, draft.path()));
+            drop(copy_attributes(path, temporary.path()));
         }
-        draft.as_file_mut().write_all(bytes)?;
-        let renamed = if exists { draft.persist(path) } else { draft.persist_noclobber(path) };
+        temporary.as_file_mut().write_all(bytes)?;
+        let renamed =
+            if exists { temporary.persist(path) } else { temporary.persist_noclobber(path) };
         if renamed.is_ok() {
             return Ok(());
         }
     }
-    // A file in a read-only folder, or one that is mounted into a container, cannot be renamed over.
+    // A file in a read-only folder, or one that is mounted into a container, cannot be renamed
+    // over.
+    log::debug!("cannot rename over {}, so it is written in place", path.display());
     let mut file = File::options().write(true).truncate(true).create_new(!exists).open(path)?;
     file.write_all(bytes)
 }

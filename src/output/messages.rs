@@ -1,4 +1,4 @@
-//! Printing, and errors for people to read.
+//! Writes to standard output and standard error.
 
 use std::io::{self, IsTerminal, Write};
 
@@ -7,7 +7,7 @@ use gpuwhy_evidence::redact;
 
 pub const COLUMNS: usize = 80;
 
-/// A reader that has seen enough, as `head` has, is no error.
+/// A closed pipe, as after `| head`, is not an error.
 pub fn print(text: &str) -> anyhow::Result<()> {
     let mut out = anstream::stdout().lock();
     match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
@@ -22,7 +22,7 @@ pub fn complain(message: &str) {
     print_error(&format!("gpuwhy: {}", redact::printable(message)));
 }
 
-/// It is wrapped on a terminal. In a log its lines stay whole, so that a search finds all of one.
+/// Wraps only on a terminal. In a log, lines stay whole so that grep finds the whole message.
 pub fn print_error(text: &str) {
     let width = if io::stderr().is_terminal() { COLUMNS } else { usize::MAX };
     let whole_words = (textwrap::Options::new(width).break_words(false))
@@ -35,7 +35,8 @@ pub fn print_error(text: &str) {
 }
 
 /// An error that comes with a fix, in which a line that starts with `$ ` is a command.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{reason}")]
 pub struct Advised {
     pub reason: String,
     pub fix: String,
@@ -43,16 +44,6 @@ pub struct Advised {
 
 impl Advised {
     pub fn print_fix(&self) {
-        let mut text = String::new();
-        gpuwhy_report::render_fix(&mut text, &self.fix);
-        drop(anstream::stderr().write_all(text.as_bytes()));
+        drop(anstream::stderr().write_all(gpuwhy_report::render_fix(&self.fix).as_bytes()));
     }
 }
-
-impl std::fmt::Display for Advised {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.reason)
-    }
-}
-
-impl std::error::Error for Advised {}

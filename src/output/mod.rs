@@ -7,7 +7,7 @@ mod recording;
 
 use std::io::Write;
 use std::os::fd::RawFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::Context;
@@ -18,11 +18,12 @@ use gpuwhy_privacy::{self as privacy, Lookup};
 use gpuwhy_report::{Format, Report, signature};
 use gpuwhy_sys::Machine;
 
-pub use destination::Contents;
-use destination::{Destination, STANDARD_ERROR, STANDARD_OUTPUT};
-pub use messages::{Advised, COLUMNS, complain, print, print_error};
-pub use recording::RecordingFile;
+pub use self::destination::Contents;
+use self::destination::{Destination, STANDARD_ERROR, STANDARD_OUTPUT};
+pub use self::messages::{Advised, COLUMNS, complain, print, print_error};
+pub use self::recording::RecordingFile;
 
+/// The exit status.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Status {
     Fine = 0,
@@ -30,25 +31,16 @@ pub enum Status {
     CouldNotWork = 2,
 }
 
-/// How much of its job a command could do.
+/// How much a command could check.
 #[derive(Clone, Copy)]
 pub enum Coverage {
     Looked,
-    /// There was nothing to judge, for this reason. Only a gate fails for that.
+    /// There was nothing to check, for this reason. It fails only with an explicit `--fail-on`.
     NothingToJudge(&'static str),
-    /// Files inside an input could not be read. Only a gate fails for that.
+    /// Files inside an input could not be read. It fails only with an explicit `--fail-on`.
     Partial,
     /// An input could not be read, or some of the work failed.
     Failed,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum FormatName {
-    Text,
-    Json,
-    Markdown,
-    Html,
-    Prometheus,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -63,7 +55,7 @@ enum FailOn {
 pub struct Output {
     /// The format of standard output [default: text]
     #[arg(long, global = true)]
-    format: Option<FormatName>,
+    format: Option<Format>,
     /// Short for --format json
     #[arg(long, global = true, conflicts_with = "format")]
     json: bool,
@@ -71,8 +63,8 @@ pub struct Output {
     /// output. It replaces only an earlier report
     #[arg(long, global = true, value_name = "FILE")]
     report: Option<PathBuf>,
-    /// Exit with 1 for a finding this grave. When given, finding nothing to judge exits with 2
-    /// [default: error]
+    /// Exit with 1 for a finding at least this severe. When given, having nothing to check exits
+    /// with 2 [default: error]
     #[arg(long, global = true, value_name = "SEVERITY")]
     fail_on: Option<FailOn>,
     /// Leave these findings out
@@ -88,21 +80,14 @@ pub struct Output {
 
 struct Rendered {
     command: String,
-    gravest: Option<Severity>,
+    worst_severity: Option<Severity>,
     printed: String,
     for_file: Option<String>,
 }
 
 impl Output {
     pub fn format(&self) -> Format {
-        match self.format {
-            Some(FormatName::Json) => Format::Json,
-            Some(FormatName::Markdown) => Format::Markdown,
-            Some(FormatName::Html) => Format::Html,
-            Some(FormatName::Prometheus) => Format::Prometheus,
-            _ if self.json => Format::Json,
-            _ => Format::Text,
-        }
+        self.format.unwrap_or(if self.json { Format::Json } else { Format::Text })
     }
 
     /// Refuses, before any work is done, a `--report` that cannot be written as asked. `files` are
@@ -111,7 +96,7 @@ impl Output {
         self.validate_for(Contents::ReportOf(command), files)
     }
 
-    /// It may be called again when more is known.
+    /// Like [`Self::validate`]. It may be called again once the command is known.
     pub fn validate_for(&self, contents: Contents, files: &[PathBuf]) -> anyhow::Result<()> {
         if let Some(file) = &self.report {
             drop(self.destination.set(Destination::choose(file, contents, files)?));
@@ -121,9 +106,8 @@ impl Output {
 
     pub fn warn_of_unknown_ids(&self) {
         for id in self.ignore.iter().filter(|id| gpuwhy_diagnose::rule(id.trim()).is_none()) {
-            complain(&format!(
-                "--ignore: this release has no finding {id:?}; `gpuwhy rules` lists them"
-            ));
+            let hint = "`gpuwhy rules` lists them";
+            complain(&format!("--ignore: this release has no finding {id:?}; {hint}"));
         }
     }
 
@@ -135,20 +119,21 @@ impl Output {
         self.report.as_deref().and_then(destination::format_of).unwrap_or(self.format())
     }
 
-    /// Whether `--report` asks for just what is printed there anyway.
+    /// Whether `--report` names `stream` and `format`, so that the report would be printed twice.
     fn would_repeat(&self, stream: RawFd, format: Format) -> bool {
         self.file_format() == format
             && self.destination.get().is_some_and(|place| place.is_descriptor(stream))
     }
 
+    /// Prints the report, writes it to `--report`, and returns the exit status.
     pub fn deliver(&self, report: Report, coverage: Coverage) -> anyhow::Result<Status> {
         let rendered = self.render(report, STANDARD_OUTPUT, self.format())?;
         let printed = print(&rendered.printed);
         self.write_report(&rendered)?;
-        printed.map(|()| self.status(rendered.gravest, coverage))
+        printed.map(|()| self.status(rendered.worst_severity, coverage))
     }
 
-    /// For a command whose result is a page, and no report. `heading` starts it in a file.
+    /// For output that is not a report, such as the man page. `heading` precedes it in a file.
     pub fn deliver_page(
         &self,
         heading: impl Fn(Format) -> String,
@@ -163,7 +148,8 @@ impl Output {
         Ok(Status::Fine)
     }
 
-    /// Text goes to standard error, and only an explicit `--fail-on` gives a status.
+    /// For commands that run a job, which owns standard output and the exit status. Text goes to
+    /// standard error, and only an explicit `--fail-on` gives a status.
     pub fn deliver_beside_a_job(
         &self,
         report: Report,
@@ -181,8 +167,11 @@ impl Output {
         } else {
             print(&rendered.printed)?;
         }
-        let status =
-            if self.is_gate() { self.status(rendered.gravest, coverage) } else { Status::Fine };
+        let status = if self.is_gate() {
+            self.status(rendered.worst_severity, coverage)
+        } else {
+            Status::Fine
+        };
         written.map(|()| status)
     }
 
@@ -197,29 +186,26 @@ impl Output {
         }
     }
 
-    /// One that was saved with `--identify`, or by an earlier release, may hold secrets.
+    /// A report saved with `--identify`, or by an earlier release, may hold secrets.
     pub fn mask_saved(&self, mut report: Report) -> Report {
         self.mask_commands(&Lookup::new(&Machine::current(), None), report.snapshots_mut());
         report.without_masked_values_in_findings()
     }
 
-    /// In `format` for that stream, and as `--report` asks.
+    /// Renders the report in `format` for `stream`, and again for `--report` if that is given.
     fn render(&self, report: Report, stream: RawFd, format: Format) -> anyhow::Result<Rendered> {
         let report = self.without_ignored(report).noting_users(privacy::users(&Machine::current()));
-        let (command, gravest) =
+        let (command, worst_severity) =
             (report.command.clone(), report.findings.iter().map(|finding| finding.severity).max());
-        let of_file =
+        let file_format =
             (self.has_file() && !self.would_repeat(stream, format)).then(|| self.file_format());
-        let formats: Vec<Format> = [format].into_iter().chain(of_file).collect();
+        let formats: Vec<Format> = [format].into_iter().chain(file_format).collect();
         let mut texts = report.into_formats(&formats, self.identify)?.into_iter();
-        Ok(Rendered {
-            command,
-            gravest,
-            printed: texts.next().unwrap_or_default(),
-            for_file: texts.next(),
-        })
+        let (printed, for_file) = (texts.next().unwrap_or_default(), texts.next());
+        Ok(Rendered { command, worst_severity, printed, for_file })
     }
 
+    /// Whether an explicit `--fail-on` can fail the command, as in a CI check.
     pub fn is_gate(&self) -> bool {
         self.fail_on.is_some_and(|severity| severity != FailOn::Never)
     }
@@ -236,11 +222,8 @@ impl Output {
 
     fn write_report(&self, Rendered { command, for_file, .. }: &Rendered) -> anyhow::Result<()> {
         let Some(text) = for_file else { return Ok(()) };
-        self.write(
-            signature::file_heading(self.file_format(), command),
-            text,
-            Contents::ReportOf(command),
-        )
+        let heading = signature::file_heading(self.file_format(), command);
+        self.write(heading, text, Contents::ReportOf(command))
     }
 
     fn write(&self, heading: String, text: &str, contents: Contents) -> anyhow::Result<()> {
@@ -251,39 +234,29 @@ impl Output {
             if let Destination::File(..) = destination { heading } else { String::new() };
         whole.extend(anstream::adapter::strip_str(text));
         let named = named.display();
-        let elsewhere = destination
-            .write(whole.as_bytes(), contents)
-            .with_context(|| format!("cannot write {named}"))?;
-        if let Some(path) = elsewhere {
-            complain(&format!(
-                "something else has come to use {named}, so the report is in {}",
-                path.display()
-            ));
+        let elsewhere =
+            destination.write(whole.as_bytes(), contents).with_context(|| format!("cannot write {named}"))?;
+        if let Some(path) = elsewhere.as_deref().map(Path::display) {
+            complain(&format!("something else is now using {named}, so the report is in {path}"));
         }
         Ok(())
     }
 
-    fn status(&self, gravest: Option<Severity>, coverage: Coverage) -> Status {
-        let threshold = match self.fail_on.unwrap_or(FailOn::Error) {
-            FailOn::Error => Some(Severity::Error),
-            FailOn::Warning => Some(Severity::Warning),
-            FailOn::Never => None,
+    fn status(&self, worst_severity: Option<Severity>, coverage: Coverage) -> Status {
+        let fails = match self.fail_on.unwrap_or(FailOn::Error) {
+            FailOn::Error => worst_severity >= Some(Severity::Error),
+            FailOn::Warning => worst_severity >= Some(Severity::Warning),
+            FailOn::Never => false,
         };
-        let fails = threshold.is_some() && gravest >= threshold;
-        match coverage {
-            Coverage::Failed => Status::CouldNotWork,
-            Coverage::Partial if self.fail_on.is_some() => {
-                complain(
-                    "some files could not be read, and --fail-on never passes without looking",
-                );
-                Status::CouldNotWork
-            }
-            _ if fails => Status::Findings,
-            Coverage::NothingToJudge(reason) if self.fail_on.is_some() => {
-                complain(&format!("{reason}, and --fail-on never passes without looking"));
-                Status::CouldNotWork
-            }
-            _ => Status::Fine,
-        }
+        let is_explicit = self.fail_on.is_some();
+        let reason = match coverage {
+            Coverage::Failed => return Status::CouldNotWork,
+            Coverage::Partial if is_explicit => "some files could not be read",
+            _ if fails => return Status::Findings,
+            Coverage::NothingToJudge(reason) if is_explicit => reason,
+            _ => return Status::Fine,
+        };
+        complain(&format!("{reason}, and --fail-on never passes without looking"));
+        Status::CouldNotWork
     }
 }

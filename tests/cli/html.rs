@@ -73,7 +73,7 @@ fn pages() -> Vec<(&'static str, String, Value)> {
         ("blas", page(&blas.to_string()), json!([".curve"])),
         (
             "compare",
-            compare(&[10.0, 11.5, 10.1].map(|own| repeated(own, STEADY)), &html).stdout,
+            compare(&[10.0, 11.5, 10.1].map(|seconds| repeated(seconds, STEADY)), &html).stdout,
             json!([".bar", ".timeline", ".intervals"]),
         ),
         (
@@ -86,6 +86,7 @@ fn pages() -> Vec<(&'static str, String, Value)> {
 }
 
 #[test]
+#[ignore = "needs a browser"]
 fn every_kind_of_page_fits_a_phone_in_light_and_dark_and_loads_nothing() {
     let folder = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("html");
     std::fs::create_dir_all(&folder).unwrap();
@@ -106,20 +107,20 @@ fn every_kind_of_page_fits_a_phone_in_light_and_dark_and_loads_nothing() {
     assert!(found["hostile light"]["text"].as_str().unwrap().matches(MARKUP).count() > 5);
     for (name, _, pictures) in &pages {
         for scheme in ["light", "dark"] {
-            let own = &mut found[format!("{name} {scheme}")];
-            own["text"].take();
+            let result = &mut found[format!("{name} {scheme}")];
+            result["text"].take();
             let seen = json!([
-                own["overflow"],
-                own["requests"],
-                own["active"],
-                own["is_dark"],
-                own["pictures"]
+                result["overflow"],
+                result["requests"],
+                result["active"],
+                result["is_dark"],
+                result["pictures"]
             ]);
-            assert_eq!(seen, json!([0, 0, 0, scheme == "dark", pictures]), "{name} {own}");
-            assert!(own["contrast"].as_f64().unwrap() >= 4.5, "{name} {own}");
+            assert_eq!(seen, json!([0, 0, 0, scheme == "dark", pictures]), "{name} {result}");
+            assert!(result["contrast"].as_f64().unwrap() >= 4.5, "{name} {result}");
             assert!(
-                ["blas", "rules"].contains(name) || own["first_heading"] == "Findings",
-                "{name} {own}"
+                ["blas", "rules"].contains(name) || result["first_heading"] == "Findings",
+                "{name} {result}"
             );
         }
     }
@@ -138,7 +139,7 @@ fn every_kind_of_page_fits_a_phone_in_light_and_dark_and_loads_nothing() {
 
 #[test]
 fn large_changes_keep_their_order_in_the_plot() {
-    let sides = [10.0, 25.0, 70.0].map(|own| repeated(own, STEADY));
+    let sides = [10.0, 25.0, 70.0].map(|seconds| repeated(seconds, STEADY));
     let page = compare(&sides, &["--format", "html"]).stdout;
     let place = |rest: &str| rest.split('%').next().unwrap().parse::<f64>().unwrap();
     let dots: Vec<f64> = page.split("<circle cx=\"").skip(1).map(place).collect();

@@ -15,6 +15,7 @@ const TOOLS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/.test-tools/prometheus
 const FORMAT: [&str; 2] = ["--format", "prometheus"];
 
 #[test]
+#[ignore = "needs promtool and node_exporter"]
 fn every_command_passes_promtool_and_node_exporter_serves_them_together() {
     let of_saved = |saved: &str| {
         let report: gpuwhy_report::Report = serde_json::from_str(saved).unwrap();

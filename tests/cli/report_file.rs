@@ -12,23 +12,29 @@ fn with_logs() -> Folder {
 #[test]
 fn a_stream_is_appended_to() {
     for name in ["/dev/stdout", "-", "/dev/fd/3", "/proc/self/fd/1", "link"] {
-        let said = with_logs().output(&format!(
+        let output = with_logs().output(&format!(
             "ln -s /dev/stdout link; echo earlier > job.out
              {{ gpuwhy run --report {name} --format json -- echo precious; echo later; }} >> job.out 3>&1
              {{ gpuwhy run --report {name} --format json -- echo precious; echo later; }} > new.out 3>&1
              sed 1d job.out; cat new.out; head -1 job.out; test ! -e ./-"
         ));
         assert_eq!(
-            said.matches("precious\n{\n  \"tool\": \"gpuwhy\"").count(),
+            output.matches("precious\n{\n  \"tool\": \"gpuwhy\"").count(),
             2,
-            "{name}: {said}"
+            "{name}: {output}"
         );
-        assert!(said.matches("\n}\nlater\n").count() == 2 && said.ends_with("earlier\n"), "{said}");
+        assert!(
+            output.matches("\n}\nlater\n").count() == 2 && output.ends_with("earlier\n"),
+            "{output}"
+        );
     }
-    let said = with_logs().output(
+    let output = with_logs().output(
         "gpuwhy run --report /dev/stderr -- sh -c 'echo precious >&2' 2> err.log; cat err.log",
     );
-    assert!(said.starts_with("precious\n") && said.matches("In short").count() == 1, "{said}");
+    assert!(
+        output.starts_with("precious\n") && output.matches("In short").count() == 1,
+        "{output}"
+    );
     assert_eq!(explain(LOG, &["--json", "--report", "-"]).alarms(), ["out-of-memory"]);
 }
 
@@ -62,10 +68,10 @@ fn a_users_file_is_refused_before_the_work() {
         ("rules --report notes.md", 2, "not marked as a report"),
         ("schema --report config.json", 2, "not marked as a report"),
     ] {
-        let said = folder.output(&format!("gpuwhy {command} 2>&1 || echo $?"));
+        let output = folder.output(&format!("gpuwhy {command} 2>&1 || echo $?"));
         assert!(
-            said.contains(cause) && said.ends_with(&format!("\n{status}\n")),
-            "{command}: {said}"
+            output.contains(cause) && output.ends_with(&format!("\n{status}\n")),
+            "{command}: {output}"
         );
         assert_eq!(folder.tree(""), before, "{command}");
     }
@@ -80,39 +86,40 @@ fn a_file_that_appears_meanwhile_stays_and_the_report_goes_beside_it() {
         ("touch done", "done", "done.gpuwhy", ""),
     ] {
         let folder = with_logs();
-        let said = folder.output(&format!("gpuwhy run --report {name} 2>&1 -- {job}"));
-        assert!(said.contains(&format!("the report is in {beside}")), "{said}");
+        let output = folder.output(&format!("gpuwhy run --report {name} 2>&1 -- {job}"));
+        assert!(output.contains(&format!("the report is in {beside}")), "{output}");
         assert!(folder.read(name) == kept.as_bytes() && folder.read(beside).len() > 100);
     }
-    let said = with_logs().output(
+    let output = with_logs().output(
         "exec 2> /dev/null; gpuwhy run --report r.txt -- true
          gpuwhy run --report r.txt -- sh -c 'echo precious >> r.txt'; tail -1 r.txt",
     );
-    assert_eq!(said, "precious\n");
+    assert_eq!(output, "precious\n");
 }
 
 #[test]
-fn every_format_replaces_its_own_and_keeps_the_mode_and_owner() {
+fn every_format_replaces_an_earlier_report_and_keeps_the_mode_and_owner() {
     let folder = with_logs();
     folder.shell("gpuwhy compare smi.txt smi.txt --report both.json > /dev/null");
     let commands =
         ["", "explain smi.txt", "explain both.json", "cache status", "run true", "rules xid-error"];
-    for (command, ending) in
-        commands.iter().flat_map(|own| ["txt", "json", "md", "html", "prom"].map(|end| (own, end)))
+    for (command, extension) in commands
+        .iter()
+        .flat_map(|command| ["txt", "json", "md", "html", "prom"].map(|end| (command, end)))
     {
-        let said = folder.output(&format!(
-            "write() {{ gpuwhy --fail-on never --report r.{ending} {command} > /dev/null 2> errors || :; }}
-             rm -f r.*; : > r.{ending}; chmod 664 r.{ending}; chown 1234:1234 r.{ending} 2> /dev/null || :
-             umask 077; stat -c %a:%u:%g r.*; write; ln r.{ending} old; write; stat -c %a:%u:%g r.*
-             test ! r.{ending} -ef old; test -s old; rm old"
+        let output = folder.output(&format!(
+            "write() {{ gpuwhy --fail-on never --report r.{extension} {command} > /dev/null 2> errors || :; }}
+             rm -f r.*; : > r.{extension}; chmod 664 r.{extension}; chown 1234:1234 r.{extension} 2> /dev/null || :
+             umask 077; stat -c %a:%u:%g r.*; write; ln r.{extension} old; write; stat -c %a:%u:%g r.*
+             test ! r.{extension} -ef old; test -s old; rm old"
         ));
-        let lines: Vec<&str> = said.lines().collect();
-        assert!(lines.len() == 2 && lines[0] == lines[1], "{command} {ending}: {said}");
+        let lines: Vec<&str> = output.lines().collect();
+        assert!(lines.len() == 2 && lines[0] == lines[1], "{command} {extension}: {output}");
     }
 }
 
 #[test]
-fn a_timer_goes_on_replacing_the_reports_of_the_first_release() {
+fn reports_of_the_first_release_are_replaced() {
     let metrics =
         "# HELP gpuwhy_findings How many findings there are.\n# TYPE gpuwhy_findings gauge\n";
     let old = [("a.json", include_str!("../fixtures/check-report-1.json")), ("a.prom", metrics)];
@@ -131,29 +138,32 @@ fn the_job_runs_and_its_status_comes_through_when_gpuwhy_can_write_nothing() {
             "gpuwhy {command} --report r.json -- true 2> /dev/null; rm -rf ../home/.cache"
         ));
         let before = folder.tree("");
-        let said = folder.output(&format!(
+        let output = folder.output(&format!(
             "ulimit -f 1; gpuwhy {command} --report r.json -- sh -c 'echo ran; exit 7' 2>&1 || echo $?"
         ));
         assert!(
-            said.contains("ran\n") && said.contains("too large") && said.ends_with("\n7\n"),
-            "{said}"
+            output.contains("ran\n") && output.contains("too large") && output.ends_with("\n7\n"),
+            "{output}"
         );
         assert!(folder.tree("") == before && folder.output("ls -A ../tmp").is_empty());
-        let said = folder.output(&format!(
+        let output = folder.output(&format!(
             "ulimit -f 1; gpuwhy {command} -- head -c 9999 /dev/zero > big 2> /dev/null || echo $?"
         ));
-        assert_eq!(said, "153\n", "the job itself still meets the limit");
+        assert_eq!(output, "153\n", "the job itself still meets the limit");
     }
-    let said = with_logs().output("ulimit -f 1; gpuwhy compare --run true --run : 2>&1 || echo $?");
+    let output =
+        with_logs().output("ulimit -f 1; gpuwhy compare --run true --run : 2>&1 || echo $?");
     assert!(
-        said.contains("too large") && said.contains("TMPDIR") && said.ends_with("\n2\n"),
-        "{said}"
+        output.contains("too large") && output.contains("TMPDIR") && output.ends_with("\n2\n"),
+        "{output}"
     );
 }
 
 #[test]
 fn a_real_time_signal_reaches_the_job_once() {
     for target in ["0", "$PPID"] {
+        // The sleep leaves time for a second copy, which must not come. There is no event to wait
+        // for.
         let job = format!(
             "trap 'echo got' RTMIN+1; kill -RTMIN+1 {target}; sleep 0.5 & wait; wait; exit 3"
         );

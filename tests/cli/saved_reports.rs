@@ -1,3 +1,5 @@
+//! Saved JSON reports as input to `explain`.
+
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -16,11 +18,16 @@ fn a_saved_report_is_evidence_however_it_was_stored() {
     let mut sorted = saved.json();
     sorted.sort_all_objects();
     let fenced = format!("Here it is:\n```json\n{}```\n", saved.stdout);
+    let indented = format!("Here it is:\n\n    {}", saved.stdout.replace('\n', "\n    "));
+    let after_json_log = format!("{{\"step\": 1}}\n{{'step': 2}}\n{}", saved.stdout);
     for stored in [
         saved.stdout.clone().into_bytes(),
         gzip(saved.stdout.as_bytes()),
         sorted.to_string().into(),
         fenced.into(),
+        indented.into(),
+        after_json_log.into(),
+        format!("\u{feff}{}", saved.stdout).encode_utf16().flat_map(u16::to_le_bytes).collect(),
     ] {
         let again = explain(stored, &["--json"]).json();
         assert_eq!(
@@ -37,13 +44,13 @@ fn a_report_saved_in_a_code_page_loses_only_its_accents() {
     let latin: Vec<u8> = report.to_string().chars().map(|c| c.try_into().unwrap_or(b'?')).collect();
     let again = explain(latin, &["--json"]);
     assert_eq!(again.alarms(), saved().alarms());
-    assert_eq!(again.json()["node"], "gpu-?");
+    assert_eq!(again.json()["node"], "gpu-\u{fffd}");
 }
 
 #[test]
 fn text_in_a_code_page_is_read_the_same_after_a_report() {
-    let no_break = |byte| if byte == b' ' { 0xa0 } else { byte };
-    let text: Vec<u8> = std::fs::read(EXAMPLE).unwrap().into_iter().map(no_break).collect();
+    let text = std::fs::read_to_string(EXAMPLE).unwrap().replace("  ", "\u{a0} ");
+    let text: Vec<u8> = text.chars().map(|c| c.try_into().unwrap()).collect();
     let report = br#"{"schema": 1, "command": "scan", "findings": []}"#.as_slice();
     assert_eq!(explain([report, b"\n", &text].concat(), &["--json"]).alarms(), saved().alarms());
 }
@@ -111,7 +118,7 @@ fn keys_may_come_in_any_order() {
 }
 
 #[test]
-fn a_report_whose_format_is_no_whole_number_is_refused() {
+fn a_report_whose_format_is_not_an_integer_is_refused() {
     for schema in [json!("1"), json!(1.5), json!(null)] {
         let mut report = saved().json();
         report["schema"] = schema;
@@ -136,6 +143,14 @@ fn reports_of_format_1_open_whole() {
         }
         assert_eq!(again.alarms(), [alarm]);
     }
+}
+
+#[test]
+fn the_exit_status_of_a_blas_job_or_a_failed_run_keeps_its_key() {
+    let ended = json!({"ending": {"exit_status": 3}});
+    let evidence = json!({"blas": {"job": ended}, "repeats": {"failure": ended}});
+    let report = json!({"schema": 1, "command": "blas run", "findings": [], "evidence": evidence});
+    assert!(holds(&explain(report.to_string(), &["--json"]).json()["evidence"], &evidence));
 }
 
 #[test]

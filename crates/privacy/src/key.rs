@@ -1,15 +1,15 @@
-//! The key of the digests of masked arguments. A plain hash of a password could be guessed.
+//! The secret key for the digests of masked arguments. Without a key, a password could be guessed
+//! from its hash.
 
-use std::fs::DirBuilder;
+use std::fs::{DirBuilder, File};
 use std::io::{Read, Write};
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use sha2::{Digest, Sha256};
-
 use gpuwhy_sys::Machine;
 use gpuwhy_sys::private_folder::{is_ours, own_corner};
+use sha2::{Digest, Sha256};
 
 const FILE: &str = "mask-key";
 
@@ -17,16 +17,17 @@ const FILE: &str = "mask-key";
 pub(super) struct Key([u8; 32]);
 
 impl Key {
-    /// The one in the home serves a cluster's nodes. It starts as a copy of the one in /tmp, which
-    /// serves a user without a home. Only digests that are to be saved are worth writing one for.
+    /// The key is kept in the home folder, which a cluster's nodes share, and starts as a copy of
+    /// one in /tmp, which serves users without a home. A key is only written if `is_saved`, since
+    /// otherwise no digest outlives this process.
     pub(super) fn of_this_user(machine: &Machine, is_saved: bool) -> Option<Self> {
         static KEY: OnceLock<Option<Key>> = OnceLock::new();
         let home = gpuwhy_blas_core::settings::cache_folder();
-        let of_machine = || Self::kept_in(&own_corner(&machine.path("/tmp"))?, Self::random);
-        let at_home =
-            |folder: &PathBuf| Self::kept_in(folder, || of_machine().or_else(Self::random));
+        let in_tmp = || Self::read_or_create(&own_corner(&machine.path("/tmp"))?, Self::random);
+        let in_home =
+            |folder: &PathBuf| Self::read_or_create(folder, || in_tmp().or_else(Self::random));
         *KEY.get_or_init(|| match is_saved {
-            true => home.as_ref().and_then(at_home).or_else(of_machine),
+            true => home.as_ref().and_then(in_home).or_else(in_tmp),
             false => home.as_deref().and_then(Self::read).or_else(Self::random),
         })
     }
@@ -37,23 +38,22 @@ impl Key {
 
     fn random() -> Option<Self> {
         let mut bytes = [0; 32];
-        std::fs::File::open("/dev/urandom")
-            .and_then(|mut source| source.read_exact(&mut bytes))
-            .ok()?;
+        File::open("/dev/urandom").ok()?.read_exact(&mut bytes).ok()?;
         Some(Self(bytes))
     }
 
-    fn kept_in(folder: &Path, new: impl FnOnce() -> Option<Self>) -> Option<Self> {
+    fn read_or_create(folder: &Path, new: impl FnOnce() -> Option<Self>) -> Option<Self> {
         // Under sudo the home may be another user's.
         folder.ancestors().find_map(|above| above.metadata().ok()).filter(is_ours)?;
         let file = folder.join(FILE);
         if !file.exists() {
             DirBuilder::new().recursive(true).mode(0o700).create(folder).ok()?;
-            let mut draft = tempfile::NamedTempFile::new_in(folder).ok()?;
-            draft.write_all(&new()?.0).ok()?;
-            // Another gpuwhy may have been quicker.
-            drop(draft.persist_noclobber(&file));
+            let mut temporary = tempfile::NamedTempFile::new_in(folder).ok()?;
+            temporary.write_all(&new()?.0).ok()?;
+            // If another gpuwhy has written a key meanwhile, that one is used.
+            drop(temporary.persist_noclobber(&file));
         }
+        log::debug!("the key for masked arguments is {}", file.display());
         Self::read(folder)
     }
 

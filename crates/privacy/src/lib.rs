@@ -1,4 +1,7 @@
-//! Masks the commands in evidence, which takes a look at the files that they name.
+//! Masks the secrets in the commands that evidence records.
+//!
+//! `gpuwhy_evidence::redact` decides which words are harmless. This crate adds what needs the
+//! machine: whether a word names a file, the key for digests, and the names of its users.
 
 mod key;
 mod users;
@@ -8,13 +11,13 @@ use std::path::{Path, PathBuf};
 
 use gpuwhy_evidence::redact::{MASK, Masker, is_program};
 use gpuwhy_evidence::{Evidence, Launcher, Masking, Repeats};
-
 use gpuwhy_profile::experiment::{self, template};
 use gpuwhy_sys::Machine;
-use key::Key;
-pub use users::users;
 
-/// Where a command's words are looked up as files.
+use crate::key::Key;
+pub use crate::users::users;
+
+/// The folders in which a command's words are looked up. A word that names a file is not masked.
 pub struct Lookup {
     folder: PathBuf,
     home: Option<PathBuf>,
@@ -22,7 +25,7 @@ pub struct Lookup {
 }
 
 impl Lookup {
-    /// From the folder of that process, or else gpuwhy's own.
+    /// Relative paths start at the working folder of process `pid`, or else at gpuwhy's own.
     pub fn new(machine: &Machine, pid: Option<u32>) -> Self {
         let folder = pid.and_then(|pid| std::fs::read_link(format!("/proc/{pid}/cwd")).ok());
         let programs =
@@ -39,8 +42,8 @@ impl Lookup {
     }
 }
 
-/// Masks those that are not masked yet. Several are the sides of a comparison. `is_saved` says
-/// whether the evidence is going into a JSON report.
+/// Masks each command that is not masked yet. Pass all the sides of a comparison at once, so that
+/// values that differ get different numbers. `is_saved` says whether a JSON report will be written.
 pub fn mask_commands<'a>(
     machine: &Machine,
     lookup: &Lookup,
@@ -48,14 +51,17 @@ pub fn mask_commands<'a>(
     all: impl IntoIterator<Item = &'a mut Evidence>,
 ) {
     let unmasked = all.into_iter().filter(|evidence| evidence.masking.is_none());
-    let (mut scripts, jobs): (Vec<_>, Vec<_>) = unmasked
-        .partition(|evidence| evidence.repeats.as_ref().is_some_and(|own| own.template.is_some()));
-    jobs.into_iter()
-        .for_each(|evidence| mask_job(lookup, || Key::of_this_user(machine, is_saved), evidence));
+    let is_script = |repeats: &Repeats| repeats.template.is_some();
+    let (mut scripts, jobs): (Vec<_>, Vec<_>) =
+        unmasked.partition(|evidence| evidence.repeats.as_ref().is_some_and(is_script));
+    for evidence in jobs {
+        mask_job(lookup, || Key::of_this_user(machine, is_saved), evidence);
+    }
     mask_experiment(lookup, &mut scripts);
 }
 
-/// The job's program and its image, which stand on either side of `gpuwhy run --` there.
+/// The image and the program in a suggested command such as
+/// `docker run IMAGE gpuwhy run -- PROGRAM`. They do not exist as files here, but are safe to show.
 fn programs_of(launcher: &Launcher) -> Vec<String> {
     let words = &launcher.command;
     let Some(at) = words.windows(2).position(|pair| pair == ["run", "--"]) else {
@@ -69,28 +75,28 @@ fn programs_of(launcher: &Launcher) -> Vec<String> {
 }
 
 fn mask_job(lookup: &Lookup, key: impl Fn() -> Option<Key>, evidence: &mut Evidence) {
-    let Some(given) = evidence.command().cloned() else { return };
+    let Some(original) = evidence.command().cloned() else { return };
     let launcher = evidence.job.as_ref().and_then(|job| job.launcher.as_ref());
     let programs = launcher.map(programs_of).unwrap_or_default();
     let exists = |word: &str| programs.iter().any(|program| program == word) || lookup.exists(word);
-    let (masked, values) = collecting(&exists, &[], |masker| masker.arguments(&given));
+    let (masked, values) = mask_and_collect(&exists, &[], |masker| masker.arguments(&original));
     let key = (!values.is_empty()).then(key).flatten();
     evidence.masking = Some(Masking {
         key_id: key.as_ref().map(Key::id),
-        digests: key.iter().flat_map(|key| given.iter().map(|word| key.digest(word))).collect(),
+        digests: key.iter().flat_map(|key| original.iter().map(|word| key.digest(word))).collect(),
         values,
     });
     if let Some(job) = evidence.blas.as_mut().and_then(|blas| blas.job.as_mut()) {
         job.command.clone_from(&masked);
     }
     let Some(job) = &mut evidence.job else { return };
-    // A word that is masked in one place is masked in all.
+    // The launcher's suggested command repeats the job's words, so mask the same ones there.
     let changed: HashMap<_, _> =
-        given.iter().zip(&masked).filter(|(old, new)| old != new).collect();
+        original.iter().zip(&masked).filter(|(old, new)| old != new).collect();
     for word in job.launcher.iter_mut().flat_map(|launcher| &mut launcher.command) {
         match changed.get(word) {
             Some(new) => word.clone_from(new),
-            // The words for ssh's far shell, joined.
+            // The remote command of ssh, quoted as one word.
             None if word.starts_with('\'') => *word = MASK.to_owned(),
             None => {}
         }
@@ -98,8 +104,8 @@ fn mask_job(lookup: &Lookup, key: impl Fn() -> Option<Key>, evidence: &mut Evide
     job.command = masked;
 }
 
-/// What `mask` gives, and the values that it masked.
-fn collecting<T>(
+/// Runs `mask` with a [`Masker`]. Returns its result and the values that were masked.
+fn mask_and_collect<T>(
     exists: &dyn Fn(&str) -> bool,
     placeholders: &[String],
     mask: impl FnOnce(&mut Masker) -> T,
@@ -112,51 +118,53 @@ fn collecting<T>(
     (mask(&mut Masker { exists, hide, placeholders }), values)
 }
 
-/// `[masked]1` for the first value that it is given, `[masked]2` for the next other one.
+/// `[masked]1` for the first distinct value, `[masked]2` for the second, and so on.
 fn numbered(seen: &mut Vec<String>, value: &str) -> String {
     let position = seen.iter().position(|known| known == value).unwrap_or(seen.len());
     seen.extend((position == seen.len()).then(|| value.to_owned()));
     format!("{MASK}{}", position + 1)
 }
 
-/// The commands of `compare --run`. A value that not all of them share gets a number.
+/// Masks the commands of `compare --run`. A value that not all of them share gets a number.
 fn mask_experiment(lookup: &Lookup, sides: &mut [&mut Evidence]) {
-    let given: Vec<Repeats> = sides.iter().filter_map(|side| side.repeats.clone()).collect();
+    let original: Vec<Repeats> = sides.iter().filter_map(|side| side.repeats.clone()).collect();
     let text = |repeats: &Repeats| repeats.template.clone().unwrap_or_default();
-    let varied = || given.iter().flat_map(|repeats| &repeats.varied);
+    let varied = || original.iter().flat_map(|repeats| &repeats.varied);
     let names: Vec<String> = varied().map(|value| value.name.clone()).collect();
     let exists = |word: &str| {
         lookup.exists(word)
             || word.contains('{')
-                && given.iter().any(|repeats| lookup.exists(&template::fill(word, &repeats.varied)))
+                && original
+                    .iter()
+                    .any(|repeats| lookup.exists(&template::fill(word, &repeats.varied)))
     };
-    let hidden_in = |script: String| collecting(&exists, &names, |masker| masker.script(&script)).1;
-    let of_templates: Vec<_> = given.iter().map(|repeats| hidden_in(text(repeats))).collect();
-    let of_commands: Vec<_> =
-        given.iter().map(|repeats| hidden_in(experiment::name(repeats))).collect();
-    // Such as a number that goes to `--password`.
-    let in_a_secrets_place: HashSet<_> = of_commands.iter().flatten().collect();
+    let masked_values =
+        |script: String| mask_and_collect(&exists, &names, |masker| masker.script(&script)).1;
+    let template_secrets: Vec<_> =
+        original.iter().map(|repeats| masked_values(text(repeats))).collect();
+    let command_secrets: Vec<_> =
+        original.iter().map(|repeats| masked_values(experiment::name(repeats))).collect();
+    // A `--vary` value may look harmless alone, and still be filled in after `--password`.
+    let masked_in_commands: HashSet<_> = command_secrets.iter().flatten().collect();
 
-    let (mut seen, mut seen_of_name) = (Vec::new(), HashMap::new());
-    for (side, values) in sides.iter_mut().zip(&of_commands) {
+    let (mut seen, mut seen_by_name) = (Vec::new(), HashMap::new());
+    for (side, values) in sides.iter_mut().zip(&command_secrets) {
         let Some(repeats) = &mut side.repeats else { continue };
         let mut masking = Masking { values: values.clone(), ..Masking::default() };
-        let hide = &mut |value: &str| match of_templates
-            .iter()
-            .all(|own| own.iter().any(|own| own == value))
-        {
-            true => MASK.to_owned(),
-            false => numbered(&mut seen, value),
+        let is_shared =
+            |value: &str| template_secrets.iter().all(|all| all.iter().any(|one| one == value));
+        let hide = &mut |value: &str| {
+            if is_shared(value) { MASK.to_owned() } else { numbered(&mut seen, value) }
         };
         repeats.template =
             Some(Masker { exists: &exists, hide, placeholders: &names }.script(&text(repeats)));
         for value in &mut repeats.varied {
             let (shown, _) =
-                collecting(&exists, &[], |masker| masker.value(&value.name, &value.text));
-            if shown != value.text || in_a_secrets_place.contains(&value.text) {
+                mask_and_collect(&exists, &[], |masker| masker.value(&value.name, &value.text));
+            if shown != value.text || masked_in_commands.contains(&value.text) {
                 masking.values.push(value.text.clone());
                 value.text =
-                    numbered(seen_of_name.entry(value.name.clone()).or_default(), &value.text);
+                    numbered(seen_by_name.entry(value.name.clone()).or_default(), &value.text);
             }
         }
         if let Some(job) = &mut side.job {

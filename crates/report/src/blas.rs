@@ -1,66 +1,58 @@
-//! What a `blas` command saw and did.
+//! Words what a `blas` command saw and did.
+
+use std::iter::repeat;
 
 use gpuwhy_diagnose::words::{self, count, dimensions, seconds};
 use gpuwhy_evidence::{
-    Blas, BlasAction, BlasCalibration, BlasCurve, BlasLibrary, BlasPoint, BlasRoutine, CpuReason,
-    Evidence,
+    Blas, BlasAction, BlasCalibration, BlasCurve, BlasGpu, BlasInstallation, BlasLibrary,
+    BlasPoint, BlasRoutine, CpuReason, Evidence,
 };
 
-use crate::table::{self, Row, Table};
+use crate::layout::{Lines, Row, Table};
 
 pub(crate) fn heading(evidence: &Evidence) -> Option<String> {
     let job = evidence.blas.as_ref()?.job.as_ref()?;
     Some(crate::job::heading_of(&job.command, &words::exit_status(job.exit_status), job.seconds))
 }
 
-pub(crate) fn lines(evidence: &Evidence) -> Vec<(&'static str, String)> {
-    let mut lines = Vec::new();
-    if let Some(found) = &evidence.nvblas {
-        let preload = found.preload.as_ref().filter(|_| evidence.blas.is_none());
+pub(crate) fn add_lines(lines: &mut Lines, evidence: &Evidence) {
+    if let Some(nvblas) = &evidence.nvblas {
+        let preload = nvblas.preload.as_ref().filter(|_| evidence.blas.is_none());
         let preload = preload.map(|entry| format!("preloaded by {}", entry.source));
-        let file = found.file.as_ref().map(|file| format!("configured in {file}"));
-        lines.push(("NVBLAS", words::joined([preload, file])));
+        let file = nvblas.file.as_ref().map(|file| format!("configured in {file}"));
+        lines.add("NVBLAS", [words::joined([preload, file])]);
     }
-    let Some(blas) = &evidence.blas else { return lines };
-    lines.extend(blas.libraries.iter().map(|own| ("CPU BLAS", library(own))));
-    lines.extend(blas.gpu.as_ref().map(|gpu| {
-        let started = seconds(gpu.start_seconds);
-        (
-            "GPU BLAS",
-            format!("{} on GPU {} ({}), started in {started}", gpu.cublas, gpu.device, gpu.name),
-        )
-    }));
-    lines.extend(words::distinct(&blas.problems).into_iter().map(|text| ("Problem", text)));
-    lines.extend(blas.calibrations.iter().map(|own| ("Stored", own.file.clone())));
-    if let Some(installed) = &blas.installation {
-        let folder = &installed.folder;
-        lines.push(("Library", installed.library.clone()));
-        lines.push(("Launchers", format!("{}, in {folder}/bin", installed.launchers.join(", "))));
-        let rstudio =
-            format!("add rsession-path={folder}/bin/rsession to /etc/rstudio/rserver.conf");
-        lines.push(("RStudio", rstudio));
+    let Some(blas) = &evidence.blas else { return };
+    lines.add("CPU BLAS", blas.libraries.iter().map(describe_library));
+    if let Some(BlasGpu { name, device, cublas, start_seconds }) = &blas.gpu {
+        let time = seconds(*start_seconds);
+        lines.add("GPU BLAS", [format!("{cublas} on GPU {device} ({name}), started in {time}")]);
     }
-    lines
+    lines.add("Problem", words::distinct(&blas.problems));
+    lines.add("Stored", blas.calibrations.iter().map(|calibration| calibration.file.clone()));
+    if let Some(BlasInstallation { folder, library, launchers }) = &blas.installation {
+        lines.add("Library", [library.clone()]);
+        lines.add("Launchers", [format!("{}, in {folder}/bin", launchers.join(", "))]);
+        let setting = format!("rsession-path={folder}/bin/rsession");
+        lines.add("RStudio", [format!("add {setting} to /etc/rstudio/rserver.conf")]);
+    }
 }
 
-fn library(own: &BlasLibrary) -> String {
-    let release = own
-        .configuration
-        .as_ref()
-        .map(|text| text.split(' ').take(2).collect::<Vec<_>>().join(" "));
-    let costs = |is_calibrated| {
+fn describe_library(library: &BlasLibrary) -> String {
+    let name_and_version = |text: &str| text.split(' ').take(2).collect::<Vec<_>>().join(" ");
+    let calibration = |is_calibrated| {
         if is_calibrated { "calibrated" } else { "not calibrated, so cautious defaults apply" }
     };
     words::joined([
-        Some(own.path.clone()),
-        release,
-        own.kernels.as_ref().map(|name| format!("{name} kernels")),
-        own.threads.map(|threads| count(threads, "thread")),
-        own.calibrated.map(costs).map(str::to_owned),
+        Some(library.path.clone()),
+        library.configuration.as_deref().map(name_and_version),
+        library.kernels.as_ref().map(|name| format!("{name} kernels")),
+        library.threads.map(|threads| count(threads, "thread")),
+        library.calibrated.map(calibration).map(str::to_owned),
     ])
 }
 
-/// With three digits, since a call may take anything from nanoseconds to minutes.
+/// A duration with three digits, since a call may take anything from nanoseconds to minutes.
 fn time(seconds: f64) -> String {
     let units = [(1.0, "s"), (1e-3, "ms"), (1e-6, "µs")];
     let (size, unit) =
@@ -76,36 +68,27 @@ fn cell(value: Option<String>) -> String {
 
 pub(crate) fn tables(evidence: &Evidence) -> Vec<Table> {
     let Some(blas) = &evidence.blas else { return Vec::new() };
-    let mut tables = Vec::new();
-    if !blas.routines.is_empty() {
-        let headings =
-            vec!["Routine", "Calls", "On GPU", "GPU time", "CPU time", "Largest m x n x k"];
-        tables.push(Table {
-            title: None,
-            headings: table::headings(headings),
-            rows: blas.routines.iter().map(routine).collect(),
-        });
-    }
-    tables.extend(blas.calibrations.iter().map(crossovers));
-    tables.extend(blas.curves.iter().map(curve));
+    let headings = ["Routine", "Calls", "On GPU", "GPU time", "CPU time", "Largest m x n x k"];
+    let mut tables = vec![Table::new(None, &headings, blas.routines.iter().map(routine_row))];
+    tables.retain(|table| !table.rows.is_empty());
+    tables.extend(blas.calibrations.iter().map(crossover_table));
+    tables.extend(blas.curves.iter().map(curve_table));
     tables
 }
 
-fn routine(own: &BlasRoutine) -> Row {
+fn routine_row(routine: &BlasRoutine) -> Row {
     let cells = vec![
-        own.name.clone(),
-        own.calls.to_string(),
-        own.gpu_calls.to_string(),
-        cell((own.gpu_calls > 0).then(|| time(own.gpu_seconds))),
-        cell((own.cpu_seconds() > 0.0).then(|| time(own.cpu_seconds()))),
-        cell(own.largest.map(dimensions)),
+        routine.name.clone(),
+        routine.calls.to_string(),
+        routine.gpu_calls.to_string(),
+        cell((routine.gpu_calls > 0).then(|| time(routine.gpu_seconds))),
+        cell((routine.cpu_seconds() > 0.0).then(|| time(routine.cpu_seconds()))),
+        cell(routine.largest.map(dimensions)),
     ];
-    let smallest = own.smallest.filter(|_| own.smallest != own.largest);
+    let smallest = routine.smallest.filter(|_| routine.smallest != routine.largest);
     let smallest = smallest.map(|size| format!("the smallest was {}", dimensions(size)));
-    let reasons = own
-        .on_cpu
-        .iter()
-        .map(|calls| format!("{} on the CPU: {}", calls.calls, reason(calls.reason)));
+    let reasons = routine.on_cpu.iter();
+    let reasons = reasons.map(|cpu| format!("{} on the CPU: {}", cpu.calls, reason(cpu.reason)));
     Row { cells, details: smallest.into_iter().chain(reasons).collect() }
 }
 
@@ -128,64 +111,54 @@ fn reason(reason: CpuReason) -> &'static str {
     }
 }
 
-fn crossovers(calibration: &BlasCalibration) -> Table {
-    let all = &calibration.crossovers;
-    let families = words::distinct(all.iter().filter_map(|own| own.routine.get(1..)));
-    let row = |family: String| {
-        let size = |letter: char| {
-            let own = all.iter().find(|own| own.routine == format!("{letter}{family}"));
-            cell(own.map(|own| own.size.map_or("never".to_owned(), |size| size.to_string())))
+/// A row for each family of routines, such as gemm, and a column for each precision.
+fn crossover_table(BlasCalibration { library, crossovers, .. }: &BlasCalibration) -> Table {
+    let families = words::distinct(crossovers.iter().filter_map(|entry| entry.routine.get(1..)));
+    let row = |family: &String| {
+        let size = |precision: char| {
+            let entry =
+                crossovers.iter().find(|entry| entry.routine == format!("{precision}{family}"));
+            cell(entry.map(|entry| entry.size.map_or("never".to_owned(), |size| size.to_string())))
         };
-        let sizes = ['s', 'd', 'c', 'z'].map(size);
-        Row { cells: [family].into_iter().chain(sizes).collect(), details: Vec::new() }
+        Row::new(family.clone(), ['s', 'd', 'c', 'z'].map(size))
     };
-    Table {
-        title: Some(format!(
-            "Square calls go to the GPU from these sizes, for {}",
-            calibration.library
-        )),
-        headings: table::headings(["Routine", "s", "d", "c", "z"]),
-        rows: families.into_iter().map(row).collect(),
-    }
+    let title = format!("Square calls go to the GPU from these sizes, for {library}");
+    Table::new(Some(title), &["Routine", "s", "d", "c", "z"], families.iter().map(row))
 }
 
-fn curve(curve: &BlasCurve) -> Table {
+fn curve_table(curve: &BlasCurve) -> Table {
     let has_nvblas = curve.points.iter().any(|point| point.nvblas_seconds.is_some());
     let row = |point: &BlasPoint| {
-        let nvblas =
-            [point.nvblas_default_seconds, point.nvblas_seconds].map(|own| cell(own.map(time)));
-        let mut cells = vec![dimensions(point.dimensions), time(point.cpu_seconds)];
-        cells.extend(nvblas.into_iter().filter(|_| has_nvblas));
+        let nvblas = [point.nvblas_default_seconds, point.nvblas_seconds];
+        let mut cells = vec![time(point.cpu_seconds)];
+        cells.extend(nvblas.iter().filter(|_| has_nvblas).map(|seconds| cell(seconds.map(time))));
         cells.push(time(point.gpuwhy_seconds));
         cells.push(if point.on_gpu { "GPU" } else { "CPU" }.to_owned());
         cells.push(cell(point.forced_seconds.map(time)));
-        Row { cells, details: Vec::new() }
+        Row::new(dimensions(point.dimensions), cells)
     };
-    let mut headings = vec!["m x n x k", "CPU"];
-    headings.extend(["NVBLAS", "Its best"].into_iter().filter(|_| has_nvblas));
-    headings.extend(["gpuwhy", "On", "Forced"]);
+    let nvblas: &[&str] = if has_nvblas { &["NVBLAS", "Its best"] } else { &[] };
+    let headings = [&["m x n x k", "CPU"], nvblas, &["gpuwhy", "On", "Forced"]].concat();
     let crossover = curve.crossover.map(|size| format!(": the GPU wins from size {size}"));
-    Table {
-        title: Some(format!("{}, {}{}", curve.routine, curve.shape, crossover.unwrap_or_default())),
-        headings: table::headings(headings),
-        rows: curve.points.iter().map(row).collect(),
-    }
+    let title = format!("{}, {}{}", curve.routine, curve.shape, crossover.unwrap_or_default());
+    Table::new(Some(title), &headings, curve.points.iter().map(row))
 }
 
-fn uncalibrated(evidence: &Evidence) -> Vec<&BlasLibrary> {
-    let usable = |blas: &&Blas| {
+/// The CPU libraries that are worth calibrating. Without a usable GPU, none is.
+fn uncalibrated(evidence: &Evidence) -> impl Iterator<Item = &BlasLibrary> {
+    let has_gpu = |blas: &&Blas| {
         blas.gpu.is_some() || !evidence.gpus.is_empty() && blas.on_cpu(CpuReason::NoGpu).0 == 0
     };
-    let libraries = evidence.blas.iter().filter(usable).flat_map(|blas| &blas.libraries);
-    libraries.filter(|own| own.calibrated == Some(false)).collect()
+    let libraries = evidence.blas.iter().filter(has_gpu).flat_map(|blas| &blas.libraries);
+    libraries.filter(|library| library.calibrated == Some(false))
 }
 
 pub(crate) fn conclusion(evidence: &Evidence) -> Option<String> {
     let blas = evidence.blas.as_ref()?;
     let mut sentence = match blas.action {
-        BlasAction::Run => of_job(evidence, blas)?,
-        BlasAction::Bench => of_bench(blas),
-        BlasAction::Calibrate => match blas.calibrations.iter().filter(|own| !own.was_current).count() {
+        BlasAction::Run => run_conclusion(evidence, blas)?,
+        BlasAction::Bench => bench_conclusion(blas),
+        BlasAction::Calibrate => match blas.calibrations.iter().filter(|stored| !stored.was_current).count() {
             0 if blas.calibrations.is_empty() => "Nothing was calibrated.".to_owned(),
             0 => "What is stored still applies; --force measures again.".to_owned(),
             new => format!("Calibrated {}.", count(new, "library")),
@@ -193,13 +166,13 @@ pub(crate) fn conclusion(evidence: &Evidence) -> Option<String> {
         BlasAction::Install => "Installed. Put the launchers first on the path, and run `gpuwhy blas calibrate` once where there is a GPU.".to_owned(),
         BlasAction::Unknown => return None,
     };
-    if !uncalibrated(evidence).is_empty() {
+    if uncalibrated(evidence).next().is_some() {
         sentence += " With a calibration, more calls can go to the GPU:";
     }
     Some(sentence)
 }
 
-fn of_job(evidence: &Evidence, blas: &Blas) -> Option<String> {
+fn run_conclusion(evidence: &Evidence, blas: &Blas) -> Option<String> {
     if blas.calls() == 0 {
         return Some("No call reached the GPU BLAS.".to_owned());
     }
@@ -214,35 +187,31 @@ fn of_job(evidence: &Evidence, blas: &Blas) -> Option<String> {
     ))
 }
 
-fn of_bench(blas: &Blas) -> String {
-    let gain = |point: &BlasPoint| point.cpu_seconds / point.gpuwhy_seconds;
-    let all = blas.curves.iter().flat_map(|curve| curve.points.iter().map(move |own| (curve, own)));
-    match all.filter(|(_, own)| own.on_gpu).max_by(|(_, a), (_, b)| gain(a).total_cmp(&gain(b))) {
-        Some((curve, point)) => {
-            let nvblas = point.nvblas_seconds.map(|best| {
-                format!(
-                    ", and {:.1} times as fast as NVBLAS at its best",
-                    best / point.gpuwhy_seconds
-                )
-            });
-            let (name, size) = (&curve.routine, dimensions(point.dimensions));
-            format!(
-                "gpuwhy's {name} at {size} is {:.1} times as fast as the CPU{}.",
-                gain(point),
-                nvblas.unwrap_or_default()
-            )
-        }
-        None if blas.gpu.is_none() => "No GPU was used, so only the CPU was timed.".to_owned(),
-        None => "gpuwhy kept all of these calls on the CPU.".to_owned(),
+fn bench_conclusion(blas: &Blas) -> String {
+    let speedup = |point: &BlasPoint| point.cpu_seconds / point.gpuwhy_seconds;
+    let points =
+        blas.curves.iter().flat_map(|curve| curve.points.iter().zip(repeat(&curve.routine)));
+    let on_gpu = points.filter(|(point, _)| point.on_gpu);
+    let Some((best, routine)) = on_gpu.max_by(|a, b| speedup(a.0).total_cmp(&speedup(b.0))) else {
+        return match blas.gpu {
+            None => "No GPU was used, so only the CPU was timed.".to_owned(),
+            Some(_) => "gpuwhy kept all of these calls on the CPU.".to_owned(),
+        };
+    };
+    let (size, gain) = (dimensions(best.dimensions), speedup(best));
+    let mut text = format!("gpuwhy's {routine} at {size} is {gain:.1} times as fast as the CPU");
+    if let Some(gain) = best.nvblas_seconds.map(|seconds| seconds / best.gpuwhy_seconds) {
+        text += &format!(", and {gain:.1} times as fast as NVBLAS at its best");
     }
+    text + "."
 }
 
 pub(crate) fn next_command(evidence: &Evidence) -> Option<String> {
     if let Some(installed) = &evidence.blas.as_ref()?.installation {
         return Some(format!("export PATH={}/bin:\"$PATH\"", words::shell(&installed.folder)));
     }
-    let flag = |own: &&BlasLibrary| format!(" --library {}", words::path_argument(&own.path));
-    let flags: String = uncalibrated(evidence).iter().map(flag).collect();
+    let paths = uncalibrated(evidence).map(|library| words::path_argument(&library.path));
+    let flags: String = paths.map(|path| format!(" --library {path}")).collect();
     (!flags.is_empty()).then(|| format!("gpuwhy blas calibrate{flags}"))
 }
 

@@ -1,65 +1,47 @@
-//! The JIT cache, and what a `cache` command did to it.
+//! Words the state of the JIT cache, and what a `cache` command did to it.
 
 use gpuwhy_diagnose::analysis::{code, storage};
 use gpuwhy_diagnose::words::{self, bytes, count};
-use gpuwhy_evidence::{
-    Binary, CacheAction, CacheBuild, CacheWork, Evidence, JitCache, PackedEntry, WarmedFile,
-};
+use gpuwhy_evidence::CacheAction::{Export, Import, Status, Warm};
+use gpuwhy_evidence::{Binary, CacheBuild, Evidence, JitCache, PackedEntry, WarmedFile};
 
-fn parts(evidence: &Evidence) -> Option<(&CacheWork, &JitCache)> {
-    evidence.cache.as_ref().zip(evidence.jit_cache())
-}
+use crate::layout::Lines;
 
-pub(crate) fn lines(evidence: &Evidence) -> Vec<(&'static str, String)> {
-    let Some((work, cache)) = parts(evidence) else { return Vec::new() };
-    let on =
-        cache.directory.file_system.as_ref().map(|kind| format!(", on {kind}")).unwrap_or_default();
+pub(crate) fn add_lines(lines: &mut Lines, evidence: &Evidence) {
+    let (Some(work), Some(cache)) = (&evidence.cache, evidence.jit_cache()) else { return };
+    let file_system = cache.directory.file_system.as_ref().map(|kind| format!("on {kind}"));
+    lines.add("JIT cache", [words::joined([Some(cache.directory.path.clone()), file_system])]);
     let (size, limit) = (bytes(cache.size_bytes), bytes(work.limit_bytes));
-    let mut lines = vec![
-        ("JIT cache", format!("{}{on}", cache.directory.path)),
-        ("Size", format!("{size} of {limit}, in {}", count(cache.entries, "entry"))),
-    ];
-    lines.extend(cache.builds.iter().map(|own| ("Entries", build(evidence, cache, own))));
-    let known = cache.builds.iter().fold(0, |sum: u64, build| sum.saturating_add(build.entries));
-    if let unknown @ 1.. = cache.entries.saturating_sub(known) {
-        lines.push(("Entries", format!("{unknown} of an unknown format")));
-    }
-    if cache.lacks_index == Some(true) {
-        let effect = "the driver will delete all entries when it next compiles";
-        lines.push((
-            "Index",
-            format!("missing or damaged, so {effect}; `gpuwhy cache warm` or `import` repairs it"),
-        ));
-    }
-    lines.extend(work.outlives_container.map(|outlives| {
-        let text = match (outlives, cache.inherited_bytes) {
-            (true, _) => "the cache is on a volume, and outlives this container".to_owned(),
-            (false, 0) => "the cache is on no volume, and dies with this container".to_owned(),
-            (false, older) => format!(
-                "{} came with the image; what is added dies with this container",
-                bytes(older)
-            ),
-        };
-        ("Container", text)
-    }));
+    lines.add("Size", [format!("{size} of {limit}, in {}", count(cache.entries, "entry"))]);
+    lines.add("Entries", cache.builds.iter().map(|build| describe_build(evidence, cache, build)));
+    let unknown =
+        cache.builds.iter().fold(cache.entries, |rest, build| rest.saturating_sub(build.entries));
+    lines.add("Entries", (unknown > 0).then(|| format!("{unknown} of an unknown format")));
+    let no_index = "missing or damaged, so the driver will delete all entries when it next \
+        compiles; `gpuwhy cache warm` or `import` repairs it";
+    lines.add("Index", (cache.lacks_index == Some(true)).then(|| no_index.to_owned()));
+    let inherited = bytes(cache.inherited_bytes);
+    let lifetime = |outlives| match (outlives, cache.inherited_bytes) {
+        (true, _) => "the cache is on a volume, and outlives this container".to_owned(),
+        (false, 0) => "the cache is on no volume, and dies with this container".to_owned(),
+        _ => format!("{inherited} came with the image; what is added dies with this container"),
+    };
+    lines.add("Container", work.outlives_container.map(lifetime));
     let bundle = work.bundle.as_ref().zip(work.bundle_origin.as_ref());
-    lines.extend(bundle.map(|(file, origin)| ("Bundle", format!("{file}, for {origin}"))));
-    let (skipped, done): (Vec<_>, Vec<_>) = work.warmed.iter().partition(|file| is_skipped(file));
-    lines.extend(done.into_iter().map(|file| ("Warmed", warmed(file))));
-    lines.extend(skipped.into_iter().map(|file| ("Left", warmed(file))));
-    lines.extend(work.packed.iter().map(|entry| ("Packed", packed(entry))));
-    lines
+    lines.add("Bundle", bundle.map(|(file, origin)| format!("{file}, for {origin}")));
+    lines.add("Warmed", work.warmed.iter().filter(|file| !is_skipped(file)).map(describe_warmed));
+    lines.add("Left", work.warmed.iter().filter(|file| is_skipped(file)).map(describe_warmed));
+    lines.add("Packed", work.packed.iter().map(describe_packed));
 }
 
-fn build(evidence: &Evidence, cache: &JitCache, build: &CacheBuild) -> String {
-    let target =
-        build.target.map_or_else(|| "an unknown target".to_owned(), |arch| arch.to_string());
+fn describe_build(evidence: &Evidence, cache: &JitCache, build: &CacheBuild) -> String {
+    let target = build.target.map_or("an unknown target".to_owned(), |arch| arch.to_string());
     let gpus = code::targets(evidence);
     let is_foreign = |number: u32| !gpus.is_empty() && gpus.iter().all(|gpu| gpu.number != number);
     let state = match build.stale {
         Some(true) => ": stale",
         None if storage::is_stale(cache, build) => ": probably stale",
-        _ if build.target.is_some_and(|own| is_foreign(own.number)) => ": for no GPU here",
+        _ if build.target.is_some_and(|arch| is_foreign(arch.number)) => ": for no GPU here",
         Some(false) => ": current",
         None => "",
     };
@@ -71,21 +53,19 @@ fn is_skipped(file: &WarmedFile) -> bool {
     [file.compiled, file.already_cached, file.failed] == [0; 3]
 }
 
-fn warmed(file: &WarmedFile) -> String {
-    let counts = [
-        (file.compiled, "compiled"),
-        (file.already_cached, "already cached"),
-        (file.failed, "failed"),
-    ];
-    let counts = counts.iter().filter(|(number, _)| *number > 0);
-    let counts: Vec<String> =
-        counts.map(|(number, what)| format!("{} {what}", count(*number, "module"))).collect();
-    let parts =
-        [counts.join(", ")].into_iter().filter(|own| !own.is_empty()).chain(file.reasons.clone());
+fn describe_warmed(file: &WarmedFile) -> String {
+    let modules =
+        |number, state| (number > 0).then(|| format!("{} {state}", count(number, "module")));
+    let counts = words::joined([
+        modules(file.compiled, "compiled"),
+        modules(file.already_cached, "already cached"),
+        modules(file.failed, "failed"),
+    ]);
+    let parts = (!counts.is_empty()).then_some(counts).into_iter().chain(file.reasons.clone());
     format!("{}: {}", file.path, parts.collect::<Vec<_>>().join("; "))
 }
 
-fn packed(entry: &PackedEntry) -> String {
+fn describe_packed(entry: &PackedEntry) -> String {
     let kernel = entry.kernel.as_deref().map(words::kernel);
     let file = entry.file.as_ref().map(|path| format!("of {}", Binary::file_name_of(path)));
     let target = entry.target.map(|arch| arch.to_string());
@@ -93,46 +73,32 @@ fn packed(entry: &PackedEntry) -> String {
 }
 
 pub(crate) fn conclusion(evidence: &Evidence) -> Option<String> {
-    let (work, cache) = parts(evidence)?;
+    let (work, cache) = evidence.cache.as_ref().zip(evidence.jit_cache())?;
     let sum = |of: fn(&WarmedFile) -> u64| work.warmed.iter().map(of).fold(0, u64::saturating_add);
+    let (compiled, failed) = (sum(|file| file.compiled), sum(|file| file.failed));
     let entries = |number: u64| count(number, "entry");
+    let (modules, added) = (count(compiled, "module"), entries(work.entries_added));
     let mut sentence = match work.action {
-        CacheAction::Status if cache.entries == 0 => "The JIT cache is empty.".to_owned(),
-        CacheAction::Status => format!(
-            "The JIT cache is {} full.",
-            words::percent(cache.size_bytes as f64, work.limit_bytes as f64)
-        ),
-        CacheAction::Warm if !work.warmed.is_empty() && work.warmed.iter().all(is_skipped) => {
-            "Nothing was compiled.".to_owned()
+        Status if cache.entries == 0 => "The JIT cache is empty.".to_owned(),
+        Status => {
+            let share = words::percent(cache.size_bytes as f64, work.limit_bytes as f64);
+            format!("The JIT cache is {share} full.")
         }
-        CacheAction::Warm if work.warmed.is_empty() => {
-            "Nothing there needs compiling for this GPU.".to_owned()
-        }
-        CacheAction::Warm => match (sum(|file| file.compiled), sum(|file| file.failed)) {
-            (0, 0) => "The cache already has all that needs compiling.".to_owned(),
-            (done, 0) => {
-                format!("Compiled {} in {}.", count(done, "module"), words::seconds(work.seconds))
-            }
-            (done, failed) => format!("Compiled {}, and {failed} failed.", count(done, "module")),
-        },
-        CacheAction::Export => format!(
+        Warm if work.warmed.is_empty() => "Nothing there needs compiling for this GPU.".to_owned(),
+        Warm if work.warmed.iter().all(is_skipped) => "Nothing was compiled.".to_owned(),
+        Warm if failed > 0 => format!("Compiled {modules}, and {failed} failed."),
+        Warm if compiled > 0 => format!("Compiled {modules} in {}.", words::seconds(work.seconds)),
+        Warm => "The cache already has all that needs compiling.".to_owned(),
+        Export => format!(
             "Packed {}. Each holds its PTX source, so share the bundle only as you would the program.",
             entries(work.packed.len() as u64)
         ),
-        CacheAction::Import if work.entries_present == 0 => {
-            format!("Imported {}.", entries(work.entries_added))
-        }
-        CacheAction::Import => format!(
-            "Imported {}; the cache already had {}.",
-            entries(work.entries_added),
-            work.entries_present
-        ),
+        Import if work.entries_present == 0 => format!("Imported {added}."),
+        Import => format!("Imported {added}; the cache already had {}.", work.entries_present),
     };
     if work.entries_left_out > 0 {
-        sentence += &format!(
-            " Left out as damaged, or for another driver or GPU: {}.",
-            entries(work.entries_left_out)
-        );
+        let left_out = entries(work.entries_left_out);
+        sentence += &format!(" Left out as damaged, or for another driver or GPU: {left_out}.");
     }
     if work.entries_evicted > 0 {
         sentence += &format!(" Evicted to make room: {}.", entries(work.entries_evicted));

@@ -1,17 +1,18 @@
-//! A comparison, laid out once for every format.
+//! Builds the report of `compare`, and words it for every format. A side is one of the things
+//! that are compared.
 
 use gpuwhy_diagnose::analysis::probe::wording::range;
 use gpuwhy_diagnose::compare::{
-    self, Change, ComparedFigure, Comparison, Difference, Measured, Side,
+    self, Change, ComparedFigure, Comparison, Difference, Hashed, Measured, Side,
 };
 use gpuwhy_diagnose::{Severity, Unit, words};
 use gpuwhy_evidence::Evidence;
 
 use crate::Report;
-use crate::table::{self, Row, Table};
+use crate::layout::{Lines, Row, Table};
 
 const MAX_DIFFERENCES: usize = 40;
-const VALUE_CHARS: usize = 200;
+const MAX_VALUE_CHARS: usize = 200;
 
 impl Report {
     pub fn of_comparison(sides: Vec<Side>, threshold_percent: Option<f64>) -> Self {
@@ -28,57 +29,53 @@ impl Report {
         report
     }
 
-    /// A side for each snapshot. Those of a saved comparison keep their names.
+    /// Makes a side of each snapshot. The sides of a saved comparison keep their names.
     pub fn into_sides(self, name: &str) -> Vec<Side> {
-        let count = self.snapshots().count();
-        let side = |(position, evidence): (usize, &Evidence)| {
-            let saved = self.comparison.as_ref().and_then(|own| own.sides.get(position));
-            let name = match saved {
-                Some(saved) => saved.name.clone(),
-                None if count > 1 => format!("{name}, snapshot {}", position + 1),
-                None => name.to_owned(),
+        let is_single = self.other_snapshots.is_empty();
+        let side = |(index, evidence): (usize, &Evidence)| {
+            let saved = self.comparison.as_ref().and_then(|saved| saved.sides.get(index));
+            let (name, node) = match saved {
+                Some(saved) => (saved.name.clone(), saved.node.clone()),
+                None if is_single => (name.to_owned(), self.node.clone()),
+                None => (format!("{name}, snapshot {}", index + 1), None),
             };
-            let node =
-                saved.map_or(self.node.clone().filter(|_| count == 1), |own| own.node.clone());
             let alone = Self::new(&self.command, vec![evidence.clone()]);
-            let findings = if count == 1 { self.findings.clone() } else { alone.findings };
+            let findings = if is_single { self.findings.clone() } else { alone.findings };
             Side { name, node, evidence: alone.evidence, findings, skipped: alone.skipped }
         };
         self.snapshots().enumerate().map(side).collect()
     }
 }
 
-pub(crate) type Lines = Vec<(String, String)>;
-
-/// Which side is which, and what became of its runs.
+/// Each side's label and name, and the last output of a run that failed.
 pub(crate) fn sides(report: &Report, comparison: &Comparison) -> Lines {
-    let mut lines = Lines::new();
+    let mut lines = Lines::default();
     for (side, evidence) in comparison.sides.iter().zip(report.snapshots()) {
         let role = match &side.untimed {
             Some(reason) => format!(" (not measured: {reason})"),
             None if side.baseline.is_none() => " (baseline)".to_owned(),
             None => String::new(),
         };
-        lines.push((side.label.clone(), format!("{}{role}", side.name)));
-        let failure = evidence.repeats.iter().flat_map(|own| &own.failure);
-        let said = failure.flat_map(|own| &own.last_lines);
-        lines.extend(
-            said.map(|line| (format!("{} said", side.label), words::shortened(line, VALUE_CHARS))),
-        );
+        lines.add(&side.label, [format!("{}{role}", side.name)]);
+        let failure = evidence.repeats.iter().flat_map(|repeats| &repeats.failure);
+        let output = failure.flat_map(|run| &run.last_lines);
+        let label = format!("{} said", side.label);
+        lines.add(&label, output.map(|line| words::shortened(line, MAX_VALUE_CHARS)));
     }
     lines
 }
 
-pub(crate) fn change(unit: Unit, own: &Measured) -> String {
-    let absolute = || {
-        let difference = own.difference?;
-        Some(format!("{}{}", if difference > 0.0 { "+" } else { "" }, unit.show(difference)))
-    };
-    own.change_percent.map(words::change).or_else(absolute).unwrap_or_default()
+/// The change from the baseline: in percent, or in the metric's unit if there is no percentage.
+pub(crate) fn change(unit: Unit, side: &Measured) -> String {
+    match (side.change_percent, side.difference) {
+        (Some(percent), _) => words::change(percent),
+        (None, Some(difference)) if difference > 0.0 => format!("+{}", unit.show(difference)),
+        (None, difference) => difference.map(|value| unit.show(value)).unwrap_or_default(),
+    }
 }
 
-pub(crate) fn verdict(own: &Measured) -> &'static str {
-    match own.verdict {
+pub(crate) fn verdict(side: &Measured) -> &'static str {
+    match side.verdict {
         Some(Change::Worse) => "worse",
         Some(Change::Better) => "better",
         Some(Change::Unclear) => "unclear",
@@ -86,86 +83,65 @@ pub(crate) fn verdict(own: &Measured) -> &'static str {
     }
 }
 
-/// Without what is nothing on every side, and without the host's memory unless it changed.
-pub(crate) fn shown(comparison: &Comparison) -> impl Iterator<Item = &ComparedFigure> {
-    comparison.figures.iter().filter(|figure| {
-        figure.sides.iter().any(|own| match figure.name.as_str() {
-            "host_peak_mib" => matches!(own.verdict, Some(Change::Worse | Change::Better)),
-            _ => own.median >= 0.0005,
+/// Leaves out the metrics that are zero on every side, and host memory unless it changed.
+pub(crate) fn shown_metrics(comparison: &Comparison) -> impl Iterator<Item = &ComparedFigure> {
+    comparison.figures.iter().filter(|metric| {
+        metric.sides.iter().any(|side| match metric.name.as_str() {
+            "host_peak_mib" => matches!(side.verdict, Some(Change::Worse | Change::Better)),
+            _ => side.median >= 0.0005,
         })
     })
 }
 
-pub(crate) fn table(comparison: &Comparison) -> Option<Table> {
-    let sides = || shown(comparison).flat_map(|own| &own.sides);
-    let has_intervals = sides().any(|own| own.interval.is_some());
-    let has_change_intervals = sides().any(|own| own.change_interval_percent.is_some());
-    let keep = |cells: [String; 6]| {
-        let is_kept = |(column, _): &(usize, String)| match column {
-            2 => has_intervals,
-            4 => has_change_intervals,
-            _ => true,
-        };
-        cells.into_iter().enumerate().filter(is_kept).map(|(_, cell)| cell).collect()
-    };
-    let mut rows = Vec::new();
-    for figure in shown(comparison) {
-        rows.push(Row::heading(words::capitalised(&figure.describe())));
-        rows.extend(figure.sides.iter().map(|own| {
-            Row {
-                cells: keep([
-                    format!("  {}", own.side),
-                    figure.unit.show(own.median),
-                    own.interval
-                        .map(|ends| range(ends, |end| figure.unit.number(end)))
-                        .unwrap_or_default(),
-                    change(figure.unit, own),
-                    own.change_interval_percent
-                        .map(|ends| range(ends, words::change))
-                        .unwrap_or_default(),
-                    verdict(own).to_owned(),
-                ]),
-                details: own
-                    .place
-                    .iter()
-                    .filter(|_| own.verdict == Some(Change::Worse))
-                    .cloned()
-                    .collect(),
-            }
-        }));
-    }
-    let value = if sides().any(|own| own.runs > 1) { "Median" } else { "Value" };
-    let headings = table::headings(["Side", value, "95% interval", "Change", "95% interval", ""]);
-    (!rows.is_empty()).then(|| Table {
-        title: None,
-        headings: keep(headings.try_into().unwrap_or_default()),
-        rows,
-    })
+fn side_row(unit: Unit, side: &Measured) -> Row {
+    let cells = vec![
+        format!("  {}", side.side),
+        unit.show(side.median),
+        side.interval.map(|ends| range(ends, |end| unit.number(end))).unwrap_or_default(),
+        change(unit, side),
+        side.change_interval_percent.map(|ends| range(ends, words::change)).unwrap_or_default(),
+        verdict(side).to_owned(),
+    ];
+    let is_worse = side.verdict == Some(Change::Worse);
+    Row { cells, details: side.place.iter().filter(|_| is_worse).cloned().collect() }
 }
 
-/// `384.90 (C and D)`, for each value.
-fn by_value<'a>(all: impl Iterator<Item = (&'a String, String)>) -> String {
-    let all: Vec<_> = all.collect();
-    let group = |value: String| {
-        let sides = all.iter().filter(|(_, own)| *own == value).map(|(side, _)| side);
+pub(crate) fn table(comparison: &Comparison) -> Option<Table> {
+    let mut rows = Vec::new();
+    for metric in shown_metrics(comparison) {
+        rows.push(Row::new(words::capitalised(&metric.describe()), []));
+        rows.extend(metric.sides.iter().map(|side| side_row(metric.unit, side)));
+    }
+    let mut sides = shown_metrics(comparison).flat_map(|metric| &metric.sides);
+    let value = if sides.any(|side| side.runs > 1) { "Median" } else { "Value" };
+    let headings = ["Side", value, "95% interval", "Change", "95% interval", ""];
+    let mut table = Table::new(None, &headings, rows);
+    // Single runs have no intervals.
+    table.remove_column_if_empty(4);
+    table.remove_column_if_empty(2);
+    (!table.rows.is_empty()).then_some(table)
+}
+
+/// Groups the sides by their value, as in `384.90 (A and B); 550.54 (C)`.
+fn by_value<'a>(values: impl Iterator<Item = (&'a String, String)>) -> String {
+    let values: Vec<_> = values.collect();
+    let group = |value: &String| {
+        let sides = values.iter().filter(|(_, other)| other == value).map(|(side, _)| side);
         format!("{value} ({})", words::list(sides))
     };
-    words::distinct(all.iter().map(|(_, value)| value))
-        .into_iter()
-        .map(group)
-        .collect::<Vec<_>>()
-        .join("; ")
+    let distinct = words::distinct(values.iter().map(|(_, value)| value));
+    distinct.iter().map(group).collect::<Vec<_>>().join("; ")
 }
 
-pub(crate) fn value(own: &Option<String>) -> String {
-    match own.as_deref() {
+pub(crate) fn describe_value(value: &Option<String>) -> String {
+    match value.as_deref() {
         None => "not shown".to_owned(),
         Some("") => "empty".to_owned(),
-        Some(text) => words::shortened(text, VALUE_CHARS),
+        Some(text) => words::shortened(text, MAX_VALUE_CHARS),
     }
 }
 
-/// The first-listed of them, and how many are left out.
+/// The differences to show, and how many more there are.
 pub(crate) fn differences(comparison: &Comparison) -> (&[Difference], usize) {
     let shown = comparison.differences.len().min(MAX_DIFFERENCES);
     (&comparison.differences[..shown], comparison.differences.len() - shown)
@@ -173,96 +149,87 @@ pub(crate) fn differences(comparison: &Comparison) -> (&[Difference], usize) {
 
 pub(crate) fn difference_lines(comparison: &Comparison) -> Lines {
     let (shown, more) = differences(comparison);
-    let describe = |own: &Difference| {
+    let describe = |Difference { name, values, .. }: &Difference| {
         let labels = comparison.sides.iter().map(|side| &side.label);
-        format!("{}: {}", own.name, by_value(labels.zip(own.values.iter().map(value))))
+        format!("{name}: {}", by_value(labels.zip(values.iter().map(describe_value))))
     };
-    let mut texts: Vec<String> = shown.iter().map(describe).collect();
-    texts.extend((more > 0).then(|| format!("{more} more, which are in the JSON")));
-    if texts.is_empty() && comparison.has_common_ground {
-        texts.push("nothing in the hardware, software or settings that the sides show".to_owned());
-    }
-    texts.into_iter().map(|text| ("Differs".to_owned(), text)).collect()
-}
-
-/// The runs, the outputs, and which side has which finding.
-pub(crate) fn notes(report: &Report, comparison: &Comparison) -> Lines {
-    let mut lines = Vec::new();
-    let wall =
-        || comparison.figures.iter().filter(|own| own.is_wall_time()).flat_map(|own| &own.sides);
-    if wall().any(|own| own.runs > 1) {
-        lines.push(("Runs", by_value(wall().map(|own| (&own.side, own.runs.to_string())))));
-    }
-    let first = comparison.sides.iter().zip(report.snapshots()).filter_map(|(side, evidence)| {
-        let run = evidence.repeats.as_ref()?.first.as_ref()?;
-        let jit = run.jit_seconds.filter(|seconds| *seconds >= 0.05);
-        let jit = jit
-            .map(|seconds| format!(" with {} of JIT", words::seconds(seconds)))
-            .unwrap_or_default();
-        Some((&side.label, format!("{}{jit}", Unit::Seconds.show(run.wall_seconds))))
-    });
-    lines.push(("First run", by_value(first)));
-    let outliers = wall().filter(|own| !own.outliers.is_empty());
-    let times =
-        |own: &Measured| words::list(own.outliers.iter().map(|time| Unit::Seconds.show(*time)));
-    lines.push(("Outliers", by_value(outliers.map(|own| (&own.side, times(own))))));
-    for output in &comparison.outputs {
-        let state = |own: &compare::Hashed| match own.is_steady() {
-            true => words::shortened(&own.sha256, 9),
-            false => "varies from run to run".to_owned(),
-        };
-        let states = words::distinct(output.sides.iter().map(state));
-        let text = match output.sides.iter().all(|own| own.is_steady()) && states.len() == 1 {
-            true => {
-                format!("the same in {}", words::list(output.sides.iter().map(|own| &own.side)))
-            }
-            false => by_value(output.sides.iter().map(|own| (&own.side, state(own)))),
-        };
-        lines.push(("Output", format!("{}: {text}", output.path)));
-    }
-    let is_everywhere = |own: &&compare::SharedFinding| own.sides.len() == comparison.sides.len();
-    for own in comparison.findings.iter().filter(|own| !is_everywhere(own)) {
-        let unchecked = match words::list(&own.unchecked) {
-            sides if sides.is_empty() => sides,
-            sides => format!("; not checked in {sides}"),
-        };
-        let is_lacking = own.sides.len() + own.unchecked.len() < comparison.sides.len();
-        let only = if is_lacking { "only " } else { "" };
-        lines.push((
-            "Findings",
-            format!("{} {only}in {}{unchecked}", own.id, words::list(&own.sides)),
-        ));
-    }
-    let shared = comparison
-        .findings
-        .iter()
-        .filter(is_everywhere)
-        .filter(|own| own.severity > Severity::Note);
-    lines.push(("All have", words::list(shared.map(|own| &own.id))));
+    let mut lines = Lines::default();
+    lines.add("Differs", shown.iter().map(describe));
+    lines.add("Differs", (more > 0).then(|| format!("{more} more, which are in the JSON")));
+    let none = "nothing in the hardware, software or settings that the sides show";
+    lines.add("Differs", (shown.is_empty() && comparison.has_common_ground).then(|| none.into()));
     lines
-        .into_iter()
-        .filter(|(_, text)| !text.is_empty())
-        .map(|(label, text)| (label.to_owned(), text))
-        .collect()
 }
 
-/// For a report without a warning.
+/// Appends the runs, the outputs, and which side has which finding.
+pub(crate) fn with_notes(mut lines: Lines, report: &Report, comparison: &Comparison) -> Lines {
+    let wall_time = comparison.figures.iter().filter(|metric| metric.is_wall_time());
+    let timed: Vec<&Measured> = wall_time.flat_map(|metric| &metric.sides).collect();
+    if timed.iter().any(|side| side.runs > 1) {
+        lines.add("Runs", [by_value(timed.iter().map(|side| (&side.side, side.runs.to_string())))]);
+    }
+    let sides = comparison.sides.iter().zip(report.snapshots());
+    let first_runs = sides.filter_map(|(side, evidence)| Some((&side.label, first_run(evidence)?)));
+    lines.add("First run", [by_value(first_runs)]);
+    let outliers = timed.iter().filter(|side| !side.outliers.is_empty()).map(|side| {
+        (&side.side, words::list(side.outliers.iter().map(|time| Unit::Seconds.show(*time))))
+    });
+    lines.add("Outliers", [by_value(outliers)]);
+    for output in &comparison.outputs {
+        lines.add("Output", [format!("{}: {}", output.path, describe_hashes(&output.sides))]);
+    }
+    let mut everywhere = Vec::new();
+    for finding in &comparison.findings {
+        if finding.sides.len() == comparison.sides.len() {
+            everywhere.extend((finding.severity > Severity::Note).then_some(&finding.id));
+            continue;
+        }
+        let some_lack_it = finding.sides.len() + finding.unchecked.len() < comparison.sides.len();
+        let only = if some_lack_it { "only " } else { "" };
+        let mut text = format!("{} {only}in {}", finding.id, words::list(&finding.sides));
+        if !finding.unchecked.is_empty() {
+            text += &format!("; not checked in {}", words::list(&finding.unchecked));
+        }
+        lines.add("Findings", [text]);
+    }
+    lines.add("All have", [words::list(everywhere)]);
+    lines
+}
+
+fn first_run(evidence: &Evidence) -> Option<String> {
+    let run = evidence.repeats.as_ref()?.first.as_ref()?;
+    let jit = run.jit_seconds.filter(|seconds| *seconds >= 0.05);
+    let jit = jit.map(|seconds| format!(" with {} of JIT", words::seconds(seconds)));
+    Some(Unit::Seconds.show(run.wall_seconds) + &jit.unwrap_or_default())
+}
+
+fn describe_hashes(hashes: &[Hashed]) -> String {
+    let describe = |hash: &Hashed| match hash.is_steady() {
+        true => words::shortened(&hash.sha256, 9),
+        false => "varies from run to run".to_owned(),
+    };
+    if hashes.iter().all(Hashed::is_steady)
+        && words::distinct(hashes.iter().map(describe)).len() == 1
+    {
+        return format!("the same in {}", words::list(hashes.iter().map(|hash| &hash.side)));
+    }
+    by_value(hashes.iter().map(|hash| (&hash.side, describe(hash))))
+}
+
+/// The summary of a comparison that has no warning or error.
 pub(crate) fn all_clear(comparison: &Comparison) -> String {
-    let verdicts: Vec<Change> =
-        shown(comparison).flat_map(|own| &own.sides).filter_map(|own| own.verdict).collect();
-    match comparison.shortfall() {
-        Some(reason) => format!("{}.", words::capitalised(reason)),
-        None if verdicts.is_empty() => {
-            "The sides share no figure, so only their hardware, software and findings were compared.".to_owned()
-        }
-        None if verdicts.contains(&Change::Worse) => {
-            "What is marked worse is not enough for a warning.".to_owned()
-        }
-        None if verdicts.contains(&Change::Unclear) => {
-            "No regression was shown, but what is marked unclear could be one.".to_owned()
-        }
-        None => {
-            format!("Nothing was found to be more than {}% worse.", comparison.threshold_percent)
-        }
+    let sides = shown_metrics(comparison).flat_map(|metric| &metric.sides);
+    let verdicts: Vec<Change> = sides.filter_map(|side| side.verdict).collect();
+    if let Some(reason) = comparison.shortfall() {
+        format!("{}.", words::capitalised(reason))
+    } else if verdicts.is_empty() {
+        "The sides share no metric, so only their hardware, software and findings were compared."
+            .into()
+    } else if verdicts.contains(&Change::Worse) {
+        "What is marked worse is not enough for a warning.".into()
+    } else if verdicts.contains(&Change::Unclear) {
+        "No regression was shown, but what is marked unclear could be one.".into()
+    } else {
+        format!("Nothing was found to be more than {}% worse.", comparison.threshold_percent)
     }
 }

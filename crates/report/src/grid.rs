@@ -1,16 +1,20 @@
-//! The table of files by GPUs, for each format to draw.
+//! The table of `scan`: a row for each file with GPU code, and a column for each GPU.
 
 use gpuwhy_diagnose::{has_alternatives, words};
 use gpuwhy_evidence::{Binary, Coverage, Evidence, Verdict};
 
+const PARTIAL_LEGEND: &str = "A verdict of partial means that some kernels have no code for that GPU. A file that seems to pick its kernels by GPU gets no finding for that.";
+const UNKNOWN_LEGEND: &str = "A verdict of ? means that no code for that GPU was found, but the file picks or links its code in a way that gpuwhy cannot follow.";
+const ALTERNATIVES_LEGEND: &str = "Files whose paths differ only in a CUDA version or an architecture are alternatives. Only the best of them is judged.";
+
 pub(crate) struct Grid {
     pub headings: Vec<String>,
-    pub rows: Vec<Row>,
+    pub rows: Vec<FileRow>,
     pub legend: Vec<&'static str>,
 }
 
-pub(crate) struct Row {
-    /// With its closing `/` or `!`.
+pub(crate) struct FileRow {
+    /// Ends in `/`, or in `!` for an archive.
     pub folder: String,
     pub name: String,
     pub cells: Vec<String>,
@@ -18,7 +22,7 @@ pub(crate) struct Row {
 }
 
 impl Grid {
-    /// A machine's libraries are only counted in its inventory.
+    /// `None` for a live machine, whose libraries the report only counts.
     pub(crate) fn of(evidence: &Evidence) -> Option<Self> {
         // Linking with nvcc leaves a cubin even in a file that has no kernels.
         let has_kernels = |binary: &&Binary| {
@@ -27,76 +31,52 @@ impl Grid {
         };
         let binaries = || evidence.binaries.iter().filter(has_kernels);
         let first = binaries().next().filter(|_| evidence.host.is_none())?;
-        let archs = first.verdicts.keys().map(ToString::to_string);
-        let mut rows: Vec<Row> =
-            binaries().map(|binary| row(binary, first, !evidence.gpus.is_empty())).collect();
+        let has_gpus = !evidence.gpus.is_empty();
+        let mut rows: Vec<_> = binaries().map(|binary| row(binary, first, has_gpus)).collect();
         rows.sort_by(|a, b| a.folder.cmp(&b.folder));
-        let is_unsure = binaries()
-            .any(|binary| binary.verdicts.values().any(|verdict| *verdict == Verdict::Unknown));
-        let is_partial = binaries()
-            .any(|binary| binary.verdicts.values().any(|verdict| *verdict == Verdict::Partial));
-        let legend = [
-            (
-                is_partial,
-                "A verdict of partial means that some kernels have no code for that GPU. A file that seems to pick its kernels by GPU gets no finding for that.",
-            ),
-            (
-                is_unsure,
-                "A verdict of ? means that no code for that GPU was found, but the file picks or links its code in a way that gpuwhy cannot follow.",
-            ),
-            (
-                has_alternatives(evidence),
-                "Files whose paths differ only in a CUDA version or an architecture are alternatives. Only the best of them is judged.",
-            ),
-        ];
-        let legend =
-            legend.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text).collect();
+        let shows = |wanted| {
+            binaries().flat_map(|binary| binary.verdicts.values()).any(|verdict| *verdict == wanted)
+        };
+        let mut legend = Vec::new();
+        legend.extend(shows(Verdict::Partial).then_some(PARTIAL_LEGEND));
+        legend.extend(shows(Verdict::Unknown).then_some(UNKNOWN_LEGEND));
+        legend.extend(has_alternatives(evidence).then_some(ALTERNATIVES_LEGEND));
+        let archs = first.verdicts.keys().map(ToString::to_string);
         Some(Self {
-            legend,
-            headings: archs.chain(["CUDA", "Driver"].map(str::to_owned)).collect(),
+            headings: archs.chain(["CUDA".into(), "Driver".into()]).collect(),
             rows,
+            legend,
         })
     }
 }
 
-/// Partial coverage is worth a line only for a GPU that was asked about.
-fn row(binary: &Binary, first: &Binary, is_asked: bool) -> Row {
+/// The columns are the architectures of `first`. Unless the user named GPUs (`has_gpus`), only
+/// verdicts worse than partial get details.
+fn row(binary: &Binary, first: &Binary, has_gpus: bool) -> FileRow {
     let verdicts = first.verdicts.keys().map(|arch| match binary.verdicts.get(arch) {
         Some(Verdict::Unknown) | None => "?",
         Some(verdict) => verdict.name(),
     });
     let toolkit = binary.toolkit.as_ref().map_or("?".to_owned(), ToString::to_string);
-    let driver = binary
-        .minimum_driver
-        .as_ref()
-        .map_or("?".to_owned(), |version| format!("{}+", version.major()));
-    let details: Vec<_> = binary
-        .coverage
-        .iter()
-        .filter_map(|(arch, coverage)| {
-            Some((
-                arch,
-                detail(
-                    *binary
-                        .verdicts
-                        .get(arch)
-                        .filter(|verdict| is_asked || **verdict > Verdict::Partial)?,
-                    coverage,
-                )?,
-            ))
-        })
-        .collect();
-    let archs_with = |text: &String| {
-        words::list(details.iter().filter(|(_, other)| other == text).map(|(arch, _)| arch))
+    let driver = binary.minimum_driver.as_ref();
+    let driver = driver.map_or("?".to_owned(), |version| format!("{}+", version.major()));
+    let details = binary.coverage.iter().filter_map(|(arch, coverage)| {
+        let verdict = *binary.verdicts.get(arch)?;
+        Some((arch, detail(verdict, coverage).filter(|_| has_gpus || verdict > Verdict::Partial)?))
+    });
+    let details: Vec<_> = details.collect();
+    let with_archs = |text: &String| {
+        let archs = details.iter().filter(|(_, other)| other == text).map(|(arch, _)| arch);
+        format!("{}: {text}", words::list(archs))
     };
     let folder = &binary.path[..binary.path.len() - binary.file_name().len()];
-    Row {
+    FileRow {
         folder: folder.to_owned(),
         name: format!("{}{}", if folder.is_empty() { "" } else { "  " }, binary.file_name()),
         cells: verdicts.map(str::to_owned).chain([toolkit, driver]).collect(),
         details: words::distinct(details.iter().map(|(_, text)| text))
             .iter()
-            .map(|text| format!("{}: {text}", archs_with(text)))
+            .map(with_archs)
             .collect(),
     }
 }
@@ -115,10 +95,8 @@ fn detail(verdict: Verdict, coverage: &Coverage) -> Option<String> {
             };
             let share = if native > 0 { format!(" in {jit} of {all}") } else { String::new() };
             let missing = if missing > 0 { "; some kernels may be missing" } else { "" };
-            Some(format!(
-                "{ptx}{share}, {} to compile, {cache}{missing}",
-                words::duration_range(coverage.compile_seconds?)
-            ))
+            let time = words::duration_range(coverage.compile_seconds?);
+            Some(format!("{ptx}{share}, {time} to compile, {cache}{missing}"))
         }
         Verdict::Native if jit > 0 => {
             Some(format!("machine code in {native} of {all}; {ptx} in {jit}"))

@@ -1,14 +1,20 @@
-//! The report, and its formats. Each format is a view of the same data.
+//! Builds a [`Report`] from evidence, renders it, and reads saved ones back.
+//!
+//! `text`, `markdown`, `html` and `prometheus` each write one format, after `privacy` has masked
+//! the report. The other modules word one subject, such as `cache` or `probe`, as labelled lines
+//! and tables that every format can lay out.
 
 mod bake;
 mod blas;
 mod cache;
 mod comparison;
+mod finding;
 mod fleet;
 mod grid;
 mod html;
 mod inventory;
 mod job;
+mod layout;
 pub mod manual;
 mod markdown;
 mod pairs;
@@ -18,27 +24,30 @@ mod prometheus;
 pub mod saved;
 pub mod signature;
 mod snapshot;
-mod table;
+mod summary;
+#[cfg(test)]
+mod tests;
 mod text;
 mod wrap;
 
 use std::collections::BTreeSet;
 use std::time::SystemTime;
 
+use gpuwhy_diagnose::analysis::{code, probe as probe_analysis};
 use gpuwhy_diagnose::compare::Comparison;
 use gpuwhy_diagnose::fleet::Fleet;
-use gpuwhy_diagnose::{Finding, Severity, diagnose, words};
-use gpuwhy_evidence::{Evidence, Probe, Skipped};
+use gpuwhy_diagnose::{Finding, Severity, diagnose};
+use gpuwhy_evidence::{Evidence, Skipped};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use privacy::Level;
-pub use text::fix as render_fix;
+use crate::privacy::Level;
+pub use crate::text::fix as render_fix;
 
-/// Raised only for a change that an older reader would misread.
-pub const SCHEMA: u32 = 1;
+/// The version of the JSON format. Raise it only for a change that an older reader would misread.
+const SCHEMA: u32 = 1;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
     Text,
     Json,
@@ -62,7 +71,7 @@ pub struct Report {
     pub node: Option<String>,
     /// Root causes first, notes last.
     pub findings: Vec<Finding>,
-    /// What could not be looked at.
+    /// The checks that could not be made.
     pub skipped: Vec<Skipped>,
     /// Present after `compare`.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -71,7 +80,7 @@ pub struct Report {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fleet: Option<Fleet>,
     pub evidence: Evidence,
-    /// The second and later machines, when the input showed several. No rule joins them.
+    /// The second and later machines, when the input showed several. Each is diagnosed separately.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub other_snapshots: Vec<Evidence>,
 }
@@ -87,18 +96,16 @@ impl Report {
         }
     }
 
-    /// Judges each snapshot by itself.
+    /// Diagnoses each snapshot separately. A snapshot is one machine at one time.
     pub fn new(command: &str, mut snapshots: Vec<Evidence>) -> Self {
-        snapshots.iter_mut().for_each(gpuwhy_diagnose::analysis::code::give_verdicts);
-        snapshots.iter_mut().for_each(gpuwhy_diagnose::analysis::probe::give_grades);
         let mut report = Self::empty(command);
         let several = snapshots.len() > 1;
-        for (number, evidence) in (1..).zip(&snapshots) {
+        for (number, evidence) in (1..).zip(&mut snapshots) {
+            code::give_verdicts(evidence);
+            probe_analysis::give_grades(evidence);
             let diagnosis = diagnose(evidence);
-            let snapshot = several.then_some(number);
-            report.add_findings(
-                diagnosis.findings.into_iter().map(|finding| Finding { snapshot, ..finding }),
-            );
+            let numbered = |finding| Finding { snapshot: several.then_some(number), ..finding };
+            report.add_findings(diagnosis.findings.into_iter().map(numbered));
             report.add_skipped(diagnosis.skipped);
         }
         if several {
@@ -127,16 +134,17 @@ impl Report {
         }
     }
 
-    /// Whether it sets several machines or jobs side by side.
+    /// Whether `compare` or `fleet` made it.
     pub fn is_of_several(&self) -> bool {
         self.comparison.is_some() || self.fleet.is_some()
     }
 
-    /// Why a gate cannot pass on such a report.
+    /// What a comparison or a fleet left unchecked, if that must fail an explicit `--fail-on`.
     pub fn shortfall(&self) -> Option<&'static str> {
-        self.comparison
-            .as_ref()
-            .map_or_else(|| self.fleet.as_ref()?.shortfall(), Comparison::shortfall)
+        match &self.comparison {
+            Some(comparison) => comparison.shortfall(),
+            None => self.fleet.as_ref()?.shortfall(),
+        }
     }
 
     pub fn snapshots(&self) -> impl Iterator<Item = &Evidence> {
@@ -153,23 +161,19 @@ impl Report {
         Ok(self.clone().into_formats(&[format], identify)?.remove(0))
     }
 
-    /// As [`Self::render`] for each, without a second copy of a large report in memory.
+    /// Renders several formats without a second copy of a large report in memory.
     pub fn into_formats(
         mut self,
         formats: &[Format],
         identify: bool,
     ) -> serde_json::Result<Vec<String>> {
         let mut texts = vec![String::new(); formats.len()];
-        // Each level takes out more than the one before.
-        for level in
-            formats.iter().map(|format| Level::of(*format, identify)).collect::<BTreeSet<_>>()
-        {
-            self = privacy::cleaned(self, level)?;
-            let due = formats
-                .iter()
-                .zip(&mut texts)
-                .filter(|(format, _)| Level::of(**format, identify) == level);
-            for (format, text) in due {
+        let level_of = |format: &Format| Level::of(*format, identify);
+        // Masking cannot be undone, so the formats that show the most come first.
+        for level in formats.iter().map(level_of).collect::<BTreeSet<_>>() {
+            self = privacy::mask(self, level)?;
+            let all = formats.iter().zip(&mut texts);
+            for (format, text) in all.filter(|(format, _)| level_of(format) == level) {
                 *text = match format {
                     Format::Text => text::render(&self),
                     Format::Json => serde_json::to_string_pretty(&self)? + "\n",
@@ -182,87 +186,9 @@ impl Report {
         Ok(texts)
     }
 
-    /// JSON that stays whole when many nodes write to one stream.
+    /// JSON on one line, which stays whole when many nodes write to one stream.
     pub fn on_one_line(self) -> serde_json::Result<String> {
-        Ok(serde_json::to_string(&privacy::cleaned(self, Level::WithoutSecrets)?)? + "\n")
-    }
-
-    /// Each reason once, with the checks that it kept from running.
-    fn skipped_by_reason(&self) -> Vec<(String, String)> {
-        let checks = |reason: &String| {
-            words::distinct(
-                self.skipped
-                    .iter()
-                    .filter(|entry| entry.reason == *reason)
-                    .map(|entry| &entry.check),
-            )
-            .join(", ")
-        };
-        words::distinct(self.skipped.iter().map(|entry| &entry.reason))
-            .into_iter()
-            .map(|reason| (checks(&reason), reason))
-            .collect()
-    }
-
-    /// For a watched job the one thing to know, and for a change what came of it.
-    fn conclusion(&self) -> Option<String> {
-        let evidence = Some(&self.evidence).filter(|_| self.other_snapshots.is_empty())?;
-        let of_job = evidence.job.as_ref().map(|job| job::conclusion(job, &self.findings));
-        let others = [bake::conclusion, cache::conclusion, blas::conclusion];
-        of_job.or_else(|| others.iter().find_map(|conclusion| conclusion(evidence)))
-    }
-
-    /// What to type after the conclusion.
-    fn next_command(&self) -> Option<String> {
-        let all = [job::inside_command, bake::next_command, blas::next_command];
-        all.iter().find_map(|command| command(&self.evidence)).filter(|_| self.comparison.is_none())
-    }
-
-    /// The closing sentence.
-    fn tally(&self) -> String {
-        let counts = [Severity::Error, Severity::Warning, Severity::Note].into_iter().filter_map(
-            |severity| {
-                let count =
-                    self.findings.iter().filter(|finding| finding.severity == severity).count();
-                (count > 0).then(|| words::count(count, &severity.to_string()))
-            },
-        );
-        let counts = words::list(counts);
-        let has_alarm = self.findings.iter().any(|finding| finding.severity > Severity::Note);
-        if let Some(comparison) = &self.comparison {
-            let sentences = [
-                (!has_alarm).then(|| comparison::all_clear(comparison)),
-                (!counts.is_empty()).then(|| format!("{counts}.")),
-            ];
-            return sentences.into_iter().flatten().collect::<Vec<_>>().join(" ");
-        }
-        if let Some(found) = &self.fleet {
-            let counts = if counts.is_empty() { counts } else { format!(" {counts}.") };
-            return fleet::summary(found, has_alarm) + &counts;
-        }
-        match counts {
-            counts if !counts.is_empty() => format!("{counts}."),
-            _ if self.command == "scan" && grid::Grid::of(&self.evidence).is_none() => {
-                "No GPU code was found.".to_owned()
-            }
-            _ if self.command == "scan" && self.evidence.gpus.is_empty() => {
-                "No GPU was given, so nothing was judged.".to_owned()
-            }
-            _ if self.evidence.probe.as_ref().is_some_and(Probe::tested_nothing) => {
-                "No GPU was tested.".to_owned()
-            }
-            _ if !self.snapshots().any(Evidence::is_informative) => {
-                "Nothing was recognised, so nothing was checked.".to_owned()
-            }
-            _ if self.snapshots().any(|evidence| {
-                evidence.current_errors().next().is_some()
-                    || inventory::UNJUDGED.iter().any(|sign| evidence.has(*sign))
-            }) =>
-            {
-                "No cause was found for the errors seen.".to_owned()
-            }
-            _ => "No fault was found in what could be checked.".to_owned(),
-        }
+        Ok(serde_json::to_string(&privacy::mask(self, Level::WithoutSecrets)?)? + "\n")
     }
 }
 
@@ -275,42 +201,4 @@ pub fn as_saved(evidence: Evidence, identify: bool) -> serde_json::Result<Eviden
 pub fn json_schema() -> serde_json::Result<String> {
     let generator = schemars::generate::SchemaSettings::default().for_serialize().into_generator();
     Ok(serde_json::to_string_pretty(&generator.into_root_schema_for::<Report>())? + "\n")
-}
-
-/// A line of a fix is prose, or a command to type.
-enum Step<'a> {
-    Prose(&'a str),
-    Command(&'a str),
-}
-
-fn steps(fix: &str) -> impl Iterator<Item = Step<'_>> {
-    fix.lines().map(|line| line.strip_prefix("$ ").map_or(Step::Prose(line), Step::Command))
-}
-
-/// A saved report can hold anything as a source.
-fn is_link(url: &str) -> bool {
-    url.starts_with("https://") && !url.contains([' ', '<', '>'])
-}
-
-fn quote_line(quote: &gpuwhy_evidence::Quote) -> String {
-    match quote.line {
-        Some(line) => format!(
-            "{} ({}:{line})",
-            quote.text,
-            quote.source.rsplit('/').next().unwrap_or_default()
-        ),
-        None => format!("{} ({})", quote.text, quote.source),
-    }
-}
-
-/// `certain`, with what it costs, and where the finding is from when that is not plain.
-fn qualifiers(finding: &Finding, report: &Report) -> String {
-    let snapshot = finding.snapshot.filter(|_| report.comparison.is_none());
-    let snapshot = snapshot.map(|number| format!(", snapshot {number}")).unwrap_or_default();
-    let saved =
-        finding.saved_in.as_ref().map(|file| format!(", as saved in {file}")).unwrap_or_default();
-    let cost = (finding.cost_seconds.filter(|seconds| *seconds >= 0.01))
-        .map(|seconds| format!(", costs {}", words::seconds(seconds)))
-        .unwrap_or_default();
-    format!("{}{cost}{snapshot}{saved}", finding.confidence)
 }

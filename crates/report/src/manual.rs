@@ -7,26 +7,24 @@ use crate::text::{self, BOLD};
 use crate::wrap::paragraph;
 use crate::{Format, html, markdown};
 
-/// One rule's page, or with `None` all of them: as a list in text, and whole otherwise.
+/// One rule's page, or with `None` all the pages. For all of them, text gives only the titles.
 pub fn render(rule: Option<&'static Rule>, format: Format) -> String {
     let mut rules = rule.map_or_else(|| RULES.to_vec(), |rule| vec![rule]);
     rules.sort_by_key(|rule| rule.id.as_str());
     match (format, rule) {
         (Format::Text, Some(rule)) => text_page(rule),
         (Format::Text, None) => {
-            let mut out = String::new();
-            rules.iter().for_each(|rule| {
-                paragraph(&mut out, &format!("{:27}", rule.id), &" ".repeat(27), rule.title)
-            });
-            out
+            let line =
+                |rule: &&Rule| paragraph(&format!("{:27}", rule.id), &" ".repeat(27), rule.title);
+            rules.iter().map(line).collect()
         }
         (Format::Markdown, Some(rule)) => markdown_heading() + &markdown_page(rule),
         (Format::Markdown, None) => {
+            let row = |rule: &&Rule| format!("| [`{0}`](#{0}) | {1} |\n", rule.id, rule.title);
             let mut out = markdown_heading() + "| Id | Meaning |\n|---|---|\n";
-            out.extend(
-                rules.iter().map(|rule| format!("| [`{0}`](#{0}) | {1} |\n", rule.id, rule.title)),
-            );
-            out + &rules.iter().map(|rule| format!("\n{}", markdown_page(rule))).collect::<String>()
+            out.extend(rules.iter().map(row));
+            out.extend(rules.iter().map(|rule| format!("\n{}", markdown_page(rule))));
+            out
         }
         (Format::Html, _) => {
             html::page("gpuwhy findings", maud::html! { @for rule in rules { (html_page(rule)) } })
@@ -46,23 +44,21 @@ pub fn render(rule: Option<&'static Rule>, format: Format) -> String {
 }
 
 fn text_page(rule: &Rule) -> String {
-    let mut out = format!("{BOLD}{}{BOLD:#}\n", rule.id);
-    paragraph(&mut out, "  ", "  ", rule.title);
-    for (heading, text) in [("What is detected", rule.detects), ("Why it matters", rule.matters)] {
-        out += &format!("\n{BOLD}{heading}{BOLD:#}\n");
-        paragraph(&mut out, "  ", "  ", text);
-    }
-    out += &format!("\n{BOLD}Example{BOLD:#}\n");
-    match rule.example {
+    let indented = |text| paragraph("  ", "  ", text);
+    let example = match rule.example {
         Example::Pasted(text) => {
-            text.lines().for_each(|line| paragraph(&mut out, "  | ", "  |   ", line))
+            text.lines().map(|line| paragraph("  | ", "  |   ", line)).collect()
         }
-        Example::Live(text) => paragraph(&mut out, "  ", "  ", text),
-    }
-    out += &format!("\n{BOLD}What to do{BOLD:#}\n");
-    text::advice(&mut out, "  ", rule.fix);
-    text::sources(&mut out, rule.sources);
-    out
+        Example::Live(text) => indented(text),
+    };
+    let sections = [
+        (rule.id.as_str(), indented(rule.title)),
+        ("What is detected", indented(rule.detects)),
+        ("Why it matters", indented(rule.matters)),
+        ("Example", example),
+        ("What to do", text::fix_steps("  ", rule.fix) + &text::sources(rule.sources)),
+    ];
+    sections.map(|(heading, body)| format!("{BOLD}{heading}{BOLD:#}\n{body}")).join("\n")
 }
 
 fn markdown_heading() -> String {
@@ -74,19 +70,15 @@ fn markdown_heading() -> String {
 
 fn markdown_page(rule: &Rule) -> String {
     let mut out = format!("## {}\n\n{}.\n\n", rule.id, rule.title);
-    out += &format!(
-        "**What is detected:** {}\n\n**Why it matters:** {}\n\n",
-        markdown::prose(rule.detects),
-        markdown::prose(rule.matters)
-    );
+    out += &format!("**What is detected:** {}\n\n", markdown::prose(rule.detects));
+    out += &format!("**Why it matters:** {}\n\n", markdown::prose(rule.matters));
     out += &match rule.example {
         Example::Pasted(text) => format!("**Example:**\n\n{}", markdown::code_block("text", text)),
         Example::Live(text) => {
             format!("**Example** (not from pasted text): {}\n\n", markdown::prose(text))
         }
     };
-    markdown::fix(&mut out, rule.fix);
-    markdown::sources(&mut out, rule.sources);
+    out += &(markdown::fix(rule.fix) + &markdown::sources(rule.sources));
     out.trim_end().to_owned() + "\n"
 }
 

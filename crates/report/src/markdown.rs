@@ -1,23 +1,22 @@
-//! The report for an issue or an administrator. Whatever came from the input stays text.
+//! The report as Markdown, for an issue or an administrator. Text from the input is escaped.
 
-use gpuwhy_diagnose::compare::Comparison;
 use gpuwhy_diagnose::{Finding, Reference};
 
+use crate::finding::{Step, is_link, qualifiers, quote_line, steps};
 use crate::grid::Grid;
 use crate::job::JobView;
+use crate::layout::{Lines, Row, Table};
 use crate::snapshot::Snapshot;
-use crate::table::Table;
-use crate::{Report, Step, comparison, fleet, inventory, is_link, qualifiers, quote_line, steps};
+use crate::{Report, comparison, fleet, inventory};
 
+/// Also escapes what GitHub would turn into a link, a mention or a formula.
 fn escape(text: &str) -> String {
     let mut escaped = String::new();
     let chars: Vec<char> = text.trim().chars().collect();
     for (position, &c) in chars.iter().enumerate() {
         let is_word = |at: usize| chars.get(at).is_some_and(|c| c.is_alphanumeric());
         let is_markup = match c {
-            '\\' | '`' | '*' | '[' | ']' | '<' | '>' | '&' | '|' | '~' | '#' | '@' | '$' | '!' => {
-                true
-            }
+            _ if r"\`*[]<>&|~#@$!".contains(c) => true,
             // Inside a word, as in CUDA_CACHE_PATH, it has no effect.
             '_' => !(is_word(position.wrapping_sub(1)) && is_word(position + 1)),
             '-' | '+' | '=' => position == 0,
@@ -53,169 +52,127 @@ pub(crate) fn code_block(language: &str, text: &str) -> String {
 
 pub(crate) fn render(report: &Report) -> String {
     let mut out = format!("# gpuwhy {}\n\n", escape(&report.command));
-    out += &format!(
-        "{} Made by gpuwhy {} at {}.\n\n",
-        report.tally(),
-        escape(&report.tool_version),
-        escape(&report.time)
-    );
+    let (version, time) = (escape(&report.tool_version), escape(&report.time));
+    out += &format!("{} Made by gpuwhy {version} at {time}.\n\n", report.summary());
     out.extend(report.conclusion().map(|sentence| format!("**{}**\n\n", prose(&sentence))));
     out.extend(report.next_command().map(|command| code_block("sh", &command)));
-    report
-        .comparison
-        .iter()
-        .for_each(|found| labelled(&mut out, &comparison::sides(report, found)));
-    report.findings.iter().for_each(|one| finding(&mut out, one, report));
-    match &report.comparison {
-        Some(found) => compared(&mut out, report, found),
-        None => Snapshot::all(report).for_each(|own| snapshot(&mut out, &own)),
+    out.extend(report.comparison.iter().map(|all| labelled(&comparison::sides(report, all).0)));
+    out.extend(report.findings.iter().map(|one| finding(one, report)));
+    if let Some(compared) = &report.comparison {
+        out += "## What was measured\n\n";
+        out.extend(comparison::table(compared).iter().map(table));
+        let differences = comparison::difference_lines(compared);
+        out += &labelled(&comparison::with_notes(differences, report, compared).0);
+        for (side, evidence) in compared.sides.iter().zip(report.snapshots()) {
+            let lines = inventory::lines(evidence, side.node.as_deref());
+            out += &section(&format!("Side {}", side.label), &lines);
+        }
+    } else {
+        out.extend(Snapshot::all(report).map(snapshot));
     }
-    for group in report.fleet.iter().flat_map(|own| &own.groups) {
-        out += &format!("## {}\n\n", escape(&group.describe()));
-        labelled(&mut out, &fleet::lines(group));
-    }
-    if !report.skipped.is_empty() {
-        out += "## Not checked\n\n";
-        out.extend(
-            report
-                .skipped_by_reason()
-                .iter()
-                .map(|(checks, reason)| format!("- **{}:** {}\n", escape(checks), prose(reason))),
-        );
+    let groups = report.fleet.iter().flat_map(|fleet| &fleet.groups);
+    out.extend(groups.map(|group| section(&group.describe(), &fleet::lines(group))));
+    out += if report.skipped.is_empty() { "" } else { "## Not checked\n\n" };
+    for (checks, reason) in report.skipped_by_reason() {
+        out += &format!("- **{}:** {}\n", escape(&checks), prose(&reason));
     }
     out.trim_end().to_owned() + "\n"
 }
 
-fn snapshot(out: &mut String, snapshot: &Snapshot) {
-    if !snapshot.lines.is_empty() {
-        *out += &match snapshot.number {
-            Some(number) => format!("## Snapshot {number}\n\n"),
-            None => "## What was seen\n\n".to_owned(),
-        };
-        labelled(out, &snapshot.lines);
-    }
-    snapshot.job.iter().for_each(|view| job(out, view));
-    snapshot.grid.iter().for_each(|found| grid(out, found));
-    snapshot.tables().iter().for_each(|found| table(out, found));
+fn snapshot(snapshot: Snapshot) -> String {
+    let heading = snapshot.number.map(|number| format!("Snapshot {number}"));
+    let mut out = section(heading.as_deref().unwrap_or("What was seen"), &snapshot.lines);
+    out.extend(snapshot.job.iter().map(job));
+    out.extend(snapshot.grid.iter().map(grid));
+    out.extend(snapshot.tables().iter().map(table));
+    out
 }
 
-fn compared(out: &mut String, report: &Report, found: &Comparison) {
-    *out += "## What was measured\n\n";
-    comparison::table(found).iter().for_each(|own| table(out, own));
-    labelled(
-        out,
-        &[comparison::difference_lines(found), comparison::notes(report, found)].concat(),
-    );
-    for (side, evidence) in found.sides.iter().zip(report.snapshots()) {
-        let lines = inventory::lines(evidence, side.node.as_deref());
-        if !lines.is_empty() {
-            *out += &format!("## Side {}\n\n", escape(&side.label));
-            labelled(out, &lines);
-        }
+/// A heading and its lines, or nothing if there are no lines.
+fn section(heading: &str, Lines(lines): &Lines) -> String {
+    if lines.is_empty() {
+        String::new()
+    } else {
+        format!("## {}\n\n{}", escape(heading), labelled(lines))
     }
 }
 
-fn labelled(out: &mut String, lines: &[(impl AsRef<str>, String)]) {
-    out.extend(
-        lines
-            .iter()
-            .map(|(label, text)| format!("- **{}:** {}\n", escape(label.as_ref()), escape(text))),
-    );
-    out.push('\n');
+fn labelled(lines: &[(impl AsRef<str>, String)]) -> String {
+    let items = lines.iter().map(|(label, text)| (escape(label.as_ref()), escape(text)));
+    items.map(|(label, text)| format!("- **{label}:** {text}\n")).collect::<String>() + "\n"
 }
 
-fn job(out: &mut String, view: &JobView) {
-    *out += "## The job\n\n";
-    let pictures: Vec<String> = view
-        .pictures()
-        .iter()
-        .map(|(label, line)| format!("{label:8}{line}").trim_end().to_owned())
-        .collect();
-    if !pictures.is_empty() {
-        *out += &code_block("text", pictures.join("\n").trim_end());
-    }
-    labelled(out, &view.lines);
+fn job(view: &JobView) -> String {
+    let line = |(label, line)| format!("{label:8}{line}").trim_end().to_owned();
+    let pictures: Vec<String> = view.pictures().into_iter().map(line).collect();
+    let block = (!pictures.is_empty()).then(|| code_block("text", pictures.join("\n").trim_end()));
+    format!("## The job\n\n{}{}", block.unwrap_or_default(), labelled(&view.lines))
 }
 
-fn grid(out: &mut String, grid: &Grid) {
-    *out += &format!(
-        "| File | {} | Details |\n|{}\n",
-        grid.headings.join(" | "),
-        "---|".repeat(grid.headings.len() + 2)
-    );
-    for row in &grid.rows {
-        let path = escape(&format!("{}{}", row.folder, row.name.trim_start()));
-        *out += &format!(
-            "| {path} | {} | {} |\n",
-            row.cells.join(" | "),
-            escape(&row.details.join(". "))
-        );
-    }
-    out.push('\n');
-    out.extend(grid.legend.iter().map(|line| format!("{line}\n\n")));
+fn grid(grid: &Grid) -> String {
+    let rows = grid.rows.iter().map(|row| {
+        let path = format!("{}{}", row.folder, row.name.trim_start());
+        Row { details: row.details.clone(), ..Row::new(path, row.cells.clone()) }
+    });
+    let headings = [&["File".to_owned()], grid.headings.as_slice()].concat();
+    let legend: String = grid.legend.iter().map(|line| format!("{line}\n\n")).collect();
+    table(&Table::new(None, &headings, rows)) + &legend
 }
 
-fn table(out: &mut String, table: &Table) {
-    out.extend(table.title.iter().map(|title| format!("{}\n\n", escape(title))));
+fn table(table: &Table) -> String {
+    let mut out: String = table.title.iter().map(|title| escape(title) + "\n\n").collect();
     let details = table.rows.iter().any(|row| !row.details.is_empty()).then_some("Details");
     let headings: Vec<&str> = table.headings.iter().map(String::as_str).chain(details).collect();
-    *out += &format!("| {} |\n|{}\n", headings.join(" | "), "---|".repeat(headings.len()));
+    out += &format!("| {} |\n|{}\n", headings.join(" | "), "---|".repeat(headings.len()));
     for row in &table.rows {
-        if let Some(heading) = row.as_heading() {
-            *out += &format!("| **{}** |{}\n", escape(heading), " |".repeat(headings.len() - 1));
-            continue;
-        }
         let cells = row.cells.iter().cloned().chain(details.map(|_| row.details.join("; ")));
-        *out +=
-            &format!("| {} |\n", cells.map(|cell| escape(&cell)).collect::<Vec<_>>().join(" | "));
+        let cells: Vec<String> = cells.map(|cell| escape(&cell)).collect();
+        out += &match row.as_heading() {
+            Some(_) => format!("| **{}** |{}\n", cells[0], " |".repeat(headings.len() - 1)),
+            None => format!("| {} |\n", cells.join(" | ")),
+        };
     }
-    out.push('\n');
+    out + "\n"
 }
 
-fn finding(out: &mut String, finding: &Finding, report: &Report) {
-    *out += &format!(
-        "## {}: {} ({})\n\n**What was found:** {}\n\n",
-        finding.severity,
-        escape(&finding.id),
-        escape(&qualifiers(finding, report)),
-        escape(&finding.summary)
-    );
+fn finding(finding: &Finding, report: &Report) -> String {
+    let (id, qualifiers) = (escape(&finding.id), escape(&qualifiers(finding, report)));
+    let mut out = format!("## {}: {id} ({qualifiers})\n\n", finding.severity);
+    out += &format!("**What was found:** {}\n\n", escape(&finding.summary));
     if !finding.evidence.is_empty() {
-        *out += "**Evidence:**\n\n";
-        *out += &code_block(
-            "text",
-            &finding.evidence.iter().map(quote_line).collect::<Vec<_>>().join("\n"),
-        );
+        let quotes: Vec<String> = finding.evidence.iter().map(quote_line).collect();
+        out += &format!("**Evidence:**\n\n{}", code_block("text", &quotes.join("\n")));
     }
-    fix(out, &finding.fix);
-    sources(out, &finding.references);
+    out + &fix(&finding.fix) + &sources(&finding.references)
 }
 
-pub(crate) fn fix(out: &mut String, fix: &str) {
+/// Consecutive commands share a code block.
+pub(crate) fn fix(fix: &str) -> String {
     let mut steps = steps(fix).peekable();
-    *out += match steps.peek() {
+    let mut out = String::from(match steps.peek() {
         Some(Step::Prose(_)) => "**What to do:** ",
         Some(Step::Command(_)) => "**What to do:**\n\n",
         None => "",
-    };
+    });
     let mut commands = Vec::new();
     while let Some(step) = steps.next() {
         match step {
-            Step::Prose(text) => *out += &format!("{}\n\n", prose(text)),
+            Step::Prose(text) => out += &format!("{}\n\n", prose(text)),
             Step::Command(command) => commands.push(command),
         }
         if !commands.is_empty() && !matches!(steps.peek(), Some(Step::Command(_))) {
-            *out += &code_block("sh", &std::mem::take(&mut commands).join("\n"));
+            out += &code_block("sh", &std::mem::take(&mut commands).join("\n"));
         }
     }
+    out
 }
 
-pub(crate) fn sources(out: &mut String, references: &[Reference]) {
-    for Reference { url, kind } in references {
-        *out += &format!(
+pub(crate) fn sources(references: &[Reference]) -> String {
+    let item = |Reference { url, kind }: &Reference| {
+        format!(
             "- Source ({kind}): {}\n",
             if is_link(url) { format!("<{url}>") } else { escape(url) }
-        );
-    }
-    *out += if references.is_empty() { "" } else { "\n" };
+        )
+    };
+    references.iter().map(item).collect::<String>() + if references.is_empty() { "" } else { "\n" }
 }

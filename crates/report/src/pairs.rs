@@ -1,10 +1,15 @@
-//! Rates between pairs of GPUs, as a matrix.
+//! The copy rates between pairs of GPUs, as a matrix.
 
-use gpuwhy_diagnose::analysis::probe::wording;
+use std::collections::BTreeSet;
+
+use gpuwhy_diagnose::analysis::probe::wording::number;
 use gpuwhy_diagnose::analysis::topology;
-use gpuwhy_evidence::{Evidence, Measure};
+use gpuwhy_evidence::{Evidence, Measure, Measurement};
 
-use crate::table::{Row, Table};
+use crate::layout::{Row, Table};
+
+pub(crate) const DIRECT_TITLE: &str = "Direct copies from row to column, in GB/s";
+pub(crate) const STAGED_TITLE: &str = "Copies staged through the host, in GB/s";
 
 pub(crate) struct Matrix {
     pub title: String,
@@ -29,43 +34,36 @@ impl Cell {
 
 impl Matrix {
     pub(crate) fn into_table(self) -> Table {
-        let row = |((_, name), cells): (&(String, String), Vec<Cell>)| Row {
-            cells: [name.clone()]
-                .into_iter()
-                .chain(cells.into_iter().map(|own| own.text))
-                .collect(),
-            details: Vec::new(),
-        };
-        let numbers = self.gpus.iter().map(|(number, _)| number.clone());
-        Table {
-            title: Some(self.title),
-            headings: [String::new()].into_iter().chain(numbers).collect(),
-            rows: self.gpus.iter().zip(self.cells).map(row).collect(),
-        }
+        let headings: Vec<&str> =
+            [""].into_iter().chain(self.gpus.iter().map(|(number, _)| number.as_str())).collect();
+        let rows = self.gpus.iter().zip(self.cells).map(|((_, name), cells)| {
+            Row::new(name.clone(), cells.into_iter().map(|cell| cell.text))
+        });
+        Table::new(Some(self.title), &headings, rows)
     }
 }
 
-/// Those of a pasted benchmark.
+/// The matrices of a benchmark whose output was pasted.
 pub(crate) fn pasted(evidence: &Evidence) -> Vec<Matrix> {
     let measures = [
-        (Measure::DirectGbPerSecond, "Direct copies from row to column, in GB/s"),
-        (Measure::StagedGbPerSecond, "Copies staged through the host, in GB/s"),
+        (Measure::DirectGbPerSecond, DIRECT_TITLE),
+        (Measure::StagedGbPerSecond, STAGED_TITLE),
         (Measure::DirectBothWaysGbPerSecond, "Direct copies both ways at once, in GB/s"),
     ];
     let matrix = |(measure, title): (Measure, &str)| {
-        let all = || topology::measured(evidence, measure).filter(|own| own.from != own.to);
-        let mut numbers: Vec<u32> = all().flat_map(|own| [own.from, own.to]).collect();
-        numbers.sort();
-        numbers.dedup();
-        numbers.truncate(64);
-        let cell = |ends| match all().find(|own| (own.from, own.to) == ends) {
-            Some(own) => Cell { rate: Some(own.value), ..Cell::plain(wording::number(own.value)) },
+        let all = || topology::measured(evidence, measure).filter(|pair| pair.from != pair.to);
+        let numbers: BTreeSet<u32> = all().flat_map(|pair| [pair.from, pair.to]).collect();
+        let numbers: Vec<u32> = numbers.into_iter().take(64).collect();
+        let cell = |ends| match all().find(|pair| (pair.from, pair.to) == ends) {
+            Some(&Measurement { value, .. }) => {
+                Cell { rate: Some(value), ..Cell::plain(number(value)) }
+            }
             None => Cell::plain("."),
         };
         let row = |from: &u32| numbers.iter().map(|to| cell((*from, *to))).collect();
         (!numbers.is_empty()).then(|| Matrix {
             title: title.to_owned(),
-            gpus: numbers.iter().map(|own| (own.to_string(), format!("GPU {own}"))).collect(),
+            gpus: numbers.iter().map(|gpu| (gpu.to_string(), format!("GPU {gpu}"))).collect(),
             cells: numbers.iter().map(row).collect(),
         })
     };

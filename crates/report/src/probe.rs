@@ -1,17 +1,20 @@
-//! What `probe` measured: a line for each figure, and a matrix for the pairs.
+//! Words what `probe` measured: a line for each metric, and a matrix for the pairs of GPUs.
+
+use std::collections::BTreeMap;
+use std::iter::once;
 
 use gpuwhy_diagnose::analysis::probe::wording;
 use gpuwhy_diagnose::words;
 use gpuwhy_evidence::{
     Api, DataRead, Evidence, FailureKind, Figure, Grade, Metric, PathKind, Probe, ProbedGpu,
-    ProbedPair, Start, Trial,
+    ProbedPair, Trial,
 };
 
-use crate::pairs::{Cell, Matrix};
-use crate::table::{self, Row, Table};
+use crate::layout::{Lines, Row, Table};
+use crate::pairs::{Cell, DIRECT_TITLE, Matrix, STAGED_TITLE};
 
-/// Each figure's label, and its heading in the table.
-const FIGURES: [(Metric, &str, &str); 8] = [
+/// Each metric with the label of its line, and the heading of its column.
+const METRICS: [(Metric, &str, &str); 8] = [
     (Metric::PinnedUploadGbPerSecond, "Upload", "Up"),
     (Metric::PinnedDownloadGbPerSecond, "Download", "Down"),
     (Metric::PageableUploadGbPerSecond, "Pageable", "Page up"),
@@ -22,153 +25,115 @@ const FIGURES: [(Metric, &str, &str); 8] = [
     (Metric::LaunchMicroseconds, "Launch", "Launch"),
 ];
 
-/// Starting the readers, and a disk's own cache, would decide a shorter measurement.
-const LEAST_READING_SECONDS: f64 = 0.25;
-const WAYS: [(&str, bool); 2] = [("Direct", true), ("Staged", false)];
+/// A shorter read mostly measures the start of the threads, and the disk's own cache.
+const MIN_READ_SECONDS: f64 = 0.25;
+/// A label, and whether the copy goes straight from GPU to GPU rather than through the host.
+const COPY_MODES: [(&str, bool); 2] = [("Direct", true), ("Staged", false)];
 
-pub(crate) fn is_label(text: &str) -> bool {
-    FIGURES.iter().any(|(_, label, _)| *label == text)
-        || WAYS.iter().any(|(label, _)| *label == text)
-}
-
-pub(crate) fn lines(evidence: &Evidence) -> Vec<(&'static str, String)> {
-    let Some(probe) = &evidence.probe else { return Vec::new() };
-    let mut lines = vec![
-        ("Numbering", numbering(probe)),
-        ("Start", starts(probe)),
-        ("Not tried", missing(probe)),
-    ];
-    for (metric, label, _) in FIGURES {
-        let way = match metric {
+pub(crate) fn add_lines(lines: &mut Lines, probe: &Probe) {
+    lines.add("Numbering", numbering(probe));
+    lines.add("Start", [start_times(probe)]);
+    lines.add("Not tried", missing_libraries(probe));
+    for (metric, label, _) in METRICS {
+        let direction = match metric {
             Metric::PageableUploadGbPerSecond => "up ",
             Metric::PageableDownloadGbPerSecond => "down ",
             _ => "",
         };
-        let all = probe
-            .gpus
-            .iter()
-            .filter_map(|gpu| Some((gpu.label(), gpu.tests.figures.get(&metric)?)));
-        lines.extend(
-            alike(metric, all.collect()).into_iter().map(|text| (label, format!("{way}{text}"))),
-        );
+        let readings = probe.gpus.iter().map(|gpu| (gpu.label(), &gpu.tests));
+        lines.add(label, grouped(metric, readings).iter().map(|text| format!("{direction}{text}")));
     }
-    for (label, direct) in WAYS {
-        for metric in [Metric::PeerGbPerSecond, Metric::PeerMicroseconds] {
-            let all = probe.pairs.iter().filter_map(|pair| {
-                let way = if direct { wording::path(pair.route.path) } else { "through the host" };
-                Some((way.to_owned(), trial(pair, direct).figures.get(&metric)?))
-            });
-            lines.extend(alike(metric, all.collect()).into_iter().map(|text| (label, text)));
-        }
+    for (label, direct) in COPY_MODES {
+        let trials = probe.pairs.iter().map(|pair| {
+            let route = if direct { wording::path(pair.route.path) } else { "through the host" };
+            (route.to_owned(), trial(pair, direct))
+        });
+        lines.add(label, grouped(Metric::PeerGbPerSecond, trials.clone()));
+        lines.add(label, grouped(Metric::PeerMicroseconds, trials));
     }
-    let verified = probe.trials().fold(0, |sum: u64, own| sum.saturating_add(own.verified_bytes));
+    let verified = probe.trials().map(|trial| trial.verified_bytes).fold(0, u64::saturating_add);
     if verified > 0 {
-        let outcome =
-            if probe.trials().all(|own| own.wrong.is_empty()) { "all right" } else { "some wrong" };
-        let time = words::seconds(probe.seconds);
-        lines.push((
-            "Verified",
-            format!("{} of copies and results in {time}, {outcome}", words::bytes(verified)),
-        ));
+        let is_right = probe.trials().all(|trial| trial.wrong.is_empty());
+        let outcome = if is_right { "all right" } else { "some wrong" };
+        let (size, time) = (words::bytes(verified), words::seconds(probe.seconds));
+        lines.add("Verified", [format!("{size} of copies and results in {time}, {outcome}")]);
     }
-    lines.extend(probe.data.iter().map(|data| ("Data", reading(data, probe.gpus.len()))));
-    lines
+    lines.add("Data", probe.data.iter().map(|data| describe_data_read(data, probe.gpus.len())));
 }
 
 fn trial(pair: &ProbedPair, direct: bool) -> &Trial {
     if direct { &pair.direct } else { &pair.staged }
 }
 
-/// One sentence for the figures that share a yardstick and a grade. They are named if others differ.
-fn alike(metric: Metric, all: Vec<(String, &Figure)>) -> Vec<String> {
-    let kind =
-        |figure: &Figure| (figure.grade, figure.reference.as_ref().map(|own| own.name.clone()));
-    let mut kinds: Vec<_> = all.iter().map(|(_, figure)| kind(figure)).collect();
-    kinds.sort();
-    kinds.dedup();
-    let sentence = |wanted: &(Option<Grade>, Option<String>)| {
-        let (names, figures): (Vec<&String>, Vec<&Figure>) = all
-            .iter()
-            .filter(|(_, figure)| kind(figure) == *wanted)
-            .map(|(name, figure)| (name, *figure))
-            .unzip();
-        let is_most = wanted.0 == Some(Grade::Normal) && 2 * names.len() > all.len();
-        let whose = if kinds.len() == 1 || is_most {
-            String::new()
-        } else {
-            format!(" ({})", words::list(names))
-        };
-        format!("{}: {}{whose}", wording::figures(metric, &figures), wording::grade(wanted.0))
-    };
-    kinds.iter().map(sentence).collect()
-}
-
-fn numbering(probe: &Probe) -> String {
-    let is_same = |gpu: &ProbedGpu| gpu.index.is_none_or(|index| index as usize == gpu.cuda_index);
-    if probe.gpus.iter().all(is_same) {
-        return String::new();
+/// One sentence for each group of readings with the same grade and expected value. A group's GPUs
+/// or routes are named, unless it is the only group or the normal majority.
+fn grouped<'a>(metric: Metric, trials: impl Iterator<Item = (String, &'a Trial)>) -> Vec<String> {
+    let mut groups: BTreeMap<_, (Vec<String>, Vec<&Figure>)> = BTreeMap::new();
+    for (name, trial) in trials {
+        let Some(reading) = trial.figures.get(&metric) else { continue };
+        let expected = reading.reference.as_ref().map(|expected| &expected.name);
+        let (names, readings) = groups.entry((reading.grade, expected)).or_default();
+        names.push(name);
+        readings.push(reading);
     }
-    let order: Vec<String> =
-        probe.gpus.iter().filter_map(|gpu| Some(gpu.index?.to_string())).collect();
-    format!("as in nvidia-smi; CUDA's order here is {}", order.join(", "))
+    let total: usize = groups.values().map(|(names, _)| names.len()).sum();
+    let sentences = groups.iter().map(|((grade, _), (names, readings))| {
+        let text = format!("{}: {}", wording::figures(metric, readings), wording::grade(*grade));
+        let is_usual =
+            groups.len() == 1 || *grade == Some(Grade::Normal) && 2 * names.len() > total;
+        if is_usual { text } else { format!("{text} ({})", words::list(names)) }
+    });
+    sentences.collect()
 }
 
-fn starts(probe: &Probe) -> String {
-    let of_gpus =
-        probe.gpus.iter().flat_map(|gpu| std::iter::once(&gpu.tests).chain(&gpu.libraries));
-    let all: Vec<&Start> =
-        std::iter::once(&probe.driver).chain(of_gpus).flat_map(|own| &own.starts).collect();
-    let describe = |name: String| {
-        let named = || all.iter().filter(|start| start.name == name);
-        let time =
-            wording::range(named().map(|start| start.seconds), |seconds| format!("{seconds:.2}"));
-        let memory = named().filter_map(|start| start.memory_mib).max();
-        format!(
-            "{name} {time} s{}",
-            memory.map(|mib| format!(" and {mib} MiB")).unwrap_or_default()
-        )
+fn numbering(probe: &Probe) -> Option<String> {
+    let differs = |gpu: &ProbedGpu| gpu.index.is_some_and(|index| index as usize != gpu.cuda_index);
+    let order: Vec<_> = probe.gpus.iter().filter_map(|gpu| Some(gpu.index?.to_string())).collect();
+    let text = format!("as in nvidia-smi; CUDA's order here is {}", order.join(", "));
+    probe.gpus.iter().any(differs).then_some(text)
+}
+
+fn start_times(probe: &Probe) -> String {
+    let of_gpus = probe.gpus.iter().flat_map(|gpu| once(&gpu.tests).chain(&gpu.libraries));
+    let starts: Vec<_> =
+        once(&probe.driver).chain(of_gpus).flat_map(|trial| &trial.starts).collect();
+    let describe = |name: &String| {
+        let named = || starts.iter().filter(|start| start.name == *name);
+        let time = wording::range(named().map(|start| start.seconds), |time| format!("{time:.2}"));
+        match named().filter_map(|start| start.memory_mib).max() {
+            Some(mib) => format!("{name} {time} s and {mib} MiB"),
+            None => format!("{name} {time} s"),
+        }
     };
-    words::distinct(all.iter().map(|start| &start.name))
-        .into_iter()
-        .map(describe)
-        .collect::<Vec<_>>()
-        .join(", ")
+    let names = words::distinct(starts.iter().map(|start| &start.name));
+    names.iter().map(describe).collect::<Vec<_>>().join(", ")
 }
 
-fn missing(probe: &Probe) -> String {
+fn missing_libraries(probe: &Probe) -> Option<String> {
     let tried =
-        || probe.gpus.iter().flat_map(|gpu| &gpu.libraries).filter_map(|own| own.library.as_ref());
-    let absent = [Api::Cublas, Api::Curand, Api::Cudnn]
-        .into_iter()
-        .filter(|api| tried().all(|own| own.api != *api));
-    match words::list(absent.filter(|_| probe.gpus.iter().any(|gpu| gpu.tests.is_sound()))) {
-        names if names.is_empty() => names,
-        names => format!("{names}, which this environment does not have"),
-    }
+        || probe.gpus.iter().flat_map(|gpu| &gpu.libraries).flat_map(|trial| &trial.library);
+    let is_missing = |api: &Api| tried().all(|library| library.api != *api);
+    let names = words::list([Api::Cublas, Api::Curand, Api::Cudnn].into_iter().filter(is_missing));
+    let has_working_gpu = probe.gpus.iter().any(|gpu| gpu.tests.is_sound());
+    (has_working_gpu && !names.is_empty()).then(|| names + ", which this environment does not have")
 }
 
-fn reading(data: &DataRead, gpus: usize) -> String {
-    let rates = |share: usize| {
-        let per_second = |amount: u64| amount as f64 / data.seconds / share as f64;
-        format!(
-            "{} MB/s and {} files/s",
-            wording::number(per_second(data.bytes) / 1e6),
-            wording::number(per_second(data.files))
-        )
+fn describe_data_read(data: &DataRead, gpus: usize) -> String {
+    let rates = |sharers: usize| {
+        let rate = |amount: u64, unit: f64| {
+            wording::number(amount as f64 / data.seconds / sharers as f64 / unit)
+        };
+        format!("{} MB/s and {} files/s", rate(data.bytes, 1e6), rate(data.files, 1.0))
     };
-    let mut text = format!(
-        "{} from {} ({} of {} in {}, by {} readers)",
-        rates(1),
-        data.path,
-        words::bytes(data.bytes),
-        words::count(data.files, "file"),
-        words::seconds(data.seconds),
-        data.readers
-    );
+    let (size, files) = (words::bytes(data.bytes), words::count(data.files, "file"));
+    let (total, time, DataRead { path, readers, .. }) =
+        (rates(1), words::seconds(data.seconds), data);
+    let mut text =
+        format!("{total} from {path} ({size} of {files} in {time}, by {readers} readers)");
     if gpus > 1 {
         text += &format!(". That is {} for each of {gpus} GPUs", rates(gpus));
     }
-    if data.seconds < LEAST_READING_SECONDS {
+    if data.seconds < MIN_READ_SECONDS {
         text += ". That was too little data to rely on";
     }
     if data.cached_files > 0 {
@@ -180,27 +145,29 @@ fn reading(data: &DataRead, gpus: usize) -> String {
     text
 }
 
-fn cell(trial: &Trial, metric: Metric) -> String {
-    match (trial.figures.get(&metric), trial.failure.as_ref().map(|failure| failure.kind)) {
-        (None, Some(FailureKind::Hang)) => "hung".to_owned(),
+fn cell_text(reading: Option<&Figure>, trial: &Trial) -> String {
+    match (reading, &trial.failure) {
+        (Some(slow), _) if slow.grade == Some(Grade::Slow) => wording::number(slow.value) + "!",
+        (Some(reading), _) => wording::number(reading.value),
+        (None, Some(failure)) if failure.kind == FailureKind::Hang => "hung".to_owned(),
         (None, Some(_)) => "failed".to_owned(),
         (None, None) => "-".to_owned(),
-        (Some(figure), _) => {
-            wording::number(figure.value) + if figure.grade == Some(Grade::Slow) { "!" } else { "" }
-        }
     }
 }
 
-fn rate(pair: &ProbedPair, direct: bool) -> String {
+fn rate_cell(pair: &ProbedPair, direct: bool) -> Cell {
     let trial = trial(pair, direct);
-    match &trial.failure {
-        _ if direct && pair.peer_access == Some(false) => "none".to_owned(),
-        _ if !trial.wrong.is_empty() => "wrong".to_owned(),
-        Some(_) => {
-            cell(&Trial { failure: trial.failure.clone(), ..Trial::default() }, Metric::Unknown)
-        }
-        None => cell(trial, Metric::PeerGbPerSecond),
-    }
+    let reading = trial.figures.get(&Metric::PeerGbPerSecond);
+    let text = if direct && pair.peer_access == Some(false) {
+        "none".to_owned()
+    } else if trial.wrong.is_empty() {
+        cell_text(reading.filter(|_| trial.failure.is_none()), trial)
+    } else {
+        "wrong".to_owned()
+    };
+    let is_slow = reading.is_some_and(|reading| reading.grade == Some(Grade::Slow));
+    let is_faulty = is_slow || !trial.wrong.is_empty() || trial.failure.is_some();
+    Cell { text, rate: reading.map(|reading| reading.value), is_faulty }
 }
 
 fn path(pair: &ProbedPair) -> String {
@@ -226,8 +193,8 @@ fn matrix(probe: &Probe, title: &str, show: impl Fn(&ProbedPair) -> Cell) -> Mat
     let gpus = ordered(probe);
     let between = |from: &ProbedGpu, to: &ProbedGpu| {
         let ends = (from.cuda_index, to.cuda_index);
-        let pair = probe.pairs.iter().find(|own| (own.from_cuda_index, own.to_cuda_index) == ends);
-        pair.map_or(Cell::plain("."), &show)
+        let is_between = |pair: &&ProbedPair| (pair.from_cuda_index, pair.to_cuda_index) == ends;
+        probe.pairs.iter().find(is_between).map_or(Cell::plain("."), &show)
     };
     let number = |gpu: &ProbedGpu| gpu.index.map_or(gpu.cuda_index, |index| index as usize);
     Matrix {
@@ -237,54 +204,34 @@ fn matrix(probe: &Probe, title: &str, show: impl Fn(&ProbedPair) -> Cell) -> Mat
     }
 }
 
-/// Each GPU's figures, and the paths between them.
+/// For several GPUs: a table of their readings, and one of the paths between them.
 pub(crate) fn tables(evidence: &Evidence) -> Vec<Table> {
     let Some(probe) = evidence.probe.as_ref().filter(|probe| probe.gpus.len() > 1) else {
         return Vec::new();
     };
-    let row = |gpu: &ProbedGpu| Row {
-        cells: [gpu.label()]
-            .into_iter()
-            .chain(FIGURES.map(|(metric, ..)| cell(&gpu.tests, metric)))
-            .collect(),
-        details: Vec::new(),
+    let row = |gpu: &ProbedGpu| {
+        let cells =
+            METRICS.map(|(metric, ..)| cell_text(gpu.tests.figures.get(&metric), &gpu.tests));
+        Row::new(gpu.label(), cells)
     };
-    let each_gpu = (!probe.tested_nothing()).then(|| Table {
-        title: Some(
-            "In GB/s, TFLOPS and µs. A ! marks what is slow, and a - what was not tested."
-                .to_owned(),
-        ),
-        headings: table::headings([""].into_iter().chain(FIGURES.map(|(.., heading)| heading))),
-        rows: ordered(probe).into_iter().map(row).collect(),
-    });
+    let title = "In GB/s, TFLOPS and µs. A ! marks what is slow, and a - what was not tested.";
+    let headings: Vec<&str> = once("").chain(METRICS.map(|(.., heading)| heading)).collect();
+    let readings = Table::new(Some(title.into()), &headings, ordered(probe).into_iter().map(row));
     let title = "Paths: NVLinks, a PCIe switch, the host bridge, or across sockets";
-    each_gpu
-        .into_iter()
-        .chain([matrix(probe, title, |pair| Cell::plain(path(pair))).into_table()])
-        .collect()
+    let paths = matrix(probe, title, |pair| Cell::plain(path(pair))).into_table();
+    if probe.tested_nothing() { vec![paths] } else { vec![readings, paths] }
 }
 
-/// Of each way of copying that was tried.
+/// A matrix for direct copies and one for staged copies, each only if it was tried.
 pub(crate) fn rates(evidence: &Evidence) -> Vec<Matrix> {
     let Some(probe) = &evidence.probe else { return Vec::new() };
-    let ways = [
-        ("Direct copies from row to column, in GB/s", true),
-        ("Copies staged through the host, in GB/s", false),
-    ];
-    let was_tried = |(_, direct): &(&str, bool)| {
-        probe.pairs.iter().any(|pair| !["-", "none"].contains(&rate(pair, *direct).as_str()))
+    let of_mode = |(title, direct)| {
+        let was_tried = |pair| !["-", "none"].contains(&rate_cell(pair, direct).text.as_str());
+        probe
+            .pairs
+            .iter()
+            .any(was_tried)
+            .then(|| matrix(probe, title, |pair| rate_cell(pair, direct)))
     };
-    let of_way = |(title, direct)| {
-        matrix(probe, title, |pair| {
-            let own = trial(pair, direct);
-            let figure = own.figures.get(&Metric::PeerGbPerSecond);
-            let is_slow = figure.is_some_and(|figure| figure.grade == Some(Grade::Slow));
-            Cell {
-                text: rate(pair, direct),
-                rate: figure.map(|figure| figure.value),
-                is_faulty: is_slow || !own.wrong.is_empty() || own.failure.is_some(),
-            }
-        })
-    };
-    ways.into_iter().filter(was_tried).map(of_way).collect()
+    [(DIRECT_TITLE, true), (STAGED_TITLE, false)].into_iter().filter_map(of_mode).collect()
 }

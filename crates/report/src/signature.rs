@@ -1,4 +1,5 @@
-//! The first bytes of each format, by which a file is known as a report of gpuwhy's.
+//! Recognises a file as a gpuwhy report from its first bytes, so that `--report` replaces only
+//! those.
 
 use std::io::{BufRead, Read};
 
@@ -9,8 +10,9 @@ use serde::{Deserialize, Serialize};
 use crate::Format;
 
 const HEAD_BYTES: u64 = 2048;
-/// The group is the command. Releases before `tool` was added began their JSON with `schema`.
+/// Captures the command. The first release's reports have no `tool` key.
 const JSON: &str = r#"^\{\s*(?:"tool": ?"gpuwhy",\s*)?"schema": ?[0-9]+,\s*"tool_version": ?"[^"]*",\s*"command": ?"([^"]*)""#;
+/// Text, Markdown and HTML.
 const OTHERS: &str = concat!(
     r"^(?:Report of gpuwhy [a-z ]+, version [0-9]",
     r"|# gpuwhy [a-z ]+\n\n.*Made by gpuwhy [0-9]",
@@ -35,15 +37,11 @@ pub enum Signature {
     Rendered,
 }
 
-/// What a file has before the report. Printed text lacks it, so that a log which begins with
-/// gpuwhy's output is not taken for a report.
+/// The line that marks a file as a text report. Standard output does not get it, so that a log
+/// which starts with gpuwhy's output is not taken for a report.
 pub fn file_heading(format: Format, command: &str) -> String {
-    match format {
-        Format::Text => {
-            format!("Report of gpuwhy {command}, version {}\n\n", env!("CARGO_PKG_VERSION"))
-        }
-        _ => String::new(),
-    }
+    let heading = format!("Report of gpuwhy {command}, version {}\n\n", env!("CARGO_PKG_VERSION"));
+    if format == Format::Text { heading } else { String::new() }
 }
 
 /// `None` for anything but a report, and for JSON or metrics with more after them.
@@ -53,16 +51,17 @@ pub fn read(mut file: impl Read) -> Option<Signature> {
     let pattern = |text| Regex::new(text).expect("a valid pattern");
     let whole = std::io::BufReader::new(head.as_slice().chain(file));
     if head.starts_with(b"# HELP gpuwhy_") {
-        let own = pattern(METRICS);
-        let is_alone = whole
+        let our_metric = pattern(METRICS);
+        let is_ours = |line: Vec<u8>| line.is_empty() || our_metric.is_match(&line);
+        return whole
             .split(b'\n')
-            .all(|line| line.is_ok_and(|line| line.is_empty() || own.is_match(&line)));
-        return is_alone.then_some(Signature::Rendered);
+            .all(|line| line.is_ok_and(is_ours))
+            .then_some(Signature::Rendered);
     }
     let Some(found) = pattern(JSON).captures(&head) else {
         return pattern(OTHERS).is_match(&head).then_some(Signature::Rendered);
     };
-    // One that a full disk has cut short is still gpuwhy's.
+    // A report that a full disk has cut short still counts.
     let is_alone = serde_json::from_reader::<_, IgnoredAny>(whole).err().is_none_or(|e| e.is_eof());
     is_alone.then(|| Signature::Saved(String::from_utf8_lossy(&found[1]).into_owned()))
 }

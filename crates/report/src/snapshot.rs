@@ -4,17 +4,17 @@ use gpuwhy_evidence::Evidence;
 
 use crate::grid::Grid;
 use crate::job::JobView;
+use crate::layout::{Lines, Table};
 use crate::pairs::Matrix;
-use crate::table::Table;
 use crate::{Report, blas, inventory, probe};
 
 pub(crate) struct Snapshot<'a> {
     /// Counted from 1; present when the report has several.
     pub number: Option<usize>,
     pub evidence: &'a Evidence,
-    pub lines: Vec<(&'static str, String)>,
+    pub lines: Lines,
     pub job: Option<JobView<'a>>,
-    /// A watched job has its own account of its files.
+    /// Absent for a job, whose section describes its files.
     pub grid: Option<Grid>,
 }
 
@@ -32,7 +32,8 @@ impl<'a> Snapshot<'a> {
         })
     }
 
-    /// For the formats that cannot draw the rates between GPUs as a picture.
+    /// All tables, with the rates between GPUs as tables too. HTML draws those as heat maps
+    /// instead.
     pub(crate) fn tables(&self) -> Vec<Table> {
         let rates = probe::rates(self.evidence).into_iter().map(Matrix::into_table);
         let tables = [blas::tables(self.evidence), probe::tables(self.evidence)];

@@ -3,180 +3,165 @@
 use std::ops::Range;
 
 use anstyle::{AnsiColor, Style};
-use gpuwhy_diagnose::compare::Comparison;
 use gpuwhy_diagnose::{Finding, Reference, Severity};
 use textwrap::core::display_width;
 
+use crate::finding::{Step, qualifiers, quote_line, steps};
 use crate::grid::Grid;
 use crate::job::JobView;
+use crate::layout::{Lines, Table};
 use crate::snapshot::Snapshot;
-use crate::table::Table;
 use crate::wrap::{WIDTH, paragraph};
-use crate::{Report, Step, comparison, fleet, qualifiers, quote_line, steps};
+use crate::{Report, comparison, fleet};
 
-const LABEL: usize = 11;
-/// These are long, and have their label once.
-const LISTS: [&str; 10] = [
-    "Odd", "Differs", "Findings", "CPU BLAS", "Stored", "JIT", "Kernels", "Entries", "Warmed",
-    "Packed",
-];
+const LABEL_WIDTH: usize = 11;
 pub(crate) const BOLD: Style = Style::new().bold();
 const DIM: Style = Style::new().dimmed();
 
-/// A paragraph in one style.
-fn styled(out: &mut String, style: Style, first: &str, rest: &str, text: &str) {
-    let mut lines = String::new();
-    paragraph(&mut lines, first, rest, text);
-    *out += &format!("{style}{}{style:#}\n", lines.trim_end());
+fn styled(style: Style, lines: String) -> String {
+    format!("{style}{}{style:#}\n", lines.trim_end())
+}
+
+fn unindented(text: &str) -> String {
+    paragraph("", "", text)
 }
 
 pub(crate) fn render(report: &Report) -> String {
     let mut out = String::new();
-    match &report.comparison {
-        Some(found) => compared(&mut out, report, found),
-        None => Snapshot::all(report).for_each(|own| snapshot(&mut out, &own)),
+    if let Some(compared) = &report.comparison {
+        out += &section(&comparison::sides(report, compared));
+        out.extend(comparison::table(compared).iter().map(table));
+        let differences = comparison::difference_lines(compared);
+        out += &section(&comparison::with_notes(differences, report, compared));
+    } else {
+        out.extend(Snapshot::all(report).map(snapshot));
     }
-    for group in report.fleet.iter().flat_map(|own| &own.groups) {
-        styled(&mut out, BOLD, "", "", &group.describe());
-        labelled(&mut out, &fleet::lines(group));
-        out.push('\n');
+    for group in report.fleet.iter().flat_map(|fleet| &fleet.groups) {
+        out += &(styled(BOLD, unindented(&group.describe())) + &section(&fleet::lines(group)));
     }
-    report.findings.iter().for_each(|one| finding(&mut out, one, report));
+    out.extend(report.findings.iter().map(|one| finding(one, report)));
     if !report.skipped.is_empty() {
         out += &format!("{BOLD}Not checked{BOLD:#}\n");
         for (checks, reason) in report.skipped_by_reason() {
-            paragraph(&mut out, "  ", "    ", &format!("{checks}: {reason}"));
+            out += &paragraph("  ", "    ", &format!("{checks}: {reason}"));
         }
         out.push('\n');
     }
-    let hint =
-        if report.findings.is_empty() { "" } else { " `gpuwhy rules ID` explains a finding." };
-    match report.conclusion() {
-        Some(conclusion) => {
-            if !report.findings.is_empty() {
-                paragraph(&mut out, "", "", &(report.tally() + hint));
-            }
-            styled(&mut out, BOLD, "", "", &conclusion);
-            if let Some(command) = report.next_command() {
-                out += &format!("    {command}\n");
-            }
-        }
-        None => paragraph(&mut out, "", "", &(report.tally() + hint)),
+    let conclusion = report.conclusion();
+    if !report.findings.is_empty() {
+        out += &unindented(&(report.summary() + " `gpuwhy rules ID` explains a finding."));
+    } else if conclusion.is_none() {
+        out += &unindented(&report.summary());
+    }
+    if let Some(conclusion) = conclusion {
+        out += &styled(BOLD, unindented(&conclusion));
+        out.extend(report.next_command().map(|command| format!("    {command}\n")));
     }
     out
 }
 
-fn snapshot(out: &mut String, snapshot: &Snapshot) {
-    out.extend(snapshot.number.map(|number| format!("{BOLD}Snapshot {number}{BOLD:#}\n")));
-    labelled(out, &snapshot.lines);
-    *out += if snapshot.lines.is_empty() { "" } else { "\n" };
-    snapshot.job.iter().for_each(|view| job(out, view));
-    snapshot.grid.iter().for_each(|found| grid(out, found));
-    snapshot.tables().iter().for_each(|found| table(out, found));
+fn snapshot(snapshot: Snapshot) -> String {
+    let heading = snapshot.number.map(|number| format!("{BOLD}Snapshot {number}{BOLD:#}\n"));
+    let mut out = heading.unwrap_or_default() + &section(&snapshot.lines);
+    out.extend(snapshot.job.iter().map(job));
+    out.extend(snapshot.grid.iter().map(grid));
+    out.extend(snapshot.tables().iter().map(table));
+    out
 }
 
-fn compared(out: &mut String, report: &Report, found: &Comparison) {
-    labelled(out, &comparison::sides(report, found));
-    out.push('\n');
-    comparison::table(found).iter().for_each(|own| table(out, own));
-    let lines = [comparison::difference_lines(found), comparison::notes(report, found)].concat();
-    labelled(out, &lines);
-    *out += if lines.is_empty() { "" } else { "\n" };
+/// The lines and a blank one, or nothing if there are none.
+fn section(Lines(lines): &Lines) -> String {
+    labelled(lines) + if lines.is_empty() { "" } else { "\n" }
 }
 
-fn labelled(out: &mut String, lines: &[(impl AsRef<str>, String)]) {
-    let mut last = "";
+/// Consecutive lines with the same label show it once.
+fn labelled(lines: &[(impl AsRef<str>, String)]) -> String {
+    let (mut out, mut previous) = (String::new(), "");
     for (label, text) in lines {
-        let label = label.as_ref();
-        let is_list =
-            LISTS.contains(&label) || label.ends_with(" said") || crate::probe::is_label(label);
-        let shown = if label == last && is_list { "" } else { label };
-        paragraph(out, &format!("{shown:LABEL$}"), &" ".repeat(LABEL), text);
-        last = label;
+        let shown = if label.as_ref() == previous { "" } else { label.as_ref() };
+        out += &paragraph(&format!("{shown:LABEL_WIDTH$}"), &" ".repeat(LABEL_WIDTH), text);
+        previous = label.as_ref();
     }
+    out
 }
 
-fn job(out: &mut String, view: &JobView) {
-    for (label, line) in view.pictures() {
-        *out += format!("{label:LABEL$}{line}").trim_end();
-        out.push('\n');
-    }
-    labelled(out, &view.lines);
-    *out += if out.ends_with("\n\n") { "" } else { "\n" };
+fn job(view: &JobView) -> String {
+    let line = |(label, line)| format!("{label:LABEL_WIDTH$}{line}").trim_end().to_owned() + "\n";
+    let out = view.pictures().into_iter().map(line).collect::<String>() + &labelled(&view.lines);
+    if out.is_empty() || out.ends_with("\n\n") { out } else { out + "\n" }
 }
 
-/// Splits columns of these widths into runs that each fit into `room`.
-fn blocks(widths: &[usize], room: usize) -> Vec<Range<usize>> {
-    let mut blocks: Vec<Range<usize>> = Vec::new();
+/// Splits columns of these widths into groups that each fit into `max_width`.
+fn column_groups(widths: &[usize], max_width: usize) -> Vec<Range<usize>> {
+    let mut groups: Vec<Range<usize>> = Vec::new();
     for column in 0..widths.len() {
-        match blocks.last_mut() {
-            Some(last) if widths[last.start..=column].iter().sum::<usize>() <= room => {
-                last.end += 1
-            }
-            _ => blocks.push(column..column + 1),
+        let fits = |start: usize| widths[start..=column].iter().sum::<usize>() <= max_width;
+        match groups.last_mut() {
+            Some(last) if fits(last.start) => last.end += 1,
+            _ => groups.push(column..column + 1),
         }
     }
-    blocks
+    groups
 }
 
-fn grid(out: &mut String, grid: &Grid) {
-    const LEAST_NAME: usize = 6;
+fn grid(grid: &Grid) -> String {
+    const MIN_NAME_WIDTH: usize = 6;
     let width = |column: usize| {
         let cells = grid.rows.iter().map(|row| &row.cells).chain([&grid.headings]);
         cells.map(|cells| display_width(&cells[column]) + 1).fold("native ".len(), usize::max)
     };
     let widths: Vec<usize> = (0..grid.headings.len()).map(width).collect();
-    let longest = grid.rows.iter().map(|row| display_width(&row.name) + 2);
-    let longest = longest.fold(LEAST_NAME, usize::max);
-    for block in blocks(&widths, WIDTH - LEAST_NAME) {
-        let name_width = longest.min(WIDTH.saturating_sub(widths[block.clone()].iter().sum()));
+    let name_widths = grid.rows.iter().map(|row| display_width(&row.name) + 2);
+    let longest = name_widths.fold(MIN_NAME_WIDTH, usize::max);
+    let mut out = String::new();
+    for group in column_groups(&widths, WIDTH - MIN_NAME_WIDTH) {
+        let name_width = longest.min(WIDTH.saturating_sub(widths[group.clone()].iter().sum()));
         let cells = |cells: &[String]| {
-            let cell = |column: usize| {
-                let text = &cells[column];
-                let style = match text.as_str() {
-                    "jit" | "partial" => AnsiColor::Yellow.on_default(),
-                    "fails" => AnsiColor::Red.on_default(),
-                    _ => Style::new(),
-                };
-                format!("{style}{text}{style:#}{}", padding(text, widths[column]))
-            };
-            block.clone().map(cell).collect::<String>().trim_end().to_owned()
+            let padded = group.clone().map(|column| grid_cell(&cells[column], widths[column]));
+            padded.collect::<String>().trim_end().to_owned()
         };
-        *out += if block.start > 0 { "\n" } else { "" };
-        *out += &format!("{BOLD}{:name_width$}{}{BOLD:#}\n", "File", cells(&grid.headings));
+        out += if group.start > 0 { "\n" } else { "" };
+        out += &format!("{BOLD}{:name_width$}{}{BOLD:#}\n", "File", cells(&grid.headings));
         let mut folder = "";
         for row in &grid.rows {
             if row.folder != folder {
                 folder = &row.folder;
-                styled(out, DIM, "", "", folder);
+                out += &styled(DIM, unindented(folder));
             }
             // A name too long for its column has a line to itself.
             let mut name = row.name.as_str();
             if display_width(name) >= name_width {
-                paragraph(out, "", "  ", std::mem::take(&mut name));
+                out += &paragraph("", "  ", std::mem::take(&mut name));
             }
-            *out += &format!("{name}{}{}\n", padding(name, name_width), cells(&row.cells));
-            if block.end == widths.len() {
-                details(out, &row.details);
-            }
+            out += &format!("{name}{}{}\n", padding(name, name_width), cells(&row.cells));
+            out.extend((group.end == widths.len()).then(|| details(&row.details)));
         }
     }
-    grid.legend.iter().for_each(|line| paragraph(out, "", "", line));
-    out.push('\n');
+    out.extend(grid.legend.iter().map(|line| unindented(line)));
+    out + "\n"
+}
+
+fn grid_cell(text: &str, width: usize) -> String {
+    let style = match text {
+        "jit" | "partial" => AnsiColor::Yellow.on_default(),
+        "fails" => AnsiColor::Red.on_default(),
+        _ => Style::new(),
+    };
+    format!("{style}{text}{style:#}{}", padding(text, width))
 }
 
 fn padding(text: &str, width: usize) -> String {
     " ".repeat(width.saturating_sub(display_width(text)))
 }
 
-fn details(out: &mut String, sentences: &[String]) {
-    sentences.iter().for_each(|sentence| paragraph(out, "    ", "      ", sentence));
+fn details(sentences: &[String]) -> String {
+    sentences.iter().map(|sentence| paragraph("    ", "      ", sentence)).collect()
 }
 
-/// The first column is aligned left, and the others right. Those that do not fit follow below.
-fn table(out: &mut String, table: &Table) {
+/// The first column is aligned left, and the others right. Columns that do not fit follow below.
+fn table(table: &Table) -> String {
     const GAP: usize = 2;
-    table.title.iter().for_each(|title| paragraph(out, "", "", title));
+    let mut out = table.title.as_deref().map(unindented).unwrap_or_default();
     let width = |column: usize| {
         let rows = table.rows.iter().filter(|row| row.as_heading().is_none());
         let all = rows.map(|row| &row.cells).chain([&table.headings]);
@@ -184,69 +169,64 @@ fn table(out: &mut String, table: &Table) {
     };
     let first_width = width(0);
     let widths: Vec<usize> = (1..table.headings.len()).map(|column| GAP + width(column)).collect();
-    for block in blocks(&widths, WIDTH.saturating_sub(first_width)) {
+    for group in column_groups(&widths, WIDTH.saturating_sub(first_width)) {
         let line = |cells: &[String]| {
             let mut line = cells[0].clone() + &padding(&cells[0], first_width);
-            for (text, width) in cells[1..].iter().zip(&widths).take(block.end).skip(block.start) {
+            for (text, width) in cells[1..].iter().zip(&widths).take(group.end).skip(group.start) {
                 line += &(padding(text, *width) + text);
             }
-            line.trim_end().to_owned()
+            line.trim_end().to_owned() + "\n"
         };
-        *out += &format!("{BOLD}{}{BOLD:#}\n", line(&table.headings));
+        out += &styled(BOLD, line(&table.headings));
         for row in &table.rows {
-            match row.as_heading() {
-                Some(heading) => paragraph(out, "", "", heading),
-                None => *out += &(line(&row.cells) + "\n"),
-            }
-            if block.end == widths.len() {
-                details(out, &row.details);
-            }
+            out += &row.as_heading().map_or_else(|| line(&row.cells), unindented);
+            out.extend((group.end == widths.len()).then(|| details(&row.details)));
         }
         out.push('\n');
     }
+    out
 }
 
-fn finding(out: &mut String, finding: &Finding, report: &Report) {
-    let colour = match finding.severity {
+fn finding(finding: &Finding, report: &Report) -> String {
+    let Finding { severity, id, .. } = finding;
+    let colour = match severity {
         Severity::Error => AnsiColor::Red,
         Severity::Warning => AnsiColor::Yellow,
         Severity::Note => AnsiColor::Cyan,
     };
     let style = colour.on_default().bold();
-    let Finding { severity, id, .. } = finding;
     let heading = format!("{style}{severity}{style:#}: {BOLD}{id}{BOLD:#}");
-    paragraph(out, "", "    ", &format!("{heading} ({})", qualifiers(finding, report)));
-    paragraph(out, "  ", "  ", &finding.summary);
+    let mut out = paragraph("", "    ", &format!("{heading} ({})", qualifiers(finding, report)));
+    out += &paragraph("  ", "  ", &finding.summary);
     for quote in &finding.evidence {
-        styled(out, DIM, "  | ", "  |   ", &quote_line(quote));
+        out += &styled(DIM, paragraph("  | ", "  |   ", &quote_line(quote)));
     }
-    fix(out, &finding.fix);
-    // A note's sources are in its manual page and in the other formats.
-    if finding.severity > Severity::Note || finding.is_known_bug() {
-        sources(out, &finding.references);
+    out += &fix(&finding.fix);
+    // To keep notes short, their sources are only in the manual and the other formats.
+    if *severity > Severity::Note || finding.is_known_bug() {
+        out += &sources(&finding.references);
     }
-    out.push('\n');
+    out + "\n"
 }
 
-pub fn fix(out: &mut String, fix: &str) {
-    advice(out, "  Fix: ", fix);
+/// Renders a fix, in which a line that starts with `$ ` is a command.
+pub fn fix(fix: &str) -> String {
+    fix_steps("  Fix: ", fix)
 }
 
-/// Each command stays on one line, to be pasted.
-pub(crate) fn advice(out: &mut String, opening: &str, fix: &str) {
-    for (position, step) in steps(fix).enumerate() {
-        let indent = |usual| if position == 0 { opening } else { usual };
+/// `opening` starts the first line. A command is never wrapped, so that it can be pasted.
+pub(crate) fn fix_steps(opening: &str, fix: &str) -> String {
+    let render = |(index, step)| {
+        let indent = |usual| if index == 0 { opening } else { usual };
         match step {
-            Step::Prose(text) => paragraph(out, indent("  "), "  ", text),
-            Step::Command(command) => {
-                *out += &format!("{}{BOLD}{command}{BOLD:#}\n", indent("      "))
-            }
+            Step::Prose(text) => paragraph(indent("  "), "  ", text),
+            Step::Command(command) => format!("{}{BOLD}{command}{BOLD:#}\n", indent("      ")),
         }
-    }
+    };
+    steps(fix).enumerate().map(render).collect()
 }
 
-pub(crate) fn sources(out: &mut String, references: &[Reference]) {
-    for reference in references {
-        paragraph(out, "  ", "    ", &format!("Source ({}): {}", reference.kind, reference.url));
-    }
+pub(crate) fn sources(references: &[Reference]) -> String {
+    let line = |Reference { url, kind }: &Reference| format!("Source ({kind}): {url}");
+    references.iter().map(|reference| paragraph("  ", "    ", &line(reference))).collect()
 }

@@ -9,41 +9,42 @@ use textwrap::wrap_algorithms::wrap_first_fit;
 
 pub(crate) const WIDTH: usize = 80;
 
+/// Stands in for the spaces at which a line must not break.
 const NO_BREAK: &str = "\u{202f}";
 /// A number with its unit, or a short command between backticks.
 static KEPT_TOGETHER: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"[0-9] (?:s|ms|µs|MiB|GiB|GB/s)(?-u:\b)|`[ -_a-~]{1,60}`").expect("a valid pattern")
 });
 
-/// A word stays whole if a line can hold it, so that it can be copied. So does any URL or command.
-fn pieces(word: Word<'_>, room: usize) -> Vec<Word<'_>> {
+/// Splits only a word that no line can hold, and never a URL or a command, which people copy.
+fn split_long_word(word: Word<'_>, width: usize) -> Vec<Word<'_>> {
     let is_to_paste = word.starts_with("https://") || word.starts_with('`');
-    if is_to_paste || display_width(&word) <= room {
+    if is_to_paste || display_width(&word) <= width {
         return vec![word];
     }
     let parts = word.word.split_inclusive(['/', ':', ',', '!']).map(Word::from);
-    let mut pieces = textwrap::core::break_words(parts, room);
+    let mut pieces = textwrap::core::break_words(parts, width);
     if let Some(last) = pieces.last_mut() {
         last.whitespace = word.whitespace;
     }
     pieces
 }
 
-/// `first` opens the first line, and `rest` each of the others.
-pub(crate) fn paragraph(out: &mut String, first: &str, rest: &str, text: &str) {
-    let rooms = [first, rest].map(|indent| WIDTH.saturating_sub(display_width(indent)));
+/// Wraps `text`. `first` starts the first line, and `rest` each of the others.
+pub(crate) fn paragraph(first: &str, rest: &str, text: &str) -> String {
+    let widths = [first, rest].map(|indent| WIDTH.saturating_sub(display_width(indent)));
     let text = KEPT_TOGETHER.replace_all(text, |found: &Captures| found[0].replace(' ', NO_BREAK));
     let mut words = Vec::new();
     for word in WordSeparator::AsciiSpace.find_words(&text) {
-        words.extend(pieces(word, rooms[usize::from(!words.is_empty())]));
+        words.extend(split_long_word(word, widths[usize::from(!words.is_empty())]));
     }
-    for (number, words) in wrap_first_fit(&words, &rooms.map(|room| room as f64)).iter().enumerate()
-    {
+    let lines = wrap_first_fit(&words, &widths.map(|width| width as f64));
+    let line = |(number, words): (usize, &&[Word])| {
         let mut line = if number == 0 { first } else { rest }.to_owned();
-        line.extend(words.iter().flat_map(|own| [own.word, own.whitespace]));
-        *out += line.replace(NO_BREAK, " ").trim_end();
-        out.push('\n');
-    }
+        line.extend(words.iter().flat_map(|word| [word.word, word.whitespace]));
+        line.replace(NO_BREAK, " ").trim_end().to_owned() + "\n"
+    };
+    lines.iter().enumerate().map(line).collect()
 }
 
 #[cfg(test)]
@@ -51,9 +52,7 @@ mod tests {
     use super::*;
 
     fn wrapped(text: &str) -> Vec<String> {
-        let mut out = String::new();
-        paragraph(&mut out, "", "", text);
-        out.lines().map(str::to_owned).collect()
+        paragraph("", "", text).lines().map(str::to_owned).collect()
     }
 
     #[test]

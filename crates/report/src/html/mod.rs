@@ -1,20 +1,23 @@
-//! The report as one page that needs nothing else. maud escapes all that came from the input, and
-//! the page's own policy forbids scripts and requests besides.
+//! The report as one self-contained page. maud escapes everything that came from the input, and
+//! the page's content security policy also forbids scripts and requests.
 
 mod curve;
+mod elements;
 mod intervals;
 mod job;
-mod parts;
 mod pci;
 
 use gpuwhy_diagnose::compare::Comparison;
 use gpuwhy_diagnose::{Finding, words};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
+pub(crate) use self::elements::{fix, prose, sources};
+use self::elements::{labelled, table};
+use crate::finding::{qualifiers, quote_line};
 use crate::job::JobView;
+use crate::layout::Lines;
 use crate::snapshot::Snapshot;
-use crate::{Report, comparison, fleet, inventory, pairs, qualifiers, quote_line};
-pub(crate) use parts::{fix, prose, sources};
+use crate::{Report, blas, comparison, fleet, inventory, pairs, probe};
 
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 
@@ -39,21 +42,21 @@ pub(crate) fn page(title: &str, body: Markup) -> String {
 pub(crate) fn render(report: &Report) -> String {
     let body = html! {
         p.soft { "Made by gpuwhy " (report.tool_version) " at " (report.time) }
-        p.lead { (report.tally()) }
+        p.lead { (report.summary()) }
         @if let Some(sentence) = report.conclusion() { p { (prose(&sentence)) } }
         @if let Some(command) = report.next_command() { pre.command { (command) } }
-        @if let Some(found) = &report.comparison { (parts::labelled(&comparison::sides(report, found))) }
+        @if let Some(compared) = &report.comparison { (labelled(&comparison::sides(report, compared).0)) }
         @if !report.findings.is_empty() {
             h2 { "Findings" }
             @for one in &report.findings { (finding(one, report)) }
         }
-        @if let Some(found) = &report.comparison {
-            (compared(report, found))
+        @if let Some(compared) = &report.comparison {
+            (comparison_sections(report, compared))
         } @else {
-            @for own in Snapshot::all(report) { (snapshot(report, &own)) }
+            @for machine in Snapshot::all(report) { (snapshot(report, &machine)) }
         }
-        @for group in report.fleet.iter().flat_map(|own| &own.groups) {
-            (section(&group.describe(), parts::labelled(&fleet::lines(group))))
+        @for group in report.fleet.iter().flat_map(|fleet| &fleet.groups) {
+            (section(&group.describe(), labelled(&fleet::lines(group).0)))
         }
         @if !report.skipped.is_empty() {
             h2 { "Not checked" }
@@ -86,33 +89,33 @@ fn section(heading: &str, content: Markup) -> Markup {
 
 fn snapshot(report: &Report, snapshot: &Snapshot) -> Markup {
     let Snapshot { number, evidence, lines, job: view, grid } = snapshot;
-    let is_own = |finding: &&Finding| finding.snapshot.is_none_or(|own| own == number.unwrap_or(1));
-    let findings: Vec<&Finding> = report.findings.iter().filter(is_own).collect();
-    let matrices = crate::probe::rates(evidence).into_iter().chain(pairs::pasted(evidence));
+    let is_here = |finding: &&Finding| finding.snapshot.is_none_or(|of| of == number.unwrap_or(1));
+    let findings: Vec<&Finding> = report.findings.iter().filter(is_here).collect();
+    let matrices = probe::rates(evidence).into_iter().chain(pairs::pasted(evidence));
     html! {
         @if let Some(number) = number { h2 { "Snapshot " (number) } }
-        (section("The job", html! { @if let Some(view) = view { (job::pictures(view.job)) (parts::labelled(&view.lines)) } }))
-        (section("GPU code", html! { @if let Some(grid) = grid { (parts::grid(grid)) } }))
+        (section("The job", html! { @if let Some(view) = view { (job::pictures(view.job)) (labelled(&view.lines)) } }))
+        (section("GPU code", html! { @if let Some(grid) = grid { (elements::grid(grid)) } }))
         (section("Measurements", html! {
-            @for matrix in matrices { (parts::heat_map(&matrix)) }
-            @for own in evidence.blas.iter().flat_map(|blas| &blas.curves) { (curve::picture(own)) }
-            @for table in crate::blas::tables(evidence).iter().chain(&crate::probe::tables(evidence)) { (parts::table(table)) }
+            @for matrix in matrices { (elements::heat_map(&matrix)) }
+            @for timings in evidence.blas.iter().flat_map(|blas| &blas.curves) { (curve::picture(timings)) }
+            @for one in blas::tables(evidence).iter().chain(&probe::tables(evidence)) { (table(one)) }
         }))
         (section("PCIe", pci::tree(evidence, &findings)))
-        (section("What was seen", parts::labelled(lines)))
+        (section("What was seen", labelled(&lines.0)))
     }
 }
 
-fn differences(found: &Comparison) -> Markup {
-    let (shown, more) = comparison::differences(found);
+fn differences(compared: &Comparison) -> Markup {
+    let (shown, more) = comparison::differences(compared);
     html! {
         div.wide { table {
-            tr { th {} @for side in &found.sides { th.words scope="col" { (side.label) } } }
-            @for own in shown {
+            tr { th {} @for side in &compared.sides { th.words scope="col" { (side.label) } } }
+            @for difference in shown {
                 tr {
-                    th.words scope="row" { (own.name) }
-                    @for value in &own.values {
-                        td.words.soft[value.is_none()].changed[value.is_some() && Some(value) != own.values.first()] { (comparison::value(value)) }
+                    th.words scope="row" { (difference.name) }
+                    @for value in &difference.values {
+                        td.words.soft[value.is_none()].changed[value.is_some() && Some(value) != difference.values.first()] { (comparison::describe_value(value)) }
                     }
                 }
             }
@@ -121,21 +124,21 @@ fn differences(found: &Comparison) -> Markup {
     }
 }
 
-fn compared(report: &Report, found: &Comparison) -> Markup {
+fn comparison_sections(report: &Report, compared: &Comparison) -> Markup {
     html! {
         (section("What was measured", html! {
-            (intervals::picture(found))
-            @if let Some(table) = comparison::table(found) { (parts::table(&table)) }
-            (parts::labelled(&comparison::notes(report, found)))
+            (intervals::picture(compared))
+            @if let Some(metrics) = comparison::table(compared) { (table(&metrics)) }
+            (labelled(&comparison::with_notes(Lines::default(), report, compared).0))
         }))
-        (section("What differs", match found.differences.is_empty() {
-            true => parts::labelled(&comparison::difference_lines(found)),
-            false => differences(found),
+        (section("What differs", match compared.differences.is_empty() {
+            true => labelled(&comparison::difference_lines(compared).0),
+            false => differences(compared),
         }))
-        @for (side, evidence) in found.sides.iter().zip(report.snapshots()) {
+        @for (side, evidence) in compared.sides.iter().zip(report.snapshots()) {
             (section(&format!("Side {}", side.label), html! {
                 @if let Some(view) = JobView::of(evidence) { (job::pictures(view.job)) }
-                (parts::labelled(&inventory::lines(evidence, side.node.as_deref())))
+                (labelled(&inventory::lines(evidence, side.node.as_deref()).0))
             }))
         }
     }

@@ -1,14 +1,14 @@
-//! The way from the host to each GPU, with what the findings name marked on it.
+//! Draws the PCIe tree from the host to each GPU, and marks the devices that findings name.
 
 use std::collections::BTreeMap;
 
 use gpuwhy_diagnose::analysis::topology;
 use gpuwhy_diagnose::{Finding, Severity};
-use gpuwhy_evidence::{Evidence, FindingId, PciAddress, PciKind};
+use gpuwhy_evidence::{Evidence, FindingId, Gpu, PciAddress, PciKind};
 use maud::{Markup, html};
 
-/// Findings about a job's use of a GPU are no fault of the device.
-const OF_HARDWARE: [FindingId; 8] = [
+/// Only these mark a device. A finding about how a job uses a GPU is not the GPU's fault.
+const HARDWARE_FINDINGS: [FindingId; 8] = [
     FindingId::AcsRedirectsP2p,
     FindingId::IommuTranslatesP2p,
     FindingId::PcieLinkDegraded,
@@ -23,13 +23,13 @@ const OF_HARDWARE: [FindingId; 8] = [
 struct Branch(BTreeMap<PciAddress, Branch>);
 
 pub(crate) fn tree(evidence: &Evidence, findings: &[&Finding]) -> Markup {
-    let adapters = evidence.pci.iter().filter(|own| own.kind == PciKind::RdmaAdapter);
-    let ends = evidence.gpus.iter().map(|gpu| gpu.address).chain(adapters.map(|own| own.address));
+    let adapters = evidence.pci.iter().filter(|pci| pci.kind == PciKind::RdmaAdapter);
+    let leaves = evidence.gpus.iter().map(|gpu| gpu.address).chain(adapters.map(|pci| pci.address));
     let mut root = Branch::default();
-    for end in ends.flatten() {
-        let above = topology::bridges_above(evidence, Some(end));
-        let way = above.iter().rev().filter_map(|bridge| bridge.address).chain([end]);
-        way.fold(&mut root, |branch, address| branch.0.entry(address).or_default());
+    for leaf in leaves.flatten() {
+        let above = topology::bridges_above(evidence, Some(leaf));
+        let path = above.iter().rev().filter_map(|bridge| bridge.address).chain([leaf]);
+        path.fold(&mut root, |branch, address| branch.0.entry(address).or_default());
     }
     html! {
         @if root.0.values().any(|branch| !branch.0.is_empty()) {
@@ -48,18 +48,19 @@ fn branches(branch: &Branch, evidence: &Evidence, findings: &[&Finding]) -> Mark
 
 fn device(address: PciAddress, evidence: &Evidence, findings: &[&Finding]) -> Markup {
     let gpu = evidence.gpus.iter().find(|gpu| gpu.address == Some(address));
-    let names = [Some(address.to_string()), gpu.map(|own| own.label())];
-    let names_it = |finding: &&&Finding| {
+    let names = [Some(address.to_string()), gpu.map(Gpu::label)];
+    let names_device = |finding: &&&Finding| {
         finding.severity > Severity::Note
-            && OF_HARDWARE.iter().any(|id| finding.id == *id)
+            && HARDWARE_FINDINGS.iter().any(|id| finding.id == *id)
             && names.iter().flatten().any(|name| finding.subjects.contains(name))
     };
-    let faults: Vec<_> = findings.iter().filter(names_it).collect();
+    let faults: Vec<_> = findings.iter().filter(names_device).collect();
     let is_adapter =
-        evidence.pci_device(address).is_some_and(|own| own.kind == PciKind::RdmaAdapter);
-    let tone = faults.iter().map(|own| own.severity).max().map(|own| format!("fault {own}"));
+        evidence.pci_device(address).is_some_and(|pci| pci.kind == PciKind::RdmaAdapter);
+    let class =
+        faults.iter().map(|fault| fault.severity).max().map(|worst| format!("fault {worst}"));
     html! {
-        span class=[tone] {
+        span class=[class] {
             code { (address) } " "
             @match gpu {
                 Some(gpu) => { b { @if let Some(index) = gpu.index { "GPU " (index) } @else { "GPU" } } " " (gpu.name.as_deref().unwrap_or_default()) },

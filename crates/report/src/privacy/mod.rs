@@ -1,4 +1,7 @@
-//! What is taken out of a report before it is shown.
+//! Masks a report before it is shown: control characters always, secrets unless `--identify` is
+//! given, and in Markdown and HTML also the names of users and hosts.
+//!
+//! Every string is masked according to the JSON key that it stands under.
 
 mod identities;
 mod pseudonyms;
@@ -10,17 +13,17 @@ use std::collections::BTreeSet;
 use gpuwhy_evidence::Skipped;
 use gpuwhy_evidence::redact::{self, MASK};
 
+use self::identities::Identities;
+use self::word_list::WordList;
 use crate::{Format, Report};
-use identities::Identities;
-use word_list::WordList;
 
 /// These hold what a job printed, and so may repeat its arguments.
-const QUOTED: [&str; 2] = ["text", "last_lines"];
+const OUTPUT_KEYS: [&str; 2] = ["text", "last_lines"];
 /// These name files, or were masked word by word. A search for secrets would only damage them.
-const LITERAL: [&str; 8] =
+const LITERAL_KEYS: [&str; 8] =
     ["path", "found_in", "result", "backup", "earlier_backup", "command", "template", "url"];
-/// The values of these keys are gpuwhy's own words, or parsed back into numbers.
-const NOT_PROSE: [&str; 14] = [
+/// These hold gpuwhy's own terms or are parsed back, so replacing a name in them would break them.
+const STRUCTURED_KEYS: [&str; 14] = [
     "tool",
     "id",
     "url",
@@ -36,13 +39,14 @@ const NOT_PROSE: [&str; 14] = [
     "verdict",
     "unit",
 ];
-/// A shorter value stands in any text by chance.
+/// A shorter value would match any text by chance.
 const MIN_VALUE_BYTES: usize = 3;
 const MIN_PART_BYTES: usize = 4;
 
+/// How much is masked, from least to most.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Level {
-    /// Only control characters go.
+    /// Only control characters are replaced.
     Identified,
     WithoutSecrets,
     Anonymous,
@@ -60,17 +64,17 @@ impl Level {
 
 /// What was masked in the jobs' commands.
 fn masked_values(report: &Report) -> impl Iterator<Item = &str> {
-    let all = report.snapshots().flat_map(|evidence| &evidence.masking).flat_map(|own| &own.values);
-    all.map(String::as_str)
+    let maskings = report.snapshots().flat_map(|evidence| &evidence.masking);
+    maskings.flat_map(|masking| &masking.values).map(String::as_str)
 }
 
-/// A job that prints its arguments has parsed them: `-pX`, `user:X` and `a,X` all give `X`.
+/// A masked value and its parts. A job may print only the `X` of `-pX`, `user:X` or `a,X`.
 fn with_parts(value: &str) -> impl Iterator<Item = &str> {
     let unflagged = value.strip_prefix('-').and_then(|rest| rest.get(1..));
     let parts = unflagged.unwrap_or(value).split(|c: char| !c.is_alphanumeric());
-    let telling =
-        parts.filter(|part| part.len() >= MIN_PART_BYTES && !identities::is_own_word(part));
-    telling.chain(unflagged).chain([value])
+    let distinctive =
+        parts.filter(|part| part.len() >= MIN_PART_BYTES && !identities::is_gpuwhy_word(part));
+    distinctive.chain(unflagged).chain([value])
 }
 
 fn word_list<'a>(values: impl Iterator<Item = &'a str>) -> Option<WordList> {
@@ -78,18 +82,18 @@ fn word_list<'a>(values: impl Iterator<Item = &'a str>) -> Option<WordList> {
     (!values.is_empty()).then(|| WordList::new(values))
 }
 
-pub(crate) fn cleaned(report: Report, level: Level) -> serde_json::Result<Report> {
+pub(crate) fn mask(report: Report, level: Level) -> serde_json::Result<Report> {
     let values = word_list(masked_values(&report).flat_map(with_parts));
     let identities = (level == Level::Anonymous).then(|| Identities::of(&report)).transpose()?;
     let clean_line = |key: &str, line: &str, is_command: bool| {
-        let mut line = match values.as_ref().filter(|_| QUOTED.contains(&key)) {
+        let mut line = match values.as_ref().filter(|_| OUTPUT_KEYS.contains(&key)) {
             Some(values) => values.replace(line, |_, _| Some(MASK)),
             None => line.to_owned(),
         };
-        if level != Level::Identified && !is_command && !LITERAL.contains(&key) {
+        if level != Level::Identified && !is_command && !LITERAL_KEYS.contains(&key) {
             line = redact::secrets(&line).into_owned();
         }
-        if let Some(identities) = identities.as_ref().filter(|_| !NOT_PROSE.contains(&key)) {
+        if let Some(identities) = identities.as_ref().filter(|_| !STRUCTURED_KEYS.contains(&key)) {
             line = identities.remove(&line, is_command);
         }
         redact::printable(&line)
@@ -103,11 +107,8 @@ pub(crate) fn cleaned(report: Report, level: Level) -> serde_json::Result<Report
     })?;
     if level == Level::Anonymous {
         clean.node = None;
-        clean
-            .comparison
-            .iter_mut()
-            .flat_map(|own| &mut own.sides)
-            .for_each(|side| side.node = None);
+        let sides = clean.comparison.iter_mut().flat_map(|comparison| &mut comparison.sides);
+        sides.for_each(|side| side.node = None);
         let reason = "only their numbers are shown; --identify keeps them";
         clean.skipped.extend(clean.fleet.as_ref().map(|_| Skipped::new("node names", reason)));
     }
@@ -115,7 +116,8 @@ pub(crate) fn cleaned(report: Report, level: Level) -> serde_json::Result<Report
 }
 
 impl Report {
-    /// For a saved comparison whose commands have only now been masked: its wording repeats them.
+    /// Masks the values that were masked in the commands wherever a saved comparison's findings and
+    /// differences repeat them.
     pub fn without_masked_values_in_findings(self) -> Self {
         let Some(values) = word_list(masked_values(&self)).filter(|_| self.comparison.is_some())
         else {
@@ -126,7 +128,9 @@ impl Report {
                 .contains(&key)
         };
         let mask = |key: &str, text: &str| {
-            values.replace(text, |_, _| (is_wording(key) || QUOTED.contains(&key)).then_some(MASK))
+            values.replace(text, |_, _| {
+                (is_wording(key) || OUTPUT_KEYS.contains(&key)).then_some(MASK)
+            })
         };
         let Self { findings, skipped, comparison, .. } = self.clone();
         let wording = Self { findings, skipped, comparison, ..Self::default() };
@@ -135,11 +139,11 @@ impl Report {
         Self { findings, skipped, comparison, ..self }
     }
 
-    /// Records those of these accounts that it names, so that it can be anonymised elsewhere too.
+    /// Records which of `users` the report names, so that another machine can anonymise it too.
     pub fn noting_users(mut self, mut users: Vec<String>) -> Self {
         users.retain(|user| identities::identifies(user) && !self.evidence.users.contains(user));
         if !users.is_empty() {
-            let text = strings::of(&self).unwrap_or_default();
+            let text = strings::collect(&self).unwrap_or_default();
             self.evidence.users.extend(identities::users_in(&text, &users));
         }
         self

@@ -1,4 +1,4 @@
-//! Passes over every string of a report, so that no field added later can be forgotten.
+//! Visits every string of a report by way of its JSON, so that no field added later is forgotten.
 
 use std::io;
 
@@ -9,7 +9,8 @@ use serde_json::ser::{CharEscape, Formatter};
 
 use crate::{Report, saved};
 
-/// A scan's files are most of a large report, so they are changed one at a time, where they are.
+/// Replaces each string by `change(key, string)`. A scan's files are most of a large report, so to
+/// save memory they are rewritten one at a time.
 pub(super) fn rewrite(
     mut report: Report,
     mut change: impl FnMut(&str, &str) -> String,
@@ -33,14 +34,15 @@ fn rewritten<T: Serialize + DeserializeOwned>(
     serde_json::from_str(&rewrite_strings(&json, change)?)
 }
 
-/// All of them, each on a line.
-pub(super) fn of(report: &Report) -> serde_json::Result<String> {
+/// All the string values of a report, each on its own line.
+pub(super) fn collect(report: &Report) -> serde_json::Result<String> {
     let mut lines = String::new();
     let collector = Collector { lines: &mut lines, is_key: false };
     report.serialize(&mut serde_json::Serializer::with_formatter(io::sink(), collector))?;
     Ok(lines)
 }
 
+/// A JSON formatter that keeps only the string values.
 struct Collector<'a> {
     lines: &'a mut String,
     is_key: bool,
@@ -80,8 +82,7 @@ impl Formatter for Collector<'_> {
     }
 }
 
-/// It works on compact JSON, since a tree of values takes many times the report's memory.
-/// `change` gets each string with the key that it stands under.
+/// Works on the text of compact JSON, since a tree of values takes many times the memory.
 fn rewrite_strings(
     json: &str,
     mut change: impl FnMut(&str, &str) -> String,
@@ -92,7 +93,7 @@ fn rewrite_strings(
         out += &rest[..start];
         rest = &rest[start..];
         if rest.starts_with('"') {
-            let (text, length) = saved::first::<String>(rest)?;
+            let (text, length) = saved::first_value::<String>(rest)?;
             rest = &rest[length..];
             let changed = if rest.starts_with(':') {
                 key = text;

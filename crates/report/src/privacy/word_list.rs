@@ -12,15 +12,12 @@ impl WordList {
         Self(found.expect("a report has too few words to overflow it"))
     }
 
-    /// Each word's position in the list, and its place in the text. A part of a longer word is none.
-    pub(super) fn find<'a>(
-        &'a self,
-        text: &'a str,
-    ) -> impl Iterator<Item = (usize, Range<usize>)> + 'a {
+    /// Each whole word that is found, as its index in the list and its range in the text.
+    pub(super) fn find(&self, text: &str) -> impl Iterator<Item = (usize, Range<usize>)> {
         let all = self.0.find_iter(text).map(|found| (found.pattern().as_usize(), found.range()));
-        all.filter(|(_, place)| {
-            !text[..place.start].ends_with(char::is_alphanumeric)
-                && !text[place.end..].starts_with(char::is_alphanumeric)
+        all.filter(|(_, range)| {
+            !text[..range.start].ends_with(char::is_alphanumeric)
+                && !text[range.end..].starts_with(char::is_alphanumeric)
         })
     }
 
@@ -31,10 +28,10 @@ impl WordList {
         replacement: impl Fn(usize, Range<usize>) -> Option<&'a str>,
     ) -> String {
         let (mut out, mut copied) = (String::new(), 0);
-        for (position, place) in self.find(text) {
-            if let Some(new) = replacement(position, place.clone()) {
-                out.extend([&text[copied..place.start], new]);
-                copied = place.end;
+        for (index, range) in self.find(text) {
+            if let Some(new) = replacement(index, range.clone()) {
+                out.extend([&text[copied..range.start], new]);
+                copied = range.end;
             }
         }
         out + &text[copied..]

@@ -1,12 +1,12 @@
-//! Text, lists and tables.
+//! Prose, lists and tables as HTML.
 
 use gpuwhy_diagnose::Reference;
 use maud::{Markup, html};
 
+use crate::finding::{Step, is_link, steps};
 use crate::grid::Grid;
+use crate::layout::Table;
 use crate::pairs::Matrix;
-use crate::table::Table;
-use crate::{Step, is_link, steps};
 
 /// Text between backticks is code.
 pub(crate) fn prose(text: &str) -> Markup {
@@ -58,8 +58,8 @@ pub(crate) fn labelled(lines: &[(impl AsRef<str>, String)]) -> Markup {
     }
 }
 
-/// The word says it too, so that nothing rests on colour.
-fn tone(cell: &str) -> Option<&'static str> {
+/// Colour only repeats what the cell's text says, for readers who cannot see it.
+fn colour_class(cell: &str) -> Option<&'static str> {
     match cell {
         "fails" | "worse" | "hung" | "failed" => Some("error"),
         "jit" | "partial" | "unclear" => Some("warning"),
@@ -82,7 +82,7 @@ pub(crate) fn table(table: &Table) -> Markup {
                 @for row in &table.rows {
                     @match row.as_heading() {
                         Some(heading) => tr { th.words colspan=(columns) { (heading) } },
-                        None => tr { @for cell in &row.cells { td class=[tone(cell)] { (cell) } } },
+                        None => tr { @for cell in &row.cells { td class=[colour_class(cell)] { (cell) } } },
                     }
                     (details(&row.details, columns))
                 }
@@ -99,7 +99,7 @@ pub(crate) fn grid(grid: &Grid) -> Markup {
             @for rows in grid.rows.chunk_by(|a, b| a.folder == b.folder) {
                 @if !rows[0].folder.is_empty() { tr { td.words.soft colspan=(columns) { (rows[0].folder) } } }
                 @for row in rows {
-                    tr { td.words { (row.name.trim_start()) } @for cell in &row.cells { td class=[tone(cell)] { (cell) } } }
+                    tr { td.words { (row.name.trim_start()) } @for cell in &row.cells { td class=[colour_class(cell)] { (cell) } } }
                     (details(&row.details, columns))
                 }
             }
@@ -108,13 +108,17 @@ pub(crate) fn grid(grid: &Grid) -> Markup {
     }
 }
 
-/// Text can be read on this much colour, in light and in dark.
-const DEEPEST_SHADE: f64 = 0.65;
+/// The strongest shade on which text stays readable, in both light and dark mode.
+const MAX_SHADE: f64 = 0.65;
 
 pub(crate) fn heat_map(matrix: &Matrix) -> Markup {
-    let fastest =
-        matrix.cells.iter().flatten().filter_map(|own| own.rate).fold(f64::MIN_POSITIVE, f64::max);
-    let shade = |rate: f64| format!("--shade:{:.2}", DEEPEST_SHADE * rate / fastest);
+    let fastest = matrix
+        .cells
+        .iter()
+        .flatten()
+        .filter_map(|cell| cell.rate)
+        .fold(f64::MIN_POSITIVE, f64::max);
+    let shade = |rate: f64| format!("--shade:{:.2}", MAX_SHADE * rate / fastest);
     html! {
         figure {
             figcaption { (matrix.title) ". More colour is faster." }
