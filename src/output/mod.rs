@@ -234,8 +234,9 @@ impl Output {
             if let Destination::File(..) = destination { heading } else { String::new() };
         whole.extend(anstream::adapter::strip_str(text));
         let named = named.display();
-        let elsewhere =
-            destination.write(whole.as_bytes(), contents).with_context(|| format!("cannot write {named}"))?;
+        let elsewhere = destination
+            .write(whole.as_bytes(), contents)
+            .with_context(|| format!("cannot write {named}"))?;
         if let Some(path) = elsewhere.as_deref().map(Path::display) {
             complain(&format!("something else is now using {named}, so the report is in {path}"));
         }

@@ -80,49 +80,6 @@ impl Run {
     }
 }
 
-pub struct Paste {
-    pub name: &'static str,
-    pub gpus: usize,
-    pub alarms: Vec<&'static str>,
-    pub notes: Vec<&'static str>,
-    pub text: &'static str,
-}
-
-pub fn pastes() -> Vec<Paste> {
-    let paste = |section: &'static str| {
-        let (heading, text) = section.split_once('\n').unwrap();
-        let cells: Vec<&str> = heading.split(" | ").collect();
-        let ids = |at: usize| {
-            cells.get(at).map_or(Vec::new(), |ids| ids.split(' ').filter(|id| *id != "-").collect())
-        };
-        Paste {
-            name: cells[0],
-            gpus: cells[1].parse().unwrap(),
-            alarms: ids(2),
-            notes: ids(3),
-            text,
-        }
-    };
-    include_str!("../fixtures/pastes.txt").split("\n=== ").skip(1).map(paste).collect()
-}
-
-/// Every sample text that the project has.
-pub fn texts() -> Vec<&'static str> {
-    let examples = gpuwhy_diagnose::RULES.iter().filter_map(|rule| match rule.example {
-        gpuwhy_diagnose::Example::Pasted(text) => Some(text),
-        gpuwhy_diagnose::Example::Live(_) => None,
-    });
-    let shipped = include_str!("../../examples/four-gpu-server.txt");
-    pastes().iter().map(|paste| paste.text).chain(examples).chain([shipped]).collect()
-}
-
-/// `explain` without starting a process, for tests that run it thousands of times.
-pub fn report_of(input: &[u8]) -> Option<gpuwhy_report::Report> {
-    let mut snapshots = gpuwhy_evidence::Snapshots::default();
-    gpuwhy_logs::read("paste", gpuwhy_logs::decode(input).ok()?, &mut snapshots).ok()?;
-    Some(gpuwhy_report::Report::new("explain", snapshots.finish()))
-}
-
 pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     encoder.write_all(bytes).unwrap();

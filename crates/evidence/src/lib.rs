@@ -11,6 +11,7 @@ mod gpu;
 mod host;
 mod jit;
 mod job;
+mod json;
 mod kernel;
 mod merge;
 mod message;

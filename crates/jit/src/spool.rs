@@ -67,11 +67,13 @@ impl PtxSink for Spool {
     fn store(&self, code: &[u8]) -> io::Result<Range<u64>> {
         let checksum = Sha256::digest(code).into();
         let (length, spans) = &mut *lock(&self.index);
-        if !spans.contains_key(&checksum) {
-            self.file.write_all_at(code, *length).map_err(write_error)?;
-            spans.insert(checksum, *length..*length + code.len() as u64);
-            *length += code.len() as u64;
+        if let Some(span) = spans.get(&checksum) {
+            return Ok(span.clone());
         }
-        Ok(spans[&checksum].clone())
+        self.file.write_all_at(code, *length).map_err(write_error)?;
+        let span = *length..*length + code.len() as u64;
+        *length = span.end;
+        spans.insert(checksum, span.clone());
+        Ok(span)
     }
 }

@@ -195,7 +195,7 @@ impl Report {
 /// The evidence as a JSON report would hold it: without secrets, unless `identify`.
 pub fn as_saved(evidence: Evidence, identify: bool) -> serde_json::Result<Evidence> {
     let report = Report { evidence, ..Report::default() };
-    Ok(privacy::cleaned(report, Level::of(Format::Json, identify))?.evidence)
+    Ok(privacy::mask(report, Level::of(Format::Json, identify))?.evidence)
 }
 
 pub fn json_schema() -> serde_json::Result<String> {
