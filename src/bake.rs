@@ -19,7 +19,7 @@ use gpuwhy_report::Report;
 use gpuwhy_scan::{Input, Scan};
 use gpuwhy_sys::Machine;
 
-use crate::output::{self, Advised, Coverage, Output, Status};
+use crate::output::{self, Coverage, ErrorWithFix, Output, Status};
 use crate::target::{self, parse_driver, parse_gpu};
 use crate::{progress, scan};
 
@@ -80,7 +80,7 @@ pub fn run(arguments: &Arguments, output: &Output) -> anyhow::Result<Status> {
     let coverage = match () {
         () if has(BakeOutcome::Failed) || baked_nothing => Coverage::Failed,
         () if is_partial => Coverage::Partial,
-        () => Coverage::Looked,
+        () => Coverage::Complete,
     };
     let bake = Some(Bake { seconds: started.elapsed().as_secs_f64(), ..baked });
     output.deliver(Report::new("bake", vec![Evidence { bake, ..evidence }]), coverage)
@@ -96,7 +96,7 @@ fn bake_and_scan(arguments: &Arguments) -> anyhow::Result<(Bake, Evidence, bool)
         |path: &PathBuf| identify_ptxas(path).context(format!("--ptxas {}", path.display()));
     let named: Vec<_> = arguments.ptxas.iter().map(identify).collect::<Result<_, _>>()?;
     let installed =
-        || host::assemblers(&machine).into_iter().flat_map(|path| identify_ptxas(&path));
+        || host::find_ptxas(&machine).into_iter().flat_map(|path| identify_ptxas(&path));
     let candidates = LazyCell::new(|| if named.is_empty() { installed().collect() } else { named });
     let choose_ptxas = |PtxasQuery { file, gpu, ptx, newest_ptx, toolkit }: &PtxasQuery| {
         let toolkit = assembler::toolkit_of(toolkit.clone(), newest_ptx.as_ref());
@@ -104,7 +104,7 @@ fn bake_and_scan(arguments: &Arguments) -> anyhow::Result<(Bake, Evidence, bool)
             assembler::Task { file, gpu: *gpu, ptx, toolkit, driver: arguments.driver.as_ref() };
         Ok(task
             .choose(&candidates)
-            .map_err(|error| Advised { reason: error.reason, fix: error.fix })?)
+            .map_err(|error| ErrorWithFix { reason: error.reason, fix: error.fix })?)
     };
     let progress = Progress::default();
     let request = Request {
@@ -127,7 +127,7 @@ fn bake_and_scan(arguments: &Arguments) -> anyhow::Result<(Bake, Evidence, bool)
     let Scan { evidence: Evidence { binaries, skipped, .. }, is_partial, .. } =
         scan::read(&[Input::Path(result)], &target, None);
     let mut scanned = Evidence { binaries, skipped, ..target };
-    code::give_verdicts(&mut scanned);
+    code::fill_verdicts(&mut scanned);
     // Of the program's dependencies, show only those that still need baking.
     scanned.binaries.retain(|binary| binary.path.starts_with(&baked.result) || needs_jit(binary));
     baked.files.extend(unreached_files(&baked, &path_text::of(&arguments.input), &scanned));

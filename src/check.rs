@@ -29,7 +29,7 @@ pub fn run(arguments: &Arguments, output: &Output) -> anyhow::Result<Status> {
     let has_gpu =
         environment::cuda_works(&evidence) || evidence.gpus.iter().any(|gpu| gpu.usage.is_some());
     let coverage =
-        if has_gpu { Coverage::Looked } else { Coverage::NothingToJudge("no GPU answered") };
+        if has_gpu { Coverage::Complete } else { Coverage::NothingToJudge("no GPU answered") };
     let report = Report { node: machine.name(), ..Report::new("check", vec![evidence]) };
     output.deliver(report, coverage)
 }

@@ -43,7 +43,7 @@ pub fn run(Arguments { mut paths }: Arguments, output: &Output) -> anyhow::Resul
     for path in &paths {
         let (name, before) = (inputs::name(path), (found.progress(), multi_machine.len()));
         let intercept = |report: Report| {
-            if !report.is_of_several() {
+            if !report.is_comparison_or_fleet() {
                 return Some(report);
             }
             multi_machine.push((name.clone(), report));
@@ -61,14 +61,14 @@ pub fn run(Arguments { mut paths }: Arguments, output: &Output) -> anyhow::Resul
     let is_alone = multi_machine.len() == 1 && found.progress() == 0;
     let whole = multi_machine.pop_if(|_| is_alone).map(|(_, report)| report);
     multi_machine.into_iter().for_each(|(name, report)| found.add_report(report, &name));
-    let shortfall = match &whole {
-        Some(report) => report.shortfall(),
+    let why_incomplete = match &whole {
+        Some(report) => report.why_incomplete(),
         None if found.progress() > 0 => None,
         None if unreadable == paths.len() => return Ok(Status::CouldNotWork),
         None => Some("nothing was recognised"),
     };
     let coverage = match unreadable {
-        0 => shortfall.map_or(Coverage::Looked, Coverage::NothingToJudge),
+        0 => why_incomplete.map_or(Coverage::Complete, Coverage::NothingToJudge),
         _ => Coverage::Failed,
     };
     let mut report = whole.unwrap_or_else(|| found.into_report());

@@ -24,8 +24,8 @@ pub enum Helper {
         #[arg(long)]
         detached: bool,
     },
-    #[command(name = gpuwhy_blas_tools::STOPWATCH_COMMAND, hide = true)]
-    Stopwatch { cpu_library: PathBuf, contender: PathBuf },
+    #[command(name = gpuwhy_blas_tools::TIMER_COMMAND, hide = true)]
+    BlasTimer { cpu_library: PathBuf, gpu_library: PathBuf },
     #[command(name = gpuwhy_probe::WORKER_COMMAND, hide = true)]
     ProbeWorker,
     #[command(name = gpuwhy_profile::experiment::ATTEMPT_COMMAND, hide = true)]
@@ -51,13 +51,13 @@ pub fn serve(helper: Helper) -> anyhow::Result<Status> {
             gpuwhy_jit::cache::serve_worker(device)
         }
         Helper::BlasServer { version, detached } => blas::server::serve(version, detached),
-        Helper::Stopwatch { cpu_library, contender } => {
-            gpuwhy_blas_tools::serve_stopwatch(&cpu_library, &contender)
+        Helper::BlasTimer { cpu_library, gpu_library } => {
+            gpuwhy_blas_tools::serve_timer(&cpu_library, &gpu_library)
         }
         Helper::ProbeWorker => gpuwhy_probe::serve(),
         Helper::Monitor => job::serve_monitor(),
         Helper::Relay => job::serve_relay(),
         Helper::Witness { .. } => gpuwhy_sys::signals::serve_witness(),
     };
-    Ok(Status::Fine)
+    Ok(Status::Success)
 }

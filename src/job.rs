@@ -71,10 +71,10 @@ pub fn conclude(
     let reported = panic::catch_unwind(report).unwrap_or_else(|_| bail!("there is no report"));
     let verdict = reported.unwrap_or_else(|error| {
         output::complain(&format!("{error:#}"));
-        if output.is_gate() { Status::CouldNotWork } else { Status::Fine }
+        if output.is_gate() { Status::CouldNotWork } else { Status::Success }
     });
     match job.wait(None) {
-        Some(ExitStatus::Code(0)) => u8::from(verdict != Status::Fine),
+        Some(ExitStatus::Code(0)) => u8::from(verdict != Status::Success),
         Some(ExitStatus::Code(status)) => status,
         Some(ExitStatus::Signal(signal)) => end_as_by(signal),
         None => NOT_STARTED,

@@ -148,7 +148,7 @@ fn main() -> ExitCode {
     };
     ExitCode::from(status.unwrap_or_else(|error| {
         output::complain(&format!("{error:#}"));
-        error.downcast_ref::<output::Advised>().inspect(|advised| advised.print_fix());
+        error.downcast_ref::<output::ErrorWithFix>().inspect(|advised| advised.print_fix());
         Status::CouldNotWork as u8
     }))
 }

@@ -72,7 +72,7 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
         }
         _ => None,
     };
-    let coverage = if failure.is_some() { Coverage::Failed } else { Coverage::Looked };
+    let coverage = if failure.is_some() { Coverage::Failed } else { Coverage::Complete };
     let report = Report { node: machine.name(), ..Report::new("probe", vec![evidence]) };
     let status = output.deliver(report, coverage)?;
     failure.inspect(|reason| output::complain(reason));

@@ -100,7 +100,7 @@ fn options(trace: Trace) -> Options {
         capture_stderr: false,
         output_files: Vec::new(),
         keeps_events: false,
-        give_verdicts: code::give_verdicts,
+        fill_verdicts: code::fill_verdicts,
     }
 }
 
@@ -110,7 +110,7 @@ pub fn attempt(Attempt { evidence_file, trace, command }: &Attempt) -> anyhow::R
         let (profiler, mut job) = Profiler::start(&Machine::current(), command, options)?;
         Ok(profiler.finish(job.wait(None)).summarize())
     })?;
-    Ok(Status::Fine)
+    Ok(Status::Success)
 }
 
 /// Returns the exit status.
@@ -122,7 +122,8 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
     let options = Options { capture_stderr, output_files, keeps_events, ..options(trace) };
     let lookup = Lookup::new(&machine, pid);
     let written: Vec<PathBuf> = output_file.iter().chain(&record).cloned().collect();
-    let recording = record.map(|file| RecordingFile::choose(file, &output_file)).transpose();
+    let recording =
+        record.map(|file| RecordingFile::choose(file, &output_file, output)).transpose();
 
     if let Some(pid) = pid {
         let recording = recording?;
@@ -185,7 +186,7 @@ fn deliver(
     let coverage = match &evidence.job {
         Some(job) if job.launcher.is_some() => Coverage::NothingToJudge("the job ran elsewhere"),
         Some(job) if !job.gpus_watched => Coverage::NothingToJudge("no GPU answered"),
-        _ => Coverage::Looked,
+        _ => Coverage::Complete,
     };
     let report = Report { node: Machine::current().name(), ..Report::new("run", vec![evidence]) };
     let status = output.deliver_beside_a_job(report, coverage)?;

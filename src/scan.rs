@@ -77,7 +77,7 @@ pub fn run(arguments: &Arguments, output: &Output) -> anyhow::Result<Status> {
         () if scan.evidence.binaries.iter().all(|binary| binary.modules.is_empty()) => {
             Coverage::NothingToJudge("no GPU code was found")
         }
-        () => Coverage::Looked,
+        () => Coverage::Complete,
     };
     if !has_gpu {
         // An image's cache settings matter only on a GPU for which it must compile.

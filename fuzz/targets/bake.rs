@@ -4,16 +4,16 @@
 use gpuwhy_diagnose::analysis::code::leaves_ptx_unused;
 use gpuwhy_diagnose::knowledge::architectures::{machine_code_rule, ptx_compiles};
 use gpuwhy_evidence::{Assembler, BakeOutcome, Version};
-use gpuwhy_fatbin::{Entry, Kind, Place, Positioned, list};
+use gpuwhy_fatbin::{Entry, Kind, CodeSection, FileInput, list};
 use gpuwhy_fuzz::{GPU, file_with, files_below};
 use gpuwhy_jit::bake::{Destination, Request, bake};
 use gpuwhy_jit::{Limits, Targets};
 
 fn entries(contents: &[u8]) -> Vec<Entry> {
     let length = contents.len() as u64;
-    let listing = list(&mut Positioned::new(&file_with(contents), 0..length), length, false);
+    let listing = list(&mut FileInput::new(&file_with(contents), 0..length), length, false);
     let containers = listing.expect("it can be listed").containers.into_iter();
-    let in_sections = containers.filter(|container| container.place != Place::Elsewhere);
+    let in_sections = containers.filter(|container| container.place != CodeSection::Elsewhere);
     in_sections.flat_map(|container| container.entries).collect()
 }
 

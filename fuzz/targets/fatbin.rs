@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use gpuwhy_fatbin::{
-    Entry, StreamInput, PtxSink, Kind, Positioned, list, list_with_ptx, read_ptx, write,
+    Entry, StreamInput, PtxSink, Kind, FileInput, list, list_with_ptx, read_ptx, write,
 };
 
 #[derive(Default)]
@@ -28,7 +28,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     for stream_length in [length, u64::MAX] {
         drop(list(&mut StreamInput::new(input), stream_length, true));
     }
-    let listing = list_with_ptx(&mut Positioned::new(&file, 0..length), length, true, Some(&sink));
+    let listing = list_with_ptx(&mut FileInput::new(&file, 0..length), length, true, Some(&sink));
     for container in listing.iter().flat_map(|listing| &listing.containers) {
         assert!(container.span.end <= length, "a container lies outside the file");
         let Some(Range { start, end }) = container.stored_ptx else { continue };

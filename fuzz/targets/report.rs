@@ -37,7 +37,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let report = match input.len() % 3 {
         _ if reports.is_empty() => return,
         0 => fleet(&reports),
-        _ if reports.len() == 1 && reports[0].is_of_several() && input.len() % 3 == 1 => {
+        _ if reports.len() == 1 && reports[0].is_comparison_or_fleet() && input.len() % 3 == 1 => {
             reports.remove(0)
         }
         1 => explain(reports),
@@ -47,7 +47,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             Report::of_comparison(sides.collect(), None)
         }
     };
-    report.shortfall();
+    report.why_incomplete();
     gpuwhy_fuzz::render(&report, input);
 });
 

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hardware.common import ARGUMENTS, GPUWHY, ROOT, Check, Results, built, example, helper, kept, output
+from hardware.common import ARGUMENTS, GPUWHY, ROOT, Check, Results, built, example, helper, kept, output, report
 
 FOUR_GIB = r"\b4(\.0+)? GiB"
 
@@ -23,7 +23,8 @@ class Watched:
 
     def __init__(self, scratch: Path, name: str, *arguments: str | Path, **variables: str) -> None:
         self.name, self.file = name, kept(scratch, f"{name.replace(' ', '-')}.json")
-        command = [GPUWHY, "run", "--report", self.file, *arguments]
+        self.recording = self.file.with_suffix(".jsonl.gz")
+        command = [GPUWHY, "run", "--report", self.file, "--record", self.recording, *arguments]
         self.process = subprocess.Popen(
             command, cwd=scratch, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, process_group=0
         )
@@ -38,6 +39,10 @@ class Watched:
     def job(self) -> Any:
         return self.report["evidence"]["job"]
 
+    def replay_differences(self) -> list[str]:
+        live, replayed = self.report, report("explain", str(self.recording))
+        return [key for key in ("findings", "skipped", "evidence") if replayed[key] != live[key]]
+
     def finds(self, first: str | None, names: str = "", status: int = 0, where: Callable[[Any], bool] = lambda _: True) -> Check:
         """`first` is the id of the first finding above a note. `names` is a pattern for a file, size or term that its
         summary must contain, and `where` a condition on `evidence.job`."""
@@ -49,8 +54,9 @@ class Watched:
             "status": self.process.returncode,
             "evidence fits": where(self.job),
             "times add up": abs(sum(self.job["time"].values()) - self.job["wall_seconds"]) < 1e-6,
+            "replay differs in": self.replay_differences(),
         }
-        expected = {"first": first, "summary": names, "status": status, "evidence fits": True, "times add up": True}
+        expected = {"first": first, "summary": names, "status": status, "evidence fits": True, "times add up": True, "replay differs in": []}
         return f"run {self.name}: {first or 'nothing'}", actual, expected
 
 
@@ -131,6 +137,15 @@ def starved(scratch: Path) -> Results:
     yield reads.finds("io-bound", r"\.samples")
     yield cpu_only.finds("gpu-idle", where=lambda job: not job["gpus"])
     yield torchrun.finds("cpu-bound")
+    ranks = [(process["rank"], process["gpus"]) for process in torchrun.job["processes"] if process["uses_cuda"]]
+    yield "torchrun's ranks and their GPUs", ranks, [(0, [0]), (1, [0])]
+
+
+def launch_shape(scratch: Path) -> Results:
+    job = Watched(scratch, "launch shape", "--trace=full", built(scratch, "shape"))
+    kernel, expected = job.job["kernels"][0], json.loads(job.output)
+    yield "a kernel's shape is the runtime's", {key: kernel["longest_launch"][key] for key in expected}, expected
+    yield "every launch is traced", (kernel["traced_launches"], job.job["tracing"]["lost_records"]), (50, 0)
 
 
 def workloads(scratch: Path) -> Results:

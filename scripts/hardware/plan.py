@@ -30,7 +30,7 @@ FIRST = Together(machine.agreement, machine.pasted, machine.planted_faults, jobs
 # Their findings depend on a GPU that is nearly idle.
 QUIET = Together(jobs.starved, blas.blas_killed)
 # They only compile and start short programs, and can run beside any of these.
-LIGHT = Together(InTurn(machine.verdicts, jit.baking, jobs.programs), jit.cache_sharing, jobs.ptx_starts)
+LIGHT = Together(InTurn(machine.verdicts, jit.baking, jobs.programs), jit.cache_sharing, InTurn(jobs.ptx_starts, jobs.launch_shape))
 # They use the GPU, and do not mind that others do. The first two make so many tiny calls that they would stall each other.
 TOLERANT = Together(InTurn(blas.blas_lapack, blas.blas_netlib), blas.blas_results, blas.blas_harmless, jobs.endings, compare.compare_module_loading, compare.compare_growth, jobs.cold_compile)
 # Each needs the GPU to itself, and a few cores. A context that only compiles does not disturb the first.

@@ -75,7 +75,7 @@ pub fn run(machine: &Machine, arguments: Arguments, output: &Output) -> anyhow::
     });
     let evidence = measured.map_err(|reason| anyhow!(reason))?;
     let coverage = match &evidence.blas {
-        Some(blas) if blas.gpu.is_some() => Coverage::Looked,
+        Some(blas) if blas.gpu.is_some() => Coverage::Complete,
         _ => Coverage::NothingToJudge("no GPU was used"),
     };
     output.deliver(super::report(machine, "bench", evidence), coverage)

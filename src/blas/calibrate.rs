@@ -46,7 +46,7 @@ pub fn run(machine: &Machine, arguments: &Arguments, output: &Output) -> anyhow:
         .with_context(|| format!("cannot write in {}", folder.display()))?;
     let mut measured = Blas::default();
     let skipped = calibrate_all(machine, &libraries, &folder, arguments.force, &mut measured);
-    let coverage = if skipped.is_empty() { Coverage::Looked } else { Coverage::Failed };
+    let coverage = if skipped.is_empty() { Coverage::Complete } else { Coverage::Failed };
     let evidence = Evidence { skipped, ..blas::evidence(BlasAction::Calibrate, measured) };
     output.deliver(super::report(machine, "calibrate", evidence), coverage)
 }

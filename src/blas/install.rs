@@ -91,7 +91,7 @@ pub fn run(machine: &Machine, arguments: &Arguments, output: &Output) -> anyhow:
     });
     let blas = Blas { installation, ..Blas::default() };
     let evidence = Evidence { nvblas, ..gpuwhy_blas_tools::evidence(BlasAction::Install, blas) };
-    output.deliver(super::report(machine, "install", evidence), Coverage::Looked)
+    output.deliver(super::report(machine, "install", evidence), Coverage::Complete)
 }
 
 /// Whether the file exists and is not one of gpuwhy's launchers.

@@ -74,7 +74,7 @@ fn deliver(machine: &Machine, mut evidence: Evidence, output: &Output) -> anyhow
         Some(blas) if blas.gpu.is_none() && evidence.gpus.is_empty() => {
             Coverage::NothingToJudge("no GPU answered")
         }
-        _ => Coverage::Looked,
+        _ => Coverage::Complete,
     };
     output.deliver_beside_a_job(super::report(machine, "run", evidence), coverage)
 }

@@ -18,7 +18,7 @@ use gpuwhy_report::Report;
 use gpuwhy_scan::Scan;
 use gpuwhy_sys::Machine;
 
-use crate::output::{Advised, Coverage, Output, Status};
+use crate::output::{Coverage, ErrorWithFix, Output, Status};
 use crate::scan;
 use bundle::Import;
 use warm::Warm;
@@ -117,7 +117,7 @@ pub fn run(arguments: Arguments, output: &Output) -> Result<Status> {
 impl CacheCommand {
     fn new() -> Result<Self> {
         let machine = Machine::current();
-        let evidence = host::cache_setting(&machine);
+        let evidence = host::cache_settings(&machine);
         let cache = evidence.jit_cache();
         let cache =
             cache.context("there is no JIT cache, as neither CUDA_CACHE_PATH nor HOME is set")?;
@@ -132,7 +132,7 @@ impl CacheCommand {
             !name.contains(char::REPLACEMENT_CHARACTER),
             "the cache's path is not UTF-8: {name}"
         );
-        let (folder, coverage) = (PathBuf::from(name), Coverage::Looked);
+        let (folder, coverage) = (PathBuf::from(name), Coverage::Complete);
         check_readable(&folder).with_context(|| format!("cannot read the JIT cache in {name}"))?;
         Ok(Self { machine, evidence, folder, driver: None, work, coverage, may_evict: false })
     }
@@ -181,7 +181,7 @@ impl CacheCommand {
         self.coverage = match () {
             () if is_partial => Coverage::Partial,
             () if evidence.binaries.is_empty() => Coverage::NothingToJudge("no GPU code was found"),
-            () => Coverage::Looked,
+            () => Coverage::Complete,
         };
         self.evidence.skipped.append(&mut evidence.skipped);
         Ok(Evidence { binaries: evidence.binaries, ..target })
@@ -192,7 +192,7 @@ impl CacheCommand {
         Store::new(&self.folder, self.work.limit_bytes, may_evict)
     }
 
-    fn too_large(&self, opening: &str, needed_bytes: u64) -> Advised {
+    fn too_large(&self, opening: &str, needed_bytes: u64) -> ErrorWithFix {
         let (needed, limit) = (words::bytes(needed_bytes), words::bytes(self.work.limit_bytes));
         let or_evict =
             if self.has_entries() && !self.may_evict { ", or let --evict make room" } else { "" };
@@ -201,7 +201,7 @@ impl CacheCommand {
             false => "No cache can be larger than 4 GiB. Give this program a CUDA_CACHE_PATH of its own, name fewer files, or use `gpuwhy bake`.".to_owned(),
         };
         let reason = format!("{opening} {needed}, and CUDA_CACHE_MAXSIZE allows {limit}");
-        Advised { reason, fix }
+        ErrorWithFix { reason, fix }
     }
 
     fn finish(mut self) -> Evidence {

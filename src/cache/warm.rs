@@ -14,7 +14,7 @@ use gpuwhy_jit::cache::warm::{Plan, Warmer};
 use gpuwhy_jit::{Progress, Spool};
 
 use super::CacheCommand;
-use crate::output::{self, Advised, Coverage};
+use crate::output::{self, Coverage, ErrorWithFix};
 use crate::{progress, target};
 
 /// Multiplies the usual driver timeout. Creating a context is slow without persistence mode.
@@ -52,7 +52,7 @@ impl CacheCommand {
         self.ensure_driver_answers()?;
         let timeout = self.machine.deadline() * START_TIMEOUT_FACTOR;
         let warmer = match Warmer::start(self.store(arguments.evict), timeout) {
-            Err(error) if environment::has_no_gpu(&self.evidence) => bail!(Advised {
+            Err(error) if environment::has_no_gpu(&self.evidence) => bail!(ErrorWithFix {
                 reason: format!("cannot warm the cache: {error:#}"),
                 fix: "Run this where the GPU is. `gpuwhy bake` needs none.".to_owned(),
             }),
@@ -82,7 +82,7 @@ impl CacheCommand {
         if self.work.warmed.iter().any(|file| file.failed > 0) {
             self.coverage = Coverage::Failed;
         }
-        code::give_verdicts(&mut found);
+        code::fill_verdicts(&mut found);
         self.report_unrunnable(&found);
         Ok(())
     }

@@ -91,10 +91,10 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
     };
     let has_failed = !arguments.run.is_empty() && sides.iter().any(has_failed);
     let report = Report::of_comparison(sides, arguments.threshold);
-    let coverage = match report.shortfall() {
+    let coverage = match report.why_incomplete() {
         _ if has_failed => Coverage::Failed,
         Some(reason) => Coverage::NothingToJudge(reason),
-        None => Coverage::Looked,
+        None => Coverage::Complete,
     };
     let status = output.deliver(report, coverage)?;
     if has_failed {
@@ -127,16 +127,16 @@ fn measure(arguments: &Arguments, output: &Output) -> anyhow::Result<(Vec<Side>,
     let commands = experiment::plan(&arguments.run, &arguments.vary, &arguments.output_file)?;
     let written = commands.iter().flat_map(|command| &command.output_files).map(PathBuf::from);
     output.validate("compare", &written.collect::<Vec<_>>())?;
-    let (warm_ups, patience) = (arguments.warmup, arguments.patience);
+    let (warm_ups, time_limit) = (arguments.warmup, arguments.patience);
     let stops = if arguments.runs.is_some() { arguments.runs.as_slice() } else { &STOPS };
     let is_unclear = &|before: &[f64], after: &[f64], tests| {
         compare::is_unclear(before, after, tests, arguments.threshold)
     };
     let flags: &[&str] = &["--trace", &arguments.trace.name()];
-    let schedule = Schedule { warm_ups, stops, patience, is_unclear, flags };
+    let schedule = Schedule { warm_ups, stops, time_limit, is_unclear, flags };
     let experiment = Experiment::prepare();
     let mut outcome = progress::of_steps(|show| {
-        experiment.conduct(&commands, &schedule, |round, position| {
+        experiment.run(&commands, &schedule, |round, position| {
             let step = match round.checked_sub(warm_ups) {
                 Some(timed) => {
                     let stop = stops.iter().find(|stop| timed < **stop).unwrap_or(&timed);

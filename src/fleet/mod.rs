@@ -95,7 +95,9 @@ enum Saved {
 /// Keeps only what the comparison needs, so that thousands of reports fit in memory.
 fn summarize(saved: Result<Report, SavedError>, ignored_ids: &[String]) -> Parsed<Saved> {
     match saved {
-        Ok(report) if report.is_of_several() => Parsed::Report(None, Saved::Several(report.into())),
+        Ok(report) if report.is_comparison_or_fleet() => {
+            Parsed::Report(None, Saved::Several(report.into()))
+        }
         Ok(Report { node, command, time, evidence, mut findings, skipped, .. }) => {
             findings.retain(|finding| !ignored_ids.contains(&finding.id));
             let name =
@@ -118,7 +120,7 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
     }
     if arguments.kubernetes_manifest {
         output::print(&manifest::write(&arguments.manifest, arguments.probe))?;
-        return Ok(Status::Fine as u8);
+        return Ok(Status::Success as u8);
     }
     let ignored_ids = output.ignored();
     let parse = move |json: &[u8]| {
@@ -154,7 +156,7 @@ fn add_missing(NodeList(mut expected): NodeList, collected: &mut Collected<Saved
         names.chain(&collected.aliases).map(|name| hostlist::short(name)).collect();
     expected.retain(|name| !seen.contains(hostlist::short(name)));
     let absence = match collected.interruption {
-        Some(_) => Absence::excused(INTERRUPTED),
+        Some(_) => Absence::skipped(INTERRUPTED),
         None => Absence::unreachable("it was expected, and has no report in the input"),
     };
     // A pod that gave no node name is on one of the missing nodes, which must not count twice.
@@ -221,10 +223,10 @@ fn deliver(collected: Collected<Saved>, output: &Output) -> anyhow::Result<Statu
         report.add_skipped([Skipped::new(name, format!("cannot be read: {reason}"))]);
     }
     let nobody_answered = report.fleet.as_ref().is_some_and(|fleet| fleet.answered() == 0);
-    let coverage = match report.shortfall() {
+    let coverage = match report.why_incomplete() {
         _ if nobody_answered || !unreadable.is_empty() => Coverage::Failed,
         Some(reason) => Coverage::NothingToJudge(reason),
-        None => Coverage::Looked,
+        None => Coverage::Complete,
     };
     output.deliver(report, coverage)
 }

@@ -8,7 +8,9 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use gpuwhy_jit::replace::{MAX_LINKS, copy_attributes, folder_of, names_beside, place_of};
+use gpuwhy_jit::replace::{
+    MAX_LINKS, copy_attributes, folder_of, names_beside, with_canonical_parent,
+};
 use gpuwhy_profile::recording::is_recording_file;
 use gpuwhy_report::Format;
 use gpuwhy_report::signature::{self, Signature};
@@ -118,7 +120,8 @@ impl Destination {
         let is_other = |other: &PathBuf| match (found, other.metadata()) {
             (Some(found), _) if other == Path::new("-") => is_open_as(io::stdin(), found),
             (Some(found), Ok(other)) => is_same_file(found, &other),
-            _ => place_of(other).is_some_and(|other| Some(other) == place_of(path)),
+            _ => with_canonical_parent(other)
+                .is_some_and(|other| Some(other) == with_canonical_parent(path)),
         };
         let reason = match others.iter().any(is_other) {
             true => Some("this command reads or writes".to_owned()),

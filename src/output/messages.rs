@@ -37,12 +37,12 @@ pub fn print_error(text: &str) {
 /// An error that comes with a fix, in which a line that starts with `$ ` is a command.
 #[derive(Debug, thiserror::Error)]
 #[error("{reason}")]
-pub struct Advised {
+pub struct ErrorWithFix {
     pub reason: String,
     pub fix: String,
 }
 
-impl Advised {
+impl ErrorWithFix {
     pub fn print_fix(&self) {
         drop(anstream::stderr().write_all(gpuwhy_report::render_fix(&self.fix).as_bytes()));
     }

@@ -20,13 +20,13 @@ use gpuwhy_sys::Machine;
 
 pub use self::destination::Contents;
 use self::destination::{Destination, STANDARD_ERROR, STANDARD_OUTPUT};
-pub use self::messages::{Advised, COLUMNS, complain, print, print_error};
+pub use self::messages::{COLUMNS, ErrorWithFix, complain, print, print_error};
 pub use self::recording::RecordingFile;
 
 /// The exit status.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Status {
-    Fine = 0,
+    Success = 0,
     Findings = 1,
     CouldNotWork = 2,
 }
@@ -34,7 +34,7 @@ pub enum Status {
 /// How much a command could check.
 #[derive(Clone, Copy)]
 pub enum Coverage {
-    Looked,
+    Complete,
     /// There was nothing to check, for this reason. It fails only with an explicit `--fail-on`.
     NothingToJudge(&'static str),
     /// Files inside an input could not be read. It fails only with an explicit `--fail-on`.
@@ -76,6 +76,8 @@ pub struct Output {
     identify: bool,
     #[arg(skip)]
     destination: OnceLock<Destination>,
+    #[arg(skip)]
+    has_recording: OnceLock<()>,
 }
 
 struct Rendered {
@@ -145,7 +147,7 @@ impl Output {
         if !self.would_repeat(STANDARD_OUTPUT, self.format()) {
             self.write(heading, &page, Contents::Page(&page))?;
         }
-        Ok(Status::Fine)
+        Ok(Status::Success)
     }
 
     /// For commands that run a job, which owns standard output and the exit status. Text goes to
@@ -170,7 +172,7 @@ impl Output {
         let status = if self.is_gate() {
             self.status(rendered.worst_severity, coverage)
         } else {
-            Status::Fine
+            Status::Success
         };
         written.map(|()| status)
     }
@@ -181,7 +183,8 @@ impl Output {
         all: impl IntoIterator<Item = &'a mut Evidence>,
     ) {
         if !self.identify {
-            let is_saved = [self.format(), self.file_format()].contains(&Format::Json);
+            let is_saved = self.has_recording.get().is_some()
+                || [self.format(), self.file_format()].contains(&Format::Json);
             privacy::mask_commands(&Machine::current(), lookup, is_saved, all);
         }
     }
@@ -255,7 +258,7 @@ impl Output {
             Coverage::Partial if is_explicit => "some files could not be read",
             _ if fails => return Status::Findings,
             Coverage::NothingToJudge(reason) if is_explicit => reason,
-            _ => return Status::Fine,
+            _ => return Status::Success,
         };
         complain(&format!("{reason}, and --fail-on never passes without looking"));
         Status::CouldNotWork

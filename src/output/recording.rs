@@ -16,9 +16,10 @@ pub struct RecordingFile {
 
 impl RecordingFile {
     /// `others` are the files that the job writes.
-    pub fn choose(name: PathBuf, others: &[PathBuf]) -> anyhow::Result<Self> {
+    pub fn choose(name: PathBuf, others: &[PathBuf], output: &Output) -> anyhow::Result<Self> {
         let destination = Destination::choose(&name, Contents::Recording, others)?;
         ensure!(matches!(destination, Destination::File(..)), "--record needs a regular file");
+        output.has_recording.get_or_init(|| ());
         Ok(Self { name, destination })
     }
 

@@ -260,7 +260,7 @@ fn the_fix_that_scan_prints_can_be_pasted() {
     let folder = Folder::baking(&[("-it's!.so", library(PTX_ONLY)), ("p.whl", wheel)]);
     let scanned = folder.scan("--gpu 90 -- -it's!.so p.whl");
     let fix = scanned.finding("jit-required")["fix"].as_str().unwrap().to_owned();
-    assert!(fix.contains(r"$ gpuwhy cache warm './-it'\''s!.so' p.whl"), "{fix}");
+    assert!(fix.contains(r#"$ gpuwhy cache warm "./-it's"'!.so' p.whl"#), "{fix}");
     let bakes = fix
         .lines()
         .filter_map(|line| line.strip_prefix("$ "))

@@ -10,14 +10,14 @@ use crate::toolkit::gpu_code::{PTX, container, elf, entry, ptx, shared_library};
 use crate::toolkit::*;
 
 /// The mock compiler cannot decompress.
-pub const PLAIN_PTX: &str = "-gencode=arch=compute_75,code=compute_75 --no-compress";
+pub const UNCOMPRESSED_PTX: &str = "-gencode=arch=compute_75,code=compute_75 --no-compress";
 
 fn ptx_library(kernel: &str, ptx_bytes: usize) -> Vec<u8> {
     elf(&[(".nv_fatbin", &container(&[entry(PTX, 75, &ptx(75, kernel, ptx_bytes))]))])
 }
 
 /// A machine with one GPU. `a.so` and `b.so` need compiling, and a cache of 600 bytes holds only one.
-pub fn workshop() -> Folder {
+pub fn machine_with_libraries() -> Folder {
     let files = [
         ("a.so", ptx_library("answer", 300)),
         ("b.so", ptx_library("larger", 450)),
@@ -74,7 +74,7 @@ fn counts(run: &Run) -> Value {
 
 #[test]
 fn warm_compiles_what_needs_it_largest_first_and_only_once() {
-    let folder = workshop();
+    let folder = machine_with_libraries();
     let run = folder.cache("warm a.so b.so native.so -j 1");
     assert_eq!((run.status, counts(&run)), (0, json!([["a.so", 1, 0, 0], ["b.so", 1, 0, 0]])));
     let size = |line: &String| line.split(' ').nth(1).unwrap().parse::<u32>().unwrap();
@@ -96,11 +96,16 @@ fn warm_compiles_what_needs_it_largest_first_and_only_once() {
 #[test]
 #[ignore = "needs nvcc"]
 fn warm_takes_archives_pipes_objects_of_a_link_and_code_that_a_program_loads_itself() {
-    let folder = workshop();
-    folder.0.write("work/p.whl", zip(&[("p/a.so", library(PLAIN_PTX))]));
-    folder.0.write("work/rdc", nvcc(&format!("{PLAIN_PTX} -DSPLIT -rdc=true main.cu twice.cu")));
+    let folder = machine_with_libraries();
+    folder.0.write("work/p.whl", zip(&[("p/a.so", library(UNCOMPRESSED_PTX))]));
+    folder
+        .0
+        .write("work/rdc", nvcc(&format!("{UNCOMPRESSED_PTX} -DSPLIT -rdc=true main.cu twice.cu")));
     folder.0.write("work/k.ptx", nvcc("-ptx main.cu"));
-    folder.0.write("work/code.fatbin", nvcc(&format!("{PLAIN_PTX} -Danswer=own -fatbin main.cu")));
+    folder.0.write(
+        "work/code.fatbin",
+        nvcc(&format!("{UNCOMPRESSED_PTX} -Danswer=own -fatbin main.cu")),
+    );
     folder.shell("echo '.data; .incbin \"code.fatbin\"' | cc -shared -Wl,-z,noexecstack -x assembler - -o own.so");
     let expected = json!([
         ["k.ptx", 1, 0, 0],
@@ -110,7 +115,7 @@ fn warm_takes_archives_pipes_objects_of_a_link_and_code_that_a_program_loads_its
     ]);
     assert_eq!(counts(&folder.cache("warm p.whl rdc k.ptx own.so")), expected);
     assert_eq!(counts(&folder.cache("warm rdc")), json!([["rdc", 0, 2, 0]]));
-    let archive = gzip(&tar(&[("a.so", library(PLAIN_PTX)), ("b.so", folder.read("b.so"))]));
+    let archive = gzip(&tar(&[("a.so", library(UNCOMPRESSED_PTX)), ("b.so", folder.read("b.so"))]));
     let piped = run(&mut folder.command("--json cache warm -"), &archive);
     assert_eq!(
         counts(&piped),
@@ -121,9 +126,9 @@ fn warm_takes_archives_pipes_objects_of_a_link_and_code_that_a_program_loads_its
 #[test]
 #[ignore = "needs nvcc"]
 fn other_options_another_driver_and_each_kind_of_gpu_need_entries_of_their_own() {
-    let folder = workshop();
-    folder.0.write("work/a.so", library(PLAIN_PTX));
-    folder.0.write("work/c.so", library(&format!("{PLAIN_PTX} -maxrregcount=32")));
+    let folder = machine_with_libraries();
+    folder.0.write("work/a.so", library(UNCOMPRESSED_PTX));
+    folder.0.write("work/c.so", library(&format!("{UNCOMPRESSED_PTX} -maxrregcount=32")));
     folder.cache("warm a.so");
     assert_eq!(counts(&folder.cache("warm c.so")), json!([["c.so", 1, 0, 0]]));
     let folder = folder
@@ -150,14 +155,14 @@ fn other_options_another_driver_and_each_kind_of_gpu_need_entries_of_their_own()
 
 #[test]
 fn status_says_whether_the_cache_outlives_the_container() {
-    let folder = workshop();
+    let folder = machine_with_libraries();
     let lasts = || folder.cache("status").json()["evidence"]["cache"]["outlives_container"].clone();
     folder.cache("warm a.so");
     assert_eq!(lasts(), Value::Null);
     folder.0.write(".dockerenv", "");
     assert!(lasts() == false && folder.cache("status").notes() == ["jit-cache-ephemeral"]);
     // Entries from before the container's first process came with the image.
-    folder.0.write("proc/1/stat", format!("1 (sh) S{} 19990000 0 0", " 0".repeat(18)));
+    folder.0.write("proc/1/stat", proc_stat(1, "sh", "S", 19_990_000));
     folder.shell("touch -d yesterday cache/?/?/*");
     assert!(
         folder.cache("status").notes().is_empty()
@@ -172,7 +177,7 @@ fn status_says_whether_the_cache_outlives_the_container() {
 
 #[test]
 fn a_cache_without_its_index_is_reported_and_repaired() {
-    let folder = workshop();
+    let folder = machine_with_libraries();
     folder.cache("warm a.so b.so");
     folder.shell("rm cache/index");
     assert!(folder.run("cache status").stdout.contains("will delete all"));
@@ -182,7 +187,7 @@ fn a_cache_without_its_index_is_reported_and_repaired() {
 
 #[test]
 fn what_will_not_fit_is_refused_beforehand_and_nothing_is_evicted_unasked() {
-    let folder = workshop();
+    let folder = machine_with_libraries();
     folder.cache("warm a.so");
     let before = folder.tree("cache");
     let folder = folder.and("CUDA_CACHE_MAXSIZE", "600");
@@ -207,7 +212,8 @@ fn a_module_that_fails_does_not_stop_the_others() {
     for (fault, reason, attempts) in
         [("refuse", "error 218", 2), ("crash", "crashed", 2), ("kill", "lack of memory", 3)]
     {
-        let folder = workshop().and("FAKE_COMPILER_FAULT", &format!("{fault} larger"));
+        let folder =
+            machine_with_libraries().and("FAKE_COMPILER_FAULT", &format!("{fault} larger"));
         let run = folder.cache("warm a.so b.so -j 1");
         assert_eq!((run.status, counts(&run)), (2, json!([["a.so", 1, 0, 0], ["b.so", 0, 0, 1]])));
         assert!(
@@ -221,7 +227,7 @@ fn a_module_that_fails_does_not_stop_the_others() {
 
 #[test]
 fn a_killed_warm_leaves_a_valid_cache_and_is_resumed() {
-    let folder = workshop();
+    let folder = machine_with_libraries();
     let mut command = folder.command("cache warm a.so b.so -j 1");
     let mut child =
         command.env("FAKE_COMPILER_FAULT", "hang answer").stderr(Stdio::null()).spawn().unwrap();
@@ -237,7 +243,7 @@ fn a_killed_warm_leaves_a_valid_cache_and_is_resumed() {
 
 #[test]
 fn several_warms_at_once_leave_one_index_of_all() {
-    let folder = workshop().and("FAKE_MICROSECONDS", "200000");
+    let folder = machine_with_libraries().and("FAKE_MICROSECONDS", "200000");
     let warm = |files: &str| folder.cache(&format!("warm {files}")).status;
     let statuses = std::thread::scope(|scope| {
         ["a.so b.so", "b.so", "a.so"]
@@ -250,7 +256,7 @@ fn several_warms_at_once_leave_one_index_of_all() {
 
 #[test]
 fn workers_are_fewer_under_a_tight_memory_limit() {
-    let folder = workshop().and("FAKE_MICROSECONDS", "300000");
+    let folder = machine_with_libraries().and("FAKE_MICROSECONDS", "300000");
     folder.0.write("proc/self/cgroup", "4:memory:/job\n");
     folder.0.write("sys/fs/cgroup/memory/job/memory.limit_in_bytes", (500 << 20).to_string());
     folder.cache("warm a.so b.so -j 2");
@@ -259,7 +265,7 @@ fn workers_are_fewer_under_a_tight_memory_limit() {
 
 #[test]
 fn a_driver_with_an_unknown_format_fills_the_cache_itself() {
-    let folder = workshop().and("FAKE_FORMAT", "BBBB");
+    let folder = machine_with_libraries().and("FAKE_FORMAT", "BBBB");
     assert_eq!(counts(&folder.cache("warm a.so")), json!([["a.so", 1, 0, 0]]));
     assert!(folder.entries().len() == 1 && !folder.path("cache/index").exists());
     assert!(folder.run("cache status").stdout.contains("1 of an unknown format"));
@@ -273,7 +279,7 @@ fn without_a_driver_that_answers_warm_says_so_and_status_goes_on() {
             && run.stderr.contains("no NVIDIA driver")
             && run.stderr.contains("gpuwhy bake")
     );
-    let folder = workshop();
+    let folder = machine_with_libraries();
     folder.cache("warm a.so");
     let status =
         folder.and("FAKE_HANG", "cuInit").and("GPUWHY_TEST_DEADLINE_MS", "1000").cache("status");
@@ -282,7 +288,7 @@ fn without_a_driver_that_answers_warm_says_so_and_status_goes_on() {
 
 #[test]
 fn a_saved_report_of_the_cache_hides_nothing_that_is_explained_with_it() {
-    let folder = workshop();
+    let folder = machine_with_libraries();
     folder
         .0
         .write("work/log", "[ 12.5] NVRM: Xid (PCI:0000:04:00): 79, GPU has fallen off the bus.\n");
@@ -297,12 +303,12 @@ fn a_saved_report_of_the_cache_hides_nothing_that_is_explained_with_it() {
 
 #[test]
 fn a_program_that_cannot_run_on_this_gpu_is_not_called_ready() {
-    let run = workshop().and("FAKE_ARCH", "70").cache("warm a.so");
+    let run = machine_with_libraries().and("FAKE_ARCH", "70").cache("warm a.so");
     assert!(run.status == 2 && run.stdout.contains("neither machine code nor PTX for sm_70"));
 }
 
 #[test]
 fn a_cache_that_cannot_be_read_is_not_called_empty() {
-    let run = workshop().and("CUDA_CACHE_PATH", "a.so").cache("status");
+    let run = machine_with_libraries().and("CUDA_CACHE_PATH", "a.so").cache("status");
     assert!(run.status == 2 && run.stderr.contains("cannot read the JIT cache"));
 }

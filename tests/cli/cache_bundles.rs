@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use serde_json::json;
 
-use crate::cache::workshop;
+use crate::cache::machine_with_libraries;
 use crate::support::*;
 use crate::toolkit::*;
 
@@ -11,20 +11,20 @@ use crate::toolkit::*;
 const FORMAT_1: &[u8] = include_bytes!("../fixtures/cache-bundle-1.tar.gz");
 
 fn bundle_of(files: &str) -> Vec<u8> {
-    let folder = workshop();
+    let folder = machine_with_libraries();
     folder.shell(&format!("gpuwhy cache warm {files}; gpuwhy cache export bundle"));
     folder.read("bundle")
 }
 
 fn with_bundle(bundle: &[u8]) -> Folder {
-    let folder = workshop();
+    let folder = machine_with_libraries();
     folder.0.write("work/bundle", bundle);
     folder
 }
 
 #[test]
 fn export_lists_what_it_packs_and_omits_stale_entries_and_those_of_other_programs() {
-    let folder = workshop();
+    let folder = machine_with_libraries();
     folder.cache("warm a.so b.so");
     let folder = folder.and("FAKE_COMPILER", "Feb  2 202610:00:00");
     assert!(folder.cache("export bundle").stderr.contains("another driver"));

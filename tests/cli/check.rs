@@ -1,7 +1,7 @@
 //! `check` against the fake machine. This proves its logic; scripts/hardware-test tries a real GPU.
 
 use crate::fake_machine::FakeMachine;
-use crate::support::explain;
+use crate::support::{explain, proc_stat};
 
 #[test]
 fn a_healthy_machine_has_no_findings() {
@@ -227,7 +227,7 @@ fn a_call_that_never_returns_is_reported_with_the_results_so_far() {
 #[test]
 fn no_child_starts_beside_a_stuck_one() {
     let machine = FakeMachine::with_gpus(1);
-    let stat = |state: &str| format!("77 (gpuwhy-driver) {state} {}1 0 100 0 0", "0 ".repeat(16));
+    let stat = |state: &str| proc_stat(77, "gpuwhy-driver", state, 100);
     machine.write("proc/77/stat", stat("D"));
     assert!(machine.check().says("probe-hung", "summary", "process 77"));
     assert!(machine.check().json()["evidence"]["gpus"].as_array().unwrap().is_empty());

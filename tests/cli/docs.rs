@@ -49,12 +49,11 @@ fn the_page_on_run_shows_real_output() {
 }
 
 #[test]
-#[ignore = "needs nvcc"]
 fn the_commands_of_the_cache_recipes_work() {
     let page = include_str!("../../docs/cache.md");
     let recipes = page.split("\n## Recipes").nth(1).unwrap().split("\n## ").next().unwrap();
     for recipe in recipes.split("\n### ").skip(1) {
-        let folder = crate::cache::workshop();
+        let folder = crate::cache::machine_with_libraries();
         folder.0.write("work/bundle", include_bytes!("../fixtures/cache-bundle-1.tar.gz"));
         let command =
             recipe[recipe.find("gpuwhy cache").unwrap()..].split(['\n', '"']).next().unwrap();

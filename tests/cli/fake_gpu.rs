@@ -6,13 +6,13 @@ use std::sync::LazyLock;
 
 use serde_json::Value;
 
-use crate::fake_machine::{FakeMachine, double};
+use crate::fake_machine::{FakeMachine, compile_mock};
 use crate::support::{Run, run};
 use crate::toolkit::Folder;
 
 pub const PROJECT: &str = env!("CARGO_MANIFEST_DIR");
-static GPU: LazyLock<Vec<u8>> = LazyLock::new(|| double(&["gpu.c", "-O2", "-Wl,-Bsymbolic"]));
-static ONE_ROUTINE: LazyLock<Vec<u8>> = LazyLock::new(|| double(&["blas.c"]));
+static GPU: LazyLock<Vec<u8>> = LazyLock::new(|| compile_mock(&["gpu.c", "-O2", "-Wl,-Bsymbolic"]));
+static ONE_ROUTINE: LazyLock<Vec<u8>> = LazyLock::new(|| compile_mock(&["blas.c"]));
 
 /// A file of Debian's BLAS and LAPACK packages.
 pub fn system(name: &str) -> String {

@@ -7,10 +7,10 @@ use std::sync::LazyLock;
 
 use crate::support::{Run, gpuwhy, run};
 
-static MOCK_DRIVER: LazyLock<Vec<u8>> = LazyLock::new(|| double(&["driver.c", "compiler.c"]));
+static MOCK_DRIVER: LazyLock<Vec<u8>> = LazyLock::new(|| compile_mock(&["driver.c", "compiler.c"]));
 
 /// Compiles files of tests/mocks into a shared library.
-pub fn double(arguments: &[&str]) -> Vec<u8> {
+pub fn compile_mock(arguments: &[&str]) -> Vec<u8> {
     let output = tempfile::NamedTempFile::new().unwrap();
     assert!(
         Command::new("cc")

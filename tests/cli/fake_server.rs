@@ -2,10 +2,10 @@
 
 use std::sync::LazyLock;
 
-use crate::fake_machine::{FakeMachine, double};
+use crate::fake_machine::{FakeMachine, compile_mock};
 use crate::support::Run;
 
-static MOCK_DRIVER: LazyLock<Vec<u8>> = LazyLock::new(|| double(&["-O2", "probed.c"]));
+static MOCK_DRIVER: LazyLock<Vec<u8>> = LazyLock::new(|| compile_mock(&["-O2", "probed.c"]));
 
 /// What the kernel sets when it turns ACS on.
 pub const ACS_ON: u16 = 0x1d;

@@ -87,17 +87,14 @@ fn a_command_keeps_only_what_is_harmless_in_every_format() {
 }
 
 #[test]
-fn a_launchers_command_keeps_its_image_and_program() {
+fn the_hint_for_a_launcher_holds_no_secret() {
     let folder = with_data();
     let output = folder.output(
         "ln -s /bin/true docker; ln -s /bin/true ssh
          gpuwhy run -- ./docker run -e K=S3CR3T org/img:1 ./my-app --seed 1 S3CR3T 2>&1
          gpuwhy run -- ./ssh box 'a; b S3CR3T' c 2>&1",
     );
-    assert!(
-        output.contains(":ro org/img:1 gpuwhy run -- ./my-app --seed 1 [masked]\n"),
-        "{output}"
-    );
+    assert!(output.contains(":ro IMAGE gpuwhy run -- COMMAND\n"), "{output}");
     assert!(!output.contains("S3CR3T"), "{output}");
 }
 

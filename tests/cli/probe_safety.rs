@@ -7,7 +7,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::fake_machine::FakeMachine;
 use crate::fake_server::*;
-use crate::support::{eventually, explain};
+use crate::support::{eventually, explain, proc_stat};
 
 const NOTHING: [&str; 0] = [];
 
@@ -17,7 +17,7 @@ fn in_use(machine: FakeMachine, user: &str) -> FakeMachine {
 }
 
 fn leave_a_worker(machine: &FakeMachine, pending_signals: &str) {
-    machine.write("proc/77/stat", format!("77 (gpuwhy-probe) D {}1 0 100 0 0", "0 ".repeat(16)));
+    machine.write("proc/77/stat", proc_stat(77, "gpuwhy-probe", "D", 100));
     machine.write("proc/77/status", format!("ShdPnd:\t{pending_signals}\n"));
 }
 

@@ -158,8 +158,6 @@ fn a_run_report_of_format_1_opens_whole() {
     let saved: Value = serde_json::from_str(RUN_REPORT).unwrap();
     let run = explain(RUN_REPORT, &["--json"]);
     let (before, after) = (&saved["evidence"]["job"], &run.json()["evidence"]["job"]);
-    for (key, value) in before.as_object().unwrap() {
-        assert_eq!(&after[key], value, "{key}");
-    }
+    assert!(holds(after, before));
     assert_eq!(run.alarms(), ["cpu-bound"]);
 }

@@ -123,3 +123,8 @@ pub fn holds(now: &Value, stored: &Value) -> bool {
         _ => now == stored,
     }
 }
+
+/// The text of /proc/PID/stat for a process with one thread.
+pub fn proc_stat(pid: u32, name: &str, state: &str, started_ticks: u64) -> String {
+    format!("{pid} ({name}) {state} {}1 0 {started_ticks}{}", "0 ".repeat(16), " 0".repeat(30))
+}

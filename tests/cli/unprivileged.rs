@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use crate::cache::PLAIN_PTX;
+use crate::cache::UNCOMPRESSED_PTX;
 use crate::fake_gpu::{openblas, with_gpu};
 use crate::fake_job::BUILT;
 use crate::fake_machine::FakeMachine;
@@ -184,7 +184,7 @@ fn probe_says_when_it_has_no_place_for_its_journal() {
 fn the_cache_is_filled_and_moved_or_the_reason_is_given() {
     let [user, others @ ..] = HOMES.map(|home| User::with(home, FakeMachine::with_gpus(1)));
     let cache = ["home/.nv/ComputeCache/"];
-    user.0.write("work/k.so", library(PLAIN_PTX));
+    user.0.write("work/k.so", library(UNCOMPRESSED_PTX));
     user.expect("cache warm k.so", 0, "in 1 entry", &cache);
     user.expect("cache export a.tgz", 0, "in 1 entry", &["work/a.tgz"]);
     user.prepare("rm -r home/.nv");
@@ -210,7 +210,7 @@ fn bake_writes_only_where_it_may() {
         let user = User::with(home, FakeMachine::with_gpus(1));
         user.install(&ptxas("13.0"), "");
         for name in ["work/k.so", "work/system/k.so"] {
-            user.0.write(name, library(PLAIN_PTX));
+            user.0.write(name, library(UNCOMPRESSED_PTX));
         }
         user.prepare("chmod a-w work/system");
         let bake = "bake --ptxas ../ptxas --driver 580";

@@ -71,7 +71,7 @@ impl<'a> Device<'a> {
     }
 
     pub(crate) fn has_computed(&self, number: usize) -> Result<bool> {
-        self.context.has_passed(self.kernel_events[number]).check("a kernel")
+        self.context.is_complete(self.kernel_events[number]).check("a kernel")
     }
 
     pub(crate) fn copy_sync(
@@ -81,7 +81,7 @@ impl<'a> Device<'a> {
         direction: Direction,
     ) -> Result<()> {
         let stream = self.compute_streams[0];
-        self.context.exchange(bytes, address as u64, direction, stream).check("cuMemcpy")
+        self.context.copy_and_wait(bytes, address as u64, direction, stream).check("cuMemcpy")
     }
 
     /// LAPACK's `info`, as the last cuSOLVER call left it.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use gpuwhy_blas_core::Family;
 use gpuwhy_blas_core::backoff::try_yield;
 use gpuwhy_blas_core::queue::{Action, BUFFERS, Block, SLOTS, SharedQueue, Waiter};
-use gpuwhy_cuda::{Direction, Runs};
+use gpuwhy_cuda::{Direction, Rows};
 
 use crate::device::Device;
 use crate::kernels::Memory;
@@ -220,7 +220,7 @@ impl<'a, 'b> Pipeline<'a, 'b> {
                 std::thread::sleep(SLEEP);
             }
         }
-        self.device.context.wait_for_all().check("cuCtxSynchronize")
+        self.device.context.synchronize().check("cuCtxSynchronize")
     }
 
     fn post(&mut self, slot: usize, action: Action, block: &Block) {
@@ -235,7 +235,7 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         let element = self.pass.call.routine.scalar.bytes();
         let corner = View { matrix: *matrix, row: rows.start, column: columns.start };
         let [address, stride] = self.memory.locate(corner, element);
-        let runs = Runs {
+        let rows = Rows {
             host: device.queue.buffer(slot).ok_or("a copy has no buffer".to_owned())?,
             device: address as u64,
             pitch: stride * element,
@@ -245,7 +245,7 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         let stream = device.copy_streams[direction as usize];
         self.steps += 1;
         // SAFETY: a chunk fits in a buffer, and the slot is not posted until its event has passed.
-        unsafe { device.context.copy(&runs, direction, stream) }.check("cuMemcpyAsync")?;
+        unsafe { device.context.copy(&rows, direction, stream) }.check("cuMemcpyAsync")?;
         device.context.record(device.slot_events[slot], stream).check("cuEventRecord")
     }
 
@@ -254,7 +254,7 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         let slots = if direction == Direction::ToDevice { &mut self.up } else { &mut self.down };
         let Some((slot, _)) = slots.copying.front() else { return Ok(None) };
         let event = self.device.slot_events[*slot];
-        let has_passed = self.device.context.has_passed(event).check("a copy")?;
-        Ok(slots.copying.pop_front_if(|_| has_passed))
+        let is_complete = self.device.context.is_complete(event).check("a copy")?;
+        Ok(slots.copying.pop_front_if(|_| is_complete))
     }
 }

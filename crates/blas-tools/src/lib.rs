@@ -19,7 +19,7 @@ use gpuwhy_evidence::{Blas, BlasAction, Evidence};
 pub use bench::Bench;
 pub use calibrate::{Calibrator, outdated_libraries};
 pub use libraries::{cpu_libraries, cublas_files};
-pub use timing_child::{STOPWATCH_COMMAND, serve_stopwatch};
+pub use timing_child::{TIMER_COMMAND, serve_timer};
 pub use watch::Watch;
 
 /// Replaces the file by a rename, since running jobs may be reading it or have it mapped.

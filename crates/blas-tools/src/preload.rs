@@ -12,7 +12,7 @@ use gpuwhy_blas_core::record::{Event, Outcome, Record, Totals};
 use gpuwhy_blas_core::{LIBRARY_FILE, Routine, fingerprint, settings};
 use gpuwhy_evidence::{Blas, BlasGpu, BlasLibrary, BlasRoutine, CpuCalls, CpuReason};
 use gpuwhy_sys::Machine;
-use gpuwhy_sys::private_folder::{PrivateFolder, allows_code, exposes_root, is_ours};
+use gpuwhy_sys::private_folder::{PrivateFolder, allows_exec, is_ours, is_unsafe_for_root};
 
 const MAX_PROBLEMS: usize = 8;
 
@@ -24,7 +24,7 @@ pub(crate) struct Preload {
 
 impl Preload {
     pub(crate) fn new(machine: &Machine, library: &[u8]) -> io::Result<Self> {
-        PrivateFolder::anywhere(machine, |mut folder| {
+        PrivateFolder::create(machine, |mut folder| {
             let library = write_to_cache(library).or_else(|error| {
                 log::debug!("the BLAS library cannot be kept in the cache folder: {error}");
                 check_preloadable(folder.path())?;
@@ -142,12 +142,12 @@ fn write_to_cache(library: &[u8]) -> io::Result<PathBuf> {
     let folder = std::path::absolute(cache.join("lib").join(fingerprint(library)))?;
     // Nobody else may be able to replace the code that the job loads.
     let nearest = folder.ancestors().find_map(|ancestor| ancestor.metadata().ok());
-    if nearest.is_none_or(|found| !is_ours(&found)) || exposes_root(&folder) {
+    if nearest.is_none_or(|found| !is_ours(&found)) || is_unsafe_for_root(&folder) {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
     check_preloadable(&folder)?;
     std::fs::DirBuilder::new().recursive(true).mode(0o755).create(&folder)?;
-    if !allows_code(&folder) {
+    if !allows_exec(&folder) {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
     let file = folder.join(LIBRARY_FILE);

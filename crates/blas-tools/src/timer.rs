@@ -12,7 +12,7 @@ use gpuwhy_sys::process::{helper, messages, tell};
 
 use crate::operands::Operands;
 use crate::preload::Preload;
-use crate::timing_child::{Loaded, Reply, STOPWATCH_COMMAND, Task, Timings};
+use crate::timing_child::{Loaded, Reply, TIMER_COMMAND, Task, Timings};
 
 /// Longer than the preloaded library's own timeout, so that its more specific error comes first.
 const TIMEOUT: Duration = Duration::from_secs(150);
@@ -43,7 +43,7 @@ impl Timer {
         prepare: impl FnOnce(&mut Command) -> std::io::Result<()>,
     ) -> Result<Self, String> {
         let spawn = || {
-            let mut command = helper(STOPWATCH_COMMAND, "gpuwhy")?;
+            let mut command = helper(TIMER_COMMAND, "gpuwhy")?;
             // Let a library that is not installed find its dependencies in its own folder.
             let old = std::env::var_os("LD_LIBRARY_PATH").filter(|old| !old.is_empty());
             let parents = [cpu_library, gpu_library].map(Path::parent).into_iter().flatten();

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::operands::Operands;
 
-pub const STOPWATCH_COMMAND: &str = "__blas-timer";
+pub const TIMER_COMMAND: &str = "__blas-timer";
 /// Shorter calls are timed in batches.
 const MIN_BATCH_SECONDS: f64 = 100e-6;
 const MAX_BATCH: f64 = 1000.0;
@@ -71,7 +71,7 @@ pub(crate) enum Reply {
     Failed(String),
 }
 
-pub fn serve_stopwatch(cpu_library: &Path, gpu_library: &Path) -> io::Result<()> {
+pub fn serve_timer(cpu_library: &Path, gpu_library: &Path) -> io::Result<()> {
     let (cpu, gpu, loaded) = match load(cpu_library, gpu_library) {
         Ok(all) => all,
         Err(reason) => return json_lines::send(&Reply::Failed(reason)),

@@ -17,7 +17,7 @@ use std::mem::ManuallyDrop;
 pub use driver::{Attribute, Context, Driver};
 pub use math::{Create, MathLibrary};
 pub use nvml::{Device, Memory, Nvml, Reading, uuid_text};
-pub use streams::{Allocation, Direction, Event, Runs, Stream};
+pub use streams::{Allocation, Direction, Event, Rows, Stream};
 pub use test_context::{Buffer, Precision, TestContext};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]

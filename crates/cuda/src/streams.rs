@@ -40,7 +40,7 @@ pub enum Direction {
 }
 
 /// A 2D copy: `count` rows of `bytes`, contiguous on the host and `pitch` apart on the device.
-pub struct Runs {
+pub struct Rows {
     pub host: *mut u8,
     pub device: u64,
     pub pitch: usize,
@@ -106,7 +106,7 @@ impl Context<'_> {
         unsafe { call!(self.0, &["cuEventRecord"], event.0 => Handle, stream.0 => Handle) }
     }
 
-    pub fn has_passed(&self, event: Event) -> Result<bool> {
+    pub fn is_complete(&self, event: Event) -> Result<bool> {
         // SAFETY: it is the driver's own handle.
         match unsafe { call!(self.0, &["cuEventQuery"], event.0 => Handle) } {
             Err(Error::Status(NOT_READY)) => Ok(false),
@@ -114,15 +114,15 @@ impl Context<'_> {
         }
     }
 
-    pub fn wait_for_all(&self) -> Result<()> {
+    pub fn synchronize(&self) -> Result<()> {
         // SAFETY: it takes nothing.
         unsafe { call!(self.0, &["cuCtxSynchronize"]) }
     }
 
     /// # Safety
     /// The host memory must stay valid and untouched until the stream has done the copy.
-    pub unsafe fn copy(&self, runs: &Runs, direction: Direction, stream: Stream) -> Result<()> {
-        let &Runs { host, device, pitch, bytes, count } = runs;
+    pub unsafe fn copy(&self, rows: &Rows, direction: Direction, stream: Stream) -> Result<()> {
+        let &Rows { host, device, pitch, bytes, count } = rows;
         let side =
             |kind, pitch| CopySide { origin: [0; 2], kind, host, device, array: null_mut(), pitch };
         let (on_host, on_device, all) = (side(1, bytes), side(2, pitch), bytes * count);
@@ -144,7 +144,7 @@ impl Context<'_> {
     }
 
     /// Copies a few numbers, and waits for the stream.
-    pub fn exchange(
+    pub fn copy_and_wait(
         &self,
         numbers: &mut [u8],
         device: u64,
@@ -152,10 +152,10 @@ impl Context<'_> {
         stream: Stream,
     ) -> Result<()> {
         let bytes = size_of_val(numbers);
-        let runs = Runs { host: numbers.as_mut_ptr(), device, pitch: bytes, bytes, count: 1 };
+        let rows = Rows { host: numbers.as_mut_ptr(), device, pitch: bytes, bytes, count: 1 };
         // SAFETY: the slice outlives the wait.
         unsafe {
-            self.copy(&runs, direction, stream)?;
+            self.copy(&rows, direction, stream)?;
             call!(self.0, &["cuStreamSynchronize"], stream.0 => Handle)
         }
     }

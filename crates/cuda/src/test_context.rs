@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 
 use crate::test_kernels::{self, BLOCK_THREADS};
 use crate::{
-    Attribute, Context, Direction, Driver, Event, Handle, Result, Runs, Stream, call, output,
+    Attribute, Context, Direction, Driver, Event, Handle, Result, Rows, Stream, call, output,
 };
 
 const WORD: usize = size_of::<u32>();
@@ -203,9 +203,9 @@ impl<'a> TestContext<'a> {
     unsafe fn queue_copy(&self, host: *mut u32, gpu: Buffer, direction: Direction) -> Result<()> {
         self.enter()?;
         let bytes = gpu.words * WORD;
-        let runs = Runs { host: host.cast(), device: gpu.address, pitch: bytes, bytes, count: 1 };
+        let rows = Rows { host: host.cast(), device: gpu.address, pitch: bytes, bytes, count: 1 };
         // SAFETY: the caller keeps the host memory valid.
-        unsafe { self.cuda.copy(&runs, direction, self.stream) }
+        unsafe { self.cuda.copy(&rows, direction, self.stream) }
     }
 
     /// Like the other copies, it moves as many words as both sides hold, and returns the seconds.

@@ -14,7 +14,7 @@ impl Absence {
         Self { reason: reason.into(), is_unreachable: true }
     }
 
-    pub fn excused(reason: impl Into<String>) -> Self {
+    pub fn skipped(reason: impl Into<String>) -> Self {
         Self { reason: reason.into(), is_unreachable: false }
     }
 }

@@ -44,7 +44,7 @@ pub struct Binary {
     pub modules: Vec<Modules>,
     /// The scan can hand a file's PTX to its caller. This is the index under which it did.
     #[serde(skip)]
-    pub kept_as: Option<usize>,
+    pub spool_id: Option<usize>,
 }
 
 impl Binary {
@@ -111,7 +111,7 @@ pub struct Coverage {
 
 #[apply(json_enum!)]
 #[derive(Default)]
-pub enum Place {
+pub enum CodeSection {
     /// The section from which the driver loads code.
     #[default]
     Loadable,
@@ -125,7 +125,7 @@ pub enum Place {
 /// A group of modules with code for the same architectures.
 #[apply(json_struct!)]
 pub struct Modules {
-    pub place: Place,
+    pub place: CodeSection,
     pub count: u64,
     pub cubin: Vec<Arch>,
     pub ptx: Vec<Ptx>,

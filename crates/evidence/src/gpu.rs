@@ -122,7 +122,7 @@ impl Clocks {
         load_percent(self.under_test, self.utilization_percent)
     }
 
-    pub fn held_by(&self, reason: Throttle) -> bool {
+    pub fn is_throttled_by(&self, reason: Throttle) -> bool {
         self.reasons.as_ref().is_some_and(|reasons| reasons.contains(&reason))
     }
 }

@@ -3,9 +3,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+use crate::json::{apply, json_struct};
+
+#[apply(json_struct!)]
 pub struct Job {
     /// With all but its harmless words masked, unless `--identify` was given.
     pub command: Vec<String>,
@@ -92,17 +92,14 @@ pub enum ExitStatus {
     Signal(u8),
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Launcher {
     pub name: String,
     /// How to run gpuwhy where the job runs, with placeholders such as `COMMAND`.
     pub command: Vec<String>,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Tracing {
     /// `off` unless some process was really traced.
     pub mode: TraceMode,
@@ -127,8 +124,8 @@ pub enum TraceMode {
 }
 
 /// What the time was spent on. The parts do not overlap.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
+#[derive(Copy)]
 pub struct Split {
     pub before_cuda_seconds: f64,
     /// Starting the driver and making contexts. Only tracing tells it from its neighbours.
@@ -140,8 +137,7 @@ pub struct Split {
     pub gpu_idle_seconds: f64,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Phase {
     pub seconds: f64,
     pub time: Split,
@@ -164,9 +160,7 @@ pub struct Phase {
 }
 
 /// What the job's processes did while nothing else explains an idle GPU. Shares are of that time.
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct HostActivity {
     pub seconds: f64,
     pub cpu_cores: f64,
@@ -190,8 +184,8 @@ pub struct HostActivity {
 }
 
 /// What was counted while tracing was on, on all of the job's GPUs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
+#[derive(Copy)]
 pub struct Traced {
     pub seconds: f64,
     pub kernels: u64,
@@ -206,9 +200,7 @@ pub struct Traced {
 }
 
 /// Times are of the steady state.
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct JobGpu {
     /// Its index in `evidence.gpus`.
     pub index: Option<u32>,
@@ -234,9 +226,7 @@ pub struct JobGpu {
 }
 
 /// GPU figures are for all of the job's GPUs together.
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct JobMemory {
     pub peak_mib: Option<u64>,
     /// Contexts, and the code and stacks of libraries. With `allocated_mib` it makes the peak.
@@ -252,9 +242,7 @@ pub struct JobMemory {
     pub host_oom_kills: u64,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct FailedAllocation {
     /// Absent when it was a context that did not fit.
     pub bytes: Option<u64>,
@@ -265,9 +253,7 @@ pub struct FailedAllocation {
     pub busy_afterwards_seconds: f64,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Jit {
     /// Absent for PTX that is in none of the job's files, as when it is made at run time.
     pub library: Option<String>,
@@ -288,9 +274,7 @@ impl Jit {
     }
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Kernel {
     pub name: String,
     /// Its share of `gpu_busy_seconds`.
@@ -302,8 +286,7 @@ pub struct Kernel {
 }
 
 /// The shape and resources of one launch of a kernel.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Launch {
     pub grid: [u32; 3],
     pub block: [u32; 3],
@@ -314,9 +297,7 @@ pub struct Launch {
 }
 
 /// One of the job's processes. Times are in seconds since the job started.
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct JobProcess {
     pub pid: u32,
     pub parent_pid: Option<u32>,
@@ -342,8 +323,7 @@ pub struct JobProcess {
     pub traced_gpu_percent: Vec<u32>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct JobThread {
     pub id: u32,
     pub name: String,
@@ -351,9 +331,7 @@ pub struct JobThread {
     pub storage_wait_seconds: f64,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct OutputFile {
     pub path: String,
     /// Both are absent when it could not be read.

@@ -30,7 +30,7 @@ impl Xid {
     }
 
     /// Whether the two count as repeats of one event.
-    pub fn is_like(&self, other: &Self) -> bool {
+    pub fn is_repeat_of(&self, other: &Self) -> bool {
         let key = |xid: &Self| (xid.code, xid.address, xid.switch, xid.fatal);
         key(self) == key(other)
     }

@@ -39,7 +39,7 @@ pub use blas::{
     Blas, BlasAction, BlasCalibration, BlasCurve, BlasGpu, BlasInstallation, BlasJob, BlasLibrary,
     BlasPoint, BlasRoutine, CpuCalls, CpuReason, Crossover, Nvblas,
 };
-pub use code::{Binary, Coverage, Image, Modules, Place, Ptx, Verdict};
+pub use code::{Binary, CodeSection, Coverage, Image, Modules, Ptx, Verdict};
 pub use errors::{Api, ApiError, ErrorCode, error_codes};
 pub use finding_id::FindingId;
 pub use gpu::{Clocks, ComputeMode, Ecc, Gpu, Link, NvLinks, Process, Throttle, Usage};
@@ -57,8 +57,9 @@ pub use message::{Message, MessageKind};
 pub use pci::{PciAddress, PciDevice, PciKind};
 pub use peers::{Measure, Measurement, PeerAccess, PeerPath, Peers, Rank};
 pub use probe::{
-    DataRead, ExpectedValue, Failure, FailureKind, Figure, Grade, Hardware, Metric, PathKind,
-    Probe, ProbedGpu, ProbedPair, Risk, Route, Start, Trial, TriedLibrary, Unfinished, WrongData,
+    DataRead, ExpectedValue, Failure, FailureKind, Grade, Hardware, Metric, PathKind, Probe,
+    ProbedGpu, ProbedPair, Reading, Risk, Route, Start, TestResults, TriedLibrary, Unfinished,
+    WrongData,
 };
 pub use quote::{Fact, Quote};
 pub use repeats::{FailedRun, Repeats, Run, Varied};

@@ -61,7 +61,7 @@ fn same_device(a: &Gpu, b: &Gpu) -> Option<bool> {
 fn significance(clocks: &Clocks) -> (bool, bool, Option<u32>) {
     use Throttle::*;
     let serious = [HardwareSlowdown, HardwareThermal, PowerBrake, SoftwareThermal];
-    let is_throttled = serious.into_iter().any(|reason| clocks.held_by(reason));
+    let is_throttled = serious.into_iter().any(|reason| clocks.is_throttled_by(reason));
     (is_throttled, clocks.reasons.is_some(), clocks.load_percent())
 }
 
@@ -146,7 +146,7 @@ impl Evidence {
 
     /// Keeps the Xids in the order in which they were last logged.
     pub fn add_xid(&mut self, mut xid: Xid) {
-        if let Some(position) = self.xids.iter().position(|known| known.is_like(&xid)) {
+        if let Some(position) = self.xids.iter().position(|known| known.is_repeat_of(&xid)) {
             let known = self.xids.remove(position);
             xid.count = xid.count.saturating_add(known.count);
             xid.age_seconds = xid.age_seconds.or(known.age_seconds);

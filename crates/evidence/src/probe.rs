@@ -12,7 +12,7 @@ use crate::{Api, ApiError, Arch, PciAddress, Quote};
 pub struct Probe {
     pub seconds: f64,
     /// The start of the driver, which all GPUs share.
-    pub driver: Trial,
+    pub driver: TestResults,
     /// Every device that CUDA offers, in CUDA's order.
     #[serde_with(skip_apply)]
     pub gpus: Vec<ProbedGpu>,
@@ -35,13 +35,13 @@ impl Probe {
     }
 
     /// The results for the GPUs and for the pairs.
-    pub fn trials(&self) -> impl Iterator<Item = &Trial> {
+    pub fn all_results(&self) -> impl Iterator<Item = &TestResults> {
         let of_pairs = self.pairs.iter().flat_map(|pair| [&pair.direct, &pair.staged]);
         self.gpus.iter().map(|gpu| &gpu.tests).chain(of_pairs)
     }
 
     /// The source and the destination of a pair.
-    pub fn ends(&self, pair: &ProbedPair) -> Option<[&ProbedGpu; 2]> {
+    pub fn gpus_of(&self, pair: &ProbedPair) -> Option<[&ProbedGpu; 2]> {
         Some([self.gpus.get(pair.from_cuda_index)?, self.gpus.get(pair.to_cuda_index)?])
     }
 }
@@ -59,8 +59,8 @@ pub struct ProbedGpu {
     pub partial: bool,
     /// What showed that something else was using it, before the tests or between them.
     pub busy: Option<String>,
-    pub tests: Trial,
-    pub libraries: Vec<Trial>,
+    pub tests: TestResults,
+    pub libraries: Vec<TestResults>,
 }
 
 impl ProbedGpu {
@@ -94,25 +94,26 @@ pub struct Hardware {
 
 /// The results of one group of tests.
 #[apply(sparse_json_struct!)]
-pub struct Trial {
+pub struct TestResults {
     /// Why the tests were not run.
     pub skipped: Option<String>,
     /// The library whose start was tested.
     pub library: Option<TriedLibrary>,
     pub starts: Vec<Start>,
-    pub figures: BTreeMap<Metric, Figure>,
+    #[serde(rename = "figures")]
+    pub readings: BTreeMap<Metric, Reading>,
     pub verified_bytes: u64,
     pub wrong: Vec<WrongData>,
     pub failure: Option<Failure>,
 }
 
-impl Trial {
+impl TestResults {
     pub fn value(&self, metric: Metric) -> Option<f64> {
-        self.figures.get(&metric).map(|figure| figure.value)
+        self.readings.get(&metric).map(|reading| reading.value)
     }
 
     /// Whether the tests finished and every result was correct.
-    pub fn is_sound(&self) -> bool {
+    pub fn passed(&self) -> bool {
         self.verified_bytes > 0 && self.wrong.is_empty() && self.failure.is_none()
     }
 }
@@ -157,7 +158,7 @@ pub enum Metric {
 
 /// A measured value, and how it compares with what is expected.
 #[apply(json_struct!)]
-pub struct Figure {
+pub struct Reading {
     /// In the unit that its key names.
     pub value: f64,
     /// The value expected of this hardware.
@@ -237,9 +238,9 @@ pub struct ProbedPair {
     pub route: Route,
     /// Whether the driver says that direct copies are possible.
     pub peer_access: Option<bool>,
-    pub direct: Trial,
+    pub direct: TestResults,
     /// Copies through pinned host memory.
-    pub staged: Trial,
+    pub staged: TestResults,
 }
 
 #[apply(json_struct!)]

@@ -23,7 +23,7 @@ impl Quote {
     }
 
     /// The same source and line with other text, such as a summary. The text is not masked.
-    pub fn saying(&self, text: impl Into<String>) -> Self {
+    pub fn with_text(&self, text: impl Into<String>) -> Self {
         Self { source: self.source.clone(), line: self.line, text: text.into() }
     }
 }

@@ -12,16 +12,19 @@ pub struct Repeats {
     pub experiment: Option<String>,
     /// How many times the results could be checked to stop early. Absent for a fixed number of
     /// runs.
-    pub looks: Option<u32>,
+    #[serde(rename = "looks")]
+    pub interim_checks: Option<u32>,
     /// The very first run, with whatever caches it had to fill.
     pub first: Option<Run>,
     /// The successful runs after the warm-up, in order.
     pub runs: Vec<Run>,
     pub failure: Option<FailedRun>,
     /// The first line of standard output that changed from run to run, in both versions.
-    pub unlike_itself: Vec<Quote>,
+    #[serde(rename = "unlike_itself")]
+    pub differs_between_runs: Vec<Quote>,
     /// The first line of standard output that differed from the baseline's, in both versions.
-    pub unlike_baseline: Vec<Quote>,
+    #[serde(rename = "unlike_baseline")]
+    pub differs_from_baseline: Vec<Quote>,
 }
 
 /// One value of a `--vary`.

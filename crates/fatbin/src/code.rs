@@ -9,7 +9,7 @@ use object::elf::{ELFMAG, EM_CUDA};
 
 use crate::container::{MAX_CODE_BYTES, MAX_INSPECTED_BYTES};
 use crate::sections::SectionTable;
-use crate::{Container, Entry, Kind, Place, Reader, Result, TRUNCATED, le_uint, malformed};
+use crate::{CodeSection, Container, Entry, Kind, Reader, Result, TRUNCATED, le_uint, malformed};
 
 /// The OS ABI byte of cubins from CUDA 13, and of those for sm_100 and later from CUDA 12.8.
 const NEW_ABI: u8 = 0x41;
@@ -104,7 +104,7 @@ impl Reader<'_> {
     /// Lists a `.ptx` or `.cubin` file as a container with one entry.
     fn add_bare(&mut self, entry: Entry, start: u64, stored_ptx: Option<Range<u64>>) {
         let span = start..start.saturating_add(entry.bytes);
-        let container = Container::new(Place::Loadable, vec![entry], span);
+        let container = Container::new(CodeSection::Loadable, vec![entry], span);
         self.listing.containers.push(Container { stored_ptx, ..container });
     }
 

@@ -1,7 +1,7 @@
 //! Parses a container and the headers of its entries. docs/fat-binaries.md lists the fields.
 
 use crate::{
-    Container, Entry, Kind, Place, Reader, Result, TRUNCATED, code, le_uint, malformed, write,
+    CodeSection, Container, Entry, Kind, Reader, Result, TRUNCATED, code, le_uint, malformed, write,
 };
 
 /// The magic number, version 1, and a header size of 16 bytes.
@@ -149,7 +149,7 @@ impl Reader<'_> {
             return malformed(CONTAINER, start, "runs past the end of its section or file");
         };
         *cursor = start + CONTAINER_HEADER_BYTES;
-        let container = Container::new(Place::Loadable, Vec::new(), start..end);
+        let container = Container::new(CodeSection::Loadable, Vec::new(), start..end);
         let (mut container, mut ptx) = (Container { is_empty: true, ..container }, Vec::new());
         while *cursor < end {
             self.read_entry(cursor, &mut container, &mut ptx)?;

@@ -10,7 +10,7 @@ use object::elf::ELFMAG;
 use crate::container::{BAD_MAGIC, CONTAINER};
 use crate::search::Hits;
 use crate::sections::{self, SECTION, SECTION_NAMES, Section, SectionTable};
-use crate::{Container, Place, Reader, Result, TRUNCATED, malformed};
+use crate::{CodeSection, Container, Reader, Result, TRUNCATED, malformed};
 
 /// Real padding between containers is a few hundred bytes at most.
 const MAX_PADDING_BYTES: u64 = 4096;
@@ -21,7 +21,7 @@ impl Reader<'_> {
         let Some(mut sections) = self.cuda_sections(head, &file, &mut hits)? else {
             // Without section headers, assume that the runtime registers every container.
             self.search(file, &mut hits)?;
-            self.listing.containers.extend(hits.into_containers(|_| Place::Loadable));
+            self.listing.containers.extend(hits.into_containers(|_| CodeSection::Loadable));
             return Ok(());
         };
         sections.sort_by_key(|section| section.span.start);
@@ -37,10 +37,10 @@ impl Reader<'_> {
             self.read_sections(&sections, file)?;
         }
         // An object that awaits its device link has only relocatable code, and cuobjdump lists it.
-        if !sections.iter().any(|section| section.place == Place::Loadable) {
+        if !sections.iter().any(|section| section.place == CodeSection::Loadable) {
             let added = self.listing.containers[first_new..].iter_mut();
-            for container in added.filter(|container| container.place == Place::Relocatable) {
-                container.place = Place::Loadable;
+            for container in added.filter(|container| container.place == CodeSection::Relocatable) {
+                container.place = CodeSection::Loadable;
             }
         }
         Ok(())
@@ -97,7 +97,7 @@ impl Reader<'_> {
                 gap_start = section.span.end;
             }
             self.search(gap_start..file.end, &mut hits)?;
-            self.listing.containers.extend(hits.into_containers(|_| Place::Elsewhere));
+            self.listing.containers.extend(hits.into_containers(|_| CodeSection::Elsewhere));
         }
         Ok(())
     }
@@ -120,7 +120,7 @@ impl Reader<'_> {
             }
         }
         let place = |container: &Container| {
-            section_at(container.span.start).map_or(Place::Elsewhere, |section| section.place)
+            section_at(container.span.start).map_or(CodeSection::Elsewhere, |section| section.place)
         };
         self.listing.containers.extend(hits.into_containers(place));
         Ok(())

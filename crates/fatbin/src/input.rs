@@ -24,20 +24,20 @@ pub trait Input {
 }
 
 /// A range of a file. It is read rather than mapped, as mapped pages would count as memory in use.
-pub struct Positioned<'a> {
+pub struct FileInput<'a> {
     file: &'a File,
     span: Range<u64>,
     buffer: Vec<u8>,
     buffer_offset: u64,
 }
 
-impl<'a> Positioned<'a> {
+impl<'a> FileInput<'a> {
     pub fn new(file: &'a File, span: Range<u64>) -> Self {
         Self { file, span, buffer: Vec::new(), buffer_offset: 0 }
     }
 }
 
-impl Input for Positioned<'_> {
+impl Input for FileInput<'_> {
     fn view(&mut self, offset: u64, needed: usize, wanted: usize) -> io::Result<&[u8]> {
         if let Some(skip) = offset.checked_sub(self.buffer_offset)
             && skip.saturating_add(needed as u64) <= self.buffer.len() as u64

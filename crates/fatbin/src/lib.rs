@@ -24,7 +24,7 @@ use std::ops::Range;
 
 use object::elf::{EM_CUDA, ET_CORE, ET_REL};
 
-pub use input::{Input, Positioned, StreamInput};
+pub use input::{FileInput, Input, StreamInput};
 pub use ptx::{Ptx, PtxSink, read_ptx};
 pub use sections::SUPERSEDED_SECTION;
 
@@ -90,7 +90,7 @@ impl Entry {
 
 /// The section that a container is in, which decides how it is used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Place {
+pub enum CodeSection {
     /// The CUDA runtime registers it, and the driver picks one of its entries.
     Loadable,
     /// An input of the device link (`-rdc`), from which the driver can link again.
@@ -104,7 +104,7 @@ pub enum Place {
 /// The code of one source file, of which the driver picks one entry.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Container {
-    pub place: Place,
+    pub place: CodeSection,
     pub entries: Vec<Entry>,
     /// It is known to have no kernels, as when it comes from the link step or from host-only code.
     pub is_empty: bool,
@@ -117,7 +117,7 @@ pub struct Container {
 }
 
 impl Container {
-    fn new(place: Place, entries: Vec<Entry>, span: Range<u64>) -> Self {
+    fn new(place: CodeSection, entries: Vec<Entry>, span: Range<u64>) -> Self {
         Self { place, entries, is_empty: false, kernels: Vec::new(), span, stored_ptx: None }
     }
 }
@@ -177,7 +177,7 @@ pub fn list_with_ptx(
     let listing = Listing { searched_everywhere: true, ..Listing::default() };
     let mut reader = Reader { input, everywhere, sink, listing, entry_count: 0 };
     reader.read_file(0..length, false)?;
-    reader.listing.containers.retain(|container| container.place != Place::Superseded);
+    reader.listing.containers.retain(|container| container.place != CodeSection::Superseded);
     Ok(reader.listing)
 }
 
@@ -201,7 +201,7 @@ impl Reader<'_> {
             Some(FileKind::FatBinary) => {
                 // No second listing will follow, so collect the kernels' names now.
                 self.everywhere |= !in_archive;
-                self.read_containers(span, Place::Loadable)
+                self.read_containers(span, CodeSection::Loadable)
             }
             Some(FileKind::Cubin) => self.read_bare_cubin(span),
             Some(FileKind::Ptx) => self.read_bare_ptx(&head, span),

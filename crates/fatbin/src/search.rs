@@ -7,7 +7,7 @@ use memchr::memmem::Finder;
 
 use crate::container::MAGIC;
 use crate::sections::{SECTION, SECTION_NAMES};
-use crate::{Container, Entry, Error, Place, Reader, Result, TRUNCATED, code, malformed};
+use crate::{CodeSection, Container, Entry, Error, Reader, Result, TRUNCATED, code, malformed};
 
 const CHUNK_BYTES: usize = 256 << 10;
 /// Chunks overlap by more than the length of any pattern, so that no match is split.
@@ -22,14 +22,17 @@ pub(crate) struct Hits {
     /// A magic number without a valid container. Outside the CUDA sections, that is coincidence.
     pub(crate) errors: Vec<(u64, Error)>,
     /// The CUDA sections' names, which a stream has passed by the time its section table arrives.
-    pub(crate) section_names: BTreeMap<u64, Place>,
+    pub(crate) section_names: BTreeMap<u64, CodeSection>,
     /// Cubins that are embedded without a container.
     cubins: BTreeMap<u64, Entry>,
 }
 
 impl Hits {
-    pub(crate) fn into_containers(self, place: impl Fn(&Container) -> Place) -> Vec<Container> {
-        let bare = |(at, cubin)| Container::new(Place::Elsewhere, vec![cubin], at..at);
+    pub(crate) fn into_containers(
+        self,
+        place: impl Fn(&Container) -> CodeSection,
+    ) -> Vec<Container> {
+        let bare = |(at, cubin)| Container::new(CodeSection::Elsewhere, vec![cubin], at..at);
         let placed = |container| Container { place: place(&container), ..container };
         self.cubins.into_iter().map(bare).chain(self.containers.into_iter().map(placed)).collect()
     }
@@ -37,7 +40,7 @@ impl Hits {
 
 impl Reader<'_> {
     /// Reads a run of containers with zeros between them.
-    pub(crate) fn read_containers(&mut self, span: Range<u64>, place: Place) -> Result<()> {
+    pub(crate) fn read_containers(&mut self, span: Range<u64>, place: CodeSection) -> Result<()> {
         let mut cursor = span.start;
         while cursor < span.end {
             match self.input.view(cursor, 1, 1)? {

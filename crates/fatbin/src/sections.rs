@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use object::elf::{SHN_XINDEX, SHT_PROGBITS};
 
-use crate::{Place, Reader, Result, TRUNCATED, le_uint, malformed};
+use crate::{CodeSection, Reader, Result, TRUNCATED, le_uint, malformed};
 
 /// The names of the CUDA sections in ELF. PE truncates them to 8 bytes.
-pub(crate) const SECTION_NAMES: [(&[u8], Place); 3] = [
-    (b".nv_fatbin\0", Place::Loadable),
-    (b"__nv_relfatbin\0", Place::Relocatable),
-    (SUPERSEDED_SECTION, Place::Superseded),
+pub(crate) const SECTION_NAMES: [(&[u8], CodeSection); 3] = [
+    (b".nv_fatbin\0", CodeSection::Loadable),
+    (b"__nv_relfatbin\0", CodeSection::Relocatable),
+    (SUPERSEDED_SECTION, CodeSection::Superseded),
 ];
 /// The name that `gpuwhy bake` gives a section after it has made a larger copy.
 pub const SUPERSEDED_SECTION: &[u8] = b".gpuwhy.unbaked\0";
@@ -20,7 +20,7 @@ const TABLE: &str = "section header table";
 const MAX_SECTIONS: u64 = 1 << 20;
 
 pub(crate) struct Section {
-    pub(crate) place: Place,
+    pub(crate) place: CodeSection,
     pub(crate) span: Range<u64>,
 }
 

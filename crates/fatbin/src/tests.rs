@@ -17,7 +17,7 @@ use mutation::Mutation;
 fn list_file(bytes: &[u8], everywhere: bool) -> Result<Listing> {
     let (mut file, length) = (tempfile::tempfile().unwrap(), bytes.len() as u64);
     file.write_all(bytes).unwrap();
-    list(&mut Positioned::new(&file, 0..length), length, everywhere)
+    list(&mut FileInput::new(&file, 0..length), length, everywhere)
 }
 
 fn list_stream(bytes: &[u8]) -> Result<Listing> {

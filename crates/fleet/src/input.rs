@@ -73,7 +73,7 @@ impl<T> Input<T> {
                 None => return drop(self.failures.insert(label, Absence::unreachable(reason))),
             },
             Parsed::Unsupported(reason) => {
-                let absence = Absence::excused("its report cannot be read");
+                let absence = Absence::skipped("its report cannot be read");
                 self.absent.extend(node().map(|node| (node, absence)));
                 self.read_error = Some(reason);
             }
@@ -91,7 +91,7 @@ impl<T> Input<T> {
                 None if self.is_complete => {
                     Absence::unreachable("it started, and has not finished")
                 }
-                None => Absence::excused("it had not finished when gpuwhy was interrupted"),
+                None => Absence::skipped("it had not finished when gpuwhy was interrupted"),
             };
             silent.extend(nodes.iter().map(|node| (node.clone(), absence.clone())));
         }
@@ -110,7 +110,7 @@ impl<T> Input<T> {
         let (file_node, silent) = (source.node_name(), self.silent_nodes());
         if silent.is_empty() && self.answered.is_empty() && self.read_error.is_none() {
             if !self.is_complete {
-                into.absent.push((file_node.clone(), Absence::excused(INTERRUPTED)));
+                into.absent.push((file_node.clone(), Absence::skipped(INTERRUPTED)));
             } else if source.is_stdin() {
                 self.read_error = Some(HOLDS_NO_REPORT.to_owned());
             } else if source.file_name().contains(".json") || source.is_argument && has_reports {

@@ -7,7 +7,7 @@ use gpuwhy_sys::Machine;
 
 use crate::driver_query::Library;
 use crate::gpu_code::{self, WorthSearching};
-use crate::{Observed, caches, driver_child, kernel_log, libraries, pci, start, system};
+use crate::{HostEvidence, caches, driver_child, kernel_log, libraries, pci, start, system};
 
 pub fn gather(machine: &Machine, worth_searching: WorthSearching) -> Evidence {
     inspect(machine, Some(worth_searching))
@@ -30,7 +30,7 @@ fn inspect(machine: &Machine, worth_searching: Option<WorthSearching>) -> Eviden
     let worth_searching = worth_searching.filter(|_| has_driver);
     let code = worth_searching.map(|_| start(machine, deadline, gpu_code::gather));
     driver_child::query(machine, deadline, &[Library::Cuda, Library::Nvml], &mut all);
-    let Observed { mut evidence, mut host } = all;
+    let HostEvidence { mut evidence, mut host } = all;
 
     let skip = |evidence: &mut Evidence, check: FindingId, what: &str| {
         let reason = match Instant::now() < deadline {

@@ -13,7 +13,7 @@ use gpuwhy_sys::ulimit::Needs;
 
 use crate::driver_query::Library;
 use crate::python::Environment;
-use crate::{Observed, caches, driver_child, system};
+use crate::{HostEvidence, caches, driver_child, system};
 
 /// One compiler process, with its pipes and the threads that read them.
 const COMPILER: Needs = Needs { bytes: 0, files: 4, threads: 4 };
@@ -24,19 +24,19 @@ const PTXAS_FOLDERS: [&str; 3] =
 const SUGGESTED_FOLDER: &str = ".local/share/gpuwhy";
 
 /// The driver's version, and each GPU's name, index and compute capability.
-fn identify_gpus(machine: &Machine) -> Observed {
-    let mut all = Observed::default();
+fn identify_gpus(machine: &Machine) -> HostEvidence {
+    let mut all = HostEvidence::default();
     driver_child::query(machine, Instant::now() + machine.deadline(), &[Library::Nvml], &mut all);
     let mut evidence = Evidence { driver: all.evidence.driver, ..Evidence::default() };
     for Gpu { name, index, compute_capability, quote, .. } in all.evidence.gpus {
         evidence.gpus.push(Gpu { name, index, compute_capability, quote, ..Gpu::default() });
     }
-    Observed { evidence, host: all.host }
+    HostEvidence { evidence, host: all.host }
 }
 
 /// The GPUs that are present and their driver, and nothing more.
 pub fn gpus(machine: &Machine) -> Evidence {
-    let Observed { mut evidence, host } = identify_gpus(machine);
+    let HostEvidence { mut evidence, host } = identify_gpus(machine);
     if let Some(call) = host.hung_call {
         let reason = format!("the driver is not answering ({call}); name the GPU with --gpu");
         evidence.skipped.push(Skipped::new("gpu", reason));
@@ -45,8 +45,8 @@ pub fn gpus(machine: &Machine) -> Evidence {
 }
 
 /// The variables and the JIT cache's location. It makes no call into the driver.
-pub fn cache_setting(machine: &Machine) -> Evidence {
-    let Observed { evidence, host } = system::gather(machine);
+pub fn cache_settings(machine: &Machine) -> Evidence {
+    let HostEvidence { evidence, host } = system::gather(machine);
     let hung_call = driver_child::stuck_call(machine);
     let jit_cache = caches::gather(machine).jit_cache;
     Evidence { host: Some(Host { hung_call, jit_cache, ..host }), ..evidence }
@@ -87,7 +87,7 @@ pub fn limits(machine: &Machine, jobs: Option<NonZeroUsize>) -> Limits {
 }
 
 /// Every ptxas in the usual places, without duplicates.
-pub fn assemblers(machine: &Machine) -> Vec<PathBuf> {
+pub fn find_ptxas(machine: &Machine) -> Vec<PathBuf> {
     let search_path =
         |name| machine.search_path(name).into_iter().filter(|path| path.is_absolute());
     let named = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].map(|name| machine.folder(name));

@@ -6,12 +6,12 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use gpuwhy_evidence::{FindingId, Skipped};
-use gpuwhy_sys::machine::{DEADLINE, Machine};
+use gpuwhy_sys::machine::{Machine, TIMEOUT};
 use gpuwhy_sys::process;
 use gpuwhy_sys::procfs::{self, Stat};
 use rustix::process::{Signal, getpid, kill_process};
 
-use crate::Observed;
+use crate::HostEvidence;
 use crate::driver_query::{self, Event, Library};
 
 /// The hidden subcommand that the child runs.
@@ -25,7 +25,7 @@ pub(crate) fn query(
     machine: &Machine,
     deadline: Instant,
     libraries: &[Library],
-    into: &mut Observed,
+    into: &mut HostEvidence,
 ) {
     if let Some(call) = stuck_call(machine) {
         into.host.hung_call = Some(call);
@@ -39,7 +39,7 @@ fn run_child(
     machine: &Machine,
     deadline: Instant,
     libraries: &[Library],
-    into: &mut Observed,
+    into: &mut HostEvidence,
 ) -> io::Result<()> {
     let mut command = process::helper(CHILD_COMMAND, CHILD_NAME)?;
     // `machine` may hold a job's variables, and the child must see the GPUs as that job does.
@@ -89,7 +89,7 @@ pub fn stuck_child(machine: &Machine) -> Option<u32> {
     let is_stuck = |pid: u32| {
         let stat = Stat::on(machine, pid).filter(|stat| !stat.has_ended())?;
         match stat.name.as_str() {
-            CHILD_NAME => Some(stat.age_seconds(machine)? > DEADLINE.as_secs_f64()),
+            CHILD_NAME => Some(stat.age_seconds(machine)? > TIMEOUT.as_secs_f64()),
             // A healthy worker may run for minutes, so its age proves nothing.
             PROBE_WORKER_NAME => has_sigkill_pending(machine, pid),
             _ => None,
@@ -122,7 +122,7 @@ pub fn serve_driver_query(with_cuda: bool) {
     }
     drop(running);
     // If the parent was interrupted, nobody else will end this process.
-    if all_done.recv_timeout(DEADLINE + Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
+    if all_done.recv_timeout(TIMEOUT + Duration::from_secs(1)) == Err(RecvTimeoutError::Timeout) {
         let _ = kill_process(getpid(), Signal::KILL);
     }
 }

@@ -144,7 +144,8 @@ pub fn describe(index: u32, device: Device) -> Gpu {
         memory_mib: bytes.map(|bytes| bytes / MIB),
     };
     let arch = |(major, minor): (u32, u32)| Arch::new(major * 10 + minor);
-    let joined = |ready| quote.saying(if ready { "fabric: joined" } else { "fabric: not joined" });
+    let joined =
+        |ready| quote.with_text(if ready { "fabric: joined" } else { "fabric: not joined" });
     let fabric = |ready| Fact::new(ready, joined(ready));
     Gpu {
         name: device.name().ok(),

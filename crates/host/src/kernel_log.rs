@@ -79,7 +79,7 @@ fn parse_records(machine: &Machine, records: &str) -> Evidence {
     for (seconds, text) in entries {
         let Some((before, rest)) = text.split_once("Xid (") else { continue };
         let Some(logged) = gpuwhy_logs::parse_xid(rest, before.ends_with('S')) else { continue };
-        if let Some(xid) = evidence.xids.iter_mut().find(|xid| xid.is_like(&logged)) {
+        if let Some(xid) = evidence.xids.iter_mut().find(|xid| xid.is_repeat_of(&logged)) {
             xid.age_seconds = Some(age(seconds));
         }
     }

@@ -18,12 +18,12 @@ use gpuwhy_evidence::{Evidence, Host};
 
 pub use background::start;
 pub use check::{gather, without_code};
-pub use compiling::{add_gpus, assemblers, cache_contents, cache_setting, gpus, limits};
+pub use compiling::{add_gpus, cache_contents, cache_settings, find_ptxas, gpus, limits};
 pub use driver_child::{CHILD_COMMAND, PROBE_WORKER_NAME, serve_driver_query};
 
 /// Partial results. `host` stays apart from `evidence` because several steps fill in its fields.
 #[derive(Default)]
-pub struct Observed {
+pub struct HostEvidence {
     pub evidence: Evidence,
     pub host: Host,
 }

@@ -9,7 +9,7 @@ use gpuwhy_evidence::{
 use gpuwhy_sys::loader::{BY_LIBRARY_PATH, BY_PRELOAD, Loader};
 use gpuwhy_sys::machine::{Machine, list, list_paths, read_start, read_text};
 
-use crate::Observed;
+use crate::HostEvidence;
 use crate::python::Environment;
 
 /// The toolkit's libraries, each with the PyPI package that ships it.
@@ -30,8 +30,8 @@ pub const BY_ENVIRONMENT: &str = "the Python environment";
 /// Stubs are tens of kilobytes; the real libraries are megabytes.
 const MAX_STUB_BYTES: u64 = 512 << 10;
 
-pub(crate) fn gather(machine: &Machine) -> Observed {
-    let Observed { mut evidence, mut host } = Observed::default();
+pub(crate) fn gather(machine: &Machine) -> HostEvidence {
+    let HostEvidence { mut evidence, mut host } = HostEvidence::default();
     let loader = Loader::new(machine);
     driver_libraries(&loader, &mut evidence);
     let environment = Environment::active(machine);
@@ -42,7 +42,7 @@ pub(crate) fn gather(machine: &Machine) -> Observed {
         describe_torch(&environment, &mut evidence);
         host.python_environment = Some(environment.prefix.display().to_string());
     }
-    Observed { evidence, host }
+    HostEvidence { evidence, host }
 }
 
 pub fn describe_torch(environment: &Environment, evidence: &mut Evidence) {

@@ -4,7 +4,7 @@ use gpuwhy_evidence::{Fact, Message, MessageKind, Quote, Version, redact, variab
 use gpuwhy_sys::machine::{Machine, list, read_start};
 use gpuwhy_sys::ulimit::address_limit_bytes;
 
-use crate::Observed;
+use crate::HostEvidence;
 
 const KERNEL_RELEASE: &str = "/proc/sys/kernel/osrelease";
 /// It exists from Linux 6.1.
@@ -14,8 +14,8 @@ const DRIVER_VERSION: &str = "/proc/driver/nvidia/version";
 /// The GPU's device nodes under WSL and on Jetson.
 const OTHER_GPU_NODES: [&str; 3] = ["dxg", "nvhost-gpu", "nvgpu"];
 
-pub fn gather(machine: &Machine) -> Observed {
-    let Observed { mut evidence, mut host } = Observed::default();
+pub fn gather(machine: &Machine) -> HostEvidence {
+    let HostEvidence { mut evidence, mut host } = HostEvidence::default();
     host.kernel = machine.read(KERNEL_RELEASE);
     host.container = container(machine).map(str::to_owned);
     let shm = rustix::fs::statvfs(machine.path("/dev/shm")).ok();
@@ -49,7 +49,7 @@ pub fn gather(machine: &Machine) -> Observed {
         let quote = Quote::new("environment", format!("{name}={value}"));
         evidence.environment.insert(name.to_owned(), Fact::new(value, quote));
     }
-    Observed { evidence, host }
+    HostEvidence { evidence, host }
 }
 
 fn driver_version(machine: &Machine) -> Option<Fact<Version>> {

@@ -18,7 +18,7 @@ pub fn folder_of(file: &Path) -> &Path {
 }
 
 /// Canonicalises all but the last component, which may be a link or may not exist yet.
-pub fn place_of(file: &Path) -> Option<PathBuf> {
+pub fn with_canonical_parent(file: &Path) -> Option<PathBuf> {
     Some(folder_of(file).canonicalize().ok()?.join(file.file_name()?))
 }
 

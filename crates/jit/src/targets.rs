@@ -1,7 +1,7 @@
 //! Decides which of a file's modules the driver would have to compile for a GPU.
 
 use gpuwhy_evidence::{Arch, Binary, Coverage, Suffix};
-use gpuwhy_fatbin::{Container, Entry, Kind, Place};
+use gpuwhy_fatbin::{CodeSection, Container, Entry, Kind};
 
 /// The GPUs to compile for. The rules come from `gpuwhy-diagnose`, which this crate may not import.
 #[derive(Clone)]
@@ -49,20 +49,21 @@ impl Targets {
 
     /// Includes modules without kernels, since the driver compiles those too.
     pub(crate) fn jit_modules<'a>(&self, all: &'a [Container], gpu: Arch) -> Vec<Module<'a>> {
-        let non_native = |place: Place| {
+        let non_native = |place: CodeSection| {
             let in_place = all.iter().filter(move |container| container.place == place);
             in_place.filter(|container| !self.is_native(&container.entries, gpu))
         };
         let with_ptx =
             |container: &'a Container| Some((container, self.best_ptx(&container.entries, gpu)?));
-        let mut modules: Vec<Module> = non_native(Place::Loadable).filter_map(with_ptx).collect();
+        let mut modules: Vec<Module> =
+            non_native(CodeSection::Loadable).filter_map(with_ptx).collect();
         // The driver links the relocatable code again only if the linked code is unusable.
-        if non_native(Place::Loadable).count() > modules.len() {
-            modules.extend(non_native(Place::Relocatable).filter_map(with_ptx));
+        if non_native(CodeSection::Loadable).count() > modules.len() {
+            modules.extend(non_native(CodeSection::Relocatable).filter_map(with_ptx));
         }
         // With no usable kernels in its CUDA sections, the program must be loading the other code.
         if modules.iter().all(|(module, _)| module.is_empty) && self.count_native(all, gpu) == 0 {
-            modules.extend(non_native(Place::Elsewhere).filter_map(with_ptx));
+            modules.extend(non_native(CodeSection::Elsewhere).filter_map(with_ptx));
         }
         modules
     }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use gpuwhy_sys::Machine;
-use gpuwhy_sys::private_folder::{is_ours, own_corner};
+use gpuwhy_sys::private_folder::{is_ours, user_folder};
 use sha2::{Digest, Sha256};
 
 const FILE: &str = "mask-key";
@@ -23,7 +23,7 @@ impl Key {
     pub(super) fn of_this_user(machine: &Machine, is_saved: bool) -> Option<Self> {
         static KEY: OnceLock<Option<Key>> = OnceLock::new();
         let home = gpuwhy_blas_core::settings::cache_folder();
-        let in_tmp = || Self::read_or_create(&own_corner(&machine.path("/tmp"))?, Self::random);
+        let in_tmp = || Self::read_or_create(&user_folder(&machine.path("/tmp"))?, Self::random);
         let in_home =
             |folder: &PathBuf| Self::read_or_create(folder, || in_tmp().or_else(Self::random));
         *KEY.get_or_init(|| match is_saved {

@@ -9,8 +9,8 @@ mod users;
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use gpuwhy_evidence::redact::{MASK, Masker, is_program};
-use gpuwhy_evidence::{Evidence, Launcher, Masking, Repeats};
+use gpuwhy_evidence::redact::{MASK, Masker};
+use gpuwhy_evidence::{Evidence, Masking, Repeats};
 use gpuwhy_profile::experiment::{self, template};
 use gpuwhy_sys::Machine;
 
@@ -43,7 +43,7 @@ impl Lookup {
 }
 
 /// Masks each command that is not masked yet. Pass all the sides of a comparison at once, so that
-/// values that differ get different numbers. `is_saved` says whether a JSON report will be written.
+/// values that differ get different numbers. `is_saved` says whether the digests will be saved.
 pub fn mask_commands<'a>(
     machine: &Machine,
     lookup: &Lookup,
@@ -60,25 +60,9 @@ pub fn mask_commands<'a>(
     mask_experiment(lookup, &mut scripts);
 }
 
-/// The image and the program in a suggested command such as
-/// `docker run IMAGE gpuwhy run -- PROGRAM`. They do not exist as files here, but are safe to show.
-fn programs_of(launcher: &Launcher) -> Vec<String> {
-    let words = &launcher.command;
-    let Some(at) = words.windows(2).position(|pair| pair == ["run", "--"]) else {
-        return Vec::new();
-    };
-    let has_image = ["docker", "podman", "nerdctl"].contains(&launcher.name.as_str());
-    let image = words[..at].iter().rfind(|word| *word != "gpuwhy").filter(|_| has_image);
-    // What follows an image may be an argument of its entry point.
-    let program = words.get(at + 2).filter(|word| !has_image || word.starts_with(['/', '.']));
-    image.into_iter().chain(program).filter(|word| is_program(word)).cloned().collect()
-}
-
 fn mask_job(lookup: &Lookup, key: impl Fn() -> Option<Key>, evidence: &mut Evidence) {
     let Some(original) = evidence.command().cloned() else { return };
-    let launcher = evidence.job.as_ref().and_then(|job| job.launcher.as_ref());
-    let programs = launcher.map(programs_of).unwrap_or_default();
-    let exists = |word: &str| programs.iter().any(|program| program == word) || lookup.exists(word);
+    let exists = |word: &str| lookup.exists(word);
     let (masked, values) = mask_and_collect(&exists, &[], |masker| masker.arguments(&original));
     let key = (!values.is_empty()).then(key).flatten();
     evidence.masking = Some(Masking {
@@ -90,7 +74,7 @@ fn mask_job(lookup: &Lookup, key: impl Fn() -> Option<Key>, evidence: &mut Evide
         job.command.clone_from(&masked);
     }
     let Some(job) = &mut evidence.job else { return };
-    // The launcher's suggested command repeats the job's words, so mask the same ones there.
+    // In a saved report, the launcher's suggested command may repeat the job's words.
     let changed: HashMap<_, _> =
         original.iter().zip(&masked).filter(|(old, new)| old != new).collect();
     for word in job.launcher.iter_mut().flat_map(|launcher| &mut launcher.command) {

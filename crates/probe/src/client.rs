@@ -7,7 +7,7 @@ use std::process::{Child, ExitStatus, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use gpuwhy_evidence::{Failure, FailureKind, Figure, Trial, WrongData};
+use gpuwhy_evidence::{Failure, FailureKind, Reading, TestResults, WrongData};
 use gpuwhy_host::PROBE_WORKER_NAME;
 use gpuwhy_profile_protocol::INJECTION_VARIABLE;
 use gpuwhy_sys::signals::Signals;
@@ -26,7 +26,7 @@ const REMOVED_VARIABLES: [&str; 4] =
 /// All that the worker reported for one task.
 #[derive(Default)]
 pub(crate) struct Reply {
-    pub trial: Trial,
+    pub results: TestResults,
     pub observations: Vec<Observation>,
     /// The status code of the call that failed.
     pub status: Option<u32>,
@@ -65,7 +65,7 @@ impl WorkerClient {
         self.process.is_some()
     }
 
-    /// A task that fails is not an error: the failure is in the reply's trial.
+    /// A task that fails is not an error: the failure is in the reply's results.
     pub(crate) fn run(&mut self, task: &Task) -> Result<Reply, ProbeError> {
         let running = self.process.take().map_or_else(|| self.spawn(), Ok);
         let (mut child, events) = running.map_err(ProbeError::Worker)?;
@@ -75,14 +75,14 @@ impl WorkerClient {
             let timeout = self.timeout * if at_start { START_TIMEOUT_FACTOR } else { 1 };
             match self.next_event(&events, timeout) {
                 Ok(Event::Step { name, is_start }) => (step, at_start) = (name, is_start),
-                Ok(Event::Started(start)) => reply.trial.starts.push(start),
+                Ok(Event::Started(start)) => reply.results.starts.push(start),
                 Ok(Event::Measured(metric, value)) => {
-                    reply.trial.figures.insert(metric, Figure { value, ..Figure::default() });
+                    reply.results.readings.insert(metric, Reading { value, ..Reading::default() });
                 }
                 Ok(Event::Verified { words, wrong }) => {
-                    count(&mut reply.trial, &step, words, wrong)
+                    count(&mut reply.results, &step, words, wrong)
                 }
-                Ok(Event::Observed(observation)) => reply.observations.push(observation),
+                Ok(Event::HostEvidence(observation)) => reply.observations.push(observation),
                 Ok(Event::Done) => {
                     self.process = Some((child, events));
                     break None;
@@ -105,7 +105,7 @@ impl WorkerClient {
                 }
             }
         };
-        reply.trial.failure =
+        reply.results.failure =
             failure.map(|(kind, detail)| Failure { step, at_start, kind, detail, error: None });
         self.signal.map_or(Ok(reply), |signal| Err(ProbeError::Interrupted { signal }))
     }
@@ -166,12 +166,12 @@ fn describe(status: Option<ExitStatus>) -> String {
 }
 
 /// Adds the result of a verification. A step is listed from its first wrong word on.
-fn count(trial: &mut Trial, step: &str, words: u64, wrong_words: u64) {
-    trial.verified_bytes += 4 * words;
-    if let Some(listed) = trial.wrong.iter_mut().find(|listed| listed.step == step) {
+fn count(results: &mut TestResults, step: &str, words: u64, wrong_words: u64) {
+    results.verified_bytes += 4 * words;
+    if let Some(listed) = results.wrong.iter_mut().find(|listed| listed.step == step) {
         listed.words += words;
         listed.wrong_words += wrong_words;
     } else if wrong_words > 0 {
-        trial.wrong.push(WrongData { step: step.into(), wrong_words, words });
+        results.wrong.push(WrongData { step: step.into(), wrong_words, words });
     }
 }

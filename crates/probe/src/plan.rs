@@ -5,7 +5,7 @@ use std::time::Instant;
 use gpuwhy_cuda::OUT_OF_MEMORY;
 use gpuwhy_evidence::{
     Evidence, FailureKind, FindingId, MessageKind, PathKind, PeerAccess, Probe, ProbedGpu,
-    ProbedPair, Quote, Skipped, Trial, TriedLibrary, Unfinished,
+    ProbedPair, Quote, Skipped, TestResults, TriedLibrary, Unfinished,
 };
 use gpuwhy_host::kernel_log::Tail;
 use gpuwhy_sys::Machine;
@@ -78,8 +78,8 @@ pub fn gather(
     Ok(Evidence { probe: Some(probe), ..evidence })
 }
 
-fn skipped(reason: impl Into<String>) -> Trial {
-    Trial { skipped: Some(reason.into()), ..Trial::default() }
+fn skipped(reason: impl Into<String>) -> TestResults {
+    TestResults { skipped: Some(reason.into()), ..TestResults::default() }
 }
 
 impl Plan<'_> {
@@ -118,11 +118,11 @@ impl Plan<'_> {
         }
         let mut reply = self.worker.run(&Task::CheckUsage)?;
         reply.observations.drain(..).for_each(|observation| self.add(observation));
-        let Some(failure) = &reply.trial.failure else { return Ok(()) };
+        let Some(failure) = &reply.results.failure else { return Ok(()) };
         let reason = format!("the driver {}", failure.describe());
         self.monitor.stop(if reply.was_killed { KILLED } else { &reason });
         // If a test has already failed, it is the cause, and this failure only a symptom.
-        if self.probe.trials().all(|trial| trial.failure.is_none()) {
+        if self.probe.all_results().all(|results| results.failure.is_none()) {
             self.probe.driver.failure = self.record(reply, "the driver", None).failure;
         }
         Ok(())
@@ -142,17 +142,17 @@ impl Plan<'_> {
     fn test_library(&mut self, library: &TriedLibrary) -> Result<()> {
         let mut hang = None;
         for gpu in 0..self.probe.gpus.len() {
-            if !self.probe.gpus[gpu].tests.is_sound() {
+            if !self.probe.gpus[gpu].tests.passed() {
                 continue;
             }
             self.check_usage_if_due()?;
             let reason = skip::gpu(&self.probe, gpu, self.options).or(hang.clone());
-            let mut trial = self.test(Task::Library { gpu, library: library.clone() }, reason)?;
-            if trial.failure.as_ref().is_some_and(|failure| failure.kind == FailureKind::Hang) {
+            let mut results = self.test(Task::Library { gpu, library: library.clone() }, reason)?;
+            if results.failure.as_ref().is_some_and(|failure| failure.kind == FailureKind::Hang) {
                 hang = Some("it took too long on another GPU".to_owned());
             }
-            trial.library = Some(library.clone());
-            self.probe.gpus[gpu].libraries.push(trial);
+            results.library = Some(library.clone());
+            self.probe.gpus[gpu].libraries.push(results);
         }
         Ok(())
     }
@@ -174,9 +174,9 @@ impl Plan<'_> {
                 reason = reason.or(skip::direct_copy(&self.evidence, probe, pair, self.options));
             }
             let task = Task::Pair { from: pair.from_cuda_index, to: pair.to_cuda_index, direct };
-            let trial = self.test(task, reason)?;
+            let results = self.test(task, reason)?;
             let pair = &mut self.probe.pairs[index];
-            *if direct { &mut pair.direct } else { &mut pair.staged } = trial;
+            *if direct { &mut pair.direct } else { &mut pair.staged } = results;
         }
         Ok(())
     }
@@ -186,8 +186,8 @@ impl Plan<'_> {
         (self.show)(format!("reading {}", folder.display()));
         let reply = self.worker.run(&Task::ReadData(folder.into()))?;
         self.worker.stop();
-        let trial = self.record(reply, "the data", None);
-        if let Some(cause) = trial.failure.map(|failure| failure.detail).or(trial.skipped) {
+        let results = self.record(reply, "the data", None);
+        if let Some(cause) = results.failure.map(|failure| failure.detail).or(results.skipped) {
             let reason = format!("{}: {cause}", folder.display());
             self.evidence.skipped.push(Skipped::new(FindingId::IoBound, reason));
         }
@@ -195,7 +195,7 @@ impl Plan<'_> {
     }
 
     /// Writes a test to the journal and runs it, unless there is a reason to skip it.
-    fn test(&mut self, task: Task, skip_reason: Option<String>) -> Result<Trial> {
+    fn test(&mut self, task: Task, skip_reason: Option<String>) -> Result<TestResults> {
         if let Some(reason) = self.stop_reason().or(skip_reason) {
             return Ok(skipped(reason));
         }
@@ -225,21 +225,28 @@ impl Plan<'_> {
         }
         let reply = self.worker.run(&task)?;
         // The same number means something else in a library's status codes.
-        if library.is_none() && reply.status == Some(OUT_OF_MEMORY) && reply.trial.wrong.is_empty()
+        if library.is_none()
+            && reply.status == Some(OUT_OF_MEMORY)
+            && reply.results.wrong.is_empty()
         {
             return Ok(skipped("there was not enough free memory"));
         }
         Ok(self.record(reply, &subject, library))
     }
 
-    /// Stores a reply's observations, and returns its trial with the error code decoded.
-    fn record(&mut self, reply: Reply, subject: &str, library: Option<&TriedLibrary>) -> Trial {
-        let Reply { mut trial, observations, status, was_killed } = reply;
+    /// Stores a reply's observations, and returns its results with the error code decoded.
+    fn record(
+        &mut self,
+        reply: Reply,
+        subject: &str,
+        library: Option<&TriedLibrary>,
+    ) -> TestResults {
+        let Reply { mut results, observations, status, was_killed } = reply;
         observations.into_iter().for_each(|observation| self.add(observation));
-        if was_killed && trial.wrong.is_empty() {
+        if was_killed && results.wrong.is_empty() {
             return skipped(KILLED);
         }
-        if let Some((failure, status)) = trial.failure.as_mut().zip(status) {
+        if let Some((failure, status)) = results.failure.as_mut().zip(status) {
             // A new worker first creates a context, and an error in that step is CUDA's.
             let library = library.filter(|library| failure.step.contains(&library.api.to_string()));
             let mut error = libraries::error(library, status, failure.at_start);
@@ -250,7 +257,7 @@ impl Plan<'_> {
             }
             failure.error = Some(error);
         }
-        trial
+        results
     }
 
     fn add(&mut self, observation: Observation) {

@@ -29,7 +29,7 @@ pub(crate) enum Event {
     Started(Start),
     Measured(Metric, f64),
     Verified { words: u64, wrong: u64 },
-    Observed(Observation),
+    HostEvidence(Observation),
     Done,
     Failed { status: Option<u32>, text: String },
 }

@@ -34,11 +34,11 @@ pub(crate) fn pair(
     busy_gpu: Option<&str>,
     options: &Options,
 ) -> Option<String> {
-    let ends = probe.ends(pair)?;
+    let ends = probe.gpus_of(pair)?;
     if let Some(gpu) = busy_gpu.filter(|_| !options.include_busy) {
         return Some(format!("a fault could end a job on {gpu}; --include-busy tests them anyway"));
     }
-    if let Some(gpu) = ends.iter().find(|gpu| !gpu.tests.is_sound()) {
+    if let Some(gpu) = ends.iter().find(|gpu| !gpu.tests.passed()) {
         return Some(format!("{} has not passed its own tests", gpu.label()));
     }
     if failed_pairs(probe).count() >= MAX_FAILED_PAIRS {

@@ -3,7 +3,7 @@
 
 use gpuwhy_diagnose::analysis::probe::wording::range;
 use gpuwhy_diagnose::compare::{
-    self, Change, ComparedFigure, Comparison, Difference, Hashed, Measured, Side,
+    self, Change, ComparedMetric, Comparison, Difference, Hashed, Measured, Side,
 };
 use gpuwhy_diagnose::{Severity, Unit, words};
 use gpuwhy_evidence::Evidence;
@@ -84,8 +84,8 @@ pub(crate) fn verdict(side: &Measured) -> &'static str {
 }
 
 /// Leaves out the metrics that are zero on every side, and host memory unless it changed.
-pub(crate) fn shown_metrics(comparison: &Comparison) -> impl Iterator<Item = &ComparedFigure> {
-    comparison.figures.iter().filter(|metric| {
+pub(crate) fn shown_metrics(comparison: &Comparison) -> impl Iterator<Item = &ComparedMetric> {
+    comparison.metrics.iter().filter(|metric| {
         metric.sides.iter().any(|side| match metric.name.as_str() {
             "host_peak_mib" => matches!(side.verdict, Some(Change::Worse | Change::Better)),
             _ => side.median >= 0.0005,
@@ -163,7 +163,7 @@ pub(crate) fn difference_lines(comparison: &Comparison) -> Lines {
 
 /// Appends the runs, the outputs, and which side has which finding.
 pub(crate) fn with_notes(mut lines: Lines, report: &Report, comparison: &Comparison) -> Lines {
-    let wall_time = comparison.figures.iter().filter(|metric| metric.is_wall_time());
+    let wall_time = comparison.metrics.iter().filter(|metric| metric.is_wall_time());
     let timed: Vec<&Measured> = wall_time.flat_map(|metric| &metric.sides).collect();
     if timed.iter().any(|side| side.runs > 1) {
         lines.add("Runs", [by_value(timed.iter().map(|side| (&side.side, side.runs.to_string())))]);
@@ -204,11 +204,11 @@ fn first_run(evidence: &Evidence) -> Option<String> {
 }
 
 fn describe_hashes(hashes: &[Hashed]) -> String {
-    let describe = |hash: &Hashed| match hash.is_steady() {
+    let describe = |hash: &Hashed| match hash.is_repeatable() {
         true => words::shortened(&hash.sha256, 9),
         false => "varies from run to run".to_owned(),
     };
-    if hashes.iter().all(Hashed::is_steady)
+    if hashes.iter().all(Hashed::is_repeatable)
         && words::distinct(hashes.iter().map(describe)).len() == 1
     {
         return format!("the same in {}", words::list(hashes.iter().map(|hash| &hash.side)));
@@ -220,7 +220,7 @@ fn describe_hashes(hashes: &[Hashed]) -> String {
 pub(crate) fn all_clear(comparison: &Comparison) -> String {
     let sides = shown_metrics(comparison).flat_map(|metric| &metric.sides);
     let verdicts: Vec<Change> = sides.filter_map(|side| side.verdict).collect();
-    if let Some(reason) = comparison.shortfall() {
+    if let Some(reason) = comparison.why_incomplete() {
         format!("{}.", words::capitalised(reason))
     } else if verdicts.is_empty() {
         "The sides share no metric, so only their hardware, software and findings were compared."

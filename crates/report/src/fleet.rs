@@ -20,7 +20,7 @@ impl Report {
 }
 
 pub(crate) fn lines(group: &Group) -> Lines {
-    let usual = group.stack.iter().map(|setting| {
+    let usual = group.environment.iter().map(|setting| {
         let text =
             format!("{} {}", setting.name, words::shortened(&setting.usual, MAX_VALUE_CHARS));
         if setting.nodes < group.nodes.len() {
@@ -29,23 +29,23 @@ pub(crate) fn lines(group: &Group) -> Lines {
             text
         }
     });
-    let speeds = group.figures.iter();
+    let speeds = group.metrics.iter();
     let speeds = speeds.map(|speed| format!("{} {}", speed.title, speed.unit.show(speed.median)));
     let mut lines = Lines::default();
     lines.add("Nodes", [hostlist::brief(&group.nodes)]);
     lines.add("Usual", [usual.collect::<Vec<_>>().join(", ")]);
     lines.add("Speeds", [speeds.collect::<Vec<_>>().join(", ")]);
-    for outlier in group.oddities.iter().take(MAX_ODD_LINES) {
+    for outlier in group.outliers.iter().take(MAX_ODD_LINES) {
         lines.add("Odd", [format!("{}: {}", hostlist::brief(&outlier.nodes), outlier.description)]);
     }
-    let more = group.oddities.len().saturating_sub(MAX_ODD_LINES);
+    let more = group.outliers.len().saturating_sub(MAX_ODD_LINES);
     lines.add("Odd", (more > 0).then(|| format!("{more} more, which are in the JSON")));
     lines
 }
 
 /// How many nodes are odd, unreachable and skipped.
 pub(crate) fn counts(fleet: &Fleet) -> [(&'static str, usize); 3] {
-    let outliers = fleet.groups.iter().flat_map(|group| &group.oddities);
+    let outliers = fleet.groups.iter().flat_map(|group| &group.outliers);
     let odd = words::distinct(outliers.flat_map(|outlier| &outlier.nodes)).len();
     let absent = |unreachable: bool| {
         let entries =

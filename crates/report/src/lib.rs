@@ -101,8 +101,8 @@ impl Report {
         let mut report = Self::empty(command);
         let several = snapshots.len() > 1;
         for (number, evidence) in (1..).zip(&mut snapshots) {
-            code::give_verdicts(evidence);
-            probe_analysis::give_grades(evidence);
+            code::fill_verdicts(evidence);
+            probe_analysis::fill_grades(evidence);
             let diagnosis = diagnose(evidence);
             let numbered = |finding| Finding { snapshot: several.then_some(number), ..finding };
             report.add_findings(diagnosis.findings.into_iter().map(numbered));
@@ -135,15 +135,15 @@ impl Report {
     }
 
     /// Whether `compare` or `fleet` made it.
-    pub fn is_of_several(&self) -> bool {
+    pub fn is_comparison_or_fleet(&self) -> bool {
         self.comparison.is_some() || self.fleet.is_some()
     }
 
     /// What a comparison or a fleet left unchecked, if that must fail an explicit `--fail-on`.
-    pub fn shortfall(&self) -> Option<&'static str> {
+    pub fn why_incomplete(&self) -> Option<&'static str> {
         match &self.comparison {
-            Some(comparison) => comparison.shortfall(),
-            None => self.fleet.as_ref()?.shortfall(),
+            Some(comparison) => comparison.why_incomplete(),
+            None => self.fleet.as_ref()?.why_incomplete(),
         }
     }
 

@@ -6,8 +6,8 @@ use std::iter::once;
 use gpuwhy_diagnose::analysis::probe::wording;
 use gpuwhy_diagnose::words;
 use gpuwhy_evidence::{
-    Api, DataRead, Evidence, FailureKind, Figure, Grade, Metric, PathKind, Probe, ProbedGpu,
-    ProbedPair, Trial,
+    Api, DataRead, Evidence, FailureKind, Grade, Metric, PathKind, Probe, ProbedGpu, ProbedPair,
+    Reading, TestResults,
 };
 
 use crate::layout::{Lines, Row, Table};
@@ -44,16 +44,17 @@ pub(crate) fn add_lines(lines: &mut Lines, probe: &Probe) {
         lines.add(label, grouped(metric, readings).iter().map(|text| format!("{direction}{text}")));
     }
     for (label, direct) in COPY_MODES {
-        let trials = probe.pairs.iter().map(|pair| {
+        let all_results = probe.pairs.iter().map(|pair| {
             let route = if direct { wording::path(pair.route.path) } else { "through the host" };
-            (route.to_owned(), trial(pair, direct))
+            (route.to_owned(), results(pair, direct))
         });
-        lines.add(label, grouped(Metric::PeerGbPerSecond, trials.clone()));
-        lines.add(label, grouped(Metric::PeerMicroseconds, trials));
+        lines.add(label, grouped(Metric::PeerGbPerSecond, all_results.clone()));
+        lines.add(label, grouped(Metric::PeerMicroseconds, all_results));
     }
-    let verified = probe.trials().map(|trial| trial.verified_bytes).fold(0, u64::saturating_add);
+    let verified =
+        probe.all_results().map(|results| results.verified_bytes).fold(0, u64::saturating_add);
     if verified > 0 {
-        let is_right = probe.trials().all(|trial| trial.wrong.is_empty());
+        let is_right = probe.all_results().all(|results| results.wrong.is_empty());
         let outcome = if is_right { "all right" } else { "some wrong" };
         let (size, time) = (words::bytes(verified), words::seconds(probe.seconds));
         lines.add("Verified", [format!("{size} of copies and results in {time}, {outcome}")]);
@@ -61,16 +62,19 @@ pub(crate) fn add_lines(lines: &mut Lines, probe: &Probe) {
     lines.add("Data", probe.data.iter().map(|data| describe_data_read(data, probe.gpus.len())));
 }
 
-fn trial(pair: &ProbedPair, direct: bool) -> &Trial {
+fn results(pair: &ProbedPair, direct: bool) -> &TestResults {
     if direct { &pair.direct } else { &pair.staged }
 }
 
 /// One sentence for each group of readings with the same grade and expected value. A group's GPUs
 /// or routes are named, unless it is the only group or the normal majority.
-fn grouped<'a>(metric: Metric, trials: impl Iterator<Item = (String, &'a Trial)>) -> Vec<String> {
-    let mut groups: BTreeMap<_, (Vec<String>, Vec<&Figure>)> = BTreeMap::new();
-    for (name, trial) in trials {
-        let Some(reading) = trial.figures.get(&metric) else { continue };
+fn grouped<'a>(
+    metric: Metric,
+    all_results: impl Iterator<Item = (String, &'a TestResults)>,
+) -> Vec<String> {
+    let mut groups: BTreeMap<_, (Vec<String>, Vec<&Reading>)> = BTreeMap::new();
+    for (name, results) in all_results {
+        let Some(reading) = results.readings.get(&metric) else { continue };
         let expected = reading.reference.as_ref().map(|expected| &expected.name);
         let (names, readings) = groups.entry((reading.grade, expected)).or_default();
         names.push(name);
@@ -78,7 +82,7 @@ fn grouped<'a>(metric: Metric, trials: impl Iterator<Item = (String, &'a Trial)>
     }
     let total: usize = groups.values().map(|(names, _)| names.len()).sum();
     let sentences = groups.iter().map(|((grade, _), (names, readings))| {
-        let text = format!("{}: {}", wording::figures(metric, readings), wording::grade(*grade));
+        let text = format!("{}: {}", wording::readings(metric, readings), wording::grade(*grade));
         let is_usual =
             groups.len() == 1 || *grade == Some(Grade::Normal) && 2 * names.len() > total;
         if is_usual { text } else { format!("{text} ({})", words::list(names)) }
@@ -96,7 +100,7 @@ fn numbering(probe: &Probe) -> Option<String> {
 fn start_times(probe: &Probe) -> String {
     let of_gpus = probe.gpus.iter().flat_map(|gpu| once(&gpu.tests).chain(&gpu.libraries));
     let starts: Vec<_> =
-        once(&probe.driver).chain(of_gpus).flat_map(|trial| &trial.starts).collect();
+        once(&probe.driver).chain(of_gpus).flat_map(|results| &results.starts).collect();
     let describe = |name: &String| {
         let named = || starts.iter().filter(|start| start.name == *name);
         let time = wording::range(named().map(|start| start.seconds), |time| format!("{time:.2}"));
@@ -111,10 +115,10 @@ fn start_times(probe: &Probe) -> String {
 
 fn missing_libraries(probe: &Probe) -> Option<String> {
     let tried =
-        || probe.gpus.iter().flat_map(|gpu| &gpu.libraries).flat_map(|trial| &trial.library);
+        || probe.gpus.iter().flat_map(|gpu| &gpu.libraries).flat_map(|results| &results.library);
     let is_missing = |api: &Api| tried().all(|library| library.api != *api);
     let names = words::list([Api::Cublas, Api::Curand, Api::Cudnn].into_iter().filter(is_missing));
-    let has_working_gpu = probe.gpus.iter().any(|gpu| gpu.tests.is_sound());
+    let has_working_gpu = probe.gpus.iter().any(|gpu| gpu.tests.passed());
     (has_working_gpu && !names.is_empty()).then(|| names + ", which this environment does not have")
 }
 
@@ -145,8 +149,8 @@ fn describe_data_read(data: &DataRead, gpus: usize) -> String {
     text
 }
 
-fn cell_text(reading: Option<&Figure>, trial: &Trial) -> String {
-    match (reading, &trial.failure) {
+fn cell_text(reading: Option<&Reading>, results: &TestResults) -> String {
+    match (reading, &results.failure) {
         (Some(slow), _) if slow.grade == Some(Grade::Slow) => wording::number(slow.value) + "!",
         (Some(reading), _) => wording::number(reading.value),
         (None, Some(failure)) if failure.kind == FailureKind::Hang => "hung".to_owned(),
@@ -156,17 +160,17 @@ fn cell_text(reading: Option<&Figure>, trial: &Trial) -> String {
 }
 
 fn rate_cell(pair: &ProbedPair, direct: bool) -> Cell {
-    let trial = trial(pair, direct);
-    let reading = trial.figures.get(&Metric::PeerGbPerSecond);
+    let results = results(pair, direct);
+    let reading = results.readings.get(&Metric::PeerGbPerSecond);
     let text = if direct && pair.peer_access == Some(false) {
         "none".to_owned()
-    } else if trial.wrong.is_empty() {
-        cell_text(reading.filter(|_| trial.failure.is_none()), trial)
+    } else if results.wrong.is_empty() {
+        cell_text(reading.filter(|_| results.failure.is_none()), results)
     } else {
         "wrong".to_owned()
     };
     let is_slow = reading.is_some_and(|reading| reading.grade == Some(Grade::Slow));
-    let is_faulty = is_slow || !trial.wrong.is_empty() || trial.failure.is_some();
+    let is_faulty = is_slow || !results.wrong.is_empty() || results.failure.is_some();
     Cell { text, rate: reading.map(|reading| reading.value), is_faulty }
 }
 
@@ -211,7 +215,7 @@ pub(crate) fn tables(evidence: &Evidence) -> Vec<Table> {
     };
     let row = |gpu: &ProbedGpu| {
         let cells =
-            METRICS.map(|(metric, ..)| cell_text(gpu.tests.figures.get(&metric), &gpu.tests));
+            METRICS.map(|(metric, ..)| cell_text(gpu.tests.readings.get(&metric), &gpu.tests));
         Row::new(gpu.label(), cells)
     };
     let title = "In GB/s, TFLOPS and µs. A ! marks what is slow, and a - what was not tested.";

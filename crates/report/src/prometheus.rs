@@ -158,7 +158,7 @@ fn probe(gauges: &mut Gauges, probe: &Probe) {
         }
     }
     for pair in &probe.pairs {
-        let Some([from, to]) = probe.ends(pair).map(|gpus| gpus.map(number)) else { continue };
+        let Some([from, to]) = probe.gpus_of(pair).map(|gpus| gpus.map(number)) else { continue };
         for (way, trial) in [("direct", &pair.direct), ("staged", &pair.staged)] {
             let rate = trial.value(Metric::PeerGbPerSecond).map(|rate| rate * 1e9);
             gauges.set(PEER_BANDWIDTH, &[("from", &from), ("to", &to), ("way", way)], rate);
@@ -167,7 +167,7 @@ fn probe(gauges: &mut Gauges, probe: &Probe) {
 }
 
 fn comparison(gauges: &mut Gauges, comparison: &Comparison) {
-    for metric in comparison.figures.iter().filter(|metric| metric.unit != Unit::Unknown) {
+    for metric in comparison.metrics.iter().filter(|metric| metric.unit != Unit::Unknown) {
         let (name, subject) = (metric.name.as_str(), metric.subject.as_deref().unwrap_or_default());
         for side in &metric.sides {
             let labels = [("figure", name), ("subject", subject), ("side", &side.side)];

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::path::Path;
 
-use gpuwhy_evidence::{Arch, Binary, Modules, Place, Ptx, Version};
+use gpuwhy_evidence::{Arch, Binary, CodeSection, Modules, Ptx, Version};
 use gpuwhy_fatbin::{self as fatbin, Container, Entry, FileKind, Input, Kind, Listing};
 use gpuwhy_jit::arch_of;
 
@@ -40,7 +40,7 @@ impl Context<'_> {
         if binary.modules.len() > MAX_MODULE_GROUPS {
             return Err(io::Error::other("it is past the limit of 4,096 sets of architectures"));
         }
-        binary.kept_as = self.scanner.spool.map(|spool| spool.add_listing(&listing.containers));
+        binary.spool_id = self.scanner.spool.map(|spool| spool.add_listing(&listing.containers));
         Ok(Contents { binaries: vec![binary], ..Contents::default() })
     }
 
@@ -87,25 +87,28 @@ fn summarise(listing: &Listing, kind: FileKind, name: &str) -> Binary {
         ..Binary::default()
     };
     let (mut groups, archs_by_kernel) = (BTreeMap::new(), archs_by_kernel(listing));
-    let is_object = |container: &Container| container.place == fatbin::Place::Relocatable;
+    let is_object = |container: &Container| container.place == fatbin::CodeSection::Relocatable;
     let has_objects = listing.containers.iter().any(is_object);
     for container in &listing.containers {
         let place = match container.place {
-            fatbin::Place::Loadable => Place::Loadable,
-            fatbin::Place::Relocatable => Place::Relocatable,
-            fatbin::Place::Elsewhere | fatbin::Place::Superseded => Place::Elsewhere,
+            fatbin::CodeSection::Loadable => CodeSection::Loadable,
+            fatbin::CodeSection::Relocatable => CodeSection::Relocatable,
+            fatbin::CodeSection::Elsewhere | fatbin::CodeSection::Superseded => {
+                CodeSection::Elsewhere
+            }
         };
         for entry in container.entries.iter().filter(|entry| entry.is_code()) {
             let counts = match (place, entry.kind) {
-                (Place::Loadable, Kind::Cubin) => &mut binary.cubin,
-                (Place::Loadable, _) => &mut binary.ptx,
+                (CodeSection::Loadable, Kind::Cubin) => &mut binary.cubin,
+                (CodeSection::Loadable, _) => &mut binary.ptx,
                 (_, Kind::Cubin) => &mut binary.other_cubin,
                 _ => &mut binary.other_ptx,
             };
             *counts.entry(arch_of(entry)).or_default() += 1;
         }
         // Linking objects that have only PTX gives a container without entries.
-        let is_empty_link = has_objects && place == Place::Loadable && container.entries.is_empty();
+        let is_empty_link =
+            has_objects && place == CodeSection::Loadable && container.entries.is_empty();
         if container.is_empty && !is_empty_link {
             continue;
         }

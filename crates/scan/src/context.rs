@@ -7,7 +7,7 @@ use std::io::{self, BufReader, Read};
 use std::sync::atomic::Ordering::Relaxed;
 
 use gpuwhy_evidence::Binary;
-use gpuwhy_fatbin::{Positioned, StreamInput, identify, read_head};
+use gpuwhy_fatbin::{FileInput, StreamInput, identify, read_head};
 
 use crate::limits::{Budget, MAX_DEPTH, MAX_WINDOW_LOG};
 use crate::{Contents, FileSlice, Scanner};
@@ -87,7 +87,7 @@ impl<'a> Context<'a> {
             let head = read_head(slice.clone())?;
             if let Some(kind) = identify(&head) {
                 self.scanner.progress.bytes.fetch_add(slice.len(), Relaxed);
-                let mut input = Positioned::new(slice.file, slice.span.clone());
+                let mut input = FileInput::new(slice.file, slice.span.clone());
                 return self.scan_binary(&mut input, slice.len(), kind, name);
             }
             match self.format_to_open(&head, name)? {

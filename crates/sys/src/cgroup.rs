@@ -67,7 +67,7 @@ impl Cgroup {
         self.memory_folders.iter().filter_map(available).min()
     }
 
-    pub fn shows_pressure(&self) -> bool {
+    pub fn has_pressure(&self) -> bool {
         self.io_pressure.is_some()
     }
 

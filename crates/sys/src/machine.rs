@@ -14,7 +14,7 @@ const ROOT_VARIABLE: &str = "GPUWHY_TEST_ROOT";
 const DEADLINE_VARIABLE: &str = "GPUWHY_TEST_DEADLINE_MS";
 const MAX_FILE_BYTES: u64 = 4 << 20;
 /// The timeout for the driver and for network file systems. It leaves `check` under 10 s.
-pub const DEADLINE: Duration = Duration::from_secs(8);
+pub const TIMEOUT: Duration = Duration::from_secs(8);
 
 /// The system files, and the environment of this process or of a job.
 #[derive(Clone)]
@@ -43,7 +43,7 @@ impl Machine {
     }
 
     /// The same machine, with a job's variables in place of this process's.
-    pub fn as_seen_with(&self, variables: BTreeMap<String, String>) -> Self {
+    pub fn with_variables(&self, variables: BTreeMap<String, String>) -> Self {
         Self { job_variables: Some(Arc::new(variables)), ..self.clone() }
     }
 
@@ -55,7 +55,7 @@ impl Machine {
     /// How long the driver gets to answer.
     pub fn deadline(&self) -> Duration {
         let shorter = std::env::var(DEADLINE_VARIABLE).ok().and_then(|text| text.parse().ok());
-        shorter.map_or(DEADLINE, Duration::from_millis).min(DEADLINE)
+        shorter.map_or(TIMEOUT, Duration::from_millis).min(TIMEOUT)
     }
 
     /// `usual`, except in tests, which get the full timeout so that a slow machine does not fail them.
@@ -68,7 +68,7 @@ impl Machine {
     }
 
     pub fn path(&self, absolute: &str) -> PathBuf {
-        beneath(&self.root, absolute)
+        under_root(&self.root, absolute)
     }
 
     pub fn read(&self, absolute: &str) -> Option<String> {
@@ -102,7 +102,7 @@ impl Machine {
 }
 
 /// Takes an absolute path as relative to `root`.
-pub fn beneath(root: &Path, absolute: &str) -> PathBuf {
+pub fn under_root(root: &Path, absolute: &str) -> PathBuf {
     root.join(absolute.trim_start_matches('/'))
 }
 

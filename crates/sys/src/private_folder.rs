@@ -26,15 +26,12 @@ pub struct PrivateFolder {
 impl PrivateFolder {
     /// Tries each temporary directory until `populate` succeeds. Those that are noexec or unsafe for
     /// root come last. If all fail, the first error is returned.
-    pub fn anywhere<T>(
-        machine: &Machine,
-        populate: impl Fn(Self) -> io::Result<T>,
-    ) -> io::Result<T> {
+    pub fn create<T>(machine: &Machine, populate: impl Fn(Self) -> io::Result<T>) -> io::Result<T> {
         let named =
             ["TMPDIR", "XDG_RUNTIME_DIR"].into_iter().filter_map(|name| machine.folder(name));
         let usual = ["/tmp", "/var/tmp", "/dev/shm"].map(PathBuf::from);
         let mut places: Vec<PathBuf> = named.chain(usual).collect();
-        places.sort_by_cached_key(|place| (exposes_root(place), !allows_code(place)));
+        places.sort_by_cached_key(|place| (is_unsafe_for_root(place), !allows_exec(place)));
         let mut attempts = places.iter().map(|place| populate(Self::inside(place)?));
         let first = attempts.next().unwrap_or(Err(io::ErrorKind::NotFound.into()));
         first.or_else(|error| attempts.find_map(Result::ok).ok_or(error))
@@ -44,7 +41,7 @@ impl PrivateFolder {
         let place = std::path::absolute(place)?;
         let mut builder = tempfile::Builder::new();
         builder.prefix("gpuwhy-").permissions(PermissionsExt::from_mode(OWNER_ONLY));
-        let folder = builder.tempdir_in(own_corner(&place).unwrap_or(place))?;
+        let folder = builder.tempdir_in(user_folder(&place).unwrap_or(place))?;
         Ok(Self { folder, in_memory: Vec::new() })
     }
 
@@ -55,7 +52,7 @@ impl PrivateFolder {
     /// On a noexec mount the file is a link to a memfd, and works only while this process lives.
     pub fn add_library(&mut self, name: &str, library: &[u8]) -> io::Result<PathBuf> {
         let file = self.path().join(name);
-        if allows_code(self.path()) {
+        if allows_exec(self.path()) {
             return std::fs::write(&file, library).map(|()| file);
         }
         let explain = |error| io::Error::other(format!("temporary folders are noexec: {error}"));
@@ -70,7 +67,7 @@ impl PrivateFolder {
     }
 }
 
-pub fn allows_code(folder: &Path) -> bool {
+pub fn allows_exec(folder: &Path) -> bool {
     rustix::fs::statvfs(folder).is_ok_and(|mount| !mount.f_flag.contains(StatVfsMountFlags::NOEXEC))
 }
 
@@ -81,7 +78,7 @@ pub fn is_ours(folder: &std::fs::Metadata) -> bool {
 
 /// Whether we are root and another user could replace a folder on the path to `place`. Under sudo,
 /// HOME or TMPDIR can be such a path, and that user could then make root load their code.
-pub fn exposes_root(place: &Path) -> bool {
+pub fn is_unsafe_for_root(place: &Path) -> bool {
     let is_exposed = |found: std::fs::Metadata| {
         found.uid() != 0 || found.mode() & (WRITABLE_BY_ALL | STICKY) == WRITABLE_BY_ALL
     };
@@ -92,7 +89,7 @@ pub fn exposes_root(place: &Path) -> bool {
 
 /// This user's permanent subfolder of `place`, if `place` is world-writable. A job can outlive gpuwhy
 /// with the library's path in its variables, and this keeps other users from recreating that path.
-pub fn own_corner(place: &Path) -> Option<PathBuf> {
+pub fn user_folder(place: &Path) -> Option<PathBuf> {
     place.metadata().ok().filter(|found| found.mode() & WRITABLE_BY_ALL != 0)?;
     let folder = place.join(format!("gpuwhy-user-{}", geteuid().as_raw()));
     // It may be there already, and its owner is checked either way.

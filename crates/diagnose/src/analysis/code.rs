@@ -4,7 +4,9 @@
 
 use std::collections::BTreeSet;
 
-use gpuwhy_evidence::{Arch, Binary, Coverage, Evidence, Modules, Place, Suffix, Verdict, Version};
+use gpuwhy_evidence::{
+    Arch, Binary, CodeSection, Coverage, Evidence, Modules, Suffix, Verdict, Version,
+};
 
 use crate::analysis::{environment, image, storage};
 use crate::knowledge::architectures::ptx_compiles;
@@ -99,7 +101,7 @@ pub fn worth_searching(evidence: &Evidence, binary: &Binary) -> bool {
 }
 
 /// Fills in what follows from each file's modules, for the GPUs and the driver in the evidence.
-pub fn give_verdicts(evidence: &mut Evidence) {
+pub fn fill_verdicts(evidence: &mut Evidence) {
     let (mut binaries, targets) = (std::mem::take(&mut evidence.binaries), shown_targets(evidence));
     // A report that another tool wrote may have verdicts but no modules. Those verdicts are kept.
     let can_judge = |binary: &&mut Binary| !binary.modules.is_empty() || binary.verdicts.is_empty();
@@ -121,7 +123,7 @@ pub fn give_verdicts(evidence: &mut Evidence) {
 
 /// Counts the modules in one place of the file by how they would run on the GPU. The flag says
 /// whether any that seem to lack code could not be read.
-fn tally(evidence: &Evidence, binary: &Binary, place: Place, gpu: Arch) -> (Coverage, bool) {
+fn tally(evidence: &Evidence, binary: &Binary, place: CodeSection, gpu: Arch) -> (Coverage, bool) {
     let (mut coverage, mut opaque) = (Coverage::default(), false);
     let uses_machine_code = evidence.switch(FORCE_JIT).is_none();
     let machine_code_runs = environment::machine_code_rule(evidence);
@@ -146,7 +148,7 @@ fn tally(evidence: &Evidence, binary: &Binary, place: Place, gpu: Arch) -> (Cove
 
 pub(crate) fn has_machine_code(evidence: &Evidence, binary: &Binary, gpu: Arch) -> bool {
     let machine_code_runs = environment::machine_code_rule(evidence);
-    let loadable = binary.modules.iter().filter(|modules| modules.place == Place::Loadable);
+    let loadable = binary.modules.iter().filter(|modules| modules.place == CodeSection::Loadable);
     loadable.flat_map(|modules| &modules.cubin).any(|code| machine_code_runs(*code, gpu))
 }
 
@@ -162,7 +164,7 @@ pub(crate) fn lacks_kernels(
     let machine_code_runs = environment::machine_code_rule(evidence);
     let is_lacking = |modules: &Modules| {
         let mut cubins = modules.cubin.iter().chain(&modules.same_kernels_for);
-        modules.place == Place::Loadable
+        modules.place == CodeSection::Loadable
             && !modules.opaque
             && !cubins.any(|code| machine_code_runs(*code, gpu))
             && !modules.ptx.iter().any(|ptx| ptx_compiles(ptx.arch, gpu))
@@ -171,11 +173,11 @@ pub(crate) fn lacks_kernels(
         && !is_nvidias(binary.file_name())
         && !has_many_sets(binary)
         && binary.modules.iter().any(is_lacking)
-        && tally(evidence, binary, Place::Elsewhere, gpu).0.native_modules == 0
+        && tally(evidence, binary, CodeSection::Elsewhere, gpu).0.native_modules == 0
 }
 
 fn sets_of_architectures(binary: &Binary) -> BTreeSet<&Vec<Arch>> {
-    let loadable = binary.modules.iter().filter(|modules| modules.place == Place::Loadable);
+    let loadable = binary.modules.iter().filter(|modules| modules.place == CodeSection::Loadable);
     loadable.map(|modules| &modules.cubin).collect()
 }
 
@@ -200,10 +202,10 @@ pub(crate) fn picks_kernels_by_gpu(binary: &Binary) -> bool {
 }
 
 fn judge(evidence: &Evidence, binary: &Binary, gpu: Arch) -> (Verdict, Coverage) {
-    let (mut coverage, mut opaque) = tally(evidence, binary, Place::Loadable, gpu);
+    let (mut coverage, mut opaque) = tally(evidence, binary, CodeSection::Loadable, gpu);
     if coverage.missing_modules > 0 {
         // The driver links again from the objects, but only if each of them has code for the GPU.
-        let (objects, objects_opaque) = tally(evidence, binary, Place::Relocatable, gpu);
+        let (objects, objects_opaque) = tally(evidence, binary, CodeSection::Relocatable, gpu);
         opaque |= objects_opaque;
         if objects.missing_modules == 0 && objects.jit_modules.max(objects.native_modules) > 0 {
             coverage.missing_modules -= 1;
@@ -215,7 +217,7 @@ fn judge(evidence: &Evidence, binary: &Binary, gpu: Arch) -> (Verdict, Coverage)
             coverage.ptx_version = coverage.ptx_version.max(objects.ptx_version);
         }
     }
-    let (elsewhere, _) = tally(evidence, binary, Place::Elsewhere, gpu);
+    let (elsewhere, _) = tally(evidence, binary, CodeSection::Elsewhere, gpu);
     coverage.native_modules = coverage.native_modules.saturating_add(elsewhere.native_modules);
     if coverage.native_modules == 0 && coverage.jit_modules == 0 && elsewhere.jit_modules > 0 {
         coverage = Coverage { missing_modules: coverage.missing_modules, ..elsewhere };

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use gpuwhy_evidence::{Arch, Binary, Coverage, Evidence, Place, Quote, Suffix, Verdict};
+use gpuwhy_evidence::{Arch, Binary, CodeSection, Coverage, Evidence, Quote, Suffix, Verdict};
 
 use crate::analysis::{build_advice, code, environment};
 use crate::finding::Confidence::{Certain, Likely, Possible};
@@ -127,7 +127,8 @@ fn is_for_other_gpus(evidence: &Evidence, case: &AffectedFile) -> bool {
 fn matters(evidence: &Evidence, case: &AffectedFile, kind: Incompatibility) -> bool {
     let (binary, name) = (case.binary, case.binary.file_name().trim_start_matches("lib"));
     let Some(input) = &binary.found_in else { return true };
-    let loads_code_itself = !binary.modules.iter().any(|modules| modules.place == Place::Loadable);
+    let loads_code_itself =
+        !binary.modules.iter().any(|modules| modules.place == CodeSection::Loadable);
     let is_selective = kind != Incompatibility::DriverTooOld
         && (loads_code_itself
             || kind == Incompatibility::NoCode && is_for_other_gpus(evidence, case)

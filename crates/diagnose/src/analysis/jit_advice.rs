@@ -1,6 +1,6 @@
 //! The `gpuwhy bake` and `gpuwhy cache warm` commands that spare a job its JIT compilation.
 
-use gpuwhy_evidence::{Arch, Binary, Evidence, Place};
+use gpuwhy_evidence::{Arch, Binary, CodeSection, Evidence};
 
 use crate::analysis::{code, environment};
 use crate::words;
@@ -17,7 +17,8 @@ fn outermost(binary: &Binary) -> Option<&str> {
 /// The path to give to `bake`, and whether it is inside an image. `!` leads into an archive.
 fn bakeable(evidence: &Evidence, binary: &Binary) -> Option<(String, bool)> {
     let is_for_windows = [".dll", ".exe", ".pyd"].iter().any(|end| binary.path.ends_with(end));
-    let is_registered = binary.modules.iter().any(|modules| modules.place != Place::Elsewhere);
+    let is_registered =
+        binary.modules.iter().any(|modules| modules.place != CodeSection::Elsewhere);
     let was_tried =
         evidence.bake.as_ref().is_some_and(|bake| binary.path.starts_with(&bake.result));
     let is_cached = Binary::is_in_package_cache(&binary.path);

@@ -190,7 +190,7 @@ pub(crate) fn draft(exposures: &[Exposure]) -> Option<Draft> {
     for exposure @ Exposure { bug, version, .. } in exposures {
         let fixed = words::optional("; fixed in ", bug.fixed_in, "");
         let text = format!("{}: {}{fixed}", exposure.subject(), bug.effect);
-        let quote = version.as_ref().map(|version| version.quote.saying(text));
+        let quote = version.as_ref().map(|version| version.quote.with_text(text));
         draft = draft.quotes(quote).cite(bug.source.clone());
     }
     Some(draft.subjects(exposures.iter().map(Exposure::subject)))

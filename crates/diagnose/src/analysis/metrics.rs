@@ -171,7 +171,7 @@ impl Samples {
         Self { subject: Some(subject.to_owned()), ..self }
     }
 
-    pub(crate) fn is_like(&self, other: &Self) -> bool {
+    pub(crate) fn is_repeat_of(&self, other: &Self) -> bool {
         self.metric.key == other.metric.key && self.subject == other.subject
     }
 }
@@ -196,7 +196,7 @@ pub(crate) fn of_hardware(evidence: &Evidence) -> Vec<Samples> {
             worst(metric, values, |gpu| Some(gpu.label()))
         }));
         let place = |pair: &ProbedPair| {
-            let [from, to] = probe.ends(pair)?;
+            let [from, to] = probe.gpus_of(pair)?;
             Some(format!("{} to {}, {}", from.label(), to.label(), wording::path(pair.route.path)))
         };
         let pairs = || probe.pairs.iter().filter(|_| idle().count() == probe.gpus.len());

@@ -48,7 +48,7 @@ impl Recovery {
 
     /// The latest action for this Xid's GPU, if the driver changed it at or after the Xid.
     pub(crate) fn since(evidence: &Evidence, xid: &Xid) -> Option<Self> {
-        let from_it = evidence.xids.iter().skip_while(|other| !other.is_like(xid));
+        let from_it = evidence.xids.iter().skip_while(|other| !other.is_repeat_of(xid));
         let mut on_its_gpu = from_it.filter(|other| !other.switch && other.address == xid.address);
         let change = on_its_gpu.find(|other| other.code == Xid::RECOVERY_ACTION_CHANGED)?;
         let is_older = change.age_seconds.zip(xid.age_seconds).is_some_and(|(a, b)| a > b);

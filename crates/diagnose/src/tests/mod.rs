@@ -33,8 +33,8 @@ fn explain(text: impl AsRef<str>) -> Diagnosis {
 /// Evidence from its JSON, with the verdicts and grades that a report would add.
 fn from_json(json: Value) -> Evidence {
     let mut evidence = serde_json::from_value(json).unwrap();
-    code::give_verdicts(&mut evidence);
-    probe::give_grades(&mut evidence);
+    code::fill_verdicts(&mut evidence);
+    probe::fill_grades(&mut evidence);
     evidence
 }
 

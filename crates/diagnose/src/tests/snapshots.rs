@@ -29,7 +29,7 @@ fn with_jit_cache(container: Option<&str>, changes: Value) -> Diagnosis {
 }
 
 fn blas_job(routines: Value) -> Diagnosis {
-    let job = json!({"command": ["Rscript"], "seconds": 30.0, "cpu_seconds": 29.0, "exit_status": {"exit_status": 0}, "processes": 1});
+    let job = json!({"command": ["Rscript"], "seconds": 30.0, "cpu_seconds": 29.0, "ending": {"exit_status": 0}, "processes": 1});
     machine(json!({"blas": {"job": job, "routines": routines}}))
 }
 

@@ -42,7 +42,7 @@ fn other_work_is_told_from_a_regression_whatever_the_kernels() {
             side(15.0, &[("gemm", 10e3, 150.0), ("add", 20e3, 25.0)]),
             side(wall, kernels),
         ]);
-        let outcome = match (found.alarms().is_empty(), comparison.shortfall()) {
+        let outcome = match (found.alarms().is_empty(), comparison.why_incomplete()) {
             (false, _) => Slower,
             (true, Some(_)) => Unclear,
             (true, None) => Passes,

@@ -64,11 +64,11 @@ impl Collector {
                 && let Some((number, target)) =
                     waiting.next_if(|(_, next)| may_submit(next, &running))
             {
-                let interrupted = found.interruption.map(|_| Absence::excused(INTERRUPTED));
+                let interrupted = found.interruption.map(|_| Absence::skipped(INTERRUPTED));
                 let started = match target.absence.clone().or(interrupted) {
                     Some(absence) => Err(absence),
                     None => Srun::start(target, number, &options, &signals)
-                        .map_err(|error| Absence::excused(error.to_string())),
+                        .map_err(|error| Absence::skipped(error.to_string())),
                 };
                 match started {
                     Ok(srun) => running.push(srun),
@@ -77,7 +77,7 @@ impl Collector {
             }
             if let Some(signal) = signals.next_request_to_end(POLL) {
                 found.interruption = Some(signal.as_raw());
-                running.iter_mut().for_each(|srun| srun.cancel(Absence::excused(INTERRUPTED)));
+                running.iter_mut().for_each(|srun| srun.cancel(Absence::skipped(INTERRUPTED)));
             }
             for srun in running.extract_if(.., |srun| srun.poll(&options)) {
                 srun.finish(&parse, &mut found);

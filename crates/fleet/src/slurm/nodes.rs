@@ -98,7 +98,7 @@ pub(super) fn list(arguments: &[String]) -> io::Result<Vec<Target>> {
         (in_allocation && !user_chose_gpus).then(sinfo::allocated_gpus).and_then(Result::ok);
     let target = |(name, rows): (String, Vec<Row>)| {
         let Some(first) = rows.first() else {
-            let absence = Some(Absence::excused("sinfo lists no such node"));
+            let absence = Some(Absence::skipped("sinfo lists no such node"));
             return Target { name, absence, ..Target::default() };
         };
         let (flags, absence) =
@@ -115,7 +115,7 @@ pub(super) fn list(arguments: &[String]) -> io::Result<Vec<Target>> {
         let partitions: Vec<&str> =
             rows.iter().filter_map(|row| row.partition.as_deref()).collect();
         if partitions.is_empty() {
-            target.absence.get_or_insert(Absence::excused("its partitions are not up"));
+            target.absence.get_or_insert(Absence::skipped("its partitions are not up"));
         }
         target.flags.push(format!("--partition={}", partitions.join(",")));
         if first.gpus > 0 && !user_chose_gpus {

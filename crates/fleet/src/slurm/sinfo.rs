@@ -34,17 +34,17 @@ impl Row {
         };
         // A state is a word and some marks: `*` for no response; `~`, `%` and `!` for power saving.
         match state.split(|c: char| !c.is_ascii_alphabetic()).next().unwrap_or_default() {
-            "future" => Some(Absence::excused(status)),
+            "future" => Some(Absence::skipped(status)),
             // A job would start a machine that costs money.
             word if state.contains(['~', '%', '!']) && word != "down" => {
-                (!is_named).then(|| Absence::excused(format!("it is powered down; {status}")))
+                (!is_named).then(|| Absence::skipped(format!("it is powered down; {status}")))
             }
             "down" | "inval" | "unknown" => Some(Absence::unreachable(status)),
             _ if state.contains('*') => {
                 Some(Absence::unreachable(format!("it is not responding; {status}")))
             }
             "drained" | "draining" | "fail" | "failing" | "maint" | "reserved" | "reboot" => {
-                (!is_ours).then(|| Absence::excused(status))
+                (!is_ours).then(|| Absence::skipped(status))
             }
             _ => None,
         }

@@ -163,7 +163,7 @@ impl<'a> Srun<'a> {
             if self.submitted.elapsed() > options.queue_timeout {
                 let reason =
                     format!("still waiting in the queue after {wait} s; --wait allows longer");
-                self.cancel(Absence::excused(reason));
+                self.cancel(Absence::skipped(reason));
             }
         } else if self.timer.elapsed() > options.timeout {
             let hint = "a slow prolog needs a longer --deadline";

@@ -9,7 +9,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use gpuwhy_evidence::{Arch, BakeOutcome, BakedFile, Version};
 use gpuwhy_fatbin::write::CONTAINER_HEADER_BYTES;
-use gpuwhy_fatbin::{self as fatbin, Container, Entry, FileKind, Kind, Listing, Place, Positioned};
+use gpuwhy_fatbin::{
+    self as fatbin, CodeSection, Container, Entry, FileInput, FileKind, Kind, Listing,
+};
 
 use super::batch::Batch;
 use super::elf::{self, Elf};
@@ -47,7 +49,7 @@ pub(super) fn is_loadable(kind: &FileKind) -> bool {
 
 fn list(file: &File, everywhere: bool, spool: Option<&Spool>) -> Result<Listing> {
     let (length, sink) = (file.metadata()?.len(), spool.map(|spool| spool as _));
-    Ok(fatbin::list_with_ptx(&mut Positioned::new(file, 0..length), length, everywhere, sink)?)
+    Ok(fatbin::list_with_ptx(&mut FileInput::new(file, 0..length), length, everywhere, sink)?)
 }
 
 pub(super) fn is_baked_elf(path: &Path) -> bool {
@@ -136,7 +138,9 @@ impl Binary {
         };
         let registered = self.registered(&file, all)?;
         let obstacle = |(container, ptx): &Module| {
-            if container.place == Place::Elsewhere || !registered.contains(&container.span.start) {
+            if container.place == CodeSection::Elsewhere
+                || !registered.contains(&container.span.start)
+            {
                 bail!("the program loads the code by its own means, not through the CUDA runtime");
             }
             match ptxas::file_option(&spool.ptx(container, ptx)?.options) {
@@ -248,7 +252,7 @@ impl Binary {
     fn verify(&self, copy: &File, targets: &Targets) -> Result<()> {
         // Containers keep their order within a section, but the sections may have been reordered.
         let by_section = |mut containers: Vec<Container>| {
-            containers.retain(|container| container.place != Place::Elsewhere);
+            containers.retain(|container| container.place != CodeSection::Elsewhere);
             containers.sort_by_key(|container| container.place as u8);
             containers
         };

@@ -9,7 +9,8 @@ use anyhow::{Context, Result, ensure};
 use super::backup::Backup;
 use super::{binary, wheel};
 use crate::replace::{
-    check_replaceable, copy_attributes, folder_of, names_beside, place_of, sync_and_rename,
+    check_replaceable, copy_attributes, folder_of, names_beside, sync_and_rename,
+    with_canonical_parent,
 };
 use crate::scratch::{ScratchFolder, is_scratch_name};
 use crate::sha256_of;
@@ -102,8 +103,10 @@ fn file_path(input: &Path, named: &Path) -> Result<PathBuf> {
     let name = input.file_name().unwrap_or_default();
     let output = if is_folder { named.join(name) } else { named.to_owned() };
     check_replaceable(&output)?;
-    let (inputs, name) = ([place_of(input), input.canonicalize().ok()], output.display());
-    let is_input = place_of(&output).is_some_and(|output| inputs.contains(&Some(output)));
+    let (inputs, name) =
+        ([with_canonical_parent(input), input.canonicalize().ok()], output.display());
+    let is_input =
+        with_canonical_parent(&output).is_some_and(|output| inputs.contains(&Some(output)));
     ensure!(!is_input, "{name} is the input; --in-place replaces it and keeps a backup");
     ensure!(
         may_replace(&output, input),

@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 
 use super::backup::Backup;
 use super::files;
-use crate::replace::{copy_attributes, folder_of, place_of, sync_and_rename};
+use crate::replace::{copy_attributes, folder_of, sync_and_rename, with_canonical_parent};
 use crate::scratch::ScratchFolder;
 
 fn path_in(row: &str) -> String {
@@ -67,7 +67,7 @@ fn candidate_records(file: &Path) -> BTreeSet<PathBuf> {
 /// Updates the rows for an installed file and for its backups.
 pub(super) fn update_installed(file: &Path) -> Result<()> {
     // The file itself is not resolved, since it may be a link into a package cache.
-    let Some(file) = place_of(file) else { return Ok(()) };
+    let Some(file) = with_canonical_parent(file) else { return Ok(()) };
     let name = file.file_name().unwrap_or_default().to_string_lossy();
     for record in candidate_records(&file) {
         if std::fs::read_to_string(&record).is_ok_and(|rows| rows.contains(&*name)) {
@@ -83,7 +83,7 @@ fn rewrite(record: &Path, file: &Path) -> Result<()> {
     let (site, backups) = (folder_of(folder_of(record)), Backup::files_of(file));
     let refers_to = |path: &Path, target: &Path| {
         path.file_name() == target.file_name()
-            && place_of(&site.join(path)).as_deref() == Some(target)
+            && with_canonical_parent(&site.join(path)).as_deref() == Some(target)
     };
     let (before, mut after) = (std::fs::read_to_string(record)?, String::new());
     for old in before.split_inclusive('\n') {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use gpuwhy_evidence::{Arch, Binary, WarmedFile};
-use gpuwhy_fatbin::Place;
+use gpuwhy_fatbin::CodeSection;
 
 use super::compiler::{Compiler, DriverInfo};
 use super::entry::{Entry, PtxLookup};
@@ -111,7 +111,8 @@ impl Warmer {
         let cache = PtxLookup::new(&self.store().initial_entries);
         let (mut tasks, mut files, mut lookups) = (BTreeMap::new(), Vec::new(), HashMap::new());
         for binary in binaries {
-            let (containers, is_named) = (spool.listing(binary.kept_as), binary.found_in.is_none());
+            let (containers, is_named) =
+                (spool.listing(binary.spool_id), binary.found_in.is_none());
             let mut file = WarmedFile { path: binary.path.clone(), ..WarmedFile::default() };
             let mut needs_jit = false;
             for &gpu in &targets.gpus {
@@ -122,7 +123,7 @@ impl Warmer {
                 }
                 for module @ (container, ptx) in modules {
                     let Some(code) = container.stored_ptx.clone() else { continue };
-                    let key = (gpu, code.start, container.place == Place::Relocatable);
+                    let key = (gpu, code.start, container.place == CodeSection::Relocatable);
                     let look_up = || self.look_up(&cache, spool, module, gpu);
                     let (is_cached, for_link) = *lookups.entry(key).or_insert_with(look_up);
                     needs_jit = true;
@@ -142,7 +143,7 @@ impl Warmer {
     /// Returns whether the cache has the module, and whether it is compiled as input for a link.
     fn look_up(&self, cache: &PtxLookup, spool: &Spool, module: Module, gpu: Arch) -> (bool, bool) {
         let (container, entry) = module;
-        let is_relocatable = container.place == Place::Relocatable;
+        let is_relocatable = container.place == CodeSection::Relocatable;
         // The driver may be able to read PTX that gpuwhy cannot.
         let Ok(ptx) = spool.ptx(container, &entry) else { return (false, is_relocatable) };
         let for_link = is_relocatable || ptx.options.contains("--compile-only");

@@ -29,7 +29,7 @@ pub fn parse_xid(text: &str, switch: bool) -> Option<Xid> {
 pub(crate) fn xid(_: &str, span: Span, sink: &mut Sink) -> Option<()> {
     let mut xid = parse_xid(span.after(), span.before().ends_with('S'))?;
     let xids = &sink.evidence.xids;
-    let is_new = !xids.iter().any(|known| known.is_like(&xid));
+    let is_new = !xids.iter().any(|known| known.is_repeat_of(&xid));
     if is_new {
         if xids.iter().filter(|known| known.code == xid.code).count() >= MAX_PER_KIND {
             return None;
@@ -77,7 +77,7 @@ pub(crate) fn lost_gpu(_: &str, span: Span, sink: &mut Sink) -> Option<()> {
         return None;
     }
     let xid = Xid { code: LOST_GPU, address: last_address(before), count: 1, ..Xid::default() };
-    if !sink.evidence.xids.iter().any(|known| known.is_like(&xid)) {
+    if !sink.evidence.xids.iter().any(|known| known.is_repeat_of(&xid)) {
         sink.evidence_from(FORMAT).add_xid(Xid { quote: span.quote(), ..xid });
     }
     Some(())

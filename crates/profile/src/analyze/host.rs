@@ -27,7 +27,7 @@ pub(super) struct HostTotals {
     /// The seconds spent waiting for each.
     pub slow_files: BTreeMap<String, f64>,
     pub weight_files: BTreeSet<String>,
-    pub shows_pressure: bool,
+    pub has_pressure: bool,
 }
 
 /// One sample's value for each series of the timeline.
@@ -163,7 +163,7 @@ impl Profile {
         }
         levels.add(Host::Throttled, sample.throttled_share);
         if let Some([cpu, io]) = sample.stall_seconds {
-            self.host.shows_pressure = true;
+            self.host.has_pressure = true;
             levels.add(Host::CpuPressure, cpu / seconds);
             levels.add(Host::IoPressure, io / seconds);
         }

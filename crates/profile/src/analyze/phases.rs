@@ -209,7 +209,7 @@ impl<'a> Breakdown<'a> {
         &self,
         indices: Range<usize>,
         is_start_up: bool,
-        shows_pressure: bool,
+        has_pressure: bool,
     ) -> Phase {
         let sum = |part: fn(&Phase) -> f64| self.sum(&indices, part);
         // After start-up, a file that is named like a model's weights is as likely to be data.
@@ -226,7 +226,7 @@ impl<'a> Breakdown<'a> {
             launch_gap_seconds: sum(|part| part.launch_gap_seconds),
             stopped_seconds: sum(|part| part.stopped_seconds),
             pause_seconds: self.pauses(&indices),
-            host: self.host(&indices, &unexplained, shows_pressure),
+            host: self.host(&indices, &unexplained, has_pressure),
             ..Phase::default()
         }
     }
@@ -245,7 +245,7 @@ impl<'a> Breakdown<'a> {
         &self,
         indices: &Range<usize>,
         unexplained: &dyn Fn(&Phase) -> f64,
-        shows_pressure: bool,
+        has_pressure: bool,
     ) -> HostActivity {
         let seconds = self.sum(indices, unexplained);
         let total = |amount: &dyn Fn(usize, &Phase, f64) -> f64| {
@@ -291,8 +291,8 @@ impl<'a> Breakdown<'a> {
             sleep_share: mean(Host::Sleep),
             terminal_share: mean(Host::Terminal),
             throttled_share: mean(Host::Throttled),
-            cpu_pressure_share: shows_pressure.then(|| mean(Host::CpuPressure).min(1.0)),
-            io_pressure_share: shows_pressure.then(|| mean(Host::IoPressure).min(1.0)),
+            cpu_pressure_share: has_pressure.then(|| mean(Host::CpuPressure).min(1.0)),
+            io_pressure_share: has_pressure.then(|| mean(Host::IoPressure).min(1.0)),
         }
     }
 }

@@ -125,7 +125,7 @@ impl Profile {
             self.devices.used().map(|(number, ..)| self.track(bins, number)).collect();
         let phase = |indices: Range<usize>, is_start_up: bool| Phase {
             traced: traced(&tracks, &indices),
-            ..breakdown.phase(indices, is_start_up, self.host.shows_pressure)
+            ..breakdown.phase(indices, is_start_up, self.host.has_pressure)
         };
         job.time = breakdown.split(0..bins.len());
         (job.start_up, job.steady) = (phase(0..start, true), phase(start..end, false));

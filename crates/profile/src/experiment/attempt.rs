@@ -12,7 +12,7 @@ use gpuwhy_sys::process;
 use gpuwhy_sys::signals::Signals;
 use rustix::process::{self as system, Pid, Signal};
 
-use super::Contender;
+use super::Candidate;
 use crate::checksum;
 
 pub const ATTEMPT_COMMAND: &str = "__attempt";
@@ -80,7 +80,7 @@ pub(super) fn no_room(error: io::Error) -> io::Error {
 
 /// The inner error is the signal that interrupted the run. `flags` are for the helper.
 pub(crate) fn make(
-    contender: &Contender,
+    candidate: &Candidate,
     flags: &[&str],
     folder: &Path,
     signals: &Signals,
@@ -89,11 +89,11 @@ pub(crate) fn make(
     // A daemon of the last run may still write to the old files.
     paths.iter().for_each(|file| drop(std::fs::remove_file(file)));
     let [saved, output, errors] = paths;
-    let before: Vec<_> = contender.output_files.iter().map(stamp).collect();
+    let before: Vec<_> = candidate.output_files.iter().map(stamp).collect();
     let mut command = process::helper(ATTEMPT_COMMAND, "gpuwhy")?;
-    command.arg(&saved).args(flags).arg("--").args(shell()).args(["-c", &contender.command]);
+    command.arg(&saved).args(flags).arg("--").args(shell()).args(["-c", &candidate.command]);
     command.envs(
-        contender
+        candidate
             .varied
             .iter()
             .filter(|value| value.is_exported)
@@ -125,7 +125,7 @@ pub(crate) fn make(
             true => OutputFile { path: file.clone(), ..OutputFile::default() },
             false => checksum::hash(file.as_ref(), &mut Vec::new()),
         };
-        job.outputs = contender.output_files.iter().zip(before).map(hash).collect();
+        job.outputs = candidate.output_files.iter().zip(before).map(hash).collect();
         let path = Run::STANDARD_OUTPUT.to_owned();
         job.outputs.push(OutputFile { path, ..checksum::hash(&output, &mut Vec::new()) });
     }

@@ -12,7 +12,7 @@ use gpuwhy_sys::signals::Signals;
 
 use attempt::Attempt;
 pub use attempt::{ATTEMPT_COMMAND, serve_attempt};
-pub use plan::{Contender, MAX_SIDES, Variable, plan};
+pub use plan::{Candidate, MAX_SIDES, Variable, plan};
 
 const QUOTED_CHARS: usize = 160;
 
@@ -25,7 +25,7 @@ pub struct Schedule<'a> {
     /// The numbers of timed runs at which the result is tested. The runs go on while it `is_unclear`.
     pub stops: &'a [u32],
     /// After this long, it ends as soon as it has the runs of the first stop.
-    pub patience: Duration,
+    pub time_limit: Duration,
     pub is_unclear: &'a IsUnclear<'a>,
     /// For the helper that profiles each run.
     pub flags: &'a [&'a str],
@@ -92,8 +92,8 @@ impl Runs {
         self.repeats.first.get_or_insert_with(|| Run::of(job));
         if is_timed {
             let first = self.output.get_or_insert_with(|| output_start.clone());
-            if self.repeats.unlike_itself.is_empty() {
-                self.repeats.unlike_itself =
+            if self.repeats.differs_between_runs.is_empty() {
+                self.repeats.differs_between_runs =
                     first_difference([("one run", first), ("another", &output_start)]);
             }
             self.timed.push(evidence);
@@ -118,9 +118,9 @@ impl Runs {
 }
 
 /// The positions of the contenders that are compared with each other, each group's baseline first.
-fn groups(contenders: &[Contender]) -> Vec<Vec<usize>> {
-    let all: Vec<usize> = (0..contenders.len()).collect();
-    all.chunk_by(|a, b| contenders[*a].baseline == contenders[*b].baseline).map(Vec::from).collect()
+fn groups(candidates: &[Candidate]) -> Vec<Vec<usize>> {
+    let all: Vec<usize> = (0..candidates.len()).collect();
+    all.chunk_by(|a, b| candidates[*a].baseline == candidates[*b].baseline).map(Vec::from).collect()
 }
 
 impl Schedule<'_> {
@@ -133,7 +133,7 @@ impl Schedule<'_> {
         let tests = (group.len() - 1) * self.stops.len();
         baseline.failed.is_none()
             && self.stops.iter().any(|stop| timed < *stop)
-            && (elapsed < self.patience || self.stops.iter().all(|stop| timed < *stop))
+            && (elapsed < self.time_limit || self.stops.iter().all(|stop| timed < *stop))
             && others.any(|side| {
                 !self.stops.contains(&timed)
                     || (self.is_unclear)(&baseline.seconds(), &side.seconds(), tests)
@@ -151,29 +151,30 @@ impl Experiment {
     }
 
     /// `show` is called with the round and the contender's position, before each run.
-    pub fn conduct(
+    pub fn run(
         &self,
-        contenders: &[Contender],
+        candidates: &[Candidate],
         schedule: &Schedule,
         show: impl Fn(u32, usize),
     ) -> io::Result<Outcome> {
         let folder = tempfile::tempdir().map_err(attempt::no_room)?;
         let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().to_string();
-        let no_runs = |contender: &Contender| {
-            let (template, experiment) = (Some(contender.template.clone()), Some(started.clone()));
+        let no_runs = |candidate: &Candidate| {
+            let (template, experiment) = (Some(candidate.template.clone()), Some(started.clone()));
             Runs {
                 repeats: Repeats {
                     template,
-                    varied: contender.varied.clone(),
+                    varied: candidate.varied.clone(),
                     experiment,
-                    looks: Some(schedule.stops.len() as u32).filter(|looks| *looks > 1),
+                    interim_checks: Some(schedule.stops.len() as u32)
+                        .filter(|interim_checks| *interim_checks > 1),
                     ..Repeats::default()
                 },
                 ..Runs::default()
             }
         };
-        let mut results: Vec<Runs> = contenders.iter().map(no_runs).collect();
-        let (mut open, began, mut interruption) = (groups(contenders), Instant::now(), None);
+        let mut results: Vec<Runs> = candidates.iter().map(no_runs).collect();
+        let (mut open, began, mut interruption) = (groups(candidates), Instant::now(), None);
         'rounds: for round in 0.. {
             open.retain(|group| schedule.goes_on(group, &results, round, began.elapsed()));
             if open.is_empty() {
@@ -186,10 +187,10 @@ impl Experiment {
             let order: Vec<usize> =
                 order.copied().filter(|at| results[*at].failed.is_none()).collect();
             for position in order {
-                let contender = &contenders[position];
+                let candidate = &candidates[position];
                 show(round, position);
                 log::debug!("round {round}: running command {position}");
-                match attempt::make(contender, schedule.flags, folder.path(), &self.0)? {
+                match attempt::make(candidate, schedule.flags, folder.path(), &self.0)? {
                     Ok(made) => results[position].add(round + 1, round >= schedule.warm_ups, made),
                     Err(signal) => {
                         interruption = Some(signal);
@@ -198,11 +199,11 @@ impl Experiment {
                 }
             }
         }
-        for (position, contender) in contenders.iter().enumerate() {
+        for (position, candidate) in candidates.iter().enumerate() {
             if let [Some(theirs), Some(ours)] =
-                [contender.baseline, position].map(|at| &results[at].output)
+                [candidate.baseline, position].map(|at| &results[at].output)
             {
-                results[position].repeats.unlike_baseline =
+                results[position].repeats.differs_from_baseline =
                     first_difference([("the baseline's output", theirs), ("this output", ours)]);
             }
         }
@@ -220,7 +221,7 @@ mod tests {
             let schedule = Schedule {
                 warm_ups: 1,
                 stops: &[10, 20, 40],
-                patience: Duration::from_secs(seconds_allowed.into()),
+                time_limit: Duration::from_secs(seconds_allowed.into()),
                 is_unclear: &|_, _, tests| is_unclear && tests == 3,
                 flags: &[],
             };

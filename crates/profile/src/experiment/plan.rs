@@ -28,7 +28,7 @@ pub enum PlanError {
 }
 
 /// One command with one value for each variable.
-pub struct Contender {
+pub struct Candidate {
     pub command: String,
     pub varied: Vec<Varied>,
     /// As it was given, on one line.
@@ -57,7 +57,7 @@ pub fn plan(
     commands: &[String],
     variables: &[Variable],
     output_files: &[String],
-) -> Result<Vec<Contender>, PlanError> {
+) -> Result<Vec<Candidate>, PlanError> {
     if commands.iter().any(|command| command.trim().is_empty()) {
         return Err(PlanError::Empty);
     }
@@ -122,7 +122,7 @@ pub fn plan(
                     file.replace(&format!("{{{}}}", value.name), &value.text)
                 })
             };
-            all.push(Contender {
+            all.push(Candidate {
                 template: text.replace("\\\n", "").replace(['\n', '\t'], " "),
                 command: template::fill(text, &varied),
                 output_files: output_files.iter().map(fill).collect(),

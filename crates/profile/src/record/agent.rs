@@ -44,7 +44,7 @@ impl Agent {
             files.filter_map(|file| file.into_os_string().into_string().ok()).collect();
         let settings = Settings { full, cupti_files, variables };
         let (folder, socket) =
-            PrivateFolder::anywhere(machine, |folder| lay_out(folder, library, &settings))?;
+            PrivateFolder::create(machine, |folder| lay_out(folder, library, &settings))?;
         let listener = std::thread::Builder::new().spawn(move || listen(&socket, &collector))?;
         Ok(Self { folder, listener })
     }

@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Instant, SystemTime};
 
 use gpuwhy_evidence::{Binary, Directory, Evidence, FindingId, Host, Job, Skipped};
-use gpuwhy_fatbin::{Kind, Positioned};
-use gpuwhy_host::{self as host, Observed, caches, pci, system};
+use gpuwhy_fatbin::{FileInput, Kind};
+use gpuwhy_host::{self as host, HostEvidence, caches, pci, system};
 use gpuwhy_scan::folder::Entry;
 use gpuwhy_scan::{Progress, Scanner};
 use gpuwhy_sys::Machine;
-use gpuwhy_sys::machine::beneath;
+use gpuwhy_sys::machine::under_root;
 use walkdir::WalkDir;
 
 use super::collector::Notes;
@@ -44,14 +44,14 @@ pub(super) struct Artifacts {
 }
 
 impl Artifacts {
-    pub(super) fn read(mut self, machine: &Machine, give_verdicts: fn(&mut Evidence)) -> End {
+    pub(super) fn read(mut self, machine: &Machine, fill_verdicts: fn(&mut Evidence)) -> End {
         let machine = self.with_job_variables(machine);
         let mut evidence = self.read_machine(&machine);
         evidence.merge(std::mem::take(&mut self.notes.gpus));
         evidence.job = Some(self.job.clone());
         let mut end = End { evidence, ..End::default() };
         let partial = end.clone();
-        let read_files = move |_: &Machine| self.read_files(partial, give_verdicts);
+        let read_files = move |_: &Machine| self.read_files(partial, fill_verdicts);
         host::start(&machine, Instant::now() + machine.deadline(), read_files)().unwrap_or_else(
             || {
                 let reason = "reading the job's libraries and caches did not finish in time";
@@ -75,7 +75,7 @@ impl Artifacts {
             variables.extend(at_init.clone());
         }
         variables.extend(self.notes.cache_variables.clone());
-        machine.as_seen_with(variables)
+        machine.with_variables(variables)
     }
 
     fn read_machine(&self, machine: &Machine) -> Evidence {
@@ -90,7 +90,7 @@ impl Artifacts {
         let deadline = Instant::now() + machine.deadline();
         let caches = self.root.is_none().then(|| host::start(machine, deadline, caches::gather));
         let bus = (gpus_used > 1).then(|| host::start(machine, deadline, pci::gather));
-        let Observed { mut evidence, mut host } = system::gather(machine);
+        let HostEvidence { mut evidence, mut host } = system::gather(machine);
         let found = caches.ok_or("the job is in another container; run gpuwhy there");
         match found.and_then(|caches| caches().ok_or("reading the caches did not finish in time")) {
             Ok(found) => {
@@ -108,8 +108,8 @@ impl Artifacts {
         Evidence { host: Some(host), ..evidence }
     }
 
-    fn read_files(&self, mut end: End, give_verdicts: fn(&mut Evidence)) -> End {
-        let open = |file: &str| beneath(self.root.as_deref().unwrap_or("/".as_ref()), file);
+    fn read_files(&self, mut end: End, fill_verdicts: fn(&mut Evidence)) -> End {
+        let open = |file: &str| under_root(self.root.as_deref().unwrap_or("/".as_ref()), file);
         let files: Vec<String> = self.notes.code_files.iter().cloned().collect();
         let mut loaded = Evidence::default();
         let frameworks = software::describe(&files, open, &mut loaded);
@@ -140,7 +140,7 @@ impl Artifacts {
         }
         end.evidence.merge(loaded);
         end.evidence.job.get_or_insert_default().frameworks = frameworks;
-        give_verdicts(&mut end.evidence);
+        fill_verdicts(&mut end.evidence);
         let sizes = |binary| ptx_sizes(binary, &open(&binary.path)).unwrap_or_default();
         end.ptx_sizes = end.evidence.binaries.iter().map(sizes).collect();
         end
@@ -177,8 +177,7 @@ fn ptx_sizes(binary: &Binary, path: &Path) -> Option<Vec<u64>> {
     }
     let file = File::open(path).ok()?;
     let length = file.metadata().ok()?.len();
-    let listing =
-        gpuwhy_fatbin::list(&mut Positioned::new(&file, 0..length), length, false).ok()?;
+    let listing = gpuwhy_fatbin::list(&mut FileInput::new(&file, 0..length), length, false).ok()?;
     let entries = listing.containers.into_iter().flat_map(|container| container.entries);
     Some(entries.filter(|entry| entry.kind == Kind::Ptx).map(|entry| entry.bytes).collect())
 }

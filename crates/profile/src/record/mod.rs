@@ -51,7 +51,7 @@ pub struct Options {
     /// Whether to keep the events for a recording.
     pub keeps_events: bool,
     /// Fills in which binaries need JIT compilation. That is for the rules to say.
-    pub give_verdicts: fn(&mut Evidence),
+    pub fill_verdicts: fn(&mut Evidence),
 }
 
 pub(crate) struct Recorder {
@@ -294,7 +294,7 @@ impl Recorder {
         let period = started..started + Duration::from_nanos(time - origin);
         let (root, driver_hangs) = (self.root, self.driver_hangs);
         let artifacts = Artifacts { job, notes, wanted, period, root, driver_hangs };
-        let mut end = artifacts.read(&machine, options.give_verdicts);
+        let mut end = artifacts.read(&machine, options.fill_verdicts);
         end.evidence.merge(logged);
         End { time, node: machine.name(), ..end }
     }

@@ -4,7 +4,7 @@ use gpuwhy_evidence::{Evidence, Quote};
 
 use super::verdict::{Test, Threshold};
 use super::work::{self, HICCUP_SECONDS, PART_SHARE, WorkMismatch};
-use super::{Change, ComparedFigure, Measured, Side, label};
+use super::{Change, ComparedMetric, Measured, Side, label};
 use crate::analysis::metrics::{self, MetricSpec, Role, Samples, Unit};
 use crate::analysis::statistics;
 
@@ -13,7 +13,7 @@ const MAX_KERNELS: usize = 6;
 /// One metric, on the sides that have it.
 pub(crate) struct MetricResult {
     pub metric: &'static MetricSpec,
-    pub report: ComparedFigure,
+    pub report: ComparedMetric,
     /// The position of each of `report.sides`, the baseline first.
     pub sides: Vec<usize>,
     /// Where each side's value was read, if in a paste.
@@ -38,7 +38,7 @@ impl MetricResult {
         self.sides.iter().copied().filter(|side| verdict(side).is_some()).collect()
     }
 
-    pub(crate) fn is_like(&self, other: &Self) -> bool {
+    pub(crate) fn is_repeat_of(&self, other: &Self) -> bool {
         self.metric == other.metric && self.report.subject == other.report.subject
     }
 }
@@ -62,7 +62,7 @@ fn with_new_kernels(mut baseline: Vec<Samples>, others: &[Vec<Samples>]) -> Vec<
     let totals: Vec<Samples> = baseline.extract_if(.., |samples| is_total(samples)).collect();
     let Some(runs) = totals.iter().map(|total| total.values.len()).max() else { return baseline };
     for total in others.iter().flatten().filter(|samples| is_total(samples)) {
-        if !totals.iter().chain(&baseline).any(|known| known.is_like(total)) {
+        if !totals.iter().chain(&baseline).any(|known| known.is_repeat_of(total)) {
             baseline.push(Samples { values: vec![0.0; runs], ..total.clone() });
         }
     }
@@ -77,8 +77,9 @@ pub(super) fn of(sides: &[Side], group: &[usize], threshold: Threshold) -> Vec<M
     let baseline = with_new_kernels(read(&group[0]), &others);
     let wall = baseline.iter().find(|samples| *samples.metric == metrics::WALL);
     let wall = wall.and_then(|wall| statistics::median(wall.values.clone())).unwrap_or_default();
-    let looks = group.iter().filter_map(|side| evidence(*side).repeats.as_ref()?.looks).max();
-    let tests = others.len().saturating_mul(looks.unwrap_or(1) as usize);
+    let interim_checks =
+        group.iter().filter_map(|side| evidence(*side).repeats.as_ref()?.interim_checks).max();
+    let tests = others.len().saturating_mul(interim_checks.unwrap_or(1) as usize);
     let experiment = |side: usize| evidence(side).repeats.as_ref()?.experiment.as_ref();
 
     let mut results = Vec::new();
@@ -91,7 +92,7 @@ pub(super) fn of(sides: &[Side], group: &[usize], threshold: Threshold) -> Vec<M
         let floor = metric.floor.max(if is_part { PART_SHARE * wall } else { 0.0 });
         let untested_floor = if is_time && wall > 0.0 { HICCUP_SECONDS } else { 0.0 };
         let (mut positions, mut quotes) = (vec![group[0]], vec![base.quote.clone()]);
-        let mut report = ComparedFigure {
+        let mut report = ComparedMetric {
             name: metric.key.to_owned(),
             title: metric.title.to_owned(),
             unit: metric.unit,
@@ -100,7 +101,9 @@ pub(super) fn of(sides: &[Side], group: &[usize], threshold: Threshold) -> Vec<M
             sides: vec![first.clone()],
         };
         for (&side, all) in group[1..].iter().zip(&others) {
-            let Some(samples) = all.iter().find(|samples| samples.is_like(base)) else { continue };
+            let Some(samples) = all.iter().find(|samples| samples.is_repeat_of(base)) else {
+                continue;
+            };
             let is_paired = experiment(side).is_some() && experiment(side) == experiment(group[0]);
             let test = Test { metric, threshold, floor, untested_floor, is_paired, tests };
             let (shift, change) = test.judge(&base.values, &samples.values);

@@ -90,7 +90,7 @@ impl<'a> Context<'a> {
         Comparison {
             threshold_percent: self.threshold_percent.unwrap_or(DEFAULT_THRESHOLD_PERCENT),
             sides: sides().map(|side| self.named(side)).collect(),
-            figures: self.metrics.iter().map(|result| result.report.clone()).collect(),
+            metrics: self.metrics.iter().map(|result| result.report.clone()).collect(),
             outputs: self.outputs.iter().map(|result| result.report.clone()).collect(),
             differences: self.rows.iter().filter_map(Row::difference).collect(),
             findings: side_findings::table(self.sides),

@@ -14,7 +14,7 @@ pub(crate) struct OutputResult {
 
 impl Hashed {
     /// Whether every run wrote the same bytes.
-    pub fn is_steady(&self) -> bool {
+    pub fn is_repeatable(&self) -> bool {
         self.equal_runs == self.runs
     }
 

@@ -13,7 +13,8 @@ pub struct Comparison {
     pub threshold_percent: f64,
     /// In the order of `evidence` and `other_snapshots`, which describe them.
     pub sides: Vec<NamedSide>,
-    pub figures: Vec<ComparedFigure>,
+    #[serde(rename = "figures")]
+    pub metrics: Vec<ComparedMetric>,
     pub outputs: Vec<ComparedOutput>,
     /// What differs in the sides' hardware, software, variables and commands.
     pub differences: Vec<Difference>,
@@ -29,7 +30,7 @@ pub struct Comparison {
 
 impl Comparison {
     /// Why `--fail-on` cannot pass on this comparison.
-    pub fn shortfall(&self) -> Option<&'static str> {
+    pub fn why_incomplete(&self) -> Option<&'static str> {
         if self.sides.iter().any(|side| side.untimed.is_some()) {
             Some("not every side's job could be measured")
         } else if !self.has_common_ground {
@@ -57,7 +58,7 @@ pub struct NamedSide {
 #[serde_with::skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct ComparedFigure {
+pub struct ComparedMetric {
     /// Such as `wall_seconds`.
     pub name: String,
     pub title: String,
@@ -70,7 +71,7 @@ pub struct ComparedFigure {
     pub sides: Vec<Measured>,
 }
 
-impl ComparedFigure {
+impl ComparedMetric {
     pub fn is_wall_time(&self) -> bool {
         self.name == metrics::WALL.key
     }

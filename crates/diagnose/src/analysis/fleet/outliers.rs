@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use gpuwhy_evidence::Version;
 
-use super::{Group, Member, Node, Outlier, Usual, UsualFigure, grouped, hostlist, merge, names};
+use super::{Group, Member, Node, Outlier, Usual, UsualMetric, grouped, hostlist, merge, names};
 use crate::analysis::attributes::{self, Attribute, Layer};
 use crate::analysis::metrics::{HOST_NOISE, MetricSpec, Samples, TEST_NOISE};
 use crate::analysis::probe::wording;
@@ -56,7 +56,7 @@ fn missing_gpus(members: &[Member], group: &mut Group) {
         // Half as many GPUs may mean a smaller machine, unless such nodes are rare.
         let is_doubtful =
             listed.is_none() && count > 0 && 2 * count <= usual && 10 * alike.len() > members.len();
-        group.oddities.push(Outlier {
+        group.outliers.push(Outlier {
             nodes: names(&alike),
             name: attributes::GPU_COUNT.to_owned(),
             description: format!("{}, where {against}", words::count(count, "GPU")),
@@ -95,7 +95,11 @@ fn by_attributes(members: &[Member], group: &mut Group) {
         }
         let ((example, usual), count) = (by_value[0][0], by_value[0].len());
         if Some(usual) != absent {
-            group.stack.push(Usual { name: name.clone(), usual: usual.to_owned(), nodes: count });
+            group.environment.push(Usual {
+                name: name.clone(),
+                usual: usual.to_owned(),
+                nodes: count,
+            });
         }
         let is_harmless = HARMLESS.contains(&name.as_str()) || attributes::is_search_path(name);
         let others =
@@ -103,7 +107,7 @@ fn by_attributes(members: &[Member], group: &mut Group) {
         let usual = words::shortened(if Some(usual) == absent { "none" } else { usual }, 120);
         for nodes in &by_value[1..] {
             let value = words::shortened(nodes[0].1, 120);
-            group.oddities.push(Outlier {
+            group.outliers.push(Outlier {
                 nodes: nodes.iter().map(|(node, _)| node.to_string()).collect(),
                 name: name.clone(),
                 description: format!("{name} {value}, where {others} {usual}"),
@@ -130,7 +134,7 @@ fn by_findings(members: &[Member], group: &mut Group) {
             1 => "the other has".to_owned(),
             clear => format!("{clear} others have"),
         };
-        group.oddities.push(Outlier {
+        group.outliers.push(Outlier {
             nodes,
             name: id.clone(),
             description: format!("{id}, which {others} not"),
@@ -154,7 +158,7 @@ fn by_metrics(members: &[Member], group: &mut Group) {
         // With an even number of nodes, this takes the better of the two in the middle.
         let higher_is_better = values.iter().map(|value| -sign * value);
         let median = -sign * statistics::upper_median(higher_is_better).unwrap_or_default();
-        group.figures.push(UsualFigure { name: key.into(), title: title.into(), unit, median });
+        group.metrics.push(UsualMetric { name: key.into(), title: title.into(), unit, median });
         let least = if noise < HOST_NOISE { TEST_NOISE } else { noise };
         let spread =
             if values.len() < MANY_NODES { 0.0 } else { statistics::spread(&values, median) };
@@ -171,7 +175,7 @@ fn by_metrics(members: &[Member], group: &mut Group) {
             let range = wording::range(values, |value| unit.number(value));
             let is_one_place = alike.iter().all(|(_, samples)| samples.place == first.place);
             let place = words::optional(" (", first.place.as_ref().filter(|_| is_one_place), ")");
-            group.oddities.push(Outlier {
+            group.outliers.push(Outlier {
                 nodes: alike.iter().map(|(name, _)| name.to_string()).collect(),
                 name: key.to_owned(),
                 description: format!("{title} of {range} {symbol}{place}, where {usual} is usual"),

@@ -22,7 +22,7 @@ impl Fleet {
     }
 
     /// Why `--fail-on` cannot pass on this fleet.
-    pub fn shortfall(&self) -> Option<&'static str> {
+    pub fn why_incomplete(&self) -> Option<&'static str> {
         match self.groups.iter().any(|group| group.gpus > 0) {
             true => None,
             false if self.groups.is_empty() => Some("no node answered"),
@@ -41,9 +41,12 @@ pub struct Group {
     pub gpus: usize,
     pub nodes: Vec<String>,
     /// The usual driver, libraries and settings.
-    pub stack: Vec<Usual>,
-    pub figures: Vec<UsualFigure>,
-    pub oddities: Vec<Outlier>,
+    #[serde(rename = "stack")]
+    pub environment: Vec<Usual>,
+    #[serde(rename = "figures")]
+    pub metrics: Vec<UsualMetric>,
+    #[serde(rename = "oddities")]
+    pub outliers: Vec<Outlier>,
 }
 
 impl Group {
@@ -70,7 +73,7 @@ pub struct Usual {
 /// The median over the nodes of each one's worst GPU or pair.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct UsualFigure {
+pub struct UsualMetric {
     pub name: String,
     pub title: String,
     pub unit: Unit,

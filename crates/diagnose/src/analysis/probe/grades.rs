@@ -3,7 +3,8 @@
 //! copy goes from one GPU to another through host memory; a direct one does not.
 
 use gpuwhy_evidence::{
-    Evidence, ExpectedValue, Figure, Grade, Metric, PathKind, Probe, ProbedGpu, ProbedPair, Trial,
+    Evidence, ExpectedValue, Grade, Metric, PathKind, Probe, ProbedGpu, ProbedPair, Reading,
+    TestResults,
 };
 
 use super::nvml_gpu;
@@ -49,19 +50,19 @@ const NORMAL_MICROSECONDS: f64 = 30.0;
 const MOST_OF_LINK: f64 = 1.1;
 
 /// Fills in the grade and the expected value of every result.
-pub fn give_grades(evidence: &mut Evidence) {
+pub fn fill_grades(evidence: &mut Evidence) {
     let Some(mut probe) = evidence.probe.take() else { return };
     let measured = probe.clone();
     for (gpu, original) in probe.gpus.iter_mut().zip(&measured.gpus) {
-        for (metric, result) in &mut gpu.tests.figures {
+        for (metric, result) in &mut gpu.tests.readings {
             *result = of_gpu(evidence, &measured, original, *metric, result.value);
         }
     }
     let graded = Probe { gpus: probe.gpus.clone(), ..measured };
     for (pair, original) in probe.pairs.iter_mut().zip(&graded.pairs) {
-        for (trial, direct) in [(&mut pair.direct, true), (&mut pair.staged, false)] {
-            for (metric, result) in &mut trial.figures {
-                let ungraded = Figure { value: result.value, ..Figure::default() };
+        for (results, direct) in [(&mut pair.direct, true), (&mut pair.staged, false)] {
+            for (metric, result) in &mut results.readings {
+                let ungraded = Reading { value: result.value, ..Reading::default() };
                 *result = of_pair(evidence, &graded, original, direct, *metric, result.value)
                     .unwrap_or(ungraded);
             }
@@ -80,7 +81,7 @@ fn graded(
     reference: Option<ExpectedValue>,
     siblings: Option<f64>,
     limits: Limits,
-) -> Figure {
+) -> Reading {
     let by_hardware = reference.as_ref().map(|reference| match value / reference.value {
         share if share < limits.slow => Grade::Slow,
         share if share < limits.normal => Grade::Weak,
@@ -89,16 +90,16 @@ fn graded(
     let siblings = siblings.filter(|_| limits.of_siblings > 0.0);
     let by_siblings = siblings
         .map(|usual| if value < usual * limits.of_siblings { Grade::Slow } else { Grade::Normal });
-    Figure { value, reference, siblings, grade: by_hardware.max(by_siblings) }
+    Reading { value, reference, siblings, grade: by_hardware.max(by_siblings) }
 }
 
-fn latency(value: f64, slow_from: f64) -> Figure {
+fn latency(value: f64, slow_from: f64) -> Reading {
     let grade = match value {
         _ if value > slow_from => Grade::Slow,
         ..=NORMAL_MICROSECONDS => Grade::Normal,
         _ => Grade::Weak,
     };
-    Figure { value, grade: Some(grade), ..Figure::default() }
+    Reading { value, grade: Some(grade), ..Reading::default() }
 }
 
 /// The GPU's PCIe link as it ran under load. `pcie-link-degraded` reports a degraded one.
@@ -155,10 +156,10 @@ fn of_gpu(
     gpu: &ProbedGpu,
     metric: Metric,
     value: f64,
-) -> Figure {
+) -> Reading {
     let pinned = |metric| expected("pinned", gpu.tests.value(metric)?);
     let (reference, limits) = match metric {
-        _ if !is_judged(gpu) => return Figure { value, ..Figure::default() },
+        _ if !is_judged(gpu) => return Reading { value, ..Reading::default() },
         Metric::LaunchMicroseconds => return latency(value, f64::MAX),
         Metric::PinnedUploadGbPerSecond | Metric::PinnedDownloadGbPerSecond => (
             path_to_host(evidence, gpu),
@@ -171,22 +172,23 @@ fn of_gpu(
         Metric::MemoryGbPerSecond => (memory_peak(gpu), MEMORY),
         Metric::Fp32Tflops => (arithmetic_peak(gpu, Some(1)), FP32),
         Metric::Fp64Tflops => (arithmetic_peak(gpu, gpu.hardware.fp64_ratio), FP64),
-        _ => return Figure { value, ..Figure::default() },
+        _ => return Reading { value, ..Reading::default() },
     };
     // One name can stand for cards with different memory.
-    let is_like = |other: &&ProbedGpu| {
+    let is_repeat_of = |other: &&ProbedGpu| {
         other.cuda_index != gpu.cuda_index
             && is_judged(other)
             && (&other.name, other.hardware.memory_bus_bits)
                 == (&gpu.name, gpu.hardware.memory_bus_bits)
     };
-    let siblings = probe.gpus.iter().filter(is_like).filter_map(|other| other.tests.value(metric));
+    let siblings =
+        probe.gpus.iter().filter(is_repeat_of).filter_map(|other| other.tests.value(metric));
     graded(value, reference, upper_median(siblings), limits)
 }
 
 fn has_slow_link(gpu: &ProbedGpu) -> bool {
     let metrics = [Metric::PinnedUploadGbPerSecond, Metric::PinnedDownloadGbPerSecond];
-    let mut results = metrics.iter().filter_map(|metric| gpu.tests.figures.get(metric));
+    let mut results = metrics.iter().filter_map(|metric| gpu.tests.readings.get(metric));
     results.any(|result| result.grade == Some(Grade::Slow))
 }
 
@@ -197,14 +199,14 @@ fn of_pair(
     direct: bool,
     metric: Metric,
     value: f64,
-) -> Option<Figure> {
-    let [from, to] = probe.ends(pair).filter(|ends| ends.iter().all(|gpu| is_judged(gpu)))?;
+) -> Option<Reading> {
+    let [from, to] = probe.gpus_of(pair).filter(|ends| ends.iter().all(|gpu| is_judged(gpu)))?;
     if metric == Metric::PeerMicroseconds {
         // A staged copy is two copies and a wait between them.
         return Some(if direct {
             latency(value, SLOW_MICROSECONDS)
         } else {
-            Figure { value, ..latency(value / 3.0, f64::MAX) }
+            Reading { value, ..latency(value / 3.0, f64::MAX) }
         });
     }
     if metric != Metric::PeerGbPerSecond {
@@ -216,15 +218,17 @@ fn of_pair(
     if !direct {
         return Some(graded(value, to_host, None, STAGED));
     }
-    let is_like = |other: &&ProbedPair| {
-        let names = |pair| probe.ends(pair).map(|ends| ends.map(|gpu| (&gpu.name, is_judged(gpu))));
+    let is_repeat_of = |other: &&ProbedPair| {
+        let names =
+            |pair| probe.gpus_of(pair).map(|ends| ends.map(|gpu| (&gpu.name, is_judged(gpu))));
         !std::ptr::eq(*other, pair)
             && (other.route.path, other.route.nvlinks, names(other))
                 == (pair.route.path, pair.route.nvlinks, names(pair))
     };
-    let rate = |trial: &Trial| trial.value(Metric::PeerGbPerSecond);
-    let siblings =
-        upper_median(probe.pairs.iter().filter(is_like).filter_map(|other| rate(&other.direct)));
+    let rate = |results: &TestResults| results.value(Metric::PeerGbPerSecond);
+    let siblings = upper_median(
+        probe.pairs.iter().filter(is_repeat_of).filter_map(|other| rate(&other.direct)),
+    );
     let slower_of = |way: fn(&Evidence, &ProbedGpu) -> Option<ExpectedValue>| {
         Some(slower(way(evidence, from)?, way(evidence, to)?))
     };

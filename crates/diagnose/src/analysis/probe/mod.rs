@@ -8,7 +8,7 @@ pub mod wording;
 
 use gpuwhy_evidence::{Evidence, Gpu, ProbedGpu};
 
-pub use grades::give_grades;
+pub use grades::fill_grades;
 pub use routes::route;
 pub(crate) use skipped::skipped;
 

@@ -1,7 +1,8 @@
 //! Finds what the GPU pairs that failed a test of `probe` have in common, and words the finding.
 
 use gpuwhy_evidence::{
-    Evidence, Grade, Metric, PathKind, PciDevice, Probe, ProbedGpu, ProbedPair, Quote, Risk, Trial,
+    Evidence, Grade, Metric, PathKind, PciDevice, Probe, ProbedGpu, ProbedPair, Quote, Risk,
+    TestResults,
 };
 
 use super::{routes, wording};
@@ -15,7 +16,7 @@ use crate::words;
 pub(crate) struct PairTest<'a> {
     pub pair: &'a ProbedPair,
     pub ends: [&'a ProbedGpu; 2],
-    pub trial: &'a Trial,
+    pub results: &'a TestResults,
     pub is_direct: bool,
 }
 
@@ -23,10 +24,10 @@ pub(crate) fn tested(evidence: &Evidence) -> impl Iterator<Item = PairTest<'_>> 
     let mut tests = Vec::new();
     let Some(probe) = &evidence.probe else { return tests.into_iter() };
     for pair in &probe.pairs {
-        let Some(ends) = probe.ends(pair) else { continue };
-        for (trial, is_direct) in [(&pair.direct, true), (&pair.staged, false)] {
-            if trial.verified_bytes > 0 || trial.failure.is_some() {
-                tests.push(PairTest { pair, ends, trial, is_direct });
+        let Some(ends) = probe.gpus_of(pair) else { continue };
+        for (results, is_direct) in [(&pair.direct, true), (&pair.staged, false)] {
+            if results.verified_bytes > 0 || results.failure.is_some() {
+                tests.push(PairTest { pair, ends, results, is_direct });
             }
         }
     }
@@ -50,17 +51,17 @@ impl PairTest<'_> {
     }
 
     pub(crate) fn has(&self, grade: Grade) -> bool {
-        self.trial.figures.values().any(|result| result.grade == Some(grade))
+        self.results.readings.values().any(|result| result.grade == Some(grade))
     }
 
     /// Its rate, as a share of the same pair's through the host.
     pub(crate) fn share_of_staged(&self) -> Option<f64> {
-        let rate = |trial: &Trial| trial.value(Metric::PeerGbPerSecond);
-        Some(rate(self.trial)? / rate(&self.pair.staged)?)
+        let rate = |results: &TestResults| results.value(Metric::PeerGbPerSecond);
+        Some(rate(self.results)? / rate(&self.pair.staged)?)
     }
 
     pub(crate) fn is_faulty(&self) -> bool {
-        self.has(Grade::Slow) || !self.trial.is_sound()
+        self.has(Grade::Slow) || !self.results.passed()
     }
 
     fn is_direct_over_pcie(&self) -> bool {
@@ -112,9 +113,9 @@ pub(crate) fn common_gpu<'a>(
 /// Suggests turning direct copies off, unless they still beat copies through the host.
 fn workaround(faulty: &[PairTest]) -> &'static str {
     let is_worse = |test: &PairTest| {
-        let latency = |trial: &Trial| trial.value(Metric::PeerMicroseconds);
+        let latency = |results: &TestResults| results.value(Metric::PeerMicroseconds);
         let is_slower = test.share_of_staged().is_none_or(|share| share < 1.0);
-        !test.trial.is_sound() || is_slower || latency(test.trial) > latency(&test.pair.staged)
+        !test.results.passed() || is_slower || latency(test.results) > latency(&test.pair.staged)
     };
     let fix = "Until it is fixed, have NCCL copy through the host's memory instead:\n$ export NCCL_P2P_DISABLE=1";
     if faulty.iter().any(is_worse) { fix } else { "" }

@@ -1,6 +1,6 @@
 //! What `probe` left untested.
 
-use gpuwhy_evidence::{FindingId, Probe, ProbedPair, Skipped, Trial};
+use gpuwhy_evidence::{FindingId, Probe, ProbedPair, Skipped, TestResults};
 
 use crate::words;
 
@@ -20,22 +20,23 @@ pub(crate) fn skipped(probe: &Probe) -> Vec<Skipped> {
         let gpus = probe.gpus.iter().filter(|gpu| gpu.tests.skipped.as_ref() == Some(&reason));
         skip(GPU, format!("{} went untested: {reason}", words::list(gpus.map(|gpu| gpu.label()))));
     }
-    for gpu in probe.gpus.iter().filter(|gpu| !gpu.tests.figures.is_empty()) {
+    for gpu in probe.gpus.iter().filter(|gpu| !gpu.tests.readings.is_empty()) {
         let part = gpu.partial.then_some("it is only a part of a GPU");
         if let Some(why) = gpu.busy.as_deref().or(part) {
             skip(&[SPEED], format!("the speed of {} is not judged: {why}", gpu.label()));
         }
     }
-    for trial in probe.gpus.iter().flat_map(|gpu| &gpu.libraries) {
-        if let Some((library, reason)) = trial.library.as_ref().zip(trial.skipped.as_ref()) {
+    for results in probe.gpus.iter().flat_map(|gpu| &gpu.libraries) {
+        if let Some((library, reason)) = results.library.as_ref().zip(results.skipped.as_ref()) {
             let reason = format!("{} was not started on every GPU: {reason}", library.api);
             skip(&[FindingId::LibraryInitFailed], reason);
         }
     }
     // A pair whose copy through the host was skipped is not listed again for its direct copy.
     let untested = |pair: &ProbedPair| {
-        let of =
-            |trial: &Trial, how: &str| Some(format!("untested{how}: {}", trial.skipped.as_ref()?));
+        let of = |results: &TestResults, how: &str| {
+            Some(format!("untested{how}: {}", results.skipped.as_ref()?))
+        };
         of(&pair.staged, "").or_else(|| of(&pair.direct, " directly"))
     };
     for reason in words::distinct(probe.pairs.iter().filter_map(untested)) {

@@ -1,6 +1,6 @@
 //! The results of `probe` in words.
 
-use gpuwhy_evidence::{Figure, Grade, Metric, PathKind, WrongData};
+use gpuwhy_evidence::{Grade, Metric, PathKind, Reading, WrongData};
 
 use crate::words;
 
@@ -46,26 +46,26 @@ pub fn range(values: impl IntoIterator<Item = f64>, show: impl Fn(f64) -> String
 }
 
 /// `41.0 GB/s, 65% of PCIe 5 x16`, for results with the same expected value.
-pub fn figures(metric: Metric, figures: &[&Figure]) -> String {
-    let mut text = range(figures.iter().map(|result| result.value), number) + unit(metric);
-    if let Some(reference) = figures.first().and_then(|result| result.reference.as_ref()) {
+pub fn readings(metric: Metric, readings: &[&Reading]) -> String {
+    let mut text = range(readings.iter().map(|result| result.value), number) + unit(metric);
+    if let Some(reference) = readings.first().and_then(|result| result.reference.as_ref()) {
         let share =
-            |result: &&Figure| Some(100.0 * result.value / result.reference.as_ref()?.value);
-        let shares = range(figures.iter().filter_map(share), |share| format!("{share:.0}"));
+            |result: &&Reading| Some(100.0 * result.value / result.reference.as_ref()?.value);
+        let shares = range(readings.iter().filter_map(share), |share| format!("{share:.0}"));
         text += &format!(", {shares}% of {}", reference.name);
     }
-    let trails_siblings = |result: &&&Figure| {
+    let trails_siblings = |result: &&&Reading| {
         result.grade == Some(Grade::Slow) && result.siblings > Some(1.25 * result.value)
     };
-    if let Some(usual) = figures.iter().find(trails_siblings).and_then(|result| result.siblings) {
+    if let Some(usual) = readings.iter().find(trails_siblings).and_then(|result| result.siblings) {
         text += &format!(", where others of its kind reach {}{}", number(usual), unit(metric));
     }
     text
 }
 
 /// `pinned upload 41.0 GB/s, 65% of PCIe 5 x16`.
-pub(crate) fn named(metric: Metric, result: &Figure) -> String {
-    format!("{} {}", name(metric), figures(metric, &[result]))
+pub(crate) fn named(metric: Metric, result: &Reading) -> String {
+    format!("{} {}", name(metric), readings(metric, &[result]))
 }
 
 pub fn grade(grade: Option<Grade>) -> &'static str {

@@ -29,9 +29,9 @@ enum Kind {
 
 fn kind(baseline: &Hashed, side: &Hashed) -> Option<Kind> {
     let never_match = baseline.is_mostly_steady() && side.is_mostly_steady() && !side.ever_matches;
-    match (baseline.is_steady(), side.is_mostly_steady()) {
+    match (baseline.is_repeatable(), side.is_mostly_steady()) {
         _ if never_match => Some(Kind::Different),
-        (true, _) if side.is_steady() => {
+        (true, _) if side.is_repeatable() => {
             (baseline.sha256 != side.sha256).then_some(Kind::Different)
         }
         (true, false) if baseline.runs >= 4 => Some(Kind::NoLongerRepeatable),
@@ -50,8 +50,8 @@ fn quotes(context: &Context, output: &OutputResult, side: usize, worst: Kind) ->
     let repeats = context.sides[side].evidence.repeats.as_ref();
     let repeats = repeats.filter(|_| output.report.path == Run::STANDARD_OUTPUT);
     let lines = repeats.map(|repeats| match worst {
-        Kind::Different => repeats.unlike_baseline.clone(),
-        _ => repeats.unlike_itself.clone(),
+        Kind::Different => repeats.differs_from_baseline.clone(),
+        _ => repeats.differs_between_runs.clone(),
     });
     let hashes = output.sides.iter().zip(&output.report.sides).map(|(side, hashed)| {
         let (hash, runs) = (words::shortened(&hashed.sha256, 13), words::count(hashed.runs, "run"));
@@ -75,7 +75,7 @@ fn check(context: &Context, reported: &mut Vec<Suspects>) -> Option<Draft> {
     let mut bad = sides_with(output, Some(worst));
     if worst == Kind::Unrepeatable {
         let all = output.sides.iter().zip(hashes);
-        bad = all.filter(|(_, hashed)| !hashed.is_steady()).map(|(side, _)| *side).collect();
+        bad = all.filter(|(_, hashed)| !hashed.is_repeatable()).map(|(side, _)| *side).collect();
     }
     let (baseline, sides) = (label(output.sides[0]), words::list(bad.iter().copied().map(label)));
     let varies = format!("from run to run in {sides}");
@@ -88,7 +88,7 @@ fn check(context: &Context, reported: &mut Vec<Suspects>) -> Option<Draft> {
         Kind::NoLongerRepeatable => {
             (Warning, Likely, MAKE_REPEATABLE, format!("{varies}, and is repeatable in {baseline}"))
         }
-        Kind::Different if !hashes.iter().all(Hashed::is_steady) => {
+        Kind::Different if !hashes.iter().all(Hashed::is_repeatable) => {
             let how = differs + " in every run, although each is mostly repeatable";
             (Warning, Likely, RULE.fix, how)
         }

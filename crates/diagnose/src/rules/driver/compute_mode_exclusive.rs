@@ -38,7 +38,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let gpus = || gpus.iter().copied();
     let summary = format!("the compute mode of {} is {mode}, {effect}", words::gpus(gpus()));
     let quotes =
-        gpus().map(|gpu| gpu.quote.saying(format!("{}: compute mode {mode}", gpu.label())));
+        gpus().map(|gpu| gpu.quote.with_text(format!("{}: compute mode {mode}", gpu.label())));
     let draft = Draft::new(severity, Certain, summary).quotes(error).quotes(quotes);
     Some(draft.gpus(gpus()).fix(RULE.fix.to_owned() + &words::smi_selection(gpus())))
 }

@@ -19,6 +19,6 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let summary = format!(
         "persistence mode is off for {names}, so a job on an idle machine starts more slowly"
     );
-    let quote = first.quote.saying(format!("{}: persistence mode off", first.label()));
+    let quote = first.quote.with_text(format!("{}: persistence mode off", first.label()));
     Some(Draft::new(Note, Certain, summary).quote(&quote).gpus(gpus()))
 }

@@ -43,7 +43,7 @@ fn check(fleet: &Fleet) -> Vec<Draft> {
     let mut drafts = Vec::new();
     for group in &fleet.groups {
         let mut by_nodes: BTreeMap<&[String], Vec<&Outlier>> = BTreeMap::new();
-        for outlier in &group.oddities {
+        for outlier in &group.outliers {
             by_nodes.entry(&outlier.nodes).or_default().push(outlier);
         }
         for all in by_nodes.values_mut() {

@@ -67,7 +67,7 @@ fn by_counters(evidence: &Evidence) -> Option<Draft> {
     };
     let quotes = states
         .iter()
-        .map(|(gpu, ecc, (_, text))| ecc.quote.saying(format!("{} has {text}", gpu.label())));
+        .map(|(gpu, ecc, (_, text))| ecc.quote.with_text(format!("{} has {text}", gpu.label())));
     Some(Draft::new(severity, Certain, summary).quotes(quotes).gpus(gpus()).fix(fix))
 }
 

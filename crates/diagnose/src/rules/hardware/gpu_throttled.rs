@@ -41,7 +41,7 @@ fn other_reason(clocks: &Clocks) -> Option<&'static str> {
         (Throttle::SyncBoost, "another GPU of its sync-boost group"),
         (Throttle::Unknown, "a reason that gpuwhy does not know"),
     ];
-    reasons.into_iter().find(|(reason, _)| clocks.held_by(*reason)).map(|(_, what)| what)
+    reasons.into_iter().find(|(reason, _)| clocks.is_throttled_by(*reason)).map(|(_, what)| what)
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -55,7 +55,7 @@ struct Cause {
 fn cause(gpu: &Gpu) -> Option<Cause> {
     let found = |severity, confidence, what, fix| Some(Cause { severity, confidence, what, fix });
     let clocks = &gpu.clocks.clone().unwrap_or_default();
-    let is_idle = clocks.held_by(Throttle::Idle)
+    let is_idle = clocks.is_throttled_by(Throttle::Idle)
         || clocks.performance_state >= Some(8) && clocks.load_percent() < Some(BUSY_PERCENT);
     let is_low = (clocks.sm_mhz.zip(clocks.max_sm_mhz))
         .is_some_and(|(now, max)| f64::from(now) < f64::from(max) * LOW_CLOCK_SHARE);
@@ -75,28 +75,29 @@ fn cause(gpu: &Gpu) -> Option<Cause> {
             .or(found(Warning, Possible, UNEXPLAINED, OTHER_FIX).filter(|_| is_unexplained));
     }
     let is_lowered = lowered_limit(clocks).is_some();
-    if clocks.held_by(Throttle::PowerBrake) {
+    if clocks.is_throttled_by(Throttle::PowerBrake) {
         let fix = "The server is telling the GPU to slow down, so the fault is not the GPU's. Check the server's power supplies and cables, and the log and firmware of its management controller (BMC).";
         found(Error, Certain, "an external power brake", fix)
-    } else if clocks.held_by(Throttle::HardwareThermal) {
+    } else if clocks.is_throttled_by(Throttle::HardwareThermal) {
         found(Error, Certain, "overheating", COOLING)
-    } else if clocks.held_by(Throttle::HardwareSlowdown) && clocks.under_test == Some(true) {
+    } else if clocks.is_throttled_by(Throttle::HardwareSlowdown) && clocks.under_test == Some(true)
+    {
         let what = "lasting protection against heat or power faults (HW Slowdown)";
         found(Error, Certain, what, "Check the cooling and the power supply.")
-    } else if clocks.held_by(Throttle::HardwareSlowdown) {
+    } else if clocks.is_throttled_by(Throttle::HardwareSlowdown) {
         let fix = "Look again under load, since this also shows briefly while clocks change. If it stays, check the cooling and the power supply.";
         found(Warning, Likely, "protection against heat or power faults (HW Slowdown)", fix)
-    } else if clocks.held_by(Throttle::SoftwareThermal) {
+    } else if clocks.is_throttled_by(Throttle::SoftwareThermal) {
         // Laptops show this reason while they are cold and idle.
         let is_cool = celsius(gpu).is_some_and(|celsius| celsius < COOL_CELSIUS);
         let is_resting = is_idle || is_cool && clocks.load_percent() == Some(0);
         found(Warning, Certain, "the temperature limit", COOLING).filter(|_| !is_resting)
-    } else if is_lowered && clocks.held_by(Throttle::PowerCap) && !is_idle {
+    } else if is_lowered && clocks.is_throttled_by(Throttle::PowerCap) && !is_idle {
         found(Warning, Certain, LOWERED_LIMIT, RESTORE_LIMIT)
-    } else if is_slow && clocks.held_by(Throttle::ApplicationClocks) {
+    } else if is_slow && clocks.is_throttled_by(Throttle::ApplicationClocks) {
         let fix = "If nobody meant to set it, reset the clocks. The first command is for locked clocks, and the second for the application clocks of older drivers.\n$ sudo nvidia-smi --reset-gpu-clocks{gpus}\n$ sudo nvidia-smi --reset-applications-clocks{gpus}";
         found(Warning, Likely, "a clock setting", fix)
-    } else if is_slow && clocks.held_by(Throttle::PowerCap) {
+    } else if is_slow && clocks.is_throttled_by(Throttle::PowerCap) {
         let fix = "Compare the power draw with the limit in `nvidia-smi -q`. On a laptop, plug in the charger and choose the performance profile.";
         found(Warning, Likely, "an unusually tight power cap", fix)
     } else if let Some(what) = other_reason(clocks).filter(|_| is_throttled || may_be_throttled) {
@@ -149,7 +150,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let quotes = throttled.iter().map(|(gpu, cause)| {
         let place = gpu.clocks.as_ref().map_or(&gpu.quote, |clocks| &clocks.quote);
         let readings = words::optional("; ", Some(readings(gpu)), "");
-        place.saying(format!("{}: {}{readings}", gpu.label(), cause.what))
+        place.with_text(format!("{}: {}{readings}", gpu.label(), cause.what))
     });
     let default_watts = |gpu: &Gpu| gpu.clocks.as_ref()?.default_power_limit_watts;
     let to_restore = alike.clone().filter(|gpu| default_watts(gpu) == default_watts(first));

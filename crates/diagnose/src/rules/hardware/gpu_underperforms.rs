@@ -43,7 +43,7 @@ fn advice(evidence: &Evidence, metric: Metric) -> &'static str {
 
 fn by_probe(evidence: &Evidence, grade: Grade) -> Option<Draft> {
     let all = probe::gpus(evidence).flat_map(|gpu| {
-        gpu.tests.figures.iter().map(move |(metric, result)| (gpu, *metric, result))
+        gpu.tests.readings.iter().map(move |(metric, result)| (gpu, *metric, result))
     });
     let graded: Vec<_> = all.filter(|(.., result)| result.grade == Some(grade)).collect();
     let &(first, metric, result) = graded.first()?;

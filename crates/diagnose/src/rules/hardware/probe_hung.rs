@@ -43,9 +43,10 @@ fn by_lockup(evidence: &Evidence) -> Option<Draft> {
 
 fn by_gpu(evidence: &Evidence) -> Option<Draft> {
     let driver = evidence.probe.iter().map(|probe| ("the driver".to_owned(), &probe.driver));
-    let trials = driver.chain(probe::gpus(evidence).map(|gpu| (gpu.label(), &gpu.tests)));
-    let mut failed: Vec<_> =
-        trials.filter_map(|(label, trial)| Some((label, trial.failure.as_ref()?))).collect();
+    let all_results = driver.chain(probe::gpus(evidence).map(|gpu| (gpu.label(), &gpu.tests)));
+    let mut failed: Vec<_> = all_results
+        .filter_map(|(label, results)| Some((label, results.failure.as_ref()?)))
+        .collect();
     // A start that fails or crashes is library-init-failed.
     failed.retain(|(_, failure)| !failure.at_start || failure.kind == FailureKind::Hang);
     let (label, failure) = failed.first()?;
@@ -58,10 +59,10 @@ fn by_gpu(evidence: &Evidence) -> Option<Draft> {
 
 fn by_pair(evidence: &Evidence) -> Option<Draft> {
     let failed: Vec<PairTest> =
-        pairs::tested(evidence).filter(|test| test.trial.failure.is_some()).collect();
+        pairs::tested(evidence).filter(|test| test.results.failure.is_some()).collect();
     let mut quotes = failed
         .iter()
-        .filter_map(|test| Some(test.trial.failure.as_ref()?.quote(&test.direction())));
+        .filter_map(|test| Some(test.results.failure.as_ref()?.quote(&test.direction())));
     let draft = Draft::new(Error, Certain, quotes.next()?.text).quotes(quotes);
     Some(pairs::with_cause(draft, evidence, &failed))
 }

@@ -25,7 +25,7 @@ pub(crate) const RULE: Rule = Rule {
 fn register(bridge: &&PciDevice) -> Option<Quote> {
     let quote = &bridge.acs_control.as_ref()?.quote;
     let unnamed = bridge.address.filter(|address| !quote.text.contains(&address.to_string()));
-    Some(quote.saying(words::optional("", unnamed, " ") + &quote.text))
+    Some(quote.with_text(words::optional("", unnamed, " ") + &quote.text))
 }
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -90,7 +90,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     };
     let went_down =
         evidence.probe.iter().flat_map(|probe| &probe.unfinished).any(|test| test.direct);
-    let has_hung = went_down || failing.iter().any(|test| test.trial.failure.is_some());
+    let has_hung = went_down || failing.iter().any(|test| test.results.failure.is_some());
     let draft = draft.when(has_hung, |draft| draft.causes(&[FindingId::ProbeHung]));
     Some(draft.quotes(bridges.iter().filter_map(register)).subjects(addresses))
 }

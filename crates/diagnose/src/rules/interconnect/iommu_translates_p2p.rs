@@ -84,7 +84,7 @@ fn by_mode(evidence: &Evidence) -> Option<Draft> {
     let mut translated = environment::pci_gpus(evidence).filter(|gpu| topology::is_translated(gpu));
     let in_sysfs = translated.find_map(|gpu| {
         let (address, domain) = gpu.address.zip(gpu.iommu_domain.as_ref())?;
-        Some(gpu.quote.saying(format!("{address}: IOMMU domain {domain}")))
+        Some(gpu.quote.with_text(format!("{address}: IOMMU domain {domain}")))
     });
     // The kernel logs its default mode even when there is no IOMMU to apply it to.
     let in_effect =
@@ -99,7 +99,7 @@ fn by_mode(evidence: &Evidence) -> Option<Draft> {
             "the IOMMU translates the direct copies of {}, which fail their tests",
             words::count(names.len(), "pair")
         );
-        let has_hung = failing.iter().any(|test| test.trial.failure.is_some());
+        let has_hung = failing.iter().any(|test| test.results.failure.is_some());
         let draft = Draft::new(Error, Likely, summary).subjects(names).quote(&quote);
         return Some(draft.when(has_hung, |draft| draft.causes(&[FindingId::ProbeHung])));
     }

@@ -18,14 +18,15 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 
 fn by_probe(evidence: &Evidence) -> Option<Draft> {
     let faulty: Vec<PairTest> =
-        pairs::tested(evidence).filter(|test| !test.trial.wrong.is_empty()).collect();
+        pairs::tested(evidence).filter(|test| !test.results.wrong.is_empty()).collect();
     let first = faulty.first()?;
-    let rate = first.trial.value(Metric::PeerGbPerSecond).map(wording::number);
+    let rate = first.results.value(Metric::PeerGbPerSecond).map(wording::number);
     let speed = words::optional(", at ", rate, " GB/s");
     let summary = format!("data arrived wrong from {}{speed}", first.direction());
     let mut draft = Draft::new(Error, Certain, summary);
     for test in &faulty {
-        draft = draft.quotes(test.trial.wrong.iter().map(|data| test.quote(&wording::wrong(data))));
+        draft =
+            draft.quotes(test.results.wrong.iter().map(|data| test.quote(&wording::wrong(data))));
     }
     Some(pairs::with_cause(draft, evidence, &faulty).cite(sources::CORRUPTION_CASE))
 }

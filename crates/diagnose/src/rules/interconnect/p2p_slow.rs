@@ -19,12 +19,13 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 }
 
 fn by_probe(evidence: &Evidence) -> Option<Draft> {
-    let rate = |test: &PairTest| test.trial.value(Metric::PeerGbPerSecond).unwrap_or_default();
+    let rate = |test: &PairTest| test.results.value(Metric::PeerGbPerSecond).unwrap_or_default();
     let mut slow: Vec<PairTest> =
         pairs::tested(evidence).filter(|test| test.has(Grade::Slow)).collect();
     slow.sort_by(|a, b| rate(a).total_cmp(&rate(b)));
     let describe = |test: &PairTest| {
-        let slow = test.trial.figures.iter().filter(|(_, found)| found.grade == Some(Grade::Slow));
+        let slow =
+            test.results.readings.iter().filter(|(_, found)| found.grade == Some(Grade::Slow));
         let slow = slow.map(|(metric, result)| wording::named(*metric, result));
         let staged =
             test.pair.staged.value(Metric::PeerGbPerSecond).filter(|staged| *staged > rate(test));
@@ -35,7 +36,7 @@ fn by_probe(evidence: &Evidence) -> Option<Draft> {
     let worst = slow.first()?;
     let is_severe = slow.iter().any(|test| {
         loses_to_staging(test)
-            || test.trial.value(Metric::PeerMicroseconds) > Some(SLOW_MICROSECONDS)
+            || test.results.value(Metric::PeerMicroseconds) > Some(SLOW_MICROSECONDS)
     });
     let summary =
         format!("direct copies from {} are slow ({})", worst.direction(), describe(worst));

@@ -86,8 +86,9 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         words::gpus(degraded.iter().map(|(gpu, ..)| *gpu)),
         words::list(degraded.iter().map(|(_, text, _)| text))
     );
-    let quotes =
-        degraded.iter().map(|(gpu, text, quote)| quote.saying(format!("{}: {text}", gpu.label())));
+    let quotes = degraded
+        .iter()
+        .map(|(gpu, text, quote)| quote.with_text(format!("{}: {text}", gpu.label())));
     let was_tested =
         |gpu: &Gpu| gpu.link.as_ref().is_some_and(|link| link.under_test == Some(true));
     let draft = match degraded.iter().all(|(gpu, ..)| was_tested(gpu)) {

@@ -144,7 +144,7 @@ fn by_snapshot(evidence: &Evidence) -> Option<Draft> {
     }
     let quotes = idle.iter().map(|gpu| {
         let held = used_mib(gpu).unwrap_or_default();
-        gpu.quote.saying(format!("{}: 0% utilisation with {held} MiB in use", gpu.label()))
+        gpu.quote.with_text(format!("{}: 0% utilisation with {held} MiB in use", gpu.label()))
     });
     let summary = format!(
         "at that moment nothing ran on {}, although a process held memory there",

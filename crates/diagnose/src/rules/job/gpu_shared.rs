@@ -162,7 +162,7 @@ fn by_processes(evidence: &Evidence) -> Option<Draft> {
         let sizes =
             gpu.processes.iter().filter_map(|process| Some(process.memory_mib?.to_string()));
         let sizes = sizes.take(12).collect::<Vec<_>>().join(", ");
-        gpu.quote.saying(format!("{}: processes of {sizes} MiB", gpu.label()))
+        gpu.quote.with_text(format!("{}: processes of {sizes} MiB", gpu.label()))
     });
     Some(
         Draft::new(if is_harmful { Warning } else { Note }, Possible, summary)

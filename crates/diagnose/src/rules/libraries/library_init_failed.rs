@@ -103,10 +103,10 @@ fn by_memory(evidence: &Evidence) -> Option<Draft> {
 fn by_probe(evidence: &Evidence) -> Option<Draft> {
     let driver = evidence.probe.iter().map(|probe| ("the driver".to_owned(), &probe.driver));
     let of_gpus = probe::gpus(evidence).flat_map(|gpu| {
-        std::iter::once(&gpu.tests).chain(&gpu.libraries).map(|trial| (gpu.label(), trial))
+        std::iter::once(&gpu.tests).chain(&gpu.libraries).map(|results| (gpu.label(), results))
     });
     let mut failed = Vec::new();
-    for (label, Trial { library, failure, .. }) in driver.chain(of_gpus) {
+    for (label, TestResults { library, failure, .. }) in driver.chain(of_gpus) {
         let Some(failure) = failure else { continue };
         if library.is_some() || failure.at_start && failure.kind != FailureKind::Hang {
             failed.push((label, library.as_ref(), failure));

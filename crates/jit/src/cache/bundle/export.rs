@@ -96,7 +96,7 @@ fn check_target(target: &Path) -> Result<()> {
 fn source_files(entries: &[Entry], spool: &Spool, binaries: &[Binary]) -> BTreeMap<String, String> {
     let (cache, mut files) = (PtxLookup::new(entries), BTreeMap::new());
     for binary in binaries {
-        for container in spool.listing(binary.kept_as).iter() {
+        for container in spool.listing(binary.spool_id).iter() {
             for code in container.entries.iter().filter(|code| code.kind == Kind::Ptx) {
                 // The PTX is decompressed only if some entry has about its size.
                 let ptx = LazyCell::new(|| spool.ptx(container, code));

@@ -84,7 +84,7 @@ impl<'a> Sampler<'a> {
         let after = self.counters;
         let throttled = after.throttled_periods.saturating_sub(before.throttled_periods);
         let periods = after.periods.saturating_sub(before.periods).max(1);
-        let stall_seconds = self.cgroup.shows_pressure().then_some([
+        let stall_seconds = self.cgroup.has_pressure().then_some([
             after.cpu_stall_seconds - before.cpu_stall_seconds,
             after.io_stall_seconds - before.io_stall_seconds,
         ]);
