@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use gpuwhy_evidence::json::{apply, json_enum, json_struct};
 use gpuwhy_evidence::{self as evidence, Fact, FindingId, Gpu, Quote};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -10,22 +11,9 @@ use strum::{Display, EnumString};
 /// More quotes than this add length, not proof.
 const MAX_QUOTES: usize = 6;
 
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Display,
-    Serialize,
-    Deserialize,
-    JsonSchema,
-)]
+#[apply(json_enum!)]
+#[derive(Default, Display)]
 #[strum(serialize_all = "lowercase")]
-#[serde(rename_all = "lowercase")]
 pub enum Severity {
     /// Worth knowing.
     #[default]
@@ -36,22 +24,9 @@ pub enum Severity {
     Error,
 }
 
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Display,
-    Serialize,
-    Deserialize,
-    JsonSchema,
-)]
+#[apply(json_enum!)]
+#[derive(Default, Display)]
 #[strum(serialize_all = "lowercase")]
-#[serde(rename_all = "lowercase")]
 pub enum Confidence {
     #[default]
     Possible,
@@ -60,11 +35,9 @@ pub enum Confidence {
 }
 
 /// Who stands behind a source. Administrators trust the vendor most.
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, Serialize, Deserialize, JsonSchema,
-)]
+#[apply(json_enum!)]
+#[derive(Display, EnumString)]
 #[strum(serialize_all = "lowercase")]
-#[serde(rename_all = "lowercase")]
 pub enum SourceKind {
     Vendor,
     /// The vendor's statement, passed on by someone else.
@@ -80,9 +53,7 @@ pub struct Reference {
     pub kind: SourceKind,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Finding {
     /// A string, because a saved report can hold the ids of a later release.
     pub id: String,
@@ -172,7 +143,6 @@ impl Draft {
         Self { finding, unless: Vec::new(), causes: &[], bucket: None, takes_sources: true }
     }
 
-    /// Applies `change` only if the condition holds.
     pub(crate) fn when(self, condition: bool, change: impl FnOnce(Self) -> Self) -> Self {
         if condition { change(self) } else { self }
     }

@@ -31,6 +31,8 @@ pub enum Example {
 /// The function that detects a rule's findings, by what it looks at and how many it can give.
 pub(crate) enum Check {
     Single(fn(&Evidence) -> Option<Draft>),
+    /// Tried in order, until one gives a finding.
+    FirstOf(&'static [fn(&Evidence) -> Option<Draft>]),
     /// One finding for each kernel, rank or the like. Their costs must not overlap.
     #[cfg_attr(not(test), expect(dead_code, reason = "no rule needs it yet"))]
     Multiple(fn(&Evidence) -> Vec<Draft>),

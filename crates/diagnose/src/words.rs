@@ -27,9 +27,13 @@ pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
     }
 }
 
+pub(crate) fn join(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+}
+
 /// `a, b`, of the parts that are present.
 pub fn joined<const N: usize>(parts: [Option<String>; N]) -> String {
-    parts.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    join(parts.iter().flatten(), ", ")
 }
 
 /// An optional part of a sentence: `before`, the value and `after`, or nothing without a value.
@@ -235,7 +239,7 @@ pub(crate) fn smi_selection<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> Stri
 /// byte that a saved report could not store becomes the wildcard `?`.
 pub fn path_argument(path: &str) -> String {
     let path = if path.starts_with('-') { format!("./{path}") } else { path.to_owned() };
-    path.split(char::REPLACEMENT_CHARACTER).map(shell).collect::<Vec<_>>().join("?")
+    join(path.split(char::REPLACEMENT_CHARACTER).map(shell), "?")
 }
 
 #[cfg(test)]

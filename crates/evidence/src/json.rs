@@ -3,18 +3,37 @@
 //!
 //! The doc comments of those types become the descriptions in the JSON schema, so users read them.
 
-pub(crate) use macro_rules_attribute::apply;
+pub use macro_rules_attribute::apply;
 
-macro_rules_attribute::attribute_alias! {
-    // A missing key takes its default, so that old reports open. `None` is not written.
-    #[apply(json_struct!)] =
+// These two are written out because `attribute_alias!` cannot export to other crates.
+pub use crate::{__json_enum as json_enum, __json_struct as json_struct};
+
+/// A missing key takes its default, so that old reports open. `None` is not written.
+#[macro_export]
+macro_rules! __json_struct {
+    ($($item:tt)*) => {
         #[serde_with::skip_serializing_none]
         #[derive(Clone, Debug, Default, PartialEq)]
         #[derive(serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
-        #[serde(default)];
+        #[serde(default)]
+        $($item)*
+    };
+}
 
-    // The same, and empty lists and maps are not written either. `#[serde_with(skip_apply)]` on a
-    // field makes it always appear.
+/// Mark one variant `#[serde(other)]`, so that reports of later releases open.
+#[macro_export]
+macro_rules! __json_enum {
+    ($($item:tt)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+        #[serde(rename_all = "kebab-case")]
+        $($item)*
+    };
+}
+
+macro_rules_attribute::attribute_alias! {
+    // Like `json_struct!`, and empty lists and maps are not written either.
+    // `#[serde_with(skip_apply)]` on a field makes it always appear.
     #[apply(sparse_json_struct!)] =
         #[serde_with::apply(
             Option => #[serde(skip_serializing_if = "Option::is_none")],
@@ -24,10 +43,4 @@ macro_rules_attribute::attribute_alias! {
         #[derive(Clone, Debug, Default, PartialEq)]
         #[derive(serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
         #[serde(default)];
-
-    // Mark one variant `#[serde(other)]`, so that reports of later releases open.
-    #[apply(json_enum!)] =
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        #[derive(serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
-        #[serde(rename_all = "kebab-case")];
 }

@@ -11,7 +11,7 @@ mod gpu;
 mod host;
 mod jit;
 mod job;
-mod json;
+pub mod json;
 mod kernel;
 mod merge;
 mod message;

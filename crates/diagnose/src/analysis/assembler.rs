@@ -117,7 +117,7 @@ impl Task<'_> {
             format!("{version} ({path}) {why}")
         };
         let (file, gpu, ptx) = (self.file, self.gpu, self.ptx);
-        let verdicts = found.iter().map(verdict).collect::<Vec<_>>().join("; ");
+        let verdicts = words::join(found.iter().map(verdict), "; ");
         let reason = match found {
             [] => format!("baking {file} needs NVIDIA's ptxas, and none was found"),
             _ => format!("no ptxas here suits {file} on {gpu}: {verdicts}"),

@@ -20,14 +20,12 @@ pub(crate) fn rebuild(archs: &[Arch]) -> String {
 
 /// The same targets for nvcc, CMake and PyTorch.
 pub(crate) fn settings(archs: &[Arch]) -> String {
-    let joined = |separator: &str, form: fn(&Arch) -> String| {
-        archs.iter().map(form).collect::<Vec<_>>().join(separator)
-    };
+    let gencode = |arch: &Arch| format!("-gencode arch=compute_{0},code=sm_{0}", arch.number);
     format!(
         "Install a build that has the machine code, or add it with your build tool's setting:\n\
          $ nvcc {} ...\n$ cmake -DCMAKE_CUDA_ARCHITECTURES={} ...\n$ export TORCH_CUDA_ARCH_LIST={}",
-        joined(" ", |arch| format!("-gencode arch=compute_{0},code=sm_{0}", arch.number)),
-        words::shell(&joined(";", |arch| arch.number.to_string())),
-        words::shell(&joined(";", |arch| arch.dotted())),
+        words::join(archs.iter().map(gencode), " "),
+        words::shell(&words::join(archs.iter().map(|arch| arch.number), ";")),
+        words::shell(&words::join(archs.iter().map(|arch| arch.dotted()), ";")),
     )
 }

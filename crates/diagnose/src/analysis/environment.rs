@@ -17,15 +17,14 @@ pub fn driver(evidence: &Evidence) -> Option<&Fact<Version>> {
 }
 
 /// Whether the driver comes from `--driver`, and so may not support the GPUs at all.
-pub(crate) fn is_only_named(evidence: &Evidence) -> bool {
+pub(crate) fn is_driver_from_flag(evidence: &Evidence) -> bool {
     driver(evidence).is_some_and(|driver| driver.quote.source == DRIVER_FLAG)
 }
 
 /// Raises a minimum driver version until it supports every GPU too.
 pub(crate) fn also_for_the_gpus(evidence: &Evidence, least: Version) -> Version {
-    let first_driver = |(_, arch)| {
-        Some(toolkits::release(&architectures::find(arch)?.first_toolkit)?.paired_driver.clone())
-    };
+    let first_driver =
+        |(_, arch)| toolkits::paired_driver(&architectures::find(arch)?.first_toolkit);
     archs(evidence).filter_map(first_driver).fold(least, Version::max)
 }
 
@@ -42,8 +41,7 @@ pub fn driver_cuda(evidence: &Evidence) -> Option<Fact<Version>> {
 
 /// `driver 535.54.03`, for a sentence.
 pub(crate) fn the_driver(evidence: &Evidence) -> String {
-    driver(evidence)
-        .map_or_else(|| "the driver".to_owned(), |driver| format!("driver {}", driver.value))
+    driver(evidence).map_or("the driver".to_owned(), |driver| format!("driver {}", driver.value))
 }
 
 /// The toolkits most closely tied to the job. A framework's own outranks the system's nvcc.
@@ -85,6 +83,10 @@ pub fn arch(evidence: &Evidence, gpu: &Gpu) -> Option<Arch> {
 pub(crate) fn is_geforce(evidence: &Evidence, gpu: &Gpu) -> bool {
     gpu_name(evidence, gpu).is_some_and(|name| name.contains("GeForce"))
         || model(evidence, gpu).is_some_and(|model| model.class == gpus::Class::Geforce)
+}
+
+pub(crate) fn has_geforce(evidence: &Evidence) -> bool {
+    evidence.gpus.iter().any(|gpu| is_geforce(evidence, gpu))
 }
 
 pub(crate) fn utilization(gpu: &Gpu) -> Option<u32> {

@@ -9,10 +9,6 @@ use crate::analysis::environment;
 /// The brands under which the toolkit knows consumer cards.
 const CONSUMER_BRANDS: [&str; 4] = ["geforce", "geforcertx", "titan", "titanrtx"];
 
-fn is_consumer(evidence: &Evidence) -> bool {
-    evidence.gpus.iter().any(|gpu| environment::is_geforce(evidence, gpu))
-}
-
 /// One condition, such as `driver>=535` or `brand=tesla`. What cannot be judged is taken to hold.
 fn holds(evidence: &Evidence, condition: &str) -> bool {
     let (name, rest) = condition.split_at(condition.find(['<', '>', '=', '!']).unwrap_or(0));
@@ -20,7 +16,7 @@ fn holds(evidence: &Evidence, condition: &str) -> bool {
     let actual = match name {
         "cuda" => environment::driver_cuda(evidence).map(|limit| limit.value),
         "driver" => environment::driver(evidence).map(|driver| driver.value.clone()),
-        "brand" => return !is_consumer(evidence) || CONSUMER_BRANDS.contains(&value),
+        "brand" => return !environment::has_geforce(evidence) || CONSUMER_BRANDS.contains(&value),
         _ => None,
     };
     let Some((actual, wanted)) = actual.zip(value.parse::<Version>().ok()) else { return true };
@@ -47,6 +43,6 @@ pub(crate) fn unmet_requirement<'a>(evidence: &Evidence, image: &'a Image) -> Op
 pub(crate) fn uses_compat(evidence: &Evidence, image: &Image) -> bool {
     image.has_compat_driver
         && image.requirement.is_some()
-        && !is_consumer(evidence)
+        && !environment::has_geforce(evidence)
         && unmet_requirement(evidence, image).is_none()
 }

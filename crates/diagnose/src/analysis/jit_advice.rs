@@ -41,7 +41,7 @@ fn bake(evidence: &Evidence, files: &[&Binary], gpus: &[Arch]) -> Option<String>
     }
     let found: Vec<_> = files.iter().filter_map(|file| bakeable(evidence, file)).collect();
     let is_in_image = found.first()?.1;
-    let gpus = gpus.iter().map(Arch::to_string).collect::<Vec<_>>().join(",");
+    let gpus = words::join(gpus, ",");
     // With the driver known, whichever ptxas is at hand will usually do.
     let version = environment::driver(evidence).map(|driver| &driver.value);
     let driver = words::optional(" --driver ", version, "");
@@ -74,8 +74,8 @@ fn warm(files: &[&Binary]) -> Option<String> {
             files.iter().map(|file| file.found_in.as_ref().filter(is_path).unwrap_or(&file.path));
         paths = words::distinct(inputs.filter(|input| *input != STDIN));
     }
-    let arguments: Vec<String> = paths.iter().map(|path| words::path_argument(path)).collect();
-    (!paths.is_empty()).then(|| format!("$ gpuwhy cache warm {}", arguments.join(" ")))
+    let arguments = words::join(paths.iter().map(|path| words::path_argument(path)), " ");
+    (!paths.is_empty()).then(|| format!("$ gpuwhy cache warm {arguments}"))
 }
 
 /// `files` need compiling, the slowest first. `rebuild` says how to get a proper build.

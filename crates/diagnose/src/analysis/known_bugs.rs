@@ -14,8 +14,8 @@ use crate::words;
 pub(crate) struct Exposure {
     pub bug: &'static Bug,
     version: Option<Fact<Version>>,
-    /// Present if the bug's symptom was seen. It has no quote if the version alone proves the bug.
-    symptom: Option<Option<Quote>>,
+    /// Present if the bug's symptom was seen. It is empty if the version alone proves the bug.
+    symptom: Option<Quote>,
 }
 
 impl Exposure {
@@ -118,9 +118,9 @@ fn exposures(
     .collect()
 }
 
-fn seen(evidence: &Evidence, symptom: &Symptom) -> Option<Option<Quote>> {
-    let quote = match *symptom {
-        Symptom::Always => return Some(None),
+fn seen(evidence: &Evidence, symptom: &Symptom) -> Option<Quote> {
+    Some(match *symptom {
+        Symptom::Always => Quote::default(),
         Symptom::Hang => {
             let call = evidence.host.as_ref()?.hung_call.as_ref()?;
             Quote::new("gpuwhy", format!("{call} did not return"))
@@ -133,8 +133,7 @@ fn seen(evidence: &Evidence, symptom: &Symptom) -> Option<Option<Quote>> {
             error.filter(|error| error.at_start || !at_start)?.quote.clone()
         }
         Symptom::Message(kind) => evidence.message(kind)?.quote.clone(),
-    };
-    Some(Some(quote))
+    })
 }
 
 fn has_gpus(evidence: &Evidence, bug: &Bug, has_symptom: bool) -> bool {
@@ -170,7 +169,7 @@ fn with_symptom(exposure: &Exposure) -> Draft {
     let confidence = if exposure.version.is_some() { Likely } else { Possible };
     let summary = format!("{subject} has a known bug: {}", bug.effect);
     let draft = Draft::new(Warning, confidence, summary).subjects([subject]).fix(fix);
-    let draft = draft.quotes(&exposure.version).quotes(exposure.symptom.iter().flatten());
+    let draft = draft.quotes(&exposure.version).quotes(&exposure.symptom);
     draft.cite(bug.source.clone())
 }
 

@@ -1,11 +1,11 @@
 //! The metrics that `compare` and `fleet` compare, and how to read them from evidence.
 
-use gpuwhy_evidence::{Evidence, ExitStatus, Measure, Metric, ProbedPair, Quote, Run};
+use gpuwhy_evidence::{Evidence, ExitStatus, Gpu, Measure, Metric, ProbedPair, Quote, Run};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::analysis::probe::wording;
-use crate::analysis::{command, job, topology};
+use crate::analysis::{command, grouped, job, topology};
 use crate::words;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -89,13 +89,14 @@ const fn memory(key: &'static str, title: &'static str, role: Role) -> MetricSpe
     MetricSpec { key, title, unit: Unit::Mib, role, noise: 0.0, floor: 16.0 }
 }
 
-const fn test(key: &'static str, title: &'static str, unit: Unit, noise: f64) -> MetricSpec {
-    let floor = if matches!(unit, Unit::Microseconds) { 5.0 } else { 0.0 };
-    MetricSpec { key, title, unit, role: Role::Primary, noise, floor }
+const fn rate(key: &'static str, title: &'static str, noise: f64) -> MetricSpec {
+    MetricSpec { key, title, unit: Unit::GbPerSecond, role: Role::Primary, noise, floor: 0.0 }
 }
 
-const fn rate(key: &'static str, title: &'static str, noise: f64) -> MetricSpec {
-    test(key, title, Unit::GbPerSecond, noise)
+const fn probed(metric: Metric, key: &'static str, noise: f64) -> (Metric, MetricSpec) {
+    let (title, unit) = (wording::name(metric), wording::unit(metric));
+    let floor = if matches!(unit, Unit::Microseconds) { 5.0 } else { 0.0 };
+    (metric, MetricSpec { key, title, unit, role: Role::Primary, noise, floor })
 }
 
 pub(crate) static WALL: MetricSpec = time("wall_seconds", "wall time", Role::Primary);
@@ -124,26 +125,15 @@ static BLAS: MetricSpec = time("blas_seconds", "BLAS call", Role::Primary);
 static DATA: MetricSpec = rate("data_gb_per_second", "reading data", HOST_NOISE);
 static DIRECT: MetricSpec = rate("direct_gb_per_second", "direct peer copy", TEST_NOISE);
 static STAGED: MetricSpec = rate("staged_gb_per_second", "staged peer copy", COPY_NOISE);
-static UPLOAD: MetricSpec = rate("pinned_upload_gb_per_second", "pinned upload", COPY_NOISE);
-static DOWNLOAD: MetricSpec = rate("pinned_download_gb_per_second", "pinned download", COPY_NOISE);
-static PAGEABLE_UPLOAD: MetricSpec =
-    rate("pageable_upload_gb_per_second", "pageable upload", HOST_NOISE);
-static PAGEABLE_DOWNLOAD: MetricSpec =
-    rate("pageable_download_gb_per_second", "pageable download", HOST_NOISE);
-static BANDWIDTH: MetricSpec = rate("memory_gb_per_second", "memory bandwidth", TEST_NOISE);
-static FP32: MetricSpec = test("fp32_tflops", "FP32", Unit::Tflops, TEST_NOISE);
-static FP64: MetricSpec = test("fp64_tflops", "FP64", Unit::Tflops, TEST_NOISE);
-static LAUNCH: MetricSpec =
-    test("launch_microseconds", "launch latency", Unit::Microseconds, HOST_NOISE);
-static OF_GPUS: [(Metric, &MetricSpec); 8] = [
-    (Metric::PinnedUploadGbPerSecond, &UPLOAD),
-    (Metric::PinnedDownloadGbPerSecond, &DOWNLOAD),
-    (Metric::PageableUploadGbPerSecond, &PAGEABLE_UPLOAD),
-    (Metric::PageableDownloadGbPerSecond, &PAGEABLE_DOWNLOAD),
-    (Metric::MemoryGbPerSecond, &BANDWIDTH),
-    (Metric::Fp32Tflops, &FP32),
-    (Metric::Fp64Tflops, &FP64),
-    (Metric::LaunchMicroseconds, &LAUNCH),
+static OF_GPUS: [(Metric, MetricSpec); 8] = [
+    probed(Metric::PinnedUploadGbPerSecond, "pinned_upload_gb_per_second", COPY_NOISE),
+    probed(Metric::PinnedDownloadGbPerSecond, "pinned_download_gb_per_second", COPY_NOISE),
+    probed(Metric::PageableUploadGbPerSecond, "pageable_upload_gb_per_second", HOST_NOISE),
+    probed(Metric::PageableDownloadGbPerSecond, "pageable_download_gb_per_second", HOST_NOISE),
+    probed(Metric::MemoryGbPerSecond, "memory_gb_per_second", TEST_NOISE),
+    probed(Metric::Fp32Tflops, "fp32_tflops", TEST_NOISE),
+    probed(Metric::Fp64Tflops, "fp64_tflops", TEST_NOISE),
+    probed(Metric::LaunchMicroseconds, "launch_microseconds", HOST_NOISE),
 ];
 
 /// One side's or one node's values of one metric.
@@ -171,7 +161,7 @@ impl Samples {
         Self { subject: Some(subject.to_owned()), ..self }
     }
 
-    pub(crate) fn is_repeat_of(&self, other: &Self) -> bool {
+    pub(crate) fn is_same_metric(&self, other: &Self) -> bool {
         self.metric.key == other.metric.key && self.subject == other.subject
     }
 }
@@ -245,15 +235,13 @@ fn of_runs(runs: &[Run]) -> Vec<Samples> {
     ];
     let read = |(metric, get)| Samples::new(metric, runs.iter().filter_map::<_, Getter>(get));
     let mut all: Vec<Samples> = getters.into_iter().filter_map(read).collect();
-    let kernels = || runs.iter().flat_map(|run| &run.kernels);
-    for name in words::distinct(kernels().map(|kernel| &kernel.name)) {
-        let named = || kernels().filter(|kernel| kernel.name == name);
-        let each = Samples::new(&KERNEL, named().map(|kernel| kernel.mean_microseconds));
-        let total = Samples::new(&NEW_KERNEL, named().map(|kernel| kernel.seconds));
+    for alike in grouped(runs.iter().flat_map(|run| &run.kernels), |kernel| &kernel.name) {
+        let each = Samples::new(&KERNEL, alike.iter().map(|kernel| kernel.mean_microseconds));
+        let total = Samples::new(&NEW_KERNEL, alike.iter().map(|kernel| kernel.seconds));
         // A kernel counts only if most runs list it.
         let is_usual = |samples: &Samples| 2 * samples.values.len() > runs.len();
         let both = [each, total].into_iter().flatten();
-        all.extend(both.filter(is_usual).map(|samples| samples.of(&name)));
+        all.extend(both.filter(is_usual).map(|samples| samples.of(&alike[0].name)));
     }
     all
 }
@@ -267,25 +255,21 @@ pub(crate) fn program_name(path: &str) -> &str {
 /// Memory in pasted nvidia-smi output. On a live machine it would be other people's jobs.
 fn of_pasted_memory(evidence: &Evidence) -> Vec<Samples> {
     let gpus = || evidence.gpus.iter().filter(|_| evidence.host.is_none());
-    let processes = || {
-        let all = gpus().flat_map(|gpu| gpu.processes.iter().map(move |process| (gpu, process)));
-        all.filter_map(|(gpu, process)| {
-            Some((gpu, program_name(process.name.as_ref()?), process.memory_mib? as f64))
-        })
-    };
-    let largest = |name: String| {
-        let named = processes().filter(|(_, program, _)| *program == name);
-        let (gpu, _, mib) = named.max_by(|a, b| a.2.total_cmp(&b.2))?;
+    let all = gpus().flat_map(|gpu| gpu.processes.iter().map(move |process| (gpu, process)));
+    let processes = all.filter_map(|(gpu, process)| {
+        Some((gpu, program_name(process.name.as_ref()?), process.memory_mib? as f64))
+    });
+    let largest = |alike: Vec<(&Gpu, &str, f64)>| {
+        let (gpu, name, mib) = alike.into_iter().max_by(|a, b| a.2.total_cmp(&b.2))?;
         let quote = Quote::new(&gpu.quote.source, format!("{name} holds {mib} MiB"));
-        Some(Samples { quote: Some(quote), ..Samples::new(&PROCESS, [mib])?.of(&name) })
+        Some(Samples { quote: Some(quote), ..Samples::new(&PROCESS, [mib])?.of(name) })
     };
-    let names = words::distinct(processes().map(|(_, name, _)| name));
     let busy = gpus().filter(|gpu| gpu.processes.is_empty()).filter_map(|gpu| {
         let usage = gpu.usage.as_ref().filter(|usage| usage.utilization_percent > Some(0))?;
         Some((gpu, usage.memory_used_mib? as f64))
     });
     let in_use = worst(&IN_USE, busy, |gpu| Some(gpu.label()));
-    names.into_iter().filter_map(largest).chain(in_use).collect()
+    grouped(processes, |(_, name, _)| *name).into_iter().filter_map(largest).chain(in_use).collect()
 }
 
 /// Every metric in the evidence. With `beside_pastes`, a job's memory is also listed under its
@@ -302,10 +286,9 @@ pub(crate) fn of(evidence: &Evidence, beside_pastes: bool) -> Vec<Samples> {
     all.extend(of_pasted_memory(evidence));
     all.extend(of_hardware(evidence));
     for curve in evidence.blas.iter().flat_map(|blas| &blas.curves) {
-        all.extend(curve.points.last().and_then(|point| {
-            let call = format!("{} {}", curve.routine, words::dimensions(point.dimensions));
-            Some(Samples::new(&BLAS, [point.gpuwhy_seconds])?.of(&call))
-        }));
+        let Some(point) = curve.points.last() else { continue };
+        let call = format!("{} {}", curve.routine, words::dimensions(point.dimensions));
+        all.extend(Samples::new(&BLAS, [point.gpuwhy_seconds]).map(|samples| samples.of(&call)));
     }
     all
 }

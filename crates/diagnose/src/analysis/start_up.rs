@@ -112,5 +112,5 @@ pub fn list(stages: &[(Stage, f64)], compilers: &[String]) -> String {
     let longest = stages.first().map_or(0.0, |(_, seconds)| *seconds);
     let shown = stages.iter().filter(|(_, seconds)| *seconds >= longest / 20.0);
     let parts = shown.map(|(stage, time)| stage.describe(compilers) + " " + &words::seconds(*time));
-    parts.collect::<Vec<_>>().join(", ")
+    words::join(parts, ", ")
 }

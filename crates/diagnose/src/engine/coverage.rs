@@ -1,20 +1,21 @@
 //! Which rules apply, and which checks were skipped for lack of evidence. A report lists those, so
 //! that missing evidence never reads as a pass.
 
-use gpuwhy_evidence::{Evidence, FindingId, Job, Skipped, TraceMode};
+use gpuwhy_evidence::FindingId::{self, *};
+use gpuwhy_evidence::{Evidence, Job, Skipped, TraceMode};
 
 use crate::analysis::{environment, job, probe};
 use crate::finding::Finding;
 
 /// These predict a failure from versions and files, so a job that ran on the GPU disproves them.
 const PREDICTIONS: [FindingId; 7] = [
-    FindingId::DriverTooOld,
-    FindingId::DriverLibraryMismatch,
-    FindingId::ForwardCompatUnsupported,
-    FindingId::PtxTooNew,
-    FindingId::NoKernelImage,
-    FindingId::ToolkitLacksArch,
-    FindingId::GpuNotVisible,
+    DriverTooOld,
+    DriverLibraryMismatch,
+    ForwardCompatUnsupported,
+    PtxTooNew,
+    NoKernelImage,
+    ToolkitLacksArch,
+    GpuNotVisible,
 ];
 
 pub(super) fn applies(evidence: &Evidence, id: FindingId) -> bool {
@@ -62,11 +63,11 @@ fn of_machine(evidence: &Evidence, skip: Skip) {
         return;
     }
     let reason = "no GPU answered through NVML; make `nvidia-smi` work, then run this again";
-    skip(lacks_clocks(evidence), &[FindingId::GpuThrottled, FindingId::EccErrors], reason);
-    skip(lacks_link(evidence), &[FindingId::PcieLinkDegraded], reason);
+    skip(lacks_clocks(evidence), &[GpuThrottled, EccErrors], reason);
+    skip(lacks_link(evidence), &[PcieLinkDegraded], reason);
     let lacks_bus = evidence.gpus.len() > 1 && environment::pci_gpus(evidence).next().is_none();
     let reason = "/sys shows no GPUs on the PCI bus here; run this on the host";
-    skip(lacks_bus, &[FindingId::AcsRedirectsP2p, FindingId::IommuTranslatesP2p], reason);
+    skip(lacks_bus, &[AcsRedirectsP2p, IommuTranslatesP2p], reason);
 }
 
 fn of_paste(evidence: &Evidence, skip: Skip) {
@@ -75,17 +76,17 @@ fn of_paste(evidence: &Evidence, skip: Skip) {
     }
     let lacks_driver = environment::driver(evidence).is_none();
     let reason = "the driver's version is not shown; add the output of `nvidia-smi`";
-    skip(lacks_driver, &[FindingId::DriverTooOld, FindingId::DriverKnownBug], reason);
+    skip(lacks_driver, &[DriverTooOld, DriverKnownBug], reason);
     let reason =
         "the GPU's state is not shown; add the output of `nvidia-smi -q`, taken while the job runs";
-    skip(lacks_clocks(evidence), &[FindingId::GpuThrottled], reason);
-    skip(lacks_link(evidence), &[FindingId::PcieLinkDegraded], reason);
+    skip(lacks_clocks(evidence), &[GpuThrottled], reason);
+    skip(lacks_link(evidence), &[PcieLinkDegraded], reason);
     let lacks_log = !evidence.formats.contains("kernel log");
     let reason = "there is no kernel log; add the output of `sudo dmesg`";
-    skip(lacks_log, &[FindingId::XidError, FindingId::SoftLockup], reason);
+    skip(lacks_log, &[XidError, SoftLockup], reason);
     let lacks_acs = evidence.pci.iter().all(|device| device.acs_control.is_none());
     let reason = "no ACS register is shown; add the output of `sudo lspci -vvv`";
-    skip(evidence.gpus.len() > 1 && lacks_acs, &[FindingId::AcsRedirectsP2p], reason);
+    skip(evidence.gpus.len() > 1 && lacks_acs, &[AcsRedirectsP2p], reason);
 }
 
 fn of_files(evidence: &Evidence, skip: Skip) {
@@ -94,11 +95,11 @@ fn of_files(evidence: &Evidence, skip: Skip) {
     }
     let lacks_gpu = environment::archs(evidence).next().is_none();
     let reason = "there is no GPU to judge the files for; name one with --gpu";
-    skip(lacks_gpu, &[FindingId::JitRequired, FindingId::NoKernelImage], reason);
+    skip(lacks_gpu, &[JitRequired, NoKernelImage], reason);
     let needs_driver = evidence.formats.is_empty() && evidence.bake.is_none();
     let lacks_driver = needs_driver && environment::driver(evidence).is_none();
     let reason = "the driver's version is not known; give it with --driver";
-    skip(lacks_driver, &[FindingId::DriverTooOld, FindingId::PtxTooNew], reason);
+    skip(lacks_driver, &[DriverTooOld, PtxTooNew], reason);
 }
 
 fn of_pairs(evidence: &Evidence, skip: Skip) {
@@ -107,22 +108,15 @@ fn of_pairs(evidence: &Evidence, skip: Skip) {
         && evidence.peers.measurements.is_empty()
         && evidence.probe.is_none();
     let reason = "no data was moved between the GPUs; `gpuwhy probe` tests each pair";
-    skip(is_unmeasured, &[FindingId::P2pSlow, FindingId::P2pCorrupts], reason);
+    skip(is_unmeasured, &[P2pSlow, P2pCorrupts], reason);
 }
 
 fn of_job(job: &Job, skip: Skip) {
-    const START_UP: &[FindingId] = &[FindingId::JitRequired, FindingId::SlowStart];
-    const SAMPLED: &[FindingId] = &[
-        FindingId::GpuIdle,
-        FindingId::CpuBound,
-        FindingId::IoBound,
-        FindingId::GpuShared,
-        FindingId::GpuImbalance,
-        FindingId::GpuThrottled,
-    ];
-    const TRACED: &[FindingId] =
-        &[FindingId::TransferBound, FindingId::LaunchBound, FindingId::CommunicationBound];
-    const MEMORY: &[FindingId] = &[FindingId::OutOfMemory];
+    const START_UP: &[FindingId] = &[JitRequired, SlowStart];
+    const SAMPLED: &[FindingId] =
+        &[GpuIdle, CpuBound, IoBound, GpuShared, GpuImbalance, GpuThrottled];
+    const TRACED: &[FindingId] = &[TransferBound, LaunchBound, CommunicationBound];
+    const MEMORY: &[FindingId] = &[OutOfMemory];
     let everything = [START_UP, SAMPLED, TRACED, MEMORY].concat();
     if let Some(launcher) = &job.launcher {
         let reason = format!("{} starts the real job outside this process tree", launcher.name);

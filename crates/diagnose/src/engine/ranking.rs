@@ -15,6 +15,7 @@ pub(super) fn run<'a>(rules: impl Iterator<Item = &'a Rule>, evidence: &Evidence
     for rule in rules {
         let drafts = match rule.check {
             Check::Single(check) => Vec::from_iter(check(evidence)),
+            Check::FirstOf(all) => Vec::from_iter(all.iter().find_map(|check| check(evidence))),
             Check::Multiple(check) => check(evidence),
             Check::Comparison(_) | Check::Fleet(_) => continue,
         };

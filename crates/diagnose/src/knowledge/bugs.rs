@@ -65,32 +65,30 @@ fn symptom(text: &str) -> Symptom {
     }
 }
 
+fn bug(row: [&'static str; 10]) -> Bug {
+    let [component, from, before, gpus, symptoms, effect, impact, fixed_in, kind, url] = row;
+    let listed = symptoms.trim_start_matches('!').split('|');
+    Bug {
+        component,
+        from: table::required(from),
+        before: table::required(before),
+        gpus: match gpus {
+            "-" => Gpus::Any,
+            "several" => Gpus::Several,
+            names => Gpus::Only(names.split('|').collect()),
+        },
+        symptoms: listed.filter(|text| *text != "-").map(symptom).collect(),
+        needs_symptom: symptoms.starts_with('!'),
+        effect,
+        impact: table::optional(impact),
+        fixed_in: (fixed_in != "-").then_some(fixed_in),
+        source: Reference { url: url.into(), kind: table::required(kind) },
+    }
+}
+
 pub(crate) fn all() -> &'static [Bug] {
-    static BUGS: LazyLock<Vec<Bug>> = LazyLock::new(|| {
-        table::rows(include_str!("../../data/known-bugs.tsv"))
-            .map(
-                |[component, from, before, gpus, symptoms, effect, impact, fixed_in, kind, url]| {
-                    let listed = symptoms.trim_start_matches('!').split('|');
-                    Bug {
-                        component,
-                        from: table::required(from),
-                        before: table::required(before),
-                        gpus: match gpus {
-                            "-" => Gpus::Any,
-                            "several" => Gpus::Several,
-                            names => Gpus::Only(names.split('|').collect()),
-                        },
-                        symptoms: listed.filter(|text| *text != "-").map(symptom).collect(),
-                        needs_symptom: symptoms.starts_with('!'),
-                        effect,
-                        impact: table::optional(impact),
-                        fixed_in: (fixed_in != "-").then_some(fixed_in),
-                        source: Reference { url: url.into(), kind: table::required(kind) },
-                    }
-                },
-            )
-            .collect()
-    });
+    static BUGS: LazyLock<Vec<Bug>> =
+        LazyLock::new(|| table::rows(include_str!("../../data/known-bugs.tsv")).map(bug).collect());
     &BUGS
 }
 

@@ -32,6 +32,11 @@ pub(crate) fn release(toolkit: &Version) -> Option<&'static Release> {
     RELEASES.iter().find(|release| release.version == toolkit.release())
 }
 
+/// The driver that shipped with a toolkit.
+pub(crate) fn paired_driver(toolkit: &Version) -> Option<Version> {
+    Some(release(toolkit)?.paired_driver.clone())
+}
+
 /// The first release that writes a PTX version.
 pub(crate) fn release_of_ptx(ptx: &Version) -> Option<&'static Release> {
     RELEASES.iter().find(|release| release.ptx == *ptx)
@@ -57,7 +62,7 @@ pub(crate) fn starts_on(toolkit: &Version, limit: &Version) -> bool {
 pub(crate) fn minimum_driver(toolkit: &Version) -> Option<Version> {
     match FIRST_DRIVERS.iter().find(|(major, _)| *major == toolkit.major()) {
         Some((_, floor)) => Some(table::required(floor)),
-        None => Some(release(toolkit)?.paired_driver.clone()),
+        None => paired_driver(toolkit),
     }
 }
 

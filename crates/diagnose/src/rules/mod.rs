@@ -177,8 +177,9 @@ pub fn rule(id: &str) -> Option<&'static Rule> {
     RULES.iter().copied().find(|rule| rule.id.as_str() == id)
 }
 
-/// What the rules commonly use: the evidence's types, the shared analysis and the tables.
+/// What the rules commonly use: the finding ids, the evidence's types, the analysis and the tables.
 mod prelude {
+    pub(crate) use gpuwhy_evidence::FindingId::*;
     pub(crate) use gpuwhy_evidence::*;
 
     pub(crate) use crate::analysis::incompatibility::{self, Incompatibility};

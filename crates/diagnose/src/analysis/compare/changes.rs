@@ -2,8 +2,8 @@
 
 use gpuwhy_evidence::{Evidence, Quote};
 
-use super::verdict::{Test, Threshold};
-use super::work::{self, HICCUP_SECONDS, PART_SHARE, WorkMismatch};
+use super::verdict::Test;
+use super::work::{self, JITTER_SECONDS, PART_SHARE, WorkMismatch};
 use super::{Change, ComparedMetric, Measured, Side, label};
 use crate::analysis::metrics::{self, MetricSpec, Role, Samples, Unit};
 use crate::analysis::statistics;
@@ -38,7 +38,7 @@ impl MetricResult {
         self.sides.iter().copied().filter(|side| verdict(side).is_some()).collect()
     }
 
-    pub(crate) fn is_repeat_of(&self, other: &Self) -> bool {
+    pub(crate) fn is_same_metric(&self, other: &Self) -> bool {
         self.metric == other.metric && self.report.subject == other.report.subject
     }
 }
@@ -62,14 +62,14 @@ fn with_new_kernels(mut baseline: Vec<Samples>, others: &[Vec<Samples>]) -> Vec<
     let totals: Vec<Samples> = baseline.extract_if(.., |samples| is_total(samples)).collect();
     let Some(runs) = totals.iter().map(|total| total.values.len()).max() else { return baseline };
     for total in others.iter().flatten().filter(|samples| is_total(samples)) {
-        if !totals.iter().chain(&baseline).any(|known| known.is_repeat_of(total)) {
+        if !totals.iter().chain(&baseline).any(|known| known.is_same_metric(total)) {
             baseline.push(Samples { values: vec![0.0; runs], ..total.clone() });
         }
     }
     baseline
 }
 
-pub(super) fn of(sides: &[Side], group: &[usize], threshold: Threshold) -> Vec<MetricResult> {
+pub(super) fn of(sides: &[Side], group: &[usize], threshold: Option<f64>) -> Vec<MetricResult> {
     let evidence = |side: usize| &sides[side].evidence;
     let beside_pastes = group.iter().any(|side| evidence(*side).host.is_none());
     let read = |side: &usize| metrics::of(evidence(*side), beside_pastes);
@@ -90,7 +90,7 @@ pub(super) fn of(sides: &[Side], group: &[usize], threshold: Threshold) -> Vec<M
         let is_time = metric.unit == Unit::Seconds;
         let is_part = is_time && metric.role != Role::Primary;
         let floor = metric.floor.max(if is_part { PART_SHARE * wall } else { 0.0 });
-        let untested_floor = if is_time && wall > 0.0 { HICCUP_SECONDS } else { 0.0 };
+        let untested_floor = if is_time && wall > 0.0 { JITTER_SECONDS } else { 0.0 };
         let (mut positions, mut quotes) = (vec![group[0]], vec![base.quote.clone()]);
         let mut report = ComparedMetric {
             name: metric.key.to_owned(),
@@ -101,7 +101,7 @@ pub(super) fn of(sides: &[Side], group: &[usize], threshold: Threshold) -> Vec<M
             sides: vec![first.clone()],
         };
         for (&side, all) in group[1..].iter().zip(&others) {
-            let Some(samples) = all.iter().find(|samples| samples.is_repeat_of(base)) else {
+            let Some(samples) = all.iter().find(|samples| samples.is_same_metric(base)) else {
                 continue;
             };
             let is_paired = experiment(side).is_some() && experiment(side) == experiment(group[0]);

@@ -21,7 +21,6 @@ use changes::MetricResult;
 use differences::Row;
 use outputs::OutputResult;
 pub(crate) use report::*;
-use verdict::Threshold;
 pub use verdict::is_unclear;
 
 const DEFAULT_THRESHOLD_PERCENT: f64 = 5.0;
@@ -73,9 +72,8 @@ impl Side {
 impl<'a> Context<'a> {
     pub(crate) fn new(sides: &'a [Side], threshold_percent: Option<f64>) -> Self {
         let groups = grouped(0..sides.len(), |side| sides[*side].condition());
-        let threshold = Threshold::new(threshold_percent);
         let metrics =
-            groups.iter().flat_map(|group| changes::of(sides, group, threshold)).collect();
+            groups.iter().flat_map(|group| changes::of(sides, group, threshold_percent)).collect();
         let outputs = groups.iter().flat_map(|group| outputs::compare(sides, group)).collect();
         Self { sides, threshold_percent, groups, rows: differences::rows(sides), metrics, outputs }
     }

@@ -18,7 +18,7 @@ impl Hashed {
         self.equal_runs == self.runs
     }
 
-    pub(crate) fn is_mostly_steady(&self) -> bool {
+    pub(crate) fn is_mostly_repeatable(&self) -> bool {
         self.equal_runs > self.runs / 2
     }
 }

@@ -98,7 +98,7 @@ impl<'a> Regression<'a> {
     /// The finding without its suspects. `details` continues the summary's first sentence.
     pub(crate) fn draft(&self, context: &Context, details: &str) -> Draft {
         let Measured { verdict, change_percent, change_interval_percent, .. } = *self.measured;
-        let alike = context.metrics.iter().filter(|result| result.is_repeat_of(self.result));
+        let alike = context.metrics.iter().filter(|result| result.is_same_metric(self.result));
         let sides = alike.flat_map(|result| result.sides_that_are(verdict.as_slice()));
         let others = words::list(sides.filter(|side| *side != self.side).map(label));
         let also = words::optional(", and also in ", Some(others), "");
@@ -140,7 +140,7 @@ impl<'a> Regression<'a> {
         others.sort_by_key(|other| (other.side != self.side, other.result.sides[0] != baseline));
         let (mut seen, mut text) = (vec![self.result], String::new());
         for other in others {
-            let is_new = seen.iter().all(|known| !known.is_repeat_of(other.result));
+            let is_new = seen.iter().all(|known| !known.is_same_metric(other.result));
             if is_new && seen.len() <= MAX_MENTIONED {
                 seen.push(other.result);
                 let place = (other.side != self.side).then(|| label(other.side));

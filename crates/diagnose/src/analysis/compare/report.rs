@@ -1,14 +1,12 @@
 //! A comparison, as reports hold it. Sides are referred to by their labels: A, B, C.
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use gpuwhy_evidence::json::{apply, json_enum, json_struct};
 
 use crate::analysis::metrics::{self, Unit};
 use crate::finding::Severity;
 use crate::words;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Comparison {
     pub threshold_percent: f64,
     /// In the order of `evidence` and `other_snapshots`, which describe them.
@@ -41,9 +39,7 @@ impl Comparison {
     }
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct NamedSide {
     pub label: String,
     /// Its file or its command.
@@ -55,9 +51,7 @@ pub struct NamedSide {
     pub untimed: Option<String>,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct ComparedMetric {
     /// Such as `wall_seconds`.
     pub name: String,
@@ -80,16 +74,13 @@ impl ComparedMetric {
     pub fn describe(&self) -> String {
         let subject = self.subject.as_deref().map(words::kernel);
         let condition = self.condition.as_ref().map(|values| format!("at {values}"));
-        let parts = [Some(self.title.clone()), subject, condition];
-        parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
+        words::join([Some(self.title.clone()), subject, condition].iter().flatten(), " ")
     }
 }
 
 /// One side's result for a metric. Values are in the metric's unit, and intervals are for 95%
 /// confidence.
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Measured {
     pub side: String,
     pub median: f64,
@@ -107,8 +98,7 @@ pub struct Measured {
     pub verdict: Option<Change>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
+#[apply(json_enum!)]
 pub enum Change {
     Worse,
     Better,
@@ -119,9 +109,7 @@ pub enum Change {
     Unclear,
 }
 
-#[serde_with::skip_serializing_none]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct ComparedOutput {
     pub path: String,
     pub condition: Option<String>,
@@ -129,8 +117,7 @@ pub struct ComparedOutput {
     pub sides: Vec<Hashed>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Hashed {
     pub side: String,
     /// The most common hash among its runs.
@@ -141,20 +128,17 @@ pub struct Hashed {
     /// Whether any run's hash is one of the baseline's.
     pub ever_matches: bool,
     /// Present when its file has another name than the baseline's.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Difference {
     pub name: String,
     /// One for each side; null where that side does not show it.
     pub values: Vec<Option<String>>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct SharedFinding {
     pub id: String,
     pub severity: Severity,
@@ -165,8 +149,7 @@ pub struct SharedFinding {
 
 /// The changes that go with a regression, and those that were ruled out. Names are those of
 /// `differences`.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Suspects {
     /// The id of the finding.
     pub id: String,

@@ -4,32 +4,20 @@ use super::{Change, DEFAULT_THRESHOLD_PERCENT};
 use crate::analysis::metrics::{HOST_NOISE, MetricSpec, Role, WALL};
 use crate::analysis::statistics::{self, Shift};
 
-#[derive(Clone, Copy)]
-pub(crate) struct Threshold {
-    share: f64,
-    is_from_user: bool,
-}
-
-impl Threshold {
-    pub(crate) fn new(percent: Option<f64>) -> Self {
-        let share = percent.unwrap_or(DEFAULT_THRESHOLD_PERCENT) / 100.0;
-        Self { share, is_from_user: percent.is_some() }
-    }
-}
-
 /// Whether more interleaved runs are needed to judge these wall times. `threshold` is in percent.
 pub fn is_unclear(before: &[f64], after: &[f64], tests: usize, threshold: Option<f64>) -> bool {
     wall_time(tests, threshold).judge(before, after).1 == Change::Unclear
 }
 
 fn wall_time(tests: usize, threshold: Option<f64>) -> Test {
-    let (threshold, floor) = (Threshold::new(threshold), WALL.floor);
+    let floor = WALL.floor;
     Test { metric: &WALL, threshold, floor, untested_floor: floor, is_paired: true, tests }
 }
 
 pub(crate) struct Test {
     pub metric: &'static MetricSpec,
-    pub threshold: Threshold,
+    /// In percent, if the user gave one.
+    pub threshold: Option<f64>,
     /// A smaller difference never counts.
     pub floor: f64,
     /// The floor when there are too few runs for a significance test.
@@ -49,7 +37,7 @@ impl Test {
         let base = statistics::median(before.to_vec()).unwrap_or_default();
         let floor =
             if shift.interval.is_some() { self.floor } else { self.floor.max(self.untested_floor) };
-        let limit = (self.threshold.share * base).max(floor);
+        let limit = (self.threshold.unwrap_or(DEFAULT_THRESHOLD_PERCENT) / 100.0 * base).max(floor);
         // From here on, positive means worse.
         let sign = self.metric.unit.worse_sign();
         let estimate = sign * shift.estimate;
@@ -78,7 +66,7 @@ impl Test {
     /// A threshold from the user replaces the noise allowance, except for the noisiest metrics.
     fn noise(&self) -> f64 {
         let noise = self.metric.noise;
-        if self.threshold.is_from_user && noise < HOST_NOISE { 0.0 } else { noise }
+        if self.threshold.is_some() && noise < HOST_NOISE { 0.0 } else { noise }
     }
 }
 

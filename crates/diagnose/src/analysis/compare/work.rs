@@ -3,14 +3,15 @@
 
 use std::collections::HashMap;
 
-use gpuwhy_evidence::{Evidence, Run};
+use gpuwhy_evidence::{Evidence, Kernel, Run};
 
-use crate::analysis::{metrics, statistics};
+use crate::analysis::statistics::median;
+use crate::analysis::{grouped, metrics};
 
 /// A change in a part of a job counts only from this share of the wall time.
 pub(super) const PART_SHARE: f64 = 0.02;
 /// Something else on the machine can delay any one run by this much.
-pub(super) const HICCUP_SECONDS: f64 = 0.1;
+pub(super) const JITTER_SECONDS: f64 = 0.1;
 /// Launch counts are estimated from short traced windows, so a smaller factor may be noise.
 const MIN_FACTOR: f64 = 1.25;
 /// The factor when the sides run different kernels, since an upgrade may split or fuse them.
@@ -32,17 +33,14 @@ pub(crate) enum WorkMismatch {
 type Kernels = HashMap<String, (f64, f64)>;
 
 fn kernels(runs: &[Run]) -> Kernels {
-    let mut all: HashMap<String, (Vec<f64>, Vec<f64>)> = HashMap::new();
-    let timed = runs.iter().flat_map(|run| &run.kernels);
-    for kernel in timed.filter(|kernel| kernel.mean_microseconds > 0.0 && kernel.seconds > 0.0) {
-        let (seconds, launches) = all.entry(kernel.name.clone()).or_default();
-        seconds.push(kernel.seconds);
-        launches.push(kernel.seconds / kernel.mean_microseconds * 1e6);
-    }
-    let medians = |(name, (seconds, launches))| {
-        Some((name, (statistics::median(seconds)?, statistics::median(launches)?)))
+    let all = runs.iter().flat_map(|run| &run.kernels);
+    let timed = all.filter(|kernel| kernel.mean_microseconds > 0.0 && kernel.seconds > 0.0);
+    let medians = |alike: Vec<&Kernel>| {
+        let seconds = alike.iter().map(|kernel| kernel.seconds);
+        let launches = alike.iter().map(|kernel| kernel.seconds / kernel.mean_microseconds * 1e6);
+        Some((alike[0].name.clone(), (median(seconds)?, median(launches)?)))
     };
-    all.into_iter().filter_map(medians).collect()
+    grouped(timed, |kernel| &kernel.name).into_iter().filter_map(medians).collect()
 }
 
 /// The side's number of steps over the baseline's. More steps launch every kernel more often, but a
@@ -73,8 +71,7 @@ fn factor(before: &Kernels, after: &Kernels) -> Option<f64> {
 pub(super) fn mismatch(sides: [&Evidence; 2], has_changed: bool) -> Option<WorkMismatch> {
     let runs = sides.map(metrics::runs);
     let medians = |get: fn(&Run) -> Option<f64>| {
-        let [before, after] =
-            runs.each_ref().map(|runs| statistics::median(runs.iter().filter_map(get)));
+        let [before, after] = runs.each_ref().map(|runs| median(runs.iter().filter_map(get)));
         before.zip(after)
     };
     let (gpu_before, gpu_after) = medians(|run| run.gpu_seconds)?;
@@ -82,7 +79,7 @@ pub(super) fn mismatch(sides: [&Evidence; 2], has_changed: bool) -> Option<WorkM
     let explains_it =
         |factor: f64| has_changed && factor.ln() / (gpu_after / gpu_before).ln() > 0.5;
     let [before, after] = runs.each_ref().map(|runs| kernels(runs));
-    let floor = HICCUP_SECONDS.max(PART_SHARE * medians(|run| Some(run.wall_seconds))?.0);
+    let floor = JITTER_SECONDS.max(PART_SHARE * medians(|run| Some(run.wall_seconds))?.0);
     let is_beyond = |factor: f64, least: f64| {
         factor.max(1.0 / factor) >= least && (factor - 1.0).abs() * gpu_before >= floor
     };

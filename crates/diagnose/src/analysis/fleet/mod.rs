@@ -22,7 +22,7 @@ pub(crate) type Member<'a> = (&'a String, &'a Node);
 /// With more reasons than this, those that differ only in numbers become one.
 const MAX_REASONS: usize = 30;
 
-fn names(members: &[Member]) -> Vec<String> {
+fn names<T>(members: &[(&String, T)]) -> Vec<String> {
     members.iter().map(|(name, _)| (*name).clone()).collect()
 }
 

@@ -3,10 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
 
+use gpuwhy_evidence::{Evidence, FindingId, Probe, Skipped};
+
 use crate::analysis::attributes::{self, Attribute, Layer};
 use crate::analysis::metrics::{self, Samples};
 use crate::finding::Finding;
-use gpuwhy_evidence::{Evidence, FindingId, Probe, Skipped};
 
 /// These belong to the job or the container in which the report was made.
 const JOB_ATTRIBUTES: [&str; 6] = [

@@ -108,7 +108,7 @@ fn by_attributes(members: &[Member], group: &mut Group) {
         for nodes in &by_value[1..] {
             let value = words::shortened(nodes[0].1, 120);
             group.outliers.push(Outlier {
-                nodes: nodes.iter().map(|(node, _)| node.to_string()).collect(),
+                nodes: names(nodes),
                 name: name.clone(),
                 description: format!("{name} {value}, where {others} {usual}"),
                 severity: if is_harmless { Note } else { Warning },
@@ -165,7 +165,7 @@ fn by_metrics(members: &[Member], group: &mut Group) {
         let limit =
             (deviations * spread).min(ALWAYS_OUTLIER * median).max(least * median).max(floor);
         let worse_by = |samples: &Samples| sign * (samples.values[0] - median);
-        let outliers = all.iter().filter(|(_, samples)| worse_by(samples) > limit);
+        let outliers = all.iter().copied().filter(|(_, samples)| worse_by(samples) > limit);
         // What a busy host could explain is only a note.
         let is_severe =
             |samples: &Samples| worse_by(samples) > noise * median && noise < HOST_NOISE;
@@ -176,7 +176,7 @@ fn by_metrics(members: &[Member], group: &mut Group) {
             let is_one_place = alike.iter().all(|(_, samples)| samples.place == first.place);
             let place = words::optional(" (", first.place.as_ref().filter(|_| is_one_place), ")");
             group.outliers.push(Outlier {
-                nodes: alike.iter().map(|(name, _)| name.to_string()).collect(),
+                nodes: names(&alike),
                 name: key.to_owned(),
                 description: format!("{title} of {range} {symbol}{place}, where {usual} is usual"),
                 severity: if is_severe(first) { Warning } else { Note },

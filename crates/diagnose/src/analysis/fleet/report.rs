@@ -1,15 +1,13 @@
 //! A fleet, as reports hold it. The nodes' own evidence is not kept.
 
 use gpuwhy_evidence::Absence;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use gpuwhy_evidence::json::{apply, json_struct};
 
 use crate::analysis::metrics::Unit;
 use crate::finding::Severity;
 use crate::words;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Fleet {
     /// The nodes that answered, the largest group first.
     pub groups: Vec<Group>,
@@ -32,8 +30,7 @@ impl Fleet {
 }
 
 /// Nodes with the same hardware.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Group {
     /// The GPU model; empty if the nodes name none.
     pub model: String,
@@ -61,8 +58,7 @@ impl Group {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Usual {
     pub name: String,
     pub usual: String,
@@ -71,8 +67,7 @@ pub struct Usual {
 }
 
 /// The median over the nodes of each one's worst GPU or pair.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct UsualMetric {
     pub name: String,
     pub title: String,
@@ -81,8 +76,7 @@ pub struct UsualMetric {
 }
 
 /// One way in which some nodes are unlike their group.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Outlier {
     pub nodes: Vec<String>,
     /// The name of the attribute or metric, or the id of the finding.
@@ -96,8 +90,7 @@ pub struct Outlier {
     pub advice: String,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct AbsentNodes {
     pub nodes: Vec<String>,
     #[serde(flatten)]

@@ -175,14 +175,14 @@ fn of_gpu(
         _ => return Reading { value, ..Reading::default() },
     };
     // One name can stand for cards with different memory.
-    let is_repeat_of = |other: &&ProbedGpu| {
+    let is_sibling = |other: &&ProbedGpu| {
         other.cuda_index != gpu.cuda_index
             && is_judged(other)
             && (&other.name, other.hardware.memory_bus_bits)
                 == (&gpu.name, gpu.hardware.memory_bus_bits)
     };
     let siblings =
-        probe.gpus.iter().filter(is_repeat_of).filter_map(|other| other.tests.value(metric));
+        probe.gpus.iter().filter(is_sibling).filter_map(|other| other.tests.value(metric));
     graded(value, reference, upper_median(siblings), limits)
 }
 
@@ -218,7 +218,7 @@ fn of_pair(
     if !direct {
         return Some(graded(value, to_host, None, STAGED));
     }
-    let is_repeat_of = |other: &&ProbedPair| {
+    let is_sibling = |other: &&ProbedPair| {
         let names =
             |pair| probe.gpus_of(pair).map(|ends| ends.map(|gpu| (&gpu.name, is_judged(gpu))));
         !std::ptr::eq(*other, pair)
@@ -226,9 +226,8 @@ fn of_pair(
                 == (pair.route.path, pair.route.nvlinks, names(pair))
     };
     let rate = |results: &TestResults| results.value(Metric::PeerGbPerSecond);
-    let siblings = upper_median(
-        probe.pairs.iter().filter(is_repeat_of).filter_map(|other| rate(&other.direct)),
-    );
+    let siblings =
+        upper_median(probe.pairs.iter().filter(is_sibling).filter_map(|other| rate(&other.direct)));
     let slower_of = |way: fn(&Evidence, &ProbedGpu) -> Option<ExpectedValue>| {
         Some(slower(way(evidence, from)?, way(evidence, to)?))
     };

@@ -162,7 +162,7 @@ fn cause(evidence: &Evidence, faulty: &[PairTest]) -> (String, String) {
         "PCIe access control (ACS) is the usual cause, and only root can see it.\n$ sudo \"$(command -v gpuwhy)\" probe\n"
     } else if !over_pcie {
         "Look for Xid 74 and SXids in the kernel log, and reboot. If it stays, tell the machine's vendor. "
-    } else if evidence.gpus.iter().any(|gpu| environment::is_geforce(evidence, gpu)) {
+    } else if environment::has_geforce(evidence) {
         "Some drivers offer peer access on GeForce cards where it does not work; try the newest. "
     } else {
         "Give a job GPUs whose pairs did well, and ask the machine's vendor for newer firmware. "

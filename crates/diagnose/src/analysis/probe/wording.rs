@@ -2,9 +2,10 @@
 
 use gpuwhy_evidence::{Grade, Metric, PathKind, Reading, WrongData};
 
+use crate::analysis::metrics::Unit;
 use crate::words;
 
-pub fn name(metric: Metric) -> &'static str {
+pub const fn name(metric: Metric) -> &'static str {
     match metric {
         Metric::LaunchMicroseconds => "launch latency",
         Metric::PinnedUploadGbPerSecond => "pinned upload",
@@ -20,12 +21,12 @@ pub fn name(metric: Metric) -> &'static str {
     }
 }
 
-fn unit(metric: Metric) -> &'static str {
+pub(crate) const fn unit(metric: Metric) -> Unit {
     match metric {
-        Metric::LaunchMicroseconds | Metric::PeerMicroseconds => " µs",
-        Metric::Fp32Tflops | Metric::Fp64Tflops => " TFLOPS",
-        Metric::Unknown => "",
-        _ => " GB/s",
+        Metric::LaunchMicroseconds | Metric::PeerMicroseconds => Unit::Microseconds,
+        Metric::Fp32Tflops | Metric::Fp64Tflops => Unit::Tflops,
+        Metric::Unknown => Unit::Unknown,
+        _ => Unit::GbPerSecond,
     }
 }
 
@@ -47,7 +48,8 @@ pub fn range(values: impl IntoIterator<Item = f64>, show: impl Fn(f64) -> String
 
 /// `41.0 GB/s, 65% of PCIe 5 x16`, for results with the same expected value.
 pub fn readings(metric: Metric, readings: &[&Reading]) -> String {
-    let mut text = range(readings.iter().map(|result| result.value), number) + unit(metric);
+    let unit = words::optional(" ", Some(unit(metric).symbol()), "");
+    let mut text = range(readings.iter().map(|result| result.value), number) + &unit;
     if let Some(reference) = readings.first().and_then(|result| result.reference.as_ref()) {
         let share =
             |result: &&Reading| Some(100.0 * result.value / result.reference.as_ref()?.value);
@@ -58,7 +60,7 @@ pub fn readings(metric: Metric, readings: &[&Reading]) -> String {
         result.grade == Some(Grade::Slow) && result.siblings > Some(1.25 * result.value)
     };
     if let Some(usual) = readings.iter().find(trails_siblings).and_then(|result| result.siblings) {
-        text += &format!(", where others of its kind reach {}{}", number(usual), unit(metric));
+        text += &format!(", where others of its kind reach {}{unit}", number(usual));
     }
     text
 }

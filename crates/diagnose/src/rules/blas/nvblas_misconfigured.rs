@@ -73,9 +73,9 @@ fn faults_of_file(evidence: &Evidence, found: &Nvblas) -> Vec<Fault> {
 
 fn about_file(found: &Nvblas, severity: Severity, faults: &[Fault], end: &str) -> Option<Draft> {
     let file = found.file.as_ref().filter(|_| !faults.is_empty())?;
-    let faults: Vec<&str> = faults.iter().map(|(_, what)| what.as_str()).collect();
-    let summary = format!("{file} {}{end}", faults.join("; it "));
-    Some(Draft::new(severity, Certain, summary).subjects([file]).quotes(found.bad_lines.clone()))
+    let faults = words::join(faults.iter().map(|(_, what)| what), "; it ");
+    let summary = format!("{file} {faults}{end}");
+    Some(Draft::new(severity, Certain, summary).subjects([file]).quotes(&found.bad_lines))
 }
 
 /// The set-up as NVBLAS itself would find it.
@@ -101,7 +101,7 @@ fn in_use(evidence: &Evidence, found: &Nvblas) -> Option<Draft> {
             (Note, "; that matters to a program that preloads NVBLAS, which this shell does not")
         }
     };
-    Some(about_file(found, severity, &faults, end)?.quotes(found.preload.clone()))
+    Some(about_file(found, severity, &faults, end)?.quotes(&found.preload))
 }
 
 /// Under `gpuwhy blas`, which replaces NVBLAS.

@@ -28,8 +28,9 @@ enum Kind {
 }
 
 fn kind(baseline: &Hashed, side: &Hashed) -> Option<Kind> {
-    let never_match = baseline.is_mostly_steady() && side.is_mostly_steady() && !side.ever_matches;
-    match (baseline.is_repeatable(), side.is_mostly_steady()) {
+    let never_match =
+        baseline.is_mostly_repeatable() && side.is_mostly_repeatable() && !side.ever_matches;
+    match (baseline.is_repeatable(), side.is_mostly_repeatable()) {
         _ if never_match => Some(Kind::Different),
         (true, _) if side.is_repeatable() => {
             (baseline.sha256 != side.sha256).then_some(Kind::Different)

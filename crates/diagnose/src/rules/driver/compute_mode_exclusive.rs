@@ -22,7 +22,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         (0, true, error) => {
             let summary = "the GPU refused the program; the usual cause is an exclusive compute mode with another process on it";
             let draft = Draft::new(Error, Possible, summary).quote(error?);
-            let draft = draft.unless(&[FindingId::XidError, FindingId::EccErrors]);
+            let draft = draft.unless(&[XidError, EccErrors]);
             return in_mode(ComputeMode::Default).is_empty().then_some(draft);
         }
         (0, false, None) => {

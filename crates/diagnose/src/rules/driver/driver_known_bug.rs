@@ -10,13 +10,7 @@ pub(crate) const RULE: Rule = Rule {
     ),
     fix: "Upgrade the driver to the version that the finding names, or send the finding to whoever administers the machine. Risk: every GPU job must stop for the upgrade.",
     sources: &[sources::RELEASE_NOTES],
-    causes: &[
-        FindingId::XidError,
-        FindingId::P2pCorrupts,
-        FindingId::UvmUnavailable,
-        FindingId::ProbeHung,
-        FindingId::OutOfMemory,
-    ],
+    causes: &[XidError, P2pCorrupts, UvmUnavailable, ProbeHung, OutOfMemory],
     check: Check::Single(check),
 };
 

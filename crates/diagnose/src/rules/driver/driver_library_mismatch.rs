@@ -8,7 +8,7 @@ pub(crate) const RULE: Rule = Rule {
     example: Example::Pasted("Failed to initialize NVML: Driver/library version mismatch"),
     fix: "Reboot, to load the kernel module that was installed with the libraries. That ends the jobs that are still running. If the versions differ afterwards, two driver installations are mixed: remove one.",
     sources: &[sources::FORWARD_COMPATIBILITY],
-    causes: &[FindingId::FabricManagerNotReady],
+    causes: &[FabricManagerNotReady],
     check: Check::Single(check),
 };
 

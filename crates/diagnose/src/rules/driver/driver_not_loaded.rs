@@ -10,8 +10,8 @@ pub(crate) const RULE: Rule = Rule {
     ),
     fix: "As root, load the module and read why it fails:\n$ sudo modprobe nvidia; sudo dmesg | tail -20\nIf it is not found, install the driver, or rebuild it for the running kernel with `sudo dkms autoinstall`.",
     sources: &[sources::KERNEL_MODULES],
-    causes: &[FindingId::LibraryMissing, FindingId::FabricManagerNotReady],
-    check: Check::Single(check),
+    causes: &[LibraryMissing, FabricManagerNotReady],
+    check: Check::FirstOf(&[by_machine, by_target]),
 };
 
 const MESSAGES: [MessageKind; 6] = [
@@ -23,13 +23,10 @@ const MESSAGES: [MessageKind; 6] = [
     MessageKind::DevicesAbsent,
 ];
 
-fn check(evidence: &Evidence) -> Option<Draft> {
-    by_machine(evidence).or_else(|| by_target(evidence))
-}
-
 /// A driver named with `--driver` that has dropped a GPU.
 fn by_target(evidence: &Evidence) -> Option<Draft> {
-    let driver = environment::driver(evidence).filter(|_| environment::is_only_named(evidence))?;
+    let driver =
+        environment::driver(evidence).filter(|_| environment::is_driver_from_flag(evidence))?;
     // On Windows a branch goes on through the next few numbers, as 470 did to 475.
     let last_branch = |arch| {
         architectures::find(arch)?.last_branch.filter(|last| driver.value.major() >= last + 10)
@@ -75,10 +72,10 @@ fn by_machine(evidence: &Evidence) -> Option<Draft> {
         .quotes(environment::quotes_of(evidence, &MESSAGES).chain(not_found))
         .quotes(error)
         .quotes(cards.map(|card| &card.quote))
-        .unless(&[FindingId::StubLibrary])
+        .unless(&[StubLibrary])
         .fix(fix);
     let is_unsure = confidence != Certain;
-    Some(draft.when(is_unsure, |draft| draft.unless(&[FindingId::DriverLibraryMismatch])))
+    Some(draft.when(is_unsure, |draft| draft.unless(&[DriverLibraryMismatch])))
 }
 
 /// Whether a pasted nvidia-smi table shows the driver running. If nvidia-smi also failed, outside a
@@ -97,8 +94,8 @@ fn is_seen_working(evidence: &Evidence) -> bool {
 /// Windows and WSL have no kernel module to look for, so only a failure of nvidia-smi counts.
 fn on_windows(evidence: &Evidence) -> Option<Draft> {
     let summary = "nvidia-smi cannot reach the Windows driver, so nothing can use the GPU";
-    let draft = Draft::new(Error, Likely, summary)
-        .quote(&evidence.message(MessageKind::DriverUnreachable)?.quote);
+    let draft =
+        Draft::new(Error, Likely, summary).quote(evidence.message(MessageKind::DriverUnreachable)?);
     Some(draft.fix("Install or repair the driver in Windows. Under WSL, remove any Linux driver package, and run `wsl --update`."))
 }
 

@@ -12,22 +12,12 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Upgrade the driver, which takes root and stops every GPU job, or use a build of the program for an older CUDA release.",
     sources: &[sources::RELEASE_NOTES],
     causes: &[],
-    check: Check::Single(check),
+    check: Check::FirstOf(&[by_image, by_versions, by_requirement, by_files, by_target, by_error]),
 };
 
 /// Error 35 is also what the runtime says when it finds no usable libcuda at all.
-const NO_LIBCUDA: [FindingId; 5] = [
-    FindingId::StubLibrary,
-    FindingId::DriverNotLoaded,
-    FindingId::DriverLibraryMismatch,
-    FindingId::GpuNotVisible,
-    FindingId::ForwardCompatUnsupported,
-];
-
-fn check(evidence: &Evidence) -> Option<Draft> {
-    let checks = [by_image, by_versions, by_requirement, by_files, by_target, by_error];
-    checks.iter().find_map(|check| check(evidence))
-}
+const NO_LIBCUDA: [FindingId; 5] =
+    [StubLibrary, DriverNotLoaded, DriverLibraryMismatch, GpuNotVisible, ForwardCompatUnsupported];
 
 fn symptoms(evidence: &Evidence) -> impl Iterator<Item = Quote> {
     let error = evidence.error(Api::Cuda, &[35, 36]).or(evidence.error(Api::Cudnn, &[3005]));
@@ -88,7 +78,7 @@ fn by_versions(evidence: &Evidence) -> Option<Draft> {
     let draft = Draft::new(severity, if has_symptom { Certain } else { Likely }, summary);
     let draft = draft.quotes(symptoms(evidence)).quote(toolkit).quote(&limit);
     let draft = draft.fix(upgrade(evidence, minimum, Match::Series));
-    Some(draft.causes(&[FindingId::GpuNotVisible, FindingId::LibraryInitFailed]))
+    Some(draft.causes(&[GpuNotVisible, LibraryInitFailed]))
 }
 
 fn by_image(evidence: &Evidence) -> Option<Draft> {
@@ -96,7 +86,7 @@ fn by_image(evidence: &Evidence) -> Option<Draft> {
     evidence.images.iter().find_map(|found| {
         let draft = refused_image(evidence, found, &limit)
             .or_else(|| newer_image(evidence, found, &limit))?;
-        Some(draft.subjects([&found.path]).causes(&[FindingId::PtxTooNew]))
+        Some(draft.subjects([&found.path]).causes(&[PtxTooNew]))
     })
 }
 
@@ -109,10 +99,7 @@ fn refused_image(evidence: &Evidence, found: &Image, limit: &Version) -> Option<
     );
     let minimum = required.split_once(">=").and_then(|(name, version)| {
         let version: Version = version.parse().ok()?;
-        match name {
-            "cuda" => Some(toolkits::release(&version)?.paired_driver.clone()),
-            _ => Some(version),
-        }
+        if name == "cuda" { toolkits::paired_driver(&version) } else { Some(version) }
     });
     let text = format!("NVIDIA_REQUIRE_CUDA has {required}, and no exception for this driver");
     let draft = Draft::new(Error, Certain, summary).observed(&found.path, text);
@@ -144,13 +131,13 @@ fn by_files(evidence: &Evidence) -> Option<Draft> {
         environment::the_driver(evidence)
     );
     let fix = upgrade(evidence, toolkits::minimum_driver(newest), Match::Series);
-    Some(found.draft(Error, summary, fix).causes(&[FindingId::PtxTooNew]))
+    Some(found.draft(Error, summary, fix).causes(&[PtxTooNew]))
 }
 
 /// A driver named with `--driver` that is older than a GPU.
 fn by_target(evidence: &Evidence) -> Option<Draft> {
-    let limit =
-        environment::driver_cuda(evidence).filter(|_| environment::is_only_named(evidence))?;
+    let limit = environment::driver_cuda(evidence)
+        .filter(|_| environment::is_driver_from_flag(evidence))?;
     let first_toolkit = |arch| {
         Some(&architectures::find(arch)?.first_toolkit).filter(|first| **first > limit.value)
     };
@@ -158,10 +145,9 @@ fn by_target(evidence: &Evidence) -> Option<Draft> {
         .find_map(|(gpu, arch)| Some((gpu, arch, first_toolkit(arch)?)))?;
     let (driver, gpu) = (environment::the_driver(evidence), environment::describe(gpu, arch));
     let summary = format!("{driver} cannot run {gpu}, which came later, with CUDA {first}");
-    let least =
-        environment::also_for_the_gpus(evidence, toolkits::release(first)?.paired_driver.clone());
-    let draft = Draft::new(Error, Likely, summary).subjects([arch]).quote(&limit.quote);
-    Some(draft.fix(format!("Use driver {least} or newer.")).causes(&[FindingId::PtxTooNew]))
+    let least = environment::also_for_the_gpus(evidence, toolkits::paired_driver(first)?);
+    let draft = Draft::new(Error, Likely, summary).subjects([arch]).quote(&limit);
+    Some(draft.fix(format!("Use driver {least} or newer.")).causes(&[PtxTooNew]))
 }
 
 fn by_requirement(evidence: &Evidence) -> Option<Draft> {
@@ -184,7 +170,7 @@ fn by_requirement(evidence: &Evidence) -> Option<Draft> {
     let cuda: Option<Version> =
         evidence.message(MessageKind::DriverBelowRequired)?.value("required_cuda");
     let minimum = required(MessageKind::DriverBelowRequired)
-        .or_else(|| Some(toolkits::release(cuda.as_ref()?)?.paired_driver.clone()));
+        .or_else(|| toolkits::paired_driver(cuda.as_ref()?));
     let summary = match (cuda, environment::driver_cuda(evidence)) {
         (Some(cuda), _) => format!(
             "the container cannot start: its image requires CUDA {cuda}, which {driver} does not support"

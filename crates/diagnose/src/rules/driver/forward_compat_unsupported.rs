@@ -8,7 +8,7 @@ pub(crate) const RULE: Rule = Rule {
     example: Example::Pasted("Error 804: forward compatibility was attempted on non supported HW"),
     fix: "In a container, use an image for a CUDA release that the host's driver supports, or remove /usr/local/cuda/compat from the image, or upgrade that driver. Outside a container, reboot: the driver was upgraded, and the old one is still loaded.",
     sources: &[sources::FORWARD_COMPATIBILITY],
-    causes: &[FindingId::DriverTooOld],
+    causes: &[DriverTooOld],
     check: Check::Single(check),
 };
 
@@ -31,5 +31,5 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         .quotes(compat);
     // Without a compatibility package, a newer libcuda is a driver upgrade that needs a reboot.
     let may_be_upgrade = compat.is_none() && !evidence.in_container();
-    Some(draft.when(may_be_upgrade, |draft| draft.unless(&[FindingId::DriverLibraryMismatch])))
+    Some(draft.when(may_be_upgrade, |draft| draft.unless(&[DriverLibraryMismatch])))
 }

@@ -10,21 +10,21 @@ pub(crate) const RULE: Rule = Rule {
     ),
     fix: "Check that nvidia-smi lists the GPU where the program runs, and that CUDA_VISIBLE_DEVICES is unset or names it. A container needs --gpus all, and a Slurm job --gpus.\n$ gpuwhy check",
     sources: &[sources::VARIABLES],
-    causes: &[FindingId::LibraryMissing, FindingId::LibraryInitFailed, FindingId::GpuIdle],
+    causes: &[LibraryMissing, LibraryInitFailed, GpuIdle],
     check: Check::Single(check),
 };
 
 /// Each of these makes CUDA report that there is no GPU.
 const DEEPER_CAUSES: [FindingId; 9] = [
-    FindingId::DriverLibraryMismatch,
-    FindingId::DriverNotLoaded,
-    FindingId::DriverTooOld,
-    FindingId::StubLibrary,
-    FindingId::ForwardCompatUnsupported,
-    FindingId::FabricManagerNotReady,
-    FindingId::UvmUnavailable,
-    FindingId::DriverKnownBug,
-    FindingId::XidError,
+    DriverLibraryMismatch,
+    DriverNotLoaded,
+    DriverTooOld,
+    StubLibrary,
+    ForwardCompatUnsupported,
+    FabricManagerNotReady,
+    UvmUnavailable,
+    DriverKnownBug,
+    XidError,
 ];
 const CONTAINER_FIX: &str = "Install the NVIDIA Container Toolkit on the host, and start the container with GPUs: --gpus all for Docker, --nv for Apptainer, a limit of nvidia.com/gpu for Kubernetes.";
 
@@ -125,11 +125,11 @@ fn by_container(evidence: &Evidence) -> Option<Draft> {
         let error = error.filter(|_| !evidence.has(MessageKind::DeviceHandleFailed))?;
         let summary = "nvidia-smi's library (NVML) cannot open the GPUs; in a container, this means that it has lost them, and new jobs cannot use them";
         let fix = "Restart the container. If it recurs when systemd reloads on the host, also pass the /dev/nvidia* nodes with --device, or use CDI.";
-        Draft::new(Error, Likely, summary).quote(error).unless(&[FindingId::XidError]).fix(fix)
+        Draft::new(Error, Likely, summary).quote(error).unless(&[XidError]).fix(fix)
     };
     let kinds = [MessageKind::ContainerWithoutDriver, MessageKind::ContainerRuntimeMissing];
     let draft = draft.quotes(environment::quotes_of(evidence, &kinds));
-    Some(draft.unless(&[FindingId::DriverNotLoaded]))
+    Some(draft.unless(&[DriverNotLoaded]))
 }
 
 /// Messages that say why a GPU does not start, each with the summary and the fix.
@@ -181,7 +181,7 @@ fn by_device(evidence: &Evidence) -> Option<Draft> {
         let fix = "Read the kernel log for an earlier error, then power the machine off and on. If it persists, check the card's power and seating, and in a virtual machine its pass-through settings.\n$ sudo dmesg | gpuwhy explain -";
         let draft = Draft::new(Error, Likely, summary).fix(fix).cite(sources::KERNEL_MODULES);
         let draft = draft.subjects(addresses).quotes(environment::quotes_of(evidence, &kinds));
-        return Some(draft.unless(&[FindingId::XidError, FindingId::DriverNotLoaded]));
+        return Some(draft.unless(&[XidError, DriverNotLoaded]));
     }
     let denied =
         evidence.error(Api::Nvml, &[4, 17]).filter(|_| !environment::cuda_works(evidence))?;
@@ -208,11 +208,11 @@ fn by_symptom(evidence: &Evidence) -> Option<Draft> {
         };
         Draft::new(severity, Possible, summary)
             .quote(unavailable)
-            .unless(&[FindingId::LibraryInitFailed, FindingId::ComputeModeExclusive])
+            .unless(&[LibraryInitFailed, ComputeModeExclusive])
     };
     // Without a CUDA error code, "no GPU" can also mean that the program's libraries did not load,
     // or have no code for the GPU.
     let lacks_error = evidence.error(Api::Cuda, &[100, 101]).is_none();
-    let others = [FindingId::LibraryMissing, FindingId::LibraryConflict, FindingId::NoKernelImage];
+    let others = [LibraryMissing, LibraryConflict, NoKernelImage];
     Some(draft.unless(&DEEPER_CAUSES).when(lacks_error, |draft| draft.unless(&others)))
 }

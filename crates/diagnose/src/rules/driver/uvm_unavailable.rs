@@ -23,7 +23,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let draft = if environment::has_any(evidence, &MESSAGES) {
         let summary =
             "the nvidia-uvm kernel module is not available, and CUDA cannot start without it";
-        Draft::new(Error, Certain, summary).unless(&[FindingId::DriverNotLoaded])
+        Draft::new(Error, Certain, summary).unless(&[DriverNotLoaded])
     } else if error.is_some() && evidence.host.as_ref().is_some_and(lacks_node) {
         Draft::new(Error, Certain, "CUDA does not start, and /dev/nvidia-uvm does not exist")
     } else {
@@ -35,11 +35,11 @@ fn check(evidence: &Evidence) -> Option<Draft> {
             "{when}CUDA fails with its unknown error, which at start-up usually means a missing or stuck nvidia-uvm module{caveat}"
         );
         Draft::new(Error, confidence, summary).unless(&[
-            FindingId::XidError,
-            FindingId::EccErrors,
-            FindingId::DriverNotLoaded,
-            FindingId::DriverLibraryMismatch,
-            FindingId::DriverTooOld,
+            XidError,
+            EccErrors,
+            DriverNotLoaded,
+            DriverLibraryMismatch,
+            DriverTooOld,
         ])
     };
     let draft = draft.quotes(environment::quotes_of(evidence, &MESSAGES)).quotes(error);

@@ -20,7 +20,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let error = evidence.error(Api::Cuda, &[214]);
     match (by_counters(evidence), error) {
         (Some(draft), _) if draft.finding.severity > Note => {
-            Some(draft.quotes(error).causes(&[FindingId::XidError]))
+            Some(draft.quotes(error).causes(&[XidError]))
         }
         (_, Some(error)) => {
             let summary = "the program failed on an uncorrectable error in GPU memory";

@@ -9,12 +9,8 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Take the GPU out of service. Undo any overclocking, check its cooling and power, and if it still fails, have it replaced.",
     sources: &[sources::XID_CATALOGUE],
     causes: &[],
-    check: Check::Single(check),
+    check: Check::FirstOf(&[by_probe, by_burn_test]),
 };
-
-fn check(evidence: &Evidence) -> Option<Draft> {
-    by_probe(evidence).or_else(|| by_burn_test(evidence))
-}
 
 fn by_probe(evidence: &Evidence) -> Option<Draft> {
     let wrong = || {

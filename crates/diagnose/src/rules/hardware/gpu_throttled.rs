@@ -10,7 +10,7 @@ pub(crate) const RULE: Rule = Rule {
     ),
     fix: "Check the cooling or the power supply, or restore the setting, as the finding says. This shows the reasons while a job runs:\n$ nvidia-smi -q -d PERFORMANCE",
     sources: &[sources::NVIDIA_SMI],
-    causes: &[FindingId::GpuUnderperforms],
+    causes: &[GpuUnderperforms],
     check: Check::Single(check),
 };
 

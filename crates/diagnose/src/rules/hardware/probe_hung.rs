@@ -24,11 +24,9 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 /// A test that an earlier `probe` recorded as begun but never as ended.
 fn by_lockup(evidence: &Evidence) -> Option<Draft> {
     let tests = &evidence.probe.as_ref()?.unfinished;
-    let first = tests.first()?;
-    let summary = first.describe();
+    let summary = tests.first()?.describe();
     let sudo = if tests.iter().any(|test| test.needs_root) { "sudo " } else { "" };
-    let files =
-        tests.iter().map(|test| words::path_argument(&test.journal)).collect::<Vec<_>>().join(" ");
+    let files = words::join(tests.iter().map(|test| words::path_argument(&test.journal)), " ");
     let fix = format!(
         "Read the last boot's kernel log, and look for ACS.\n$ sudo journalctl -k -b -1 | gpuwhy explain -\n$ sudo \"$(command -v gpuwhy)\" check\ngpuwhy skips that test while its record exists. Once the cause is fixed, or if it was a power cut, delete the record:\n$ {sudo}rm {files}"
     );

@@ -12,7 +12,7 @@ pub(crate) const RULE: Rule = Rule {
     ),
     fix: "It depends on the code, and the finding says which applies: debug the program, reset the GPU, reboot, or call the hardware's vendor.",
     sources: &[sources::XID_CATALOGUE],
-    causes: &[FindingId::SoftLockup],
+    causes: &[SoftLockup],
     check: Check::Single(check),
 };
 
@@ -90,7 +90,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let others = words::list(all.iter().map(|xid| name(xid)).filter(|other| *other != name(worst)));
     summary += &words::optional("; also logged: ", Some(others), "");
     let severity = severity(evidence, worst);
-    let symptoms = &[FindingId::GpuNotVisible, FindingId::ProbeHung];
+    let symptoms = &[GpuNotVisible, ProbeHung];
     let draft = Draft::new(severity, Certain, summary).fix(fix(evidence, worst, &devices));
     let draft = draft.when(severity == Error, |draft| draft.causes(symptoms));
     Some(draft.subjects(devices).quotes(all))
@@ -160,7 +160,7 @@ fn lost_gpu(evidence: &Evidence) -> Option<Draft> {
     let Some(error) = evidence.error(Api::Nvml, &[15, 16]) else {
         let row = evidence.message(MessageKind::ReadingsFailed)?;
         let summary = "a GPU answers none of nvidia-smi's queries, as happens after a fatal driver error (Xid)";
-        return Some(Draft::new(Error, Possible, summary).quote(&row.quote).fix(fix));
+        return Some(Draft::new(Error, Possible, summary).quote(row).fix(fix));
     };
     let summary = match error.code {
         15 => "a GPU is lost, as after Xid 79 (fallen off the bus), and no job can use it",

@@ -11,13 +11,7 @@ pub(crate) const RULE: Rule = Rule {
     ),
     fix: "Find out whether those bridges lie between the GPUs:\n$ sudo lspci -vvv | gpuwhy explain -\nIf so, turn ACS off in the firmware; the kernel turns it on again while an IOMMU is enabled. Risk: devices are less isolated from each other.",
     sources: &[sources::NCCL_TROUBLESHOOTING, sources::ACS_CASE],
-    causes: &[
-        FindingId::CommunicationBound,
-        FindingId::P2pSlow,
-        FindingId::P2pCorrupts,
-        FindingId::SoftLockup,
-        FindingId::XidError,
-    ],
+    causes: &[CommunicationBound, P2pSlow, P2pCorrupts, SoftLockup, XidError],
     check: Check::Single(check),
 };
 
@@ -91,7 +85,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let went_down =
         evidence.probe.iter().flat_map(|probe| &probe.unfinished).any(|test| test.direct);
     let has_hung = went_down || failing.iter().any(|test| test.results.failure.is_some());
-    let draft = draft.when(has_hung, |draft| draft.causes(&[FindingId::ProbeHung]));
+    let draft = draft.when(has_hung, |draft| draft.causes(&[ProbeHung]));
     Some(draft.quotes(bridges.iter().filter_map(register)).subjects(addresses))
 }
 

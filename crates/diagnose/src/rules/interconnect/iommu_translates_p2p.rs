@@ -10,14 +10,7 @@ pub(crate) const RULE: Rule = Rule {
     ),
     fix: "Add iommu=pt on x86, or iommu.passthrough=1 on Arm, to the kernel's command line, or turn the IOMMU (VT-d, AMD-Vi, SMMU) off in the firmware, and reboot. Risk: devices can then reach all memory, and without the IOMMU none can be passed to a virtual machine.",
     sources: &[sources::MULTI_GPU, sources::NCCL_TROUBLESHOOTING],
-    causes: &[
-        FindingId::CommunicationBound,
-        FindingId::P2pSlow,
-        FindingId::P2pCorrupts,
-        FindingId::XidError,
-        FindingId::SoftLockup,
-        FindingId::GpuNotVisible,
-    ],
+    causes: &[CommunicationBound, P2pSlow, P2pCorrupts, XidError, SoftLockup, GpuNotVisible],
     check: Check::Single(check),
 };
 
@@ -101,7 +94,7 @@ fn by_mode(evidence: &Evidence) -> Option<Draft> {
         );
         let has_hung = failing.iter().any(|test| test.results.failure.is_some());
         let draft = Draft::new(Error, Likely, summary).subjects(names).quote(&quote);
-        return Some(draft.when(has_hung, |draft| draft.causes(&[FindingId::ProbeHung])));
+        return Some(draft.when(has_hung, |draft| draft.causes(&[ProbeHung])));
     }
     let is_harmless = topology::all_use_nvlink(evidence)
         || pairs::pcie_did_well(evidence)

@@ -10,7 +10,7 @@ pub(crate) const RULE: Rule = Rule {
     ),
     fix: "If the nodes have InfiniBand or RoCE, make ibv_devinfo work where the job runs: install rdma-core, and give a container --device=/dev/infiniband --ulimit memlock=-1. With plain Ethernet there is nothing to change.",
     sources: &[sources::SOCKET_CASE, sources::NCCL_TROUBLESHOOTING],
-    causes: &[FindingId::CommunicationBound],
+    causes: &[CommunicationBound],
     check: Check::Single(check),
 };
 

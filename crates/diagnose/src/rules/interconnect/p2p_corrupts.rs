@@ -8,13 +8,9 @@ pub(crate) const RULE: Rule = Rule {
     example: Example::Pasted("Verification error @ element 0: val = nan, ref = 0.000000"),
     fix: "Until it is fixed, turn NCCL's direct copies off, which costs some speed:\n$ export NCCL_P2P_DISABLE=1\nThen look for the cause: the IOMMU, PCIe access control (ACS), or a driver that offers peer access on GeForce cards.\n$ sudo \"$(command -v gpuwhy)\" probe",
     sources: &[sources::MULTI_GPU, sources::CORRUPTION_CASE],
-    causes: &[FindingId::P2pSlow],
-    check: Check::Single(check),
+    causes: &[P2pSlow],
+    check: Check::FirstOf(&[by_probe, by_message]),
 };
-
-fn check(evidence: &Evidence) -> Option<Draft> {
-    by_probe(evidence).or_else(|| by_message(evidence))
-}
 
 fn by_probe(evidence: &Evidence) -> Option<Draft> {
     let faulty: Vec<PairTest> =
@@ -23,11 +19,10 @@ fn by_probe(evidence: &Evidence) -> Option<Draft> {
     let rate = first.results.value(Metric::PeerGbPerSecond).map(wording::number);
     let speed = words::optional(", at ", rate, " GB/s");
     let summary = format!("data arrived wrong from {}{speed}", first.direction());
-    let mut draft = Draft::new(Error, Certain, summary);
-    for test in &faulty {
-        draft =
-            draft.quotes(test.results.wrong.iter().map(|data| test.quote(&wording::wrong(data))));
-    }
+    let quotes = faulty
+        .iter()
+        .flat_map(|test| test.results.wrong.iter().map(|data| test.quote(&wording::wrong(data))));
+    let draft = Draft::new(Error, Certain, summary).quotes(quotes);
     Some(pairs::with_cause(draft, evidence, &faulty).cite(sources::CORRUPTION_CASE))
 }
 

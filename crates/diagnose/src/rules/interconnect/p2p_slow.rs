@@ -10,13 +10,8 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Look for the usual causes, PCIe access control (ACS) and the IOMMU:\n$ sudo \"$(command -v gpuwhy)\" probe\nUntil it is fixed, have NCCL copy through the host's memory instead:\n$ export NCCL_P2P_DISABLE=1",
     sources: &[sources::NCCL_TROUBLESHOOTING],
     causes: &[],
-    check: Check::Single(check),
+    check: Check::FirstOf(&[by_probe, by_bandwidth, by_latency, by_nvlinks, by_staging]),
 };
-
-fn check(evidence: &Evidence) -> Option<Draft> {
-    let checks = [by_probe, by_bandwidth, by_latency, by_nvlinks, by_staging];
-    checks.iter().find_map(|check| check(evidence))
-}
 
 fn by_probe(evidence: &Evidence) -> Option<Draft> {
     let rate = |test: &PairTest| test.results.value(Metric::PeerGbPerSecond).unwrap_or_default();
@@ -31,7 +26,7 @@ fn by_probe(evidence: &Evidence) -> Option<Draft> {
             test.pair.staged.value(Metric::PeerGbPerSecond).filter(|staged| *staged > rate(test));
         let staged =
             staged.map(|staged| format!("{} GB/s through the host", wording::number(staged)));
-        slow.chain(staged).collect::<Vec<_>>().join("; ")
+        words::join(slow.chain(staged), "; ")
     };
     let worst = slow.first()?;
     let is_severe = slow.iter().any(|test| {

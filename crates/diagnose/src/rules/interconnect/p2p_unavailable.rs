@@ -8,7 +8,7 @@ pub(crate) const RULE: Rule = Rule {
     example: Example::Pasted("Device=0 CANNOT Access Peer Device=1"),
     fix: "Nothing, for GeForce cards. Otherwise see with `nvidia-smi topo -m` whether the GPUs share a socket, and whether MIG or a virtual machine is in the way.",
     sources: &[sources::MULTI_GPU],
-    causes: &[FindingId::CommunicationBound],
+    causes: &[CommunicationBound],
     check: Check::Single(check),
 };
 
@@ -31,12 +31,11 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         [only] => only.clone(),
         _ => format!("{} pairs of GPUs", pairs.len()),
     };
-    let geforce = evidence.gpus.iter().any(|gpu| environment::is_geforce(evidence, gpu));
     let on_one_board =
         evidence.gpus.iter().all(|gpu| topology::is_sxm(evidence, gpu) && gpu.mig != Some(true));
     let unexpected =
         on_one_board && !evidence.gpus.is_empty() && topology::has_no_peer_access(evidence);
-    let remark = match (geforce, unexpected) {
+    let remark = match (environment::has_geforce(evidence), unexpected) {
         (true, _) => ", which is normal for GeForce cards",
         (false, true) => ", although their board has NVLink",
         (false, false) => "",

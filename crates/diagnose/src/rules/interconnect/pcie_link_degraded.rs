@@ -10,7 +10,7 @@ pub(crate) const RULE: Rule = Rule {
     ),
     fix: "An idle link saves power, so measure it under load, with `gpuwhy probe` or by running this during a job:\n$ nvidia-smi --query-gpu=pcie.link.gen.current,pcie.link.gen.max,pcie.link.width.current,pcie.link.width.max,pstate,utilization.gpu --format=csv\nIf it stays so, see in the mainboard's manual how many lanes that slot gets. Then reseat the card and its riser, or move it to a full slot.",
     sources: &[sources::NVIDIA_SMI],
-    causes: &[FindingId::P2pSlow, FindingId::GpuUnderperforms],
+    causes: &[P2pSlow, GpuUnderperforms],
     check: Check::Single(check),
 };
 

@@ -10,15 +10,11 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Put the cache's folder on a volume, or point its variable, such as TRITON_CACHE_DIR, at one.",
     sources: &[sources::CONTAINER_CACHE_CASE],
     causes: &[],
-    check: Check::Single(check),
+    check: Check::FirstOf(&[by_container, by_log]),
 };
 
 /// A shorter compilation is not worth a volume.
 const LOGGED_SECONDS: f64 = 20.0;
-
-fn check(evidence: &Evidence) -> Option<Draft> {
-    by_container(evidence).or_else(|| by_log(evidence))
-}
 
 fn by_log(evidence: &Evidence) -> Option<Draft> {
     let (folder, quote) =

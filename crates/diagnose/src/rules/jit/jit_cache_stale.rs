@@ -14,9 +14,8 @@ pub(crate) const RULE: Rule = Rule {
 
 fn check(evidence: &Evidence) -> Option<Draft> {
     let cache = storage::jit_cache(evidence)?;
-    let mut older = cache.builds.iter().filter(|build| storage::is_stale(cache, build)).peekable();
-    older.peek()?;
-    let bytes = older.fold(0, |total: u64, build| total.saturating_add(build.size_bytes));
+    let stale = cache.builds.iter().filter(|build| storage::is_stale(cache, build));
+    let bytes = stale.map(|build| build.size_bytes).reduce(u64::saturating_add)?;
     let summary = format!(
         "{} of the JIT cache's {} was written by other drivers, and this one cannot use it",
         words::bytes(bytes),

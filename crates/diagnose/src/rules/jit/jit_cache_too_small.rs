@@ -33,7 +33,7 @@ fn by_job(evidence: &Evidence) -> Option<Draft> {
     );
     let draft = Draft::new(Warning, Likely, summary).subjects(["CUDA_CACHE_MAXSIZE"]);
     (unsaved > 0 && storage::limit_bytes(evidence) < storage::MAX_LIMIT_BYTES)
-        .then(|| draft.quote(&limit.quote).quote(&storage::quote(cache)))
+        .then(|| draft.quote(limit).quote(&storage::quote(cache)))
 }
 
 fn by_files(evidence: &Evidence) -> Option<Draft> {

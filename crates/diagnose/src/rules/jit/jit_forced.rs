@@ -8,7 +8,7 @@ pub(crate) const RULE: Rule = Rule {
     example: Example::Pasted("export CUDA_FORCE_PTX_JIT=1"),
     fix: "Unset it, and take it out of the script or image that sets it.",
     sources: &[sources::VARIABLES],
-    causes: &[FindingId::JitRequired, FindingId::NoKernelImage, FindingId::PtxTooNew],
+    causes: &[JitRequired, NoKernelImage, PtxTooNew],
     check: Check::Single(check),
 };
 

@@ -12,11 +12,11 @@ pub(crate) const RULE: Rule = Rule {
     fix: "Install a build that covers this GPU, or build the program for it. Failing that, add the machine code to its files, or have the driver compile them once, on all cores:\n$ gpuwhy bake PATH --in-place\n$ gpuwhy cache warm PATH",
     sources: &[sources::FAT_BINARIES],
     causes: &[
-        FindingId::JitCacheDisabled,
-        FindingId::JitCacheEphemeral,
-        FindingId::JitCacheTooSmall,
-        FindingId::JitCacheUnwritable,
-        FindingId::JitCacheOnNetwork,
+        JitCacheDisabled,
+        JitCacheEphemeral,
+        JitCacheTooSmall,
+        JitCacheUnwritable,
+        JitCacheOnNetwork,
     ],
     check: Check::Single(check),
 };
@@ -46,9 +46,8 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let summary = format!(
         "the program has no machine code for {gpu}, so the driver compiles its PTX at start-up, which can take minutes"
     );
-    let draft = Draft::new(Warning, confidence, summary)
-        .quote(quote)
-        .unless(&[FindingId::NoKernelImage, FindingId::PtxTooNew]);
+    let draft =
+        Draft::new(Warning, confidence, summary).quote(quote).unless(&[NoKernelImage, PtxTooNew]);
     Some(match target {
         Some((gpu, arch)) => {
             draft.subjects([gpu.model()]).fix(build_advice::rebuild(&[arch]) + FIND_FILES)

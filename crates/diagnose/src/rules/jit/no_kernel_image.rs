@@ -10,7 +10,7 @@ pub(crate) const RULE: Rule = Rule {
     ),
     fix: "Install a build that covers this GPU, or build the program for it. To be told its architecture, give gpuwhy the output of this too:\n$ nvidia-smi -L",
     sources: &[sources::PLATFORM, sources::FAT_BINARIES],
-    causes: &[FindingId::LibraryInitFailed, FindingId::OutOfMemory],
+    causes: &[LibraryInitFailed, OutOfMemory],
     check: Check::Single(check),
 };
 

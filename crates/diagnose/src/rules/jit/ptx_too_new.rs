@@ -10,15 +10,9 @@ pub(crate) const RULE: Rule = Rule {
     ),
     fix: "Upgrade the driver to the toolkit's release, or build with a toolkit no newer than the \"CUDA Version\" that nvidia-smi shows, or build machine code for this GPU so that no PTX is needed.",
     sources: &[sources::BEST_PRACTICES, sources::PTX],
-    causes: &[FindingId::LibraryInitFailed],
-    check: Check::Single(check),
+    causes: &[LibraryInitFailed],
+    check: Check::FirstOf(&[by_report, by_files]),
 };
-
-fn check(evidence: &Evidence) -> Option<Draft> {
-    by_report(evidence)
-        .map(|draft| draft.causes(&[FindingId::DriverTooOld]))
-        .or_else(|| by_files(evidence))
-}
 
 fn by_files(evidence: &Evidence) -> Option<Draft> {
     let found = incompatibility::find(evidence, Incompatibility::PtxTooNew)?;
@@ -69,11 +63,12 @@ fn by_report(evidence: &Evidence) -> Option<Draft> {
     let versions =
         ahead.into_iter().flat_map(|(toolkit, limit)| [toolkit.quote.clone(), limit.quote]);
     let draft = Draft::new(Error, confidence, format!("kernels fail to load: {why}"));
+    let draft = draft.causes(&[DriverTooOld]);
     let mut draft = draft.quotes(refused).quotes(error).quotes(versions);
     if let Some(release) = needed {
         let target = format!("{} or newer", release.paired_driver);
         draft = draft.fix(RULE.fix.replace("the toolkit's release", &target));
     }
-    let better = [FindingId::ToolkitLacksArch, FindingId::NoKernelImage];
+    let better = [ToolkitLacksArch, NoKernelImage];
     Some(draft.when(confidence == Possible, |draft| draft.unless(&better)))
 }

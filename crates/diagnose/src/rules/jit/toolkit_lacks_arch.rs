@@ -8,13 +8,9 @@ pub(crate) const RULE: Rule = Rule {
     example: Example::Pasted("nvcc fatal : Unsupported gpu architecture 'compute_90'"),
     fix: "Use a toolkit, or a build of the framework, whose CUDA release knows this GPU. Check which nvcc comes first on the PATH: a distribution's package is often an old one.",
     sources: &[sources::PTX, sources::RELEASE_NOTES],
-    causes: &[FindingId::JitRequired, FindingId::LibraryInitFailed],
-    check: Check::Single(check),
+    causes: &[JitRequired, LibraryInitFailed],
+    check: Check::FirstOf(&[by_refusal, by_versions, by_fallback]),
 };
-
-fn check(evidence: &Evidence) -> Option<Draft> {
-    by_refusal(evidence).or_else(|| by_versions(evidence)).or_else(|| by_fallback(evidence))
-}
 
 fn by_refusal(evidence: &Evidence) -> Option<Draft> {
     let has_fallback = evidence.has(MessageKind::CompilerFallback);
@@ -68,12 +64,9 @@ fn by_versions(evidence: &Evidence) -> Option<Draft> {
     let has_failed = evidence.error(Api::Cuda, &[209, 98]).is_some()
         || evidence.has(MessageKind::BuiltArchs)
         || evidence.has(MessageKind::GpuBelowMinimum);
-    let draft = if has_failed {
-        draft.unless(&[FindingId::NoKernelImage])
-    } else {
-        draft.causes(&[FindingId::NoKernelImage])
-    };
-    Some(draft.when(announced, |draft| draft.unless(&[FindingId::JitRequired])))
+    let draft =
+        if has_failed { draft.unless(&[NoKernelImage]) } else { draft.causes(&[NoKernelImage]) };
+    Some(draft.when(announced, |draft| draft.unless(&[JitRequired])))
 }
 
 fn by_fallback(evidence: &Evidence) -> Option<Draft> {

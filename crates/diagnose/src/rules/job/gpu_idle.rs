@@ -34,14 +34,14 @@ fn how_to_use_gpu(job: &Job) -> &'static str {
 
 /// Each of these keeps a job from using the GPU.
 const DEEPER_CAUSES: [FindingId; 8] = [
-    FindingId::GpuNotVisible,
-    FindingId::StubLibrary,
-    FindingId::DriverNotLoaded,
-    FindingId::DriverLibraryMismatch,
-    FindingId::DriverTooOld,
-    FindingId::LibraryMissing,
-    FindingId::LibraryInitFailed,
-    FindingId::AddressSpaceLimited,
+    GpuNotVisible,
+    StubLibrary,
+    DriverNotLoaded,
+    DriverLibraryMismatch,
+    DriverTooOld,
+    LibraryMissing,
+    LibraryInitFailed,
+    AddressSpaceLimited,
 ];
 
 fn check(evidence: &Evidence) -> Option<Draft> {

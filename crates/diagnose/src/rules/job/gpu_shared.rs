@@ -11,7 +11,7 @@ pub(crate) const RULE: Rule = Rule {
     ),
     fix: "Give each process a GPU of its own, with CUDA_VISIBLE_DEVICES or by its local rank, or stop those that should not be there. `nvidia-smi` lists them.",
     sources: &[sources::SHARED_GPU_CASE],
-    causes: &[FindingId::OutOfMemory],
+    causes: &[OutOfMemory],
     check: Check::Single(check),
 };
 
@@ -159,14 +159,10 @@ fn by_processes(evidence: &Evidence) -> Option<Draft> {
         words::gpus(shared.iter().copied())
     );
     let quotes = shared.iter().map(|gpu| {
-        let sizes =
-            gpu.processes.iter().filter_map(|process| Some(process.memory_mib?.to_string()));
-        let sizes = sizes.take(12).collect::<Vec<_>>().join(", ");
+        let sizes = gpu.processes.iter().filter_map(|process| process.memory_mib);
+        let sizes = words::join(sizes.take(12), ", ");
         gpu.quote.with_text(format!("{}: processes of {sizes} MiB", gpu.label()))
     });
-    Some(
-        Draft::new(if is_harmful { Warning } else { Note }, Possible, summary)
-            .quotes(quotes)
-            .gpus(shared),
-    )
+    let severity = if is_harmful { Warning } else { Note };
+    Some(Draft::new(severity, Possible, summary).quotes(quotes).gpus(shared))
 }

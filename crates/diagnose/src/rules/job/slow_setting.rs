@@ -60,5 +60,5 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let traced = job::on_gpu(evidence).filter(|job| job.tracing.cupti.is_some());
     let gaps = traced.map(|job| job.start_up.launch_gap_seconds + job.steady.launch_gap_seconds);
     let draft = draft.cost(gaps).charged_to(TimeBucket::LaunchGaps);
-    Some(draft.causes(&[FindingId::LaunchBound, FindingId::CpuBound]))
+    Some(draft.causes(&[LaunchBound, CpuBound]))
 }

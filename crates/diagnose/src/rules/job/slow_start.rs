@@ -11,7 +11,7 @@ pub(crate) const RULE: Rule = Rule {
     ),
     fix: "Keep compile caches between runs, and the weights and the Python environment on a local disk. The finding says which of them took the time.",
     sources: &[sources::COMPILE_CACHES],
-    causes: &[FindingId::CompileCacheEphemeral],
+    causes: &[CompileCacheEphemeral],
     check: Check::Single(check),
 };
 

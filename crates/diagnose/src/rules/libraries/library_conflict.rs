@@ -10,7 +10,7 @@ pub(crate) const RULE: Rule = Rule {
     ),
     fix: "Wheels and conda packages bring their own CUDA libraries, so try without the system's. If that does not help, install the version that the program was built with.\n$ env -u LD_LIBRARY_PATH COMMAND",
     sources: &[sources::CUDNN_CONFLICT_CASE],
-    causes: &[FindingId::LibraryInitFailed],
+    causes: &[LibraryInitFailed],
     check: Check::Single(check),
 };
 

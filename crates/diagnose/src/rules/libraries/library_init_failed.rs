@@ -9,27 +9,27 @@ pub(crate) const RULE: Rule = Rule {
     fix: "See whether the GPU has free memory, and whether the library's version is the one that the framework asks for. Then run this in the job's own environment:\n$ gpuwhy check",
     sources: &[sources::CUDNN_START_CASE],
     causes: &[],
-    check: Check::Single(check),
+    check: Check::FirstOf(&[by_fork, by_memory, by_probe, by_errors]),
 };
 
 const DEEPER_CAUSES: [FindingId; 17] = [
-    FindingId::OutOfMemory,
-    FindingId::AddressSpaceLimited,
-    FindingId::LibraryConflict,
-    FindingId::LibraryMissing,
-    FindingId::StubLibrary,
-    FindingId::DriverTooOld,
-    FindingId::DriverNotLoaded,
-    FindingId::DriverLibraryMismatch,
-    FindingId::ForwardCompatUnsupported,
-    FindingId::FabricManagerNotReady,
-    FindingId::UvmUnavailable,
-    FindingId::GpuNotVisible,
-    FindingId::ComputeModeExclusive,
-    FindingId::NoKernelImage,
-    FindingId::PtxTooNew,
-    FindingId::EccErrors,
-    FindingId::DriverKnownBug,
+    OutOfMemory,
+    AddressSpaceLimited,
+    LibraryConflict,
+    LibraryMissing,
+    StubLibrary,
+    DriverTooOld,
+    DriverNotLoaded,
+    DriverLibraryMismatch,
+    ForwardCompatUnsupported,
+    FabricManagerNotReady,
+    UvmUnavailable,
+    GpuNotVisible,
+    ComputeModeExclusive,
+    NoKernelImage,
+    PtxTooNew,
+    EccErrors,
+    DriverKnownBug,
 ];
 const FORK_FIX: &str = "A forked child cannot use CUDA once its parent has. Start workers with the spawn method, or touch CUDA only after the fork.";
 
@@ -55,10 +55,6 @@ fn usual_causes(error: &ApiError) -> String {
 fn proper_name(name: &str) -> String {
     let mut known = Api::KNOWN.iter().map(Api::to_string);
     known.find(|api| api.eq_ignore_ascii_case(name)).unwrap_or_else(|| name.to_owned())
-}
-
-fn check(evidence: &Evidence) -> Option<Draft> {
-    [by_fork, by_memory, by_probe, by_errors].iter().find_map(|check| check(evidence))
 }
 
 fn by_fork(evidence: &Evidence) -> Option<Draft> {

@@ -10,7 +10,7 @@ pub(crate) const RULE: Rule = Rule {
     ),
     fix: "Install the release that has exactly this file, and put its folder on LD_LIBRARY_PATH (on Windows, PATH). Or install the build of the program that fits the CUDA release that you have.",
     sources: &[sources::NVENC_CASE],
-    causes: &[FindingId::LibraryInitFailed, FindingId::GpuIdle],
+    causes: &[LibraryInitFailed, GpuIdle],
     check: Check::Single(check),
 };
 
@@ -84,8 +84,8 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         ))
     };
     let hidden_by_container = evidence.in_container() && capabilities != ["video"];
-    let draft = draft.unless(&[FindingId::DriverNotLoaded]);
-    Some(draft.when(hidden_by_container, |draft| draft.unless(&[FindingId::GpuNotVisible])))
+    let draft = draft.unless(&[DriverNotLoaded]);
+    Some(draft.when(hidden_by_container, |draft| draft.unless(&[GpuNotVisible])))
 }
 
 fn by_symptom(evidence: &Evidence) -> Option<Draft> {
@@ -109,5 +109,5 @@ fn by_symptom(evidence: &Evidence) -> Option<Draft> {
     let fix = "Install the CUDA and cuDNN releases that this build of the framework names in its documentation, or the framework's variant that brings its own.";
     let summary = "the framework cannot find a part of CUDA or cuDNN that it needs";
     let draft = Draft::new(Error, Likely, summary);
-    Some(draft.quote(message).fix(fix).unless(&[FindingId::LibraryConflict]))
+    Some(draft.quote(message).fix(fix).unless(&[LibraryConflict]))
 }

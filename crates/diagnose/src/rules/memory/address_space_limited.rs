@@ -9,7 +9,7 @@ pub(crate) const RULE: Rule = Rule {
     example: Example::Live("`ulimit -v 8388608; gpuwhy check`"),
     fix: "Lift the limit where the job starts. If that is refused, ask the administrator to limit memory by cgroup instead. Under Slurm the limit comes from VSizeFactor, or from the login node unless sbatch is given --propagate=NONE.\n$ ulimit -v unlimited",
     sources: &[sources::ADDRESS_SPACE_CASE, sources::QUEUE_LIMIT_CASE],
-    causes: &[FindingId::OutOfMemory, FindingId::LibraryInitFailed, FindingId::GpuIdle],
+    causes: &[OutOfMemory, LibraryInitFailed, GpuIdle],
     check: Check::Single(check),
 };
 

@@ -11,7 +11,7 @@ pub(crate) const RULE: Rule = Rule {
     ),
     fix: "See with `nvidia-smi` whether other processes hold the GPU's memory. If not, use a smaller batch, input or model, lower precision, or more GPUs.",
     sources: &[sources::MEMORY_CASE],
-    causes: &[FindingId::LibraryInitFailed],
+    causes: &[LibraryInitFailed],
     check: Check::Single(check),
 };
 
@@ -55,7 +55,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     // A job that failed has lost all of its time.
     let cost = job.filter(|job| job.has_failed()).map(|job| job.wall_seconds);
     let draft = draft.cost(cost).charged_to(TimeBucket::WholeJob);
-    Some(draft.unless(&[FindingId::AddressSpaceLimited]))
+    Some(draft.unless(&[AddressSpaceLimited]))
 }
 
 fn by_kill(job: &Job) -> Option<Draft> {

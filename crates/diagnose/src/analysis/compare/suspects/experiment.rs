@@ -12,17 +12,13 @@ const TEST_BOTH: &str = "To narrow it down, test both machines, and compare the 
 /// Changes that cannot be undone for an experiment.
 const HARDWARE: [&str; 4] = [MACHINE, attributes::GPU, attributes::GPU_COUNT, "PCIe generation"];
 
-fn is_hardware(row: &Row) -> bool {
-    HARDWARE.contains(&row.name.as_str())
-}
-
 pub(super) fn propose(context: &Context, step: &Step, faults: &str) -> String {
     let [good, bad] = [step.good, step.bad].map(label);
     let one_sided = |row: &&Row| row.of(step.good).is_some() != row.of(step.bad).is_some();
     let names = words::list(context.rows.iter().filter(one_sided).map(|row| &row.name));
     let opening = format!(" Only one of {good} and {bad} shows ");
     let unseen = words::optional(&opening, Some(names), ", which may differ too.");
-    let is_all_hardware = step.suspects.iter().all(|row| is_hardware(row));
+    let is_all_hardware = step.suspects.iter().all(|row| HARDWARE.contains(&row.name.as_str()));
     match step.suspects.as_slice() {
         _ if is_all_hardware && !faults.is_empty() => {
             format!("Deal with {faults} first, and compare again.")
@@ -89,9 +85,8 @@ fn bisect(context: &Context, step: &Step, all: &[&Row], unseen: &str) -> String 
             value => words::shell(&format!("{}={value}", row.name)),
         };
         let command = job.command.iter().skip_while(|word| *word == "env" || word.contains('='));
-        let parts: Vec<String> =
-            settings.iter().map(setting).chain(command.map(|word| words::shell(word))).collect();
-        text += &format!("\n$ gpuwhy run --report third.json -- env {}", parts.join(" "));
+        let parts = settings.iter().map(setting).chain(command.map(|word| words::shell(word)));
+        text += &format!("\n$ gpuwhy run --report third.json -- env {}", words::join(parts, " "));
     }
     text
 }

@@ -26,6 +26,7 @@ struct Step<'a> {
     explained: Vec<usize>,
 }
 
+/// The suspects of one regression, and the changes that are ruled out.
 pub(crate) struct Attribution<'a> {
     context: &'a Context<'a>,
     steps: Vec<Step<'a>>,
@@ -151,7 +152,7 @@ impl Attribution<'_> {
         draft.finding.summary = sentences.join(" ");
 
         let fix = [draft.finding.fix.clone()].into_iter().chain(words::distinct(advice));
-        let fix = fix.filter(|text| !text.is_empty()).collect::<Vec<_>>().join("\n");
+        let fix = words::join(fix.filter(|text| !text.is_empty()), "\n");
         draft.fix(fix)
     }
 }

@@ -1,6 +1,6 @@
 //! Suspects in words.
 
-use gpuwhy_evidence::FindingId;
+use gpuwhy_evidence::FindingId::{self, *};
 
 use super::{Row, Step};
 use crate::analysis::attributes::{self, Layer};
@@ -10,15 +10,8 @@ use crate::finding::{Finding, Severity};
 use crate::words;
 
 /// These say where a slower job's time went, and not what changed.
-const SYMPTOMS: [FindingId; 7] = [
-    FindingId::SlowStart,
-    FindingId::GpuIdle,
-    FindingId::CpuBound,
-    FindingId::IoBound,
-    FindingId::TransferBound,
-    FindingId::LaunchBound,
-    FindingId::CommunicationBound,
-];
+const SYMPTOMS: [FindingId; 7] =
+    [SlowStart, GpuIdle, CpuBound, IoBound, TransferBound, LaunchBound, CommunicationBound];
 
 /// `driver 384.90`, `CUDA_MODULE_LOADING=EAGER`.
 pub(super) fn state(row: &Row, side: usize) -> String {
