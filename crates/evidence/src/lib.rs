@@ -30,51 +30,32 @@ mod version;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use json::{apply, json_struct, sparse_json_struct};
 
-pub use absence::Absence;
-pub use arch::{Arch, Suffix};
-pub use blas::{
-    Blas, BlasAction, BlasCalibration, BlasCurve, BlasGpu, BlasInstallation, BlasJob, BlasLibrary,
-    BlasPoint, BlasRoutine, CpuCalls, CpuReason, Crossover, Nvblas,
-};
-pub use code::{Binary, CodeSection, Coverage, Image, Modules, Ptx, Verdict};
-pub use errors::{Api, ApiError, ErrorCode, error_codes};
-pub use finding_id::FindingId;
-pub use gpu::{Clocks, ComputeMode, Ecc, Gpu, Link, NvLinks, Process, Throttle, Usage};
-pub use host::{CacheBuild, Directory, Host, JitCache};
-pub use jit::{
-    Assembler, Bake, BakeOutcome, BakedFile, CacheAction, CacheWork, PackedEntry, WarmedFile,
-};
-pub use job::{
-    ExitStatus, FailedAllocation, HostActivity, Jit, Job, JobGpu, JobMemory, JobProcess, JobThread,
-    Kernel, Launch, Launcher, OutputFile, Phase, Split, TraceMode, Traced, Tracing,
-};
-pub use kernel::{IommuFault, Xid};
+pub use absence::*;
+pub use arch::*;
+pub use blas::*;
+pub use code::*;
+pub use errors::*;
+pub use finding_id::*;
+pub use gpu::*;
+pub use host::*;
+pub use jit::*;
+pub use job::*;
+pub use kernel::*;
 pub use merge::MAX_PER_KIND;
-pub use message::{Message, MessageKind};
-pub use pci::{PciAddress, PciDevice, PciKind};
-pub use peers::{Measure, Measurement, PeerAccess, PeerPath, Peers, Rank};
-pub use probe::{
-    DataRead, ExpectedValue, Failure, FailureKind, Grade, Hardware, Metric, PathKind, Probe,
-    ProbedGpu, ProbedPair, Reading, Risk, Route, Start, TestResults, TriedLibrary, Unfinished,
-    WrongData,
-};
-pub use quote::{Fact, Quote};
-pub use repeats::{FailedRun, Repeats, Run, Varied};
-pub use snapshots::Snapshots;
-pub use software::{Driver, Library, Toolkit, ToolkitRole};
-pub use version::Version;
+pub use message::*;
+pub use pci::*;
+pub use peers::*;
+pub use probe::*;
+pub use quote::*;
+pub use repeats::*;
+pub use snapshots::*;
+pub use software::*;
+pub use version::*;
 
 /// Everything known about one machine at one time.
-#[serde_with::apply(
-    Option => #[serde(skip_serializing_if = "Option::is_none")],
-    Vec => #[serde(skip_serializing_if = "Vec::is_empty")],
-    BTreeMap => #[serde(skip_serializing_if = "BTreeMap::is_empty")],
-)]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(sparse_json_struct!)]
 pub struct Evidence {
     /// The kinds of output that were recognised in pasted text.
     pub formats: BTreeSet<String>,
@@ -125,12 +106,7 @@ pub struct Evidence {
 
 /// What lets `compare` tell masked arguments apart. Without the key, which no report holds, a
 /// digest says nothing about its argument.
-#[serde_with::apply(
-    Option => #[serde(skip_serializing_if = "Option::is_none")],
-    Vec => #[serde(skip_serializing_if = "Vec::is_empty")],
-)]
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(sparse_json_struct!)]
 pub struct Masking {
     /// Digests can be compared only if this is equal.
     pub key_id: Option<String>,
@@ -143,8 +119,8 @@ pub struct Masking {
 }
 
 /// A check that did not run, and why.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
+#[derive(Eq)]
 pub struct Skipped {
     /// A finding id, or the input that could not be read.
     pub check: String,

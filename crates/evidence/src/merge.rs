@@ -210,10 +210,8 @@ impl Evidence {
     pub(crate) fn contradicts(&self, other: &Self) -> bool {
         let drivers = self.driver.version.as_ref().zip(other.driver.version.as_ref());
         let other_model_in_slot = |a: &Gpu, b: &Gpu| {
-            let slot = a.address.is_some()
-                && (a.address == b.address
-                    || b.address.is_some() && a.index.is_some() && a.index == b.index);
-            slot && !same_model(a, b)
+            let Some((ours, theirs)) = a.address.zip(b.address) else { return false };
+            (ours == theirs || a.index.is_some() && a.index == b.index) && !same_model(a, b)
         };
         self.job.as_ref().zip(other.job.as_ref()).is_some_and(|(ours, theirs)| ours != theirs)
             || self.probe.as_ref().zip(other.probe.as_ref()).is_some_and(|(a, b)| a != b)
@@ -280,9 +278,9 @@ impl Evidence {
         let known: BTreeSet<String> =
             self.binaries.iter().map(|binary| binary.path.clone()).collect();
         self.binaries.extend(binaries.into_iter().filter(|binary| !known.contains(&binary.path)));
-        images
-            .into_iter()
-            .for_each(|image| upsert(&mut self.images, image, |a, b| a.path == b.path, keep_last));
+        for image in images {
+            upsert(&mut self.images, image, |a, b| a.path == b.path, keep_last);
+        }
         gpus.into_iter().for_each(|gpu| self.add_gpu(gpu));
         toolkits.into_iter().for_each(|toolkit| self.add_toolkit(toolkit));
         libraries.into_iter().for_each(|library| self.add_library(library));
@@ -295,8 +293,8 @@ impl Evidence {
         peers.access.into_iter().for_each(|access| self.add_access(access));
         peers.measurements.into_iter().for_each(|cell| self.add_measurement(cell));
         peers.ranks.into_iter().for_each(|rank| self.add_rank(rank));
-        skipped
-            .into_iter()
-            .for_each(|check| upsert(&mut self.skipped, check, |a, b| a == b, keep_first));
+        for check in skipped {
+            upsert(&mut self.skipped, check, |a, b| a == b, keep_first);
+        }
     }
 }

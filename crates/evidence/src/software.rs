@@ -64,8 +64,7 @@ impl Library {
 
     /// Whether the file comes from a forward-compatibility package.
     pub fn is_compat(&self) -> bool {
-        self.path
-            .as_deref()
-            .is_some_and(|path| path.contains("/compat/") || path.contains("-compat/"))
+        let path = self.path.as_deref().unwrap_or_default();
+        path.contains("/compat/") || path.contains("-compat/")
     }
 }

@@ -1,5 +1,4 @@
-//! Cuts a stream into chunks of cleaned lines. They overlap, so that a parser can look around a
-//! hit.
+//! Cuts a stream into chunks of cleaned lines. They overlap, so a parser can see around a match.
 
 use std::io::{self, Read};
 use std::ops::Range;

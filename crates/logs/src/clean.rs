@@ -1,7 +1,7 @@
 //! Undoes what terminals, chat, mail and log collectors do to a line: colours, escapes, odd spaces.
 
 /// Escapes that stand for one character: HTML's, and those of JSON strings and syslog.
-const ESCAPES: [(&[u8], u8); 21] = [
+const ESCAPES: [(&[u8], u8); 22] = [
     (b"&gt;", b'>'),
     (b"&lt;", b'<'),
     (b"&amp;", b'&'),
@@ -17,6 +17,7 @@ const ESCAPES: [(&[u8], u8); 21] = [
     (b"&nbsp;", b' '),
     (b"#012", b'\n'),
     (b"#011", b' '),
+    (b"\\\\", b'\\'),
     (b"\\n", b'\n'),
     (b"\\r", b' '),
     (b"\\t", b' '),
@@ -102,9 +103,6 @@ fn has_windows_path(line: &[u8]) -> bool {
 fn unescape(text: &[u8], out: &mut Vec<u8>) -> usize {
     if let Some(escape) = VISIBLE_ESCAPES.iter().find(|escape| text.starts_with(escape)) {
         return escape.len() + escape_sequence_length(&text[escape.len()..]);
-    }
-    if text.starts_with(b"\\\\") {
-        return push(out, b'\\', 2);
     }
     match ESCAPES.iter().find(|(escape, _)| text.starts_with(escape)) {
         Some((escape, byte)) => push(out, *byte, escape.len()),

@@ -31,6 +31,8 @@ const LATER_CALL_WORDS: [&str; 8] =
 const TEST_RESULTS: [&str; 5] = [" PASSED", "[ OK ]", "[ RUN ]", "... ok", "--- PASS"];
 /// What compilers say of a name that an old header lacks.
 const UNDECLARED: [&str; 4] = ["undeclared", "was not declared", "is undefined", "did you mean"];
+/// What stands before a name that source code tests for, or that a compiler quotes.
+const CODE_BEFORE_NAME: [&str; 5] = ["==", "!=", "case", "except", "enumeration value '"];
 const INITIALIZATION_ERROR: u32 = 3;
 
 /// The span with up to 120 bytes of its line before it, and `bytes_after` after it.
@@ -101,9 +103,7 @@ pub(crate) fn is_reported_name(span: Span) -> bool {
         && !span.before().ends_with('_')
         && !TEST_RESULTS.iter().chain(&UNDECLARED).any(|words| line.contains(words))
         && !span.text().contains(' ')
-        && !["==", "!=", "case", "except", "enumeration value '"]
-            .iter()
-            .any(|code| before.ends_with(code))
+        && !CODE_BEFORE_NAME.iter().any(|code| before.ends_with(code))
 }
 
 /// Which library, if any, reports a generic message such as "out of memory": the one named last
@@ -136,11 +136,8 @@ pub(crate) fn reporting_library(span: Span) -> Option<Api> {
         (": task", None),
         ("device handle", None),
     ];
-    let last = sources
-        .into_iter()
-        .filter_map(|(word, api)| Some((sentence.rfind(word)?, api)))
-        .max_by_key(|(at, _)| *at);
-    let (at, api) = last.filter(|_| is_status)?;
+    let named = sources.into_iter().filter_map(|(word, api)| Some((sentence.rfind(word)?, api)));
+    let (at, api) = named.max_by_key(|(at, _)| *at).filter(|_| is_status)?;
     // If the library is named in the line above, that line must be the start of an error message.
     let is_another_line = sentence[at..].split_once('\n').is_some_and(|(first, second)| {
         second.contains(' ') && !["err", "fail"].iter().any(|word| first.contains(word))

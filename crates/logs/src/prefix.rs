@@ -10,15 +10,14 @@ pub(crate) fn strip(line: &str) -> &str {
     let mut after_time = false;
     loop {
         line = line.trim_ascii_start();
-        let rest = if let Some(rest) = after_timestamp(line) {
-            after_time = true;
-            Some(rest)
+        if let Some(rest) = after_timestamp(line) {
+            (line, after_time) = (rest, true);
+        } else if let Some(rest) = after_label(line) {
+            line = rest;
+        } else if after_time && let Some(rest) = after_log_tag(line) {
+            line = rest;
         } else {
-            after_label(line).or_else(|| after_time.then(|| after_log_tag(line)).flatten())
-        };
-        match rest {
-            Some(rest) => line = rest,
-            None => return line,
+            return line;
         }
     }
 }

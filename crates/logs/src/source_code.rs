@@ -14,8 +14,8 @@ const MAX_CONTEXT_LINES: usize = 10;
 const EXCEPTION_ENDINGS: [&str; 3] = ["Error:", "Exception:", "Warning:"];
 
 pub(crate) fn is_source_code(span: Span) -> bool {
-    let (line, before_match) =
-        (ListingLine::new(span.line_text()), ListingLine::new(span.before_in_line()).code);
+    let line = ListingLine::new(span.line_text());
+    let before_match = ListingLine::new(span.before_in_line()).code;
     let above = span.before().rsplit('\n').nth(1).unwrap_or_default();
     // The `raise` that a traceback points at did happen.
     let was_raised = line.code.starts_with("raise ") && (line.has_arrow || is_frame_header(above));
@@ -54,14 +54,13 @@ fn is_frame_header(line: &str) -> bool {
     line.contains("File \"") || line.contains("Warning: ")
 }
 
-/// Whether the line is numbered, near one with an arrow. Without the arrow it may be a numbered
-/// log.
+/// Whether the line is numbered and near one with an arrow, which a numbered log would lack.
 fn is_in_listing(span: Span, line: &ListingLine) -> bool {
     let Some(number) = line.number.filter(|_| !starts_with_exception(line.code)) else {
         return false;
     };
     let is_near = |other: usize| other.abs_diff(number) <= MAX_CONTEXT_LINES;
-    let below = span.following_lines(LinePrefix::default()).take(MAX_CONTEXT_LINES);
+    let below = span.following_lines().take(MAX_CONTEXT_LINES);
     let mut around = span.before().lines().chain(below).map(ListingLine::new);
     around.any(|other| other.has_arrow && other.number.is_some_and(is_near))
 }
@@ -90,12 +89,11 @@ fn is_in_comment(span: Span, before_match: &str) -> bool {
         .filter(|(code, comment)| is_comment(comment) && (code.is_empty() || code.ends_with(' ')));
     let Some((code, comment)) = comments.next() else { return false };
     let words = &span.chunk[span.start - comment.len()..];
-    let below = span.following_lines(LinePrefix::default()).take(MAX_CONTEXT_LINES);
+    let below = span.following_lines().take(MAX_CONTEXT_LINES);
     let mut neighbours = [code.trim_end()].into_iter().chain(below);
+    let neighbour = neighbours.find(|line| !line.is_empty() && !is_comment(line));
     !starts_with_exception(head(words, 120).trim_start_matches(['#', '/', ' ']))
-        && neighbours
-            .find(|line| !line.is_empty() && !is_comment(line))
-            .is_some_and(looks_like_code)
+        && neighbour.is_some_and(looks_like_code)
 }
 
 fn looks_like_code(line: &str) -> bool {
@@ -159,11 +157,8 @@ impl Statement {
         let is_constant =
             name.starts_with(char::is_uppercase) && !name.contains(char::is_lowercase);
         let is_list = is_constant && [" = [", " = {"].iter().any(|start| rest.starts_with(start));
-        if is_docstring
-            || is_list
-            || is_function_call(name, rest)
-            || !name.is_empty() && rest.starts_with(" = (")
-        {
+        let is_tuple = !name.is_empty() && rest.starts_with(" = (");
+        if is_docstring || is_list || is_tuple || is_function_call(name, rest) {
             return Some((Self::default(), code));
         }
         // `raise Name(` is distinctive enough to accept after any line prefix.

@@ -3,7 +3,6 @@
 use gpuwhy_evidence::{Quote, redact};
 
 use crate::chunk::{LOOKAHEAD_BYTES, LOOKBEHIND_BYTES, Line};
-use crate::prefix::LinePrefix;
 
 const MAX_QUOTE_BYTES: usize = 240;
 /// How much of a long line is quoted ahead of the match.
@@ -63,12 +62,9 @@ impl<'a> Span<'a> {
         head(&self.chunk[self.start..], LOOKAHEAD_BYTES)
     }
 
-    /// The lines after the one in which it ends, without `prefix`.
-    pub(crate) fn following_lines(
-        &self,
-        prefix: LinePrefix,
-    ) -> impl Iterator<Item = &'a str> + use<'a> {
-        self.after().lines().skip(1).map(move |line| prefix.strip(line))
+    /// The lines after the one in which it ends.
+    pub(crate) fn following_lines(&self) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.after().lines().skip(1)
     }
 
     /// Quotes the lines that it touches. Long ones are cut down to the part around it.

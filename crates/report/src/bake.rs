@@ -1,4 +1,4 @@
-//! Words what `bake` did.
+//! Describes what `bake` did.
 
 use gpuwhy_diagnose::words::{self, count};
 use gpuwhy_evidence::{Bake, BakeOutcome, BakedFile, Evidence};
@@ -6,10 +6,8 @@ use gpuwhy_evidence::{Bake, BakeOutcome, BakedFile, Evidence};
 use crate::layout::Lines;
 
 pub(crate) fn add_lines(lines: &mut Lines, Bake { assemblers, files, .. }: &Bake) {
-    lines.add(
-        "ptxas",
-        assemblers.iter().map(|ptxas| format!("{} in {}", ptxas.version, ptxas.path)),
-    );
+    let assemblers = assemblers.iter().map(|ptxas| format!("{} in {}", ptxas.version, ptxas.path));
+    lines.add("ptxas", assemblers);
     for file in files {
         let (path, reasons) = (&file.path, file.reasons.join("; "));
         lines.add("Baked", (file.outcome == BakeOutcome::Baked).then(|| describe_baked(file)));

@@ -1,4 +1,4 @@
-//! Words what a `blas` command saw and did.
+//! Describes what a `blas` command saw and did.
 
 use std::iter::repeat;
 

@@ -1,4 +1,4 @@
-//! Words the state of the JIT cache, and what a `cache` command did to it.
+//! Describes the state of the JIT cache, and what a `cache` command did to it.
 
 use gpuwhy_diagnose::analysis::{code, storage};
 use gpuwhy_diagnose::words::{self, bytes, count};

@@ -1,5 +1,4 @@
-//! Builds the report of `compare`, and words it for every format. A side is one of the things
-//! that are compared.
+//! Builds and describes the report of `compare`. A side is one of the things being compared.
 
 use gpuwhy_diagnose::analysis::probe::wording::range;
 use gpuwhy_diagnose::compare::{
@@ -9,7 +8,7 @@ use gpuwhy_diagnose::{Severity, Unit, words};
 use gpuwhy_evidence::Evidence;
 
 use crate::Report;
-use crate::layout::{Lines, Row, Table};
+use crate::layout::{self, Lines, Row, Table};
 
 const MAX_DIFFERENCES: usize = 40;
 const MAX_VALUE_CHARS: usize = 200;
@@ -124,13 +123,9 @@ pub(crate) fn table(comparison: &Comparison) -> Option<Table> {
 
 /// Groups the sides by their value, as in `384.90 (A and B); 550.54 (C)`.
 fn by_value<'a>(values: impl Iterator<Item = (&'a String, String)>) -> String {
-    let values: Vec<_> = values.collect();
-    let group = |value: &String| {
-        let sides = values.iter().filter(|(_, other)| other == value).map(|(side, _)| side);
-        format!("{value} ({})", words::list(sides))
-    };
-    let distinct = words::distinct(values.iter().map(|(_, value)| value));
-    distinct.iter().map(group).collect::<Vec<_>>().join("; ")
+    let groups = layout::group(values.map(|(side, value)| (value, side)));
+    let texts = groups.iter().map(|(value, sides)| format!("{value} ({})", words::list(sides)));
+    texts.collect::<Vec<_>>().join("; ")
 }
 
 pub(crate) fn describe_value(value: &Option<String>) -> String {

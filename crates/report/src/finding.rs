@@ -1,4 +1,4 @@
-//! The parts of a finding that every format words alike.
+//! The parts of a finding that read the same in every format.
 
 use gpuwhy_diagnose::{Finding, words};
 use gpuwhy_evidence::Quote;

@@ -1,5 +1,4 @@
-//! Builds the report of `fleet`, and words it for every format. An odd node is one that differs
-//! from the rest of its group.
+//! Builds and describes the report of `fleet`. An odd node differs from the rest of its group.
 
 use gpuwhy_diagnose::fleet::{self, Fleet, Group, Node, hostlist};
 use gpuwhy_diagnose::words;
@@ -21,13 +20,9 @@ impl Report {
 
 pub(crate) fn lines(group: &Group) -> Lines {
     let usual = group.environment.iter().map(|setting| {
-        let text =
-            format!("{} {}", setting.name, words::shortened(&setting.usual, MAX_VALUE_CHARS));
-        if setting.nodes < group.nodes.len() {
-            format!("{text} (on {})", setting.nodes)
-        } else {
-            text
-        }
+        let value = words::shortened(&setting.usual, MAX_VALUE_CHARS);
+        let (text, nodes) = (format!("{} {value}", setting.name), setting.nodes);
+        if nodes < group.nodes.len() { format!("{text} (on {nodes})") } else { text }
     });
     let speeds = group.metrics.iter();
     let speeds = speeds.map(|speed| format!("{} {}", speed.title, speed.unit.show(speed.median)));

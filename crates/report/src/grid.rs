@@ -3,6 +3,8 @@
 use gpuwhy_diagnose::{has_alternatives, words};
 use gpuwhy_evidence::{Binary, Coverage, Evidence, Verdict};
 
+use crate::layout;
+
 const PARTIAL_LEGEND: &str = "A verdict of partial means that some kernels have no code for that GPU. A file that seems to pick its kernels by GPU gets no finding for that.";
 const UNKNOWN_LEGEND: &str = "A verdict of ? means that no code for that GPU was found, but the file picks or links its code in a way that gpuwhy cannot follow.";
 const ALTERNATIVES_LEGEND: &str = "Files whose paths differ only in a CUDA version or an architecture are alternatives. Only the best of them is judged.";
@@ -42,11 +44,8 @@ impl Grid {
         legend.extend(shows(Verdict::Unknown).then_some(UNKNOWN_LEGEND));
         legend.extend(has_alternatives(evidence).then_some(ALTERNATIVES_LEGEND));
         let archs = first.verdicts.keys().map(ToString::to_string);
-        Some(Self {
-            headings: archs.chain(["CUDA".into(), "Driver".into()]).collect(),
-            rows,
-            legend,
-        })
+        let headings = archs.chain(["CUDA".into(), "Driver".into()]).collect();
+        Some(Self { headings, rows, legend })
     }
 }
 
@@ -62,22 +61,15 @@ fn row(binary: &Binary, first: &Binary, has_gpus: bool) -> FileRow {
     let driver = driver.map_or("?".to_owned(), |version| format!("{}+", version.major()));
     let details = binary.coverage.iter().filter_map(|(arch, coverage)| {
         let verdict = *binary.verdicts.get(arch)?;
-        Some((arch, detail(verdict, coverage).filter(|_| has_gpus || verdict > Verdict::Partial)?))
+        Some((detail(verdict, coverage).filter(|_| has_gpus || verdict > Verdict::Partial)?, arch))
     });
-    let details: Vec<_> = details.collect();
-    let with_archs = |text: &String| {
-        let archs = details.iter().filter(|(_, other)| other == text).map(|(arch, _)| arch);
-        format!("{}: {text}", words::list(archs))
-    };
+    let with_archs = |(text, archs)| format!("{}: {text}", words::list(archs));
     let folder = &binary.path[..binary.path.len() - binary.file_name().len()];
     FileRow {
         folder: folder.to_owned(),
         name: format!("{}{}", if folder.is_empty() { "" } else { "  " }, binary.file_name()),
         cells: verdicts.map(str::to_owned).chain([toolkit, driver]).collect(),
-        details: words::distinct(details.iter().map(|(_, text)| text))
-            .iter()
-            .map(with_archs)
-            .collect(),
+        details: layout::group(details).into_iter().map(with_archs).collect(),
     }
 }
 

@@ -4,7 +4,7 @@ use gpuwhy_diagnose::analysis::environment;
 use gpuwhy_diagnose::words::{self, joined};
 use gpuwhy_evidence::{Binary, Evidence, Gpu, Host, MessageKind, PciKind, ToolkitRole, Verdict};
 
-use crate::layout::Lines;
+use crate::layout::{self, Lines};
 use crate::{bake, blas, cache, job, probe};
 
 /// Failures that no rule explains. The report lists them, so that they are not lost.
@@ -18,11 +18,11 @@ pub(crate) fn lines(evidence: &Evidence, node: Option<&str>) -> Lines {
     lines.add("Read", [formats(evidence)]);
     lines.add("Machine", [machine(evidence, node)]);
     lines.add("Driver", [driver(evidence)]);
-    let gpus: Vec<String> = evidence.gpus.iter().map(|gpu| describe_gpu(evidence, gpu)).collect();
     // A scan's targets are kinds of GPU, not devices, so they are not counted.
     let are_devices = evidence.gpus.iter().any(Gpu::is_located);
-    for gpu in words::distinct(&gpus) {
-        let count = gpus.iter().filter(|other| **other == gpu).count();
+    let described = evidence.gpus.iter().map(|gpu| (describe_gpu(evidence, gpu), gpu));
+    for (gpu, alike) in layout::group(described) {
+        let count = alike.len();
         lines.add("GPU", [if are_devices || count > 1 { format!("{count} x {gpu}") } else { gpu }]);
     }
     lines.add("CUDA", [cuda(evidence)]);
@@ -51,10 +51,8 @@ fn add_errors(lines: &mut Lines, evidence: &Evidence) {
         let cause = error.definition().map(|known| format!("; usually {}", known.usual_cause));
         lines.add("Seen", [format!("{error}{}", cause.unwrap_or_default())]);
     }
-    lines.add(
-        "Seen",
-        environment::quotes_of(evidence, &UNEXPLAINED_FAILURES).map(|quote| quote.text),
-    );
+    let unexplained = environment::quotes_of(evidence, &UNEXPLAINED_FAILURES);
+    lines.add("Seen", unexplained.map(|quote| quote.text));
     let messages = evidence.messages.iter().filter(|message| message.outdated);
     let errors = evidence.errors.iter().filter(|error| error.outdated).map(|error| &error.quote);
     let quotes = messages.map(|message| &message.quote).chain(errors);

@@ -3,7 +3,9 @@
 use gpuwhy_diagnose::analysis::{job, start_up};
 use gpuwhy_diagnose::{Finding, Severity, words};
 use gpuwhy_evidence::redact::MASK;
-use gpuwhy_evidence::{Evidence, Job, JobProcess, Kernel, Split, TraceMode};
+use gpuwhy_evidence::{Evidence, Jit, Job, JobProcess, Library, OutputFile, Split, TraceMode};
+
+use crate::layout::Lines;
 
 const WIDTH: usize = 66;
 const SHOWN_KERNELS: usize = 5;
@@ -28,100 +30,58 @@ pub(crate) const PARTS: [Part; 6] = [
     Part { name: "GPU idle", mark: '·', seconds: |time| time.gpu_idle_seconds },
 ];
 
-pub(crate) struct JobView<'a> {
-    pub job: &'a Job,
-    pub lines: Vec<(&'static str, String)>,
+pub(crate) fn lines(job: &Job, evidence: &Evidence) -> Lines {
+    let mut lines = Lines::default();
+    let stages = start_up::of_job(job);
+    if !stages.is_empty() {
+        lines.add("Start-up", [format!("roughly: {}", start_up::list(&stages, &job.compilers))]);
+    }
+    if job.exit_seconds >= 0.5 {
+        let when = "after its last work on the GPU, counted in neither start-up nor steady";
+        lines.add("Exit", [format!("{} {when}", words::seconds(job.exit_seconds))]);
+    }
+    lines.add("JIT", job.jit.iter().filter(|jit| jit.seconds >= 0.02).map(jit_line));
+    let with_cuda: Vec<_> = job.processes.iter().filter(|process| process.uses_cuda).collect();
+    if with_cuda.len() > 1 {
+        let has_more = with_cuda.len() > SHOWN_PROCESSES;
+        lines.add("Processes", with_cuda.into_iter().take(SHOWN_PROCESSES).map(process_line));
+        lines.add("Processes", has_more.then(|| "and more, in the JSON report".to_owned()));
+    }
+    lines.add("Memory", [memory(job)]);
+    add_kernels(&mut lines, job);
+    let loaded = evidence.libraries.iter().filter(|library| library.path.is_some());
+    lines.add("Loaded", [words::distinct(loaded.map(name_and_version)).join(", ")]);
+    lines.add("Output", job.outputs.iter().filter_map(output_line));
+    lines.add("Method", [method(job)]);
+    if job.tracing.lost_records > 0 {
+        let records = words::count(job.tracing.lost_records, "trace record");
+        lines.add("Method", [format!("{records} lost; samples stand in for that time")]);
+    }
+    lines
 }
 
-impl<'a> JobView<'a> {
-    pub(crate) fn of(evidence: &'a Evidence) -> Option<Self> {
-        let job = job::watched(evidence)?;
-        let stages = start_up::of_job(job);
-        let mut lines = Vec::new();
-        if !stages.is_empty() {
-            lines.push((
-                "Start-up",
-                format!("roughly: {}", start_up::list(&stages, &job.compilers)),
-            ));
-        }
-        if job.exit_seconds >= 0.5 {
-            let time = words::seconds(job.exit_seconds);
-            lines.push((
-                "Exit",
-                format!(
-                    "{time} after its last work on the GPU, counted in neither start-up nor steady"
-                ),
-            ));
-        }
-        lines.extend(job.jit.iter().filter(|jit| jit.seconds >= 0.02).map(|jit| {
-            let name = jit.library_name();
-            let time = format!(
-                "{}{}",
-                if jit.is_estimate { "~" } else { "" },
-                words::seconds(jit.seconds)
-            );
-            ("JIT", format!("{}: {time}, {}", name.unwrap_or("other PTX"), job::modules(jit)))
-        }));
-        let with_cuda: Vec<_> = job.processes.iter().filter(|process| process.uses_cuda).collect();
-        if with_cuda.len() > 1 {
-            let shown = with_cuda.iter().take(SHOWN_PROCESSES);
-            lines.extend(shown.map(|process| ("Processes", process_line(process))));
-            let has_more = with_cuda.len() > SHOWN_PROCESSES;
-            lines
-                .extend(has_more.then(|| ("Processes", "and more, in the JSON report".to_owned())));
-        }
-        lines.push(("Memory", memory(job)));
-        let all: f64 = job.kernels.iter().map(|kernel| kernel.seconds).sum();
-        let all = if job.kernels_until_seconds.is_some() { all } else { job.time.gpu_busy_seconds };
-        let until = job.kernels_until_seconds.map(words::seconds);
-        lines.extend(until.map(|until| ("Kernels", format!("in the first {until} only:"))));
-        let kernels =
-            job.kernels.iter().filter(|kernel| kernel.seconds >= all / 100.0).take(SHOWN_KERNELS);
-        lines.extend(kernels.map(|kernel| ("Kernels", kernel_line(job, kernel, all))));
-        let loaded =
-            evidence.libraries.iter().filter(|library| library.path.is_some()).map(|library| {
-                let version = library.version.as_ref().map(|version| format!(" {version}"));
-                let name = library.stem().split('-').next().unwrap_or_default();
-                format!("{name}{}", version.unwrap_or_default())
-            });
-        lines.push(("Loaded", words::distinct(loaded).join(", ")));
-        lines.extend(job.outputs.iter().filter_map(|file| {
-            let hash: String = file.sha256.as_ref()?.chars().take(16).collect();
-            Some((
-                "Output",
-                format!("{}, {}, SHA-256 {hash}…", file.path, words::bytes(file.bytes?)),
-            ))
-        }));
-        lines.push(("Method", method(job)));
-        if let lost @ 1.. = job.tracing.lost_records {
-            let records = words::count(lost as usize, "trace record");
-            lines.push(("Method", format!("{records} lost; samples stand in for that time")));
-        }
-        lines.retain(|(_, text)| !text.is_empty());
-        Some(Self { job, lines })
+/// The bar, its table and the timelines, which need a monospace font. Ends with a blank line.
+pub(crate) fn pictures(job: &Job, label_width: usize) -> String {
+    if job.gpus.is_empty() {
+        return String::new();
     }
+    let line = |label: &str, text: String| {
+        format!("{label:label_width$}{text}").trim_end().to_owned() + "\n"
+    };
+    let row = |mark: char, [name, whole, share, start, steady]: [String; 5]| {
+        line("", format!("{mark} {name:17}{whole:>13}{share:>6}{start:>14}{steady:>14}"))
+    };
+    let mut out = line("Time", bar(job)) + &row(' ', SPLIT_HEADINGS.map(str::to_owned));
+    let marks = PARTS.iter().map(|part| part.mark).chain([' ']);
+    out.extend(marks.zip(split(job)).map(|(mark, cells)| row(mark, cells)));
+    out.push('\n');
+    out.extend(job.gpus.iter().map(|gpu| line(&job::label(gpu), sparkline(&gpu.timeline_percent))));
+    let end = words::seconds(job.wall_seconds);
+    out + &line("", format!("0 s{end:>0$}", WIDTH - 3)) + "\n"
+}
 
-    /// The bar, its table and the timelines, which need a monospace font.
-    pub(crate) fn pictures(&self) -> Vec<(String, String)> {
-        let job = self.job;
-        if job.gpus.is_empty() {
-            return Vec::new();
-        }
-        let row = |mark: char, [name, whole, share, start, steady]: [String; 5]| {
-            (String::new(), format!("{mark} {name:17}{whole:>13}{share:>6}{start:>14}{steady:>14}"))
-        };
-        let mut lines =
-            vec![("Time".to_owned(), bar(job)), row(' ', SPLIT_HEADINGS.map(str::to_owned))];
-        let marks = PARTS.iter().map(|part| part.mark).chain([' ']);
-        lines.extend(marks.zip(split(job)).map(|(mark, cells)| row(mark, cells)));
-        lines.push(Default::default());
-        lines
-            .extend(job.gpus.iter().map(|gpu| (job::label(gpu), sparkline(&gpu.timeline_percent))));
-        let end = words::seconds(job.wall_seconds);
-        lines.push((String::new(), format!("0 s{end:>0$}", WIDTH - 3)));
-        lines.push(Default::default());
-        lines
-    }
+fn estimate_mark(is_estimate: bool) -> &'static str {
+    if is_estimate { "~" } else { "" }
 }
 
 /// A row for each part, and one for them all.
@@ -137,16 +97,11 @@ pub(crate) fn split(job: &Job) -> Vec<[String; 5]> {
         };
         let cell = |time: &Split| match seconds(time) {
             ..0.005 => "-".to_owned(),
-            some => format!("{}{}", if is_estimate { "~" } else { "" }, words::seconds(some)),
+            some => format!("{}{}", estimate_mark(is_estimate), words::seconds(some)),
         };
         let [whole, start, steady] = [&job.time, &job.start_up.time, &job.steady.time].map(cell);
-        [
-            name.to_string(),
-            whole,
-            words::percent(seconds(&job.time), job.wall_seconds),
-            start,
-            steady,
-        ]
+        let share = words::percent(seconds(&job.time), job.wall_seconds);
+        [name.to_string(), whole, share, start, steady]
     };
     let [whole, start, steady] =
         [job.wall_seconds, job.start_up.seconds, job.steady.seconds].map(words::seconds);
@@ -188,10 +143,8 @@ fn memory(job: &Job) -> String {
             "peak {peak} MiB on {on}, not counting managed memory, whose migrations are part of the kernels' time; {host}"
         ),
         (Some(peak), None) => format!("peak {peak} MiB on {on}; {host}"),
-        (None, _) if let Some(allocated) = memory.allocated_mib => {
-            format!(
-                "{allocated} MiB allocated on {on}, beside a fixed cost that was not seen; {host}"
-            )
+        (None, _) if let Some(mib) = memory.allocated_mib => {
+            format!("{mib} MiB allocated on {on}, beside a fixed cost that was not seen; {host}")
         }
         (None, _) if memory.host_peak_mib > 0 => format!("peak {host}"),
         (None, _) => String::new(),
@@ -206,35 +159,49 @@ fn process_line(process: &JobProcess) -> String {
     format!("{rank}{name} (pid {pid}){on}: {cpu} of CPU time")
 }
 
-fn kernel_line(job: &Job, kernel: &Kernel, all_seconds: f64) -> String {
-    let share = words::percent(kernel.seconds, all_seconds);
-    let about = if job.tracing.is_estimate { "~" } else { "" };
-    format!(
-        "{about}{share} {}, {} each",
-        words::kernel(&kernel.name),
-        words::microseconds(kernel.mean_microseconds)
-    )
+fn jit_line(jit: &Jit) -> String {
+    let (name, about) = (jit.library_name().unwrap_or("other PTX"), estimate_mark(jit.is_estimate));
+    format!("{name}: {about}{}, {}", words::seconds(jit.seconds), job::modules(jit))
+}
+
+fn add_kernels(lines: &mut Lines, job: &Job) {
+    let mut all = job.time.gpu_busy_seconds;
+    if let Some(until) = job.kernels_until_seconds {
+        all = job.kernels.iter().map(|kernel| kernel.seconds).sum();
+        lines.add("Kernels", [format!("in the first {} only:", words::seconds(until))]);
+    }
+    let about = estimate_mark(job.tracing.is_estimate);
+    for kernel in job.kernels.iter().filter(|one| one.seconds >= all / 100.0).take(SHOWN_KERNELS) {
+        let (share, name) = (words::percent(kernel.seconds, all), words::kernel(&kernel.name));
+        let mean = words::microseconds(kernel.mean_microseconds);
+        lines.add("Kernels", [format!("{about}{share} {name}, {mean} each")]);
+    }
+}
+
+fn name_and_version(library: &Library) -> String {
+    let name = library.stem().split('-').next().unwrap_or_default();
+    library.version.as_ref().map_or(name.to_owned(), |version| format!("{name} {version}"))
+}
+
+fn output_line(file: &OutputFile) -> Option<String> {
+    let hash = file.sha256.as_ref()?;
+    Some(format!("{}, {}, SHA-256 {hash:.16}…", file.path, words::bytes(file.bytes?)))
 }
 
 fn method(job: &Job) -> String {
     let tracing = &job.tracing;
-    let traced = words::percent(job.steady.traced.seconds, job.steady.seconds);
-    match (tracing.mode, &tracing.fallback) {
-        _ if job.gpus.is_empty() => String::new(),
-        (TraceMode::Off, reason) => {
-            format!(
-                "sampling only, since {}; ~ marks estimates",
-                reason.as_deref().unwrap_or("nothing was traced")
-            )
+    let how = match (tracing.mode, tracing.fallback.as_deref()) {
+        _ if job.gpus.is_empty() => return String::new(),
+        (TraceMode::Off, None) => "sampling only, since nothing was traced".to_owned(),
+        (TraceMode::Off, Some(reason)) => format!("sampling only, since {reason}"),
+        (_, Some(reason)) => format!("traced in part, and sampled where {reason}"),
+        _ if tracing.is_estimate => {
+            let traced = words::percent(job.steady.traced.seconds, job.steady.seconds);
+            format!("{traced} of the steady state was traced, and the rest sampled")
         }
-        (_, Some(reason)) => {
-            format!("traced in part, and sampled where {reason}; ~ marks estimates")
-        }
-        _ if tracing.is_estimate => format!(
-            "{traced} of the steady state was traced, and the rest sampled; ~ marks estimates"
-        ),
-        _ => "traced with CUPTI".to_owned(),
-    }
+        _ => return "traced with CUPTI".to_owned(),
+    };
+    how + "; ~ marks estimates"
 }
 
 fn command_line(words: &[String]) -> String {
@@ -270,7 +237,6 @@ pub(crate) fn inside_command(evidence: &Evidence) -> Option<String> {
 
 pub(crate) fn conclusion(job: &Job, findings: &[Finding]) -> String {
     let working = job::working_seconds(&job.steady);
-    let first = findings.first();
     let has_crashed = job.has_crashed();
     if let Some(launcher) = &job.launcher {
         return format!(
@@ -278,17 +244,15 @@ pub(crate) fn conclusion(job: &Job, findings: &[Finding]) -> String {
             launcher.name
         );
     }
-    let sentence = match first.filter(|finding| finding.severity > Severity::Note) {
+    let sentence = match findings.first().filter(|finding| finding.severity > Severity::Note) {
         Some(finding) if has_crashed && finding.severity < Severity::Error => {
             format!("the job {}; before that, {}", exit_status(job), finding.summary)
         }
         Some(finding) => finding.summary.clone(),
-        None if has_crashed => {
-            format!(
-                "the job {}, and nothing that was seen says why; run it again with --capture-stderr, to have its error output read",
-                exit_status(job)
-            )
-        }
+        None if has_crashed => format!(
+            "the job {}, and nothing that was seen says why; run it again with --capture-stderr, to have its error output read",
+            exit_status(job)
+        ),
         None if !job.gpus_watched => "there was no GPU to watch".to_owned(),
         None if job.gpus.is_empty() => "the job was not seen to use the GPU".to_owned(),
         None if working < job::MIN_SECONDS => format!(
@@ -296,25 +260,20 @@ pub(crate) fn conclusion(job: &Job, findings: &[Finding]) -> String {
             words::seconds(job.time.gpu_busy_seconds),
             words::seconds(job.wall_seconds)
         ),
-        None => {
-            let busy = job.steady.time.gpu_busy_seconds;
-            let top = job
-                .kernels
-                .first()
-                .filter(|_| busy > working / 2.0 && job.kernels_until_seconds.is_none());
-            let most = top
-                .map(|kernel| format!(", longest in {}", words::kernel(&kernel.name)))
-                .unwrap_or_default();
-            let verdict = if busy > 0.8 * working {
-                "the GPU sets the pace"
-            } else {
-                "no one thing is at fault"
-            };
-            format!(
-                "{verdict}: kernels ran for {} of the steady state{most}",
-                words::percent(busy, working)
-            )
-        }
+        None => steady_state_verdict(job, working),
     };
     format!("In short: {sentence}.")
+}
+
+fn steady_state_verdict(job: &Job, working: f64) -> String {
+    let busy = job.steady.time.gpu_busy_seconds;
+    let verdict =
+        if busy > 0.8 * working { "the GPU sets the pace" } else { "no one thing is at fault" };
+    let share = words::percent(busy, working);
+    let mut text = format!("{verdict}: kernels ran for {share} of the steady state");
+    if busy > working / 2.0 && job.kernels_until_seconds.is_none() {
+        let top = job.kernels.first();
+        text.extend(top.map(|kernel| format!(", longest in {}", words::kernel(&kernel.name))));
+    }
+    text
 }

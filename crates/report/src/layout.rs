@@ -12,6 +12,18 @@ impl Lines {
     }
 }
 
+/// Groups the values by their key, with the keys in order of first appearance.
+pub(crate) fn group<K: PartialEq, V>(pairs: impl Iterator<Item = (K, V)>) -> Vec<(K, Vec<V>)> {
+    let mut groups: Vec<(K, Vec<V>)> = Vec::new();
+    for (key, value) in pairs {
+        match groups.iter_mut().find(|(known, _)| *known == key) {
+            Some((_, values)) => values.push(value),
+            None => groups.push((key, vec![value])),
+        }
+    }
+    groups
+}
+
 pub(crate) struct Table {
     pub title: Option<String>,
     pub headings: Vec<String>,

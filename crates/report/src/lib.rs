@@ -1,8 +1,8 @@
 //! Builds a [`Report`] from evidence, renders it, and reads saved ones back.
 //!
 //! `text`, `markdown`, `html` and `prometheus` each write one format, after `privacy` has masked
-//! the report. The other modules word one subject, such as `cache` or `probe`, as labelled lines
-//! and tables that every format can lay out.
+//! the report. The other modules describe one subject, such as `cache` or `probe`, as labelled
+//! lines and tables that every format can lay out.
 
 mod bake;
 mod blas;

@@ -4,10 +4,11 @@ use gpuwhy_diagnose::{Finding, Reference};
 
 use crate::finding::{Step, is_link, qualifiers, quote_line, steps};
 use crate::grid::Grid;
-use crate::job::JobView;
 use crate::layout::{Lines, Row, Table};
 use crate::snapshot::Snapshot;
-use crate::{Report, comparison, fleet, inventory};
+use crate::{Report, comparison, fleet, inventory, job};
+
+const LABEL_WIDTH: usize = 8;
 
 /// Also escapes what GitHub would turn into a link, a mention or a formula.
 fn escape(text: &str) -> String {
@@ -56,13 +57,13 @@ pub(crate) fn render(report: &Report) -> String {
     out += &format!("{} Made by gpuwhy {version} at {time}.\n\n", report.summary());
     out.extend(report.conclusion().map(|sentence| format!("**{}**\n\n", prose(&sentence))));
     out.extend(report.next_command().map(|command| code_block("sh", &command)));
-    out.extend(report.comparison.iter().map(|all| labelled(&comparison::sides(report, all).0)));
+    out.extend(report.comparison.iter().map(|all| labelled(&comparison::sides(report, all))));
     out.extend(report.findings.iter().map(|one| finding(one, report)));
     if let Some(compared) = &report.comparison {
         out += "## What was measured\n\n";
         out.extend(comparison::table(compared).iter().map(table));
         let differences = comparison::difference_lines(compared);
-        out += &labelled(&comparison::with_notes(differences, report, compared).0);
+        out += &labelled(&comparison::with_notes(differences, report, compared));
         for (side, evidence) in compared.sides.iter().zip(report.snapshots()) {
             let lines = inventory::lines(evidence, side.node.as_deref());
             out += &section(&format!("Side {}", side.label), &lines);
@@ -74,7 +75,7 @@ pub(crate) fn render(report: &Report) -> String {
     out.extend(groups.map(|group| section(&group.describe(), &fleet::lines(group))));
     out += if report.skipped.is_empty() { "" } else { "## Not checked\n\n" };
     for (checks, reason) in report.skipped_by_reason() {
-        out += &format!("- **{}:** {}\n", escape(&checks), prose(&reason));
+        out += &format!("- **{}:** {}\n", escape(&checks), prose(reason));
     }
     out.trim_end().to_owned() + "\n"
 }
@@ -82,31 +83,28 @@ pub(crate) fn render(report: &Report) -> String {
 fn snapshot(snapshot: Snapshot) -> String {
     let heading = snapshot.number.map(|number| format!("Snapshot {number}"));
     let mut out = section(heading.as_deref().unwrap_or("What was seen"), &snapshot.lines);
-    out.extend(snapshot.job.iter().map(job));
+    if let Some(job) = snapshot.job {
+        out += "## The job\n\n";
+        let pictures = job::pictures(job, LABEL_WIDTH);
+        out.extend((!pictures.is_empty()).then(|| code_block("text", pictures.trim_end())));
+        out += &labelled(&job::lines(job, snapshot.evidence));
+    }
     out.extend(snapshot.grid.iter().map(grid));
     out.extend(snapshot.tables().iter().map(table));
     out
 }
 
 /// A heading and its lines, or nothing if there are no lines.
-fn section(heading: &str, Lines(lines): &Lines) -> String {
-    if lines.is_empty() {
-        String::new()
-    } else {
-        format!("## {}\n\n{}", escape(heading), labelled(lines))
+fn section(heading: &str, lines: &Lines) -> String {
+    if lines.0.is_empty() {
+        return String::new();
     }
+    format!("## {}\n\n{}", escape(heading), labelled(lines))
 }
 
-fn labelled(lines: &[(impl AsRef<str>, String)]) -> String {
-    let items = lines.iter().map(|(label, text)| (escape(label.as_ref()), escape(text)));
+fn labelled(Lines(lines): &Lines) -> String {
+    let items = lines.iter().map(|(label, text)| (escape(label), escape(text)));
     items.map(|(label, text)| format!("- **{label}:** {text}\n")).collect::<String>() + "\n"
-}
-
-fn job(view: &JobView) -> String {
-    let line = |(label, line)| format!("{label:8}{line}").trim_end().to_owned();
-    let pictures: Vec<String> = view.pictures().into_iter().map(line).collect();
-    let block = (!pictures.is_empty()).then(|| code_block("text", pictures.join("\n").trim_end()));
-    format!("## The job\n\n{}{}", block.unwrap_or_default(), labelled(&view.lines))
 }
 
 fn grid(grid: &Grid) -> String {
@@ -169,10 +167,8 @@ pub(crate) fn fix(fix: &str) -> String {
 
 pub(crate) fn sources(references: &[Reference]) -> String {
     let item = |Reference { url, kind }: &Reference| {
-        format!(
-            "- Source ({kind}): {}\n",
-            if is_link(url) { format!("<{url}>") } else { escape(url) }
-        )
+        let link = if is_link(url) { format!("<{url}>") } else { escape(url) };
+        format!("- Source ({kind}): {link}\n")
     };
     references.iter().map(item).collect::<String>() + if references.is_empty() { "" } else { "\n" }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use gpuwhy_diagnose::analysis::probe::wording::number;
 use gpuwhy_diagnose::analysis::topology;
-use gpuwhy_evidence::{Evidence, Measure, Measurement};
+use gpuwhy_evidence::{Evidence, Measure};
 
 use crate::layout::{Row, Table};
 
@@ -55,9 +55,7 @@ pub(crate) fn pasted(evidence: &Evidence) -> Vec<Matrix> {
         let numbers: BTreeSet<u32> = all().flat_map(|pair| [pair.from, pair.to]).collect();
         let numbers: Vec<u32> = numbers.into_iter().take(64).collect();
         let cell = |ends| match all().find(|pair| (pair.from, pair.to) == ends) {
-            Some(&Measurement { value, .. }) => {
-                Cell { rate: Some(value), ..Cell::plain(number(value)) }
-            }
+            Some(pair) => Cell { rate: Some(pair.value), ..Cell::plain(number(pair.value)) },
             None => Cell::plain("."),
         };
         let row = |from: &u32| numbers.iter().map(|to| cell((*from, *to))).collect();

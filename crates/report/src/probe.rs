@@ -1,4 +1,4 @@
-//! Words what `probe` measured: a line for each metric, and a matrix for the pairs of GPUs.
+//! Describes what `probe` measured: a line for each metric, and a matrix for the pairs of GPUs.
 
 use std::collections::BTreeMap;
 use std::iter::once;
@@ -10,7 +10,7 @@ use gpuwhy_evidence::{
     Reading, TestResults,
 };
 
-use crate::layout::{Lines, Row, Table};
+use crate::layout::{self, Lines, Row, Table};
 use crate::pairs::{Cell, DIRECT_TITLE, Matrix, STAGED_TITLE};
 
 /// Each metric with the label of its line, and the heading of its column.
@@ -99,18 +99,17 @@ fn numbering(probe: &Probe) -> Option<String> {
 
 fn start_times(probe: &Probe) -> String {
     let of_gpus = probe.gpus.iter().flat_map(|gpu| once(&gpu.tests).chain(&gpu.libraries));
-    let starts: Vec<_> =
-        once(&probe.driver).chain(of_gpus).flat_map(|results| &results.starts).collect();
-    let describe = |name: &String| {
-        let named = || starts.iter().filter(|start| start.name == *name);
-        let time = wording::range(named().map(|start| start.seconds), |time| format!("{time:.2}"));
-        match named().filter_map(|start| start.memory_mib).max() {
+    let starts = once(&probe.driver).chain(of_gpus).flat_map(|results| &results.starts);
+    let groups = layout::group(starts.map(|start| (&start.name, start)));
+    let texts = groups.iter().map(|(name, starts)| {
+        let seconds = starts.iter().map(|start| start.seconds);
+        let time = wording::range(seconds, |time| format!("{time:.2}"));
+        match starts.iter().filter_map(|start| start.memory_mib).max() {
             Some(mib) => format!("{name} {time} s and {mib} MiB"),
             None => format!("{name} {time} s"),
         }
-    };
-    let names = words::distinct(starts.iter().map(|start| &start.name));
-    names.iter().map(describe).collect::<Vec<_>>().join(", ")
+    });
+    texts.collect::<Vec<_>>().join(", ")
 }
 
 fn missing_libraries(probe: &Probe) -> Option<String> {
@@ -130,8 +129,8 @@ fn describe_data_read(data: &DataRead, gpus: usize) -> String {
         format!("{} MB/s and {} files/s", rate(data.bytes, 1e6), rate(data.files, 1.0))
     };
     let (size, files) = (words::bytes(data.bytes), words::count(data.files, "file"));
-    let (total, time, DataRead { path, readers, .. }) =
-        (rates(1), words::seconds(data.seconds), data);
+    let DataRead { path, readers, .. } = data;
+    let (total, time) = (rates(1), words::seconds(data.seconds));
     let mut text =
         format!("{total} from {path} ({size} of {files} in {time}, by {readers} readers)");
     if gpus > 1 {
@@ -176,9 +175,8 @@ fn rate_cell(pair: &ProbedPair, direct: bool) -> Cell {
 
 fn path(pair: &ProbedPair) -> String {
     match pair.route.path {
-        PathKind::Nvlink => {
-            pair.route.nvlinks.map_or("NVLink".to_owned(), |count| format!("NV{count}"))
-        }
+        PathKind::Nvlink if let Some(count) = pair.route.nvlinks => format!("NV{count}"),
+        PathKind::Nvlink => "NVLink".to_owned(),
         PathKind::Switch => "switch".to_owned(),
         PathKind::HostBridge => "host".to_owned(),
         PathKind::AcrossSockets => "sockets".to_owned(),
@@ -231,11 +229,8 @@ pub(crate) fn rates(evidence: &Evidence) -> Vec<Matrix> {
     let Some(probe) = &evidence.probe else { return Vec::new() };
     let of_mode = |(title, direct)| {
         let was_tried = |pair| !["-", "none"].contains(&rate_cell(pair, direct).text.as_str());
-        probe
-            .pairs
-            .iter()
-            .any(was_tried)
-            .then(|| matrix(probe, title, |pair| rate_cell(pair, direct)))
+        let is_shown = probe.pairs.iter().any(was_tried);
+        is_shown.then(|| matrix(probe, title, |pair| rate_cell(pair, direct)))
     };
     [(DIRECT_TITLE, true), (STAGED_TITLE, false)].into_iter().filter_map(of_mode).collect()
 }

@@ -1,5 +1,4 @@
-//! Recognises a file as a gpuwhy report from its first bytes, so that `--report` replaces only
-//! those.
+//! Recognises a gpuwhy report by its first bytes, so that `--report` replaces no other file.
 
 use std::io::{BufRead, Read};
 
@@ -53,10 +52,8 @@ pub fn read(mut file: impl Read) -> Option<Signature> {
     if head.starts_with(b"# HELP gpuwhy_") {
         let our_metric = pattern(METRICS);
         let is_ours = |line: Vec<u8>| line.is_empty() || our_metric.is_match(&line);
-        return whole
-            .split(b'\n')
-            .all(|line| line.is_ok_and(is_ours))
-            .then_some(Signature::Rendered);
+        let are_all_ours = whole.split(b'\n').all(|line| line.is_ok_and(is_ours));
+        return are_all_ours.then_some(Signature::Rendered);
     }
     let Some(found) = pattern(JSON).captures(&head) else {
         return pattern(OTHERS).is_match(&head).then_some(Signature::Rendered);

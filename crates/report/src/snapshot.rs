@@ -1,9 +1,9 @@
 //! What a report shows of one machine, for each format to draw.
 
-use gpuwhy_evidence::Evidence;
+use gpuwhy_diagnose::analysis::job;
+use gpuwhy_evidence::{Evidence, Job};
 
 use crate::grid::Grid;
-use crate::job::JobView;
 use crate::layout::{Lines, Table};
 use crate::pairs::Matrix;
 use crate::{Report, blas, inventory, probe};
@@ -13,7 +13,7 @@ pub(crate) struct Snapshot<'a> {
     pub number: Option<usize>,
     pub evidence: &'a Evidence,
     pub lines: Lines,
-    pub job: Option<JobView<'a>>,
+    pub job: Option<&'a Job>,
     /// Absent for a job, whose section describes its files.
     pub grid: Option<Grid>,
 }
@@ -21,7 +21,7 @@ pub(crate) struct Snapshot<'a> {
 impl<'a> Snapshot<'a> {
     pub(crate) fn all(report: &'a Report) -> impl Iterator<Item = Self> {
         (1..).zip(report.snapshots()).map(|(number, evidence)| {
-            let job = JobView::of(evidence);
+            let job = job::watched(evidence);
             Self {
                 number: (!report.other_snapshots.is_empty()).then_some(number),
                 evidence,
@@ -32,8 +32,7 @@ impl<'a> Snapshot<'a> {
         })
     }
 
-    /// All tables, with the rates between GPUs as tables too. HTML draws those as heat maps
-    /// instead.
+    /// Includes the rates between GPUs, which HTML draws as heat maps instead.
     pub(crate) fn tables(&self) -> Vec<Table> {
         let rates = probe::rates(self.evidence).into_iter().map(Matrix::into_table);
         let tables = [blas::tables(self.evidence), probe::tables(self.evidence)];

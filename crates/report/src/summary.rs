@@ -5,17 +5,13 @@ use gpuwhy_evidence::{Evidence, Probe};
 
 use crate::grid::Grid;
 use crate::inventory::UNEXPLAINED_FAILURES;
-use crate::{Report, bake, blas, cache, comparison, fleet, job};
+use crate::{Report, bake, blas, cache, comparison, fleet, job, layout};
 
 impl Report {
     /// The skipped checks as (checks, reason), with each reason once.
-    pub(crate) fn skipped_by_reason(&self) -> Vec<(String, String)> {
-        let with_checks = |reason: String| {
-            let entries = self.skipped.iter().filter(|entry| entry.reason == reason);
-            (words::distinct(entries.map(|entry| &entry.check)).join(", "), reason)
-        };
-        let reasons = words::distinct(self.skipped.iter().map(|entry| &entry.reason));
-        reasons.into_iter().map(with_checks).collect()
+    pub(crate) fn skipped_by_reason(&self) -> impl Iterator<Item = (String, &String)> {
+        let groups = layout::group(self.skipped.iter().map(|entry| (&entry.reason, &entry.check)));
+        groups.into_iter().map(|(reason, checks)| (words::distinct(checks).join(", "), reason))
     }
 
     /// The main result of `run`, or what `bake`, `cache` or `blas` did.

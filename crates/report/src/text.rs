@@ -8,11 +8,10 @@ use textwrap::core::display_width;
 
 use crate::finding::{Step, qualifiers, quote_line, steps};
 use crate::grid::Grid;
-use crate::job::JobView;
 use crate::layout::{Lines, Table};
 use crate::snapshot::Snapshot;
 use crate::wrap::{WIDTH, paragraph};
-use crate::{Report, comparison, fleet};
+use crate::{Report, comparison, fleet, job};
 
 const LABEL_WIDTH: usize = 11;
 pub(crate) const BOLD: Style = Style::new().bold();
@@ -63,32 +62,24 @@ pub(crate) fn render(report: &Report) -> String {
 fn snapshot(snapshot: Snapshot) -> String {
     let heading = snapshot.number.map(|number| format!("{BOLD}Snapshot {number}{BOLD:#}\n"));
     let mut out = heading.unwrap_or_default() + &section(&snapshot.lines);
-    out.extend(snapshot.job.iter().map(job));
+    if let Some(job) = snapshot.job {
+        out += &job::pictures(job, LABEL_WIDTH);
+        out += &section(&job::lines(job, snapshot.evidence));
+    }
     out.extend(snapshot.grid.iter().map(grid));
     out.extend(snapshot.tables().iter().map(table));
     out
 }
 
-/// The lines and a blank one, or nothing if there are none.
+/// The lines and a blank one, or nothing if there are none. A repeated label is shown once.
 fn section(Lines(lines): &Lines) -> String {
-    labelled(lines) + if lines.is_empty() { "" } else { "\n" }
-}
-
-/// Consecutive lines with the same label show it once.
-fn labelled(lines: &[(impl AsRef<str>, String)]) -> String {
     let (mut out, mut previous) = (String::new(), "");
     for (label, text) in lines {
-        let shown = if label.as_ref() == previous { "" } else { label.as_ref() };
+        let shown = if label == previous { "" } else { label };
         out += &paragraph(&format!("{shown:LABEL_WIDTH$}"), &" ".repeat(LABEL_WIDTH), text);
-        previous = label.as_ref();
+        previous = label;
     }
-    out
-}
-
-fn job(view: &JobView) -> String {
-    let line = |(label, line)| format!("{label:LABEL_WIDTH$}{line}").trim_end().to_owned() + "\n";
-    let out = view.pictures().into_iter().map(line).collect::<String>() + &labelled(&view.lines);
-    if out.is_empty() || out.ends_with("\n\n") { out } else { out + "\n" }
+    if lines.is_empty() { out } else { out + "\n" }
 }
 
 /// Splits columns of these widths into groups that each fit into `max_width`.

@@ -43,16 +43,11 @@ fn role(before: &[String]) -> Role {
         let program = recent.find(|word| !word.starts_with('-') && *word != "pipefail");
         program.and_then(|path| path.rsplit('/').next()).unwrap_or_default()
     };
+    let has_dash_c = |flags: &str| flags.contains('c') && !flags.starts_with('-');
     match last.strip_prefix('-') {
         Some(flag) if !flag.contains('=') && harmless::names_a_secret(flag) => Role::Secret,
         Some("m") if interpreter().starts_with("python") => Role::Module,
-        Some(flags)
-            if flags.contains('c')
-                && !flags.starts_with('-')
-                && SHELLS.contains(&interpreter()) =>
-        {
-            Role::Script
-        }
+        Some(flags) if has_dash_c(flags) && SHELLS.contains(&interpreter()) => Role::Script,
         _ => Role::Argument,
     }
 }

@@ -32,15 +32,14 @@ pub(crate) fn row(_: &str, span: Span, sink: &mut Sink) -> Option<()> {
     for (field, value) in columns.into_iter().zip(row.iter().skip(1).flatten()) {
         builder.set(field, value.as_str().trim(), span);
     }
-    let processes =
-        PROCESS.captures_iter(head(span.after(), 2048).split('[').next().unwrap_or_default());
-    builder.gpu.processes = processes
-        .map(|process| Process {
+    let rest_of_row = head(span.after(), 2048).split('[').next().unwrap_or_default();
+    for process in PROCESS.captures_iter(rest_of_row) {
+        builder.gpu.processes.push(Process {
             name: process.get(1).map(|name| name.as_str().to_owned()),
             pid: process.get(2).and_then(|pid| pid.as_str().parse().ok()),
             memory_mib: process[3].parse().ok(),
-        })
-        .collect();
-    sink.evidence_from("gpustat").add_gpu(builder.finish());
+        });
+    }
+    builder.record("gpustat", sink);
     Some(())
 }

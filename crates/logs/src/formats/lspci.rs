@@ -117,10 +117,8 @@ impl Lspci {
                 self.link.marked_narrow = (after_width == Some("(downgraded)")).then_some(true);
                 self.link.quote = line.quote();
                 if self.device.address.is_none() {
-                    self.device.quote = line.quote_as(format!(
-                        "link {:?} of {:?}",
-                        self.link.lanes, self.link.max_lanes
-                    ));
+                    let Link { lanes, max_lanes, .. } = self.link;
+                    self.device.quote = line.quote_as(format!("link {lanes:?} of {max_lanes:?}"));
                 }
             }
             "use" if label.ends_with("Kernel driver in use") => {

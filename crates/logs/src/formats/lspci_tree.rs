@@ -33,10 +33,9 @@ fn kind(function: u8, description: &str) -> PciKind {
 /// `[0000:3a]` or `[3b-40]`: the domain if it is given, the first bus, and what follows.
 fn bus_range(text: &str) -> Option<(Option<u32>, u8, &str)> {
     let (range, rest) = text.strip_prefix('[')?.split_once(']')?;
-    let (domain, buses) =
-        range.split_once(':').map_or((None, range), |(domain, buses)| (Some(domain), buses));
+    let (domain, buses) = range.split_once(':').unwrap_or(("", range));
     let bus = u8::from_str_radix(buses.split('-').next()?, 16).ok()?;
-    Some((domain.and_then(|domain| u32::from_str_radix(domain, 16).ok()), bus, rest))
+    Some((u32::from_str_radix(domain, 16).ok(), bus, rest))
 }
 
 impl LspciTree {
@@ -66,15 +65,15 @@ impl LspciTree {
             let address: PciAddress =
                 format!("{:04x}:{bus:02x}:{slot}", self.domain).parse().ok()?;
             let mut found = pci::device_at(address, line);
-            sink.add_format("lspci -tv");
+            let evidence = sink.evidence_from("lspci -tv");
             let Some((_, secondary, after)) = after.strip_prefix('-').and_then(bus_range) else {
                 found.kind = kind(address.function, after.trim());
                 found.name = Some(pci::product_name(after.trim()));
-                pci::record(found, &mut sink.evidence);
+                pci::record(found, evidence);
                 return Some(());
             };
             (found.kind, found.secondary_bus) = (PciKind::Bridge, Some(secondary));
-            pci::record(found, &mut sink.evidence);
+            pci::record(found, evidence);
             (bus, rest) = (secondary, after);
         }
     }

@@ -28,7 +28,8 @@ pub(crate) const TITLES: [(&str, Option<Measure>); 10] = [
 /// The cells as (row, column, value). They are read as a stream of words, so rows may be wrapped.
 fn cells(span: Span) -> Vec<(u32, u32, f64)> {
     let is_cell = |word: &&str| *word == "N/A" || word.parse::<f64>().is_ok_and(f64::is_finite);
-    let lines = span.following_lines(LinePrefix::new(span.before_in_line()));
+    let prefix = LinePrefix::new(span.before_in_line());
+    let lines = span.following_lines().map(|line| prefix.strip(line));
     let mut words = lines.flat_map(str::split_ascii_whitespace).peekable();
     // Skip the corner's label and the end of a wrapped title, up to the heading of column 0.
     for _ in 0..5 {

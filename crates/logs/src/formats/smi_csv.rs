@@ -30,6 +30,7 @@ pub(crate) const ANCHORS: &[&str] = &[
 ];
 pub(crate) const NAME_ANCHORS: [&str; 7] =
     ["NVIDIA A", "NVIDIA B", "NVIDIA G", "NVIDIA H", "NVIDIA L", "NVIDIA RTX", "Tesla"];
+const FORMAT: &str = "nvidia-smi --query-gpu";
 const COMMAND: &str = "--query-gpu=";
 /// Rows with no identifying column count as separate GPUs up to here. More are a query in a loop.
 const MAX_UNNAMED_ROWS: u32 = 16;
@@ -126,7 +127,7 @@ impl SmiCsv {
             gpu.index = Some(self.unnamed_rows % MAX_UNNAMED_ROWS);
             self.unnamed_rows = self.unnamed_rows.wrapping_add(1);
         }
-        sink.evidence_from("nvidia-smi --query-gpu").add_gpu(gpu);
+        sink.evidence_from(FORMAT).add_gpu(gpu);
         Some(())
     }
 }
@@ -201,7 +202,7 @@ fn unwrapped_header(span: Span, prefix: &LinePrefix) -> (String, usize) {
         text = format!("{above} {text}");
     }
     let mut lines = 1;
-    for below in span.after().lines().skip(1).map(|line| prefix.strip(line)) {
+    for below in span.following_lines().map(|line| prefix.strip(line)) {
         if !continues(&text, below) {
             break;
         }
@@ -229,7 +230,7 @@ pub(crate) fn row_without_header(_: &str, span: Span, sink: &mut Sink) -> Option
     if sink.evidence.gpus.is_empty() {
         let mut builder = GpuBuilder::default();
         builder.set(Field::Name, name, span);
-        sink.evidence_from("nvidia-smi --query-gpu").add_gpu(builder.finish());
+        builder.record(FORMAT, sink);
     }
     Some(())
 }

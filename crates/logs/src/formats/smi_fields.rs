@@ -27,11 +27,8 @@ fn names_in_column(column: usize) -> Vec<FieldName> {
     for row in table::rows::<4>(include_str!("../../data/smi-fields.tsv")) {
         for path in row[column].split('|').filter(|path| *path != "-") {
             let (parent, name) = path.rsplit_once('/').unzip();
-            names.push(FieldName {
-                parent,
-                name: name.unwrap_or(path),
-                field: table::required(row[0]),
-            });
+            let field = table::required(row[0]);
+            names.push(FieldName { parent, name: name.unwrap_or(path), field });
         }
     }
     names

@@ -70,10 +70,8 @@ impl SmiQuery {
 
     /// The field that the line `key : value` gives under the current heading.
     fn field(&self, key: &str, value: &str) -> Option<Field> {
-        let mut known = QUERY_NAMES.iter().filter(|known| known.name == key);
-        if let Some(known) =
-            known.find(|known| known.parent.is_none_or(|parent| parent == self.heading))
-        {
+        let mut named = QUERY_NAMES.iter().filter(|known| known.name == key);
+        if let Some(known) = named.find(|known| known.parent.is_none_or(|of| of == self.heading)) {
             return Some(known.field);
         }
         let is_uncorrectable = || {

@@ -8,8 +8,7 @@ use crate::span::Span;
 
 pub(crate) const ALL_INACTIVE: &str = "all links are inActive";
 const PATHS: [&str; 7] = ["X", "PIX", "PXB", "PHB", "NODE", "SYS", "SOC"];
-/// The cells of `topo -p2p`. All but OK say "not supported": by the chipset, GPU, topology, or at
-/// all.
+/// The cells of `topo -p2p`. NS is "not supported": by the chipset (C), GPU (G) or topology (T).
 const STATUSES: [&str; 5] = ["OK", "CNS", "GNS", "TNS", "NS"];
 
 fn is_cell(word: &str) -> bool {

@@ -1,5 +1,4 @@
-//! Plots the time of a BLAS call against its size, on the CPU and the GPU. Both axes are
-//! logarithmic.
+//! Plots the time of a BLAS call against its size on log-log axes, for the CPU and the GPU.
 
 use gpuwhy_evidence::{BlasCurve, BlasPoint};
 use maud::{Markup, html};

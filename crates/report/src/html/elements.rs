@@ -5,7 +5,7 @@ use maud::{Markup, html};
 
 use crate::finding::{Step, is_link, steps};
 use crate::grid::Grid;
-use crate::layout::Table;
+use crate::layout::{Lines, Table};
 use crate::pairs::Matrix;
 
 /// Text between backticks is code.
@@ -44,13 +44,12 @@ pub(crate) fn sources(references: &[Reference]) -> Markup {
     }
 }
 
-pub(crate) fn labelled(lines: &[(impl AsRef<str>, String)]) -> Markup {
-    let label = |position: usize| lines[position].0.as_ref();
+pub(crate) fn labelled(Lines(lines): &Lines) -> Markup {
     html! {
         @if !lines.is_empty() {
             dl {
-                @for (position, (_, text)) in lines.iter().enumerate() {
-                    dt { @if position == 0 || label(position - 1) != label(position) { (label(position)) } }
+                @for (position, (label, text)) in lines.iter().enumerate() {
+                    dt { @if position == 0 || lines[position - 1].0 != *label { (label) } }
                     dd { (text) }
                 }
             }
@@ -59,7 +58,7 @@ pub(crate) fn labelled(lines: &[(impl AsRef<str>, String)]) -> Markup {
 }
 
 /// Colour only repeats what the cell's text says, for readers who cannot see it.
-fn colour_class(cell: &str) -> Option<&'static str> {
+pub(super) fn colour_class(cell: &str) -> Option<&'static str> {
     match cell {
         "fails" | "worse" | "hung" | "failed" => Some("error"),
         "jit" | "partial" | "unclear" => Some("warning"),
@@ -112,12 +111,8 @@ pub(crate) fn grid(grid: &Grid) -> Markup {
 const MAX_SHADE: f64 = 0.65;
 
 pub(crate) fn heat_map(matrix: &Matrix) -> Markup {
-    let fastest = matrix
-        .cells
-        .iter()
-        .flatten()
-        .filter_map(|cell| cell.rate)
-        .fold(f64::MIN_POSITIVE, f64::max);
+    let rates = matrix.cells.iter().flatten().filter_map(|cell| cell.rate);
+    let fastest = rates.fold(f64::MIN_POSITIVE, f64::max);
     let shade = |rate: f64| format!("--shade:{:.2}", MAX_SHADE * rate / fastest);
     html! {
         figure {

@@ -1,23 +1,15 @@
 //! Plots each side's change from the baseline, with its confidence interval, on one scale.
 
-use gpuwhy_diagnose::compare::{Change, Comparison, Measured};
+use gpuwhy_diagnose::compare::{Comparison, Measured};
 use gpuwhy_diagnose::words;
 use maud::{Markup, html};
 
+use super::elements::colour_class;
 use crate::comparison;
 
-/// The scale is linear up to about here and logarithmic off_scale, so that a metric that has grown
+/// The scale is linear up to about here and logarithmic beyond, so that a metric that has grown
 /// tenfold does not squeeze the others into a dot.
 const LINEAR_PERCENT: f64 = 25.0;
-
-fn colour_class(side: &Measured) -> Option<&'static str> {
-    match side.verdict? {
-        Change::Worse => Some("error"),
-        Change::Better => Some("good"),
-        Change::Unclear => Some("warning"),
-        Change::Same => None,
-    }
-}
 
 pub(crate) fn picture(compared: &Comparison) -> Markup {
     let changed =
@@ -48,17 +40,17 @@ pub(crate) fn picture(compared: &Comparison) -> Markup {
                     @for metric in comparison::shown_metrics(compared) {
                         div.name { (words::capitalised(&metric.describe())) }
                         @for side in metric.sides.iter().skip(1) {
+                            @let verdict = comparison::verdict(side);
                             span.soft { (side.side) }
-                            svg class=[colour_class(side)] aria-hidden="true" {
+                            svg class=[colour_class(verdict)] aria-hidden="true" {
                                 rect x=(x(-threshold)) width=(format!("{:.2}%", position(threshold) - position(-threshold))) height="100%" {}
                                 line.zero x1=(x(0.0)) x2=(x(0.0)) y1="0" y2="100%" {}
                                 @if let Some([from, to]) = side.change_interval_percent { line x1=(x(from)) x2=(x(to)) y1="50%" y2="50%" {} }
-                                // Growth from zero has no percentage, so it is drawn at the right
-                                // edge.
+                                // Growth from zero has no percentage, so it goes at the far right.
                                 @let off_scale = side.difference.filter(|by| *by > 0.0 && by.is_finite()).map_or(0.0, |_| high);
                                 circle cx=(x(side.change_percent.unwrap_or(off_scale))) cy="50%" r="4" {}
                             }
-                            span { (comparison::change(metric.unit, side)) " " b class=[colour_class(side)] { (comparison::verdict(side)) } }
+                            span { (comparison::change(metric.unit, side)) " " b class=[colour_class(verdict)] { (verdict) } }
                         }
                     }
                     span {}

@@ -40,10 +40,8 @@ fn timeline(job: &Job, gpu: &JobGpu) -> Markup {
         gpu.timeline_percent.iter().map(|percent| format!("V{}h1", 100u8.saturating_sub(*percent)));
     let outline = format!("M0 100{}V100z", heights.collect::<String>());
     let steady_from = format!("{:.2}", steps as f64 * job.start_up.seconds / job.wall_seconds);
-    let caption = format!(
-        "How busy {} was, from 0 to 100%. Start-up ends at the dashed line.",
-        job::label(gpu)
-    );
+    let name = job::label(gpu);
+    let caption = format!("How busy {name} was, from 0 to 100%. Start-up ends at the dashed line.");
     html! {
         figure {
             figcaption { (caption) }

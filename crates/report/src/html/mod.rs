@@ -7,6 +7,7 @@ mod intervals;
 mod job;
 mod pci;
 
+use gpuwhy_diagnose::analysis::job::watched;
 use gpuwhy_diagnose::compare::Comparison;
 use gpuwhy_diagnose::{Finding, words};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
@@ -14,7 +15,6 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 pub(crate) use self::elements::{fix, prose, sources};
 use self::elements::{labelled, table};
 use crate::finding::{qualifiers, quote_line};
-use crate::job::JobView;
 use crate::layout::Lines;
 use crate::snapshot::Snapshot;
 use crate::{Report, blas, comparison, fleet, inventory, pairs, probe};
@@ -45,7 +45,7 @@ pub(crate) fn render(report: &Report) -> String {
         p.lead { (report.summary()) }
         @if let Some(sentence) = report.conclusion() { p { (prose(&sentence)) } }
         @if let Some(command) = report.next_command() { pre.command { (command) } }
-        @if let Some(compared) = &report.comparison { (labelled(&comparison::sides(report, compared).0)) }
+        @if let Some(compared) = &report.comparison { (labelled(&comparison::sides(report, compared))) }
         @if !report.findings.is_empty() {
             h2 { "Findings" }
             @for one in &report.findings { (finding(one, report)) }
@@ -56,11 +56,11 @@ pub(crate) fn render(report: &Report) -> String {
             @for machine in Snapshot::all(report) { (snapshot(report, &machine)) }
         }
         @for group in report.fleet.iter().flat_map(|fleet| &fleet.groups) {
-            (section(&group.describe(), labelled(&fleet::lines(group).0)))
+            (section(&group.describe(), labelled(&fleet::lines(group))))
         }
         @if !report.skipped.is_empty() {
             h2 { "Not checked" }
-            ul { @for (checks, reason) in report.skipped_by_reason() { li { b { (checks) ": " } (prose(&reason)) } } }
+            ul { @for (checks, reason) in report.skipped_by_reason() { li { b { (checks) ": " } (prose(reason)) } } }
         }
     };
     page(&format!("gpuwhy {}", report.command), body)
@@ -88,13 +88,13 @@ fn section(heading: &str, content: Markup) -> Markup {
 }
 
 fn snapshot(report: &Report, snapshot: &Snapshot) -> Markup {
-    let Snapshot { number, evidence, lines, job: view, grid } = snapshot;
+    let Snapshot { number, evidence, lines, job, grid } = snapshot;
     let is_here = |finding: &&Finding| finding.snapshot.is_none_or(|of| of == number.unwrap_or(1));
     let findings: Vec<&Finding> = report.findings.iter().filter(is_here).collect();
     let matrices = probe::rates(evidence).into_iter().chain(pairs::pasted(evidence));
     html! {
         @if let Some(number) = number { h2 { "Snapshot " (number) } }
-        (section("The job", html! { @if let Some(view) = view { (job::pictures(view.job)) (labelled(&view.lines)) } }))
+        (section("The job", html! { @if let Some(job) = job { (job::pictures(job)) (labelled(&crate::job::lines(job, evidence))) } }))
         (section("GPU code", html! { @if let Some(grid) = grid { (elements::grid(grid)) } }))
         (section("Measurements", html! {
             @for matrix in matrices { (elements::heat_map(&matrix)) }
@@ -102,7 +102,7 @@ fn snapshot(report: &Report, snapshot: &Snapshot) -> Markup {
             @for one in blas::tables(evidence).iter().chain(&probe::tables(evidence)) { (table(one)) }
         }))
         (section("PCIe", pci::tree(evidence, &findings)))
-        (section("What was seen", labelled(&lines.0)))
+        (section("What was seen", labelled(lines)))
     }
 }
 
@@ -129,16 +129,16 @@ fn comparison_sections(report: &Report, compared: &Comparison) -> Markup {
         (section("What was measured", html! {
             (intervals::picture(compared))
             @if let Some(metrics) = comparison::table(compared) { (table(&metrics)) }
-            (labelled(&comparison::with_notes(Lines::default(), report, compared).0))
+            (labelled(&comparison::with_notes(Lines::default(), report, compared)))
         }))
         (section("What differs", match compared.differences.is_empty() {
-            true => labelled(&comparison::difference_lines(compared).0),
+            true => labelled(&comparison::difference_lines(compared)),
             false => differences(compared),
         }))
         @for (side, evidence) in compared.sides.iter().zip(report.snapshots()) {
             (section(&format!("Side {}", side.label), html! {
-                @if let Some(view) = JobView::of(evidence) { (job::pictures(view.job)) }
-                (labelled(&inventory::lines(evidence, side.node.as_deref()).0))
+                @if let Some(job) = watched(evidence) { (job::pictures(job)) }
+                (labelled(&inventory::lines(evidence, side.node.as_deref())))
             }))
         }
     }

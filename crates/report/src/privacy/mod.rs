@@ -19,6 +19,9 @@ use crate::{Format, Report};
 
 /// These hold what a job printed, and so may repeat its arguments.
 const OUTPUT_KEYS: [&str; 2] = ["text", "last_lines"];
+/// These hold the free text of findings and differences.
+const WORDING_KEYS: [&str; 8] =
+    ["name", "values", "summary", "fix", "subjects", "condition", "source", "reason"];
 /// These name files, or were masked word by word. A search for secrets would only damage them.
 const LITERAL_KEYS: [&str; 8] =
     ["path", "found_in", "result", "backup", "earlier_backup", "command", "template", "url"];
@@ -123,14 +126,9 @@ impl Report {
         else {
             return self;
         };
-        let is_wording = |key: &str| {
-            ["name", "values", "summary", "fix", "subjects", "condition", "source", "reason"]
-                .contains(&key)
-        };
         let mask = |key: &str, text: &str| {
-            values.replace(text, |_, _| {
-                (is_wording(key) || OUTPUT_KEYS.contains(&key)).then_some(MASK)
-            })
+            let is_free_text = WORDING_KEYS.contains(&key) || OUTPUT_KEYS.contains(&key);
+            values.replace(text, |_, _| is_free_text.then_some(MASK))
         };
         let Self { findings, skipped, comparison, .. } = self.clone();
         let wording = Self { findings, skipped, comparison, ..Self::default() };

@@ -39,10 +39,8 @@ impl Pseudonyms {
         let is_distinctive = |name: &str| name.len() > 1 && !is_gpuwhy_word(name);
         for name in fleet.groups.iter().flat_map(|group| &group.nodes).chain(absent) {
             // Such a name identifies nobody, and replacing it would garble other text.
-            if !is_distinctive(name)
-                || name.parse::<u64>().is_ok()
-                || models().any(|word| word == name)
-            {
+            let is_number = name.parse::<u64>().is_ok();
+            if !is_distinctive(name) || is_number || models().any(|word| word == name) {
                 continue;
             }
             let domain = name.find('.').map(|at| name[at..].to_lowercase());
@@ -63,8 +61,7 @@ impl Pseudonyms {
         Self { series, nodes, domains, irregular: WordList::new(irregular) }
     }
 
-    /// The pseudonym for a word that starts with a node's name. A domain, `-ib0` or `.log` may
-    /// follow.
+    /// For a word that starts with a node's name. A domain, `-ib0` or `.log` may follow.
     fn for_word(&self, word: &str) -> Option<String> {
         let word = word.to_lowercase();
         let starts = word.rmatch_indices(['.', '-', '_']).map(|(at, _)| &word[..at]);
