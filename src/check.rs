@@ -1,5 +1,3 @@
-//! `gpuwhy check`.
-
 use gpuwhy_diagnose::analysis::{code, environment};
 use gpuwhy_report::Report;
 use gpuwhy_sys::Machine;

@@ -7,8 +7,7 @@ use anyhow::bail;
 use gpuwhy_evidence::Skipped;
 use gpuwhy_report::Report;
 
-pub use crate::inputs::Inputs;
-use crate::inputs::{self, STANDARD_INPUT};
+use crate::inputs::{self, Inputs, STANDARD_INPUT};
 use crate::output::{self, Contents, Coverage, Output, Status};
 
 const WHAT_TO_PASTE: &str = "nothing was recognised; give the job's whole error output, and that of `nvidia-smi -q` and `sudo dmesg`, or run `gpuwhy check` on that machine";

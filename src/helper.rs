@@ -4,7 +4,6 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::Subcommand;
-use gpuwhy_profile as job;
 
 use crate::output::Status;
 use crate::{blas, run};
@@ -30,33 +29,30 @@ pub enum Helper {
     ProbeWorker,
     #[command(name = gpuwhy_profile::experiment::ATTEMPT_COMMAND, hide = true)]
     Attempt(run::Attempt),
-    #[command(name = job::MONITOR_COMMAND, hide = true)]
+    #[command(name = gpuwhy_profile::MONITOR_COMMAND, hide = true)]
     Monitor,
-    #[command(name = job::RELAY_COMMAND, hide = true)]
+    #[command(name = gpuwhy_profile::RELAY_COMMAND, hide = true)]
     Relay,
     #[command(name = gpuwhy_sys::signals::WITNESS_COMMAND, hide = true)]
     Witness { job: Vec<OsString> },
 }
 
 pub fn serve(helper: Helper) -> anyhow::Result<Status> {
-    // A helper ends when its pipe does, which is no news to anyone.
+    // A helper normally ends with an I/O error when its pipe closes, so that is not reported.
     let _: std::io::Result<()> = match helper {
         Helper::Attempt(arguments) => return run::attempt(&arguments),
         Helper::DriverQuery { with_cuda } => {
             gpuwhy_host::serve_driver_query(with_cuda);
             Ok(())
         }
-        Helper::JitWorker { device } => {
-            gpuwhy_sys::process::close_inherited_descriptors();
-            gpuwhy_jit::cache::serve_worker(device)
-        }
+        Helper::JitWorker { device } => gpuwhy_jit::cache::serve_worker(device),
         Helper::BlasServer { version, detached } => blas::server::serve(version, detached),
         Helper::BlasTimer { cpu_library, gpu_library } => {
             gpuwhy_blas_tools::serve_timer(&cpu_library, &gpu_library)
         }
         Helper::ProbeWorker => gpuwhy_probe::serve(),
-        Helper::Monitor => job::serve_monitor(),
-        Helper::Relay => job::serve_relay(),
+        Helper::Monitor => gpuwhy_profile::serve_monitor(),
+        Helper::Relay => gpuwhy_profile::serve_relay(),
         Helper::Witness { .. } => gpuwhy_sys::signals::serve_witness(),
     };
     Ok(Status::Success)

@@ -41,7 +41,7 @@ pub fn not_started(error: anyhow::Error) -> u8 {
 pub fn refuse(program: &OsString, error: &io::Error) -> u8 {
     let is_there =
         program.as_encoded_bytes().contains(&b'/') && std::path::Path::new(program).exists();
-    // A name that is no program may be `TOKEN=x`, or a whole command in quotation marks.
+    // Mask a name that is not a program: it may be `TOKEN=x`, or a whole command in quotes.
     let (name, hide) = (program.to_string_lossy(), &mut |_: &str| MASK.to_owned());
     let name = match is_there || is_program(&name) {
         true => name.into_owned(),
@@ -61,7 +61,7 @@ pub fn refuse(program: &OsString, error: &io::Error) -> u8 {
     status
 }
 
-/// Whatever becomes of the report, the job is waited for and its status passed on.
+/// Waits for the job and returns its exit status, even if `report` fails or panics.
 pub fn conclude(
     mut job: Child,
     output: &Output,

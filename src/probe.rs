@@ -1,5 +1,3 @@
-//! `gpuwhy probe`.
-
 use std::path::PathBuf;
 
 use anyhow::Context;

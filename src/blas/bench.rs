@@ -1,5 +1,3 @@
-//! `gpuwhy blas bench`.
-
 use std::path::PathBuf;
 
 use anyhow::{anyhow, ensure};

@@ -1,5 +1,3 @@
-//! `gpuwhy blas calibrate`.
-
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 

@@ -17,11 +17,11 @@ use crate::output::{Coverage, Output, Status};
 
 const LAUNCHER: &str = include_str!("launcher.sh");
 /// The second line of every launcher starts with this.
-const MARK: &str = "\n# A launcher from `gpuwhy blas install`.";
+const SIGNATURE: &str = "\n# A launcher from `gpuwhy blas install`.";
 /// Launchers use bash if it exists, since dash drops variables such as `a.b` and Lmod's exported
 /// functions. With -p, bash runs no start-up file.
 const BASH: &str = "/bin/bash";
-/// Each with the folders that its launcher searches after the PATH.
+/// The programs that get a launcher, each with the folders to search after the PATH.
 const PROGRAMS: [(&str, &str); 7] = [
     ("R", ""),
     ("Rscript", ""),
@@ -99,7 +99,7 @@ fn is_foreign(file: &Path) -> bool {
     let is_launcher = || {
         let mut start = [0; 100];
         std::fs::File::open(file).and_then(|mut open| open.read_exact(&mut start)).is_ok()
-            && String::from_utf8_lossy(&start).contains(MARK)
+            && String::from_utf8_lossy(&start).contains(SIGNATURE)
     };
     file.symlink_metadata().is_ok_and(|found| !(found.is_file() && is_launcher()))
 }

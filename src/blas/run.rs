@@ -1,17 +1,15 @@
-//! `gpuwhy blas run`.
-
 use std::ffi::OsString;
 
 use clap::Args;
 use gpuwhy_blas_core::settings;
 use gpuwhy_blas_tools::{Watch, outdated_libraries};
-use gpuwhy_evidence::{Blas, Evidence};
+use gpuwhy_evidence::Blas;
 use gpuwhy_privacy::Lookup;
 use gpuwhy_sys::Machine;
 
 use super::{LIBRARY, Options};
 use crate::job;
-use crate::output::{self, Coverage, Output, Status};
+use crate::output::{self, Coverage, Output};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -53,7 +51,18 @@ pub fn run(machine: &Machine, arguments: &Arguments, output: &Output) -> u8 {
     };
     watch.failure().inspect(|reason| output::complain(reason));
     let exit_status = child.wait(None);
-    job::conclude(child, output, || deliver(machine, watch.finish(machine, exit_status), output))
+    job::conclude(child, output, || {
+        let mut evidence = watch.finish(machine, exit_status);
+        output.mask_commands(&Lookup::new(machine, None), [&mut evidence]);
+        let coverage = match &evidence.blas {
+            Some(blas) if blas.calls() == 0 => Coverage::NothingToJudge("no call was intercepted"),
+            Some(blas) if blas.gpu.is_none() && evidence.gpus.is_empty() => {
+                Coverage::NothingToJudge("no GPU answered")
+            }
+            _ => Coverage::Complete,
+        };
+        output.deliver_beside_a_job(super::report(machine, "run", evidence), coverage)
+    })
 }
 
 fn recalibrate(machine: &Machine) {
@@ -65,16 +74,4 @@ fn recalibrate(machine: &Machine) {
         );
         super::calibrate::calibrate_all(machine, &libraries, &folder, false, &mut Blas::default());
     }
-}
-
-fn deliver(machine: &Machine, mut evidence: Evidence, output: &Output) -> anyhow::Result<Status> {
-    output.mask_commands(&Lookup::new(machine, None), [&mut evidence]);
-    let coverage = match &evidence.blas {
-        Some(blas) if blas.calls() == 0 => Coverage::NothingToJudge("no call was intercepted"),
-        Some(blas) if blas.gpu.is_none() && evidence.gpus.is_empty() => {
-            Coverage::NothingToJudge("no GPU answered")
-        }
-        _ => Coverage::Complete,
-    };
-    output.deliver_beside_a_job(super::report(machine, "run", evidence), coverage)
 }

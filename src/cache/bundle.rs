@@ -54,13 +54,8 @@ impl CacheCommand {
         // Unless the driver was queried, the entries may have been made by another version.
         origin.driver.take_if(|_| self.driver.is_none());
         let programs = spool.as_ref().map(|spool| (spool, binaries.as_slice()));
-        bundle::export(
-            &self.folder,
-            file,
-            (origin, self.driver.as_ref()),
-            programs,
-            &mut self.work,
-        )?;
+        let source = (origin, self.driver.as_ref());
+        bundle::export(&self.folder, file, source, programs, &mut self.work)?;
         self.work.bundle = Some(file.display().to_string());
         for kernel in self.work.packed.iter_mut().filter_map(|entry| entry.kernel.as_mut()) {
             *kernel = gpuwhy_profile::readable_kernel_name(kernel);

@@ -104,9 +104,8 @@ pub fn run(arguments: Arguments, output: &Output) -> Result<Status> {
         Command::Import(import) => cache.import(import),
     };
     if let Some(CacheFull { needed_bytes }) = done.as_ref().err().and_then(Error::downcast_ref) {
-        bail!(
-            cache.too_large("the cache is full: with the next entry it would hold", *needed_bytes)
-        );
+        let opening = "the cache is full: with the next entry it would hold";
+        bail!(cache.too_large(opening, *needed_bytes));
     }
     done?;
     (cache.work.action, cache.work.seconds) = (action, started.elapsed().as_secs_f64());

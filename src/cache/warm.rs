@@ -1,5 +1,3 @@
-//! `gpuwhy cache warm`.
-
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::thread::Builder;

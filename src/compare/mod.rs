@@ -89,7 +89,8 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
         true => (read(&arguments.sides, output)?, None),
         false => measure(&arguments, output)?,
     };
-    let has_failed = !arguments.run.is_empty() && sides.iter().any(has_failed);
+    let mut repeats = sides.iter().filter_map(|side| side.evidence.repeats.as_ref());
+    let has_failed = !arguments.run.is_empty() && repeats.any(|runs| runs.failure.is_some());
     let report = Report::of_comparison(sides, arguments.threshold);
     let coverage = match report.why_incomplete() {
         _ if has_failed => Coverage::Failed,
@@ -101,10 +102,6 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
         output::complain("a command failed, and was not timed");
     }
     Ok(interruption.map_or(status as u8, |signal| job::end_as_by(signal as u8)))
-}
-
-fn has_failed(side: &Side) -> bool {
-    side.evidence.repeats.as_ref().is_some_and(|repeats| repeats.failure.is_some())
 }
 
 fn read(paths: &[PathBuf], output: &Output) -> anyhow::Result<Vec<Side>> {

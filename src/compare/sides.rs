@@ -7,12 +7,11 @@ use gpuwhy_diagnose::compare::{self, Side};
 use gpuwhy_evidence::Repeats;
 use gpuwhy_report::Report;
 
-use crate::explain::Inputs;
-use crate::inputs;
+use crate::inputs::{self, Inputs};
 use crate::output::Output;
 
-/// Joins reports of one command in one environment into repeats. Any other job stays apart.
-fn joined(reports: Vec<(String, Report)>, name: &str) -> Vec<(String, Report)> {
+/// Merges the reports of one command in one environment into one report of repeated runs.
+fn merge_repeats(reports: Vec<(String, Report)>, name: &str) -> Vec<(String, Report)> {
     let is_one_run = |report: &Report| {
         let is_single = report.other_snapshots.is_empty() && report.evidence.repeats.is_none();
         let job = report.evidence.job.as_ref();
@@ -55,7 +54,7 @@ pub fn read(path: &Path, output: &Output) -> anyhow::Result<Vec<Side>> {
         };
         rest.read(&file, output, take_job).with_context(|| format!("cannot read {file_name}"))?;
     }
-    let mut jobs = joined(jobs, &name);
+    let mut jobs = merge_repeats(jobs, &name);
     // A job's report beside other files, such as its log, describes one machine with them.
     if let Some((file_name, report)) = jobs.pop_if(|_| rest.progress() > 0) {
         rest.add_report(report, &file_name);

@@ -89,14 +89,14 @@ fn node_list(text: &str) -> Result<NodeList, String> {
 enum Saved {
     Node(Node),
     /// A report of `fleet` or `compare`, which is about several machines.
-    Several(Box<Report>),
+    MultiMachine(Box<Report>),
 }
 
 /// Keeps only what the comparison needs, so that thousands of reports fit in memory.
 fn summarize(saved: Result<Report, SavedError>, ignored_ids: &[String]) -> Parsed<Saved> {
     match saved {
         Ok(report) if report.is_comparison_or_fleet() => {
-            Parsed::Report(None, Saved::Several(report.into()))
+            Parsed::Report(None, Saved::MultiMachine(report.into()))
         }
         Ok(Report { node, command, time, evidence, mut findings, skipped, .. }) => {
             findings.retain(|finding| !ignored_ids.contains(&finding.id));
@@ -198,7 +198,7 @@ fn deliver(collected: Collected<Saved>, output: &Output) -> anyhow::Result<Statu
                 node.listed_gpus = listed_gpus.get(&name).map_or(0, |count| *count as usize);
                 nodes.push((name, node));
             }
-            Saved::Several(report) => several.push((name, report)),
+            Saved::MultiMachine(report) => several.push((name, report)),
         }
     }
     for (name, reason) in &unreadable {

@@ -115,8 +115,8 @@ impl<T> Input<T> {
                 self.read_error = Some(HOLDS_NO_REPORT.to_owned());
             } else if source.file_name().contains(".json") || source.is_argument && has_reports {
                 let failure = self.failures.into_values().next();
-                into.absent
-                    .push((file_node.clone(), failure.unwrap_or(Absence::unreachable(NO_REPORT))));
+                let absence = failure.unwrap_or(Absence::unreachable(NO_REPORT));
+                into.absent.push((file_node.clone(), absence));
             } else {
                 into.ignored.push((source.name(), HOLDS_NO_REPORT.to_owned()));
             }

@@ -58,9 +58,6 @@ impl<T> Default for Collected<T> {
 /// An unreachable node, with a line of its output after the reason: `REASON: "LINE"`.
 fn unreachable_with_output(reason: &str, line: &str) -> Absence {
     let line: String = redact::secrets(line.trim()).chars().take(200).collect();
-    Absence::unreachable(if line.is_empty() {
-        reason.into()
-    } else {
-        format!("{reason}: \"{line}\"")
-    })
+    let quoted = if line.is_empty() { line } else { format!(": \"{line}\"") };
+    Absence::unreachable(format!("{reason}{quoted}"))
 }

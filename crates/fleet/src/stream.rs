@@ -127,8 +127,8 @@ impl<R: BufRead> Splitter<R> {
     }
 
     fn add_json(&mut self, prefix: &[u8], json: &[u8]) {
-        let (label, trimmed) =
-            (split_label(&String::from_utf8_lossy(prefix)).0, json.trim_ascii_end());
+        let (label, _) = split_label(&String::from_utf8_lossy(prefix));
+        let trimmed = json.trim_ascii_end();
         // A line that ends in `},` is a whole element of an array.
         let continues = trimmed == b"{" || trimmed.ends_with(b",") && !trimmed.ends_with(b"},");
         if !continues || json.len() > MAX_REPORT_BYTES {

@@ -73,8 +73,8 @@ impl GpuCode {
         let Self { environment, mut binaries, is_complete } = self;
         // A library without ordinary kernels, such as cuFFT, gives no finding and is slow to search.
         let with_kernels = binaries.iter().filter(|binary| !binary.modules.is_empty());
-        let doubtful = with_kernels.filter(|binary| worth_searching(evidence, binary));
-        let paths: Vec<String> = doubtful.map(|binary| binary.path.clone()).collect();
+        let to_search = with_kernels.filter(|binary| worth_searching(evidence, binary));
+        let paths: Vec<String> = to_search.map(|binary| binary.path.clone()).collect();
         let deadline = deadline.min(Instant::now() + machine.time_allowed(SEARCH_TIMEOUT));
         let (searched, searched_all) = collect_until(deadline, move |sender| {
             let scanner =

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use gpuwhy_blas_core::nvblas::{Config, DEFAULT_FILE, FILE_VARIABLE};
 use gpuwhy_evidence::{MAX_PER_KIND, Nvblas, Quote};
+use gpuwhy_jit::replace::folder_of;
 use gpuwhy_sys::Machine;
 use gpuwhy_sys::loader::{BY_PRELOAD, Loader};
 use object::{Object, ObjectSymbol};
@@ -74,6 +75,5 @@ fn defines_dgemm(file: &Path) -> Option<bool> {
 }
 
 fn is_writable(file: &Path) -> bool {
-    let folder = file.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-    rustix::fs::access(if file.exists() { file } else { folder }, Access::WRITE_OK).is_ok()
+    rustix::fs::access(if file.exists() { file } else { folder_of(file) }, Access::WRITE_OK).is_ok()
 }

@@ -14,7 +14,7 @@ mod spool;
 mod targets;
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read};
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -24,6 +24,11 @@ pub use targets::{Targets, arch_of};
 
 fn sha256_of(file: &Path) -> io::Result<String> {
     Ok(gpuwhy_sys::copy_hashed(&mut File::open(file)?, &mut io::sink())?.1)
+}
+
+fn read_start(reader: impl Read, max_bytes: u64) -> io::Result<Vec<u8>> {
+    let mut start = Vec::new();
+    reader.take(max_bytes).read_to_end(&mut start).map(|_| start)
 }
 
 /// Ignores poisoning, since the panic that caused it is raised again when its thread is joined.

@@ -1,11 +1,11 @@
-//! Replaces files atomically, and names a result that cannot have the name that was asked for.
+//! Replaces files atomically, and picks a fallback name when the requested one is taken.
 
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use rustix::fs::XattrFlags;
 
 /// The longest chain of symbolic links that Linux follows.
@@ -26,12 +26,9 @@ pub fn with_canonical_parent(file: &Path) -> Option<PathBuf> {
 pub(crate) fn check_replaceable(target: &Path) -> Result<()> {
     let is_special = ["/dev", "/proc"].iter().any(|folder| target.starts_with(folder))
         && !target.starts_with("/dev/shm");
-    if is_special
-        || target == Path::new("-")
-        || target.metadata().is_ok_and(|found| !found.is_file())
-    {
-        bail!("cannot write {}: name a regular file", target.display());
-    }
+    let is_file_or_absent = !target.metadata().is_ok_and(|found| !found.is_file());
+    let is_replaceable = !is_special && target != Path::new("-") && is_file_or_absent;
+    ensure!(is_replaceable, "cannot write {}: name a regular file", target.display());
     Ok(())
 }
 

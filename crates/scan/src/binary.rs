@@ -121,8 +121,8 @@ fn summarise(listing: &Listing, kind: FileKind, name: &str) -> Binary {
         let kernel_archs = container.kernels.iter().map(|kernel| archs_by_kernel[kernel].clone());
         let common_archs = kernel_archs.reduce(|all, next| &all & &next).unwrap_or_default();
         let same_kernels_for = Vec::from_iter(&common_archs - &cubins);
-        let (cubin, ptx_targets) =
-            (Vec::from_iter(cubins), Vec::from_iter(ptx_bytes.keys().copied()));
+        let cubin = Vec::from_iter(cubins);
+        let ptx_targets = Vec::from_iter(ptx_bytes.keys().copied());
         let key = (place, cubin.clone(), ptx_targets, opaque, same_kernels_for.clone());
         let group = groups.entry(key).or_insert_with(|| {
             let ptx = ptx_bytes.keys().map(|&(arch, (major, minor))| Ptx {

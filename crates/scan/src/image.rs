@@ -113,7 +113,7 @@ fn stack_layers(name: &str, image: &str, manifest: &Manifest, members: &Members)
     let (mut contents, mut notable_files) = (Contents::default(), Vec::new());
     let (mut upper_layers, mut passwd) = (Vec::<&Layer>::new(), None);
     for member in manifest.layers.iter().rev() {
-        // A repeated layer is a link, whose document is its target.
+        // A repeated layer is a link to the first copy, stored with that path as a JSON string.
         let member = parse_member(members, member).unwrap_or_else(|_| member.clone());
         // A file in a layer was scanned as `archive!member!file`, and is reported as `image!file`.
         let prefix = format!("{member}!");

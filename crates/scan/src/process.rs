@@ -25,9 +25,6 @@ pub(crate) fn mapped_files(pid: u32) -> io::Result<Vec<Entry>> {
         });
         Entry { bytes: path.metadata().map_or(0, |found| found.len()), path, name }
     };
-    Ok(maps
-        .into_iter()
-        .filter(|file| file.is_code && seen.insert(file.name.clone()))
-        .map(entry)
-        .collect())
+    let code = maps.into_iter().filter(|file| file.is_code && seen.insert(file.name.clone()));
+    Ok(code.map(entry).collect())
 }

@@ -57,8 +57,8 @@ impl Collector {
         let (total, parallel) = (targets.len(), SRUN.max_workers(options.parallel));
         let listed_gpus = targets.iter().map(|target| (target.name.clone(), target.gpus)).collect();
         let mut found = Collected { listed_gpus, ..Collected::default() };
-        let (mut waiting, mut running) =
-            (targets.iter().enumerate().peekable(), Vec::<Srun>::new());
+        let mut waiting = targets.iter().enumerate().peekable();
+        let mut running = Vec::<Srun>::new();
         while waiting.len() + running.len() > 0 {
             while running.len() < parallel
                 && let Some((number, target)) =

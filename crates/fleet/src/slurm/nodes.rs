@@ -101,8 +101,8 @@ pub(super) fn list(arguments: &[String]) -> io::Result<Vec<Target>> {
             let absence = Some(Absence::skipped("sinfo lists no such node"));
             return Target { name, absence, ..Target::default() };
         };
-        let (flags, absence) =
-            (vec![format!("--nodelist={name}")], first.absence(is_ours, named.is_some()));
+        let flags = vec![format!("--nodelist={name}")];
+        let absence = first.absence(is_ours, named.is_some());
         let mut target = Target { name, flags, absence, ..Target::default() };
         if in_allocation {
             target.flags.push("--overlap".to_owned());

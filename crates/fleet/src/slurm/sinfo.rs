@@ -32,7 +32,7 @@ impl Row {
             "none" | "" => format!("Slurm has it as {state}"),
             _ => format!("Slurm has it as {state} ({reason})"),
         };
-        // A state is a word and some marks: `*` for no response; `~`, `%` and `!` for power saving.
+        // A state is a word with suffixes: `*` for no response; `~`, `%` and `!` for power saving.
         match state.split(|c: char| !c.is_ascii_alphabetic()).next().unwrap_or_default() {
             "future" => Some(Absence::skipped(status)),
             // A job would start a machine that costs money.

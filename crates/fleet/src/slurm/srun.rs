@@ -91,13 +91,8 @@ impl<'a> Srun<'a> {
             command.env_remove(variable);
         }
         command.arg("--chdir=/tmp").args(&options.srun_arguments).args(&target.flags);
-        command.args([
-            "--nodes=1",
-            "--ntasks=1",
-            &format!("--job-name={job_name}"),
-            "/bin/sh",
-            "-c",
-        ]);
+        command.args(["--nodes=1", "--ntasks=1", &format!("--job-name={job_name}")]);
+        command.args(["/bin/sh", "-c"]);
         match &options.node_gpuwhy {
             Some(path) => {
                 command.args([r#"echo started; exec "$0" "$@""#, path]).stdin(Stdio::null())

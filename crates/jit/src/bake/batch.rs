@@ -44,8 +44,8 @@ impl<'a> Batch<'a> {
         let target = Arch { number: gpu.number, suffix: arch_of(&ptx).suffix };
         let key = (container.stored_ptx.clone(), target, ptxas.path.clone());
         *self.ids.entry(key).or_insert_with(|| {
-            let (container, assembler, result) =
-                (container.clone(), ptxas.clone(), OnceLock::new());
+            let (container, assembler) = (container.clone(), ptxas.clone());
+            let result = OnceLock::new();
             self.compilations.push(Compilation { container, ptx, target, assembler, result });
             self.compilations.len() - 1
         })
@@ -94,12 +94,11 @@ impl<'a> Batch<'a> {
 
 impl Compilation {
     fn run(&self, spool: &Spool, folder: &Path) -> Result<Range<u64>> {
-        let ptx = spool.ptx(&self.container, &self.ptx)?;
-        let cubin = ptxas::assemble(&self.assembler, &ptx, self.target, folder)?;
-        let entry = write::cubin_entry(&cubin, self.target.number, self.ptx.suffix, ptx.is_debug)
-            .with_context(|| {
-            format!("ptxas did not write a complete cubin for {}", self.target)
-        })?;
+        let Self { container, ptx: entry, target, assembler, .. } = self;
+        let ptx = spool.ptx(container, entry)?;
+        let cubin = ptxas::assemble(assembler, &ptx, *target, folder)?;
+        let entry = write::cubin_entry(&cubin, target.number, entry.suffix, ptx.is_debug)
+            .with_context(|| format!("ptxas did not write a complete cubin for {target}"))?;
         Ok(spool.store(&entry)?)
     }
 }

@@ -137,23 +137,21 @@ impl Binary {
             _ => bail!("it is not linked yet; bake the program or library that it goes into"),
         };
         let registered = self.registered(&file, all)?;
-        let obstacle = |(container, ptx): &Module| {
-            if container.place == CodeSection::Elsewhere
-                || !registered.contains(&container.span.start)
-            {
-                bail!("the program loads the code by its own means, not through the CUDA runtime");
+        let check_bakeable = |(container, ptx): &Module| {
+            ensure!(
+                container.place != CodeSection::Elsewhere
+                    && registered.contains(&container.span.start),
+                "the program loads the code by its own means, not through the CUDA runtime"
+            );
+            if let Some(option) = ptxas::file_option(&spool.ptx(container, ptx)?.options) {
+                bail!("the option {option} names a file of the machine that built it");
             }
-            match ptxas::file_option(&spool.ptx(container, ptx)?.options) {
-                Some(option) => {
-                    bail!("the option {option} names a file of the machine that built it")
-                }
-                None => Ok(()),
-            }
+            Ok(())
         };
         let mut removed: BTreeMap<String, BTreeSet<u64>> = BTreeMap::new();
         for (_, modules) in by_gpu {
             modules.retain(|module| {
-                let Err(reason) = obstacle(module) else { return true };
+                let Err(reason) = check_bakeable(module) else { return true };
                 removed.entry(reason.to_string()).or_default().insert(module.0.span.start);
                 false
             });
@@ -192,8 +190,8 @@ impl Binary {
                 ptxas.path
             );
             for module in modules {
-                let (container, compilation_id) =
-                    (module.0.span.clone(), batch.add(module, gpu, &ptxas));
+                let container = module.0.span.clone();
+                let compilation_id = batch.add(module, gpu, &ptxas);
                 self.cubins.push(PlannedCubin { container, gpu, compilation_id });
             }
         }

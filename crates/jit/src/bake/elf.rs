@@ -91,10 +91,8 @@ impl Elf {
         let section_fields = sections.iter().flat_map(|section| {
             [section.sh_addr, section.sh_offset, section.sh_size, section.sh_addralign]
         });
-        ensure!(
-            segment_fields.chain(section_fields).all(|size| size.get(LE) < MAX_ADDRESS),
-            DAMAGED
-        );
+        let mut fields = segment_fields.chain(section_fields);
+        ensure!(fields.all(|field| field.get(LE) < MAX_ADDRESS), DAMAGED);
 
         let table_ends = [
             header.e_phoff(LE) + size_of_val(&*segments) as u64,

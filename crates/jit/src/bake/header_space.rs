@@ -109,16 +109,15 @@ impl HeaderSpace {
         offset: u64,
         address: u64,
     ) -> Result<()> {
-        let [moved, shifted] = [&self.moved, &self.shifted].map(|span| Move {
-            span: span.clone(),
-            address: elf.address_of(span.start).unwrap_or(0),
-            new_offset: offset,
-            new_address: address,
-        });
-        let new_offset = shifted.span.start + self.shift_bytes;
+        let move_to = |span: &Range<u64>, new_offset, new_address| {
+            let address = elf.address_of(span.start).unwrap_or(0);
+            Move { span: span.clone(), address, new_offset, new_address }
+        };
+        let shifted_to = self.shifted.start + self.shift_bytes;
+        let shifted_address = elf.address_of(self.shifted.start).unwrap_or(0) + self.shift_bytes;
         let moves = [
-            moved,
-            Move { new_offset, new_address: shifted.address + self.shift_bytes, ..shifted },
+            move_to(&self.moved, offset, address),
+            move_to(&self.shifted, shifted_to, shifted_address),
         ];
         // References are updated first, since some of them are inside the sections that move.
         moves.iter().try_for_each(|step| step.update_references(file, elf))?;

@@ -139,9 +139,9 @@ fn write_draft(
         files::copy_file(input, draft).context("cannot copy it")?;
     }
     if sources.iter().any(SourceFile::has_failed) {
-        sources
-            .iter_mut()
-            .for_each(|file| file.fail("nothing was written, as another file failed"));
+        for source in sources {
+            source.fail("nothing was written, as another file failed");
+        }
         return Ok(false);
     }
     // This comes last, since it can make a folder read-only.

@@ -103,8 +103,8 @@ fn file_path(input: &Path, named: &Path) -> Result<PathBuf> {
     let name = input.file_name().unwrap_or_default();
     let output = if is_folder { named.join(name) } else { named.to_owned() };
     check_replaceable(&output)?;
-    let (inputs, name) =
-        ([with_canonical_parent(input), input.canonicalize().ok()], output.display());
+    let inputs = [with_canonical_parent(input), input.canonicalize().ok()];
+    let name = output.display();
     let is_input =
         with_canonical_parent(&output).is_some_and(|output| inputs.contains(&Some(output)));
     ensure!(!is_input, "{name} is the input; --in-place replaces it and keeps a backup");

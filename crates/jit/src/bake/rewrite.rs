@@ -1,8 +1,8 @@
 //! Writes a copy of a file in which some containers have more entries.
 //!
 //! Nothing in a linked file can grow in place. So each section with such a container is copied to a
-//! new segment, and the wrappers are pointed at the copy. The old section stays, under another
-//! name, for any code that refers to it directly.
+//! new segment, and the wrappers (the CUDA runtime's pointers to containers) are pointed at the
+//! copy. The old section stays, under another name, for any code that refers to it directly.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -93,8 +93,8 @@ impl ElfRewriter {
         let (mut end, mut flags) = (moved_to + (moved.end - moved.start), PF_R);
         let superseded_name = elf.section_names.len() as u32;
         elf.section_names.extend(SUPERSEDED_SECTION);
-        for index in BTreeSet::from_iter(additions.keys().filter_map(|at| self.elf.section_at(*at)))
-        {
+        let growing_sections = additions.keys().filter_map(|at| self.elf.section_at(*at));
+        for index in BTreeSet::from_iter(growing_sections) {
             let (old, mut new) = (elf.sections[index], elf.sections[index]);
             let offset = end.next_multiple_of(old.sh_addralign.get(LE).clamp(8, PAGE_BYTES));
             to.seek(SeekFrom::Start(offset))?;

@@ -47,11 +47,8 @@ impl SourceFile {
     fn plan_wheel(&mut self, is_named: bool, batch: &mut Batch) -> Result<()> {
         let scratch = ScratchFolder::in_temp_dir()?;
         for unpacked in wheel::unpack_binaries(&self.path, &scratch) {
-            let Ok((member, copy)) =
-                unpacked.map_err(|error| self.error = Some(format!("{error:#}")))
-            else {
-                break;
-            };
+            let unpacked = unpacked.inspect_err(|error| self.error = Some(format!("{error:#}")));
+            let Ok((member, copy)) = unpacked else { break };
             let name = format!("{}!{member}", path_text::of(&self.path));
             let binary = Binary::plan(&copy, name, is_named, batch)?;
             if !binary.as_ref().is_some_and(Binary::needs_baking) {

@@ -32,7 +32,7 @@ fn open(wheel: &Path) -> Result<Archive> {
     Ok(archive)
 }
 
-/// Unpacks one program, library or fat binary at each step.
+/// Unpacks the programs, libraries and fat binaries lazily, one for each item.
 pub(super) fn unpack_binaries<'a>(
     wheel: &Path,
     scratch: &'a ScratchFolder,

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Error, Result, bail};
 use gpuwhy_evidence::Arch;
-use gpuwhy_sys::json_lines;
 
 use super::entry::{Entry, Stamp, entries};
 use super::worker::{Devices, Reply, WORKER_COMMAND, encode_request};
@@ -24,11 +23,13 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 const REMOVED_VARIABLES: [&str; 4] =
     ["CUDA_CACHE_DISABLE", "CUDA_DISABLE_PTX_JIT", "CUDA_DISABLE_JIT", "CUDA_INJECTION64_PATH"];
 
-/// What decides whether this machine can use a cache entry.
+/// The driver's GPUs and compiler, which decide whether this machine can use a cache entry.
 #[derive(Clone)]
 pub struct DriverInfo {
     /// In CUDA's order.
     pub(super) gpus: Vec<Arch>,
+    /// The free memory of the first GPU.
+    pub(super) free_bytes: u64,
     /// From an entry that the driver has just written. `None` if gpuwhy does not know its format.
     pub stamp: Option<Stamp>,
 }
@@ -56,7 +57,7 @@ pub(super) struct Compiler {
     requests: Sender<Vec<u8>>,
     replies: Receiver<Reply>,
     cache: PathBuf,
-    pub(super) devices: Devices,
+    devices: Devices,
 }
 
 impl Compiler {
@@ -77,13 +78,12 @@ impl Compiler {
             child.id(),
             cache.display()
         );
-        let (mut input, output) = child.stdin.take().zip(child.stdout.take()).context("no pipe")?;
         // Each pipe gets a thread, since a worker that hangs in the driver would block either.
-        let ((requests, outbox), (inbox, replies)) = (mpsc::channel::<Vec<u8>>(), mpsc::channel());
+        let mut input = child.stdin.take().context("no pipe")?;
+        let (requests, outbox) = mpsc::channel::<Vec<u8>>();
         thread::Builder::new()
             .spawn(move || outbox.iter().try_for_each(|request| input.write_all(&request)))?;
-        thread::Builder::new()
-            .spawn(move || json_lines::receive(output).all(|reply| inbox.send(reply).is_ok()))?;
+        let replies = gpuwhy_sys::process::messages(&mut child)?;
         let (cache, devices) = (cache.to_owned(), Devices::default());
         let mut compiler = Self { child, requests, replies, cache, devices };
         compiler.devices = compiler.receive(timeout)?.map_err(Error::msg)?.unwrap_or_default();
@@ -96,7 +96,8 @@ impl Compiler {
         let mut stamps = written.iter().filter_map(Entry::stamp);
         let stamp = stamps.find(|stamp| stamp.is_complete && stamp.target.is_some());
         written.iter().try_for_each(|entry| std::fs::remove_file(&entry.path))?;
-        Ok(DriverInfo { gpus: self.devices.archs.iter().copied().map(Arch::new).collect(), stamp })
+        let gpus = self.devices.archs.iter().copied().map(Arch::new).collect();
+        Ok(DriverInfo { gpus, free_bytes: self.devices.free_bytes, stamp })
     }
 
     /// The reply has the driver's error, if any. An outer error means that the worker died or hung.

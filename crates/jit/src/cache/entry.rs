@@ -2,13 +2,14 @@
 //! compiler's build time, the target, the PTX and the options, and the value is the cubin.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use gpuwhy_evidence::Arch;
 use gpuwhy_fatbin::{Ptx, le_uint};
+use gpuwhy_sys::machine::read_start;
 use memchr::memmem;
 use walkdir::{DirEntry, WalkDir};
 
@@ -88,25 +89,20 @@ impl Entry {
         self.stamp().is_some_and(|stamp| stamp.is_complete)
     }
 
-    fn read_start(&self, bytes: u64) -> io::Result<Vec<u8>> {
-        let mut start = Vec::new();
-        File::open(&self.path)?.take(bytes).read_to_end(&mut start).map(|_| start)
-    }
-
     /// `None` if it is of an unknown format.
     pub fn stamp(&self) -> Option<Stamp> {
-        Stamp::parse(&self.read_start(HEAD_BYTES).ok()?, self.size_bytes)
+        Stamp::parse(&read_start(&self.path, HEAD_BYTES)?, self.size_bytes)
     }
 
     /// Estimates the size of its PTX from the length of the key.
     pub fn ptx_bytes(&self) -> Option<u64> {
         const KEY_OVERHEAD_BYTES: u64 = 32;
-        let header = self.read_start(12).ok().filter(|header| le_uint(header, 0, 4) == MAGIC)?;
+        let header = read_start(&self.path, 12).filter(|header| le_uint(header, 0, 4) == MAGIC)?;
         le_uint(&header, 4, 8).checked_sub(KEY_OVERHEAD_BYTES)
     }
 
     pub(super) fn first_kernel(&self) -> Option<String> {
-        let start = self.read_start(KERNEL_SEARCH_BYTES).ok()?;
+        let start = read_start(&self.path, KERNEL_SEARCH_BYTES)?;
         let name = &start[memmem::find(&start, b".entry ")? + b".entry ".len()..];
         let is_in_name = |byte: &&u8| byte.is_ascii_alphanumeric() || b"_$".contains(byte);
         Some(name.iter().take_while(is_in_name).take(4000).map(|byte| char::from(*byte)).collect())

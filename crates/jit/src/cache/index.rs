@@ -2,17 +2,18 @@
 //! uses the cache.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use gpuwhy_fatbin::le_uint;
-use rustix::fs::{FlockOperation, Mode, OFlags};
+use rustix::fs::{FlockOperation, Mode, OFlags, fcntl_lock};
 use rustix::io::Errno;
 
 use super::entry::MAGIC;
+use crate::read_start;
 
 pub(super) const NAME: &str = "index";
 const ROW_BYTES: usize = 16;
@@ -46,14 +47,13 @@ fn open(path: &Path, flags: OFlags) -> io::Result<File> {
     if is_file { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
 }
 
-fn read(file: &File) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    file.take(MAX_BYTES).read_to_end(&mut bytes).map(|_| bytes)
+fn read(path: &Path) -> io::Result<Vec<u8>> {
+    read_start(open(path, OFlags::RDONLY)?, MAX_BYTES)
 }
 
 /// Refuses a user's own file named `index`. A damaged index passes, as do the zeros of a crash.
 pub(super) fn check_is_index(path: &Path) -> Result<()> {
-    let bytes = open(path, OFlags::RDONLY).and_then(|file| read(&file)).unwrap_or_default();
+    let bytes = read(path).unwrap_or_default();
     ensure!(
         le_uint(&bytes, 0, 4) == MAGIC || bytes.iter().all(|byte| *byte == 0),
         "it is not the index of a JIT cache; give CUDA_CACHE_PATH a folder of its own, or remove the file"
@@ -63,7 +63,7 @@ pub(super) fn check_is_index(path: &Path) -> Result<()> {
 
 /// Whether the cache has an index that the driver accepts; `None` if this user cannot tell.
 pub fn is_indexed(cache: &Path) -> Option<bool> {
-    match open(&cache.join(NAME), OFlags::RDONLY).and_then(|file| read(&file)) {
+    match read(&cache.join(NAME)) {
         Ok(bytes) => Some(parse(&bytes).is_some()),
         Err(error) => (error.kind() == io::ErrorKind::NotFound).then_some(false),
     }
@@ -94,15 +94,13 @@ impl LockedIndex {
             on_create(&file);
         }
         let deadline = Instant::now() + LOCK_TIMEOUT;
-        while let Err(error) =
-            rustix::fs::fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive)
-        {
+        while let Err(error) = fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive) {
             if !matches!(error, Errno::AGAIN | Errno::ACCESS) || Instant::now() > deadline {
                 return Err(error).context("it cannot be locked");
             }
             std::thread::sleep(Duration::from_millis(2));
         }
-        let rows = parse(&read(&file)?).unwrap_or_default();
+        let rows = parse(&read_start(&file, MAX_BYTES)?).unwrap_or_default();
         Ok(Self { length: file.metadata()?.len(), rows, file })
     }
 

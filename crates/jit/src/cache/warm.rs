@@ -32,7 +32,6 @@ pub struct Warmer {
     first_worker: Mutex<Option<Compiler>>,
     scratch: ScratchFolder,
     pub driver: DriverInfo,
-    free_gpu_bytes: u64,
     start_timeout: Duration,
     workers_started: AtomicUsize,
     store: Mutex<Store>,
@@ -79,22 +78,13 @@ impl Warmer {
     pub fn start(store: Store, start_timeout: Duration) -> Result<Self> {
         let scratch = store.scratch()?;
         let mut worker = Compiler::start(0, &scratch.join("first"), start_timeout)?;
-        let (driver, free_gpu_bytes) =
-            (worker.driver_info(start_timeout)?, worker.devices.free_bytes);
+        let driver = worker.driver_info(start_timeout)?;
         if driver.stamp.is_some() {
             store.check_index()?;
         }
         let first_worker = Mutex::new(driver.stamp.is_some().then_some(worker));
         let (store, workers_started) = (Mutex::new(store), AtomicUsize::new(0));
-        Ok(Self {
-            first_worker,
-            scratch,
-            driver,
-            free_gpu_bytes,
-            start_timeout,
-            workers_started,
-            store,
-        })
+        Ok(Self { first_worker, scratch, driver, start_timeout, workers_started, store })
     }
 
     /// The distinct architectures, in the order of the devices.
@@ -111,8 +101,8 @@ impl Warmer {
         let cache = PtxLookup::new(&self.store().initial_entries);
         let (mut tasks, mut files, mut lookups) = (BTreeMap::new(), Vec::new(), HashMap::new());
         for binary in binaries {
-            let (containers, is_named) =
-                (spool.listing(binary.spool_id), binary.found_in.is_none());
+            let containers = spool.listing(binary.spool_id);
+            let is_named = binary.found_in.is_none();
             let mut file = WarmedFile { path: binary.path.clone(), ..WarmedFile::default() };
             let mut needs_jit = false;
             for &gpu in &targets.gpus {
@@ -165,26 +155,8 @@ impl Warmer {
     /// Each entry is added to the cache as soon as it is compiled, so an interruption loses little.
     pub fn run(&self, plan: &Plan, limits: Limits, progress: &Progress) -> Result<Vec<WarmedFile>> {
         progress.add_modules(plan.ptx_sizes());
-        // Other jobs may be running, so workers take at most half of the free memory.
-        let fitting =
-            (limits.memory_bytes / WORKER_BYTES).min(self.free_gpu_bytes / CONTEXT_BYTES) / 2;
         for gpu in self.gpus() {
-            let tasks: Vec<&Task> = plan.tasks.iter().filter(|task| task.gpu == gpu).collect();
-            let workers = (fitting as usize).clamp(1, limits.jobs).min(tasks.len());
-            let memory_bytes = limits.memory_bytes.saturating_sub(workers as u64 * WORKER_BYTES);
-            let queue = Queue::new(tasks.iter().map(|task| task.ptx_bytes), memory_bytes, progress);
-            let work =
-                |worker| self.work(worker, plan, &tasks, &queue).inspect_err(|_| queue.cancel());
-            // The first worker is already on the first GPU, and compiles while the others start.
-            let first = lock(&self.first_worker).take();
-            if workers > 0 {
-                self.run_workers(
-                    first.map_or_else(|| self.start_worker(gpu), Ok)?,
-                    gpu,
-                    workers,
-                    work,
-                )?;
-            }
+            self.run_on(gpu, plan, limits, progress)?;
         }
         if self.driver.stamp.is_some() {
             // This repairs the index even if nothing was compiled.
@@ -193,18 +165,26 @@ impl Warmer {
         Ok(lock(&plan.files).clone())
     }
 
-    fn run_workers(
-        &self,
-        first: Compiler,
-        gpu: Arch,
-        count: usize,
-        work: impl Fn(Compiler) -> Result<()> + Sync,
-    ) -> Result<()> {
+    fn run_on(&self, gpu: Arch, plan: &Plan, limits: Limits, progress: &Progress) -> Result<()> {
+        // The first worker is already on the first GPU, and compiles while the others start.
+        let first = lock(&self.first_worker).take();
+        let tasks: Vec<&Task> = plan.tasks.iter().filter(|task| task.gpu == gpu).collect();
+        if tasks.is_empty() {
+            return Ok(());
+        }
+        let first = first.map_or_else(|| self.start_worker(gpu), Ok)?;
+        // Other jobs may be running, so workers take at most half of the free memory.
+        let fitting =
+            (limits.memory_bytes / WORKER_BYTES).min(self.driver.free_bytes / CONTEXT_BYTES) / 2;
+        let count = (fitting as usize).clamp(1, limits.jobs).min(tasks.len());
+        let memory_bytes = limits.memory_bytes.saturating_sub(count as u64 * WORKER_BYTES);
+        let queue = Queue::new(tasks.iter().map(|task| task.ptx_bytes), memory_bytes, progress);
+        let work = |worker| self.work(worker, plan, &tasks, &queue).inspect_err(|_| queue.cancel());
         // If a worker cannot start, as on a full or exclusive GPU, the others do its share.
         let start_and_work = || {
             let worker =
                 self.start_worker(gpu).inspect_err(|error| log::debug!("no worker: {error}"));
-            worker.map_or(Ok(()), &work)
+            worker.map_or(Ok(()), work)
         };
         std::thread::scope(|scope| {
             let spawn = |_| std::thread::Builder::new().spawn_scoped(scope, start_and_work).ok();

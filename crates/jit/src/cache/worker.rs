@@ -23,8 +23,8 @@ pub(super) struct Devices {
 /// Sent once after starting, with the devices, and then after each request, without them.
 pub(super) type Reply = Result<Option<Devices>, String>;
 
-pub(super) fn encode_request(code: &[u8], is_relocatable: bool) -> Vec<u8> {
-    [&[is_relocatable.into()][..], &(code.len() as u64).to_le_bytes(), code].concat()
+pub(super) fn encode_request(code: &[u8], for_link: bool) -> Vec<u8> {
+    [&[for_link.into()][..], &(code.len() as u64).to_le_bytes(), code].concat()
 }
 
 fn failure(driver: Option<&Driver>, error: Error) -> Reply {
@@ -47,6 +47,7 @@ fn create_context(driver: &Driver, device: u32) -> gpuwhy_cuda::Result<(Devices,
 
 /// The worker's main function. It ends when its standard input does.
 pub fn serve_worker(device: u32) -> io::Result<()> {
+    gpuwhy_sys::process::close_inherited_descriptors();
     let driver = match Driver::load() {
         Ok(driver) => driver,
         Err(error) => return send(&failure(None, error)),

@@ -12,7 +12,7 @@ use gpuwhy_evidence::{Arch, Binary, CacheWork, PackedEntry};
 use gpuwhy_fatbin::Kind;
 
 use super::import::starts_like_a_bundle;
-use super::manifest::{self, Gpu, ListedEntry, Manifest, Origin};
+use super::manifest::{self, FORMAT, Gpu, ListedEntry, Manifest, Origin};
 use super::{Bundle, FOLDER};
 use crate::cache::DriverInfo;
 use crate::cache::entry::{Entry, PtxLookup, Stamp, entries, hash_of};
@@ -59,8 +59,9 @@ pub fn export(
         Ok(ListedEntry { name: entry.name(), bytes: entry.size_bytes, sha256, compiler, target })
     };
     let gpus = gpus_of(&origin, kept.iter().filter_map(|(_, stamp)| stamp.target));
-    let listed = kept.iter().map(listed).collect::<Result<_>>()?;
-    let manifest = Manifest::new(Origin { gpus, ..origin }, listed);
+    let entries = kept.iter().map(listed).collect::<Result<_>>()?;
+    let manifest =
+        Manifest { gpuwhy_cache_bundle: FORMAT, origin: Origin { gpus, ..origin }, entries };
     let scratch = ScratchFolder::beside(target)?;
     let draft = scratch.join("bundle");
     write(&draft, &manifest, cache)
@@ -77,8 +78,8 @@ pub fn export(
         kernel: entry.first_kernel(),
         file: sources.as_ref().and_then(|files| files.get(&entry.name()).cloned()),
     });
-    (report.packed, report.entries_left_out) =
-        (packed.collect(), (chosen.len() - kept.len()) as u64);
+    report.packed = packed.collect();
+    report.entries_left_out = (chosen.len() - kept.len()) as u64;
     report.bundle_origin = Some(manifest.origin.to_string());
     Ok(())
 }

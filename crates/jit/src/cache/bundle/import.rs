@@ -13,6 +13,7 @@ use super::FOLDER;
 use super::manifest::{self, ListedEntry, Manifest, Origin};
 use crate::cache::entry::{Entry, HEAD_BYTES, HEADER_BYTES, Stamp, hash_of};
 use crate::cache::{DriverInfo, Store};
+use crate::read_start;
 
 /// A full cache of 4 GiB, with room for the archive's own headers.
 pub const MAX_BYTES: u64 = 5 << 30;
@@ -125,11 +126,6 @@ impl Bundle {
 
 fn damaged(error: io::Error) -> anyhow::Error {
     anyhow::anyhow!("it is damaged or truncated ({error})")
-}
-
-fn read_start(reader: impl Read, length: u64) -> io::Result<Vec<u8>> {
-    let mut start = Vec::new();
-    reader.take(length).read_to_end(&mut start).map(|_| start)
 }
 
 /// A plain tar is accepted too, since people repack bundles and browsers remove the gzip.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 pub(super) const NAME: &str = "manifest.json";
 pub(super) const MAX_BYTES: u64 = 256 << 20;
 /// Increase it only for a change that an older release would misread.
-const FORMAT: u64 = 1;
+pub(super) const FORMAT: u64 = 1;
 
 /// A machine's driver and GPUs, as far as they are known.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -25,7 +25,7 @@ pub struct Gpu {
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Manifest {
-    gpuwhy_cache_bundle: u64,
+    pub gpuwhy_cache_bundle: u64,
     #[serde(flatten)]
     pub origin: Origin,
     pub entries: Vec<ListedEntry>,
@@ -42,10 +42,6 @@ pub(super) struct ListedEntry {
 }
 
 impl Manifest {
-    pub(super) fn new(origin: Origin, entries: Vec<ListedEntry>) -> Self {
-        Self { gpuwhy_cache_bundle: FORMAT, origin, entries }
-    }
-
     pub(super) fn parse(text: &[u8]) -> Result<Self> {
         #[derive(Deserialize)]
         struct Versioned {
