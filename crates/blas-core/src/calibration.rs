@@ -103,8 +103,8 @@ impl Calibration {
     fn applies_to(&self, processor: &Processor, library: &CpuLibrary) -> bool {
         let measured = &self.library;
         self.processor == *processor
-            && (&measured.build, &measured.configuration)
-                == (&library.build, &library.configuration)
+            && measured.build == library.build
+            && measured.configuration == library.configuration
             && measured.kernels == library.kernels
             && measured.threads >= library.threads
     }

@@ -109,7 +109,7 @@ impl Scope {
         Self::open(file, libc::RTLD_LAZY)
     }
 
-    /// With RTLD_GLOBAL, as if the program had been linked to it.
+    /// As if the program had been linked to it.
     pub fn load_globally(file: &Path) -> Result<Self, String> {
         Self::open(file, libc::RTLD_LAZY | libc::RTLD_GLOBAL)
     }
@@ -157,7 +157,7 @@ impl Drop for Scope {
     }
 }
 
-/// The next global definition after this library (RTLD_NEXT).
+/// The next global definition after this library.
 pub fn next_definition(name: &str) -> Option<usize> {
     look_up(libc::RTLD_NEXT, name)
 }
@@ -166,8 +166,11 @@ fn look_up(handle: *mut c_void, name: &str) -> Option<usize> {
     let name = CString::new(name).ok()?;
     // SAFETY: both callers pass an open handle or RTLD_NEXT, and the name is a C string.
     let address = unsafe { libc::dlsym(handle, name.as_ptr()) } as usize;
-    // Clear the error, so that the program's own `dlerror` does not report it.
-    if address == 0 { Err(last_error()) } else { Ok(address) }.ok()
+    if address == 0 {
+        // Clear the error, so that the program's own `dlerror` does not report it.
+        last_error();
+    }
+    (address != 0).then_some(address)
 }
 
 fn last_error() -> String {

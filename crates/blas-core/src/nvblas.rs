@@ -62,18 +62,15 @@ impl Config {
                 self.lists_all_gpus = is_all;
             }
             "AUTOPIN_MEM_ENABLED" => self.tuning.push(keyword.to_owned()),
-            "TILE_DIM" => {
-                value?.parse::<u32>().ok()?;
+            "TILE_DIM" if value?.parse::<u32>().is_ok() => self.tuning.push(keyword.to_owned()),
+            other if let Some(name) = other.strip_prefix("GPU_DISABLED_") => {
+                self.disabled.push(routine(name)?);
+            }
+            other => {
+                routine(other.strip_prefix("CPU_RATIO_")?)?;
+                value?.parse::<f64>().ok()?;
                 self.tuning.push(keyword.to_owned());
             }
-            other => match other.strip_prefix("GPU_DISABLED_") {
-                Some(name) => self.disabled.push(routine(name)?),
-                None => {
-                    routine(other.strip_prefix("CPU_RATIO_")?)?;
-                    value?.parse::<f64>().ok()?;
-                    self.tuning.push(keyword.to_owned());
-                }
-            },
         }
         Some(())
     }

@@ -107,7 +107,7 @@ impl Counters {
         }
     }
 
-    /// If so, such a call is neither the smallest nor the largest, and only needs counting.
+    /// A call in the range is neither the smallest nor the largest, and only needs counting.
     #[inline]
     pub fn covers_volume(&self, volume: u64) -> bool {
         volume <= self.volumes[0].load(Relaxed) && !volume <= self.volumes[1].load(Relaxed)

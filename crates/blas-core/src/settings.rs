@@ -1,6 +1,6 @@
 //! The environment variables that configure the library. docs/blas.md lists the public ones.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 pub const OFFLOAD: &str = "GPUWHY_BLAS_OFFLOAD";
 pub const REPRODUCIBLE: &str = "GPUWHY_BLAS_REPRODUCIBLE";
@@ -44,9 +44,4 @@ pub fn cache_folder() -> Option<PathBuf> {
 /// Where this user's calibrations are written.
 pub fn calibration_folder() -> Option<PathBuf> {
     path(CALIBRATIONS).or_else(|| Some(cache_folder()?.join("blas")))
-}
-
-/// The user's folder, and that of the installation whose library is in `library_folder`.
-pub fn calibration_folders(library_folder: &Path) -> Vec<PathBuf> {
-    calibration_folder().into_iter().chain([library_folder.join("../share/gpuwhy/blas")]).collect()
 }

@@ -13,6 +13,7 @@ use once_cell::race::OnceBox;
 
 use crate::arguments::Layout;
 use crate::entry::SYMBOLS;
+use crate::log::{problem, to_stderr};
 use crate::model::Model;
 use crate::settings::{Mode, Settings};
 
@@ -64,9 +65,7 @@ impl Binding {
         let settings = Settings::get();
         let Some((target, callers)) = resolve(symbol, caller, settings) else {
             let name = symbol.name();
-            crate::log::to_stderr(&format!(
-                "[gpuwhy] no loaded library defines {name}; install a BLAS\n"
-            ));
+            to_stderr(&format!("[gpuwhy] no loaded library defines {name}; install a BLAS\n"));
             // SAFETY: it has no preconditions. The loader exits the same way for a missing symbol.
             unsafe { libc::_exit(127) }
         };
@@ -126,14 +125,13 @@ fn resolve(symbol: Symbol, caller: usize, settings: &Settings) -> Option<(usize,
             && !file.starts_with("libnvblas.so")
     };
     let in_object = |object: &Object| Scope::of(object)?.find(&name).filter(is_on_cpu);
-    let in_file = |file: &str| {
-        let scope = Scope::load(Path::new(file)).inspect_err(|reason| {
-            if !SYSTEM_LIBRARIES.contains(&file) {
-                crate::log::problem(&format!("NVBLAS_CPU_BLAS_LIB is not used: {reason}"));
-            }
-        });
-        let scope = scope.ok()?;
-        scope.find(&name).filter(is_on_cpu).inspect(|_| scope.keep_loaded())
+    let in_file = |file: &str| match Scope::load(Path::new(file)) {
+        Ok(scope) => scope.find(&name).filter(is_on_cpu).inspect(|_| scope.keep_loaded()),
+        Err(_) if SYSTEM_LIBRARIES.contains(&file) => None,
+        Err(reason) => {
+            problem(&format!("NVBLAS_CPU_BLAS_LIB is not used: {reason}"));
+            None
+        }
     };
     let nvblas_has_it = [Convention::PLAIN, Convention::BARE].contains(&symbol.convention)
         && !symbol.routine.family.is_lapack();

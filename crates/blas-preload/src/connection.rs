@@ -10,9 +10,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI32, AtomicU64};
 use std::time::{Duration, Instant};
 
+use gpuwhy_blas_core::loader;
 use gpuwhy_blas_core::protocol::{self, Gpu, Hello, Reply, Request, Welcome};
 use gpuwhy_blas_core::queue::{SharedQueue, Waiter};
-use gpuwhy_blas_core::{loader, settings as variables};
 
 use crate::settings::Settings;
 use crate::spawn;
@@ -42,7 +42,7 @@ pub(crate) fn is_socket_open() -> bool {
 }
 
 /// Also runs after a fork, since the GPU process exits only when every copy is closed.
-pub(crate) fn close_socket() {
+pub(crate) extern "C" fn close_socket() {
     if is_socket_open() {
         // SAFETY: the descriptor is the connection's, which does not use it again.
         unsafe { libc::close(DESCRIPTOR.swap(-1, Relaxed)) };
@@ -57,10 +57,7 @@ pub(crate) struct Connection {
 impl Connection {
     /// After a restart, `device` is the GPU used before, so that results stay the same.
     pub(crate) fn start(settings: &Settings, device: Option<u32>) -> Result<(Self, Gpu), String> {
-        // One core is left for the GPU process.
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = settings.threads.unwrap_or_else(|| (cores() - 1).clamp(1, MAX_THREADS));
-        let connection = Self::spawn(settings, threads)
+        let connection = Self::spawn(settings)
             .map_err(|error| format!("cannot start {}: {error}", settings.server.display()))?;
         let files = loader::objects().into_iter().map(|object| object.path);
         let hello = Hello {
@@ -81,19 +78,17 @@ impl Connection {
         Ok((connection, gpu))
     }
 
-    fn spawn(settings: &Settings, threads: usize) -> io::Result<Self> {
+    fn spawn(settings: &Settings) -> io::Result<Self> {
+        // One core is left for the GPU process.
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = settings.threads.unwrap_or_else(|| (cores() - 1).clamp(1, MAX_THREADS));
         let (queue, memory) = SharedQueue::create()?;
         let (ours, theirs) = UnixStream::pair()?;
-        // If the program has closed its standard streams, `ours` may be 0, 1 or 2. A clone never
-        // is.
+        // `ours` may be 0, 1 or 2 if the program has closed those. A clone never is.
         let socket = ours.try_clone()?;
         drop(ours);
-        let version = protocol::VERSION.to_string();
-        let command =
-            [settings.server.as_ref(), protocol::SERVER_COMMAND.as_ref(), version.as_ref()];
-        // This child starts the real GPU process and exits, so the program has no child to wait
-        // for.
-        spawn::run(command, &["LD_PRELOAD", variables::RECORD], [theirs.as_fd(), memory.as_fd()])?;
+        // This child starts the real GPU process and exits, leaving the program no child to reap.
+        spawn::run_server(&settings.server, [theirs.as_fd(), memory.as_fd()])?;
         INODE.store(socket_inode(socket.as_raw_fd()).unwrap_or(0), Relaxed);
         DESCRIPTOR.store(socket.as_raw_fd(), Relaxed);
         Ok(Self { socket: ManuallyDrop::new(socket), workers: Workers::new(queue, threads) })

@@ -52,7 +52,7 @@ mod x86 {
 
     const LINE: usize = 64;
     pub(super) const MIN_BYTES: usize = 8 * LINE;
-    /// The CPU's bits prefetcher stops at the end of each page.
+    /// The hardware prefetcher stops at the end of each page.
     const READ_AHEAD: usize = 4096;
     const WRITE_AHEAD: usize = 512;
 
@@ -69,8 +69,7 @@ mod x86 {
         let ahead = if bytes <= 2 * READ_AHEAD { next } else { READ_AHEAD };
         let start = to.align_offset(LINE);
         let end = bytes - (bytes - start) % LINE;
-        // SAFETY: loads and stores stay within `bytes`, the stores aligned. A prefetch never
-        // faults.
+        // SAFETY: accesses stay within `bytes`, and stores are aligned. A prefetch never faults.
         unsafe {
             copy_nonoverlapping(from, to, start);
             for offset in (start..end).step_by(LINE) {

@@ -50,20 +50,16 @@ static AT_LOAD: extern "C" fn() = at_load;
 static AT_EXIT: extern "C" fn() = at_exit;
 
 extern "C" fn at_load() {
-    extern "C" fn in_child() {
-        connection::close_socket();
-    }
     PID_AT_LOAD.store(std::process::id(), Relaxed);
     // SAFETY: the handler calls only fstat and close, which are safe after a fork.
-    unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+    unsafe { libc::pthread_atfork(None, None, Some(connection::close_socket)) };
     loader::guard_forks();
     FILES_AT_START.store(loader::objects().len(), Relaxed);
     log::remember_stderr();
     // Resolve a relative LD_PRELOAD now, before the program can change its folder.
     this_library();
     settings::remember_starting_folder();
-    if let Some(record) = variables::path(variables::RECORD).and_then(|dir| Record::open(&dir).ok())
-    {
+    if let Some(Ok(record)) = variables::path(variables::RECORD).as_deref().map(Record::open) {
         record.count_process();
         drop(RECORD.set(Box::new(record)));
     }

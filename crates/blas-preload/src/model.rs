@@ -17,7 +17,8 @@ pub(crate) struct Model {
 impl Model {
     pub(crate) fn load(routine: Routine, library: CpuLibrary) -> Self {
         let processor = Processor::current();
-        let folders = settings::calibration_folders(crate::library_folder());
+        let mut folders = Vec::from_iter(settings::calibration_folder());
+        folders.push(crate::library_folder().join("../share/gpuwhy/blas"));
         let calibrations = calibration::applicable(&folders, &processor, &library);
         let start = |stored: &Calibration| match routine.family.is_lapack() {
             true => stored.start_seconds + stored.solver_start_seconds,
@@ -37,7 +38,7 @@ impl Model {
         }
     }
 
-    /// Before CUDA starts the GPU's model is unknown, so this finds any that would win.
+    /// Before CUDA starts the GPU is unknown, so this tries each one that was calibrated.
     pub(crate) fn winning_estimate(&self, call: &Call) -> Option<Estimate> {
         let assumed = || Estimate::uncalibrated(call, self.cores, ASSUMED_GPU_FLOPS);
         let measured = self.measured.iter().map(|(_, curves)| curves.estimate(call));

@@ -115,7 +115,7 @@ pub(crate) fn try_gpu(
     let is_off = settings.mode == Mode::Never || settings.disabled.contains(&call.routine);
     refuse_if(is_off, Outcome::Disabled)?;
     refuse_if(call.dimensions().contains(&0) || call.alpha == Call::ZERO, Outcome::TooSmall)?;
-    // The GPU's model is known only once CUDA has started, so this is asked before and after.
+    // The GPU is known only once CUDA has started, so this is asked before and after connecting.
     let loses = || !is_forced && GPU.get().is_some_and(|gpu| !binding.model().wins_on(gpu, call));
     let estimate = if is_forced { None } else { binding.model().winning_estimate(call) };
     refuse_if(!is_forced && estimate.is_none() || loses(), Outcome::TooSmall)?;

@@ -66,10 +66,9 @@ impl Settings {
     fn read() -> Self {
         let from_start =
             |file: PathBuf| STARTING_FOLDER.get().cloned().unwrap_or_default().join(file);
-        let file = path(nvblas::FILE_VARIABLE)
-            .map(from_start)
-            .or_else(|| NVBLAS_FILE_AT_START.get().cloned());
-        let nvblas = file.and_then(|file| Config::read(&file).ok()).unwrap_or_default();
+        let named_file = path(nvblas::FILE_VARIABLE).map(from_start);
+        let file = named_file.as_ref().or(NVBLAS_FILE_AT_START.get());
+        let nvblas = file.and_then(|file| Config::read(file).ok()).unwrap_or_default();
         let devices = text(variables::DEVICES).map(|list| nvblas::parse_gpus(&list));
         let mode = match text(variables::OFFLOAD).as_deref() {
             // With an invalid list, any GPU might be one that the user meant to keep free.
@@ -84,19 +83,17 @@ impl Settings {
         };
         let disabled = text(variables::DISABLE).unwrap_or_default();
         let named = disabled.split([',', ' ']).filter_map(Routine::named);
-        let log = path(variables::LOG).or_else(|| nvblas.log_file.clone().map(PathBuf::from));
-        let installed =
-            Some(crate::library_folder().join(INSTALLED_SERVER)).filter(|file| file.exists());
+        let log = path(variables::LOG).or(nvblas.log_file.map(PathBuf::from));
+        let installed = crate::library_folder().join(INSTALLED_SERVER);
+        let server = if installed.exists() { Some(installed) } else { path(variables::SERVER) };
         Self {
             mode,
             is_reproducible: is_on(variables::REPRODUCIBLE),
-            devices: devices.flatten().unwrap_or_else(|| nvblas.gpus.clone()),
+            devices: devices.flatten().unwrap_or(nvblas.gpus),
             threads: number(variables::THREADS).map(|count| count.clamp(1, MAX_THREADS) as usize),
             log: log.map(from_start),
             traces: is_on(variables::TRACE) || nvblas.trace,
-            server: installed
-                .or_else(|| path(variables::SERVER))
-                .unwrap_or_else(|| "gpuwhy".into()),
+            server: server.unwrap_or_else(|| "gpuwhy".into()),
             timeout: number(TIMEOUT_VARIABLE).map_or(TIMEOUT, Duration::from_millis),
             disabled: named.chain(nvblas.disabled).collect(),
             cpu_library: nvblas.cpu_library,

@@ -1,11 +1,14 @@
-//! Runs a program with posix_spawn. Before glibc 2.24 std's `Command` forks, which runs the
+//! Starts the GPU process with posix_spawn. Before glibc 2.24 std's `Command` forks, which runs the
 //! user's fork handlers (OpenBLAS's stops its threads) and can fail when memory is nearly full.
 
-use std::ffi::{CString, OsStr, c_char, c_int};
+use std::ffi::{CString, c_char, c_int};
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
+use gpuwhy_blas_core::protocol::{SERVER_COMMAND, VERSION};
+use gpuwhy_blas_core::settings::RECORD;
 use rustix::io::retry_on_intr;
 use rustix::process::{Pid, WaitOptions, waitpid};
 
@@ -20,13 +23,12 @@ fn pointers(strings: &[CString]) -> Vec<*mut c_char> {
     strings.iter().map(|text| text.as_ptr().cast_mut()).chain([std::ptr::null_mut()]).collect()
 }
 
-/// Runs the command in a new process group without the `unset` variables, and waits for it.
-/// `stdio` is its standard input and output.
-pub(crate) fn run(command: [&OsStr; 3], unset: &[&str], stdio: [BorrowedFd; 2]) -> io::Result<()> {
-    let words = command.iter().map(|word| CString::new(word.as_bytes()));
-    let words = words.collect::<Result<Vec<_>, _>>()?;
+/// Runs it in a new process group, and waits for it. `stdio` is its standard input and output.
+pub(crate) fn run_server(executable: &Path, stdio: [BorrowedFd; 2]) -> io::Result<()> {
+    let program = CString::new(executable.as_os_str().as_bytes())?;
+    let words = [program, CString::new(SERVER_COMMAND)?, CString::new(VERSION.to_string())?];
     let variables = std::env::vars_os()
-        .filter(|(name, _)| !unset.iter().any(|unwanted| name == unwanted))
+        .filter(|(name, _)| name != "LD_PRELOAD" && name != RECORD)
         .map(|(name, value)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()))
         .collect::<Result<Vec<_>, _>>()?;
     // A clone is never 0, 1 or 2, so the dup2 calls below cannot overwrite each other's source.

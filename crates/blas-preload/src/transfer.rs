@@ -6,11 +6,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use gpuwhy_blas_core::queue::{Action, BUFFER_BYTES, Block, Piece, SharedQueue};
-use gpuwhy_blas_core::{A, C, Call, Extent};
+use gpuwhy_blas_core::{A, C, Call};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
 use crate::arguments::Matrix;
-use crate::copy::{self, Stores};
+use crate::copy;
+use crate::copy::Stores::{self, Cached, Streaming};
 
 /// Unmapping more than this takes long enough to leave it to another thread.
 const SLOW_TO_FREE_BYTES: usize = 8 << 20;
@@ -31,7 +32,6 @@ struct Journal {
 pub(crate) struct Transfer {
     call: Call,
     matrices: [Matrix; 3],
-    extents: [Option<Extent>; 3],
     /// Room for a copy of all that is both read and written. Untouched pages cost nothing.
     backup: Option<MmapRaw>,
     journal: Mutex<Journal>,
@@ -56,7 +56,6 @@ impl Transfer {
         Some(Self {
             call: *call,
             matrices,
-            extents,
             backup: backup.map(MmapRaw::from),
             journal: Mutex::default(),
             has_begun: AtomicBool::new(false),
@@ -76,23 +75,20 @@ impl Transfer {
     pub(crate) fn perform(&self, piece: &Piece, queue: &SharedQueue) -> Option<()> {
         let Piece { slot, action, block, offset } = piece;
         self.has_begun.store(true, Relaxed);
-        let extent = (*self.extents.get(block.matrix)?)?;
+        let extent = (*self.call.extents().get(block.matrix)?)?;
         if block.rows.end > extent.rows || block.columns.end > extent.columns {
             return None;
         }
         let element_bytes = self.call.routine.scalar.bytes();
-        let stores = |is_cached| if is_cached { Stores::Cached } else { Stores::Streaming };
         let moved = self.call.bytes_moved();
-        let [packing, unpacking] =
-            [moved > CACHED_PACK_BYTES, moved < STREAMING_UNPACK_BYTES].map(stores);
         let fits = offset + block.elements() <= BUFFER_BYTES / element_bytes;
         let buffer = queue.buffer(*slot).filter(|_| fits);
         let buffer = buffer.map(|start| start.wrapping_add(offset * element_bytes));
         match action {
             Action::Pack => {
-                // SAFETY: the block is inside its matrix, and that part of the buffer is this
-                // thread's.
-                unsafe { self.pack(block, buffer?, packing) };
+                let stores = if moved > CACHED_PACK_BYTES { Cached } else { Streaming };
+                // SAFETY: the block is in its matrix, and this thread owns that part of the buffer.
+                unsafe { self.pack(block, buffer?, stores) };
                 if self.call.routine.family.is_lapack() {
                     // SAFETY: the block is inside its matrix.
                     unsafe { self.look_for_non_finite(block) };
@@ -101,8 +97,9 @@ impl Transfer {
             _ if !self.call.writes(block.matrix) => return None,
             Action::Save => self.save(block)?,
             Action::Unpack => {
+                let stores = if moved < STREAMING_UNPACK_BYTES { Cached } else { Streaming };
                 // SAFETY: the same, and the call writes that matrix.
-                unsafe { self.unpack(block, buffer?, unpacking) };
+                unsafe { self.unpack(block, buffer?, stores) };
                 self.journal().written.push(block.clone());
             }
         }
@@ -138,7 +135,7 @@ impl Transfer {
         drop(journal);
         // SAFETY: every block comes from `perform`, which has found it inside its matrix, and no
         // other block uses that part of the backup.
-        unsafe { self.pack(block, backup.as_mut_ptr().add(start), Stores::Cached) };
+        unsafe { self.pack(block, backup.as_mut_ptr().add(start), Cached) };
         Some(())
     }
 
@@ -146,7 +143,7 @@ impl Transfer {
         let Some(backup) = &self.backup else { return };
         for (block, start) in &self.journal().saved {
             // SAFETY: the block was saved there.
-            unsafe { self.unpack(block, backup.as_mut_ptr().add(*start), Stores::Cached) };
+            unsafe { self.unpack(block, backup.as_mut_ptr().add(*start), Cached) };
         }
     }
 
@@ -189,7 +186,7 @@ impl Transfer {
     /// Visits each contiguous run of the block, skipping padding and the unused triangle. `visit`
     /// gets its address, its offset in the packed block, its length, and the distance to the next.
     fn each_run(&self, block: &Block, mut visit: impl FnMut(*mut u8, usize, usize, usize)) {
-        let Some(extent) = self.extents[block.matrix] else { return };
+        let Some(extent) = self.call.extents()[block.matrix] else { return };
         let Matrix { address, stride } = self.matrices[block.matrix];
         let (element_bytes, height) = (self.call.routine.scalar.bytes(), block.rows.len());
         let at =

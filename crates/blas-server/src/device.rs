@@ -9,7 +9,7 @@ use gpuwhy_cuda::{Context, Direction, Event, Stream};
 
 use crate::kernels::{Blas, Memory, Solver};
 use crate::schedule::{COMPUTE_STREAMS, Kernel};
-use crate::{Check, Result, libraries};
+use crate::{Check, Result};
 
 pub(crate) struct Device<'a> {
     pub(crate) context: &'a Context<'a>,
@@ -35,7 +35,7 @@ impl<'a> Device<'a> {
     ) -> Result<Self> {
         let stream = || context.stream().check("cuStreamCreate");
         let compute_streams = [stream()?, stream()?];
-        let blas = Blas::new(libraries::cublas(cublas_files, driver_major)?, &compute_streams)?;
+        let blas = Blas::new(cublas_files, driver_major, &compute_streams)?;
         let first = queue.buffer(0).ok_or("there are no buffers".to_owned())?;
         // SAFETY: the buffers are contiguous, and the queue outlives all work on the device.
         unsafe { context.pin(first, BUFFERS * BUFFER_BYTES) }.check("cuMemHostRegister")?;

@@ -33,7 +33,7 @@ const PIECES: usize = 16;
 const MIN_PIECE_BYTES: usize = 32 << 10;
 
 pub(crate) struct Executor<'a> {
-    device: Device<'a>,
+    pub(crate) device: Device<'a>,
     /// Kept from one call to the next, since allocating takes as long as a medium-sized call.
     arena: Option<Allocation<'a>>,
     host_free_bytes: fn() -> u64,
@@ -80,7 +80,7 @@ impl<'a> Executor<'a> {
         if backup > LARGE_BACKUP_BYTES && backup > (self.host_free_bytes)() as f64 {
             return decline(Outcome::NoRoom, None);
         }
-        if let Some(reason) = family.is_lapack().then(|| self.device.solver().err()).flatten() {
+        if let Some(Err(reason)) = family.is_lapack().then(|| self.device.solver()) {
             return decline(Outcome::NoCusolver, Some(reason));
         }
         let Some((tile, mut memory)) = self.reserve(&request)? else {

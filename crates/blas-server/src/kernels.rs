@@ -1,13 +1,14 @@
 //! Turns an `Op` into a call of cuBLAS or cuSOLVER.
 #![allow(unsafe_code, reason = "their arguments are addresses on the device")]
 
+use std::path::PathBuf;
+
 use gpuwhy_blas_core::{A, B, C, Call, Family, Param, Routine};
 use gpuwhy_cuda::{Create, MathLibrary, Stream};
 
-use crate::libraries::{self, Cublas};
 use crate::op::{Op, View};
 use crate::tiling::Placement;
-use crate::{Check, Result};
+use crate::{Check, Result, libraries};
 
 /// The GPU addresses of a pass's matrices, and of LAPACK's other arguments.
 #[derive(Clone, Copy)]
@@ -33,21 +34,22 @@ impl Memory {
 }
 
 pub(crate) struct Blas {
-    pub(crate) cublas: Cublas,
+    library: MathLibrary,
+    pub(crate) file: PathBuf,
     handles: Vec<usize>,
 }
 
 impl Blas {
     /// A handle's default mode computes in the full precision of the type.
-    pub(crate) fn new(cublas: Cublas, streams: &[Stream]) -> Result<Self> {
-        let library = &cublas.library;
+    pub(crate) fn new(files: &[PathBuf], driver_major: u32, streams: &[Stream]) -> Result<Self> {
+        let (library, file) = libraries::cublas(files, driver_major)?;
         let handle = |stream: &Stream| -> Result<usize> {
             let handle = library.create(Create::Cublas).check("cublasCreate")?;
             // SAFETY: both handles are live.
-            unsafe { run(library, "cublasSetStream_v2", &[handle, stream.address()]) }?;
+            unsafe { run(&library, "cublasSetStream_v2", &[handle, stream.address()]) }?;
             Ok(handle)
         };
-        Ok(Self { handles: streams.iter().map(handle).collect::<Result<_, _>>()?, cublas })
+        Ok(Self { handles: streams.iter().map(handle).collect::<Result<_, _>>()?, library, file })
     }
 
     /// cuBLAS takes the arguments in Fortran's order.
@@ -87,7 +89,7 @@ impl Blas {
         }
         let name = format!("cublas{}{family}_v2", scalar.letter().to_ascii_uppercase());
         // SAFETY: the op lies inside its matrices, and alpha and beta are read before it returns.
-        unsafe { run(&self.cublas.library, &name, &words) }
+        unsafe { run(&self.library, &name, &words) }
     }
 }
 
@@ -104,8 +106,8 @@ pub(crate) struct Solver {
 
 impl Solver {
     pub(crate) fn new(blas: &Blas, stream: Stream) -> Result<Self> {
-        let library = libraries::cusolver(&blas.cublas.file)?;
-        let create = |what: Create| library.create(what).check(what.function());
+        let library = libraries::cusolver(&blas.file)?;
+        let create = |what: Create| library.create(what).check(what.into());
         let (handle, parameters) = (create(Create::Cusolver)?, create(Create::CusolverParameters)?);
         // SAFETY: both handles are live.
         unsafe { run(&library, "cusolverDnSetStream", &[handle, stream.address()]) }?;
@@ -128,8 +130,7 @@ impl Solver {
         }
     }
 
-    /// Allocates the host workspace of a getrf, potrf or potri, and returns the GPU workspace's
-    /// size.
+    /// For getrf, potrf or potri: allocates the host workspace, and returns the GPU one's size.
     pub(crate) fn prepare(&mut self, call: &Call, stride: usize) -> Result<usize> {
         let (name, mut words) = self.leading_arguments(call, [0, stride]);
         let (mut on_device, mut on_host, mut elements) = (0usize, 0usize, 0i32);

@@ -102,11 +102,11 @@ fn start(socket: &UnixStream, queue: &SharedQueue, hello: &Hello, host: &Host) -
     let gpu = Gpu {
         name: driver.device_name(number).check("cuDeviceGetName")?,
         device: number,
-        cublas: device.blas.cublas.file.display().to_string(),
+        cublas: device.blas.file.display().to_string(),
         flops: [single, single / attribute(Attribute::SingleToDoubleRatio).max(2.0)],
     };
     if protocol::send(socket, &Welcome::Ok(gpu)).is_ok() {
-        drop(serve_calls(socket, queue, &mut Executor::new(device, host.free_memory_bytes)));
+        drop(serve_calls(socket, &mut Executor::new(device, host.free_memory_bytes)));
     }
     exit_now();
     Ok(())
@@ -131,13 +131,9 @@ fn choose_device(driver: &Driver, hello: &Hello) -> Result<u32> {
     }
 }
 
-fn serve_calls(
-    socket: &UnixStream,
-    queue: &SharedQueue,
-    executor: &mut Executor,
-) -> io::Result<()> {
+fn serve_calls(socket: &UnixStream, executor: &mut Executor) -> io::Result<()> {
     let idle = settings::number(settings::IDLE_SECONDS).map_or(PROCESS_IDLE, Duration::from_secs);
-    // The first call follows the welcome at once, unless the program is suspended.
+    // The first call follows the answer to `Hello` at once, unless the program is suspended.
     let mut timeout = idle.max(MEMORY_IDLE);
     loop {
         let spin_end = Instant::now() + SPIN;
@@ -157,7 +153,7 @@ fn serve_calls(
             executor.free_memory();
         }
         // Wake the reader first: a reply with many pivots overfills the socket, and `send` blocks.
-        queue.announce_reply();
+        executor.device.queue.announce_reply();
         protocol::send(socket, &reply)?;
         if has_failed {
             return Ok(());

@@ -10,13 +10,8 @@ use crate::Result;
 /// Relative to cuBLAS's folder. Before CUDA 13 each library had a wheel and a folder of its own.
 const NEARBY: [&str; 4] = [".", "../../nvjitlink/lib", "../../cusparse/lib", "../../cusolver/lib"];
 
-pub(crate) struct Cublas {
-    pub(crate) library: MathLibrary,
-    pub(crate) file: PathBuf,
-}
-
 /// Loads the first of `files` that the driver supports. A cuBLAS's major version is its CUDA's.
-pub(crate) fn cublas(files: &[PathBuf], driver_major: u32) -> Result<Cublas> {
+pub(crate) fn cublas(files: &[PathBuf], driver_major: u32) -> Result<(MathLibrary, PathBuf)> {
     let mut reason = "cuBLAS was not found; `pip install nvidia-cublas nvidia-cusolver` or a CUDA toolkit has it".to_owned();
     let mut tried = BTreeSet::new();
     for file in files {
@@ -31,7 +26,7 @@ pub(crate) fn cublas(files: &[PathBuf], driver_major: u32) -> Result<Cublas> {
         // Try each version once: a second copy would bind to the first one's cuBLASLt.
         if tried.insert(major) {
             match load_beside(file, &["libcublasLt.so."], file) {
-                Ok(library) => return Ok(Cublas { library, file: file.clone() }),
+                Ok(library) => return Ok((library, file.clone())),
                 Err(error) => reason = error,
             }
         }

@@ -41,12 +41,8 @@ pub(crate) struct Op {
     pub(crate) views: [View; 3],
 }
 
-/// `0..length` in pieces of `width`.
-pub(crate) fn spans(length: usize, width: usize) -> impl Iterator<Item = Span> {
-    spans_of(0..length, width)
-}
-
-pub(crate) fn spans_of(whole: Span, width: usize) -> impl Iterator<Item = Span> {
+/// `whole` in pieces of `width`.
+pub(crate) fn spans(whole: Span, width: usize) -> impl Iterator<Item = Span> {
     let end = whole.end;
     whole.step_by(width).map(move |start| start..end.min(start.saturating_add(width)))
 }

@@ -138,15 +138,15 @@ impl<'a, 'b> Pipeline<'a, 'b> {
 
     fn upload(&mut self) -> Result<()> {
         let queue = self.device.queue;
-        while let Some(job) = self.up.take_done(queue) {
-            self.copy(job.0, &self.schedule.uploads[job.1], Direction::ToDevice)?;
+        while let Some(job @ (slot, task)) = self.up.take_done(queue) {
+            self.copy(slot, &self.schedule.uploads[task], Direction::ToDevice)?;
             self.up.copying.push_back(job);
         }
         while let Some(job) = self.copied(Direction::ToDevice)? {
             self.up.end(job);
         }
-        while let Some(job) = self.up.begin(self.schedule.uploads.len()) {
-            self.post(job.0, Action::Pack, &self.schedule.uploads[job.1]);
+        while let Some(job @ (slot, task)) = self.up.begin(self.schedule.uploads.len()) {
+            self.post(slot, Action::Pack, &self.schedule.uploads[task]);
             self.up.posted.push(job);
         }
         Ok(())
@@ -161,8 +161,8 @@ impl<'a, 'b> Pipeline<'a, 'b> {
             true => downloads.len(),
             false => downloads.partition_point(|(_, kernels)| *kernels <= self.launched),
         };
-        while let Some(job) = self.saves.begin(limit) {
-            self.post(job.0, Action::Save, &downloads[job.1].0);
+        while let Some(job @ (slot, task)) = self.saves.begin(limit) {
+            self.post(slot, Action::Save, &downloads[task].0);
             self.saves.posted.push(job);
         }
         while let Some(job) = self.saves.take_done(queue) {
@@ -172,8 +172,8 @@ impl<'a, 'b> Pipeline<'a, 'b> {
 
     fn download(&mut self) -> Result<()> {
         let (queue, downloads) = (self.device.queue, &self.schedule.downloads);
-        while let Some(job) = self.copied(Direction::ToHost)? {
-            self.post(job.0, Action::Unpack, &downloads[job.1].0);
+        while let Some(job @ (slot, task)) = self.copied(Direction::ToHost)? {
+            self.post(slot, Action::Unpack, &downloads[task].0);
             self.down.posted.push(job);
         }
         while let Some(job) = self.down.take_done(queue) {
@@ -181,8 +181,8 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         }
         let ready = downloads.partition_point(|(_, kernels)| *kernels <= self.computed);
         let saved = if self.saves_first { self.saves.finished } else { ready };
-        while let Some(job) = self.down.begin(ready.min(saved)) {
-            self.copy(job.0, &downloads[job.1].0, Direction::ToHost)?;
+        while let Some(job @ (slot, task)) = self.down.begin(ready.min(saved)) {
+            self.copy(slot, &downloads[task].0, Direction::ToHost)?;
             self.down.copying.push_back(job);
         }
         Ok(())

@@ -4,7 +4,7 @@
 use gpuwhy_blas_core::queue::Block;
 use gpuwhy_blas_core::{A, B, C, Call, Family, Transpose};
 
-use crate::op::{Op, Span, spans, spans_of};
+use crate::op::{Op, Span, spans};
 
 /// Kernels alternate between streams, so that the next can start while one's last blocks run.
 pub(crate) const COMPUTE_STREAMS: usize = 2;
@@ -64,15 +64,14 @@ impl Schedule {
         length.div_ceil(panels).next_multiple_of(half).max(self.sizes.panel)
     }
 
-    /// A gemm. Host memory bandwidth is the limit, so matrices are read in long runs where
-    /// possible.
+    /// A gemm. Host memory bandwidth is the limit, so it prefers to read matrices in long runs.
     fn product(&mut self, op: Op) {
         let Call { m, n, k, transpose, .. } = op.call;
         let (rows, columns, inner) = (0..m, 0..n, 0..k);
         // A tall result: upload the small B once, and then A panel by panel.
         if m > 2 * n {
             self.upload(op.block(B));
-            for panel in spans(m, self.width(m, PANELS)) {
+            for panel in spans(0..m, self.width(m, PANELS)) {
                 self.with_operand(A, &op.part(&panel, &columns, &inner));
             }
             return;
@@ -80,14 +79,14 @@ impl Schedule {
         // Upload a quarter of B, half of A, another quarter of B, the rest of A, and the rest of B.
         // The GPU then always has work, and downloads start while uploads are still going on.
         let mut b_uploaded = 0;
-        for half in spans(m, self.width(m, 2).max(8 * self.sizes.panel)) {
+        for half in spans(0..m, self.width(m, 2).max(8 * self.sizes.panel)) {
             let band = b_uploaded..n.min(b_uploaded + self.width(n, 4));
             b_uploaded = band.end;
             if !band.is_empty() {
                 self.upload(op.part(&rows, &band, &inner)[0].block(B));
-            }
-            if !band.is_empty() && half.start > 0 {
-                self.compute(&op.part(&(0..half.start), &band, &inner));
+                if half.start > 0 {
+                    self.compute(&op.part(&(0..half.start), &band, &inner));
+                }
             }
             if transpose[A] == Transpose::No {
                 // Each launch delays the copies, so only a large part is split into many kernels.
@@ -95,12 +94,12 @@ impl Schedule {
                 let worthwhile = part.call.volume() as usize / self.sizes.panel.pow(4);
                 self.accumulate(part, worthwhile.clamp(1, PANELS / 2), &[A]);
             } else {
-                for panel in spans_of(half, self.width(m, PANELS)) {
+                for panel in spans(half, self.width(m, PANELS)) {
                     self.with_operand(A, &op.part(&panel, &(0..b_uploaded), &inner));
                 }
             }
         }
-        for panel in spans_of(b_uploaded..n, self.width(n, PANELS)) {
+        for panel in spans(b_uploaded..n, self.width(n, PANELS)) {
             self.with_operand(B, &op.part(&rows, &panel, &inner));
         }
     }
@@ -113,7 +112,7 @@ impl Schedule {
 
     fn rank_update(&mut self, op: Op) {
         let inner = 0..op.call.k;
-        for new in spans(op.call.n, self.width(op.call.n, PANELS)) {
+        for new in spans(0..op.call.n, self.width(op.call.n, PANELS)) {
             let (diagonal, old) = (op.part(&new, &new, &inner), 0..new.start);
             self.upload(diagonal[0].block(A));
             self.upload(diagonal[0].block(B));
@@ -130,7 +129,7 @@ impl Schedule {
     fn accumulate(&mut self, op: Op, panels: usize, arriving: &[usize]) {
         let Call { m, n, k, .. } = op.call;
         self.upload(op.block(C).filter(|_| self.loads_c));
-        for inner in spans(k, self.width(k, panels)) {
+        for inner in spans(0..k, self.width(k, panels)) {
             for part in op.part(&(0..m), &(0..n), &inner) {
                 arriving.iter().for_each(|role| self.upload(part.block(*role)));
                 self.launch(part, 0);
@@ -143,7 +142,7 @@ impl Schedule {
         self.upload(op.block(A));
         let (order, width) = (0..op.call.k, 2 * self.width(op.vectors(), PANELS));
         let part = |panel: Span| op.sided_part(&order, &order, &panel);
-        for part in spans(op.vectors(), width).filter_map(part) {
+        for part in spans(0..op.vectors(), width).filter_map(part) {
             self.with_operand(B, &[part]);
         }
     }
@@ -192,8 +191,8 @@ impl Schedule {
         let Some(Block { matrix, rows, columns }) = block else { return chunks };
         let Some(extent) = self.call.extents()[matrix] else { return chunks };
         let max_elements = self.sizes.chunk_elements;
-        for columns in spans_of(columns, (max_elements / rows.len().max(1)).max(1)) {
-            for rows in spans_of(extent.clip(rows.clone(), columns.clone()), max_elements) {
+        for columns in spans(columns, (max_elements / rows.len().max(1)).max(1)) {
+            for rows in spans(extent.clip(rows.clone(), columns.clone()), max_elements) {
                 chunks.push(Block { matrix, rows, columns: columns.clone() });
             }
         }

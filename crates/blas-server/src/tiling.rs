@@ -69,7 +69,7 @@ pub(crate) fn choose_tile(call: &Call, room: usize, min_tile: usize) -> Option<u
 /// that tile from the program's memory.
 pub(crate) fn chains(call: &Call, tile: usize) -> Vec<Vec<Op>> {
     let (op, family) = (Op::whole(*call), call.routine.family);
-    let tiles = |length| spans(length, tile);
+    let tiles = |length| spans(0..length, tile);
     if family.is_lapack() {
         return vec![vec![op]];
     }
@@ -88,7 +88,7 @@ pub(crate) fn chains(call: &Call, tile: usize) -> Vec<Vec<Op>> {
 fn sided_chains(op: Op, tile: usize, panel: Span) -> Vec<Vec<Op>> {
     let (family, alpha) = (op.call.routine.family, op.call.alpha);
     let chain = |target: Span| {
-        let others = spans(op.call.k, tile).filter(|source| *source != target);
+        let others = spans(0..op.call.k, tile).filter(|source| *source != target);
         let others = others.filter_map(|source| op.sided_part(&target, &source, &panel));
         let diagonal = op.sided_part(&target, &target, &panel);
         if family != Family::Trsm {
@@ -101,7 +101,7 @@ fn sided_chains(op: Op, tile: usize, panel: Span) -> Vec<Vec<Op>> {
         chain.extend(diagonal.map(|solve| solve.scaled(next(), Call::ZERO)));
         chain
     };
-    let mut chains: Vec<Vec<Op>> = spans(op.call.k, tile).map(chain).collect();
+    let mut chains: Vec<Vec<Op>> = spans(0..op.call.k, tile).map(chain).collect();
     // trsm needs the tiles that it depends on solved, and trmm needs them unchanged.
     let depends_on_earlier = op.sided_part(&(1..2), &(0..1), &panel).is_some();
     if depends_on_earlier != (family == Family::Trsm) {

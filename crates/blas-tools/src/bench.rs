@@ -53,7 +53,7 @@ impl Bench<'_> {
         }
         let mut blas = offload.preload.observations();
         let has_plain_name =
-            |name: &Routine| offload.timer.name_of(*name) == Some(&format!("{name}_"));
+            |name: &Routine| offload.timer.loaded.name_of(*name) == Some(&format!("{name}_"));
         let suits_nvblas = self.routines.iter().all(has_plain_name);
         drop(offload);
 
@@ -84,7 +84,8 @@ impl Bench<'_> {
         for file in self.cpu_libraries {
             let reason = match OffloadTimer::start(self.machine, self.library, file, "auto") {
                 Ok(offload) => {
-                    match self.routines.iter().find(|r| offload.timer.name_of(**r).is_none()) {
+                    match self.routines.iter().find(|r| offload.timer.loaded.name_of(**r).is_none())
+                    {
                         Some(missing) => format!("it has no {missing}"),
                         None => return Ok((offload, file)),
                     }

@@ -21,9 +21,8 @@ const CLEAR_WIN: f64 = 2.0;
 const LONGEST_SECONDS: f64 = 0.1;
 /// Or where a skinny shape's matrices would be larger than this, which takes long to fill.
 const MAX_SKINNY_BYTES: f64 = 128e6;
-/// Square double-precision curves continue until the CPU takes this long, and so is near its peak
-/// speed. Otherwise the saving of a large first call, which decides when CUDA starts, is
-/// overstated.
+/// Square double-precision curves continue until the CPU takes this long, and so nears its peak.
+/// Otherwise the saving of a large first call, which decides when CUDA starts, is overstated.
 const COMMON_SECONDS: f64 = 0.06;
 /// The same for all other curves.
 const OTHER_SECONDS: f64 = 0.004;
@@ -110,8 +109,7 @@ impl Calibrator<'_> {
         Ok(measured)
     }
 
-    /// Times growing sizes. A sample has the CPU's best time and the GPU's median, to favour the
-    /// CPU.
+    /// Times growing sizes. To favour the CPU, a sample has its best time and the GPU's median.
     fn curve(
         &self,
         offload: &mut OffloadTimer,

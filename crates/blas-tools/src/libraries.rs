@@ -8,7 +8,7 @@ use gpuwhy_host::libraries::toolkit_files;
 use gpuwhy_host::python::Environment;
 use gpuwhy_sys::Machine;
 use gpuwhy_sys::loader::Loader;
-use gpuwhy_sys::machine::list;
+use gpuwhy_sys::machine::{list, list_paths};
 
 const SYSTEM: [&str; 2] = ["libblas.so.3", "liblapack.so.3"];
 /// Fedora's R and NumPy use the first, and other programs are linked to the second by its own name.
@@ -51,17 +51,14 @@ fn distinct(paths: impl Iterator<Item = PathBuf>) -> Vec<PathBuf> {
 /// Best first. The program's `loaded_files` reveal its Python environment, whose wheels come first.
 pub fn cublas_files(loaded_files: &[PathBuf]) -> Vec<PathBuf> {
     let machine = Machine::current();
-    let in_folder = |folder: &Path| -> Vec<PathBuf> {
-        let names = list(folder).into_iter().rev().filter(|name| name.starts_with("libcublas.so."));
-        names.map(|name| folder.join(name)).collect()
-    };
+    let in_folder = |folder: PathBuf| list_paths(&folder, "libcublas.so.").into_iter().rev();
     if let Some(folder) = machine.folder(settings::CUDA) {
-        return ["", "lib64", "lib"].iter().flat_map(|sub| in_folder(&folder.join(sub))).collect();
+        return ["", "lib64", "lib"].iter().flat_map(|sub| in_folder(folder.join(sub))).collect();
     }
     let sites =
         distinct(loaded_files.iter().filter_map(|file| Some(Environment::site_of(file)?.into())));
     let wheels = Environment::new(PathBuf::new(), sites).library_folders();
-    let mut files: Vec<PathBuf> = wheels.iter().flat_map(|folder| in_folder(folder)).collect();
+    let mut files: Vec<PathBuf> = wheels.into_iter().flat_map(in_folder).collect();
     files.extend(toolkit_files(&machine, "libcublas.so.1"));
     // Prefer a cuBLAS with cuSOLVER beside it: some packages install only the first.
     files.sort_by_key(|file| !has_cusolver(file));
@@ -70,5 +67,5 @@ pub fn cublas_files(loaded_files: &[PathBuf]) -> Vec<PathBuf> {
 
 fn has_cusolver(cublas: &Path) -> bool {
     let folders = [".", "../../cusolver/lib"].map(|sub| cublas.with_file_name(sub));
-    folders.iter().flat_map(|folder| list(folder)).any(|name| name.starts_with("libcusolver.so."))
+    folders.iter().any(|folder| !list_paths(folder, "libcusolver.so.").is_empty())
 }

@@ -74,10 +74,8 @@ impl Preload {
                 Event::Library(new) if blas.libraries.iter().all(|old| old.path != new.path) => {
                     blas.libraries.push(describe_library(new));
                 }
-                Event::Started {
-                    gpu: Gpu { name, device, cublas, .. },
-                    seconds: start_seconds,
-                } => {
+                Event::Started { gpu, seconds: start_seconds } => {
+                    let Gpu { name, device, cublas, .. } = gpu;
                     blas.gpu.get_or_insert(BlasGpu { name, device, cublas, start_seconds });
                 }
                 Event::Problem(text) if blas.problems.len() < MAX_PROBLEMS => {

@@ -5,7 +5,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-use gpuwhy_blas_core::{Call, Routine, nvblas, settings};
+use gpuwhy_blas_core::{Call, nvblas, settings};
 use gpuwhy_host as host;
 use gpuwhy_sys::Machine;
 use gpuwhy_sys::process::{helper, messages, tell};
@@ -73,11 +73,6 @@ impl Timer {
         }
     }
 
-    pub(crate) fn name_of(&self, routine: Routine) -> Option<&str> {
-        let found = self.loaded.routines.iter().find(|(known, ..)| *known == routine);
-        found.map(|(_, name, _)| name.as_str())
-    }
-
     /// Returns the CPU's timings, then the GPU's.
     pub(crate) fn time(&mut self, task: &Task) -> Result<[Timings; 2], String> {
         tell(&mut self.child, task);
@@ -105,8 +100,7 @@ impl OffloadTimer {
     ) -> Result<Self, String> {
         let preload = Preload::new(machine, library).map_err(|error| error.to_string())?;
         let timer = Timer::start(cpu_library, &preload.library, |command| {
-            // Keep only the GPU list of the user's nvblas.conf; the rest could change what is
-            // timed.
+            // Keep only the GPU list of the user's nvblas.conf; the rest could skew the timings.
             let file = preload.folder.path().join(nvblas::DEFAULT_FILE);
             let gpus = host::nvblas::gather(machine).map(|found| found.gpus).unwrap_or_default();
             let list: String = gpus.iter().map(|number| format!(" {number}")).collect();

@@ -23,11 +23,18 @@ const MAX_ROUNDS: usize = 301;
 const LONG_CALL_SECONDS: f64 = 0.04;
 
 /// The child's first message, about the CPU library.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Loaded {
     pub(crate) library: CpuLibrary,
     /// Each with its symbol, and whether the library itself defines it, rather than a dependency.
     pub(crate) routines: Vec<(Routine, String, bool)>,
+}
+
+impl Loaded {
+    pub(crate) fn name_of(&self, routine: Routine) -> Option<&str> {
+        let (_, name, _) = self.routines.iter().find(|(known, ..)| *known == routine)?;
+        Some(name)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -76,19 +83,16 @@ pub fn serve_timer(cpu_library: &Path, gpu_library: &Path) -> io::Result<()> {
         Ok(all) => all,
         Err(reason) => return json_lines::send(&Reply::Failed(reason)),
     };
-    let names = loaded.routines.clone();
-    json_lines::send(&Reply::Loaded(loaded))?;
-    let find = |scope: &Scope, routine: Routine| {
-        scope.find(&names.iter().find(|(known, ..)| *known == routine)?.1)
-    };
+    json_lines::send(&Reply::Loaded(loaded.clone()))?;
     let mut operands = Operands::default();
     for task in json_lines::receive::<Task>(io::stdin()) {
         let routine = task.call.routine;
-        let Some(functions) = find(&cpu, routine).zip(find(&gpu, routine)) else {
-            json_lines::send(&Reply::Failed(format!("it has no {routine}")))?;
-            continue;
+        let find = |scope: &Scope| scope.find(loaded.name_of(routine)?);
+        let reply = match find(&cpu).zip(find(&gpu)) {
+            Some(functions) => Reply::Timed(alternate(&mut operands, &task, functions.into())),
+            None => Reply::Failed(format!("it has no {routine}")),
         };
-        json_lines::send(&Reply::Timed(alternate(&mut operands, &task, functions.into())))?;
+        json_lines::send(&reply)?;
     }
     Ok(())
 }

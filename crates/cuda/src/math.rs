@@ -2,26 +2,19 @@
 
 use std::path::Path;
 
-use crate::{Library, Result, call};
+use crate::{Library, Result, call, output};
 
 /// The functions that make a handle.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, strum::IntoStaticStr)]
 pub enum Create {
+    #[strum(serialize = "cublasCreate_v2")]
     Cublas,
+    #[strum(serialize = "cudnnCreate")]
     Cudnn,
+    #[strum(serialize = "cusolverDnCreate")]
     Cusolver,
+    #[strum(serialize = "cusolverDnCreateParams")]
     CusolverParameters,
-}
-
-impl Create {
-    pub fn function(self) -> &'static str {
-        match self {
-            Self::Cublas => "cublasCreate_v2",
-            Self::Cudnn => "cudnnCreate",
-            Self::Cusolver => "cusolverDnCreate",
-            Self::CusolverParameters => "cusolverDnCreateParams",
-        }
-    }
 }
 
 pub struct MathLibrary(Library);
@@ -32,10 +25,8 @@ impl MathLibrary {
     }
 
     pub fn create(&self, what: Create) -> Result<usize> {
-        let mut handle = 0;
         // SAFETY: the only argument of each of those functions is a handle to write.
-        unsafe { self.call(what.function(), &[&raw mut handle as usize]) }?;
-        Ok(handle)
+        output(|handle| unsafe { self.call(what.into(), &[handle as usize]) })
     }
 
     /// cuRAND touches the GPU only when a generator is seeded.

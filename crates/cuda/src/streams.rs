@@ -143,7 +143,7 @@ impl Context<'_> {
         }
     }
 
-    /// Copies a few numbers, and waits for the stream.
+    /// For small copies. The host memory need not be pinned.
     pub fn copy_and_wait(
         &self,
         numbers: &mut [u8],

@@ -82,7 +82,7 @@ impl WorkerClient {
                 Ok(Event::Verified { words, wrong }) => {
                     count(&mut reply.results, &step, words, wrong)
                 }
-                Ok(Event::HostEvidence(observation)) => reply.observations.push(observation),
+                Ok(Event::Observed(observation)) => reply.observations.push(observation),
                 Ok(Event::Done) => {
                     self.process = Some((child, events));
                     break None;

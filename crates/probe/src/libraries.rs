@@ -7,8 +7,6 @@ use gpuwhy_evidence::{Api, ApiError, Evidence, Library, Quote, TriedLibrary, err
 use gpuwhy_host::libraries::{BY_ENVIRONMENT, toolkit_files};
 use gpuwhy_sys::Machine;
 
-const APIS: [Api; 3] = [Api::Cublas, Api::Curand, Api::Cudnn];
-
 /// Where several major versions exist, it prefers the Python environment's, and then the newest.
 pub(crate) fn installed(machine: &Machine, evidence: &Evidence) -> Vec<TriedLibrary> {
     let find = |api: Api| {
@@ -26,7 +24,7 @@ pub(crate) fn installed(machine: &Machine, evidence: &Evidence) -> Vec<TriedLibr
         log::debug!("{api} will be loaded from {path}");
         Some(TriedLibrary { api, path })
     };
-    APIS.into_iter().filter_map(find).collect()
+    [Api::Cublas, Api::Curand, Api::Cudnn].into_iter().filter_map(find).collect()
 }
 
 fn major(file: &str) -> Option<u32> {

@@ -105,11 +105,8 @@ impl Plan<'_> {
 
     /// It is always due in a new worker, whose driver may number the GPUs differently.
     fn check_usage_if_due(&mut self) -> Result<()> {
-        if self.monitor.is_stale() || !self.worker.is_running() {
-            self.check_usage()
-        } else {
-            Ok(())
-        }
+        let is_due = self.monitor.is_stale() || !self.worker.is_running();
+        if is_due { self.check_usage() } else { Ok(()) }
     }
 
     fn check_usage(&mut self) -> Result<()> {

@@ -29,7 +29,7 @@ pub(crate) enum Event {
     Started(Start),
     Measured(Metric, f64),
     Verified { words: u64, wrong: u64 },
-    HostEvidence(Observation),
+    Observed(Observation),
     Done,
     Failed { status: Option<u32>, text: String },
 }
@@ -48,7 +48,7 @@ pub(crate) enum Observation {
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct GpuUsage {
     pub address: Option<PciAddress>,
-    /// If so, the worker itself may be among the processes.
+    /// With a context, the worker itself may be among the processes.
     pub worker_has_context: bool,
     pub processes: Option<BTreeSet<u32>>,
     /// If the worker has a context, this is only the increase since its last test.

@@ -38,7 +38,7 @@ pub(super) fn start_library(gpu: &GpuResources, library: &TriedLibrary) -> Resul
     })
 }
 
-pub(super) fn test(gpu: &mut GpuResources, load_seconds: f64) -> Result<()> {
+pub(super) fn test(gpu: &GpuResources, load_seconds: f64) -> Result<()> {
     let mut readings = VecDeque::new();
     let read = || keep_recent(&mut readings, gpu.nvml.map(reading));
     step("the FP32 test");
@@ -51,9 +51,7 @@ pub(super) fn test(gpu: &mut GpuResources, load_seconds: f64) -> Result<()> {
     step("the FP64 test");
     measured(Metric::Fp64Tflops, tflops(gpu, Precision::Double, FP64_SECONDS, || ())?);
     memory(gpu)?;
-    let host = std::mem::take(&mut gpu.pinned);
-    let words = pinned(gpu, host)?;
-    gpu.pinned = host;
+    let words = pinned(gpu, &mut gpu.pinned.borrow_mut())?;
     pageable(gpu, words.min(MAX_PAGEABLE_WORDS))?;
     launches(gpu)
 }

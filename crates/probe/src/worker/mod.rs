@@ -39,12 +39,12 @@ impl Worker {
     fn with_gpu(
         &mut self,
         index: usize,
-        test: impl FnOnce(&mut Self, &mut GpuResources) -> Result<()>,
+        test: impl FnOnce(&mut Self, &GpuResources) -> Result<()>,
     ) -> Result<()> {
         let drivers = self.drivers()?;
         let mut gpu =
             self.gpus.remove(&index).map_or_else(|| GpuResources::new(drivers, index), Ok)?;
-        let result = test(self, &mut gpu);
+        let result = test(self, &gpu);
         gpu.baseline_mib = gpu.usage_device.and_then(usage::used_mib);
         self.gpus.insert(index, gpu);
         result

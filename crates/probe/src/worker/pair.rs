@@ -9,16 +9,14 @@ use super::resources::{Bandwidth, GpuResources, MAX_LINK_WORDS};
 const ROUNDS: usize = 4;
 const LATENCY_ROUNDS: usize = 9;
 
-pub(super) fn staged(from: &mut GpuResources, to: &GpuResources) -> Result<()> {
-    let through = std::mem::take(&mut from.pinned);
+pub(super) fn staged(from: &GpuResources, to: &GpuResources) -> Result<()> {
+    let through = &mut from.pinned.borrow_mut();
     let max_words = through.len();
     let copy = |source, target| from.context.stage_to_peer(source, through, &to.context, target);
-    let result = copies(from, to, max_words, "copies through the host", copy).map(drop);
-    from.pinned = through;
-    result
+    copies(from, to, max_words, "copies through the host", copy).map(drop)
 }
 
-pub(super) fn direct(from: &mut GpuResources, to: &GpuResources) -> Result<()> {
+pub(super) fn direct(from: &GpuResources, to: &GpuResources) -> Result<()> {
     // Two contexts on one device need no peer access.
     let set_access = |is_on| match from.device == to.device {
         true => Ok(()),

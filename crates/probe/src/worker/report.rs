@@ -18,7 +18,7 @@ pub(super) fn step(name: &str) {
 }
 
 pub(super) fn observed(observation: Observation) {
-    send(Event::HostEvidence(observation));
+    send(Event::Observed(observation));
 }
 
 pub(super) fn measured(metric: Metric, value: f64) {

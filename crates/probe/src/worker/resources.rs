@@ -1,5 +1,6 @@
 //! The context and buffers that the tests use on one GPU, and the sizing of their copies.
 
+use std::cell::RefCell;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -13,7 +14,7 @@ use super::report::{start, step, verified};
 const MIB_WORDS: usize = 1 << 18;
 /// Larger than any GPU's cache.
 const MAX_WORDS: usize = 512 * MIB_WORDS;
-/// Enough to keep_recent a link busy for a millisecond.
+/// Enough to keep a link busy for a millisecond.
 pub(super) const MAX_LINK_WORDS: usize = 64 * MIB_WORDS;
 /// Each of the two buffers takes at most an eighth of the free memory.
 const FREE_MEMORY_DIVISOR: u64 = 8;
@@ -29,7 +30,7 @@ pub(super) struct GpuResources {
     pub usage_device: Option<Device<'static>>,
     pub source: Buffer,
     pub target: Buffer,
-    pub pinned: &'static mut [u32],
+    pub pinned: RefCell<&'static mut [u32]>,
     /// The memory that was in use after our last test.
     pub baseline_mib: Option<u64>,
 }
@@ -62,17 +63,16 @@ impl GpuResources {
         // WSL and some containers allow little pinned memory.
         let pinned =
             context.pinned(words.min(MAX_LINK_WORDS)).or_else(|_| context.pinned(MIB_WORDS))?;
-        let (usage_device, baseline_mib) = (drivers.usage_device(gpu), None);
         Ok(Self {
             context,
             device,
             address,
             nvml,
-            usage_device,
+            usage_device: drivers.usage_device(gpu),
             source,
             target,
-            pinned,
-            baseline_mib,
+            pinned: RefCell::new(pinned),
+            baseline_mib: None,
         })
     }
 
