@@ -58,7 +58,7 @@ impl CacheCommand {
         };
         self.driver = Some(warmer.driver.clone());
         let mut targets = target::compile_targets(warmer.gpus(), &self.evidence);
-        if self.evidence.switch(code::FORCE_JIT).is_some() {
+        if code::force_jit_variable(&self.evidence).is_some() {
             targets.machine_code_runs = |_, _| false;
         }
         let spool = Spool::new(Some(targets.clone()))?;

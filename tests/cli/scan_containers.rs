@@ -106,9 +106,12 @@ fn only_what_is_installed_counts_and_forced_jit_needs_ptx() {
 
 #[test]
 fn forced_jit_is_not_blamed_on_the_build() {
-    let layer = tar(&[("k.so", shared_library(&[90], &[90]))]);
-    let image = docker_archive(&[layer], &json!({"Env": ["CUDA_FORCE_PTX_JIT=1"]}));
-    let run = Folder::with(&[("image.tar", tar(&borrowed(&image)))]).scan("image.tar --gpu 9.0");
-    assert!(run.says("jit-required", "summary", "with CUDA_FORCE_PTX_JIT=1"));
-    assert!(run.says("jit-required", "fix", "out of the image's ENV"));
+    for setting in ["CUDA_FORCE_PTX_JIT=1", "CUDA_FORCE_JIT=1"] {
+        let layer = tar(&[("k.so", shared_library(&[90], &[90]))]);
+        let image = docker_archive(&[layer], &json!({"Env": [setting]}));
+        let run =
+            Folder::with(&[("image.tar", tar(&borrowed(&image)))]).scan("image.tar --gpu 9.0");
+        assert!(run.says("jit-required", "summary", &format!("with {setting}")));
+        assert!(run.says("jit-required", "fix", "out of the image's ENV"));
+    }
 }

@@ -8,11 +8,12 @@ use serde::Deserialize;
 
 use crate::layer::{cache_folder_of, is_compat_driver, normalise};
 
-const JIT_VARIABLES: [&str; 6] = [
+const JIT_VARIABLES: [&str; 7] = [
     "CUDA_CACHE_DISABLE",
     "CUDA_CACHE_MAXSIZE",
     "CUDA_CACHE_MAX_SIZE",
     "CUDA_CACHE_PATH",
+    "CUDA_FORCE_JIT",
     "CUDA_FORCE_PTX_JIT",
     "CUDA_DISABLE_PTX_JIT",
 ];

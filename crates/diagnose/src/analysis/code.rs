@@ -24,7 +24,6 @@ pub(crate) const NOTICEABLE_PTX_BYTES: u64 = 2 << 20;
 /// The PTX of a kernel that does nothing, as some libraries launch to test a GPU.
 const EMPTY_KERNEL_BYTES: u64 = 200;
 const MANY_SETS: usize = 4;
-pub const FORCE_JIT: &str = "CUDA_FORCE_PTX_JIT";
 /// What precedes a Python package's name in a path.
 pub(crate) const PACKAGE_PARENTS: [&str; 3] = [".whl!", "site-packages/", "dist-packages/"];
 const NVIDIA_LIBRARIES: [&str; 15] = [
@@ -121,11 +120,18 @@ pub fn fill_verdicts(evidence: &mut Evidence) {
     evidence.binaries = binaries;
 }
 
-/// Counts the modules in one place of the file by how they would run on the GPU. The flag says
+/// The variable that makes the driver ignore machine code, if it is on. The first that is set decides.
+pub fn force_jit_variable(evidence: &Evidence) -> Option<&'static str> {
+    let names = ["CUDA_FORCE_PTX_JIT", "CUDA_FORCE_JIT"];
+    let name = names.into_iter().find(|name| evidence.variable(name).is_some())?;
+    evidence.switch(name).map(|_| name)
+}
+
+/// Counts the modules in one section of the file by how they would run on the GPU. The flag says
 /// whether any that seem to lack code could not be read.
 fn tally(evidence: &Evidence, binary: &Binary, place: CodeSection, gpu: Arch) -> (Coverage, bool) {
     let (mut coverage, mut opaque) = (Coverage::default(), false);
-    let uses_machine_code = evidence.switch(FORCE_JIT).is_none();
+    let uses_machine_code = force_jit_variable(evidence).is_none();
     let machine_code_runs = environment::machine_code_rule(evidence);
     for modules in binary.modules.iter().filter(|modules| modules.place == place) {
         let ptx =

@@ -53,8 +53,8 @@ pub(crate) struct AffectedFiles<'a> {
     pub matters: bool,
     /// Whether the files were found on this machine, and not named by the user.
     is_live: bool,
-    /// Set when the files do have machine code, but CUDA_FORCE_PTX_JIT makes the driver ignore it.
-    unset_force_jit: Option<String>,
+    /// If the files do have machine code: the variable that makes the driver ignore it, and the fix.
+    forced_jit: Option<(&'static str, String)>,
 }
 
 fn kinds_of(evidence: &Evidence, binary: &Binary, gpu: Option<Arch>) -> Vec<Incompatibility> {
@@ -194,12 +194,12 @@ pub(crate) fn find(evidence: &Evidence, wanted: Incompatibility) -> Option<Affec
     let any_matters = cases.iter().any(|case| matters(evidence, case, wanted));
     cases.retain(|case| !any_matters || matters(evidence, case, wanted));
     cases.sort_by_key(|case| std::cmp::Reverse(case.coverage.ptx_bytes));
-    let is_forced = evidence.switch(code::FORCE_JIT).is_some()
-        && cases.iter().all(|case| {
-            case.gpu.is_some_and(|gpu| code::has_machine_code(evidence, case.binary, gpu))
-        });
+    let has_machine_code = |case: &AffectedFile| {
+        case.gpu.is_some_and(|gpu| code::has_machine_code(evidence, case.binary, gpu))
+    };
+    let forcing = code::force_jit_variable(evidence).filter(|_| cases.iter().all(has_machine_code));
     (!cases.is_empty()).then_some(AffectedFiles {
-        unset_force_jit: is_forced.then(|| environment::unset(evidence, code::FORCE_JIT)),
+        forced_jit: forcing.map(|name| (name, environment::unset(evidence, name))),
         cases,
         matters: any_matters,
         is_live: evidence.host.is_some(),
@@ -232,7 +232,7 @@ impl AffectedFiles<'_> {
 
     /// What the files have for the GPU, to follow `liba.so has`.
     pub(crate) fn lack(&self) -> &'static str {
-        if self.unset_force_jit.is_some() {
+        if self.forced_jit.is_some() {
             "only ignored machine code"
         } else if self.cases.iter().any(|case| case.coverage.native_modules > 0) {
             "modules without machine code"
@@ -262,12 +262,12 @@ impl AffectedFiles<'_> {
     }
 
     pub(crate) fn draft(&self, severity: Severity, summary: String, fix: String) -> Draft {
-        let fix = match &self.unset_force_jit {
-            Some(unset) => unset.clone(),
+        let fix = match &self.forced_jit {
+            Some((_, unset)) => unset.clone(),
             None if self.matters => fix,
             None => "Nothing, unless your job uses that file. Then get a build of it that suits this GPU and driver.".to_owned(),
         };
-        let forced = self.unset_force_jit.as_ref().map(|_| code::FORCE_JIT);
+        let forced = self.forced_jit.as_ref().map(|(name, _)| name);
         let summary = words::optional("with ", forced, "=1, ") + &summary;
         let draft = match (self.matters, self.is_live) {
             (false, _) => Draft::new(Note, Possible, summary + "; a job may never load it"),

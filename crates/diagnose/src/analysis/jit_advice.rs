@@ -36,7 +36,7 @@ fn bakeable(evidence: &Evidence, binary: &Binary) -> Option<(String, bool)> {
 }
 
 fn bake(evidence: &Evidence, files: &[&Binary], gpus: &[Arch]) -> Option<String> {
-    if evidence.switch(code::FORCE_JIT).is_some() {
+    if code::force_jit_variable(evidence).is_some() {
         return None;
     }
     let found: Vec<_> = files.iter().filter_map(|file| bakeable(evidence, file)).collect();

@@ -74,7 +74,7 @@ pub(crate) fn severity(evidence: &Evidence) -> Severity {
         || incompatibility::find(evidence, Incompatibility::Jit).is_some_and(|found| found.matters)
         || job::watched(evidence).is_some_and(jit_was_costly)
         || evidence.has(MessageKind::JitAnnounced)
-        || evidence.switch(code::FORCE_JIT).is_some();
+        || code::force_jit_variable(evidence).is_some();
     if compiles { Severity::Warning } else { Severity::Note }
 }
 

@@ -13,8 +13,7 @@ pub(crate) const RULE: Rule = Rule {
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    let names = ["CUDA_FORCE_PTX_JIT", "CUDA_FORCE_JIT"];
-    let name = names.into_iter().find(|name| evidence.variable(name).is_some())?;
+    let name = code::force_jit_variable(evidence)?;
     let variable = evidence.switch(name)?;
     let summary = format!(
         "{name}=1 makes the driver compile every kernel from PTX, even where machine code exists, which can add minutes to a start"

@@ -77,7 +77,7 @@ fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
         format!("{about}{} of {}", words::seconds(seconds), words::seconds(job.wall_seconds));
     let lack = match names.len() {
         0 => "the job gave the driver PTX that is in none of its libraries, and so was probably generated at run time".to_owned(),
-        _ if evidence.switch(code::FORCE_JIT).is_some() => {
+        _ if code::force_jit_variable(evidence).is_some() => {
             format!("the PTX of {} was used", words::list(&names))
         }
         1 => format!("{} has no machine code for {gpu}", names[0]),
