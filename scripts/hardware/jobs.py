@@ -56,7 +56,7 @@ class Watched:
             "times add up": abs(sum(self.job["time"].values()) - self.job["wall_seconds"]) < 1e-6,
             "replay differs in": self.replay_differences(),
         }
-        expected = {"first": first, "summary": names, "status": status, "evidence fits": True, "times add up": True, "replay differs in": []}
+        expected: dict[str, object] = {"first": first, "summary": names, "status": status, "evidence fits": True, "times add up": True, "replay differs in": []}
         return f"run {self.name}: {first or 'nothing'}", actual, expected
 
 
