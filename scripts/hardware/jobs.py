@@ -137,7 +137,7 @@ def starved(scratch: Path) -> Results:
     yield reads.finds("io-bound", r"\.samples")
     yield cpu_only.finds("gpu-idle", where=lambda job: not job["gpus"])
     yield torchrun.finds("cpu-bound")
-    ranks = [(process["rank"], process["gpus"]) for process in torchrun.job["processes"] if process["uses_cuda"]]
+    ranks = [(process.get("rank"), process["gpus"]) for process in torchrun.job["processes"] if process["gpus"]]
     yield "torchrun's ranks and their GPUs", ranks, [(0, [0]), (1, [0])]
 
 

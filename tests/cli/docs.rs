@@ -1,7 +1,5 @@
 //! What is generated from the code must not be stale. `scripts/generate` rewrites it.
 
-use gpuwhy_report::{Format, Report};
-
 use crate::support::*;
 
 fn printed(arguments: &[&str]) -> String {
@@ -25,27 +23,14 @@ fn the_schema_is_current() {
 }
 
 #[test]
-fn the_readme_shows_real_output() {
-    let shown = include_str!("../../README.md")
-        .split("```text\n")
-        .nth(1)
-        .unwrap()
-        .split("```")
-        .next()
-        .unwrap();
-    assert_eq!(printed(&["explain", EXAMPLE]), shown);
-}
-
-#[test]
-fn the_page_on_run_shows_real_output() {
-    let saved = serde_json::from_str::<Report>(include_str!("../fixtures/run-report-1.json"));
-    let report =
-        Report::new("run", vec![saved.unwrap().evidence]).render(Format::Text, false).unwrap();
-    let text = anstream::adapter::strip_str(&report).to_string();
-    assert!(
-        include_str!("../../docs/run.md").contains(&text[text.find("Time  ").unwrap()..]),
-        "{text}"
-    );
+fn the_readme_and_the_page_on_run_show_real_output() {
+    let output = printed(&["explain", "tests/fixtures/recordings/slow-loader.jsonl.gz"]);
+    for page in [include_str!("../../README.md"), include_str!("../../docs/run.md")] {
+        let (_, shown) = page.split_once("$ gpuwhy run -- python3 slow_loader.py\n").unwrap();
+        for part in shown.split("```").next().unwrap().split("...\n") {
+            assert!(output.contains(part), "{part}\nis not in\n{output}");
+        }
+    }
 }
 
 #[test]

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::fake_job::BUILT;
 use crate::fake_machine::FakeMachine;
-use crate::support::eventually;
+use crate::support::{eventually, gpuwhy, run};
 use crate::toolkit::{PTX_ONLY, library};
 
 const RECORD: [&str; 2] = ["--record", "job.gz"];
@@ -328,4 +328,28 @@ fn verbose_logs_gpuwhy_and_its_helpers_and_leaves_the_job_alone() {
         );
     }
     assert!(!run(machine(), "--").stderr.contains("the job ended"));
+}
+
+#[test]
+fn recordings_of_format_1_from_a_real_gpu_give_the_right_first_finding() {
+    for (name, first) in [
+        ("attached", None),
+        ("cold-compile", Some("slow-start")),
+        ("cpu-only", Some("gpu-idle")),
+        ("curand", Some("jit-required")),
+        ("curand-untraced", Some("jit-required")),
+        ("launch-shape", None),
+        ("matrix-product", None),
+        ("out-of-memory", Some("out-of-memory")),
+        ("pageable-copies", Some("transfer-bound")),
+        ("shared-gpu", Some("gpu-shared")),
+        ("slow-loader", Some("cpu-bound")),
+        ("slow-reads", Some("io-bound")),
+        ("tiny-kernels", Some("launch-bound")),
+        ("torchrun", Some("cpu-bound")),
+    ] {
+        let file = format!("tests/fixtures/recordings/{name}.jsonl.gz");
+        let alarms = run(&mut gpuwhy(&["explain", "--json", &file]), b"").alarms();
+        assert_eq!(alarms.first().map(String::as_str), first, "{name}");
+    }
 }

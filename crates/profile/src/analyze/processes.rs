@@ -89,7 +89,8 @@ impl Process {
 
     /// Those that use CUDA first, by rank, and then the busiest.
     fn order(&self) -> impl Ord + use<> {
-        (!self.has_used_cuda, self.rank, std::cmp::Reverse((self.cpu_seconds * 1e3) as u64))
+        let busiest = std::cmp::Reverse((self.cpu_seconds * 1e3) as u64);
+        (!self.has_used_cuda, self.rank.unwrap_or(u32::MAX), busiest)
     }
 
     fn summary(mut self, pid: u32, devices: &Devices, wall_seconds: f64) -> JobProcess {

@@ -1,5 +1,6 @@
 //! From the events of simulated jobs to their metrics and findings.
 
+mod recordings;
 pub(crate) mod simulated_job;
 
 use gpuwhy_diagnose::Severity;

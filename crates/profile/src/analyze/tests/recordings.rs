@@ -1,0 +1,82 @@
+//! Replays recordings of real jobs on an H200 with driver 580.178.04. Most are of examples/jobs. Their
+//! paths, UUID and host name have been replaced. The expected values come from what each job does,
+//! or from another measurement.
+
+use std::fs::File;
+
+use flate2::read::GzDecoder;
+use gpuwhy_evidence::{Job, Launch, Split};
+
+const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/recordings");
+
+fn job(name: &str) -> Job {
+    let file = File::open(format!("{FOLDER}/{name}.jsonl.gz")).unwrap();
+    crate::recording::replay(GzDecoder::new(file)).unwrap().0.job.unwrap()
+}
+
+fn is_within_5_percent(value: f64, expected: f64) -> bool {
+    (value / expected - 1.0).abs() < 0.05
+}
+
+#[test]
+fn the_parts_of_the_time_add_up() {
+    for name in ["attached", "cold-compile", "curand-untraced", "shared-gpu", "torchrun"] {
+        let Job { time, wall_seconds, .. } = job(name);
+        let Split { before_cuda_seconds, context_seconds, jit_seconds, .. } = time;
+        let on_gpu = time.gpu_busy_seconds + time.copy_seconds + time.gpu_idle_seconds;
+        let sum = before_cuda_seconds + context_seconds + jit_seconds + on_gpu;
+        assert!((sum - wall_seconds).abs() < 1e-6, "{name}");
+    }
+}
+
+#[test]
+fn jit_time_is_what_a_warm_start_saves() {
+    for (name, warm_seconds) in [("curand", 1.265), ("curand-untraced", 0.760)] {
+        let job = job(name);
+        assert!(is_within_5_percent(job.time.jit_seconds, job.wall_seconds - warm_seconds));
+        assert_eq!((job.jit[0].library_name(), job.jit[0].misses), (Some("libcurand.so.10"), 8));
+    }
+}
+
+#[test]
+fn three_seconds_of_matrix_products_are_three_busy_seconds() {
+    assert!(is_within_5_percent(job("matrix-product").time.gpu_busy_seconds, 3.0));
+}
+
+#[test]
+fn a_job_that_takes_turns_with_another_is_not_credited_with_its_work() {
+    let job = job("shared-gpu");
+    assert_eq!(job.gpus[0].other_processes.len(), 1);
+    assert!(job.gpus[0].others_seconds > 1.0, "{:?}", job.gpus[0]);
+}
+
+#[test]
+fn torchrun_has_two_ranks_with_a_worker_each() {
+    let job = job("torchrun");
+    let processes: Vec<_> = job
+        .processes
+        .iter()
+        .map(|process| (&*process.name, process.rank, &*process.gpus))
+        .collect();
+    let worker = ("pt_data_worker", None, &[][..]);
+    let ranks = [("python3", Some(0), &[0][..]), ("python3", Some(1), &[0])];
+    assert_eq!(processes, [ranks[0], ranks[1], ("pt_elastic", None, &[]), worker, worker]);
+}
+
+#[test]
+fn a_launch_has_the_shape_that_the_runtime_gives() {
+    let kernel = &job("launch-shape").kernels[0];
+    let launch = Launch {
+        grid: [5, 3, 2],
+        block: [32, 4, 1],
+        registers_per_thread: 31,
+        shared_bytes: 512 + 2048,
+        local_bytes_per_thread: 0,
+    };
+    assert_eq!((kernel.traced_launches, &kernel.longest_launch), (50, &Some(launch)));
+}
+
+#[test]
+fn the_allocation_that_failed_is_known() {
+    assert_eq!(job("out-of-memory").memory.failed_allocation.unwrap().bytes, Some(4 << 30));
+}
