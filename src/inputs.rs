@@ -83,7 +83,7 @@ impl Inputs {
             };
             log::debug!("{name} holds {} saved reports", reports.len());
             // What stands around the reports is read as text.
-            head = [&head[..start], &head[start + json.len() - rest.len()..]].concat();
+            head = [&head[..start], rest.as_bytes()].concat();
             let masked = reports.into_iter().map(|report| output.mask_saved(report));
             masked.filter_map(intercept).for_each(|report| self.add_report(report, &name));
         }

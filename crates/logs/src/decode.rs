@@ -37,7 +37,8 @@ pub enum InputError {
     Unreadable(#[from] io::Error),
 }
 
-/// Unpacks gzip and decodes the text: as its byte order mark says, or else as lossy UTF-8.
+/// Unpacks gzip, and decodes the text as its byte order mark says. Other text is taken for UTF-8, and
+/// may hold invalid bytes.
 pub fn decode<'a>(input: impl Read + Send + 'a) -> Result<Input<'a>, InputError> {
     let mut input: Input = Box::new(input);
     for _ in 0..=MAX_GZIP_LAYERS {
@@ -53,10 +54,8 @@ pub fn decode<'a>(input: impl Read + Send + 'a) -> Result<Input<'a>, InputError>
         if head.get(257..262) == Some(b"ustar") {
             return Err(InputError::Binary("a tar archive: unpack it first"));
         }
-        let decoder = DecodeReaderBytesBuilder::new()
-            .encoding(Some(encoding_rs::UTF_8))
-            .bom_override(true)
-            .build_with_buffer(bytes, vec![0; 128 << 10])?;
+        let decoder =
+            DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes);
         let (head, text) = peek(Box::new(decoder))?;
         return require_text(&String::from_utf8_lossy(&head)).map(|()| text);
     }
