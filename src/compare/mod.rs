@@ -152,7 +152,7 @@ fn measure(arguments: &Arguments, output: &Output) -> anyhow::Result<(Vec<Side>,
     let node = Machine::current().name();
     output.mask_commands(&Lookup::new(&Machine::current(), None), &mut outcome.sides);
     let side = |evidence: Evidence| {
-        let name = evidence.repeats.as_ref().map(experiment::name).unwrap_or_default();
+        let name = evidence.repeats.as_ref().map(experiment::command_line).unwrap_or_default();
         Report::new("run", vec![evidence]).into_sides(&name)
     };
     let sides = outcome.sides.into_iter().flat_map(side);

@@ -4,8 +4,9 @@ mod manifest;
 mod this_node;
 
 use std::collections::HashSet;
+use std::fs::File;
 use std::io::{self, IsTerminal};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Context, bail};
@@ -166,16 +167,26 @@ fn add_missing(NodeList(mut expected): NodeList, collected: &mut Collected<Saved
     collected.absent.extend(expected.into_iter().map(|name| (name, absence.clone())));
 }
 
+/// A pipe is not opened, since that would take bytes from it.
+fn is_recording(path: &Path) -> bool {
+    path.is_file() && File::open(path).is_ok_and(gpuwhy_profile::recording::is_recording_file)
+}
+
 fn sources(paths: &[PathBuf], output: &Output) -> anyhow::Result<Vec<Source>> {
     if paths.is_empty() && io::stdin().is_terminal() {
         bail!("give saved reports, --slurm or --kubernetes-manifest; see `gpuwhy fleet --help`");
     }
     let mut all = Vec::from_iter(paths.is_empty().then(|| PathBuf::from(inputs::STANDARD_INPUT)));
     for path in paths {
+        if is_recording(path) {
+            let path = path.display();
+            bail!("{path} is a recording; make a report of it with `gpuwhy explain --report`");
+        }
         let mut files = inputs::files_in(path.clone());
         files.retain(|file| {
             let extension = file.extension().unwrap_or_default();
             !file.is_dir()
+                && (extension == "json" || !is_recording(file))
                 && (file == path || OTHER_FORMATS.iter().all(|other| extension != *other))
         });
         if files.is_empty() {

@@ -22,7 +22,7 @@ const PROBE: Options = Options {
     route,
 };
 
-/// It exits with 0 whatever it finds, since a scheduler would call anything else a failed job.
+/// Exits with 0 whatever it finds, since a scheduler would call anything else a failed job.
 pub fn run(name: &str, with_probe: bool, stay: bool, output: &Output) -> anyhow::Result<u8> {
     let machine = Machine::current();
     let node = if name.is_empty() { machine.name() } else { Some(name.to_owned()) };

@@ -26,8 +26,10 @@ impl RecordingFile {
     /// The job's command must have been masked.
     pub fn save(self, mut profile: FinishedProfile, output: &Output) -> anyhow::Result<()> {
         let evidence = profile.raw_evidence();
+        let names = gpuwhy_report::NameMask::of(evidence);
         *evidence = gpuwhy_report::as_saved(std::mem::take(evidence), output.identify)?;
-        let (bytes, is_cut) = profile.into_recording().context("no events were kept")??;
+        let recording = profile.into_recording(|event| names.apply_to_json(event));
+        let (bytes, is_cut) = recording.context("no events were kept")??;
         let name = self.name.display();
         let elsewhere = (self.destination.write(&bytes, Contents::Recording))
             .with_context(|| format!("cannot write {name}"))?;

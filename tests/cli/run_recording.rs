@@ -353,3 +353,25 @@ fn recordings_of_format_1_from_a_real_gpu_give_the_right_first_finding() {
         assert_eq!(alarms.first().map(String::as_str), first, "{name}");
     }
 }
+
+#[test]
+fn a_process_that_is_named_after_a_secret_does_not_give_it_away() {
+    let machine = FakeMachine::for_jobs(1);
+    let script = r#"printf "job-$1" > /proc/self/comm; sleep 3; :"#;
+    let flags = [&RECORD[..], &["--", "sh", "-c", script, "sh", "hunter2isalongsecret"]].concat();
+    let job = machine.finish(&mut machine.watch(&flags));
+    let all = job.json().to_string() + &recorded_text(&machine);
+    assert!(all.contains("job-[masked]") && !all.contains("hunter2"), "{all}");
+    assert_replays(&machine, &job.json());
+}
+
+#[test]
+fn fleet_does_not_take_a_recording_for_a_node_that_failed() {
+    let file = "tests/fixtures/recordings/attached.jsonl.gz";
+    for (input, message) in
+        [(file, "is a recording"), ("tests/fixtures/recordings", "no JSON reports")]
+    {
+        let fleet = run(&mut gpuwhy(&["fleet", input]), b"");
+        assert!(fleet.status == 2 && fleet.stderr.contains(message), "{}", fleet.stderr);
+    }
+}

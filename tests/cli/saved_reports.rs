@@ -161,3 +161,11 @@ fn a_run_report_of_format_1_opens_whole() {
     assert!(holds(after, before));
     assert_eq!(run.alarms(), ["cpu-bound"]);
 }
+
+#[test]
+fn a_report_that_is_damaged_from_its_first_lines_is_not_read_as_a_log() {
+    for damaged in [RUN_REPORT.replace("  ", "\u{a0} "), RUN_REPORT.replacen('\n', "\n// x\n", 1)] {
+        let run = explain(damaged, &[]);
+        assert!(run.status == 2 && run.stderr.contains("damaged"), "{}", run.stderr);
+    }
+}

@@ -109,7 +109,7 @@ impl Calibration {
             && measured.threads >= library.threads
     }
 
-    /// It starts with the library's build, so that a job opens only the files that may apply.
+    /// The name starts with the library's build, so that a job opens only the files that may apply.
     pub fn file_name(&self) -> String {
         let CpuLibrary { build, configuration, kernels, threads, .. } = &self.library;
         let Processor { model, cores } = &self.processor;

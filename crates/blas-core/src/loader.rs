@@ -39,7 +39,7 @@ fn wait_until(condition: impl Fn() -> bool) {
     }
 }
 
-pub fn guard_forks() {
+pub fn make_walks_fork_safe() {
     extern "C" fn before() {
         FORKS.fetch_add(1, SeqCst);
         wait_until(|| WALKS.load(SeqCst) == 0);

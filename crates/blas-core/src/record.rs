@@ -101,7 +101,7 @@ pub struct Counters {
 
 impl Counters {
     pub fn add_volume(&self, volume: u64) {
-        if !self.covers_volume(volume) {
+        if !self.is_within_seen_volumes(volume) {
             self.volumes[0].fetch_max(volume, Relaxed);
             self.volumes[1].fetch_max(!volume, Relaxed);
         }
@@ -109,7 +109,7 @@ impl Counters {
 
     /// A call in the range is neither the smallest nor the largest, and only needs counting.
     #[inline]
-    pub fn covers_volume(&self, volume: u64) -> bool {
+    pub fn is_within_seen_volumes(&self, volume: u64) -> bool {
         volume <= self.volumes[0].load(Relaxed) && !volume <= self.volumes[1].load(Relaxed)
     }
 

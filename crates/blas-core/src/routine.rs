@@ -96,7 +96,7 @@ impl Family {
         matches!(self, Self::Hemm | Self::Herk | Self::Her2k)
     }
 
-    /// Its result is one triangle of a sum of outer products.
+    /// Whether the result is one triangle of a sum of outer products.
     pub fn is_rank_update(self) -> bool {
         matches!(self, Self::Syrk | Self::Herk | Self::Syr2k | Self::Her2k)
     }
@@ -106,7 +106,7 @@ impl Family {
         matches!(self, Self::Symm | Self::Hemm | Self::Trmm | Self::Trsm | Self::Getrs | Self::Gesv)
     }
 
-    /// It overwrites an input that it still needs, so a half-finished call cannot simply be rerun.
+    /// Whether it overwrites an input that it still needs, so that a failed call cannot be rerun.
     pub fn works_in_place(self) -> bool {
         self.is_lapack() || matches!(self, Self::Trmm | Self::Trsm)
     }

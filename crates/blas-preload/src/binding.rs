@@ -40,7 +40,7 @@ pub(crate) struct Binding {
     /// A small call has run without calling back into this library.
     pub(crate) has_run_small: AtomicBool,
     /// The target has called back into this library. Such nested calls must not be counted.
-    pub(crate) calls_back: AtomicBool,
+    pub(crate) makes_nested_calls: AtomicBool,
     pub(crate) settings: &'static Settings,
     model: OnceBox<Model>,
 }
@@ -88,7 +88,7 @@ impl Binding {
             layout: is_routine.then(|| Layout::of(symbol)),
             ignores_small_calls: !is_watched && settings.mode != Mode::Always,
             has_run_small: AtomicBool::new(false),
-            calls_back: AtomicBool::new(false),
+            makes_nested_calls: AtomicBool::new(false),
             settings,
             model: OnceBox::new(),
         }));
@@ -140,7 +140,7 @@ fn resolve(symbol: Symbol, caller: usize, settings: &Settings) -> Option<(usize,
     let objects = loader::objects();
     let position = |address| objects.iter().position(|file| file.addresses.contains(&address));
     let global_among_first = |files| global.filter(|found| position(*found) < Some(files));
-    let global_at_start = || global_among_first(crate::FILES_AT_START.load(Relaxed));
+    let global_at_start = || global_among_first(crate::LIBRARIES_AT_START.load(Relaxed));
     if let Some(target) = configured.and_then(in_file).or_else(global_at_start) {
         return Some((target, EVERYONE));
     }

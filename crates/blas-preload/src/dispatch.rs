@@ -1,4 +1,5 @@
-//! Routes every intercepted call. This is the hot path: a small call may cost tens of nanoseconds.
+//! Routes every call that the assembly stubs of entry.rs intercept. A call is small, and stays on the
+//! CPU, if its volume (m × n × k) is below `SMALLEST_VOLUME`. We may add 50 ns to such a call at most.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -17,7 +18,7 @@ use crate::settings::Mode;
 
 /// Tells the stub that the call is done, so that it returns to the caller.
 const FINISHED: usize = 0;
-/// Reading the clock would slow smaller calls, so after the first few only some of them are timed.
+/// Below this volume, reading the clock would be a large cost, so only a sample of calls is timed.
 const ALWAYS_TIMED_VOLUME: u64 = 64 * 64 * 64;
 /// A prime, so that the sampling does not synchronise with a loop in the program.
 const TIMED_ONE_IN: u64 = 61;
@@ -27,6 +28,7 @@ struct Thread {
     /// as when LAPACK calls BLAS. A plain flag would stay set when R's errors longjmp out.
     outer_frame: Cell<usize>,
     was_reentered: Cell<bool>,
+    /// This thread's counters, claimed at its first call if `gpuwhy blas run` is watching.
     shard: Cell<Option<&'static [Counters; ROUTINES]>>,
 }
 
@@ -42,6 +44,7 @@ thread_local! {
 /// The frame must be the stub's, for a call to that symbol.
 pub(crate) unsafe extern "C-unwind" fn dispatch(symbol: usize, frame: Frame) -> usize {
     let binding = Binding::of(symbol, frame.return_address());
+    // A function that only shares a BLAS routine's name has no known layout of arguments.
     let Some(layout) = &binding.layout else { return binding.target };
     // SAFETY: the caller's promise.
     let arguments = unsafe { Arguments::new(layout, frame) };
@@ -54,13 +57,14 @@ pub(crate) unsafe extern "C-unwind" fn dispatch(symbol: usize, frame: Frame) -> 
             thread.was_reentered.set(true);
             return binding.target;
         }
-        // A tiny call like earlier ones only needs counting.
+        // The fast path only counts. It needs a routine that is known to make no nested calls, and a
+        // call that is not due for timing, and is neither the smallest nor the largest so far.
         if let Some(counters) = thread.shard.get().map(|shard| &shard[binding.routine_index])
             && binding.has_run_small.load(Relaxed)
-            && !binding.calls_back.load(Relaxed)
+            && !binding.makes_nested_calls.load(Relaxed)
             && volume < ALWAYS_TIMED_VOLUME
             && weight(counters.calls(Outcome::TooSmall)) == 0
-            && counters.covers_volume(volume)
+            && counters.is_within_seen_volumes(volume)
         {
             counters.count(Outcome::TooSmall, None);
             return binding.target;
@@ -69,7 +73,7 @@ pub(crate) unsafe extern "C-unwind" fn dispatch(symbol: usize, frame: Frame) -> 
     })
 }
 
-/// How many tiny calls this one's time stands for, given how many came before; 0 if it is untimed.
+/// How many calls this one's time stands for, given how many came before; 0 if it is untimed.
 #[inline]
 fn weight(before: u64) -> u32 {
     match before {
@@ -87,7 +91,7 @@ fn run_call(binding: &Binding, arguments: &Arguments, thread: &Thread) -> usize 
     }
     let counters = thread.shard.get().map(|shard| &shard[binding.routine_index]);
     let Some(call) = arguments.call() else {
-        // R's error handler (xerbla) never returns, so jump there with no Rust frame on the stack.
+        // The real routine reports it, and R's handler then longjmps, so no Rust frame may remain.
         counters.map(|counters| counters.count(Outcome::Invalid, None));
         return binding.target;
     };
@@ -102,9 +106,10 @@ fn run_call(binding: &Binding, arguments: &Arguments, thread: &Thread) -> usize 
         false => run_large(binding, arguments, &call, counters, on_cpu),
     };
     thread.outer_frame.set(0);
+    // While tracing, these flags stay unset, so that no call takes the fast path.
     match traced_from {
         Some(started) => crate::log::trace(&call, outcome, started.elapsed()),
-        None if thread.was_reentered.get() => binding.calls_back.store(true, Relaxed),
+        None if thread.was_reentered.get() => binding.makes_nested_calls.store(true, Relaxed),
         None if is_small => binding.has_run_small.store(true, Relaxed),
         None => {}
     }

@@ -26,7 +26,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use gpuwhy_blas_core::loader::{self, Object};
 use gpuwhy_blas_core::record::{Event, Record};
-use gpuwhy_blas_core::settings as variables;
+use gpuwhy_blas_core::settings::{RECORD as RECORD_VARIABLE, path};
 use once_cell::race::OnceBox;
 
 /// Libraries whose BLAS calls cannot be intercepted: theirs is built in, or found by `dlsym`.
@@ -34,8 +34,8 @@ const BYPASSING: [&str; 5] =
     ["libtorch_cpu.", "libblastrampoline.", "libtensorflow_", "libjax_common.", "libonnxruntime."];
 
 static PID_AT_LOAD: AtomicU32 = AtomicU32::new(0);
-/// How many libraries were loaded when the program started.
-static FILES_AT_START: AtomicUsize = AtomicUsize::new(0);
+/// The libraries that were loaded when the program started. Their symbols win over later ones.
+static LIBRARIES_AT_START: AtomicUsize = AtomicUsize::new(0);
 static RECORD: OnceBox<Record> = OnceBox::new();
 static THIS_LIBRARY: OnceBox<Object> = OnceBox::new();
 
@@ -53,13 +53,13 @@ extern "C" fn at_load() {
     PID_AT_LOAD.store(std::process::id(), Relaxed);
     // SAFETY: the handler calls only fstat and close, which are safe after a fork.
     unsafe { libc::pthread_atfork(None, None, Some(connection::close_socket)) };
-    loader::guard_forks();
-    FILES_AT_START.store(loader::objects().len(), Relaxed);
+    loader::make_walks_fork_safe();
+    LIBRARIES_AT_START.store(loader::objects().len(), Relaxed);
     log::remember_stderr();
     // Resolve a relative LD_PRELOAD now, before the program can change its folder.
     this_library();
     settings::remember_starting_folder();
-    if let Some(Ok(record)) = variables::path(variables::RECORD).as_deref().map(Record::open) {
+    if let Some(Ok(record)) = path(RECORD_VARIABLE).as_deref().map(Record::open) {
         record.count_process();
         drop(RECORD.set(Box::new(record)));
     }
@@ -72,13 +72,12 @@ extern "C" fn at_exit() {
     }
 }
 
-/// Present under `blas run`.
+/// The shared counters and event log from which `gpuwhy blas run` makes its report, if it is watching.
 #[inline]
 fn record() -> Option<&'static Record> {
     RECORD.get()
 }
 
-/// Builds the event only under `blas run`.
 fn record_event(event: impl FnOnce() -> Event) {
     record().inspect(|record| record.add(&event()));
 }
@@ -88,7 +87,7 @@ fn is_forked() -> bool {
     PID_AT_LOAD.load(Relaxed) != std::process::id()
 }
 
-fn uses_cuda() -> bool {
+fn program_uses_cuda() -> bool {
     loaded(&["libcuda.so", "libcudart"]).next().is_some()
 }
 

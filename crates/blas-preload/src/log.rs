@@ -31,11 +31,12 @@ fn stderr_file() -> Option<(u64, u64)> {
     FileType::from_raw_mode(status.st_mode).is_file().then_some((status.st_dev, status.st_ino))
 }
 
+/// So that `to_stderr` can tell if the program has replaced it.
 pub(crate) fn remember_stderr() {
     drop(STDERR_AT_LOAD.set(Box::new(stderr_file())));
 }
 
-/// It avoids std's lock on stderr, which a fork could leave held.
+/// Avoids std's lock on stderr, which a fork could leave held.
 pub(crate) fn to_stderr(line: &str) {
     // If the program has closed stderr, descriptor 2 may now be one of its data files.
     if stderr_file().is_none_or(|file| STDERR_AT_LOAD.get() == Some(&Some(file))) {

@@ -144,7 +144,8 @@ pub(crate) fn try_gpu(
     refuse_if(loses(), Outcome::TooSmall)?;
     let matrices = [A, B, C].map(|matrix| arguments.matrix(matrix));
     let transfer = Arc::new(Transfer::new(call, matrices).ok_or(Outcome::NoRoom)?);
-    let request = Request { call: *call, pivots, is_forced, frees_memory: crate::uses_cuda() };
+    let request =
+        Request { call: *call, pivots, is_forced, frees_memory: crate::program_uses_cuda() };
     // From here on the result may be half written, so even a panic must end in `Abandoned`.
     let results =
         catch_unwind(AssertUnwindSafe(|| run(&mut connection, settings, &request, &transfer)))

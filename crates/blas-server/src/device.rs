@@ -91,7 +91,7 @@ impl<'a> Device<'a> {
         Ok(i32::from_ne_bytes(word))
     }
 
-    /// They are validated here, because LAPACK's callers use them as indices without checking.
+    /// Validates the pivots, because LAPACK's callers use them as indices without checking.
     pub(crate) fn pivots(&self, call: &Call, memory: &Memory) -> Result<Vec<i64>> {
         let mut pivots = vec![[0; 8]; call.k];
         self.copy_sync(pivots.as_flattened_mut(), memory.pivots, Direction::ToHost)?;

@@ -121,7 +121,7 @@ fn load(file: &Path, gpu_library: &Path) -> Result<(Scope, Scope, Loaded), Strin
 }
 
 /// Side 0 is the CPU and side 1 the GPU. Alternating exposes both to the same drift in speed.
-/// It also leaves the CPU library's threads spinning during GPU calls, as in a real job.
+/// Taking turns leaves the CPU library's threads spinning during GPU calls, as in a real job.
 fn alternate(operands: &mut Operands, task: &Task, functions: [usize; 2]) -> [Timings; 2] {
     let (call, mut timings) = (&task.call, <[Timings; 2]>::default());
     // SAFETY: the function was found under that routine's name.

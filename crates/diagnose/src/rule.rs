@@ -10,11 +10,14 @@ use crate::finding::{Draft, Finding, Reference};
 pub struct Rule {
     pub id: FindingId,
     pub title: &'static str,
+    /// The manual's "What is detected".
     pub detects: &'static str,
+    /// The manual's "Why it matters".
     pub matters: &'static str,
     pub example: Example,
     /// The usual fix, for the manual and for a finding that sets none.
     pub fix: &'static str,
+    /// Cited by a finding that cites nothing itself. The text report omits them for a note.
     pub sources: &'static [Reference],
     /// The findings that this one may cause, and is therefore reported before.
     pub(crate) causes: &'static [FindingId],

@@ -33,6 +33,7 @@ impl Message {
 }
 
 /// What a message means, whichever program printed it. Many are not faults by themselves.
+// The rows of crates/logs/data/messages.tsv show the messages of each kind.
 #[apply(json_enum!)]
 #[derive(Default, strum::EnumString)]
 #[strum(serialize_all = "kebab-case")]
@@ -43,21 +44,21 @@ pub enum MessageKind {
     Windows,
     Wsl,
     ArmProcessor,
-    Suspended,
-    ProbesLibraries,
+    Suspended,       // The machine has woken from sleep.
+    ProbesLibraries, // The program tries libraries that it can do without.
     OptionalPartFailed,
 
     // Architectures.
-    BuiltArchs,
-    BuiltRange,
+    BuiltArchs, // The architectures that a framework was built for.
+    BuiltRange, // The same, as a range.
     JitAnnounced,
-    BuiltTooEarly,
+    BuiltTooEarly, // Built with a CUDA that is older than the GPU.
     GpuBelowMinimum,
     NoDeviceCode,
     PtxVersionRefused,
-    ArchRefused,
-    ArchOption,
-    CompilerFallback,
+    ArchRefused,      // The compiler does not know the GPU's architecture.
+    ArchOption,       // A compiler's -arch option.
+    CompilerFallback, // The compiler chose an older architecture.
 
     // The driver.
     DriverBelowRequired,
@@ -74,9 +75,9 @@ pub enum MessageKind {
     ModuleAbsent,
     OtherDriverBound,
     GpuUnsupportedByDriver,
-    AdapterFailed,
+    AdapterFailed, // RmInitAdapter failed.
     NeedsOpenModules,
-    AddressesUnassigned,
+    AddressesUnassigned, // The GPU's PCI memory regions have no addresses.
     PowerCableMissing,
     NoMigDevices,
     HostLacksDriverLibrary,
@@ -102,11 +103,11 @@ pub enum MessageKind {
     LibraryVersionClash,
     CompilerClash,
     UndefinedSymbol,
-    SeveralInstalls,
+    SeveralInstalls, // Several packages of one library.
     ComponentMissing,
-    HandleFailed,
+    HandleFailed, // A library's handle could not be created.
     ForkedAfterInit,
-    FreeMemory,
+    FreeMemory, // How much GPU memory is free.
     NcclSharedMemoryLimit,
 
     // Between GPUs.
@@ -114,7 +115,7 @@ pub enum MessageKind {
     IommuPassthrough,
     IommuActive,
     PeerDataWrong,
-    PeerTestWaived,
+    PeerTestWaived, // A benchmark skipped its peer-to-peer test.
     NcclUsesSockets,
     NcclSocketInterface,
     NcclSocketChannel,
@@ -129,20 +130,20 @@ pub enum MessageKind {
     ShmSize,
 
     // Hardware.
-    ReadingsFailed,
+    ReadingsFailed, // nvidia-smi shows ERR!.
     Lockup,
     LinkLimited,
     BurnTestFaulty,
 
     // A job.
-    OutOfMemory,
-    OutOfSomeMemory,
+    OutOfMemory,     // The GPU's memory ran out.
+    OutOfSomeMemory, // Either the GPU's or the host's.
     KvCacheTooSmall,
-    AllocationRetried,
+    AllocationRetried, // An allocation failed, and the framework tries a smaller one.
     KernelAssertion,
-    MemoryAccount,
-    RequestRefused,
-    MemoryCapped,
+    MemoryAccount,  // PyTorch's list of who holds the memory.
+    RequestRefused, // The size that was refused, and what was free.
+    MemoryCapped,   // The framework's own limit on memory.
     DuplicateGpu,
     RunsOnCpu,
     LayersOffloaded,
@@ -150,7 +151,7 @@ pub enum MessageKind {
     WeightsLoaded,
     ModelCompiled,
     GraphsCaptured,
-    EngineStarted,
+    EngineStarted, // vLLM's start-up time.
     CompileCacheUsed,
     CompileCacheHit,
 

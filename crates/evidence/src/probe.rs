@@ -98,7 +98,7 @@ pub struct TestResults {
     /// Why the tests were not run.
     pub skipped: Option<String>,
     /// The library whose start was tested.
-    pub library: Option<TriedLibrary>,
+    pub library: Option<LibraryFile>,
     pub starts: Vec<Start>,
     #[serde(rename = "figures")]
     pub readings: BTreeMap<Metric, Reading>,
@@ -119,7 +119,7 @@ impl TestResults {
 }
 
 #[apply(json_struct!)]
-pub struct TriedLibrary {
+pub struct LibraryFile {
     pub api: Api,
     pub path: String,
 }

@@ -52,7 +52,8 @@ pub struct Library {
     /// Whether the file is one of the toolkit's link-time stubs.
     pub stub: bool,
     /// The active Python environment's copy, if the loader picks `path` ahead of it.
-    pub hides: Option<Box<Library>>,
+    #[serde(rename = "hides")]
+    pub shadows: Option<Box<Library>>,
     pub quote: Quote,
 }
 

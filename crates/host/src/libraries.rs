@@ -26,7 +26,7 @@ pub const TOOLKIT_LIBRARIES: [(&str, &str); 11] = [
     ("libcusolver", "nvidia_cusolver"),
     ("libcusparse", "nvidia_cusparse"),
 ];
-pub const BY_ENVIRONMENT: &str = "the Python environment";
+pub const FOUND_IN_PYTHON: &str = "the Python environment";
 /// Stubs are tens of kilobytes; the real libraries are megabytes.
 const MAX_STUB_BYTES: u64 = 512 << 10;
 
@@ -98,7 +98,7 @@ fn toolkit_libraries(loader: &Loader, environment: Option<&Environment>, evidenc
     let names = loader.names().filter(|name| package_of(name).is_some());
     for name in names.chain(in_wheels.keys().cloned()).collect::<BTreeSet<String>>() {
         let bundled = in_wheels.get(&name).map(|file| {
-            let library = describe(&name, file, BY_ENVIRONMENT);
+            let library = describe(&name, file, FOUND_IN_PYTHON);
             let version = library.version.or_else(|| environment?.version_of(package_of(&name)?));
             Library { version, ..library }
         });
@@ -108,7 +108,7 @@ fn toolkit_libraries(loader: &Loader, environment: Option<&Environment>, evidenc
         let overrides = matches!(found_by, Some(BY_PRELOAD | BY_LIBRARY_PATH));
         let picked = match (system, bundled) {
             (Some(system), Some(bundled)) if overrides && system.path != bundled.path => {
-                Library { hides: Some(Box::new(bundled)), ..system }
+                Library { shadows: Some(Box::new(bundled)), ..system }
             }
             (_, Some(library)) | (Some(library), None) => library,
             (None, None) => continue,
@@ -139,7 +139,7 @@ pub fn describe(name: &str, file: &Path, found_by: &str) -> Library {
         version: version.filter(|version| version.precision() > 1),
         found_by: Some(found_by.to_owned()),
         stub: path.contains("/stubs/") || is_driver && is_small && says_stub(),
-        hides: None,
+        shadows: None,
         quote: Quote::new(found_by, format!("{name} => {path}")),
         path: Some(path),
     }

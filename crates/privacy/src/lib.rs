@@ -1,7 +1,8 @@
 //! Masks the secrets in the commands that evidence records.
 //!
 //! `gpuwhy_evidence::redact` decides which words are harmless. This crate adds what needs the
-//! machine: whether a word names a file, the key for digests, and the names of its users.
+//! machine: whether a word names a file, and the machine's user names. It also keeps a keyed digest of
+//! each word of a masked command, so that `compare` can tell whether two jobs' arguments differ.
 
 mod key;
 mod users;
@@ -42,8 +43,8 @@ impl Lookup {
     }
 }
 
-/// Masks each command that is not masked yet. Pass all the sides of a comparison at once, so that
-/// values that differ get different numbers. `is_saved` says whether the digests will be saved.
+/// Masks each command that is not masked yet. Pass all the runs that are compared at once, so that
+/// values that differ get different numbers. With `is_saved`, the digests' key is kept on disk.
 pub fn mask_commands<'a>(
     machine: &Machine,
     lookup: &Lookup,
@@ -51,13 +52,13 @@ pub fn mask_commands<'a>(
     all: impl IntoIterator<Item = &'a mut Evidence>,
 ) {
     let unmasked = all.into_iter().filter(|evidence| evidence.masking.is_none());
-    let is_script = |repeats: &Repeats| repeats.template.is_some();
-    let (mut scripts, jobs): (Vec<_>, Vec<_>) =
-        unmasked.partition(|evidence| evidence.repeats.as_ref().is_some_and(is_script));
+    let is_from_compare = |repeats: &Repeats| repeats.template.is_some();
+    let (mut compared, jobs): (Vec<_>, Vec<_>) =
+        unmasked.partition(|evidence| evidence.repeats.as_ref().is_some_and(is_from_compare));
     for evidence in jobs {
         mask_job(lookup, || Key::of_this_user(machine, is_saved), evidence);
     }
-    mask_experiment(lookup, &mut scripts);
+    mask_experiment(lookup, &mut compared);
 }
 
 fn mask_job(lookup: &Lookup, key: impl Fn() -> Option<Key>, evidence: &mut Evidence) {
@@ -68,13 +69,13 @@ fn mask_job(lookup: &Lookup, key: impl Fn() -> Option<Key>, evidence: &mut Evide
     evidence.masking = Some(Masking {
         key_id: key.as_ref().map(Key::id),
         digests: key.iter().flat_map(|key| original.iter().map(|word| key.digest(word))).collect(),
-        values,
+        values, // Never saved. They are masked wherever the job's output repeats them.
     });
     if let Some(job) = evidence.blas.as_mut().and_then(|blas| blas.job.as_mut()) {
         job.command.clone_from(&masked);
     }
     let Some(job) = &mut evidence.job else { return };
-    // In a saved report, the launcher's suggested command may repeat the job's words.
+    // The hint for `docker run` and the like repeats the job's words in reports of the first release.
     let changed: HashMap<_, _> =
         original.iter().zip(&masked).filter(|(old, new)| old != new).collect();
     for word in job.launcher.iter_mut().flat_map(|launcher| &mut launcher.command) {
@@ -109,7 +110,8 @@ fn numbered(seen: &mut Vec<String>, value: &str) -> String {
     format!("{MASK}{}", position + 1)
 }
 
-/// Masks the commands of `compare --run`. A value that not all of them share gets a number.
+/// Masks the commands of `compare --run`, each a shell template and its `--vary` values. A secret that
+/// not all share gets a number; those of templates and of each variable are numbered separately.
 fn mask_experiment(lookup: &Lookup, sides: &mut [&mut Evidence]) {
     let original: Vec<Repeats> = sides.iter().filter_map(|side| side.repeats.clone()).collect();
     let text = |repeats: &Repeats| repeats.template.clone().unwrap_or_default();
@@ -127,7 +129,7 @@ fn mask_experiment(lookup: &Lookup, sides: &mut [&mut Evidence]) {
     let template_secrets: Vec<_> =
         original.iter().map(|repeats| masked_values(text(repeats))).collect();
     let command_secrets: Vec<_> =
-        original.iter().map(|repeats| masked_values(experiment::name(repeats))).collect();
+        original.iter().map(|repeats| masked_values(experiment::command_line(repeats))).collect();
     // A `--vary` value may look harmless alone, and still be filled in after `--password`.
     let masked_in_commands: HashSet<_> = command_secrets.iter().flatten().collect();
 

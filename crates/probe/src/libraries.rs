@@ -1,19 +1,22 @@
-//! Which cuBLAS, cuRAND and cuDNN a job started from this shell would load.
+//! Which cuBLAS, cuRAND and cuDNN a job started from this shell would load, and how to
+//! load them in the worker, the child process that runs the tests.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use gpuwhy_evidence::{Api, ApiError, Evidence, Library, Quote, TriedLibrary, error_codes};
-use gpuwhy_host::libraries::{BY_ENVIRONMENT, toolkit_files};
+use gpuwhy_evidence::{Api, ApiError, Evidence, Library, LibraryFile, Quote, error_codes};
+use gpuwhy_host::libraries::{FOUND_IN_PYTHON, toolkit_files};
 use gpuwhy_sys::Machine;
 
-/// Where several major versions exist, it prefers the Python environment's, and then the newest.
-pub(crate) fn installed(machine: &Machine, evidence: &Evidence) -> Vec<TriedLibrary> {
+/// One file for each library: of the major version that the Python environment has, or else of the
+/// newest. If the loader finds none, the CUDA toolkits and wheels are searched.
+pub(crate) fn installed(machine: &Machine, evidence: &Evidence) -> Vec<LibraryFile> {
     let find = |api: Api| {
         let stem = format!("lib{}", api.to_string().to_lowercase());
         let rank = |library: &&Library| {
-            let is_bundled = library.found_by.as_deref() == Some(BY_ENVIRONMENT);
-            (is_bundled || library.hides.is_some(), major(&library.name))
+            let is_bundled = library.found_by.as_deref() == Some(FOUND_IN_PYTHON);
+            // If the loader picks another file in place of Python's copy, so will the job.
+            (is_bundled || library.shadows.is_some(), major(&library.name))
         };
         let loadable =
             evidence.libraries.iter().filter(|found| found.stem() == stem && !found.stub);
@@ -22,7 +25,7 @@ pub(crate) fn installed(machine: &Machine, evidence: &Evidence) -> Vec<TriedLibr
             None => toolkit_files(machine, &format!("{stem}.so.")).first()?.to_str()?.to_owned(),
         };
         log::debug!("{api} will be loaded from {path}");
-        Some(TriedLibrary { api, path })
+        Some(LibraryFile { api, path })
     };
     [Api::Cublas, Api::Curand, Api::Cudnn].into_iter().filter_map(find).collect()
 }
@@ -33,7 +36,7 @@ fn major(file: &str) -> Option<u32> {
 
 /// The worker's LD_LIBRARY_PATH. It adds the libraries' folders, where their dependencies are, after
 /// the user's entries so that those still win.
-pub(crate) fn search_path(machine: &Machine, libraries: &[TriedLibrary]) -> Option<OsString> {
+pub(crate) fn search_path(machine: &Machine, libraries: &[LibraryFile]) -> Option<OsString> {
     let current = machine.raw_variable("LD_LIBRARY_PATH").filter(|path| !path.is_empty());
     let folders = libraries.iter().filter_map(|library| Path::new(&library.path).parent());
     // A system folder could bring another libcuda ahead of the loader's choice.
@@ -42,8 +45,9 @@ pub(crate) fn search_path(machine: &Machine, libraries: &[TriedLibrary]) -> Opti
     std::env::join_paths(all).ok().filter(|path| !path.is_empty())
 }
 
-/// cuDNN 9 renumbered its status codes, so those of older versions are translated.
-pub(crate) fn error(library: Option<&TriedLibrary>, status: u32, at_start: bool) -> ApiError {
+/// The error for a status of the library, or of CUDA. cuDNN 9 renumbered its codes, so those of an
+/// older or unknown version are translated.
+pub(crate) fn error(library: Option<&LibraryFile>, status: u32, at_start: bool) -> ApiError {
     let api = library.map_or(Api::Cuda, |library| library.api);
     let is_old = api == Api::Cudnn && library.and_then(|library| major(&library.path)) < Some(9);
     let mut codes = error_codes().iter().filter(|known| is_old && known.api == api);

@@ -4,8 +4,8 @@ use std::time::Instant;
 
 use gpuwhy_cuda::OUT_OF_MEMORY;
 use gpuwhy_evidence::{
-    Evidence, FailureKind, FindingId, MessageKind, PathKind, PeerAccess, Probe, ProbedGpu,
-    ProbedPair, Quote, Skipped, TestResults, TriedLibrary, Unfinished,
+    Evidence, FailureKind, FindingId, LibraryFile, MessageKind, PathKind, PeerAccess, Probe,
+    ProbedGpu, ProbedPair, Quote, Skipped, TestResults, Unfinished,
 };
 use gpuwhy_host::kernel_log::Tail;
 use gpuwhy_sys::Machine;
@@ -83,7 +83,7 @@ fn skipped(reason: impl Into<String>) -> TestResults {
 }
 
 impl Plan<'_> {
-    fn test_all(&mut self, libraries: &[TriedLibrary]) -> Result<()> {
+    fn test_all(&mut self, libraries: &[LibraryFile]) -> Result<()> {
         (self.show)("starting the driver".to_owned());
         let reply = self.worker.run(&Task::ListGpus)?;
         self.probe.driver = self.record(reply, "the driver", None);
@@ -103,7 +103,7 @@ impl Plan<'_> {
         self.test_pairs(true)
     }
 
-    /// It is always due in a new worker, whose driver may number the GPUs differently.
+    /// A check is always due in a new worker, whose driver may number the GPUs differently.
     fn check_usage_if_due(&mut self) -> Result<()> {
         let is_due = self.monitor.is_stale() || !self.worker.is_running();
         if is_due { self.check_usage() } else { Ok(()) }
@@ -136,7 +136,7 @@ impl Plan<'_> {
     }
 
     /// Starts a library on each GPU that has passed its tests.
-    fn test_library(&mut self, library: &TriedLibrary) -> Result<()> {
+    fn test_library(&mut self, library: &LibraryFile) -> Result<()> {
         let mut hang = None;
         for gpu in 0..self.probe.gpus.len() {
             if !self.probe.gpus[gpu].tests.passed() {
@@ -236,7 +236,7 @@ impl Plan<'_> {
         &mut self,
         reply: Reply,
         subject: &str,
-        library: Option<&TriedLibrary>,
+        library: Option<&LibraryFile>,
     ) -> TestResults {
         let Reply { mut results, observations, status, was_killed } = reply;
         observations.into_iter().for_each(|observation| self.add(observation));

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 
-use gpuwhy_evidence::{DataRead, Gpu, Metric, PciAddress, ProbedGpu, Start, TriedLibrary};
+use gpuwhy_evidence::{DataRead, Gpu, LibraryFile, Metric, PciAddress, ProbedGpu, Start};
 use serde::{Deserialize, Serialize};
 
 /// The hidden subcommand that the worker runs.
@@ -15,7 +15,7 @@ pub(crate) enum Task {
     ListGpus,
     CheckUsage,
     Gpu { gpu: usize, load_seconds: f64 },
-    Library { gpu: usize, library: TriedLibrary },
+    Library { gpu: usize, library: LibraryFile },
     Pair { from: usize, to: usize, direct: bool },
     // Not a `PathBuf`, which serde can write only if it is UTF-8.
     ReadData(OsString),

@@ -106,7 +106,11 @@ impl FinishedProfile {
     }
 
     /// The file's bytes and whether it reached the size limit, if `Options::keeps_events` was set.
-    pub fn into_recording(self) -> Option<io::Result<(Vec<u8>, bool)>> {
-        Some(self.consumers.writer?.finish(self.end))
+    /// `mask` rewrites each event's line of JSON.
+    pub fn into_recording(
+        self,
+        mask: impl Fn(String) -> serde_json::Result<String>,
+    ) -> Option<io::Result<(Vec<u8>, bool)>> {
+        Some(self.consumers.writer?.finish(self.end, mask))
     }
 }

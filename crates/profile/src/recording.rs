@@ -4,6 +4,7 @@
 use std::io::{self, BufRead, BufReader, Read, Write};
 
 use flate2::Compression;
+use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use gpuwhy_evidence::{Evidence, Skipped};
 use gpuwhy_profile_protocol::{self as protocol, Time};
@@ -13,11 +14,13 @@ use crate::analyze::Profile;
 use crate::event::{End, Event};
 
 const FORMAT: u32 = 1;
-const SIGNATURE: &[u8] = br#"{"gpuwhy_recording":"#;
+const FIRST_KEY: &[u8] = br#""gpuwhy_recording":"#;
 const END_LINE: &[u8] = br#"{"end":"#;
 /// The limit of the events, before compression.
 pub const MAX_EVENT_BYTES: u64 = 512 << 20;
 const MAX_LINE_BYTES: u64 = 32 << 20;
+/// At one time. Each has a timeline of up to 128 KiB.
+const MAX_PROCESSES: usize = 4096;
 
 #[derive(Serialize, Deserialize)]
 struct Header {
@@ -38,6 +41,10 @@ pub(crate) struct Writer {
     cut_at: Option<Time>,
 }
 
+fn encoder() -> GzEncoder<Vec<u8>> {
+    GzEncoder::new(Vec::new(), Compression::new(3))
+}
+
 fn line(value: &impl Serialize) -> Vec<u8> {
     let mut line = serde_json::to_vec(value).expect("events have only string keys");
     line.push(b'\n');
@@ -52,8 +59,7 @@ impl Default for Writer {
 
 impl Writer {
     pub(crate) fn with_limit(bytes_left: u64) -> Self {
-        let compressed = GzEncoder::new(Vec::new(), Compression::new(3));
-        let mut writer = Self { compressed, bytes_left, cut_at: None };
+        let mut writer = Self { compressed: encoder(), bytes_left, cut_at: None };
         let tool_version = env!("CARGO_PKG_VERSION").to_owned();
         writer.add(&Header { gpuwhy_recording: FORMAT, tool_version });
         writer
@@ -71,7 +77,16 @@ impl Writer {
     }
 
     /// Returns the file's bytes, and whether it reached the limit. If so, it ends at that moment.
-    pub(crate) fn finish(mut self, mut end: End) -> io::Result<(Vec<u8>, bool)> {
+    /// `mask` rewrites each event's line, since what is secret is known only once the job has ended.
+    pub(crate) fn finish(
+        mut self,
+        mut end: End,
+        mask: impl Fn(String) -> serde_json::Result<String>,
+    ) -> io::Result<(Vec<u8>, bool)> {
+        let events = std::mem::replace(&mut self.compressed, encoder()).finish()?;
+        for line in BufReader::new(GzDecoder::new(&events[..])).lines() {
+            self.compressed.write_all(mask(line? + "\n")?.as_bytes())?;
+        }
         if let Some((time, job)) = self.cut_at.zip(end.evidence.job.as_mut()) {
             (end.time, job.exit_status, job.still_running) = (time.min(end.time), None, true);
             let reason = "the recording reached its size limit, and ends before the job did";
@@ -84,13 +99,13 @@ impl Writer {
 
 /// Whether text that has been decompressed starts like a recording.
 pub fn is_recording(head: &[u8]) -> bool {
-    head.starts_with(SIGNATURE)
+    head.strip_prefix(b"{").is_some_and(|rest| rest.trim_ascii_start().starts_with(FIRST_KEY))
 }
 
 /// Whether a file that has not been decompressed is a recording.
 pub fn is_recording_file(file: impl Read) -> bool {
-    let mut head = [0; SIGNATURE.len()];
-    flate2::read::GzDecoder::new(file).read_exact(&mut head).is_ok() && is_recording(&head)
+    let mut head = [0; 1 + FIRST_KEY.len()];
+    GzDecoder::new(file).read_exact(&mut head).is_ok() && is_recording(&head)
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -103,7 +118,11 @@ pub enum ReplayError {
     CutShort,
     #[error("a recording may have {} MiB of events at most", MAX_EVENT_BYTES >> 20)]
     TooLarge,
-    #[error("the recording is cut short or damaged: {0}")]
+    #[error("a recording may have {MAX_PROCESSES} processes at a time at most")]
+    TooManyProcesses,
+    #[error("something follows the end of the recording; give each recording as its own file")]
+    TrailingText,
+    #[error("the recording is cut short or damaged")]
     Read(#[from] io::Error),
 }
 
@@ -128,13 +147,23 @@ pub fn replay(text: impl Read) -> Result<(Evidence, Option<String>), ReplayError
         } else if line.starts_with(END_LINE) {
             let EndLine { mut end } = serde_json::from_slice(&line).map_err(damaged)?;
             // Only reading to the end verifies gzip's checksum.
-            io::copy(&mut text.take(MAX_LINE_BYTES), &mut io::sink())?;
+            line.clear();
+            text.take(MAX_LINE_BYTES).read_to_end(&mut line)?;
+            if !line.trim_ascii().is_empty() {
+                return Err(ReplayError::TrailingText);
+            }
             let node = end.node.take();
             return Ok((profile.summarize(end), node));
         } else if total_bytes > MAX_EVENT_BYTES {
             break;
         } else {
-            profile.apply(serde_json::from_slice::<Event>(&line).map_err(damaged)?);
+            let event = serde_json::from_slice(&line).map_err(damaged)?;
+            let sampled =
+                if let Event::Sample(sample) = &event { sample.processes.len() } else { 0 };
+            if sampled.max(profile.live_processes()) > MAX_PROCESSES {
+                return Err(ReplayError::TooManyProcesses);
+            }
+            profile.apply(event);
         }
     }
     Err(ReplayError::TooLarge)

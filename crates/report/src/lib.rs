@@ -42,6 +42,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::privacy::Level;
+pub use crate::privacy::NameMask;
 pub use crate::text::fix as render_fix;
 
 /// The version of the JSON format. Raise it only for a change that an older reader would misread.

@@ -20,7 +20,7 @@ const LONG_KEYS: [&str; 4] = ["\"evidence\"", "\"findings\"", "\"skipped\"", "\"
 #[derive(Debug, thiserror::Error)]
 pub enum SavedError {
     #[error("it is a gpuwhy report, but damaged: {0}")]
-    Damaged(#[from] serde_json::Error),
+    Damaged(serde_json::Error),
     #[error("it is a gpuwhy report in format {schema}, and this release reads format {SCHEMA}: it needs {}", needed(.tool_version.as_deref()))]
     TooNew { schema: u64, tool_version: Option<String> },
     #[error("it is JSON, but no gpuwhy report")]
@@ -44,7 +44,8 @@ fn looks_like_report(text: &str) -> bool {
     let (length, is_cut_off) = match first_value::<IgnoredAny>(text) {
         Ok((_, length)) => (length, false),
         Err(error) if error.is_eof() => (text.len(), true),
-        Err(error) => (text.split_inclusive('\n').take(error.line()).map(str::len).sum(), false),
+        // The end of a damaged object is unknown, so it is taken to last until the next one.
+        Err(_) => (text.find("\n{").unwrap_or(text.len()), false),
     };
     let has = |key: &str| text[..length].contains(key);
     // Keys may come in any order, so one long value can hide the others.
@@ -85,7 +86,7 @@ fn parse_report(text: &str) -> (Result<Report, SavedError>, usize) {
     };
     let (Outline { schema, tool_version, findings, evidence }, length) = match first_value(text) {
         Ok(found) => found,
-        Err(error) => return (Err(error.into()), text.len()),
+        Err(error) => return (Err(SavedError::Damaged(error)), text.len()),
     };
     let is_report =
         schema.is_u64() && findings.is_some() || tool_version.is_string() && evidence.is_some();
@@ -93,7 +94,7 @@ fn parse_report(text: &str) -> (Result<Report, SavedError>, usize) {
     let found = match schema.as_u64() {
         _ if !is_report => Err(SavedError::NoReport),
         Some(schema) if schema > SCHEMA.into() => Err(SavedError::TooNew { schema, tool_version }),
-        _ => typed.map(|(report, _)| report).map_err(SavedError::from),
+        _ => typed.map(|(report, _)| report).map_err(SavedError::Damaged),
     };
     (found, length)
 }

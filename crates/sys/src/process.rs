@@ -63,7 +63,7 @@ pub struct Child {
 }
 
 impl Child {
-    /// It stays in gpuwhy's process group, where the terminal and the shell expect it.
+    /// The job stays in gpuwhy's process group, where the terminal and the shell expect it.
     pub fn spawn(mut job: Command, signals: Signals, witness: Witness) -> io::Result<Self> {
         let (sender, ended_with) = mpsc::channel();
         let (send_pid, receive_pid) = mpsc::channel();

@@ -169,7 +169,7 @@ pub fn repeat_interrupt_for_a_shell() {
 pub struct Witness(Option<(ChildStdin, ChildStdout)>);
 
 impl Witness {
-    /// It shows the job's arguments, so that `pkill -f` of them reaches it as it reaches the job.
+    /// The witness shows the job's arguments, so that `pkill -f` of them reaches it as it reaches the job.
     pub fn start(_blocked: &Signals, job: &[OsString]) -> Self {
         let child = crate::process::helper(WITNESS_COMMAND, WITNESS_NAME)
             .and_then(|mut helper| helper.arg("--").args(job).stdin(Stdio::piped()).spawn());

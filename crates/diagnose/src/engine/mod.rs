@@ -16,6 +16,15 @@ pub struct Diagnosis {
 }
 
 pub fn diagnose(evidence: &Evidence) -> Diagnosis {
+    log::debug!("formats read: {:?}", evidence.formats);
+    for message in &evidence.messages {
+        log::debug!(
+            "{:?} at {}:{}",
+            message.kind,
+            message.quote.source,
+            message.quote.line.unwrap_or(0)
+        );
+    }
     let rules = RULES.iter().copied().filter(|rule| coverage::applies(evidence, rule.id));
     let findings = ranking::run(rules, evidence);
     Diagnosis { skipped: coverage::skipped(evidence, &findings), findings }

@@ -14,7 +14,7 @@ const MAX_NAME_BYTES: usize = 64;
 const MAX_JOINED_NUMBERS: usize = 2;
 const SCRIPT_ENDINGS: [&str; 6] = [".py", ".ipynb", ".sh", ".R", ".jl", ".m"];
 
-/// It may have a unit, as in `30s`, `512MiB` and `7b`.
+/// The number may have a unit, as in `30s`, `512MiB` and `7b`.
 fn is_small_number(text: &str) -> bool {
     static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
         pattern(

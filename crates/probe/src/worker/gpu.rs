@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use gpuwhy_cuda::test_kernels::{FLOPS_PER_LOOP, MAX_LOOPS, count_wrong_sums, repair_pattern};
 use gpuwhy_cuda::{Create, Device, MathLibrary, Precision, Result};
-use gpuwhy_evidence::{Api, Clocks, Gpu, Link, Metric, TriedLibrary};
+use gpuwhy_evidence::{Api, Clocks, Gpu, LibraryFile, Link, Metric};
 use gpuwhy_host::driver_query;
 use gpuwhy_sys::timing::median;
 
@@ -24,7 +24,7 @@ const ROUNDS: usize = 8;
 const PAGEABLE_PIECES: usize = 9;
 const MAX_PAGEABLE_WORDS: usize = 8 << 20;
 
-pub(super) fn start_library(gpu: &GpuResources, library: &TriedLibrary) -> Result<()> {
+pub(super) fn start_library(gpu: &GpuResources, library: &LibraryFile) -> Result<()> {
     // Only the change matters, so the negated free memory serves as the used memory.
     let used_bytes = || gpu.context.free_bytes().ok().map(|free| -(free as i64));
     start(&library.api.to_string(), used_bytes, || {

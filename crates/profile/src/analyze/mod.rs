@@ -71,6 +71,10 @@ impl Profile {
         self.origin.map_or(-1, |origin| time.wrapping_sub(origin) as i64) as f64 / 1e9
     }
 
+    pub(crate) fn live_processes(&self) -> usize {
+        self.processes.live.len()
+    }
+
     pub(crate) fn gpus_used(&self) -> usize {
         self.devices.used().count()
     }

@@ -49,7 +49,7 @@ struct Runs {
 }
 
 /// A side's command as one would type it. A value without a placeholder in it goes before it.
-pub fn name(repeats: &Repeats) -> String {
+pub fn command_line(repeats: &Repeats) -> String {
     let text = repeats.template.as_deref().unwrap_or_default();
     let unplaced = repeats.varied.iter().filter(|value| !template::has(text, &value.name));
     let settings =
@@ -58,7 +58,7 @@ pub fn name(repeats: &Repeats) -> String {
 }
 
 pub fn command(repeats: &Repeats) -> Vec<String> {
-    vec!["sh".to_owned(), "-c".to_owned(), name(repeats)]
+    vec!["sh".to_owned(), "-c".to_owned(), command_line(repeats)]
 }
 
 /// The first line in which two outputs differ, as each has it.

@@ -71,7 +71,7 @@ pub fn serve_relay() -> io::Result<()> {
     }
 }
 
-/// It also copes with a terminal that some program has made non-blocking.
+/// Unlike std's, this copes with a terminal that some program has made non-blocking.
 fn write_all(stream: BorrowedFd, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match rustix::io::write(stream, bytes) {

@@ -1,4 +1,3 @@
-use flate2::read::GzDecoder;
 use proptest::prelude::*;
 use regex::Regex;
 
@@ -16,7 +15,7 @@ fn job() -> SimulatedJob {
 fn record(mut job: SimulatedJob, limit: u64) -> (Evidence, String) {
     let (evidence, mut writer) = (job.finish(), Writer::with_limit(limit));
     job.events.iter().for_each(|event| writer.add(event));
-    let (bytes, is_cut) = writer.finish(job.end).unwrap();
+    let (bytes, is_cut) = writer.finish(job.end, Ok).unwrap();
     assert!(is_recording_file(&bytes[..]) && is_cut == (limit < MAX_EVENT_BYTES));
     (evidence, io::read_to_string(GzDecoder::new(&bytes[..])).unwrap())
 }
@@ -43,7 +42,18 @@ fn a_bad_recording_is_refused_with_the_cause() {
         (text[..text.rfind(r#"{"end":"#).unwrap()].to_owned(), "cut short"),
         (text.replacen("started", "startled", 1), "line 4 of the recording is damaged"),
         (text.replacen(":1,", ":2,", 1), "in format 2"),
+        (text.repeat(2), "its own file"),
+        (text.replacen('{', "{\n  ", 1), "line 1 of the recording is damaged"),
+        (
+            text.replacen(
+                r#""processes":[{"#,
+                &format!(r#""processes":[{}{{"#, "{},".repeat(4096)),
+                1,
+            ),
+            "4096 processes",
+        ),
     ] {
+        assert!(is_recording(bad.as_bytes()));
         let error = replay(bad.as_bytes()).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
     }

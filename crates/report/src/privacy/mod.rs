@@ -10,8 +10,8 @@ mod word_list;
 
 use std::collections::BTreeSet;
 
-use gpuwhy_evidence::Skipped;
 use gpuwhy_evidence::redact::{self, MASK};
+use gpuwhy_evidence::{Evidence, Skipped};
 
 use self::identities::Identities;
 use self::word_list::WordList;
@@ -85,7 +85,45 @@ fn word_list<'a>(values: impl Iterator<Item = &'a str>) -> Option<WordList> {
     (!values.is_empty()).then(|| WordList::new(values))
 }
 
-pub(crate) fn mask(report: Report, level: Level) -> serde_json::Result<Report> {
+/// Masks a job's arguments in the names of its processes and threads.
+pub struct NameMask(Option<WordList>);
+
+impl NameMask {
+    pub fn of(evidence: &Evidence) -> Self {
+        let values = evidence.masking.iter().flat_map(|masking| &masking.values);
+        // Linux cuts a name off after 15 bytes, so the start of a value counts too.
+        let with_starts = values.flat_map(|value| with_parts(value)).flat_map(|part| {
+            (MIN_PART_BYTES..=15).filter_map(|length| part.get(..length)).chain([part])
+        });
+        Self(word_list(with_starts))
+    }
+
+    fn apply(&self, name: &str) -> String {
+        self.0.as_ref().map_or(name.to_owned(), |words| words.replace(name, |_, _| Some(MASK)))
+    }
+
+    /// Masks the strings under the key `name` in a recording's event.
+    pub fn apply_to_json(&self, json: String) -> serde_json::Result<String> {
+        if self.0.is_none() || !json.contains(r#""name":""#) {
+            return Ok(json);
+        }
+        strings::rewrite_strings(
+            &json,
+            |key, text| if key == "name" { self.apply(text) } else { text.into() },
+        )
+    }
+}
+
+fn mask_process_names(evidence: &mut Evidence) {
+    let names = NameMask::of(evidence);
+    for process in evidence.job.iter_mut().flat_map(|job| &mut job.processes) {
+        process.name = names.apply(&process.name);
+        process.threads.iter_mut().for_each(|thread| thread.name = names.apply(&thread.name));
+    }
+}
+
+pub(crate) fn mask(mut report: Report, level: Level) -> serde_json::Result<Report> {
+    report.snapshots_mut().for_each(mask_process_names);
     let values = word_list(masked_values(&report).flat_map(with_parts));
     let identities = (level == Level::Anonymous).then(|| Identities::of(&report)).transpose()?;
     let clean_line = |key: &str, line: &str, is_command: bool| {

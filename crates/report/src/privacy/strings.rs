@@ -83,7 +83,7 @@ impl Formatter for Collector<'_> {
 }
 
 /// Works on the text of compact JSON, since a tree of values takes many times the memory.
-fn rewrite_strings(
+pub(super) fn rewrite_strings(
     json: &str,
     mut change: impl FnMut(&str, &str) -> String,
 ) -> serde_json::Result<String> {

@@ -90,7 +90,7 @@ fn by_report(evidence: &Evidence) -> Option<Draft> {
 
 fn by_hiding(evidence: &Evidence) -> Option<Draft> {
     let older = evidence.libraries.iter().filter_map(|picked| {
-        let hidden = picked.hides.as_deref()?;
+        let hidden = picked.shadows.as_deref()?;
         let (found, wanted) = picked.version.as_ref().zip(hidden.version.as_ref())?;
         (found.release() < wanted.release()).then_some((picked, hidden, found, wanted))
     });
