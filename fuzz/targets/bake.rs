@@ -4,7 +4,7 @@
 use gpuwhy_diagnose::analysis::code::leaves_ptx_unused;
 use gpuwhy_diagnose::knowledge::architectures::{machine_code_rule, ptx_compiles};
 use gpuwhy_evidence::{Assembler, BakeOutcome, Version};
-use gpuwhy_fatbin::{Entry, Kind, CodeSection, FileInput, list};
+use gpuwhy_fatbin::{CodeSection, Entry, FileInput, Kind, list};
 use gpuwhy_fuzz::{GPU, file_with, files_below};
 use gpuwhy_jit::bake::{Destination, Request, bake};
 use gpuwhy_jit::{Limits, Targets};

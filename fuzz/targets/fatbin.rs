@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use gpuwhy_fatbin::{
-    Entry, StreamInput, PtxSink, Kind, FileInput, list, list_with_ptx, read_ptx, write,
+    Entry, FileInput, Kind, PtxSink, StreamInput, list, list_with_ptx, read_ptx, write,
 };
 
 #[derive(Default)]
@@ -24,7 +24,8 @@ impl PtxSink for MemorySink {
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let (file, length, sink) = (gpuwhy_fuzz::file_with(input), input.len() as u64, MemorySink::default());
+    let (file, length, sink) =
+        (gpuwhy_fuzz::file_with(input), input.len() as u64, MemorySink::default());
     for stream_length in [length, u64::MAX] {
         drop(list(&mut StreamInput::new(input), stream_length, true));
     }

@@ -46,7 +46,8 @@ fn change(value: &mut Value, schema: &Value, rng: &mut Rng) {
         (_, Some("number")) => json!(rng.f64() * 10f64.powi(rng.i32(-3..12))),
         (_, Some("integer")) => {
             let widths = [("uint8", 8), ("uint16", 16), ("uint32", 32)];
-            let bits = widths.iter().find(|pair| schema["format"] == pair.0).map_or(64, |pair| pair.1);
+            let bits =
+                widths.iter().find(|pair| schema["format"] == pair.0).map_or(64, |pair| pair.1);
             let some = u64::MAX >> (64 - rng.u32(1..=bits));
             json!(rng.choice([0, 1, 2, 16, some, some, u64::MAX >> (64 - bits)]))
         }
