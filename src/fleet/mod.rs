@@ -185,9 +185,11 @@ fn sources(paths: &[PathBuf], output: &Output) -> anyhow::Result<Vec<Source>> {
         let mut files = inputs::files_in(path.clone());
         files.retain(|file| {
             let extension = file.extension().unwrap_or_default();
-            !file.is_dir()
-                && (extension == "json" || !is_recording(file))
-                && (file == path || OTHER_FORMATS.iter().all(|other| extension != *other))
+            let may_be_report = || {
+                OTHER_FORMATS.iter().all(|other| extension != *other)
+                    && (extension == "json" || !is_recording(file))
+            };
+            !file.is_dir() && (file == path || may_be_report())
         });
         if files.is_empty() {
             path.read_dir().with_context(|| format!("cannot read {}", path.display()))?;

@@ -28,7 +28,8 @@ impl RecordingFile {
         let evidence = profile.raw_evidence();
         let names = gpuwhy_report::NameMask::of(evidence);
         *evidence = gpuwhy_report::as_saved(std::mem::take(evidence), output.identify)?;
-        let recording = profile.into_recording(|event| names.apply_to_json(event));
+        let recording =
+            profile.into_recording(names.map(|names| move |event| names.apply_to_json(event)));
         let (bytes, is_cut) = recording.context("no events were kept")??;
         let name = self.name.display();
         let elsewhere = (self.destination.write(&bytes, Contents::Recording))

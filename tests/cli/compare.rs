@@ -2,25 +2,10 @@
 
 use serde_json::{Value, json};
 
+use crate::evidence::paste;
 use crate::fake_machine::FakeMachine;
 use crate::fake_server::server;
 use crate::support::*;
-
-/// A paste of a machine on which `train` holds this much GPU memory.
-pub fn paste(driver: &str, toolkit: &str, mib: u32, more: &str) -> String {
-    format!(
-        "| NVIDIA-SMI {driver}    Driver Version: {driver}    |
-| GPU  Name        Persistence-M| Bus-Id        Disp.A | Volatile Uncorr. ECC |
-|   0  Tesla T4            On   | 00000000:00:1E.0 Off |                    0 |
-| N/A   55C    P0    60W /  70W |   {mib}MiB / 15360MiB |     95%      Default |
-| Processes:                                                       GPU Memory |
-|  GPU       PID   Type   Process name                             Usage      |
-|    0      1653      C   /opt/bin/train                              {mib}MiB |
-Cuda compilation tools, release {}, V{toolkit}
-{more}\n",
-        toolkit.rsplit_once('.').unwrap().0
-    )
-}
 
 /// A saved run, with values put in below `evidence`.
 pub fn saved_run(changes: &[(&str, Value)]) -> String {

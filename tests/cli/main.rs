@@ -17,6 +17,8 @@ mod compare;
 mod compare_run;
 mod compare_work;
 mod docs;
+#[path = "../mocks/evidence.rs"]
+mod evidence;
 mod explain;
 mod fake_cluster;
 mod fake_gpu;

@@ -4,31 +4,11 @@ use gpuwhy_report::{Format, Report};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
+use crate::evidence::job_json;
 use crate::support::seeded;
 
-fn overlay(base: &mut Value, changes: Value) {
-    match changes {
-        Value::Object(entries) => {
-            entries.into_iter().for_each(|(key, change)| overlay(&mut base[key], change))
-        }
-        other => *base = other,
-    }
-}
-
-/// A healthy job of 100 s, with these changes.
-fn evidence(changes: Value) -> Value {
-    let mut job = json!({
-        "command": ["train"], "ending": {"exit_status": 0}, "wall_seconds": 100.0, "cpu_cores": 8,
-        "gpus": [{"index": 0, "busy_seconds": 90.0}], "gpus_watched": true, "started_cuda": true,
-        "tracing": {"mode": "windows"}, "start_up": {"seconds": 5.0},
-        "steady": {"seconds": 95.0, "time": {"gpu_busy_seconds": 90.0}, "traced": {"seconds": 5.0}},
-    });
-    overlay(&mut job, changes);
-    json!({"gpus": [{"index": 0, "name": "NVIDIA L40S", "usage": {"memory_total_mib": 46000}}], "job": job})
-}
-
 fn report(changes: Value) -> Report {
-    Report::new("run", vec![serde_json::from_value(evidence(changes)).unwrap()])
+    Report::new("run", vec![serde_json::from_value(job_json(changes)).unwrap()])
 }
 
 #[test]
@@ -58,7 +38,7 @@ proptest! {
 
     #[test]
     fn any_numbers_in_a_saved_job_give_a_report(changes in prop::collection::vec((any::<prop::sample::Index>(), 0..4usize), 1..30)) {
-        let full = evidence(json!({"jit": [{"misses": 1}], "kernels": [{}], "memory": {"failed_allocation": {}}}));
+        let full = job_json(json!({"jit": [{"misses": 1}], "kernels": [{}], "memory": {"failed_allocation": {}}}));
         let mut full = serde_json::to_value(serde_json::from_value::<gpuwhy_evidence::Evidence>(full).unwrap()).unwrap();
         for (which, size) in changes {
             let mut all = numbers(&mut full["job"]);
@@ -74,7 +54,7 @@ proptest! {
 
 #[test]
 fn a_second_is_charged_once_and_reads_the_same_everywhere() {
-    let mut evidence = evidence(json!({
+    let mut evidence = job_json(json!({
         "time": {"jit_seconds": 5.749}, "jit": [{"seconds": 5.749, "misses": 1}],
         "tracing": {"cupti": "13"}, "steady": {"launch_gap_seconds": 60.0},
     }));

@@ -3,6 +3,8 @@ use std::process::{Command, Stdio};
 
 use serde_json::Value;
 
+pub use crate::evidence::put;
+
 pub const EXAMPLE: &str = "examples/four-gpu-server.txt";
 
 pub struct Run {
@@ -103,14 +105,6 @@ pub fn eventually(is_so: impl Fn() -> bool) {
         assert!(std::time::Instant::now() < deadline, "it never happened");
         std::thread::sleep(std::time::Duration::from_millis(20));
     }
-}
-
-/// `path` has keys and positions, as in `gpus/0/name`.
-pub fn put(into: &mut Value, path: &str, value: &Value) {
-    *path.split('/').fold(into, |at, key| match key.parse::<usize>() {
-        Ok(index) => &mut at[index],
-        Err(_) => &mut at[key],
-    }) = value.clone();
 }
 
 /// Whether all of `stored` is in `now`, which may have gained keys.

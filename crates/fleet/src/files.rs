@@ -3,11 +3,12 @@
 use std::fs::File;
 use std::io::{self, BufReader};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use gpuwhy_evidence::Absence;
 use gpuwhy_logs::{InputError, decode};
+use gpuwhy_sys::lock;
 use gpuwhy_sys::signals::Signals;
 use gpuwhy_sys::ulimit::in_parallel;
 use rayon::prelude::*;
@@ -24,10 +25,6 @@ const HEAD_BYTES: usize = 4096;
 const POLL: Duration = Duration::from_millis(50);
 /// After Ctrl-C, reading goes on this long, for what a dying kubectl has already written.
 const GRACE_PERIOD: Duration = Duration::from_millis(500);
-
-fn lock<T>(input: &Mutex<T>) -> MutexGuard<'_, T> {
-    input.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Finds the `"node"` of a report that cannot be parsed.
 fn node_in(json: &[u8]) -> Option<String> {

@@ -16,7 +16,8 @@ mod targets;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use gpuwhy_sys::lock;
 
 pub use queue::{Limits, Progress};
 pub use spool::Spool;
@@ -29,9 +30,4 @@ fn sha256_of(file: &Path) -> io::Result<String> {
 fn read_start(reader: impl Read, max_bytes: u64) -> io::Result<Vec<u8>> {
     let mut start = Vec::new();
     reader.take(max_bytes).read_to_end(&mut start).map(|_| start)
-}
-
-/// Ignores poisoning, since the panic that caused it is raised again when its thread is joined.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

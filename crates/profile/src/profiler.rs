@@ -2,13 +2,13 @@
 
 use std::ffi::OsString;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use gpuwhy_evidence::{Evidence, ExitStatus};
 use gpuwhy_profile_protocol as protocol;
-use gpuwhy_sys::Machine;
 use gpuwhy_sys::process::Child;
+use gpuwhy_sys::{Machine, lock};
 
 use crate::analyze::Profile;
 use crate::event::End;
@@ -29,10 +29,6 @@ pub struct Profiler {
 pub struct FinishedProfile {
     consumers: Consumers,
     end: End,
-}
-
-fn lock(consumers: &Mutex<Consumers>) -> MutexGuard<'_, Consumers> {
-    consumers.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// One lock covers both consumers, so that a recording has the events in the order of their analysis.
@@ -109,7 +105,7 @@ impl FinishedProfile {
     /// `mask` rewrites each event's line of JSON.
     pub fn into_recording(
         self,
-        mask: impl Fn(String) -> serde_json::Result<String>,
+        mask: Option<impl Fn(String) -> serde_json::Result<String>>,
     ) -> Option<io::Result<(Vec<u8>, bool)>> {
         Some(self.consumers.writer?.finish(self.end, mask))
     }

@@ -81,11 +81,13 @@ impl Writer {
     pub(crate) fn finish(
         mut self,
         mut end: End,
-        mask: impl Fn(String) -> serde_json::Result<String>,
+        mask: Option<impl Fn(String) -> serde_json::Result<String>>,
     ) -> io::Result<(Vec<u8>, bool)> {
-        let events = std::mem::replace(&mut self.compressed, encoder()).finish()?;
-        for line in BufReader::new(GzDecoder::new(&events[..])).lines() {
-            self.compressed.write_all(mask(line? + "\n")?.as_bytes())?;
+        if let Some(mask) = mask {
+            let events = std::mem::replace(&mut self.compressed, encoder()).finish()?;
+            for line in BufReader::new(GzDecoder::new(&events[..])).lines() {
+                self.compressed.write_all(mask(line? + "\n")?.as_bytes())?;
+            }
         }
         if let Some((time, job)) = self.cut_at.zip(end.evidence.job.as_mut()) {
             (end.time, job.exit_status, job.still_running) = (time.min(end.time), None, true);

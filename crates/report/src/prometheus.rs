@@ -159,8 +159,8 @@ fn probe(gauges: &mut Gauges, probe: &Probe) {
     }
     for pair in &probe.pairs {
         let Some([from, to]) = probe.gpus_of(pair).map(|gpus| gpus.map(number)) else { continue };
-        for (way, trial) in [("direct", &pair.direct), ("staged", &pair.staged)] {
-            let rate = trial.value(Metric::PeerGbPerSecond).map(|rate| rate * 1e9);
+        for (way, results) in [("direct", &pair.direct), ("staged", &pair.staged)] {
+            let rate = results.value(Metric::PeerGbPerSecond).map(|rate| rate * 1e9);
             gauges.set(PEER_BANDWIDTH, &[("from", &from), ("to", &to), ("way", way)], rate);
         }
     }

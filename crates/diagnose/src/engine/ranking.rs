@@ -19,10 +19,10 @@ pub(super) fn run<'a>(rules: impl Iterator<Item = &'a Rule>, evidence: &Evidence
             Check::Multiple(check) => check(evidence),
             Check::Comparison(_) | Check::Fleet(_) => continue,
         };
-        drafts
-            .iter()
-            .for_each(|draft| log::debug!("raised {} ({})", rule.id, draft.finding.severity));
-        raised.extend(drafts.into_iter().map(|draft| (rule, draft)));
+        for draft in drafts {
+            log::debug!("raised {} ({})", rule.id, draft.finding.severity);
+            raised.push((rule, draft));
+        }
     }
     // One at a time, from the end: of two that yield to each other, only the later is withdrawn.
     while let Some(position) = raised.iter().rposition(|one| is_superseded(one, &raised)) {

@@ -3,36 +3,20 @@
 use gpuwhy_evidence::{Evidence, Repeats};
 use serde_json::{Value, json};
 
+use super::evidence::put;
 use super::{from_json, parse};
 use crate::compare::{Comparison, Side, compare};
 use crate::{Confidence, Diagnosis, Finding, Severity, diagnose};
 
-/// A paste of a machine on which `train` holds this much GPU memory.
 pub(super) fn paste(driver: &str, toolkit: &str, mib: u32, more: &str) -> Evidence {
-    parse(&format!(
-        "| NVIDIA-SMI {driver}    Driver Version: {driver}    |
-| GPU  Name        Persistence-M| Bus-Id        Disp.A | Volatile Uncorr. ECC |
-|   0  Tesla T4            On   | 00000000:00:1E.0 Off |                    0 |
-| N/A   55C    P0    60W /  70W |   {mib}MiB / 15360MiB |     95%      Default |
-| Processes:                                                       GPU Memory |
-|  GPU       PID   Type   Process name                             Usage      |
-|    0      1653      C   /opt/bin/train                              {mib}MiB |
-Cuda compilation tools, release {}, V{toolkit}
-{more}\n",
-        toolkit.rsplit_once('.').unwrap().0
-    ))
+    parse(&super::evidence::paste(driver, toolkit, mib, more))
 }
 
 /// The evidence of a saved run, with values put in at paths such as `job/command/0`.
 pub(super) fn saved_run(changes: &[(&str, Value)]) -> Evidence {
     let saved = include_str!("../../../../tests/fixtures/run-report-1.json");
     let mut evidence = serde_json::from_str::<Value>(saved).unwrap()["evidence"].take();
-    for (path, value) in changes {
-        *path.split('/').fold(&mut evidence, |parent, key| match key.parse::<usize>() {
-            Ok(index) => &mut parent[index],
-            Err(_) => &mut parent[key],
-        }) = value.clone();
-    }
+    changes.iter().for_each(|(path, value)| put(&mut evidence, path, value));
     from_json(evidence)
 }
 

@@ -2,6 +2,8 @@
 
 mod advice;
 mod compare;
+#[path = "../../../../tests/mocks/evidence.rs"]
+mod evidence;
 mod job;
 mod memory;
 mod snapshots;
@@ -14,6 +16,7 @@ use gpuwhy_evidence::{Evidence, FindingId, Snapshots};
 use serde_json::{Value, json};
 use strum::IntoEnumIterator;
 
+use self::evidence::{job_json, overlay};
 use crate::analysis::{code, probe};
 use crate::{Diagnosis, Finding, RULES, Severity, diagnose};
 
@@ -36,29 +39,6 @@ fn from_json(json: Value) -> Evidence {
     code::fill_verdicts(&mut evidence);
     probe::fill_grades(&mut evidence);
     evidence
-}
-
-/// Merges objects key by key, and replaces everything else.
-fn overlay(base: &mut Value, changes: Value) {
-    match changes {
-        Value::Object(entries) => {
-            entries.into_iter().for_each(|(key, change)| overlay(&mut base[key], change))
-        }
-        other => *base = other,
-    }
-}
-
-/// The evidence of a healthy job of 100 s, with these changes to the job.
-fn job_json(changes: Value) -> Value {
-    let mut job = json!({
-        "command": ["train"], "ending": {"exit_status": 0}, "wall_seconds": 100.0, "cpu_cores": 8,
-        "gpus": [{"index": 0, "busy_seconds": 90.0}], "gpus_watched": true, "started_cuda": true,
-        "tracing": {"mode": "windows"}, "start_up": {"seconds": 5.0},
-        "steady": {"seconds": 95.0, "time": {"gpu_busy_seconds": 90.0}, "traced": {"seconds": 5.0}},
-    });
-    overlay(&mut job, changes);
-    let gpu = json!({"index": 0, "name": "NVIDIA L40S", "usage": {"memory_total_mib": 46000}});
-    json!({"gpus": [gpu], "job": job})
 }
 
 /// The changes that make that job leave its GPU idle for 60 s, with this activity on the host.

@@ -32,13 +32,13 @@ pub struct Schedule<'a> {
 }
 
 pub struct Outcome {
-    /// One for each contender.
+    /// One for each candidate.
     pub sides: Vec<Evidence>,
     /// The signal that ended it early.
     pub interruption: Option<i32>,
 }
 
-/// One contender's runs so far.
+/// One candidate's runs so far.
 #[derive(Default)]
 struct Runs {
     repeats: Repeats,
@@ -117,7 +117,7 @@ impl Runs {
     }
 }
 
-/// The positions of the contenders that are compared with each other, each group's baseline first.
+/// The positions of the candidates that are compared with each other, each group's baseline first.
 fn groups(candidates: &[Candidate]) -> Vec<Vec<usize>> {
     let all: Vec<usize> = (0..candidates.len()).collect();
     all.chunk_by(|a, b| candidates[*a].baseline == candidates[*b].baseline).map(Vec::from).collect()
@@ -150,7 +150,7 @@ impl Experiment {
         Self(Signals::hold())
     }
 
-    /// `show` is called with the round and the contender's position, before each run.
+    /// `show` is called with the round and the candidate's position, before each run.
     pub fn run(
         &self,
         candidates: &[Candidate],

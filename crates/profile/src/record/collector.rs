@@ -1,7 +1,7 @@
 //! What the recorder's three threads share: the way out for events, and the notes that stay behind.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use gpuwhy_evidence::Evidence;
 use gpuwhy_profile_protocol::Time;
@@ -50,7 +50,7 @@ impl Collector {
     }
 
     pub(super) fn notes(&self) -> MutexGuard<'_, Notes> {
-        self.notes.lock().unwrap_or_else(PoisonError::into_inner)
+        gpuwhy_sys::lock(&self.notes)
     }
 
     /// Returns false once recording has stopped, which tells the calling thread to end.

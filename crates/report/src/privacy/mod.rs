@@ -86,25 +86,26 @@ fn word_list<'a>(values: impl Iterator<Item = &'a str>) -> Option<WordList> {
 }
 
 /// Masks a job's arguments in the names of its processes and threads.
-pub struct NameMask(Option<WordList>);
+pub struct NameMask(WordList);
 
 impl NameMask {
-    pub fn of(evidence: &Evidence) -> Self {
+    /// `None` if no argument was masked.
+    pub fn of(evidence: &Evidence) -> Option<Self> {
         let values = evidence.masking.iter().flat_map(|masking| &masking.values);
         // Linux cuts a name off after 15 bytes, so the start of a value counts too.
         let with_starts = values.flat_map(|value| with_parts(value)).flat_map(|part| {
             (MIN_PART_BYTES..=15).filter_map(|length| part.get(..length)).chain([part])
         });
-        Self(word_list(with_starts))
+        word_list(with_starts).map(Self)
     }
 
     fn apply(&self, name: &str) -> String {
-        self.0.as_ref().map_or(name.to_owned(), |words| words.replace(name, |_, _| Some(MASK)))
+        self.0.replace(name, |_, _| Some(MASK))
     }
 
     /// Masks the strings under the key `name` in a recording's event.
     pub fn apply_to_json(&self, json: String) -> serde_json::Result<String> {
-        if self.0.is_none() || !json.contains(r#""name":""#) {
+        if !json.contains(r#""name":""#) {
             return Ok(json);
         }
         strings::rewrite_strings(
@@ -115,7 +116,7 @@ impl NameMask {
 }
 
 fn mask_process_names(evidence: &mut Evidence) {
-    let names = NameMask::of(evidence);
+    let Some(names) = NameMask::of(evidence) else { return };
     for process in evidence.job.iter_mut().flat_map(|job| &mut job.processes) {
         process.name = names.apply(&process.name);
         process.threads.iter_mut().for_each(|thread| thread.name = names.apply(&thread.name));
