@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
 """Makes the first inputs of each fuzz target, from the tests' fixtures and kernels."""
 
+import gzip
 import json
 import re
 import struct
@@ -85,10 +86,20 @@ def reports() -> list[bytes]:
     return [json.dumps(own, separators=(",", ":")).encode() for own in saved + bare + parts]
 
 
+def recordings() -> list[bytes]:
+    """The start and the end of each, with a few of the events between, so that it stays small."""
+    shortened = []
+    for path in FIXTURES.glob("recordings/*.jsonl.gz"):
+        lines = gzip.decompress(path.read_bytes()).splitlines(keepends=True)
+        events = [line for line in lines[6:-1] if len(line) < 4000]
+        shortened.append(b"".join(lines[:6] + events[:: len(events) // 30 + 1] + lines[-1:]))
+    return shortened
+
+
 def main() -> None:
     folder, linked = Path(sys.argv[1]), binaries()
     cache, bundle = caches(FIXTURES / "cache-bundle-1.tar.gz")
-    seeds = dict(text=texts(), fatbin=linked + other_code(), bake=linked, cache=cache, bundle=bundle, report=reports())
+    seeds = dict(text=texts(), fatbin=linked + other_code(), bake=linked, cache=cache, bundle=bundle, report=reports(), recording=recordings())
     cubin = nvcc("-arch=sm_90 -cubin main.cu")
     for target, inputs in seeds.items():
         (folder / target).mkdir(parents=True)

@@ -19,7 +19,7 @@ use gpuwhy_report::Report;
 use gpuwhy_scan::{Input, Scan};
 use gpuwhy_sys::Machine;
 
-use crate::output::{self, Coverage, ErrorWithFix, Output, Status};
+use crate::output::{self, Coverage, Output, Status};
 use crate::target::{self, parse_driver, parse_gpu};
 use crate::{progress, scan};
 
@@ -76,7 +76,7 @@ pub fn run(arguments: &Arguments, output: &Output) -> anyhow::Result<Status> {
     let has = |outcome| baked.files.iter().any(|file| file.outcome == outcome);
     // A file that cannot be baked fails the command only if it was named.
     let baked_nothing =
-        has(BakeOutcome::Left) && !has(BakeOutcome::Baked) && !arguments.input.is_dir();
+        has(BakeOutcome::Unchanged) && !has(BakeOutcome::Baked) && !arguments.input.is_dir();
     let coverage = match () {
         () if has(BakeOutcome::Failed) || baked_nothing => Coverage::Failed,
         () if is_partial => Coverage::Partial,
@@ -102,9 +102,7 @@ fn bake_and_scan(arguments: &Arguments) -> anyhow::Result<(Bake, Evidence, bool)
         let toolkit = assembler::toolkit_of(toolkit.clone(), newest_ptx.as_ref());
         let task =
             assembler::Task { file, gpu: *gpu, ptx, toolkit, driver: arguments.driver.as_ref() };
-        Ok(task
-            .choose(&candidates)
-            .map_err(|error| ErrorWithFix { reason: error.reason, fix: error.fix })?)
+        Ok(task.choose(&candidates)?)
     };
     let progress = Progress::default();
     let request = Request {

@@ -1,8 +1,7 @@
 use gpuwhy_diagnose::analysis::{code, environment};
-use gpuwhy_report::Report;
 use gpuwhy_sys::Machine;
 
-use crate::output::{Coverage, Output, Status};
+use crate::output::{self, Coverage, Output, Status};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -28,6 +27,5 @@ pub fn run(arguments: &Arguments, output: &Output) -> anyhow::Result<Status> {
         environment::cuda_works(&evidence) || evidence.gpus.iter().any(|gpu| gpu.usage.is_some());
     let coverage =
         if has_gpu { Coverage::Complete } else { Coverage::NothingToJudge("no GPU answered") };
-    let report = Report { node: machine.name(), ..Report::new("check", vec![evidence]) };
-    output.deliver(report, coverage)
+    output.deliver(output::report("check", evidence), coverage)
 }

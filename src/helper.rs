@@ -5,7 +5,6 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 
-use crate::output::Status;
 use crate::{blas, run};
 
 #[derive(Subcommand)]
@@ -28,7 +27,13 @@ pub enum Helper {
     #[command(name = gpuwhy_probe::WORKER_COMMAND, hide = true)]
     ProbeWorker,
     #[command(name = gpuwhy_profile::experiment::ATTEMPT_COMMAND, hide = true)]
-    Attempt(run::Attempt),
+    Attempt {
+        folder: PathBuf,
+        #[command(flatten)]
+        trace: run::Trace,
+        #[arg(last = true)]
+        command: Vec<OsString>,
+    },
     #[command(name = gpuwhy_profile::MONITOR_COMMAND, hide = true)]
     Monitor,
     #[command(name = gpuwhy_profile::RELAY_COMMAND, hide = true)]
@@ -37,14 +42,12 @@ pub enum Helper {
     Witness { job: Vec<OsString> },
 }
 
-pub fn serve(helper: Helper) -> anyhow::Result<Status> {
-    // A helper normally ends with an I/O error when its pipe closes, so that is not reported.
-    let _: std::io::Result<()> = match helper {
-        Helper::Attempt(arguments) => return run::attempt(&arguments),
-        Helper::DriverQuery { with_cuda } => {
-            gpuwhy_host::serve_driver_query(with_cuda);
-            Ok(())
+pub fn serve(helper: Helper) {
+    let ended = match helper {
+        Helper::Attempt { folder, trace, command } => {
+            gpuwhy_profile::experiment::serve_attempt(&folder, &command, run::options(&trace))
         }
+        Helper::DriverQuery { with_cuda } => return gpuwhy_host::serve_driver_query(with_cuda),
         Helper::JitWorker { device } => gpuwhy_jit::cache::serve_worker(device),
         Helper::BlasServer { version, detached } => blas::server::serve(version, detached),
         Helper::BlasTimer { cpu_library, gpu_library } => {
@@ -52,8 +55,10 @@ pub fn serve(helper: Helper) -> anyhow::Result<Status> {
         }
         Helper::ProbeWorker => gpuwhy_probe::serve(),
         Helper::Monitor => gpuwhy_profile::serve_monitor(),
-        Helper::Relay => gpuwhy_profile::serve_relay(),
+        // It must log nothing, since its standard error is the job's.
+        Helper::Relay => return drop(gpuwhy_profile::serve_relay()),
         Helper::Witness { .. } => gpuwhy_sys::signals::serve_witness(),
     };
-    Ok(Status::Success)
+    // A helper normally ends with an I/O error when its pipe closes, so that is no failure.
+    log::debug!("the helper ended: {ended:?}");
 }

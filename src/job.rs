@@ -2,10 +2,11 @@
 
 use std::ffi::OsString;
 use std::io;
+use std::io::ErrorKind::{NotADirectory, NotFound, PermissionDenied};
 use std::panic::{self, AssertUnwindSafe};
 use std::path::PathBuf;
 
-use anyhow::{anyhow, bail};
+use anyhow::{bail, ensure};
 use gpuwhy_evidence::ExitStatus;
 use gpuwhy_evidence::redact::{MASK, Masker, is_program};
 use gpuwhy_report::Format;
@@ -19,16 +20,11 @@ const NOT_EXECUTABLE: u8 = 126;
 const NOT_FOUND: u8 = 127;
 const SIGNALLED: u8 = 128;
 const INTERRUPT: u8 = 2;
+const NEEDS_FILE: &str = "standard output is the job's, so that format needs a file: add --report FILE, or --report - to append it there";
 
-/// The error is the exit status.
-pub fn validate(output: &Output, command: &str, output_files: &[PathBuf]) -> Result<(), u8> {
-    let validated = match output.format() == Format::Text || output.has_file() {
-        true => output.validate(command, output_files),
-        false => Err(anyhow!(
-            "standard output is the job's, so that format needs a file: add --report FILE, or --report - to append it there"
-        )),
-    };
-    validated.map_err(not_started)
+pub fn validate(output: &Output, command: &str, output_files: &[PathBuf]) -> anyhow::Result<()> {
+    ensure!(output.format() == Format::Text || output.has_file(), NEEDS_FILE);
+    output.validate(command, output_files)
 }
 
 /// Prints the error, and returns the exit status.
@@ -48,13 +44,9 @@ pub fn refuse(program: &OsString, error: &io::Error) -> u8 {
         false => Masker { exists: &|_| false, hide, placeholders: &[] }.script(&name),
     };
     let (status, reason) = match error.kind() {
-        io::ErrorKind::NotFound if is_there => {
-            (NOT_FOUND, "its interpreter was not found".to_owned())
-        }
-        io::ErrorKind::NotFound => (NOT_FOUND, "command not found".to_owned()),
-        io::ErrorKind::PermissionDenied | io::ErrorKind::NotADirectory => {
-            (NOT_EXECUTABLE, error.to_string())
-        }
+        NotFound if is_there => (NOT_FOUND, "its interpreter was not found".to_owned()),
+        NotFound => (NOT_FOUND, "command not found".to_owned()),
+        PermissionDenied | NotADirectory => (NOT_EXECUTABLE, error.to_string()),
         _ => (NOT_STARTED, error.to_string()),
     };
     output::complain(&format!("cannot run {name}: {reason}"));

@@ -144,11 +144,14 @@ fn main() -> ExitCode {
     let status = match command {
         None => run(Command::Check(check::Arguments::default()), &output),
         Some(AnyCommand::Public(command)) => run(*command, &output),
-        Some(AnyCommand::Helper(helper)) => helper::serve(helper).map(|status| status as u8),
+        Some(AnyCommand::Helper(helper)) => {
+            helper::serve(helper);
+            Ok(0)
+        }
     };
     ExitCode::from(status.unwrap_or_else(|error| {
         output::complain(&format!("{error:#}"));
-        error.downcast_ref::<output::ErrorWithFix>().inspect(|advised| advised.print_fix());
+        error.downcast_ref().into_iter().for_each(output::print_fix);
         Status::CouldNotWork as u8
     }))
 }

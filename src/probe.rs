@@ -3,7 +3,6 @@ use std::path::PathBuf;
 use anyhow::Context;
 use gpuwhy_diagnose::analysis::probe::route;
 use gpuwhy_probe::{Options, ProbeError};
-use gpuwhy_report::Report;
 use gpuwhy_sys::Machine;
 use gpuwhy_sys::signals::Signals;
 
@@ -71,8 +70,7 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
         _ => None,
     };
     let coverage = if failure.is_some() { Coverage::Failed } else { Coverage::Complete };
-    let report = Report { node: machine.name(), ..Report::new("probe", vec![evidence]) };
-    let status = output.deliver(report, coverage)?;
+    let status = output.deliver(output::report("probe", evidence), coverage)?;
     failure.inspect(|reason| output::complain(reason));
     Ok(status as u8)
 }

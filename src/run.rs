@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use clap::{Args, ValueEnum};
+use clap::Args;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use gpuwhy_diagnose::analysis::code;
-use gpuwhy_evidence::{ExitStatus, TraceMode};
+use gpuwhy_evidence::{ExitStatus, Job, TraceMode};
 use gpuwhy_privacy::Lookup;
-use gpuwhy_profile::{FinishedProfile, Options, Profiler, experiment};
-use gpuwhy_report::Report;
+use gpuwhy_profile::{FinishedProfile, Options, Profiler};
 use gpuwhy_sys::Machine;
 use gpuwhy_sys::process::Child;
 
@@ -31,29 +31,13 @@ Examples:
 
 The report goes to standard error. The exit status is the job's: 128+N for a signal, 127 for a missing command, 125 if gpuwhy could not start it. --fail-on can turn a 0 into 1.";
 
-pub const TRACE_HELP: &str = "Trace kernels and copies in short windows, in full (which slows a job with many small kernels), or not at all";
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Trace {
-    Windows,
-    Full,
-    Off,
-}
-
-impl Trace {
-    pub fn name(self) -> String {
-        self.to_possible_value().map(|value| value.get_name().to_owned()).unwrap_or_default()
-    }
-}
-
-/// The arguments of the helper that profiles one run for `compare`.
+/// The flag that `run` and `compare` share.
 #[derive(Args)]
-pub struct Attempt {
-    evidence_file: PathBuf,
-    #[arg(long)]
-    trace: Trace,
-    #[arg(last = true)]
-    command: Vec<OsString>,
+pub struct Trace {
+    /// Trace kernels and copies in short windows, in full (which slows a job with many small
+    /// kernels), or not at all
+    #[arg(id = "trace", long, value_name = "MODE", default_value = "windows", value_parser = PossibleValuesParser::new(["windows", "full", "off"]).try_map(|name| name.parse::<TraceMode>()))]
+    pub mode: TraceMode,
 }
 
 #[derive(Args)]
@@ -62,7 +46,7 @@ pub struct Arguments {
     /// The job, with its arguments
     #[arg(trailing_var_arg = true, required_unless_present = "pid")]
     command: Vec<OsString>,
-    #[arg(long, value_name = "MODE", default_value = "windows", help = TRACE_HELP)]
+    #[command(flatten)]
     trace: Trace,
     /// Report after this long, such as 90, 30s or 5m, and let the job go on
     #[arg(long, value_name = "TIME", value_parser = duration)]
@@ -88,14 +72,11 @@ pub fn duration(text: &str) -> Result<Duration, String> {
     found.filter(|time| !time.is_zero()).ok_or_else(|| "give a time such as 90, 30s or 5m".into())
 }
 
-fn options(trace: Trace) -> Options {
-    let trace = match trace {
-        Trace::Windows => TraceMode::Windows,
-        Trace::Full => TraceMode::Full,
-        Trace::Off => TraceMode::Off,
-    };
+pub fn options(trace: &Trace) -> Options {
     Options {
-        trace,
+        machine: Machine::current(),
+        trace: trace.mode,
+        stderr: None,
         library: LIBRARY,
         capture_stderr: false,
         output_files: Vec::new(),
@@ -104,32 +85,22 @@ fn options(trace: Trace) -> Options {
     }
 }
 
-pub fn attempt(Attempt { evidence_file, trace, command }: &Attempt) -> anyhow::Result<Status> {
-    experiment::serve_attempt(evidence_file, || {
-        let options = Options { capture_stderr: true, ..options(*trace) };
-        let (profiler, mut job) = Profiler::start(&Machine::current(), command, options)?;
-        Ok(profiler.finish(job.wait(None)).summarize())
-    })?;
-    Ok(Status::Success)
-}
-
 /// Returns the exit status.
 pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
     let Arguments { command, trace, duration, pid, capture_stderr, output_file, record } =
         arguments;
-    let machine = Machine::current();
     let (output_files, keeps_events) = (output_file.clone(), record.is_some());
-    let options = Options { capture_stderr, output_files, keeps_events, ..options(trace) };
-    let lookup = Lookup::new(&machine, pid);
+    let options = Options { capture_stderr, output_files, keeps_events, ..options(&trace) };
+    let lookup = Lookup::new(pid);
     let written: Vec<PathBuf> = output_file.iter().chain(&record).cloned().collect();
-    let recording =
-        record.map(|file| RecordingFile::choose(file, &output_file, output)).transpose();
+    let recording = record.map(|file| RecordingFile::choose(file, &output_file, output));
+    let recording = recording.transpose();
 
     if let Some(pid) = pid {
         let recording = recording?;
         output.validate("run", &written)?;
-        let profiler = Profiler::attach(&machine, pid, options)
-            .with_context(|| format!("cannot attach to process {pid}"))?;
+        let profiler =
+            Profiler::attach(pid, options).context(format!("cannot attach to process {pid}"))?;
         if duration.is_none() {
             output::complain(&format!("profiling process {pid} until it ends; Ctrl-C reports now"));
         }
@@ -137,14 +108,12 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
         return Ok(deliver(profiler.finish(None), &lookup, recording, output)? as u8);
     }
 
-    let validated = recording
-        .map_err(job::not_started)
-        .and_then(|recording| job::validate(output, "run", &written).map(|()| recording));
-    let recording = match validated {
-        Ok(recording) => recording,
-        Err(status) => return Ok(status),
-    };
-    let (profiler, mut job) = match Profiler::start(&machine, &command, options) {
+    let recording =
+        match recording.and_then(|file| job::validate(output, "run", &written).map(|()| file)) {
+            Ok(recording) => recording,
+            Err(error) => return Ok(job::not_started(error)),
+        };
+    let (profiler, mut job) = match Profiler::start(&command, options) {
         Ok(started) => started,
         Err(error) => return Ok(job::refuse(&command[0], &error)),
     };
@@ -161,14 +130,12 @@ fn wait(job: &mut Child, profiler: &Profiler, limit: Duration) -> Option<ExitSta
         if exit_status.is_some() || started.elapsed() >= limit {
             return exit_status;
         }
-        if let Some(state) =
-            log::log_enabled!(log::Level::Debug).then(|| profiler.snapshot().job).flatten()
-        {
-            let (count, busy) = (state.process_count, state.time.gpu_busy_seconds);
-            log::debug!(
-                "processes so far: {count}; GPU busy for {busy:.1} s of {:.1} s",
-                state.wall_seconds
-            );
+        if log::log_enabled!(log::Level::Debug) {
+            let Job { process_count, time, wall_seconds, .. } =
+                profiler.snapshot().job.unwrap_or_default();
+            let busy =
+                format!("GPU busy for {:.1} s of {wall_seconds:.1} s", time.gpu_busy_seconds);
+            log::debug!("processes so far: {process_count}; {busy}");
         }
     }
 }
@@ -188,7 +155,6 @@ fn deliver(
         Some(job) if !job.gpus_watched => Coverage::NothingToJudge("no GPU answered"),
         _ => Coverage::Complete,
     };
-    let report = Report { node: Machine::current().name(), ..Report::new("run", vec![evidence]) };
-    let status = output.deliver_beside_a_job(report, coverage)?;
+    let status = output.deliver_beside_a_job(output::report("run", evidence), coverage)?;
     saved.map(|()| status)
 }

@@ -1,6 +1,4 @@
 //! Saved reports: shown as they are, diagnosed again, compared, or taken as a fleet.
-
-//! Saved reports: shown as they are, judged again, compared, or taken as a fleet.
 #![no_main]
 
 use gpuwhy_diagnose::fleet::Node;

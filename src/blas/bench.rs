@@ -8,7 +8,7 @@ use gpuwhy_diagnose::words;
 use gpuwhy_sys::Machine;
 
 use super::LIBRARY;
-use crate::output::{Coverage, Output, Status};
+use crate::output::{self, Coverage, Output, Status};
 use crate::progress;
 
 const SIZES: &str = "16,64,128,256,512,1024,2048,4096,8192";
@@ -76,5 +76,5 @@ pub fn run(machine: &Machine, arguments: Arguments, output: &Output) -> anyhow::
         Some(blas) if blas.gpu.is_some() => Coverage::Complete,
         _ => Coverage::NothingToJudge("no GPU was used"),
     };
-    output.deliver(super::report(machine, "bench", evidence), coverage)
+    output.deliver(output::report("blas bench", evidence), coverage)
 }

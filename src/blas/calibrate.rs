@@ -46,7 +46,7 @@ pub fn run(machine: &Machine, arguments: &Arguments, output: &Output) -> anyhow:
     let skipped = calibrate_all(machine, &libraries, &folder, arguments.force, &mut measured);
     let coverage = if skipped.is_empty() { Coverage::Complete } else { Coverage::Failed };
     let evidence = Evidence { skipped, ..blas::evidence(BlasAction::Calibrate, measured) };
-    output.deliver(super::report(machine, "calibrate", evidence), coverage)
+    output.deliver(output::report("blas calibrate", evidence), coverage)
 }
 
 /// Returns the libraries that could not be calibrated.

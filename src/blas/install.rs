@@ -1,6 +1,5 @@
 //! `gpuwhy blas install`: writes the library, this executable, and a launcher for each program.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
@@ -10,10 +9,10 @@ use gpuwhy_blas_tools::write_atomically;
 use gpuwhy_diagnose::words;
 use gpuwhy_evidence::{Blas, BlasAction, BlasInstallation, Evidence};
 use gpuwhy_host as host;
-use gpuwhy_sys::Machine;
+use gpuwhy_sys::machine::{Machine, read_start};
 
 use super::{LIBRARY, Options};
-use crate::output::{Coverage, Output, Status};
+use crate::output::{self, Coverage, Output, Status};
 
 const LAUNCHER: &str = include_str!("launcher.sh");
 /// The second line of every launcher starts with this.
@@ -91,16 +90,13 @@ pub fn run(machine: &Machine, arguments: &Arguments, output: &Output) -> anyhow:
     });
     let blas = Blas { installation, ..Blas::default() };
     let evidence = Evidence { nvblas, ..gpuwhy_blas_tools::evidence(BlasAction::Install, blas) };
-    output.deliver(super::report(machine, "install", evidence), Coverage::Complete)
+    output.deliver(output::report("blas install", evidence), Coverage::Complete)
 }
 
 /// Whether the file exists and is not one of gpuwhy's launchers.
 fn is_foreign(file: &Path) -> bool {
-    let is_launcher = || {
-        let mut start = [0; 100];
-        std::fs::File::open(file).and_then(|mut open| open.read_exact(&mut start)).is_ok()
-            && String::from_utf8_lossy(&start).contains(SIGNATURE)
-    };
+    let is_signed = |start: Vec<u8>| String::from_utf8_lossy(&start).contains(SIGNATURE);
+    let is_launcher = || read_start(file, 100).is_some_and(is_signed);
     file.symlink_metadata().is_ok_and(|found| !(found.is_file() && is_launcher()))
 }
 

@@ -11,8 +11,6 @@ use std::path::PathBuf;
 use anyhow::Context;
 use clap::{Args, Subcommand};
 use gpuwhy_blas_core::settings;
-use gpuwhy_evidence::Evidence;
-use gpuwhy_report::Report;
 use gpuwhy_sys::Machine;
 
 use crate::output::Output;
@@ -75,10 +73,6 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
         Action::Install(arguments) => install::run(machine, &arguments, output),
     };
     Ok(status? as u8)
-}
-
-fn report(machine: &Machine, command: &str, evidence: Evidence) -> Report {
-    Report { node: machine.name(), ..Report::new(&format!("blas {command}"), vec![evidence]) }
 }
 
 /// The files that the user named, or else those that are found.

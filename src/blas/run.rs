@@ -2,7 +2,7 @@ use std::ffi::OsString;
 
 use clap::Args;
 use gpuwhy_blas_core::settings;
-use gpuwhy_blas_tools::{Watch, outdated_libraries};
+use gpuwhy_blas_tools::{PreloadedJob, outdated_libraries};
 use gpuwhy_evidence::Blas;
 use gpuwhy_privacy::Lookup;
 use gpuwhy_sys::Machine;
@@ -37,23 +37,24 @@ pub struct Arguments {
 
 /// Returns the exit status.
 pub fn run(machine: &Machine, arguments: &Arguments, output: &Output) -> u8 {
-    if let Err(status) = job::validate(output, "blas run", &[]) {
-        return status;
+    if let Err(error) = job::validate(output, "blas run", &[]) {
+        return job::not_started(error);
     }
     let mut variables = arguments.options.variables();
     variables.extend(arguments.offload.clone().map(|mode| (settings::OFFLOAD, mode)));
     if !arguments.no_calibrate && arguments.offload.as_ref().is_none_or(|mode| mode == "auto") {
         recalibrate(machine);
     }
-    let (watch, mut child) = match Watch::start(machine, LIBRARY, &arguments.command, &variables) {
+    let started = PreloadedJob::start(machine, LIBRARY, &arguments.command, &variables);
+    let (preloaded, mut child) = match started {
         Ok(started) => started,
         Err(error) => return job::refuse(&arguments.command[0], &error),
     };
-    watch.failure().inspect(|reason| output::complain(reason));
+    preloaded.failure().inspect(|reason| output::complain(reason));
     let exit_status = child.wait(None);
     job::conclude(child, output, || {
-        let mut evidence = watch.finish(machine, exit_status);
-        output.mask_commands(&Lookup::new(machine, None), [&mut evidence]);
+        let mut evidence = preloaded.finish(machine, exit_status);
+        output.mask_commands(&Lookup::new(None), [&mut evidence]);
         let coverage = match &evidence.blas {
             Some(blas) if blas.calls() == 0 => Coverage::NothingToJudge("no call was intercepted"),
             Some(blas) if blas.gpu.is_none() && evidence.gpus.is_empty() => {
@@ -61,7 +62,7 @@ pub fn run(machine: &Machine, arguments: &Arguments, output: &Output) -> u8 {
             }
             _ => Coverage::Complete,
         };
-        output.deliver_beside_a_job(super::report(machine, "run", evidence), coverage)
+        output.deliver_beside_a_job(output::report("blas run", evidence), coverage)
     })
 }
 

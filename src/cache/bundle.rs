@@ -13,6 +13,7 @@ use gpuwhy_jit::cache::bundle::{self, Bundle, Origin};
 
 use super::CacheCommand;
 use crate::output::Coverage;
+use crate::scan;
 use crate::target::{self, parse_driver, parse_gpu};
 
 const EXAMPLES: &str = "\
@@ -48,7 +49,7 @@ impl CacheCommand {
     pub fn export(&mut self, file: &Path, programs: &[PathBuf]) -> Result<()> {
         self.query_driver("stale entries were packed too, and the bundle names no driver");
         let spool = (!programs.is_empty()).then(|| Spool::new(None)).transpose()?;
-        let scan = |spool| self.scan(programs, &[], self.evidence.clone(), spool);
+        let scan = |spool| self.scan(&scan::inputs(programs, &[])?, self.evidence.clone(), spool);
         let binaries = spool.as_ref().map(scan).transpose()?.unwrap_or_default().binaries;
         let mut origin = origin_of(&self.evidence);
         // Unless the driver was queried, the entries may have been made by another version.

@@ -3,22 +3,22 @@
 mod bundle;
 mod warm;
 
+use std::char::REPLACEMENT_CHARACTER;
 use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use clap::{Args, Subcommand};
 use gpuwhy_diagnose::analysis::storage;
-use gpuwhy_diagnose::words;
+use gpuwhy_diagnose::{ErrorWithFix, words};
 use gpuwhy_evidence::{CacheAction, CacheWork, Evidence, FindingId, Skipped};
 use gpuwhy_host as host;
 use gpuwhy_jit::Spool;
 use gpuwhy_jit::cache::{CacheFull, DriverInfo, Store, check_readable};
-use gpuwhy_report::Report;
-use gpuwhy_scan::Scan;
+use gpuwhy_scan::{Input, Scan};
 use gpuwhy_sys::Machine;
 
-use crate::output::{Coverage, ErrorWithFix, Output, Status};
+use crate::output::{self, Coverage, Output, Status};
 use crate::scan;
 use bundle::Import;
 use warm::Warm;
@@ -109,8 +109,8 @@ pub fn run(arguments: Arguments, output: &Output) -> Result<Status> {
     }
     done?;
     (cache.work.action, cache.work.seconds) = (action, started.elapsed().as_secs_f64());
-    let (node, coverage) = (cache.machine.name(), cache.coverage);
-    output.deliver(Report { node, ..Report::new(name, vec![cache.finish()]) }, coverage)
+    let coverage = cache.coverage;
+    output.deliver(output::report(name, cache.finish()), coverage)
 }
 
 impl CacheCommand {
@@ -127,10 +127,7 @@ impl CacheCommand {
             ..CacheWork::default()
         };
         let name = &cache.directory.path;
-        ensure!(
-            !name.contains(char::REPLACEMENT_CHARACTER),
-            "the cache's path is not UTF-8: {name}"
-        );
+        ensure!(!name.contains(REPLACEMENT_CHARACTER), "the cache's path is not UTF-8: {name}");
         let (folder, coverage) = (PathBuf::from(name), Coverage::Complete);
         check_readable(&folder).with_context(|| format!("cannot read the JIT cache in {name}"))?;
         Ok(Self { machine, evidence, folder, driver: None, work, coverage, may_evict: false })
@@ -167,15 +164,9 @@ impl CacheCommand {
     }
 
     /// Scans the inputs into `spool`, and returns `target` with the binaries that were found.
-    fn scan(
-        &mut self,
-        paths: &[PathBuf],
-        pids: &[u32],
-        target: Evidence,
-        spool: &Spool,
-    ) -> Result<Evidence> {
+    fn scan(&mut self, inputs: &[Input], target: Evidence, spool: &Spool) -> Result<Evidence> {
         let Scan { mut evidence, failed_inputs, is_partial } =
-            scan::read(&scan::inputs(paths, pids)?, &target, Some(spool));
+            scan::read(inputs, &target, Some(spool));
         ensure!(failed_inputs.is_empty(), "{}", failed_inputs.join("; "));
         self.coverage = match () {
             () if is_partial => Coverage::Partial,

@@ -5,15 +5,15 @@ use std::thread::Builder;
 use anyhow::{Context, Result, bail};
 use clap::Args;
 use gpuwhy_diagnose::analysis::{code, environment};
-use gpuwhy_diagnose::{in_use, words};
+use gpuwhy_diagnose::{ErrorWithFix, in_use, words};
 use gpuwhy_evidence::{Arch, Evidence, Gpu, Verdict, WarmedFile};
 use gpuwhy_host as host;
 use gpuwhy_jit::cache::warm::{Plan, Warmer};
 use gpuwhy_jit::{Progress, Spool};
 
 use super::CacheCommand;
-use crate::output::{self, Coverage, ErrorWithFix};
-use crate::{progress, target};
+use crate::output::{self, Coverage};
+use crate::{progress, scan, target};
 
 /// Multiplies the usual driver timeout. Creating a context is slow without persistence mode.
 const START_TIMEOUT_FACTOR: u32 = 15;
@@ -65,7 +65,8 @@ impl CacheCommand {
         let gpu = |arch: &Arch| Gpu { compute_capability: Some(*arch), ..Gpu::default() };
         let target =
             Evidence { gpus: targets.gpus.iter().map(gpu).collect(), ..Evidence::default() };
-        let mut found = self.scan(&arguments.paths, &arguments.pid, target, &spool)?;
+        let mut found =
+            self.scan(&scan::inputs(&arguments.paths, &arguments.pid)?, target, &spool)?;
         let plan = warmer.plan(&spool, &targets, &in_use(&found));
         self.check_size_and_announce(&plan, warmer.store().kept_bytes())?;
 
@@ -113,7 +114,7 @@ impl CacheCommand {
             let warning =
                 self.too_large("the result may not fit: the cache would hold about", expected);
             output::complain(&warning.reason);
-            warning.print_fix();
+            output::print_fix(&warning);
         }
         let modules = words::count(plan.ptx_sizes().len(), "distinct module");
         let size = words::bytes(ptx_bytes);

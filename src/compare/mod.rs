@@ -17,7 +17,7 @@ use gpuwhy_report::Report;
 use gpuwhy_sys::Machine;
 
 use crate::output::{self, Coverage, Output};
-use crate::run::{TRACE_HELP, Trace, duration};
+use crate::run::{Trace, duration};
 use crate::{inputs, job, progress};
 
 const EXAMPLES: &str = "\
@@ -39,7 +39,7 @@ pub struct Arguments {
     /// Saved reports or pasted text, the baseline first. A folder is one side; `-` is standard input
     #[arg(value_name = "SIDE", required_unless_present = "run", conflicts_with_all = ["run", "vary", "runs", "patience", "warmup", "output_file", "trace"])]
     sides: Vec<PathBuf>,
-    /// A shell command to run and watch, the baseline first; may be repeated
+    /// A shell command to run and profile, the baseline first; may be repeated
     #[arg(long, value_name = "COMMAND", allow_hyphen_values = true)]
     run: Vec<String>,
     /// Put each value in place of {NAME}, or without one set it as a variable; may be repeated
@@ -57,7 +57,7 @@ pub struct Arguments {
     /// Also compare a file that the commands write; may be repeated
     #[arg(long, value_name = "FILE")]
     output_file: Vec<String>,
-    #[arg(long, value_name = "MODE", default_value = "windows", help = TRACE_HELP)]
+    #[command(flatten)]
     trace: Trace,
     /// How much worse a metric must be to count [default: 5%]
     #[arg(long, value_name = "PERCENT", value_parser = percent)]
@@ -129,7 +129,7 @@ fn measure(arguments: &Arguments, output: &Output) -> anyhow::Result<(Vec<Side>,
     let is_unclear = &|before: &[f64], after: &[f64], tests| {
         compare::is_unclear(before, after, tests, arguments.threshold)
     };
-    let flags: &[&str] = &["--trace", &arguments.trace.name()];
+    let flags: &[&str] = &["--trace", arguments.trace.mode.into()];
     let schedule = Schedule { warm_ups, stops, time_limit, is_unclear, flags };
     let experiment = Experiment::prepare();
     let mut outcome = progress::of_steps(|show| {
@@ -150,7 +150,7 @@ fn measure(arguments: &Arguments, output: &Output) -> anyhow::Result<(Vec<Side>,
         })
     })?;
     let node = Machine::current().name();
-    output.mask_commands(&Lookup::new(&Machine::current(), None), &mut outcome.sides);
+    output.mask_commands(&Lookup::new(None), &mut outcome.sides);
     let side = |evidence: Evidence| {
         let name = evidence.repeats.as_ref().map(experiment::command_line).unwrap_or_default();
         Report::new("run", vec![evidence]).into_sides(&name)

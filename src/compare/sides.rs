@@ -3,8 +3,9 @@
 use std::path::Path;
 
 use anyhow::Context;
+use gpuwhy_diagnose::analysis::{grouped, job};
 use gpuwhy_diagnose::compare::{self, Side};
-use gpuwhy_evidence::Repeats;
+use gpuwhy_evidence::{Job, Repeats};
 use gpuwhy_report::Report;
 
 use crate::inputs::{self, Inputs};
@@ -14,21 +15,17 @@ use crate::output::Output;
 fn merge_repeats(reports: Vec<(String, Report)>, name: &str) -> Vec<(String, Report)> {
     let is_one_run = |report: &Report| {
         let is_single = report.other_snapshots.is_empty() && report.evidence.repeats.is_none();
-        let job = report.evidence.job.as_ref();
-        is_single && job.is_some_and(|job| job.has_succeeded() && job.launcher.is_none())
+        is_single && job::profiled(&report.evidence).is_some_and(Job::has_succeeded)
     };
     let all: Vec<_> = reports.iter().map(|(_, report)| &report.evidence).collect();
     let environments = compare::environments_of(&all);
-    let mut groups: Vec<(_, Vec<(String, Report)>)> = Vec::new();
-    for ((file, report), environment) in reports.into_iter().zip(environments) {
-        let key = is_one_run(&report).then_some(environment);
-        match groups.iter_mut().find(|(other, _)| key.is_some() && *other == key) {
-            Some((_, group)) => group.push((file, report)),
-            None => groups.push((key, vec![(file, report)])),
-        }
-    }
+    // Any other report stays alone, keyed by its position.
+    let groups = grouped(reports.into_iter().enumerate(), |(at, (_, report))| {
+        if is_one_run(report) { Ok(&environments[*at]) } else { Err(*at) }
+    });
     let is_one = groups.len() == 1;
-    let join = |(_, mut all): (_, Vec<(String, Report)>)| {
+    let join = |group: Vec<(usize, (String, Report))>| {
+        let mut all: Vec<_> = group.into_iter().map(|(_, named)| named).collect();
         if all.len() == 1 {
             return all.remove(0);
         }

@@ -139,9 +139,9 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
             queue_timeout: arguments.wait,
             parallel: arguments.parallel.into(),
         })?;
-        progress::of_steps(|show| collector.run(parse, show))
+        progress::of_steps(|show| collector.run(&parse, show))
     } else {
-        gpuwhy_fleet::read(sources(&arguments.reports, output)?, parse)?
+        gpuwhy_fleet::read(sources(&arguments.reports, output)?, Box::new(parse))?
     };
     arguments.expect.into_iter().for_each(|expected| add_missing(expected, &mut collected));
     let interruption = collected.interruption;

@@ -8,13 +8,15 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use gpuwhy_jit::replace::{
-    MAX_LINKS, copy_attributes, folder_of, names_beside, with_canonical_parent,
-};
 use gpuwhy_profile::recording::is_recording_file;
 use gpuwhy_report::Format;
 use gpuwhy_report::signature::{self, Signature};
+use gpuwhy_sys::replace::{
+    MAX_LINKS, copy_attributes, fallback_names, folder_of, with_canonical_parent,
+};
 use rustix::fs::{Access, OFlags};
+
+use super::complain;
 
 pub const STANDARD_OUTPUT: RawFd = 1;
 pub const STANDARD_ERROR: RawFd = 2;
@@ -61,8 +63,7 @@ fn is_open_as(stream: impl AsFd, file: &Metadata) -> bool {
     found.is_ok_and(|found| is_same_file(&found, file))
 }
 
-/// Follows symbolic links, but stops at an entry of /proc/PID/fd, and then also returns that
-/// folder.
+/// Follows symbolic links, but stops at an entry of /proc/PID/fd, and then returns that folder too.
 fn follow_links(path: &Path) -> (PathBuf, Option<PathBuf>) {
     let mut path = path.to_owned();
     for _ in 0..MAX_LINKS {
@@ -130,10 +131,8 @@ impl Destination {
         if let Some(reason) = reason {
             let flag =
                 if matches!(contents, Contents::Recording) { "--record" } else { "--report" };
-            bail!(
-                "{flag} would overwrite {}, which {reason}; name another file, or move it away",
-                named.display()
-            );
+            let (named, fix) = (named.display(), "name another file, or move it away");
+            bail!("{flag} would overwrite {named}, which {reason}; {fix}");
         }
         if found.is_none() {
             tempfile::tempfile_in(folder_of(path)).with_context(failed)?;
@@ -169,9 +168,19 @@ impl Destination {
         matches!(self, Self::Descriptor(descriptor, _) if *descriptor == number)
     }
 
-    /// If something else has taken or changed the file meanwhile, this writes beside it and returns
-    /// that path.
-    pub fn write(&self, bytes: &[u8], contents: Contents) -> io::Result<Option<PathBuf>> {
+    /// `named` is the path as the user gave it.
+    pub fn deliver(&self, named: &Path, bytes: &[u8], contents: Contents) -> anyhow::Result<()> {
+        let named = named.display();
+        if let Some(path) = self.write(bytes, contents).context(format!("cannot write {named}"))? {
+            let what = if matches!(contents, Contents::Recording) { "recording" } else { "report" };
+            let path = path.display();
+            complain(&format!("something else is now using {named}, so the {what} is in {path}"));
+        }
+        Ok(())
+    }
+
+    /// If something else has taken or changed the file meanwhile, returns the path used instead.
+    fn write(&self, bytes: &[u8], contents: Contents) -> io::Result<Option<PathBuf>> {
         let (path, before) = match self {
             Self::Descriptor(_, stream) => return append(stream, bytes).map(|()| None),
             Self::Stream(path) => {
@@ -179,7 +188,7 @@ impl Destination {
             }
             Self::File(path, before) => (path, before.as_ref()),
         };
-        for candidate in std::iter::once(path.clone()).chain(names_beside(path)) {
+        for candidate in std::iter::once(path.clone()).chain(fallback_names(path)) {
             let found = candidate.symlink_metadata().ok();
             let is_free = found.as_ref().is_none_or(|found| {
                 !is_in_use(found, before) && reason_to_keep(&candidate, found, contents).is_none()
@@ -215,8 +224,7 @@ fn append(mut stream: &File, bytes: &[u8]) -> io::Result<()> {
     }
 }
 
-/// Replaces by renaming, so that a reader never sees half a report, and a failure keeps the old
-/// one.
+/// Renames into place, so that a reader never sees half a report, and a failure keeps the old one.
 fn replace(path: &Path, bytes: &[u8], exists: bool) -> io::Result<()> {
     let default_mode = PermissionsExt::from_mode(0o666);
     if let Ok(mut temporary) =
@@ -233,8 +241,7 @@ fn replace(path: &Path, bytes: &[u8], exists: bool) -> io::Result<()> {
             return Ok(());
         }
     }
-    // A file in a read-only folder, or one that is mounted into a container, cannot be renamed
-    // over.
+    // Renaming fails in a read-only folder, and for a file that is mounted into a container.
     log::debug!("cannot rename over {}, so it is written in place", path.display());
     let mut file = File::options().write(true).truncate(true).create_new(!exists).open(path)?;
     file.write_all(bytes)

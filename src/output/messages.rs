@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::Context;
+use gpuwhy_diagnose::ErrorWithFix;
 use gpuwhy_evidence::redact;
 
 pub const COLUMNS: usize = 80;
@@ -34,16 +35,6 @@ pub fn print_error(text: &str) {
     drop(anstream::stderr().write_all(lines.as_bytes()));
 }
 
-/// An error that comes with a fix, in which a line that starts with `$ ` is a command.
-#[derive(Debug, thiserror::Error)]
-#[error("{reason}")]
-pub struct ErrorWithFix {
-    pub reason: String,
-    pub fix: String,
-}
-
-impl ErrorWithFix {
-    pub fn print_fix(&self) {
-        drop(anstream::stderr().write_all(gpuwhy_report::render_fix(&self.fix).as_bytes()));
-    }
+pub fn print_fix(error: &ErrorWithFix) {
+    drop(anstream::stderr().write_all(gpuwhy_report::render_fix(&error.fix).as_bytes()));
 }

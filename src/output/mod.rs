@@ -1,5 +1,4 @@
-//! The flags that every reporting command shares, and what they decide: where the report goes, and
-//! the exit status.
+//! The flags that every reporting command shares: where the report goes, and the exit status.
 
 mod destination;
 mod messages;
@@ -7,10 +6,10 @@ mod recording;
 
 use std::io::Write;
 use std::os::fd::RawFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::OnceLock;
 
-use anyhow::Context;
+use anyhow::Result;
 use clap::{Args, ValueEnum};
 use gpuwhy_diagnose::Severity;
 use gpuwhy_evidence::Evidence;
@@ -20,7 +19,7 @@ use gpuwhy_sys::Machine;
 
 pub use self::destination::Contents;
 use self::destination::{Destination, STANDARD_ERROR, STANDARD_OUTPUT};
-pub use self::messages::{COLUMNS, ErrorWithFix, complain, print, print_error};
+pub use self::messages::{COLUMNS, complain, print, print_error, print_fix};
 pub use self::recording::RecordingFile;
 
 /// The exit status.
@@ -80,6 +79,11 @@ pub struct Output {
     has_recording: OnceLock<()>,
 }
 
+/// A report of one snapshot, taken on this machine.
+pub fn report(command: &str, evidence: Evidence) -> Report {
+    Report { node: Machine::current().name(), ..Report::new(command, vec![evidence]) }
+}
+
 struct Rendered {
     command: String,
     worst_severity: Option<Severity>,
@@ -94,12 +98,12 @@ impl Output {
 
     /// Refuses, before any work is done, a `--report` that cannot be written as asked. `files` are
     /// those that the command reads or writes.
-    pub fn validate(&self, command: &str, files: &[PathBuf]) -> anyhow::Result<()> {
+    pub fn validate(&self, command: &str, files: &[PathBuf]) -> Result<()> {
         self.validate_for(Contents::ReportOf(command), files)
     }
 
     /// Like [`Self::validate`]. It may be called again once the command is known.
-    pub fn validate_for(&self, contents: Contents, files: &[PathBuf]) -> anyhow::Result<()> {
+    pub fn validate_for(&self, contents: Contents, files: &[PathBuf]) -> Result<()> {
         if let Some(file) = &self.report {
             drop(self.destination.set(Destination::choose(file, contents, files)?));
         }
@@ -128,7 +132,7 @@ impl Output {
     }
 
     /// Prints the report, writes it to `--report`, and returns the exit status.
-    pub fn deliver(&self, report: Report, coverage: Coverage) -> anyhow::Result<Status> {
+    pub fn deliver(&self, report: Report, coverage: Coverage) -> Result<Status> {
         let rendered = self.render(report, STANDARD_OUTPUT, self.format())?;
         let printed = print(&rendered.printed);
         self.write_report(&rendered)?;
@@ -140,7 +144,7 @@ impl Output {
         &self,
         heading: impl Fn(Format) -> String,
         render: impl Fn(Format) -> String,
-    ) -> anyhow::Result<Status> {
+    ) -> Result<Status> {
         let (heading, page) = (heading(self.file_format()), render(self.file_format()));
         self.validate_for(Contents::Page(&page), &[])?;
         print(&render(self.format()))?;
@@ -152,11 +156,7 @@ impl Output {
 
     /// For commands that run a job, which owns standard output and the exit status. Text goes to
     /// standard error, and only an explicit `--fail-on` gives a status.
-    pub fn deliver_beside_a_job(
-        &self,
-        report: Report,
-        coverage: Coverage,
-    ) -> anyhow::Result<Status> {
+    pub fn deliver_beside_a_job(&self, report: Report, coverage: Coverage) -> Result<Status> {
         let (stream, format) = match self.has_file() || self.format() == Format::Text {
             true => (STANDARD_ERROR, Format::Text),
             false => (STANDARD_OUTPUT, self.format()),
@@ -169,12 +169,8 @@ impl Output {
         } else {
             print(&rendered.printed)?;
         }
-        let status = if self.is_gate() {
-            self.status(rendered.worst_severity, coverage)
-        } else {
-            Status::Success
-        };
-        written.map(|()| status)
+        let status = self.is_gate().then(|| self.status(rendered.worst_severity, coverage));
+        written.map(|()| status.unwrap_or(Status::Success))
     }
 
     pub fn mask_commands<'a>(
@@ -185,18 +181,18 @@ impl Output {
         if !self.identify {
             let is_saved = self.has_recording.get().is_some()
                 || [self.format(), self.file_format()].contains(&Format::Json);
-            privacy::mask_commands(&Machine::current(), lookup, is_saved, all);
+            privacy::mask_commands(lookup, is_saved, all);
         }
     }
 
     /// A report saved with `--identify`, or by an earlier release, may hold secrets.
     pub fn mask_saved(&self, mut report: Report) -> Report {
-        self.mask_commands(&Lookup::new(&Machine::current(), None), report.snapshots_mut());
+        self.mask_commands(&Lookup::new(None), report.snapshots_mut());
         report.without_masked_values_in_findings()
     }
 
     /// Renders the report in `format` for `stream`, and again for `--report` if that is given.
-    fn render(&self, report: Report, stream: RawFd, format: Format) -> anyhow::Result<Rendered> {
+    fn render(&self, report: Report, stream: RawFd, format: Format) -> Result<Rendered> {
         let report = self.without_ignored(report).noting_users(privacy::users(&Machine::current()));
         let (command, worst_severity) =
             (report.command.clone(), report.findings.iter().map(|finding| finding.severity).max());
@@ -223,27 +219,20 @@ impl Output {
         report
     }
 
-    fn write_report(&self, Rendered { command, for_file, .. }: &Rendered) -> anyhow::Result<()> {
+    fn write_report(&self, Rendered { command, for_file, .. }: &Rendered) -> Result<()> {
         let Some(text) = for_file else { return Ok(()) };
         let heading = signature::file_heading(self.file_format(), command);
         self.write(heading, text, Contents::ReportOf(command))
     }
 
-    fn write(&self, heading: String, text: &str, contents: Contents) -> anyhow::Result<()> {
+    fn write(&self, heading: String, text: &str, contents: Contents) -> Result<()> {
         let Some((named, destination)) = self.report.as_ref().zip(self.destination.get()) else {
             return Ok(());
         };
         let mut whole =
             if let Destination::File(..) = destination { heading } else { String::new() };
         whole.extend(anstream::adapter::strip_str(text));
-        let named = named.display();
-        let elsewhere = destination
-            .write(whole.as_bytes(), contents)
-            .with_context(|| format!("cannot write {named}"))?;
-        if let Some(path) = elsewhere.as_deref().map(Path::display) {
-            complain(&format!("something else is now using {named}, so the report is in {path}"));
-        }
-        Ok(())
+        destination.deliver(named, whole.as_bytes(), contents)
     }
 
     fn status(&self, worst_severity: Option<Severity>, coverage: Coverage) -> Status {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use gpuwhy_profile::FinishedProfile;
-use gpuwhy_profile::recording::MAX_EVENT_BYTES;
+use gpuwhy_profile::recording::{MAX_EVENT_BYTES, Mask};
 
 use super::destination::{Contents, Destination};
 use super::{Output, complain};
@@ -28,18 +28,10 @@ impl RecordingFile {
         let evidence = profile.raw_evidence();
         let names = gpuwhy_report::NameMask::of(evidence);
         *evidence = gpuwhy_report::as_saved(std::mem::take(evidence), output.identify)?;
-        let recording =
-            profile.into_recording(names.map(|names| move |event| names.apply_to_json(event)));
+        let mask = names.map(|names| move |event| names.apply_to_json(event));
+        let recording = profile.into_recording(mask.as_ref().map(|mask| mask as Mask));
         let (bytes, is_cut) = recording.context("no events were kept")??;
-        let name = self.name.display();
-        let elsewhere = (self.destination.write(&bytes, Contents::Recording))
-            .with_context(|| format!("cannot write {name}"))?;
-        if let Some(path) = elsewhere {
-            complain(&format!(
-                "something else now uses {name}, so the recording is in {}",
-                path.display()
-            ));
-        }
+        self.destination.deliver(&self.name, &bytes, Contents::Recording)?;
         if is_cut {
             let limit = MAX_EVENT_BYTES >> 20;
             complain(&format!("the recording holds only the job's first {limit} MiB of events"));

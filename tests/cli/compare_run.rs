@@ -118,6 +118,29 @@ fn a_failing_command_is_reported_and_never_timed() {
 }
 
 #[test]
+fn verbose_logs_each_run_s_helpers_and_not_into_the_job_s_error_output() {
+    let (run, _) = compare(&["true", "expr 4000 + 242 >&2; false"], "-v --runs 1 --warmup 0");
+    assert_eq!(run.stderr.matches("the job ended").count(), 2, "{}", run.stderr);
+    assert!(
+        run.stderr.contains("NVML did not start") && !run.stderr.lines().any(|line| line == "4242")
+    );
+    let failure = run.json()["other_snapshots"][0]["repeats"]["failure"].take();
+    assert_eq!(failure["last_lines"], json!(["4242"]));
+}
+
+#[test]
+fn the_job_s_last_errors_are_shown_when_its_helper_dies() {
+    // The relay copies the line in its own time, so the job waits until it is in the helper's folder.
+    let job = r#"expr 4000 + 242 >&2
+        folder=$(tr '\0' '\n' < /proc/$PPID/cmdline | grep -x -A1 __attempt | tail -1)
+        for _ in $(seq 3000); do [ -s "$folder/errors" ] || sleep 0.01; done
+        kill -9 $PPID"#;
+    let (run, _) = compare(&["true", job], "--runs 1 --warmup 0");
+    assert_eq!(run.status, 2);
+    assert!(run.stderr.contains("helper died. 4242"), "{}", run.stderr);
+}
+
+#[test]
 fn a_side_without_a_timed_run_is_not_said_to_lack_a_finding() {
     let (run, _) = compare(&["true", "echo 'CUDA error: out of memory' >&2; false"], "");
     let findings = comparison(&run, "findings");

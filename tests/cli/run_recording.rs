@@ -345,6 +345,7 @@ fn recordings_of_format_1_from_a_real_gpu_give_the_right_first_finding() {
         ("shared-gpu", Some("gpu-shared")),
         ("slow-loader", Some("cpu-bound")),
         ("slow-reads", Some("io-bound")),
+        ("slow-workers", Some("cpu-bound")),
         ("tiny-kernels", Some("launch-bound")),
         ("torchrun", Some("cpu-bound")),
     ] {

@@ -145,14 +145,9 @@ pub fn stored(folders: &[PathBuf], prefix: &str) -> Vec<(PathBuf, Result<Calibra
 }
 
 /// The calibrations that apply, for any GPU: the closest thread count first, then the newest.
-pub fn applicable(
-    folders: &[PathBuf],
-    processor: &Processor,
-    library: &CpuLibrary,
-) -> Vec<Calibration> {
+pub fn applicable(folders: &[PathBuf], cpu: &Processor, library: &CpuLibrary) -> Vec<Calibration> {
     let readable = stored(folders, &library.build).into_iter().filter_map(|(_, read)| read.ok());
-    let mut found: Vec<_> =
-        readable.filter(|stored| stored.applies_to(processor, library)).collect();
+    let mut found: Vec<_> = readable.filter(|stored| stored.applies_to(cpu, library)).collect();
     found.sort_by(|a, b| a.library.threads.cmp(&b.library.threads).then(b.time.cmp(&a.time)));
     found
 }

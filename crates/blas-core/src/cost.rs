@@ -1,5 +1,4 @@
-//! The cost model: how long a call would take on the CPU and on the GPU. Where it is unsure, it
-//! favours the CPU.
+//! The cost model: how long a call would take on the CPU and on the GPU. Doubt favours the CPU.
 
 use strum::VariantArray;
 
@@ -79,8 +78,7 @@ impl Curves {
         Some(curves).filter(|curves| !curves.0[Shape::Square as usize].is_empty())
     }
 
-    /// The CPU's time is interpolated by flops. The GPU's is interpolated by flops and by bytes
-    /// moved, and the longer counts.
+    /// Interpolates by flops. For the GPU it also does so by bytes moved, and the longer time counts.
     pub fn estimate(&self, call: &Call) -> Estimate {
         let same_shape = Some(&self.0[Shape::of(call) as usize]).filter(|curve| !curve.is_empty());
         let square = &self.0[Shape::Square as usize];

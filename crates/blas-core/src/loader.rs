@@ -1,13 +1,16 @@
 //! Asks the dynamic loader about the libraries of this process.
 #![allow(unsafe_code, reason = "the loader has no safe interface")]
 
-use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
-use std::mem::transmute;
+use std::error::Error;
+use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
+use std::mem::{ManuallyDrop, transmute};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::time::{Duration, Instant};
+
+use libloading::os::unix::Library;
 
 use crate::calibration::{CpuLibrary, build_of};
 
@@ -102,7 +105,7 @@ unsafe fn bytes_at<'a>(text: *const c_char) -> &'a [u8] {
 }
 
 /// A `dlopen` handle. It finds symbols in a file and its dependencies, and keeps them loaded.
-pub struct Scope(*mut c_void);
+pub struct Scope(Library);
 
 impl Scope {
     pub fn load(file: &Path) -> Result<Self, String> {
@@ -119,15 +122,16 @@ impl Scope {
     }
 
     fn open(file: &Path, flags: c_int) -> Result<Self, String> {
-        let name = CString::new(file.as_os_str().as_bytes()).map_err(|error| error.to_string())?;
-        let name = if name.is_empty() { std::ptr::null() } else { name.as_ptr() };
+        let file = Some(file.as_os_str()).filter(|file| !file.is_empty());
         // SAFETY: loading runs the library's initialisers, as it would in the user's own program.
-        let handle = unsafe { libc::dlopen(name, flags) };
-        if handle.is_null() { Err(last_error()) } else { Ok(Self(handle)) }
+        let library = unsafe { Library::open(file, flags) };
+        library.map(Self).map_err(|error| error.source().unwrap_or(&error).to_string())
     }
 
     pub fn find(&self, name: &str) -> Option<usize> {
-        look_up(self.0, name)
+        // SAFETY: the symbol is taken only as an address.
+        let found = unsafe { self.0.get::<*mut c_void>(name) };
+        Some(found.ok()?.into_raw() as usize).filter(|address| *address != 0)
     }
 
     /// Never closes the handle, so that addresses found through it stay valid.
@@ -150,32 +154,10 @@ impl Scope {
     }
 }
 
-impl Drop for Scope {
-    fn drop(&mut self) {
-        // SAFETY: the handle came from dlopen.
-        unsafe { libc::dlclose(self.0) };
-    }
-}
-
 /// The next global definition after this library.
 pub fn next_definition(name: &str) -> Option<usize> {
-    look_up(libc::RTLD_NEXT, name)
-}
-
-fn look_up(handle: *mut c_void, name: &str) -> Option<usize> {
-    let name = CString::new(name).ok()?;
-    // SAFETY: both callers pass an open handle or RTLD_NEXT, and the name is a C string.
-    let address = unsafe { libc::dlsym(handle, name.as_ptr()) } as usize;
-    if address == 0 {
-        // Clear the error, so that the program's own `dlerror` does not report it.
-        last_error();
-    }
-    (address != 0).then_some(address)
-}
-
-fn last_error() -> String {
-    // SAFETY: the text stays valid until this thread next calls the loader.
-    String::from_utf8_lossy(unsafe { bytes_at(libc::dlerror()) }).into_owned()
+    // SAFETY: dlsym takes RTLD_NEXT as a handle, and it is never closed.
+    ManuallyDrop::new(Scope(unsafe { Library::from_raw(libc::RTLD_NEXT) })).find(name)
 }
 
 /// The library that does the work of `name` in `object`. Debian's libblas and liblapack only

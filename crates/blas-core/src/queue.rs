@@ -105,8 +105,7 @@ struct Header {
     slots: [Slot; SLOTS],
 }
 
-/// For kernels before 3.17, which lack memfd. It is hand-written to keep the `tempfile` crate out
-/// of the preloaded library.
+/// For kernels before 3.17, which lack memfd. `tempfile` is too large for the preloaded library.
 fn unlinked_file_in(folder: &Path) -> io::Result<File> {
     let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
     let path = folder.join(format!("gpuwhy-blas-{}-{now}", std::process::id()));

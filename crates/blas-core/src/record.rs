@@ -45,14 +45,10 @@ pub enum Event {
     /// A CPU library that calls are forwarded to.
     Library(CpuLibrary),
     /// A call for the library at `path` was large enough to consult the cost model.
-    Estimated {
-        path: String,
-        calibrated_gpus: Vec<String>,
-    },
-    Started {
-        gpu: Gpu,
-        seconds: f64,
-    },
+    Estimated { path: String, calibrated_gpus: Vec<String> },
+    /// Starting CUDA on this GPU took so long.
+    Started { gpu: Gpu, seconds: f64 },
+    /// What went wrong, in words for the report.
     Problem(String),
     /// A loaded file that does linear algebra without calling a shared BLAS by name.
     Bypass(String),
@@ -94,8 +90,7 @@ pub struct Counters {
     nanoseconds: [AtomicU64; OUTCOMES],
     smallest: TopCall,
     largest: TopCall,
-    /// The range of the small calls' volumes: the maximum, and the complement of the minimum. Zeros
-    /// are then an empty range.
+    /// The small calls' largest volume, and the complement of the smallest, so zeros mean none.
     volumes: [AtomicU64; 2],
 }
 

@@ -39,8 +39,7 @@ static LIBRARIES_AT_START: AtomicUsize = AtomicUsize::new(0);
 static RECORD: OnceBox<Record> = OnceBox::new();
 static THIS_LIBRARY: OnceBox<Object> = OnceBox::new();
 
-// SAFETY: the loader calls each entry of these two sections as a C function, which may ignore its
-// arguments.
+// SAFETY: the loader calls each entry of both sections as a C function, which may ignore arguments.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static AT_LOAD: extern "C" fn() = at_load;

@@ -137,7 +137,7 @@ pub(crate) fn try_gpu(
     refuse_if(family == Family::Potri && arguments.has_zero_on_diagonal(call), Outcome::Singular)?;
 
     let mut connection = CONNECTION.lock().unwrap_or_else(PoisonError::into_inner);
-    connect(&mut connection, settings)?;
+    connect(&mut connection)?;
     if !is_forced {
         advise_calibrating(binding);
     }
@@ -147,24 +147,20 @@ pub(crate) fn try_gpu(
     let request =
         Request { call: *call, pivots, is_forced, frees_memory: crate::program_uses_cuda() };
     // From here on the result may be half written, so even a panic must end in `Abandoned`.
-    let results =
-        catch_unwind(AssertUnwindSafe(|| run(&mut connection, settings, &request, &transfer)))
-            .unwrap_or_else(|_| Err(give_up(&mut connection, Outcome::Failed, "an internal error")))
-            .map_err(|outcome| Fallback::Abandoned(outcome, transfer.clone()))?;
+    let results = catch_unwind(AssertUnwindSafe(|| run(&mut connection, &request, &transfer)))
+        .unwrap_or_else(|_| Err(give_up(&mut connection, Outcome::Failed, "an internal error")))
+        .map_err(|outcome| Fallback::Abandoned(outcome, transfer.clone()))?;
     arguments.write_results(call, &results, integer_bytes);
     Ok(())
 }
 
 /// Starts the GPU process, unless it is connected already.
-fn connect<'a>(
-    connection: &'a mut Option<Connection>,
-    settings: &Settings,
-) -> Result<&'a mut Connection, Outcome> {
+fn connect(connection: &mut Option<Connection>) -> Result<&mut Connection, Outcome> {
     GIVEN_UP.get().map_or(Ok(()), |outcome| Err(*outcome))?;
     if connection.is_none() || !connection::is_socket_open() {
         *connection = None;
         let started = Instant::now();
-        let (new, gpu) = Connection::start(settings, GPU.get().map(|gpu| gpu.device))
+        let (new, gpu) = Connection::start(Settings::get(), GPU.get().map(|gpu| gpu.device))
             .map_err(|reason| give_up(connection, Outcome::NoGpu, &reason))?;
         let seconds = started.elapsed().as_secs_f64();
         crate::record_event(|| Event::Started { gpu: gpu.clone(), seconds });
@@ -176,17 +172,16 @@ fn connect<'a>(
 
 fn run(
     connection: &mut Option<Connection>,
-    settings: &Settings,
     request: &Request,
     transfer: &Arc<Transfer>,
 ) -> Result<Results, Outcome> {
     let work = Duration::try_from_secs_f64(request.call.flops() / SLOWEST_FLOPS);
-    let timeout = settings.timeout.saturating_add(work.unwrap_or(Duration::MAX));
-    let mut reply = connect(connection, settings)?.run(request, transfer, timeout);
+    let timeout = Settings::get().timeout.saturating_add(work.unwrap_or(Duration::MAX));
+    let mut reply = connect(connection)?.run(request, transfer, timeout);
     // The GPU process exits when idle, and may have done so just now.
     if matches!(reply, Err(connection::CLOSED)) && transfer.is_untouched() {
         *connection = None;
-        reply = connect(connection, settings)?.run(request, transfer, timeout);
+        reply = connect(connection)?.run(request, transfer, timeout);
     }
     match reply.unwrap_or_else(|reason| Reply::Failed(reason.to_owned())) {
         Reply::Done(_) if transfer.has_non_finite() => Err(Outcome::Singular),

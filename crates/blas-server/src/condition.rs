@@ -23,7 +23,8 @@ pub(crate) fn reciprocal(device: &Device, call: &Call, memory: &Memory) -> Resul
     let mut is_finite = true;
     let inverse_norm = estimate_norm(call.n, |vector, is_transposed| {
         let is_transposed = is_transposed != (call.transpose[A] == Transpose::Yes);
-        let solution = solve(device, call, &memory, vector, is_transposed)?;
+        let transpose = [if is_transposed { Transpose::Yes } else { Transpose::No }; 2];
+        let solution = solve(device, &Call { transpose, ..*call }, &memory, vector)?;
         is_finite &= solution.iter().all(|value| value.is_finite());
         Ok(solution)
     })?;
@@ -33,23 +34,17 @@ pub(crate) fn reciprocal(device: &Device, call: &Call, memory: &Memory) -> Resul
     Ok(is_usable.then_some(reciprocal))
 }
 
-/// Solves LUx = `vector`, or its transpose, with two triangular solves on the GPU.
-fn solve(
-    device: &Device,
-    call: &Call,
-    memory: &Memory,
-    vector: &[f64],
-    is_transposed: bool,
-) -> Result<Vec<f64>> {
+/// Solves LUx = `vector`, transposed as `call` says, with two triangular solves on the GPU.
+fn solve(device: &Device, call: &Call, memory: &Memory, vector: &[f64]) -> Result<Vec<f64>> {
     let mut bytes = call.routine.scalar.encode(vector.iter().copied());
     device.copy_sync(&mut bytes, memory.workspace, Direction::ToDevice)?;
-    let (transpose, triangles) = match is_transposed {
-        true => ([Transpose::Yes; 2], [Triangle::Upper, Triangle::Lower]),
-        false => ([Transpose::No; 2], [Triangle::Lower, Triangle::Upper]),
+    let triangles = match call.transpose[A] {
+        Transpose::No => [Triangle::Lower, Triangle::Upper],
+        _ => [Triangle::Upper, Triangle::Lower],
     };
     for triangle in triangles {
         let unit_diagonal = triangle == Triangle::Lower;
-        let step = Call { triangle, unit_diagonal, transpose, n: 1, alpha: Call::ONE, ..*call };
+        let step = Call { triangle, unit_diagonal, n: 1, alpha: Call::ONE, ..*call };
         device.blas.launch(&Op::whole(step).as_family(Family::Trsm), 0, memory)?;
     }
     device.copy_sync(&mut bytes, memory.workspace, Direction::ToHost)?;

@@ -1,14 +1,12 @@
 //! The GPU's streams, events and libraries.
 #![allow(unsafe_code, reason = "the shared buffers are pinned")]
 
-use std::path::PathBuf;
-
 use gpuwhy_blas_core::Call;
 use gpuwhy_blas_core::queue::{BUFFER_BYTES, BUFFERS, SharedQueue};
 use gpuwhy_cuda::{Context, Direction, Event, Stream};
 
 use crate::kernels::{Blas, Memory, Solver};
-use crate::schedule::{COMPUTE_STREAMS, Kernel};
+use crate::schedule::Kernel;
 use crate::{Check, Result};
 
 pub(crate) struct Device<'a> {
@@ -18,7 +16,6 @@ pub(crate) struct Device<'a> {
     pub(crate) copy_streams: [Stream; 2],
     /// For each staging buffer, recorded after its latest copy.
     pub(crate) slot_events: Vec<Event>,
-    compute_streams: [Stream; COMPUTE_STREAMS],
     /// For each kernel of the current pass, recorded after it.
     kernel_events: Vec<Event>,
     pub(crate) blas: Blas,
@@ -27,34 +24,19 @@ pub(crate) struct Device<'a> {
 }
 
 impl<'a> Device<'a> {
-    pub(crate) fn new(
-        context: &'a Context<'a>,
-        queue: &'a SharedQueue,
-        cublas_files: &[PathBuf],
-        driver_major: u32,
-    ) -> Result<Self> {
-        let stream = || context.stream().check("cuStreamCreate");
-        let compute_streams = [stream()?, stream()?];
-        let blas = Blas::new(cublas_files, driver_major, &compute_streams)?;
+    pub(crate) fn new(context: &'a Context, queue: &'a SharedQueue, blas: Blas) -> Result<Self> {
         let first = queue.buffer(0).ok_or("there are no buffers".to_owned())?;
         // SAFETY: the buffers are contiguous, and the queue outlives all work on the device.
         unsafe { context.pin(first, BUFFERS * BUFFER_BYTES) }.check("cuMemHostRegister")?;
-        let events = (0..BUFFERS).map(|_| context.event().check("cuEventCreate"));
-        Ok(Self {
-            context,
-            queue,
-            copy_streams: [stream()?, stream()?],
-            slot_events: events.collect::<Result<_, _>>()?,
-            compute_streams,
-            kernel_events: Vec::new(),
-            blas,
-            solver: None,
-        })
+        let stream = || context.stream().check("cuStreamCreate");
+        let event = |_| context.event().check("cuEventCreate");
+        let (copy_streams, kernel_events) = ([stream()?, stream()?], Vec::new());
+        let slot_events = (0..BUFFERS).map(event).collect::<Result<_>>()?;
+        Ok(Self { context, queue, copy_streams, slot_events, kernel_events, blas, solver: None })
     }
 
     pub(crate) fn solver(&mut self) -> Result<&mut Solver> {
-        let solver =
-            self.solver.get_or_insert_with(|| Solver::new(&self.blas, self.compute_streams[0]));
+        let solver = self.solver.get_or_insert_with(|| Solver::new(&self.blas));
         solver.as_mut().map_err(|reason| reason.clone())
     }
 
@@ -66,7 +48,7 @@ impl<'a> Device<'a> {
         if number == self.kernel_events.len() {
             self.kernel_events.push(self.context.event().check("cuEventCreate")?);
         }
-        let (event, stream) = (self.kernel_events[number], self.compute_streams[kernel.stream]);
+        let (event, stream) = (self.kernel_events[number], self.blas.streams[kernel.stream]);
         self.context.record(event, stream).check("cuEventRecord")
     }
 
@@ -80,7 +62,7 @@ impl<'a> Device<'a> {
         address: usize,
         direction: Direction,
     ) -> Result<()> {
-        let stream = self.compute_streams[0];
+        let stream = self.blas.streams[0];
         self.context.copy_and_wait(bytes, address as u64, direction, stream).check("cuMemcpy")
     }
 

@@ -4,9 +4,10 @@
 use std::path::PathBuf;
 
 use gpuwhy_blas_core::{A, B, C, Call, Family, Param, Routine};
-use gpuwhy_cuda::{Create, MathLibrary, Stream};
+use gpuwhy_cuda::{Context, Create, MathLibrary, Stream};
 
 use crate::op::{Op, View};
+use crate::schedule::COMPUTE_STREAMS;
 use crate::tiling::Placement;
 use crate::{Check, Result, libraries};
 
@@ -36,12 +37,16 @@ impl Memory {
 pub(crate) struct Blas {
     library: MathLibrary,
     pub(crate) file: PathBuf,
+    pub(crate) streams: [Stream; COMPUTE_STREAMS],
+    /// One for each stream.
     handles: Vec<usize>,
 }
 
 impl Blas {
     /// A handle's default mode computes in the full precision of the type.
-    pub(crate) fn new(files: &[PathBuf], driver_major: u32, streams: &[Stream]) -> Result<Self> {
+    pub(crate) fn new(context: &Context, files: &[PathBuf], driver_major: u32) -> Result<Self> {
+        let stream = || context.stream().check("cuStreamCreate");
+        let streams = [stream()?, stream()?];
         let (library, file) = libraries::cublas(files, driver_major)?;
         let handle = |stream: &Stream| -> Result<usize> {
             let handle = library.create(Create::Cublas).check("cublasCreate")?;
@@ -49,7 +54,8 @@ impl Blas {
             unsafe { run(&library, "cublasSetStream_v2", &[handle, stream.address()]) }?;
             Ok(handle)
         };
-        Ok(Self { handles: streams.iter().map(handle).collect::<Result<_, _>>()?, library, file })
+        let handles = streams.iter().map(handle).collect::<Result<_>>()?;
+        Ok(Self { library, file, streams, handles })
     }
 
     /// cuBLAS takes the arguments in Fortran's order.
@@ -105,12 +111,12 @@ pub(crate) struct Solver {
 }
 
 impl Solver {
-    pub(crate) fn new(blas: &Blas, stream: Stream) -> Result<Self> {
+    pub(crate) fn new(blas: &Blas) -> Result<Self> {
         let library = libraries::cusolver(&blas.file)?;
         let create = |what: Create| library.create(what).check(what.into());
         let (handle, parameters) = (create(Create::Cusolver)?, create(Create::CusolverParameters)?);
         // SAFETY: both handles are live.
-        unsafe { run(&library, "cusolverDnSetStream", &[handle, stream.address()]) }?;
+        unsafe { run(&library, "cusolverDnSetStream", &[handle, blas.streams[0].address()]) }?;
         Ok(Self { library, handle, parameters, host_workspace: Vec::new() })
     }
 

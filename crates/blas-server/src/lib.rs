@@ -27,6 +27,7 @@ use gpuwhy_cuda::{Attribute, Driver, Error};
 
 use crate::device::Device;
 use crate::executor::Executor;
+use crate::kernels::Blas;
 
 /// It spins this long after a call, since the next often comes sooner than a wake-up would.
 const SPIN: Duration = Duration::from_micros(300);
@@ -95,7 +96,8 @@ fn start(socket: &UnixStream, queue: &SharedQueue, hello: &Hello, host: &Host) -
     let context = (driver.enter(number))
         .map_err(|error| format!("GPU {number} cannot be used: {}", explained(error)))?;
     let major = driver.cuda_version().check("cuDriverGetVersion")? / 1000;
-    let device = Device::new(&context, queue, &(host.cublas_files)(&hello.loaded_files), major)?;
+    let blas = Blas::new(&context, &(host.cublas_files)(&hello.loaded_files), major)?;
+    let device = Device::new(&context, queue, blas)?;
     let attribute = |which| driver.attribute(number, which).map_or(0.0, f64::from);
     let cycles = attribute(Attribute::Multiprocessors) * attribute(Attribute::ClockKilohertz) * 1e3;
     let single = 2.0 * CORES_PER_MULTIPROCESSOR * cycles;

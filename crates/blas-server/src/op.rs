@@ -1,5 +1,4 @@
-//! A call on submatrices, and the block identities that split it into smaller calls. Both `tiling`
-//! and `schedule` use them.
+//! A call on submatrices, and the block identities by which `tiling` and `schedule` split it.
 
 use std::ops::Range;
 
@@ -119,8 +118,7 @@ impl Op {
         }
     }
 
-    /// For a sided routine: how many columns (or rows, if A is on the right) the result has. They
-    /// are independent of each other.
+    /// How many independent columns (or rows, if A is on the right) a sided routine's result has.
     pub(crate) fn vectors(&self) -> usize {
         if self.call.side == Side::Left { self.call.n } else { self.call.m }
     }

@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use gpuwhy_blas_core::calibration::{self, Calibration, Processor, Sample};
-use gpuwhy_blas_core::cost::{Curves, DEFAULT_START_SECONDS, SMALLEST_SIZE};
+use gpuwhy_blas_core::cost::{Curves, DEFAULT_START_SECONDS, Estimate, SMALLEST_SIZE};
 use gpuwhy_blas_core::{Call, Routine, Scalar, Shape};
 use gpuwhy_evidence::{Blas, BlasCalibration, Crossover};
 use gpuwhy_sys::Machine;
 
 use crate::preload::describe_library;
 use crate::timer::{OffloadTimer, fits_in_memory};
-use crate::timing_child::Task;
+use crate::timing_child::{Task, Timings};
 
 const SIZES: [usize; 13] =
     [SMALLEST_SIZE, 192, 256, 384, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192];
@@ -97,7 +97,10 @@ impl Calibrator<'_> {
         for &routine in routines {
             (self.on_routine)(routine);
             for &shape in Shape::all_of(routine.family) {
-                for sample in self.curve(offload, routine, shape)? {
+                let time = |call| {
+                    offload.time(&Task { call, with_cpu: true, seconds: SECONDS_PER_SAMPLE })
+                };
+                for sample in curve(self.machine, routine, shape, time)? {
                     measured.entry(routine.to_string()).or_default().push(sample);
                 }
             }
@@ -108,33 +111,47 @@ impl Calibrator<'_> {
         }
         Ok(measured)
     }
+}
 
-    /// Times growing sizes. To favour the CPU, a sample has its best time and the GPU's median.
-    fn curve(
-        &self,
-        offload: &mut OffloadTimer,
-        routine: Routine,
-        shape: Shape,
-    ) -> Result<Vec<Sample>, String> {
-        let is_common = shape == Shape::Square && routine.scalar == Scalar::D;
-        let enough = if is_common { COMMON_SECONDS } else { OTHER_SECONDS };
-        let calls = SIZES.iter().map(|size| shape.call(routine, *size));
-        let mut samples = Vec::new();
-        let max_bytes = if shape == Shape::Square { f64::INFINITY } else { MAX_SKINNY_BYTES };
-        let fits =
-            |call: &Call| call.bytes(|_| true) < max_bytes && fits_in_memory(self.machine, call);
-        for call in calls.take_while(fits) {
-            let task = Task { call, with_cpu: true, seconds: SECONDS_PER_SAMPLE };
-            let ([cpu, gpu], true) = offload.time(&task)? else { break };
-            let (cpu_seconds, gpu_seconds) = (cpu.best(), gpu.median());
-            samples.push(Sample { dimensions: call.dimensions(), cpu_seconds, gpu_seconds });
-            let is_clear_win = cpu_seconds > enough.max(CLEAR_WIN * gpu_seconds);
-            if is_clear_win || cpu_seconds.max(gpu_seconds) > LONGEST_SECONDS {
-                break;
-            }
+/// The CPU's timings, the GPU's, and whether the GPU took the call.
+type Timed = Result<([Timings; 2], bool), String>;
+
+/// Times growing sizes. To favour the CPU, a sample has its best time and the GPU's median.
+fn curve(
+    machine: &Machine,
+    routine: Routine,
+    shape: Shape,
+    mut time: impl FnMut(Call) -> Timed,
+) -> Result<Vec<Sample>, String> {
+    let is_common = shape == Shape::Square && routine.scalar == Scalar::D;
+    let enough = if is_common { COMMON_SECONDS } else { OTHER_SECONDS };
+    let calls = SIZES.iter().map(|size| shape.call(routine, *size));
+    let mut samples = Vec::new();
+    let max_bytes = if shape == Shape::Square { f64::INFINITY } else { MAX_SKINNY_BYTES };
+    let fits = |call: &Call| call.bytes(|_| true) < max_bytes && fits_in_memory(machine, call);
+    for call in calls.take_while(fits) {
+        let ([cpu, gpu], true) = time(call)? else { break };
+        let (cpu_seconds, gpu_seconds) = (cpu.best(), gpu.median());
+        samples.push(Sample { dimensions: call.dimensions(), cpu_seconds, gpu_seconds });
+        let is_clear_win = cpu_seconds > enough.max(CLEAR_WIN * gpu_seconds);
+        if is_clear_win || cpu_seconds.max(gpu_seconds) > LONGEST_SECONDS {
+            break;
         }
-        Ok(samples)
     }
+    // One busy moment can slow all rounds of a short sample, so the GPU's first win is timed again.
+    let wins = |&Sample { cpu_seconds, gpu_seconds, .. }: &Sample| {
+        Estimate { cpu_seconds, gpu_seconds }.favours_gpu()
+    };
+    for sample in samples.iter_mut().filter(|sample| wins(sample)) {
+        if sample.cpu_seconds < SECONDS_PER_SAMPLE {
+            let ([cpu, _], _) = time(Call::plain(routine, sample.dimensions))?;
+            sample.cpu_seconds = sample.cpu_seconds.min(cpu.best());
+        }
+        if wins(sample) {
+            break;
+        }
+    }
+    Ok(samples)
 }
 
 /// The time of a routine's first GPU call, which includes loading CUDA or cuSOLVER.
@@ -178,4 +195,36 @@ pub fn outdated_libraries(machine: &Machine, folder: &Path) -> Vec<PathBuf> {
     };
     let paths = stored.iter().map(|old| PathBuf::from(&old.library.path));
     paths.collect::<BTreeSet<_>>().into_iter().filter(is_outdated).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The smallest size that goes to the GPU. The times are like those of dgecon on an H200, but the
+    /// CPU's first timing at each `disturbed` size is three times too long.
+    fn first_win(disturbed: &[usize]) -> (usize, Vec<usize>) {
+        let (routine, mut timed) = (Routine::named("dgecon").unwrap(), Vec::new());
+        let time = |call: Call| {
+            let is_slow = disturbed.contains(&call.n) && !timed.contains(&call.n);
+            timed.push(call.n);
+            let n = call.n as f64;
+            let seconds = [2e-9 * n * n * if is_slow { 3.0 } else { 1.0 }, 3e-4 + 9e-7 * n];
+            Ok((seconds.map(|first_seconds| Timings { first_seconds, ..Timings::default() }), true))
+        };
+        let (_root, machine) = Machine::with_files(&[]);
+        let samples = curve(&machine, routine, Shape::Square, time).unwrap();
+        let mut calibration = Calibration::default();
+        let sizes = samples.len();
+        calibration.routines.insert(routine.to_string(), samples);
+        (crossovers(&calibration)[0].size.unwrap() as usize, timed.split_off(sizes))
+    }
+
+    #[test]
+    fn a_busy_moment_does_not_move_the_crossover() {
+        let (size, timed_again) = first_win(&[]);
+        assert_eq!(timed_again, [1024]);
+        assert_eq!(first_win(&[512]), (size, vec![512, 1024]));
+        assert_eq!(first_win(&[512, 768]), (size, vec![512, 768, 1024]));
+    }
 }

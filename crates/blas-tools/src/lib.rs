@@ -1,14 +1,14 @@
-//! The work behind `gpuwhy blas run`, `calibrate` and `bench`: running a job with the BLAS library
-//! preloaded, and timing a CPU library against the GPU.
+//! The work behind the `gpuwhy blas` commands: running a job with gpuwhy's BLAS preloaded, finding
+//! the CPU's BLAS libraries, and timing them against the GPU.
 
 mod bench;
 mod calibrate;
+mod job;
 mod libraries;
 mod operands;
 mod preload;
 mod timer;
 mod timing_child;
-mod watch;
 
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
@@ -18,9 +18,9 @@ use gpuwhy_evidence::{Blas, BlasAction, Evidence};
 
 pub use bench::Bench;
 pub use calibrate::{Calibrator, outdated_libraries};
+pub use job::PreloadedJob;
 pub use libraries::{cpu_libraries, cublas_files};
 pub use timing_child::{TIMER_COMMAND, serve_timer};
-pub use watch::Watch;
 
 /// Replaces the file by a rename, since running jobs may be reading it or have it mapped.
 pub fn write_atomically(file: &Path, bytes: &[u8], mode: u32) -> io::Result<()> {
@@ -39,7 +39,7 @@ pub fn evidence(action: BlasAction, blas: Blas) -> Evidence {
     Evidence { blas: Some(Blas { action, cpu_vectors, ..blas }), ..Evidence::default() }
 }
 
-/// The CPU's widest vector extension, by what OpenBLAS's SkylakeX and Haswell kernels require.
+/// The CPU's widest vector extension, so that a rule can tell if OpenBLAS chose older kernels.
 fn cpu_vectors() -> Option<&'static str> {
     #[cfg(target_arch = "x86_64")]
     {

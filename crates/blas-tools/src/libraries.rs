@@ -1,6 +1,5 @@
 //! Finds the files of the CPU's BLAS and of cuBLAS.
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use gpuwhy_blas_core::settings;
@@ -9,6 +8,7 @@ use gpuwhy_host::python::Environment;
 use gpuwhy_sys::Machine;
 use gpuwhy_sys::loader::Loader;
 use gpuwhy_sys::machine::{list, list_paths};
+use itertools::Itertools;
 
 const SYSTEM: [&str; 2] = ["libblas.so.3", "liblapack.so.3"];
 /// Fedora's R and NumPy use the first, and other programs are linked to the second by its own name.
@@ -34,18 +34,13 @@ pub fn cpu_libraries(machine: &Machine) -> Vec<PathBuf> {
             files.extend(names.map(|name| folder.join(name)));
         }
     }
-    let path = machine.raw_variable("PATH").unwrap_or_default();
-    for r in std::env::split_paths(&path).filter_map(|bin| bin.join("R").canonicalize().ok()) {
+    for r in machine.search_path("PATH").iter().filter_map(|bin| bin.join("R").canonicalize().ok())
+    {
         for folder in R_FOLDERS.map(|folder| r.with_file_name(folder)) {
             files.extend([folder.join("libRblas.so"), folder.join("libRlapack.so")]);
         }
     }
-    distinct(files.into_iter().filter_map(|file| file.canonicalize().ok()))
-}
-
-fn distinct(paths: impl Iterator<Item = PathBuf>) -> Vec<PathBuf> {
-    let mut seen = HashSet::new();
-    paths.filter(|path| seen.insert(path.clone())).collect()
+    files.into_iter().filter_map(|file| file.canonicalize().ok()).unique().collect()
 }
 
 /// Best first. The program's `loaded_files` reveal its Python environment, whose wheels come first.
@@ -55,9 +50,8 @@ pub fn cublas_files(loaded_files: &[PathBuf]) -> Vec<PathBuf> {
     if let Some(folder) = machine.folder(settings::CUDA) {
         return ["", "lib64", "lib"].iter().flat_map(|sub| in_folder(folder.join(sub))).collect();
     }
-    let sites =
-        distinct(loaded_files.iter().filter_map(|file| Some(Environment::site_of(file)?.into())));
-    let wheels = Environment::new(PathBuf::new(), sites).library_folders();
+    let sites = loaded_files.iter().filter_map(|file| Some(Environment::site_of(file)?.into()));
+    let wheels = Environment::new(PathBuf::new(), sites.unique().collect()).library_folders();
     let mut files: Vec<PathBuf> = wheels.into_iter().flat_map(in_folder).collect();
     files.extend(toolkit_files(&machine, "libcublas.so.1"));
     // Prefer a cuBLAS with cuSOLVER beside it: some packages install only the first.

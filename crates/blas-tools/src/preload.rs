@@ -48,10 +48,8 @@ impl Preload {
         let is_replaced =
             |entry: &str| entry.contains("libnvblas.so") || entry.ends_with(LIBRARY_FILE);
         let old = machine.variable("LD_PRELOAD").unwrap_or_default();
-        for entry in old.split([':', ' ']).filter(|entry| !entry.is_empty() && !is_replaced(entry))
-        {
-            value.push(format!(":{entry}"));
-        }
+        let kept = old.split([':', ' ']).filter(|entry| !entry.is_empty() && !is_replaced(entry));
+        kept.for_each(|entry| value.push(format!(":{entry}")));
         value
     }
 
@@ -133,8 +131,7 @@ fn check_preloadable(folder: &Path) -> io::Result<()> {
     Ok(())
 }
 
-/// The cache folder is preferred, because a job's background processes may outlive gpuwhy and its
-/// temporary folder.
+/// The cache folder comes first, since a job's daemons may outlive gpuwhy's temporary folder.
 fn write_to_cache(library: &[u8]) -> io::Result<PathBuf> {
     let cache = settings::cache_folder().ok_or(io::ErrorKind::NotFound)?;
     let folder = std::path::absolute(cache.join("lib").join(fingerprint(library)))?;

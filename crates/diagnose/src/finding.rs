@@ -47,6 +47,14 @@ pub enum SourceKind {
     Community,
 }
 
+/// Why a command cannot do its work. A line of the fix that starts with `$ ` is a command.
+#[derive(Debug, thiserror::Error)]
+#[error("{reason}")]
+pub struct ErrorWithFix {
+    pub reason: String,
+    pub fix: String,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Reference {
     pub url: Cow<'static, str>,
@@ -130,7 +138,7 @@ pub(crate) struct Draft {
     pub(crate) finding: Finding,
     /// The findings that explain the same evidence better.
     pub(crate) unless: Vec<FindingId>,
-    /// The findings that this one may cause, beyond those that its rule always lists.
+    /// The findings that this one may cause, beyond those in `engine/causes.rs`.
     pub(crate) causes: &'static [FindingId],
     pub(crate) bucket: Option<TimeBucket>,
     /// Whether it gets its rule's sources if it cites none itself.
@@ -205,8 +213,7 @@ impl Draft {
         self
     }
 
-    /// Withdraws the finding if one of `ids` is raised as a warning or an error, and is at least as
-    /// severe.
+    /// Withdraws the finding if one of `ids` is raised at least as severely, and not as a note.
     pub(crate) fn unless(mut self, ids: &[FindingId]) -> Self {
         self.unless.extend(ids);
         self

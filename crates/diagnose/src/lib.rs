@@ -16,9 +16,9 @@ mod rules;
 mod tests;
 pub mod words;
 
+pub use analysis::Unit;
 pub use analysis::incompatibility::{has_alternatives, in_use};
-pub use analysis::metrics::Unit;
 pub use engine::{Diagnosis, diagnose};
-pub use finding::{Confidence, Finding, Reference, Severity, SourceKind};
+pub use finding::{Confidence, ErrorWithFix, Finding, Reference, Severity, SourceKind};
 pub use rule::{Example, Rule};
 pub use rules::{RULES, rule};

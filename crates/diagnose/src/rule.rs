@@ -19,8 +19,6 @@ pub struct Rule {
     pub fix: &'static str,
     /// Cited by a finding that cites nothing itself. The text report omits them for a note.
     pub sources: &'static [Reference],
-    /// The findings that this one may cause, and is therefore reported before.
-    pub(crate) causes: &'static [FindingId],
     pub(crate) check: Check,
 }
 

@@ -2,6 +2,7 @@
 
 use bytesize::ByteSize;
 use gpuwhy_evidence::{ExitStatus, Gpu, Message, path_text, redact};
+use itertools::Itertools;
 
 /// Lists longer than this end in "and N more".
 const MAX_LISTED: usize = 8;
@@ -9,9 +10,7 @@ const KERNEL_NAME_CHARS: usize = 44;
 
 /// The items as text, in order and without repeats.
 pub fn distinct(items: impl IntoIterator<Item = impl ToString>) -> Vec<String> {
-    let mut seen = std::collections::HashSet::new();
-    let texts = items.into_iter().map(|item| item.to_string());
-    texts.filter(|text| seen.insert(text.clone())).collect()
+    items.into_iter().map(|item| item.to_string()).unique().collect()
 }
 
 /// `a, b and c`, without repeats.
@@ -225,8 +224,7 @@ pub fn shell(text: &str) -> String {
     format!("\"$(printf '{}')\"", text.chars().map(escaped).collect::<String>())
 }
 
-/// ` -i 0,1`, which limits an nvidia-smi command to these GPUs. Empty if none has an address or
-/// index.
+/// ` -i 0,1`, which limits nvidia-smi to these GPUs. Empty if none has an address or an index.
 pub(crate) fn smi_selection<'a>(gpus: impl IntoIterator<Item = &'a Gpu>) -> String {
     let id = |gpu: &Gpu| {
         gpu.address.map(|address| address.to_string()).or_else(|| Some(gpu.index?.to_string()))

@@ -1,7 +1,10 @@
 use std::fmt;
 use std::str::FromStr;
 
+use crate::json::{apply, json_string};
+
 /// A compute capability, or a compilation target such as `sm_90a`.
+#[apply(json_string!)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Arch {
     /// Ten times the major version plus the minor: 86 for 8.6.
@@ -9,12 +12,15 @@ pub struct Arch {
     pub suffix: Suffix,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, strum::Display)]
 pub enum Suffix {
+    #[strum(to_string = "")]
     Plain,
-    /// `a`: this architecture only.
+    /// This architecture only.
+    #[strum(to_string = "a")]
     Specific,
-    /// `f`: this architecture and later ones of its family.
+    /// This architecture and later ones of its family.
+    #[strum(to_string = "f")]
     Family,
 }
 
@@ -63,16 +69,9 @@ impl FromStr for Arch {
 
 impl fmt::Display for Arch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let suffix = match self.suffix {
-            Suffix::Plain => "",
-            Suffix::Specific => "a",
-            Suffix::Family => "f",
-        };
-        write!(f, "sm_{}{suffix}", self.number)
+        write!(f, "sm_{}{}", self.number, self.suffix)
     }
 }
-
-crate::as_string!(Arch);
 
 #[cfg(test)]
 mod tests {

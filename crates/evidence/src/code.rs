@@ -2,10 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
-use crate::json::{apply, json_enum, json_struct};
+use crate::json::{apply, json_enum, json_struct, required_json};
 use crate::{Arch, Version};
 
 /// Inside a folder or an archive, only files named like these are opened as archives. Checkpoints
@@ -136,7 +133,7 @@ pub struct Modules {
     pub same_kernels_for: Vec<Arch>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[apply(required_json!)]
 pub struct Ptx {
     pub arch: Arch,
     pub version: Version,

@@ -51,8 +51,7 @@ pub struct JitCache {
     /// How much of it is older than the container, and so came with its image.
     #[serde(skip_serializing_if = "is_default")]
     pub inherited_bytes: u64,
-    /// The entries, grouped by the compiler that wrote them and their target. Oldest compiler
-    /// first.
+    /// The entries, grouped by target and by the compiler that wrote them. Oldest compiler first.
     pub builds: Vec<CacheBuild>,
     /// Whether it has entries and no valid index. The driver then empties it when it next compiles.
     pub lacks_index: Option<bool>,

@@ -1,9 +1,6 @@
 //! What `bake` and the `cache` commands did.
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
-use crate::json::{apply, json_enum, json_struct, sparse_json_struct};
+use crate::json::{apply, json_enum, json_struct, required_json, sparse_json_struct};
 use crate::{Arch, Version};
 
 #[apply(json_struct!)]
@@ -14,14 +11,14 @@ pub struct Bake {
     pub assemblers: Vec<Assembler>,
     /// The path that was written, or the input if nothing was written.
     pub result: String,
-    /// The path given to `-o`, if another file appeared there meanwhile. `result` is then beside
-    /// it.
+    /// The path given to `-o`, if another file appeared there meanwhile and `result` is beside it.
     pub taken_output: Option<String>,
     pub seconds: f64,
 }
 
 /// A ptxas.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[apply(required_json!)]
+#[derive(Eq, PartialOrd, Ord)]
 pub struct Assembler {
     pub path: String,
     pub version: Version,
@@ -54,10 +51,10 @@ pub enum BakeOutcome {
     Restored,
     /// Something went wrong, and the file is unchanged.
     Failed,
-    /// The file is of a kind that cannot be baked.
+    /// The file needs no baking, or is of a kind that cannot be baked.
     #[default]
-    #[serde(other)]
-    Left,
+    #[serde(other, rename = "left")]
+    Unchanged,
 }
 
 #[apply(sparse_json_struct!)]

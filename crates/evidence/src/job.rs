@@ -1,9 +1,6 @@
 //! What profiling a job showed. docs/run.md says how each metric is measured.
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
-use crate::json::{apply, json_struct};
+use crate::json::{apply, json_enum, json_struct, required_json};
 
 #[apply(json_struct!)]
 pub struct Job {
@@ -69,10 +66,8 @@ impl Job {
 
     /// Whether it was told to end, by SIGHUP, SIGINT or SIGTERM, itself or through a shell.
     pub fn was_stopped(&self) -> bool {
-        matches!(
-            self.exit_status,
-            Some(ExitStatus::Signal(1 | 2 | 15) | ExitStatus::Code(129 | 130 | 143))
-        )
+        use ExitStatus::{Code, Signal};
+        matches!(self.exit_status, Some(Signal(1 | 2 | 15) | Code(129 | 130 | 143)))
     }
 
     pub fn has_crashed(&self) -> bool {
@@ -84,7 +79,8 @@ impl Job {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[apply(required_json!)]
+#[derive(Copy, Eq)]
 #[serde(rename_all = "snake_case")]
 pub enum ExitStatus {
     #[serde(rename = "exit_status")]
@@ -112,8 +108,9 @@ pub struct Tracing {
     pub lost_records: u64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
+#[apply(json_enum!)]
+#[derive(Default, strum::EnumString, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum TraceMode {
     Off,
     Windows,

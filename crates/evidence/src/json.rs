@@ -43,4 +43,13 @@ macro_rules_attribute::attribute_alias! {
         #[derive(Clone, Debug, Default, PartialEq)]
         #[derive(serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
         #[serde(default)];
+
+// For a type without a default, whose keys must all be present.
+#[apply(required_json!)] =
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)];
+
+// The type is written as its `Display` form, and read back with `FromStr`.
+#[apply(json_string!)] =
+#[derive(serde_with::SerializeDisplay, serde_with::DeserializeFromStr, schemars::JsonSchema)]
+#[schemars(with = "String")];
 }

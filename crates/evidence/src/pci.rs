@@ -3,9 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::json::{apply, json_enum, json_struct};
+use crate::json::{apply, json_enum, json_string, json_struct};
 use crate::{Fact, Link, Quote};
 
+/// A device's place on the PCI bus, as in `0000:3b:00.0`.
+#[apply(json_string!)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PciAddress {
     pub domain: u32,
@@ -48,8 +50,6 @@ impl fmt::Display for PciAddress {
         write!(f, "{:04x}:{:02x}:{:02x}.{}", self.domain, self.bus, self.device, self.function)
     }
 }
-
-crate::as_string!(PciAddress);
 
 #[apply(json_enum!)]
 #[derive(Default)]

@@ -2,10 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
-use crate::json::{apply, json_enum, json_struct, sparse_json_struct};
+use crate::json::{apply, json_enum, json_struct, required_json, sparse_json_struct};
 use crate::{Api, ApiError, Arch, PciAddress, Quote};
 
 #[apply(sparse_json_struct!)]
@@ -134,9 +131,8 @@ pub struct Start {
     pub memory_mib: Option<u64>,
 }
 
-#[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
-)]
+#[apply(required_json!)]
+#[derive(Copy, Eq, PartialOrd, Ord)]
 #[serde(rename_all = "snake_case")]
 pub enum Metric {
     /// From the launch of an empty kernel to the end of the wait for it.

@@ -1,9 +1,6 @@
 //! Where each piece of evidence came from.
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
-use crate::json::{apply, json_struct};
+use crate::json::{apply, json_struct, required_json};
 use crate::redact;
 
 /// Where something was seen, and what it said.
@@ -29,7 +26,7 @@ impl Quote {
 }
 
 /// A value with where it came from.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[apply(required_json!)]
 pub struct Fact<T> {
     pub value: T,
     #[serde(default)]

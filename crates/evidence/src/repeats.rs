@@ -10,8 +10,7 @@ pub struct Repeats {
     pub varied: Vec<Varied>,
     /// An id shared by the commands that were run in turn, whose runs can therefore be paired.
     pub experiment: Option<String>,
-    /// How many times the results could be checked to stop early. Absent for a fixed number of
-    /// runs.
+    /// How often the results could be checked to stop early. Absent for a fixed number of runs.
     #[serde(rename = "looks")]
     pub interim_checks: Option<u32>,
     /// The very first run, with whatever caches it had to fill.
@@ -95,11 +94,11 @@ impl Repeats {
     }
 
     /// The evidence of the run of median length, with the measurements of all runs attached.
-    pub fn with_runs(mut self, mut watched: Vec<Evidence>) -> Evidence {
-        self.runs = watched.iter().filter_map(|run| run.job.as_ref().map(Run::of)).collect();
+    pub fn with_runs(mut self, mut profiled: Vec<Evidence>) -> Evidence {
+        self.runs = profiled.iter().filter_map(|run| run.job.as_ref().map(Run::of)).collect();
         let seconds = |run: &Evidence| run.job.as_ref().map_or(0.0, |job| job.wall_seconds);
-        watched.sort_by(|a, b| seconds(a).total_cmp(&seconds(b)));
-        let middle = watched.len() / 2;
-        Evidence { repeats: Some(self), ..watched.into_iter().nth(middle).unwrap_or_default() }
+        profiled.sort_by(|a, b| seconds(a).total_cmp(&seconds(b)));
+        let middle = profiled.len() / 2;
+        Evidence { repeats: Some(self), ..profiled.into_iter().nth(middle).unwrap_or_default() }
     }
 }

@@ -1,9 +1,6 @@
 //! The driver, toolkits and libraries of a machine.
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
-use crate::json::{apply, json_enum, json_struct};
+use crate::json::{apply, json_enum, json_struct, required_json};
 use crate::{Fact, Quote, Version};
 
 #[apply(json_struct!)]
@@ -18,7 +15,7 @@ pub struct Driver {
     pub nvml_version: Option<Fact<Version>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[apply(required_json!)]
 pub struct Toolkit {
     pub version: Version,
     pub role: ToolkitRole,

@@ -2,8 +2,10 @@ use std::cmp::Ordering;
 use std::fmt;
 use std::str::FromStr;
 
-/// A dotted version. It compares numerically, so 570.124.06 > 570.26 and 384.90.0 == 384.90, and
-/// prints as it was written.
+use crate::json::{apply, json_string};
+
+/// A dotted version, printed as it was written. 570.124.06 > 570.26, and 384.90.0 == 384.90.
+#[apply(json_string!)]
 #[derive(Clone, Debug)]
 pub struct Version {
     fields: Vec<u32>,
@@ -85,8 +87,6 @@ impl PartialEq for Version {
 }
 
 impl Eq for Version {}
-
-crate::as_string!(Version);
 
 #[cfg(test)]
 mod tests {

@@ -64,6 +64,7 @@ impl Member {
 pub(crate) struct EntryHeader {
     /// Where it starts in the input, for error messages.
     start: u64,
+    payload_start: u64,
     flags: u64,
     pub(crate) compressed_bytes: u64,
     pub(crate) uncompressed_bytes: u64,
@@ -92,7 +93,8 @@ impl EntryHeader {
                 return malformed(ENTRY, start, "names an impossible architecture");
             }
         }
-        Ok(Self { start, flags, compressed_bytes, uncompressed_bytes, members })
+        let payload_start = start.saturating_add(le_uint(header, 4, 4));
+        Ok(Self { start, payload_start, flags, compressed_bytes, uncompressed_bytes, members })
     }
 
     /// Returns `None` for a payload that is obfuscated, or compressed in an unknown way.
@@ -201,20 +203,15 @@ impl Reader<'_> {
             }
             ptx.extend(self.read_exact(ENTRY, start, end - start)?);
         }
-        *cursor = start + header_bytes;
-        self.inspect_payload(&header, *cursor, container)?;
+        *cursor = header.payload_start;
+        self.inspect_payload(&header, container)?;
         *cursor = end;
         Ok(())
     }
 
     /// Reads a payload only if it can tell whether the container has kernels, what they are called,
     /// or which CUDA version built the file.
-    fn inspect_payload(
-        &mut self,
-        header: &EntryHeader,
-        start: u64,
-        container: &mut Container,
-    ) -> Result<()> {
+    fn inspect_payload(&mut self, header: &EntryHeader, container: &mut Container) -> Result<()> {
         let needs_names =
             self.everywhere && container.kernels.is_empty() && self.entry_count <= SAMPLED_ENTRIES;
         let needs_toolkit = self.listing.toolkit.is_none() && self.entry_count < SAMPLED_ENTRIES;
@@ -227,8 +224,9 @@ impl Reader<'_> {
             header.uncompressed_bytes.max(header.compressed_bytes) <= MAX_INSPECTED_BYTES;
         let mut payload = None;
         if is_small && header.members.iter().any(is_useful) {
-            payload =
-                header.decompress(self.read_exact(ENTRY, start, header.compressed_bytes)?)?;
+            let compressed =
+                self.read_exact(ENTRY, header.payload_start, header.compressed_bytes)?;
+            payload = header.decompress(compressed)?;
         }
         for Member { entry, offset, .. } in &header.members {
             let code = payload.as_ref().and_then(|all| all.get(*offset..)?.get(..entry.bytes as _));

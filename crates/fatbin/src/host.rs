@@ -76,9 +76,8 @@ impl Reader<'_> {
                 hits.section_names.get(&name_offset)
             } else {
                 let name = self.input.view(name_offset, 16, 16)?;
-                SECTION_NAMES
-                    .iter()
-                    .find_map(|(cuda, place)| name.starts_with(cuda).then_some(place))
+                let cuda = SECTION_NAMES.iter().find(|(cuda, _)| name.starts_with(cuda));
+                cuda.map(|(_, place)| place)
             };
             sections.extend(place.map(|&place| Section { place, span }));
         }

@@ -23,8 +23,7 @@ pub fn container(entries: &[u8]) -> Vec<u8> {
     [&container_header(entries.len() as u64), entries].concat()
 }
 
-/// Makes an uncompressed entry, which every driver can read. Returns `None` unless `cubin` is a
-/// complete cubin for `arch`.
+/// An uncompressed entry, which every driver can read, if `cubin` is a complete cubin for `arch`.
 pub fn cubin_entry(
     cubin: &[u8],
     arch: u32,

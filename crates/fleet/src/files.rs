@@ -15,38 +15,23 @@ use rayon::prelude::*;
 
 use crate::input::{Input, Source};
 use crate::stream::{Label, Piece, Splitter};
-use crate::{Collected, MAX_REPORT_BYTES, NO_REPORT, Parsed, unreachable_with_output};
+use crate::{Collected, MAX_REPORT_BYTES, NO_REPORT, Parse, Parsed, unreachable_with_output};
 
 /// A larger file probably holds many reports, which are then parsed in parallel.
 const LARGE_BYTES: u64 = 4 << 20;
 const BUFFER_BYTES: usize = 64 << 10;
-/// A report names its node within this many bytes.
-const HEAD_BYTES: usize = 4096;
 const POLL: Duration = Duration::from_millis(50);
 /// After Ctrl-C, reading goes on this long, for what a dying kubectl has already written.
 const GRACE_PERIOD: Duration = Duration::from_millis(500);
 
-/// Finds the `"node"` of a report that cannot be parsed.
-fn node_in(json: &[u8]) -> Option<String> {
-    const KEY: &[u8] = b"\"node\":";
-    let key = memchr::memmem::find(&json[..json.len().min(HEAD_BYTES)], KEY)?;
-    serde_json::Deserializer::from_slice(&json[key + KEY.len()..]).into_iter().next()?.ok()
-}
-
-fn read_source<T: Send>(
-    source: &Source,
-    parse: &(impl Fn(&[u8]) -> Vec<Parsed<T>> + Sync),
-    input: &Mutex<Input<T>>,
-) {
+fn read_source<T: Send>(source: &Source, parse: &Parse<T>, input: &Mutex<Input<T>>) {
     let add = |piece: io::Result<(Label, Piece)>| match piece {
         Ok((label, Piece::Json(json))) => {
             let values = match json.len() {
                 ..=MAX_REPORT_BYTES => parse(&json),
                 _ => vec![Parsed::Unsupported("a report in it is past the limit of 32 MiB".into())],
             };
-            for value in values {
-                lock(input).add(label.clone(), value, || node_in(&json));
-            }
+            values.into_iter().for_each(|value| lock(input).add(label.clone(), value, &json));
         }
         Ok((label, Piece::Started(node))) => {
             lock(input).started.entry(label).or_default().push(node)
@@ -74,17 +59,14 @@ fn read_source<T: Send>(
 }
 
 /// Reads until the sources end, or until Ctrl-C. It must be called before any thread starts.
-pub fn read<T: Send + 'static>(
-    sources: Vec<Source>,
-    parse: impl Fn(&[u8]) -> Vec<Parsed<T>> + Send + Sync + 'static,
-) -> io::Result<Collected<T>> {
+pub fn read<T: Send + 'static>(all: Vec<Source>, parse: Box<Parse<T>>) -> io::Result<Collected<T>> {
     let signals = Signals::hold();
     let inputs: Arc<[_]> =
-        sources.into_iter().map(|source| (source, Mutex::new(Input::new()))).collect();
+        all.into_iter().map(|source| (source, Mutex::new(Input::new()))).collect();
     let (shared, (sender, done)) = (inputs.clone(), mpsc::channel());
     // This thread is abandoned if a stream never ends.
     let reader = std::thread::Builder::new().spawn(move || {
-        let read = |(source, input): &(Source, _)| read_source(source, &parse, input);
+        let read = |(source, input): &(Source, _)| read_source(source, &*parse, input);
         in_parallel(usize::MAX, || shared.par_iter().for_each(read));
         sender.send(())
     });

@@ -8,6 +8,8 @@ use gpuwhy_evidence::Absence;
 use crate::stream::Label;
 use crate::{Collected, INTERRUPTED, NO_REPORT, Parsed};
 
+/// A report names its node within this many bytes.
+const HEAD_BYTES: usize = 4096;
 const HOLDS_NO_REPORT: &str = "it holds no report";
 
 #[derive(Clone)]
@@ -38,6 +40,13 @@ impl Source {
     }
 }
 
+/// Finds the `"node"` of a report that cannot be parsed.
+fn node_in(json: &[u8]) -> Option<String> {
+    const KEY: &[u8] = b"\"node\":";
+    let key = memchr::memmem::find(&json[..json.len().min(HEAD_BYTES)], KEY)?;
+    serde_json::Deserializer::from_slice(&json[key + KEY.len()..]).into_iter().next()?.ok()
+}
+
 /// What has been read from one source so far.
 pub(crate) struct Input<T> {
     reports: Vec<(Option<String>, T)>,
@@ -59,22 +68,16 @@ impl<T> Input<T> {
         Self { reports, answered, started, failures, absent, read_error: None, is_complete: false }
     }
 
-    /// `node` gives the name that an unusable report still shows.
-    pub(crate) fn add(
-        &mut self,
-        label: Label,
-        parsed: Parsed<T>,
-        node: impl Fn() -> Option<String>,
-    ) {
+    pub(crate) fn add(&mut self, label: Label, parsed: Parsed<T>, json: &[u8]) {
         match parsed {
             Parsed::Report(name, report) => self.reports.push((name.or(label.clone()), report)),
-            Parsed::Invalid(reason) => match node() {
+            Parsed::Invalid(reason) => match node_in(json) {
                 Some(node) => self.absent.push((node, Absence::unreachable(reason))),
                 None => return drop(self.failures.insert(label, Absence::unreachable(reason))),
             },
             Parsed::Unsupported(reason) => {
                 let absence = Absence::skipped("its report cannot be read");
-                self.absent.extend(node().map(|node| (node, absence)));
+                self.absent.extend(node_in(json).map(|node| (node, absence)));
                 self.read_error = Some(reason);
             }
         }

@@ -21,6 +21,9 @@ const NO_REPORT: &str = "its answer is not a report";
 /// A report of a thousand libraries is a few megabytes.
 const MAX_REPORT_BYTES: usize = 32 << 20;
 
+/// Reads the JSON values in some bytes.
+pub type Parse<T> = dyn Fn(&[u8]) -> Vec<Parsed<T>> + Send + Sync;
+
 /// The result of parsing one JSON value.
 pub enum Parsed<T> {
     /// With the node's name, if the report has one.

@@ -1,5 +1,4 @@
-//! Runs work on a thread that is abandoned at a deadline, since a dead network file system can block
-//! a read for ever.
+//! Runs work on a thread that is abandoned at a deadline, since a dead file system blocks for ever.
 
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::Instant;

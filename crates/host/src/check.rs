@@ -5,9 +5,8 @@ use std::time::Instant;
 use gpuwhy_evidence::{Evidence, FindingId, PciKind, Skipped};
 use gpuwhy_sys::Machine;
 
-use crate::driver_query::Library;
 use crate::gpu_code::{self, WorthSearching};
-use crate::{HostEvidence, caches, driver_child, kernel_log, libraries, pci, start, system};
+use crate::{HostEvidence, caches, kernel_log, libraries, pci, start, system};
 
 pub fn gather(machine: &Machine, worth_searching: WorthSearching) -> Evidence {
     inspect(machine, Some(worth_searching))
@@ -29,7 +28,7 @@ fn inspect(machine: &Machine, worth_searching: Option<WorthSearching>) -> Eviden
     let log = has_driver.then(start_log);
     let worth_searching = worth_searching.filter(|_| has_driver);
     let code = worth_searching.map(|_| start(machine, deadline, gpu_code::gather));
-    driver_child::query(machine, deadline, &[Library::Cuda, Library::Nvml], &mut all);
+    all.query_driver(machine, deadline, true);
     let HostEvidence { mut evidence, mut host } = all;
 
     let skip = |evidence: &mut Evidence, check: FindingId, what: &str| {

@@ -1,6 +1,5 @@
 //! The facts that `bake`, `cache` and `scan` need: the GPUs, the JIT cache, and the compilers.
 
-use std::collections::HashSet;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Instant;
@@ -10,8 +9,8 @@ use gpuwhy_jit::Limits;
 use gpuwhy_sys::cgroup::{Cgroup, number_after};
 use gpuwhy_sys::machine::{Machine, list_paths};
 use gpuwhy_sys::ulimit::Needs;
+use itertools::Itertools;
 
-use crate::driver_query::Library;
 use crate::python::Environment;
 use crate::{HostEvidence, caches, driver_child, system};
 
@@ -26,7 +25,7 @@ const SUGGESTED_FOLDER: &str = ".local/share/gpuwhy";
 /// The driver's version, and each GPU's name, index and compute capability.
 fn identify_gpus(machine: &Machine) -> HostEvidence {
     let mut all = HostEvidence::default();
-    driver_child::query(machine, Instant::now() + machine.deadline(), &[Library::Nvml], &mut all);
+    all.query_driver(machine, Instant::now() + machine.deadline(), false);
     let mut evidence = Evidence { driver: all.evidence.driver, ..Evidence::default() };
     for Gpu { name, index, compute_capability, quote, .. } in all.evidence.gpus {
         evidence.gpus.push(Gpu { name, index, compute_capability, quote, ..Gpu::default() });
@@ -99,9 +98,8 @@ pub fn find_ptxas(machine: &Machine) -> Vec<PathBuf> {
     sites.extend(search_path("PYTHONPATH"));
     let in_wheels = sites.iter().flat_map(|site| PTXAS_FOLDERS.map(|folder| site.join(folder)));
     let folders = search_path("PATH").chain(toolkits.map(|home| home.join("bin"))).chain(in_wheels);
-    let mut seen = HashSet::new();
-    let is_new = |file: &PathBuf| file.canonicalize().is_ok_and(|real| seen.insert(real));
-    folders.map(|folder| folder.join("ptxas")).filter(is_new).collect()
+    let files = folders.map(|folder| folder.join("ptxas")).filter(|file| file.exists());
+    files.unique_by(|file| file.canonicalize().ok()).collect()
 }
 
 #[cfg(test)]

@@ -20,60 +20,55 @@ const CHILD_NAME: &str = "gpuwhy-driver";
 /// The process name of `probe`'s worker, which can get stuck in the driver too.
 pub const PROBE_WORKER_NAME: &str = "gpuwhy-probe";
 
-/// Adds what the libraries report, or the call in which they hung or crashed.
-pub(crate) fn query(
-    machine: &Machine,
-    deadline: Instant,
-    libraries: &[Library],
-    into: &mut HostEvidence,
-) {
-    if let Some(call) = stuck_call(machine) {
-        into.host.hung_call = Some(call);
-    } else if let Err(error) = run_child(machine, deadline, libraries, into) {
-        let reason = format!("the driver could not be asked: {error}");
-        into.evidence.skipped.push(Skipped::new(FindingId::DriverNotLoaded, reason));
+impl HostEvidence {
+    /// Adds what the libraries report, or the call in which they hung or crashed.
+    pub(crate) fn query_driver(&mut self, machine: &Machine, deadline: Instant, with_cuda: bool) {
+        if let Some(call) = stuck_call(machine) {
+            self.host.hung_call = Some(call);
+        } else if let Err(error) = self.ask_child(machine, deadline, with_cuda) {
+            let reason = format!("the driver could not be asked: {error}");
+            self.evidence.skipped.push(Skipped::new(FindingId::DriverNotLoaded, reason));
+        }
+    }
+
+    fn ask_child(&mut self, machine: &Machine, deadline: Instant, cuda: bool) -> io::Result<()> {
+        let mut command = process::helper(CHILD_COMMAND, CHILD_NAME)?;
+        // `machine` may hold a job's variables, and the child must see the GPUs as that job does.
+        for name in ["CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH"] {
+            command.env_remove(name).envs(machine.raw_variable(name).map(|value| (name, value)));
+        }
+        command.env_remove(gpuwhy_profile_protocol::INJECTION_VARIABLE);
+        let mut child = command.args(cuda.then_some("--with-cuda")).spawn()?;
+        log::debug!("process {} queries the driver", child.id());
+        let events = process::messages(&mut child)?;
+
+        // The call in progress in each library that has not finished.
+        let mut calls: BTreeMap<_, _> =
+            libraries(cuda).map(|library| (library, "loading the driver".to_owned())).collect();
+        while let Some(call) = calls.values().next().cloned() {
+            match events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+                Ok(Event::Calling(library, call)) => drop(calls.insert(library, call)),
+                Ok(Event::Found(evidence)) => self.evidence.merge(*evidence),
+                Ok(Event::CudaDevices(count)) => self.host.cuda_devices = Some(count),
+                Ok(Event::Finished(library)) => drop(calls.remove(&library)),
+                Err(RecvTimeoutError::Timeout) => {
+                    log::debug!("the driver timed out in {call}");
+                    self.host.hung_call = Some(call);
+                    // Do not wait for it: a process that is stuck in the kernel survives SIGKILL.
+                    return child.kill();
+                }
+                Err(RecvTimeoutError::Disconnected) => {
+                    self.host.crashed_call = Some(call);
+                    break;
+                }
+            }
+        }
+        Ok(())
     }
 }
 
-fn run_child(
-    machine: &Machine,
-    deadline: Instant,
-    libraries: &[Library],
-    into: &mut HostEvidence,
-) -> io::Result<()> {
-    let mut command = process::helper(CHILD_COMMAND, CHILD_NAME)?;
-    // `machine` may hold a job's variables, and the child must see the GPUs as that job does.
-    for name in ["CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH"] {
-        command.env_remove(name).envs(machine.raw_variable(name).map(|value| (name, value)));
-    }
-    command.env_remove(gpuwhy_profile_protocol::INJECTION_VARIABLE);
-    let mut child =
-        command.args(libraries.contains(&Library::Cuda).then_some("--with-cuda")).spawn()?;
-    log::debug!("process {} queries the driver", child.id());
-    let events = process::messages(&mut child)?;
-
-    // The call in progress in each library that has not finished.
-    let mut calls: BTreeMap<_, _> =
-        libraries.iter().map(|library| (*library, "loading the driver".to_owned())).collect();
-    while let Some(call) = calls.values().next().cloned() {
-        match events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
-            Ok(Event::Calling(library, call)) => drop(calls.insert(library, call)),
-            Ok(Event::Found(evidence)) => into.evidence.merge(*evidence),
-            Ok(Event::CudaDevices(count)) => into.host.cuda_devices = Some(count),
-            Ok(Event::Finished(library)) => drop(calls.remove(&library)),
-            Err(RecvTimeoutError::Timeout) => {
-                log::debug!("the driver timed out in {call}");
-                into.host.hung_call = Some(call);
-                // Do not wait for it: a process that is stuck in the kernel survives SIGKILL.
-                return child.kill();
-            }
-            Err(RecvTimeoutError::Disconnected) => {
-                into.host.crashed_call = Some(call);
-                break;
-            }
-        }
-    }
-    Ok(())
+fn libraries(with_cuda: bool) -> impl Iterator<Item = Library> {
+    [Library::Nvml].into_iter().chain(with_cuda.then_some(Library::Cuda))
 }
 
 pub(crate) fn stuck_call(machine: &Machine) -> Option<String> {
@@ -109,7 +104,7 @@ pub fn serve_driver_query(with_cuda: bool) {
     process::become_helper(CHILD_NAME);
     // Nothing is sent. The channel closes when the last query drops its sender.
     let (running, all_done) = mpsc::channel::<()>();
-    for library in [Library::Nvml].into_iter().chain(with_cuda.then_some(Library::Cuda)) {
+    for library in libraries(with_cuda) {
         let running = running.clone();
         let query = move || {
             driver_query::run(library);

@@ -138,11 +138,8 @@ pub fn describe(index: u32, device: Device) -> Gpu {
     let performance_state = performance_state(device);
     let utilization_percent = device.utilization_percent().ok();
     let memory = device.memory().ok();
-    let process = |(pid, bytes): (u32, Option<u64>)| Process {
-        pid: Some(pid),
-        name: None,
-        memory_mib: bytes.map(|bytes| bytes / MIB),
-    };
+    let mib = |bytes: Option<u64>| Some(bytes? / MIB);
+    let process = |(pid, bytes)| Process { pid: Some(pid), name: None, memory_mib: mib(bytes) };
     let arch = |(major, minor): (u32, u32)| Arch::new(major * 10 + minor);
     let joined =
         |ready| quote.with_text(if ready { "fabric: joined" } else { "fabric: not joined" });

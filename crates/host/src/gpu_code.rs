@@ -88,9 +88,8 @@ impl GpuCode {
         binaries.iter_mut().for_each(|binary| binary.found_in = Some(environment.clone()));
         evidence.binaries.extend(binaries);
         if !(is_complete && searched_all) {
-            let reason = format!(
-                "there was no time to read every library; `gpuwhy scan` on {environment} does"
-            );
+            let fix = format!("`gpuwhy scan` on {environment} does");
+            let reason = format!("there was no time to read every library; {fix}");
             let checks = [FindingId::JitRequired, FindingId::NoKernelImage];
             evidence.skipped.extend(checks.map(|check| Skipped::new(check, &reason)));
         }

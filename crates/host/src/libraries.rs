@@ -1,6 +1,6 @@
 //! The CUDA libraries that a job started from this shell would load.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use gpuwhy_evidence::{
@@ -8,6 +8,7 @@ use gpuwhy_evidence::{
 };
 use gpuwhy_sys::loader::{BY_LIBRARY_PATH, BY_PRELOAD, Loader};
 use gpuwhy_sys::machine::{Machine, list, list_paths, read_start, read_text};
+use itertools::Itertools;
 
 use crate::HostEvidence;
 use crate::python::Environment;
@@ -174,7 +175,5 @@ pub fn toolkit_files(machine: &Machine, prefix: &str) -> Vec<PathBuf> {
         .chain(list_paths(&machine.path("/usr/local"), "cuda").into_iter().rev())
         .flat_map(|home| ["lib64", "extras/CUPTI/lib64"].map(|folder| home.join(folder)));
     let all = wheels.flat_map(in_folder).chain(by_loader).chain(toolkits.flat_map(in_folder));
-    let mut seen = HashSet::new();
-    let real = all.filter_map(|file| file.canonicalize().ok());
-    real.filter(|file| seen.insert(file.clone())).collect()
+    all.filter_map(|file| file.canonicalize().ok()).unique().collect()
 }

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use gpuwhy_blas_core::nvblas::{Config, DEFAULT_FILE, FILE_VARIABLE};
 use gpuwhy_evidence::{MAX_PER_KIND, Nvblas, Quote};
-use gpuwhy_jit::replace::folder_of;
 use gpuwhy_sys::Machine;
 use gpuwhy_sys::loader::{BY_PRELOAD, Loader};
+use gpuwhy_sys::replace::folder_of;
 use object::{Object, ObjectSymbol};
 use rustix::fs::Access;
 

@@ -8,16 +8,15 @@ pub mod bake;
 pub mod cache;
 mod child;
 mod queue;
-pub mod replace;
 mod scratch;
 mod spool;
 mod targets;
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 
-use gpuwhy_sys::lock;
+use gpuwhy_sys::{lock, read_up_to};
 
 pub use queue::{Limits, Progress};
 pub use spool::Spool;
@@ -25,9 +24,4 @@ pub use targets::{Targets, arch_of};
 
 fn sha256_of(file: &Path) -> io::Result<String> {
     Ok(gpuwhy_sys::copy_hashed(&mut File::open(file)?, &mut io::sink())?.1)
-}
-
-fn read_start(reader: impl Read, max_bytes: u64) -> io::Result<Vec<u8>> {
-    let mut start = Vec::new();
-    reader.take(max_bytes).read_to_end(&mut start).map(|_| start)
 }

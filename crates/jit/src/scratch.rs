@@ -42,7 +42,7 @@ impl ScratchFolder {
 
     /// On the same file system as `target`, so that a file made here can be renamed to it.
     pub(crate) fn beside(target: &Path) -> Result<Self> {
-        Self::inside(crate::replace::folder_of(target))
+        Self::inside(gpuwhy_sys::replace::folder_of(target))
     }
 
     pub(crate) fn join(&self, name: impl AsRef<Path>) -> PathBuf {

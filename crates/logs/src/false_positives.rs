@@ -1,7 +1,6 @@
 //! Tells a status that a library returned from text that only looks like one.
 //!
-//! These word lists are frozen. Answer a new false alarm with a lower confidence in the rule, not
-//! with another word here.
+//! Add no word here. Answer a new false alarm with a lower confidence in its finding's rule.
 
 use gpuwhy_evidence::Api;
 

@@ -1,5 +1,4 @@
-//! Turns matches of the rows of `data/messages.tsv` into evidence. That file's header says how to
-//! add a message.
+//! Turns matches of `data/messages.tsv` into evidence. That file's header says how to add a row.
 
 use std::sync::LazyLock;
 

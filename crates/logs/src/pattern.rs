@@ -1,5 +1,4 @@
-//! Compiles the patterns of `data/messages.tsv` to regular expressions. That file's header
-//! describes their syntax.
+//! Compiles the patterns of `data/messages.tsv`, whose header gives the syntax, to regexes.
 
 use std::sync::OnceLock;
 
@@ -32,7 +31,8 @@ fn field_regex(field: &str) -> String {
         "seconds" => r"\d{1,6}(?:\.\d+)?",
         "process" => r"\d+:\d+ \[\d+\]",
         "built_tag" | "soname_tag" => r"\d{2,3}\b",
-        "index" | "count" | "layers" | "lanes" | "max_lanes" | "cuda_code" | "cublas_code"
+        "count" => r"\d{1,9}\b",
+        "index" | "layers" | "lanes" | "max_lanes" | "cuda_code" | "cublas_code"
         | "curand_code" | "cudnn_code" | "nvml_code" => r"\d{1,4}\b",
         "capability" | "arch" | "minimum" => r"(?:sm_|compute_)?\d{1,2}\.?\d[af]?\b",
         "archs" => r#"(?:(?:sm|compute)_\d{2,3}[af]?[ \n,'"]*)+"#,

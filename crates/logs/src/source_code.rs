@@ -1,8 +1,7 @@
 //! Tells a message that a program printed from one that only appears in source code, which
 //! tracebacks list around each frame and people paste beside their logs.
 //!
-//! These rules are frozen. Answer a new false alarm with a lower confidence in the rule, not with
-//! another case here.
+//! Add no case here. Answer a new false alarm with a lower confidence in its finding's rule.
 
 use crate::prefix::LinePrefix;
 use crate::span::{Span, head};

@@ -1,5 +1,4 @@
-//! The secret key for the digests of masked arguments. Without a key, a password could be guessed
-//! from its hash.
+//! The key for the digests of masked arguments. Without one, a hash would give a weak password away.
 
 use std::fs::{DirBuilder, File};
 use std::io::{Read, Write};

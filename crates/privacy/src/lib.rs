@@ -20,33 +20,31 @@ pub use crate::users::users;
 
 /// The folders in which a command's words are looked up. A word that names a file is not masked.
 pub struct Lookup {
+    machine: Machine,
     folder: PathBuf,
-    home: Option<PathBuf>,
-    programs: Vec<PathBuf>,
 }
 
 impl Lookup {
     /// Relative paths start at the working folder of process `pid`, or else at gpuwhy's own.
-    pub fn new(machine: &Machine, pid: Option<u32>) -> Self {
+    pub fn new(pid: Option<u32>) -> Self {
         let folder = pid.and_then(|pid| std::fs::read_link(format!("/proc/{pid}/cwd")).ok());
-        let programs =
-            std::env::split_paths(&machine.raw_variable("PATH").unwrap_or_default()).collect();
-        Self { folder: folder.unwrap_or_default(), home: machine.folder("HOME"), programs }
+        Self { machine: Machine::current(), folder: folder.unwrap_or_default() }
     }
 
     fn exists(&self, word: &str) -> bool {
-        let at_home = || Some(self.home.as_ref()?.join(word.strip_prefix("~/")?));
+        let at_home = || Some(self.machine.folder("HOME")?.join(word.strip_prefix("~/")?));
         let is_there = |path: &Path| path.symlink_metadata().is_ok();
+        let on_path =
+            || self.machine.search_path("PATH").iter().any(|bin| is_there(&bin.join(word)));
         !word.is_empty()
             && (is_there(&at_home().unwrap_or_else(|| self.folder.join(word)))
-                || !word.contains('/') && self.programs.iter().any(|bin| is_there(&bin.join(word))))
+                || !word.contains('/') && on_path())
     }
 }
 
 /// Masks each command that is not masked yet. Pass all the runs that are compared at once, so that
 /// values that differ get different numbers. With `is_saved`, the digests' key is kept on disk.
 pub fn mask_commands<'a>(
-    machine: &Machine,
     lookup: &Lookup,
     is_saved: bool,
     all: impl IntoIterator<Item = &'a mut Evidence>,
@@ -56,7 +54,7 @@ pub fn mask_commands<'a>(
     let (mut compared, jobs): (Vec<_>, Vec<_>) =
         unmasked.partition(|evidence| evidence.repeats.as_ref().is_some_and(is_from_compare));
     for evidence in jobs {
-        mask_job(lookup, || Key::of_this_user(machine, is_saved), evidence);
+        mask_job(lookup, || Key::of_this_user(&lookup.machine, is_saved), evidence);
     }
     mask_experiment(lookup, &mut compared);
 }
@@ -117,12 +115,10 @@ fn mask_experiment(lookup: &Lookup, sides: &mut [&mut Evidence]) {
     let text = |repeats: &Repeats| repeats.template.clone().unwrap_or_default();
     let varied = || original.iter().flat_map(|repeats| &repeats.varied);
     let names: Vec<String> = varied().map(|value| value.name.clone()).collect();
+    let filled = |word: &str, repeats: &Repeats| template::fill(word, &repeats.varied);
     let exists = |word: &str| {
         lookup.exists(word)
-            || word.contains('{')
-                && original
-                    .iter()
-                    .any(|repeats| lookup.exists(&template::fill(word, &repeats.varied)))
+            || word.contains('{') && original.iter().any(|one| lookup.exists(&filled(word, one)))
     };
     let masked_values =
         |script: String| mask_and_collect(&exists, &names, |masker| masker.script(&script)).1;

@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, ExitStatus, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use gpuwhy_evidence::{Failure, FailureKind, Reading, TestResults, WrongData};
 use gpuwhy_host::PROBE_WORKER_NAME;
@@ -22,6 +22,8 @@ const POLL: Duration = Duration::from_millis(50);
 /// These would keep the kernels from loading, or distort their times.
 const REMOVED_VARIABLES: [&str; 4] =
     ["CUDA_DISABLE_PTX_JIT", "CUDA_DISABLE_JIT", "CUDA_LAUNCH_BLOCKING", INJECTION_VARIABLE];
+
+type Received = Result<Event, RecvTimeoutError>;
 
 /// All that the worker reported for one task.
 #[derive(Default)]
@@ -111,11 +113,7 @@ impl WorkerClient {
     }
 
     /// The timeout is counted in polls, so that time for which gpuwhy was suspended does not count.
-    fn next_event(
-        &mut self,
-        events: &Receiver<Event>,
-        timeout: Duration,
-    ) -> Result<Event, RecvTimeoutError> {
+    fn next_event(&mut self, events: &Receiver<Event>, timeout: Duration) -> Received {
         for _ in 0..=timeout.as_millis() / POLL.as_millis() {
             self.signal = self.signal.or_else(|| self.signals.request_to_end());
             if self.signal.is_some() {
@@ -147,11 +145,7 @@ impl WorkerClient {
     /// Closes the worker's input, at which it exits, and waits until the timeout.
     fn wait(&mut self, child: &mut Child) -> Option<ExitStatus> {
         drop(child.stdin.take());
-        let deadline = Instant::now() + self.timeout;
-        while matches!(child.try_wait(), Ok(None)) && Instant::now() < deadline {
-            std::thread::sleep(POLL / 10);
-        }
-        let status = child.try_wait().ok().flatten();
+        let status = process::wait_for(child, self.timeout);
         self.is_stuck = status.is_none();
         status
     }

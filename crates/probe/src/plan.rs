@@ -222,22 +222,15 @@ impl Plan<'_> {
         }
         let reply = self.worker.run(&task)?;
         // The same number means something else in a library's status codes.
-        if library.is_none()
-            && reply.status == Some(OUT_OF_MEMORY)
-            && reply.results.wrong.is_empty()
-        {
+        let lacks_memory = library.is_none() && reply.status == Some(OUT_OF_MEMORY);
+        if lacks_memory && reply.results.wrong.is_empty() {
             return Ok(skipped("there was not enough free memory"));
         }
         Ok(self.record(reply, &subject, library))
     }
 
     /// Stores a reply's observations, and returns its results with the error code decoded.
-    fn record(
-        &mut self,
-        reply: Reply,
-        subject: &str,
-        library: Option<&LibraryFile>,
-    ) -> TestResults {
+    fn record(&mut self, reply: Reply, subject: &str, file: Option<&LibraryFile>) -> TestResults {
         let Reply { mut results, observations, status, was_killed } = reply;
         observations.into_iter().for_each(|observation| self.add(observation));
         if was_killed && results.wrong.is_empty() {
@@ -245,7 +238,7 @@ impl Plan<'_> {
         }
         if let Some((failure, status)) = results.failure.as_mut().zip(status) {
             // A new worker first creates a context, and an error in that step is CUDA's.
-            let library = library.filter(|library| failure.step.contains(&library.api.to_string()));
+            let library = file.filter(|library| failure.step.contains(&library.api.to_string()));
             let mut error = libraries::error(library, status, failure.at_start);
             failure.detail = error.to_string();
             error.quote = failure.quote(subject);

@@ -34,6 +34,7 @@ pub(crate) enum Mode {
     Rest,
 }
 
+#[derive(Default)]
 pub(crate) struct Budget {
     credit: i64,
     spent: u64,
@@ -45,15 +46,8 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    pub(crate) const fn new() -> Self {
-        Self {
-            credit: FIRST_RECORDS,
-            spent: 0,
-            ticks: 0,
-            sample_ticks: 0,
-            sample_peak: 0,
-            slow_samples: 0,
-        }
+    pub(crate) fn new() -> Self {
+        Self { credit: FIRST_RECORDS, ..Self::default() }
     }
 
     /// The mode for the next tick, given all the records so far and the launches of the last tick.

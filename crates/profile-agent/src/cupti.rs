@@ -113,16 +113,10 @@ impl Cupti {
     }
 
     /// A release that is older than the callback refuses it, which is fine.
-    pub(crate) fn switch_callback(
-        &self,
-        subscription: &Subscription,
-        domain: u32,
-        id: u32,
-        on: bool,
-    ) {
-        if !subscription.has_ended.load(SeqCst) {
+    pub(crate) fn switch_callback(&self, client: &Subscription, domain: u32, id: u32, on: bool) {
+        if !client.has_ended.load(SeqCst) {
             // SAFETY: the handle is CUPTI's, and it checks the numbers.
-            unsafe { (self.enable_callback)(on.into(), subscription.handle, domain, id) };
+            unsafe { (self.enable_callback)(on.into(), client.handle, domain, id) };
         }
     }
 
@@ -135,13 +129,9 @@ impl Cupti {
         }
     }
 
-    pub(crate) fn register_buffers(
-        &self,
-        request: Requested,
-        complete: Completed,
-    ) -> Result<(), Status> {
+    pub(crate) fn register_buffers(&self, new: Requested, full: Completed) -> Result<(), Status> {
         // SAFETY: both live as long as the process.
-        check(unsafe { (self.register_buffers)(request, complete) })
+        check(unsafe { (self.register_buffers)(new, full) })
     }
 
     pub(crate) fn switch(&self, kind: u32, on: bool) -> Result<(), Status> {

@@ -37,14 +37,10 @@ struct Calls {
     launches: u64,
 }
 
+const UNUSED: Function =
+    Function { is_wanted: false, is_disabled: true, in_flight: 0, last_thread: 0, streak: 0 };
 static CALLS: Mutex<Calls> = Mutex::new(Calls {
-    functions: [Function {
-        is_wanted: false,
-        is_disabled: true,
-        in_flight: 0,
-        last_thread: 0,
-        streak: 0,
-    }; FUNCTIONS],
+    functions: [UNUSED; FUNCTIONS],
     work_in_flight: 0,
     is_held: false,
     launches: 0,

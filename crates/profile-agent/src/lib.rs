@@ -23,6 +23,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use gpuwhy_profile_protocol::{self as protocol, Message, Settings};
 
+use crate::cupti::Pointer;
+
 static HAS_STARTED: AtomicBool = AtomicBool::new(false);
 /// A forked child has neither our thread nor CUDA, and may have inherited a lock that is held.
 static IS_FORKED_CHILD: AtomicBool = AtomicBool::new(false);
@@ -33,12 +35,7 @@ type Handler = Option<extern "C" fn()>;
 // SAFETY: the signature is glibc's.
 unsafe extern "C" {
     // Plain pthread_atfork is not in the shared C library.
-    fn __register_atfork(
-        before: Handler,
-        parent: Handler,
-        child: Handler,
-        library: cupti::Pointer,
-    ) -> c_int;
+    fn __register_atfork(before: Handler, parent: Handler, child: Handler, dso: Pointer) -> c_int;
 }
 
 /// The driver's entry point. 1 is success, and nothing here is the job's failure.
@@ -72,9 +69,8 @@ fn start() -> Option<()> {
     channel::connect(folder.join(protocol::SOCKET_FILE));
     let since = protocol::now();
     let value = |name: &String| Some((name.clone(), std::env::var(name).ok()?));
-    channel::send(Message::Started {
-        variables: settings.variables.iter().filter_map(value).collect(),
-    });
+    let variables = settings.variables.iter().filter_map(value).collect();
+    channel::send(Message::Started { variables });
     if !channel::is_closed()
         && let Err(reason) = session::start(&settings, since)
     {

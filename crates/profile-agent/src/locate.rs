@@ -7,19 +7,9 @@ use crate::cupti::Library;
 use crate::maps::{self, Mapping};
 
 pub(crate) const PROFILER: &str = "the job uses a profiler of its own";
-const SONAMES: [&str; 11] = [
-    "libcupti.so.13",
-    "libcupti.so.12",
-    "libcupti.so.11.8",
-    "libcupti.so.11.7",
-    "libcupti.so.11.6",
-    "libcupti.so.11.5",
-    "libcupti.so.11.4",
-    "libcupti.so.11.3",
-    "libcupti.so.11.2",
-    "libcupti.so.11.1",
-    "libcupti.so.11.0",
-];
+/// What follows `libcupti.so.` in the library's name, newest first.
+const RELEASES: [&str; 11] =
+    ["13", "12", "11.8", "11.7", "11.6", "11.5", "11.4", "11.3", "11.2", "11.1", "11.0"];
 /// From the folder of a CUDA library: in a toolkit or in wheels since 13, in older wheels, and in
 /// older toolkits by either of their paths.
 const NEARBY: [&str; 4] =
@@ -28,11 +18,8 @@ const NEARBY: [&str; 4] =
 /// From a folder of Python packages: the wheels since CUDA 13, older ones, and conda's own.
 const IN_SITE: [&str; 3] = ["nvidia/cu13/lib", "nvidia/cuda_cupti/lib", "../.."];
 
-/// The files to try, best first.
-pub(crate) fn candidates(
-    mappings: &[Mapping],
-    fallbacks: &[String],
-) -> Result<Vec<String>, String> {
+/// The files to try, best first. Those of `others` come last.
+pub(crate) fn candidates(mappings: &[Mapping], others: &[String]) -> Result<Vec<String>, String> {
     if let Some(loaded) = mappings.iter().find(|mapping| mapping.is_library("libcupti")) {
         return match is_called_from(mappings, &loaded.path) {
             true => Err(PROFILER.to_owned()),
@@ -55,14 +42,16 @@ pub(crate) fn candidates(
     let sites = site_folders(mappings);
     let in_sites = sites.iter().flat_map(|site| IN_SITE.map(|way| format!("{site}/{way}")));
     let folders = wheels.into_iter().chain(in_sites).chain(toolkit);
-    let files = folders.flat_map(|folder| SONAMES.map(|name| format!("{folder}/{name}")));
-    Ok(files.chain(fallbacks.iter().cloned()).collect())
+    let files =
+        folders.flat_map(|folder| RELEASES.map(|end| format!("{folder}/libcupti.so.{end}")));
+    Ok(files.chain(others.iter().cloned()).collect())
 }
 
 /// CUPTI 11 does not report such a runtime's launches. Windows would close in the middle of them,
 /// and a later profiler would get one correlation id for each thread.
 pub(crate) fn mixes_cupti_11_with_a_newer_runtime() -> bool {
-    SONAMES.iter().any(|name| name.contains(".so.11.") && Library::is_loaded(name))
+    let is_loaded = |release| Library::is_loaded(&format!("libcupti.so.{release}"));
+    RELEASES.iter().any(|release| release.starts_with("11.") && is_loaded(release))
         && ["libcudart.so.12", "libcudart.so.13"].into_iter().any(Library::is_loaded)
 }
 

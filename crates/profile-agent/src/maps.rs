@@ -1,5 +1,4 @@
-//! This process's mappings. They are parsed here, since the agent must stay small, and may call no
-//! function that glibc 2.17 lacks.
+//! This process's mappings, parsed by hand since the agent must stay small and run on glibc 2.17.
 
 use std::ffi::c_int;
 use std::io::Read;

@@ -8,11 +8,9 @@ use gpuwhy_profile_protocol::{self as protocol, Message, Settings, Time};
 
 use crate::activity::kind;
 use crate::budget::{self, Budget, Mode};
-use crate::cupti::{self, Cupti, Library, Status, Subscription};
-use crate::{
-    HAS_PANICKED, callbacks, catch_panics, channel, handover, in_flight, locate, lock, maps,
-    records,
-};
+use crate::cupti::{self, Cupti, Library, Pointer, Status, Subscription};
+use crate::{HAS_PANICKED, catch_panics, lock};
+use crate::{callbacks, channel, handover, in_flight, locate, maps, records};
 
 /// Graphs are traced node by node. CUPTI's kind for whole graphs would be cheaper, but switching it
 /// on after a graph was instantiated crashes that graph's next launch.
@@ -46,11 +44,7 @@ struct Session {
 // SAFETY: the signature is that of the C++ ABI.
 unsafe extern "C" {
     // Plain atexit is not in the shared C library.
-    fn __cxa_atexit(
-        handler: extern "C" fn(cupti::Pointer),
-        argument: cupti::Pointer,
-        library: cupti::Pointer,
-    ) -> i32;
+    fn __cxa_atexit(handler: extern "C" fn(Pointer), argument: Pointer, library: Pointer) -> i32;
 }
 
 /// The error is the reason to show the user.
@@ -219,19 +213,15 @@ fn spawn_without_signals() -> std::io::Result<()> {
 }
 
 fn control() {
-    for number in 1.. {
+    let (mut number, mut goes_on) = (0, true);
+    while goes_on {
         std::thread::sleep(budget::TICK);
-        let mut goes_on = true;
-        catch_panics(|| {
-            goes_on = lock(&SESSION).as_mut().is_some_and(|session| session.tick(number))
-        });
-        if !goes_on {
-            break;
-        }
+        number += 1;
+        catch_panics(|| goes_on = lock(&SESSION).as_mut().is_some_and(|live| live.tick(number)));
     }
 }
 
-extern "C" fn at_exit(_: cupti::Pointer) {
+extern "C" fn at_exit(_: Pointer) {
     catch_panics(|| {
         let deadline = Instant::now() + EXIT_TIMEOUT;
         while Instant::now() < deadline {

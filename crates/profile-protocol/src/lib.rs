@@ -55,54 +55,31 @@ pub struct Datagram {
 #[serde(rename_all = "snake_case")]
 pub enum Message {
     /// The process has called cuInit. The variables are those of [`Settings::variables`].
-    Started {
-        variables: Vec<(String, String)>,
-    },
+    Started { variables: Vec<(String, String)> },
     /// Tracing has begun, with this CUPTI library.
-    Tracing {
-        cupti: String,
-    },
+    Tracing { cupti: String },
     /// Tracing could not begin, or has ended early.
-    Untraced {
-        reason: String,
-    },
+    Untraced { reason: String },
     /// The driver has been initialising, or creating a context, since then.
-    SetUp {
-        since: Time,
-    },
+    SetUp { since: Time },
     /// The process has a context on the GPU with this CUDA device number.
-    Context {
-        device: u32,
-    },
-    Device {
-        device: u32,
-        uuid: [u8; 16],
-    },
+    Context { device: u32 },
+    /// The UUID of a CUDA device number, by which NVML knows the GPU.
+    Device { device: u32, uuid: [u8; 16] },
     /// Operations are traced only while a tracing window is open.
-    Window {
-        is_open: bool,
-    },
+    Window { is_open: bool },
     /// How many kernels, graphs and copies were launched since then, while no window was open.
-    Launches {
-        since: Time,
-        count: u64,
-    },
-    Operations {
-        names: Vec<String>,
-        operations: Vec<Operation>,
-    },
+    Launches { since: Time, count: u64 },
+    /// What ran on the GPUs while a window was open, and the names of the kernels among it.
+    Operations { names: Vec<String>, operations: Vec<Operation> },
+    /// The driver has compiled PTX, or used its JIT cache.
     Jit(Jit),
     /// What the process has allocated on all GPUs, and the peak since the last such message.
-    Memory {
-        bytes: u64,
-        peak_bytes: u64,
-    },
+    Memory { bytes: u64, peak_bytes: u64 },
     /// The process has allocated managed memory, of which any part may be on the GPU.
     Managed,
     /// The GPU had no room for an allocation of this size, or for a context.
-    OutOfMemory {
-        bytes: Option<u64>,
-    },
+    OutOfMemory { bytes: Option<u64> },
     /// The process is exiting, and has sent everything.
     Finished,
 }
@@ -122,20 +99,14 @@ pub struct Operation {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Work {
+    /// With the shape and resources of its launch.
     Kernel(Kernel),
     /// Between this GPU and the host or another GPU.
-    Copy {
-        bytes: u64,
-        to_host: bool,
-        pageable: bool,
-    },
+    Copy { bytes: u64, to_host: bool, pageable: bool },
     /// Within this GPU's memory.
-    DeviceCopy {
-        bytes: u64,
-    },
-    Memset {
-        bytes: u64,
-    },
+    DeviceCopy { bytes: u64 },
+    /// GPU memory was filled with one value.
+    Memset { bytes: u64 },
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -8,13 +8,9 @@ use gpuwhy_evidence::{FindingId, OutputFile, Skipped};
 
 pub(crate) fn hash(path: &Path, skipped: &mut Vec<Skipped>) -> OutputFile {
     let name = path.display().to_string();
-    let found = read(path).inspect_err(|error| {
-        skipped.push(Skipped::new(
-            FindingId::OutputDiffers,
-            format!("{name} cannot be read: {error}"),
-        ));
-    });
-    let (bytes, sha256) = found.ok().unzip();
+    let reason = |error| format!("{name} cannot be read: {error}");
+    let skip = |error| skipped.push(Skipped::new(FindingId::OutputDiffers, reason(error)));
+    let (bytes, sha256) = read(path).map_err(skip).ok().unzip();
     OutputFile { path: name, bytes, sha256 }
 }
 

@@ -11,25 +11,17 @@ pub(crate) enum Event {
     /// Always the first.
     Setup(Setup),
     /// The job was started, or attached to. NVML's first readings come before this.
-    Started {
-        time: Time,
-    },
+    Started { time: Time },
+    /// The job's processes were read from /proc.
     Sample(Sample),
-    Readings {
-        time: Time,
-        gpus: Vec<Reading>,
-    },
+    /// Every GPU was read through NVML.
+    Readings { time: Time, gpus: Vec<Reading> },
+    /// A traced process has sent a message.
     Agent(AgentEvent),
     /// A process's rank in a distributed job.
-    Rank {
-        pid: u32,
-        rank: u32,
-    },
+    Rank { pid: u32, rank: u32 },
     /// gpuwhy was stopped together with the job, as by Ctrl-Z.
-    Stopped {
-        since: Time,
-        time: Time,
-    },
+    Stopped { since: Time, time: Time },
 }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -167,6 +159,16 @@ pub(crate) struct GpuProcess {
     pub used_bytes: Option<u64>,
     /// From /proc, so it is another process's name if NVML's ids are of another namespace.
     pub name: Option<String>,
+}
+
+/// What the job was seen to do, which decides what is worth reading for its [`End`].
+#[derive(Clone, Copy)]
+pub(crate) struct Usage {
+    pub gpus_used: usize,
+    pub ran_elsewhere: bool,
+    pub started_cuda: bool,
+    pub may_have_used_jit: bool,
+    pub saw_compiler: bool,
 }
 
 /// What is read once profiling has ended. It follows the last event.

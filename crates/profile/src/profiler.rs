@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use gpuwhy_evidence::{Evidence, ExitStatus};
 use gpuwhy_profile_protocol as protocol;
+use gpuwhy_sys::lock;
 use gpuwhy_sys::process::Child;
-use gpuwhy_sys::{Machine, lock};
 
 use crate::analyze::Profile;
 use crate::event::End;
-use crate::record::{Options, Recorder, Sink, Wanted};
-use crate::recording::Writer;
+use crate::record::{Options, Recorder, Sink};
+use crate::recording::{MAX_EVENT_BYTES, Mask, Writer};
 
 #[derive(Default)]
 struct Consumers {
@@ -33,7 +33,7 @@ pub struct FinishedProfile {
 
 /// One lock covers both consumers, so that a recording has the events in the order of their analysis.
 fn connect(options: &Options) -> (Arc<Mutex<Consumers>>, Sink) {
-    let writer = options.keeps_events.then(Writer::default);
+    let writer = options.keeps_events.then(|| Writer::with_limit(MAX_EVENT_BYTES));
     let consumers = Arc::new(Mutex::new(Consumers { writer, ..Consumers::default() }));
     let shared = consumers.clone();
     let sink: Sink = Arc::new(move |event| {
@@ -45,21 +45,16 @@ fn connect(options: &Options) -> (Arc<Mutex<Consumers>>, Sink) {
 }
 
 impl Profiler {
-    /// Starts a job. It must be called before any thread starts. The error is that of exec, unless
-    /// its kind is `Other`.
-    pub fn start(
-        machine: &Machine,
-        arguments: &[OsString],
-        options: Options,
-    ) -> io::Result<(Self, Child)> {
+    /// Starts a job, before any thread starts. The error is exec's, unless its kind is `Other`.
+    pub fn start(arguments: &[OsString], options: Options) -> io::Result<(Self, Child)> {
         let (consumers, sink) = connect(&options);
-        let (recorder, child) = Recorder::start(machine, arguments, options, sink)?;
+        let (recorder, child) = Recorder::start(arguments, options, sink)?;
         Ok((Self { recorder, consumers }, child))
     }
 
-    pub fn attach(machine: &Machine, pid: u32, options: Options) -> io::Result<Self> {
+    pub fn attach(pid: u32, options: Options) -> io::Result<Self> {
         let (consumers, sink) = connect(&options);
-        Ok(Self { recorder: Recorder::attach(machine, pid, options, sink)?, consumers })
+        Ok(Self { recorder: Recorder::attach(pid, options, sink)?, consumers })
     }
 
     /// After `attach`: waits until the job ends, the time is up, or gpuwhy is interrupted.
@@ -79,15 +74,8 @@ impl Profiler {
         let has_used_gpu = lock(&self.consumers).profile.gpus_used() > 0;
         let time = self.recorder.stop(exit_status, has_used_gpu);
         let consumers = std::mem::take(&mut *lock(&self.consumers));
-        let profile = &consumers.profile;
-        let wanted = Wanted {
-            gpus_used: profile.gpus_used(),
-            ran_elsewhere: profile.launcher(time).is_some(),
-            started_cuda: profile.started_cuda(),
-            may_have_used_jit: profile.may_have_used_jit(),
-            saw_compiler: profile.saw_compiler(),
-        };
-        FinishedProfile { end: self.recorder.read_artifacts(time, wanted), consumers }
+        let usage = consumers.profile.usage(time);
+        FinishedProfile { end: self.recorder.read_artifacts(time, usage), consumers }
     }
 }
 
@@ -102,11 +90,7 @@ impl FinishedProfile {
     }
 
     /// The file's bytes and whether it reached the size limit, if `Options::keeps_events` was set.
-    /// `mask` rewrites each event's line of JSON.
-    pub fn into_recording(
-        self,
-        mask: Option<impl Fn(String) -> serde_json::Result<String>>,
-    ) -> Option<io::Result<(Vec<u8>, bool)>> {
+    pub fn into_recording(self, mask: Option<Mask>) -> Option<io::Result<(Vec<u8>, bool)>> {
         Some(self.consumers.writer?.finish(self.end, mask))
     }
 }

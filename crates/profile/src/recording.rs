@@ -22,6 +22,9 @@ const MAX_LINE_BYTES: u64 = 32 << 20;
 /// At one time. Each has a timeline of up to 128 KiB.
 const MAX_PROCESSES: usize = 4096;
 
+/// Rewrites an event's line of JSON. What is secret is known only once the job has ended.
+pub type Mask<'a> = &'a dyn Fn(String) -> serde_json::Result<String>;
+
 #[derive(Serialize, Deserialize)]
 struct Header {
     gpuwhy_recording: u32,
@@ -51,12 +54,6 @@ fn line(value: &impl Serialize) -> Vec<u8> {
     line
 }
 
-impl Default for Writer {
-    fn default() -> Self {
-        Self::with_limit(MAX_EVENT_BYTES)
-    }
-}
-
 impl Writer {
     pub(crate) fn with_limit(bytes_left: u64) -> Self {
         let mut writer = Self { compressed: encoder(), bytes_left, cut_at: None };
@@ -77,11 +74,10 @@ impl Writer {
     }
 
     /// Returns the file's bytes, and whether it reached the limit. If so, it ends at that moment.
-    /// `mask` rewrites each event's line, since what is secret is known only once the job has ended.
     pub(crate) fn finish(
         mut self,
         mut end: End,
-        mask: Option<impl Fn(String) -> serde_json::Result<String>>,
+        mask: Option<Mask>,
     ) -> io::Result<(Vec<u8>, bool)> {
         if let Some(mask) = mask {
             let events = std::mem::replace(&mut self.compressed, encoder()).finish()?;
@@ -149,9 +145,7 @@ pub fn replay(text: impl Read) -> Result<(Evidence, Option<String>), ReplayError
         } else if line.starts_with(END_LINE) {
             let EndLine { mut end } = serde_json::from_slice(&line).map_err(damaged)?;
             // Only reading to the end verifies gzip's checksum.
-            line.clear();
-            text.take(MAX_LINE_BYTES).read_to_end(&mut line)?;
-            if !line.trim_ascii().is_empty() {
+            if !gpuwhy_sys::read_up_to(text, MAX_LINE_BYTES)?.trim_ascii().is_empty() {
                 return Err(ReplayError::TrailingText);
             }
             let node = end.node.take();

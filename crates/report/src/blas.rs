@@ -69,8 +69,8 @@ fn cell(value: Option<String>) -> String {
 pub(crate) fn tables(evidence: &Evidence) -> Vec<Table> {
     let Some(blas) = &evidence.blas else { return Vec::new() };
     let headings = ["Routine", "Calls", "On GPU", "GPU time", "CPU time", "Largest m x n x k"];
-    let mut tables = vec![Table::new(None, &headings, blas.routines.iter().map(routine_row))];
-    tables.retain(|table| !table.rows.is_empty());
+    let rows: Vec<Row> = blas.routines.iter().map(routine_row).collect();
+    let mut tables = Vec::from_iter((!rows.is_empty()).then(|| Table::new(None, &headings, rows)));
     tables.extend(blas.calibrations.iter().map(crossover_table));
     tables.extend(blas.curves.iter().map(curve_table));
     tables
@@ -123,7 +123,7 @@ fn crossover_table(BlasCalibration { library, crossovers, .. }: &BlasCalibration
         Row::new(family.clone(), ['s', 'd', 'c', 'z'].map(size))
     };
     let title = format!("Square calls go to the GPU from these sizes, for {library}");
-    Table::new(Some(title), &["Routine", "s", "d", "c", "z"], families.iter().map(row))
+    Table::new(Some(title), &["Routine", "s", "d", "c", "z"], families.iter().map(row).collect())
 }
 
 fn curve_table(curve: &BlasCurve) -> Table {
@@ -141,7 +141,7 @@ fn curve_table(curve: &BlasCurve) -> Table {
     let headings = [&["m x n x k", "CPU"], nvblas, &["gpuwhy", "On", "Forced"]].concat();
     let crossover = curve.crossover.map(|size| format!(": the GPU wins from size {size}"));
     let title = format!("{}, {}{}", curve.routine, curve.shape, crossover.unwrap_or_default());
-    Table::new(Some(title), &headings, curve.points.iter().map(row))
+    Table::new(Some(title), &headings, curve.points.iter().map(row).collect())
 }
 
 /// The CPU libraries that are worth calibrating. Without a usable GPU, none is.

@@ -1,5 +1,7 @@
 //! Labelled lines and tables, which each format draws in its own way.
 
+use gpuwhy_diagnose::analysis::grouped;
+
 /// Pairs of a label and its text, such as `Driver` and `550.90.07`.
 #[derive(Default)]
 pub(crate) struct Lines(pub Vec<(String, String)>);
@@ -13,15 +15,9 @@ impl Lines {
 }
 
 /// Groups the values by their key, with the keys in order of first appearance.
-pub(crate) fn group<K: PartialEq, V>(pairs: impl Iterator<Item = (K, V)>) -> Vec<(K, Vec<V>)> {
-    let mut groups: Vec<(K, Vec<V>)> = Vec::new();
-    for (key, value) in pairs {
-        match groups.iter_mut().find(|(known, _)| *known == key) {
-            Some((_, values)) => values.push(value),
-            None => groups.push((key, vec![value])),
-        }
-    }
-    groups
+pub(crate) fn group<K: Ord + Clone, V>(pairs: impl Iterator<Item = (K, V)>) -> Vec<(K, Vec<V>)> {
+    let split = |all: Vec<(K, V)>| (all[0].0.clone(), all.into_iter().map(|pair| pair.1).collect());
+    grouped(pairs, |(key, _)| key.clone()).into_iter().map(split).collect()
 }
 
 pub(crate) struct Table {
@@ -31,13 +27,8 @@ pub(crate) struct Table {
 }
 
 impl Table {
-    pub(crate) fn new(
-        title: Option<String>,
-        headings: &[impl ToString],
-        rows: impl IntoIterator<Item = Row>,
-    ) -> Self {
-        let headings = headings.iter().map(ToString::to_string).collect();
-        Self { title, headings, rows: rows.into_iter().collect() }
+    pub(crate) fn new(title: Option<String>, headings: &[impl ToString], rows: Vec<Row>) -> Self {
+        Self { title, headings: headings.iter().map(ToString::to_string).collect(), rows }
     }
 
     pub(crate) fn remove_column_if_empty(&mut self, column: usize) {

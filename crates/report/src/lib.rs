@@ -37,9 +37,9 @@ use gpuwhy_diagnose::analysis::{code, probe as probe_analysis};
 use gpuwhy_diagnose::compare::Comparison;
 use gpuwhy_diagnose::fleet::Fleet;
 use gpuwhy_diagnose::{Finding, Severity, diagnose};
+use gpuwhy_evidence::json::{apply, json_struct};
 use gpuwhy_evidence::{Evidence, Skipped};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde_json::Result;
 
 use crate::privacy::Level;
 pub use crate::privacy::NameMask;
@@ -58,8 +58,7 @@ pub enum Format {
 }
 
 /// What gpuwhy found. Readers must tolerate keys and finding ids that they do not know.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[apply(json_struct!)]
 pub struct Report {
     pub tool: signature::Tool,
     pub schema: u32,
@@ -68,17 +67,14 @@ pub struct Report {
     /// When it was made, in RFC 3339 and UTC.
     pub time: String,
     /// The machine's name, when it is known.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
     /// Root causes first, notes last.
     pub findings: Vec<Finding>,
     /// The checks that could not be made.
     pub skipped: Vec<Skipped>,
     /// Present after `compare`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub comparison: Option<Comparison>,
     /// Present after `fleet`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub fleet: Option<Fleet>,
     pub evidence: Evidence,
     /// The second and later machines, when the input showed several. Each is diagnosed separately.
@@ -158,16 +154,12 @@ impl Report {
 
     /// Text has colour codes, for the caller to keep or strip. Markdown and HTML name users,
     /// hosts and devices only with `identify`.
-    pub fn render(&self, format: Format, identify: bool) -> serde_json::Result<String> {
+    pub fn render(&self, format: Format, identify: bool) -> Result<String> {
         Ok(self.clone().into_formats(&[format], identify)?.remove(0))
     }
 
     /// Renders several formats without a second copy of a large report in memory.
-    pub fn into_formats(
-        mut self,
-        formats: &[Format],
-        identify: bool,
-    ) -> serde_json::Result<Vec<String>> {
+    pub fn into_formats(mut self, formats: &[Format], identify: bool) -> Result<Vec<String>> {
         let mut texts = vec![String::new(); formats.len()];
         let level_of = |format: &Format| Level::of(*format, identify);
         // Masking cannot be undone, so the formats that show the most come first.
@@ -188,18 +180,18 @@ impl Report {
     }
 
     /// JSON on one line, which stays whole when many nodes write to one stream.
-    pub fn on_one_line(self) -> serde_json::Result<String> {
+    pub fn on_one_line(self) -> Result<String> {
         Ok(serde_json::to_string(&privacy::mask(self, Level::WithoutSecrets)?)? + "\n")
     }
 }
 
 /// The evidence as a JSON report would hold it: without secrets, unless `identify`.
-pub fn as_saved(evidence: Evidence, identify: bool) -> serde_json::Result<Evidence> {
+pub fn as_saved(evidence: Evidence, identify: bool) -> Result<Evidence> {
     let report = Report { evidence, ..Report::default() };
     Ok(privacy::mask(report, Level::of(Format::Json, identify))?.evidence)
 }
 
-pub fn json_schema() -> serde_json::Result<String> {
+pub fn json_schema() -> Result<String> {
     let generator = schemars::generate::SchemaSettings::default().for_serialize().into_generator();
     Ok(serde_json::to_string_pretty(&generator.into_root_schema_for::<Report>())? + "\n")
 }

@@ -82,7 +82,7 @@ pub(crate) fn render(report: &Report) -> String {
 
 fn snapshot(snapshot: Snapshot) -> String {
     let heading = snapshot.number.map(|number| format!("Snapshot {number}"));
-    let mut out = section(heading.as_deref().unwrap_or("What was seen"), &snapshot.lines);
+    let mut out = section(heading.as_deref().unwrap_or("What was seen"), &snapshot.inventory);
     if let Some(job) = snapshot.job {
         out += "## The job\n\n";
         let pictures = job::pictures(job, LABEL_WIDTH);
@@ -114,7 +114,7 @@ fn grid(grid: &Grid) -> String {
     });
     let headings = [&["File".to_owned()], grid.headings.as_slice()].concat();
     let legend: String = grid.legend.iter().map(|line| format!("{line}\n\n")).collect();
-    table(&Table::new(None, &headings, rows)) + &legend
+    table(&Table::new(None, &headings, rows.collect())) + &legend
 }
 
 fn table(table: &Table) -> String {

@@ -39,7 +39,7 @@ impl Matrix {
         let rows = self.gpus.iter().zip(self.cells).map(|((_, name), cells)| {
             Row::new(name.clone(), cells.into_iter().map(|cell| cell.text))
         });
-        Table::new(Some(self.title), &headings, rows)
+        Table::new(Some(self.title), &headings, rows.collect())
     }
 }
 

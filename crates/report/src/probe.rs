@@ -218,7 +218,8 @@ pub(crate) fn tables(evidence: &Evidence) -> Vec<Table> {
     };
     let title = "In GB/s, TFLOPS and µs. A ! marks what is slow, and a - what was not tested.";
     let headings: Vec<&str> = once("").chain(METRICS.map(|(.., heading)| heading)).collect();
-    let readings = Table::new(Some(title.into()), &headings, ordered(probe).into_iter().map(row));
+    let rows = ordered(probe).into_iter().map(row).collect();
+    let readings = Table::new(Some(title.into()), &headings, rows);
     let title = "Paths: NVLinks, a PCIe switch, the host bridge, or across sockets";
     let paths = matrix(probe, title, |pair| Cell::plain(path(pair))).into_table();
     if probe.tested_nothing() { vec![paths] } else { vec![readings, paths] }

@@ -25,7 +25,7 @@ const GPUS: Gauge = ("gpus", "How many GPUs were seen.");
 const JIT_CACHE: Gauge = ("jit_cache_bytes", "The size of the driver's JIT cache.");
 const FILES: Gauge = ("files", "How many files with GPU code have a verdict.");
 const BLAS_CALLS: Gauge = ("blas_calls", "The job's BLAS calls.");
-const JOB_WALL: Gauge = ("job_wall_seconds", "How long the job was watched.");
+const JOB_WALL: Gauge = ("job_wall_seconds", "How long the job was profiled.");
 const JOB_FAILED: Gauge = ("job_failed", "It is 1 if the job did not exit with 0.");
 const JOB_PART: Gauge = ("job_part_seconds", "Where the job's time went.");
 const JOB_MEMORY: Gauge = ("job_gpu_memory_bytes", "The job's GPU memory.");
@@ -119,7 +119,7 @@ fn machine(gauges: &mut Gauges, evidence: &Evidence) {
             gauges.set(BLAS_CALLS, &[("routine", &routine.name), ("device", device)], calls as f64);
         }
     }
-    evidence.job.iter().for_each(|watched| job(gauges, watched));
+    evidence.job.iter().for_each(|profiled| job(gauges, profiled));
     evidence.probe.iter().for_each(|probed| probe(gauges, probed));
 }
 

@@ -12,27 +12,27 @@ pub(crate) struct Snapshot<'a> {
     /// Counted from 1; present when the report has several.
     pub number: Option<usize>,
     pub evidence: &'a Evidence,
-    pub lines: Lines,
+    pub inventory: Lines,
     pub job: Option<&'a Job>,
-    /// Absent for a job, whose section describes its files.
+    /// The verdict on each file for each GPU. Absent for a job, whose section describes its files.
     pub grid: Option<Grid>,
 }
 
 impl<'a> Snapshot<'a> {
     pub(crate) fn all(report: &'a Report) -> impl Iterator<Item = Self> {
         (1..).zip(report.snapshots()).map(|(number, evidence)| {
-            let job = job::watched(evidence);
+            let job = job::profiled(evidence);
             Self {
                 number: (!report.other_snapshots.is_empty()).then_some(number),
                 evidence,
-                lines: inventory::lines(evidence, report.node.as_deref()),
+                inventory: inventory::lines(evidence, report.node.as_deref()),
                 grid: if job.is_none() { Grid::of(evidence) } else { None },
                 job,
             }
         })
     }
 
-    /// Includes the rates between GPUs, which HTML draws as heat maps instead.
+    /// For text and Markdown. HTML draws the rates between GPUs as heat maps.
     pub(crate) fn tables(&self) -> Vec<Table> {
         let rates = probe::rates(self.evidence).into_iter().map(Matrix::into_table);
         let tables = [blas::tables(self.evidence), probe::tables(self.evidence)];

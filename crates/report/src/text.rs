@@ -61,7 +61,7 @@ pub(crate) fn render(report: &Report) -> String {
 
 fn snapshot(snapshot: Snapshot) -> String {
     let heading = snapshot.number.map(|number| format!("{BOLD}Snapshot {number}{BOLD:#}\n"));
-    let mut out = heading.unwrap_or_default() + &section(&snapshot.lines);
+    let mut out = heading.unwrap_or_default() + &section(&snapshot.inventory);
     if let Some(job) = snapshot.job {
         out += &job::pictures(job, LABEL_WIDTH);
         out += &section(&job::lines(job, snapshot.evidence));

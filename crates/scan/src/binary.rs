@@ -5,6 +5,7 @@ use std::io;
 use std::path::Path;
 
 use gpuwhy_evidence::{Arch, Binary, CodeSection, Modules, Ptx, Version};
+use gpuwhy_fatbin::CodeSection as Section;
 use gpuwhy_fatbin::{self as fatbin, Container, Entry, FileKind, Input, Kind, Listing};
 use gpuwhy_jit::arch_of;
 
@@ -87,15 +88,13 @@ fn summarise(listing: &Listing, kind: FileKind, name: &str) -> Binary {
         ..Binary::default()
     };
     let (mut groups, archs_by_kernel) = (BTreeMap::new(), archs_by_kernel(listing));
-    let is_object = |container: &Container| container.place == fatbin::CodeSection::Relocatable;
+    let is_object = |container: &Container| container.place == Section::Relocatable;
     let has_objects = listing.containers.iter().any(is_object);
     for container in &listing.containers {
         let place = match container.place {
-            fatbin::CodeSection::Loadable => CodeSection::Loadable,
-            fatbin::CodeSection::Relocatable => CodeSection::Relocatable,
-            fatbin::CodeSection::Elsewhere | fatbin::CodeSection::Superseded => {
-                CodeSection::Elsewhere
-            }
+            Section::Loadable => CodeSection::Loadable,
+            Section::Relocatable => CodeSection::Relocatable,
+            Section::Elsewhere | Section::Superseded => CodeSection::Elsewhere,
         };
         for entry in container.entries.iter().filter(|entry| entry.is_code()) {
             let counts = match (place, entry.kind) {

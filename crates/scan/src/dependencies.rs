@@ -1,5 +1,4 @@
-//! Finds the libraries that a program would load, by the dynamic loader's rules. Unlike `ldd`, this
-//! runs nothing.
+//! Finds the libraries that a program would load, as `ldd` does, but without running anything.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::fs::File;

@@ -1,5 +1,4 @@
-//! Reads what an image's configuration implies for CUDA: the driver that it requires, and where its
-//! JIT cache is.
+//! Reads from an image's configuration which driver it requires, and where its JIT cache is.
 
 use std::collections::BTreeMap;
 

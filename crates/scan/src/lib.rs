@@ -50,8 +50,7 @@ pub struct Progress {
 }
 
 pub struct Scanner<'a> {
-    /// Whether code outside the CUDA sections could change this file's verdict. If so, the whole
-    /// file is searched.
+    /// Whether to search all of a file, as code outside its CUDA sections could change its verdict.
     pub worth_searching: &'a (dyn Fn(&Binary) -> bool + Sync),
     pub progress: &'a Progress,
     /// Stores the PTX, for a command that goes on to compile it.
@@ -107,10 +106,8 @@ impl Scanner<'_> {
     fn path(&self, path: &Path, name: &str) -> io::Result<Contents> {
         let metadata = path.metadata()?;
         if name.ends_with(BACKUP_SUFFIX) {
-            return Ok(Contents::skipped(
-                name,
-                "it is the backup of a baked file, and never loaded",
-            ));
+            let reason = "it is the backup of a baked file, and never loaded";
+            return Ok(Contents::skipped(name, reason));
         } else if metadata.is_dir() {
             return self.folder(path, name);
         } else if !metadata.is_file() {

@@ -1,8 +1,8 @@
-use std::collections::BTreeSet;
 use std::io;
 use std::path::PathBuf;
 
 use gpuwhy_sys::maps::{self, Mapping};
+use itertools::Itertools;
 
 use crate::folder::Entry;
 
@@ -15,7 +15,6 @@ pub(crate) fn mapped_files(pid: u32) -> io::Result<Vec<Entry>> {
         }
         _ => error,
     })?;
-    let mut seen = BTreeSet::new();
     let entry = |Mapping { addresses: (start, end), name, .. }| {
         // A deleted or replaced file can be read only through map_files, as root.
         let path = PathBuf::from(if name.ends_with(" (deleted)") {
@@ -25,6 +24,6 @@ pub(crate) fn mapped_files(pid: u32) -> io::Result<Vec<Entry>> {
         });
         Entry { bytes: path.metadata().map_or(0, |found| found.len()), path, name }
     };
-    let code = maps.into_iter().filter(|file| file.is_code && seen.insert(file.name.clone()));
+    let code = maps.into_iter().filter(|file| file.is_code).unique_by(|file| file.name.clone());
     Ok(code.map(entry).collect())
 }

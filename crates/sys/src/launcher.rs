@@ -24,8 +24,7 @@ const WRAPPERS: [&str; 8] = ["sudo", "env", "time", "timeout", "nice", "nohup", 
 const PROFILERS: [&str; 6] =
     ["nsys", "ncu", "nvprof", "compute-sanitizer", "cuda-gdb", "cuda-memcheck"];
 
-/// The file names of the words that may be the program: up to the first that is not a wrapper or one
-/// of its options.
+/// The file names of the words that may be the program: all wrappers and their options, and one more.
 fn programs(command: &[String]) -> impl Iterator<Item = &str> {
     let file_name = |at: usize| command[at].rsplit('/').next().unwrap_or_default();
     let is_wrapping = move |at: usize| {

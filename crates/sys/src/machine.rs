@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -107,9 +106,7 @@ pub fn under_root(root: &Path, absolute: &str) -> PathBuf {
 }
 
 pub fn read_start(path: &Path, bytes: u64) -> Option<Vec<u8>> {
-    let mut start = Vec::new();
-    File::open(path).ok()?.take(bytes).read_to_end(&mut start).ok()?;
-    Some(start)
+    crate::read_up_to(File::open(path).ok()?, bytes).ok()
 }
 
 /// Reads up to 4 MiB, and trims the white space around it.

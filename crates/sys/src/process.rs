@@ -4,7 +4,7 @@
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::{Child as Helper, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
@@ -40,7 +40,7 @@ pub fn become_helper(name: &str) {
 
 /// A helper's messages, which can then be waited for with a deadline.
 pub fn messages<T: DeserializeOwned + Send + 'static>(
-    helper: &mut std::process::Child,
+    helper: &mut Helper,
 ) -> io::Result<Receiver<T>> {
     let output = helper.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
     let (sender, messages) = mpsc::channel();
@@ -50,9 +50,18 @@ pub fn messages<T: DeserializeOwned + Send + 'static>(
 }
 
 /// Errors are ignored: if the helper has died, no answer comes.
-pub fn tell(helper: &mut std::process::Child, message: &impl Serialize) {
+pub fn tell(helper: &mut Helper, message: &impl Serialize) {
     let line = serde_json::to_string(message).unwrap_or_default() + "\n";
     drop(helper.stdin.as_mut().map(|input| input.write_all(line.as_bytes())));
+}
+
+/// `None` if it still runs after `timeout`, as one that is stuck in the driver does despite SIGKILL.
+pub fn wait_for(helper: &mut Helper, timeout: Duration) -> Option<std::process::ExitStatus> {
+    let deadline = Instant::now() + timeout;
+    while matches!(helper.try_wait(), Ok(None)) && Instant::now() < deadline {
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    helper.try_wait().ok().flatten()
 }
 
 /// A job that gpuwhy has started.

@@ -1,5 +1,4 @@
-//! Reads one process's files in /proc. The process may be gone, or be another user's, so every
-//! result is optional or empty.
+//! Reads one process's files in /proc. It may be gone or another user's, and then gives nothing.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -3,6 +3,7 @@
 
 use gpuwhy_evidence::{Arch, Assembler, Version};
 
+use crate::finding::ErrorWithFix;
 use crate::knowledge::bugs::{self, Gpus};
 use crate::knowledge::{architectures, toolkits};
 use crate::words;
@@ -26,12 +27,6 @@ pub struct Task<'a> {
     pub toolkit: Option<Version>,
     /// The oldest driver that the result has to run on, if the user named one.
     pub driver: Option<&'a Version>,
-}
-
-pub struct Refusal {
-    pub reason: String,
-    /// A line that starts with `$ ` is a command.
-    pub fix: String,
 }
 
 /// The toolkit that a file's cubins and its newest PTX point to.
@@ -97,14 +92,14 @@ impl Task<'_> {
         })
     }
 
-    pub fn choose(&self, found: &[Assembler]) -> Result<Assembler, Refusal> {
+    pub fn choose(&self, found: &[Assembler]) -> Result<Assembler, ErrorWithFix> {
         match self.best(found.iter().map(|ptxas| (ptxas, ptxas.version.clone()))) {
             Some((assembler, version)) if self.is_allowed(&version) => Ok(assembler.clone()),
             best => Err(self.refusal(found, best.map(|(_, version)| version))),
         }
     }
 
-    fn refusal(&self, found: &[Assembler], too_new: Option<Version>) -> Refusal {
+    fn refusal(&self, found: &[Assembler], too_new: Option<Version>) -> ErrorWithFix {
         let driver_for = |version: &Version| {
             branch_of(version).map_or("VERSION".to_owned(), |branch| branch.to_string())
         };
@@ -151,7 +146,7 @@ impl Task<'_> {
                 "No wheel from NVIDIA has one for PTX {ptx} and {gpu}. Name a toolkit's ptxas with --ptxas."
             ),
         };
-        Refusal { reason, fix }
+        ErrorWithFix { reason, fix }
     }
 }
 

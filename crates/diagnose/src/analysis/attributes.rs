@@ -125,7 +125,7 @@ fn machine(evidence: &Evidence, all: &mut Attributes) {
     let Some(host) = host else { return };
     add(KERNEL, host.kernel.clone());
     add("container", Some(host.container.clone().unwrap_or_else(|| "none".to_owned())));
-    if let Some(job) = job::watched(evidence) {
+    if let Some(job) = job::profiled(evidence) {
         let cores = job.cpu_quota_cores.unwrap_or(f64::MAX).min(job.cpu_cores.into());
         add("CPU cores", Some(cores.to_string()));
         add(GPUS_USED, job.gpus_watched.then(|| job.gpus.len().to_string()));

@@ -14,8 +14,7 @@ use crate::knowledge::toolkits;
 
 /// Shown when no GPU is given: Pascal, Volta, Turing, Ampere, Ada, Hopper and both Blackwells.
 const COMMON_GPUS: [u32; 8] = [61, 70, 75, 80, 89, 90, 100, 120];
-/// Compile time for a megabyte of PTX: the 10th and 90th percentile of ptxas on 30 modules of six
-/// libraries, rounded.
+/// Seconds for a megabyte of PTX: ptxas's 10th and 90th percentile, on 30 modules of six libraries.
 const SECONDS_PER_MB: [f64; 2] = [1.0, 4.0];
 /// A cache entry holds the PTX as its key, and a cubin of about 0.83 times that size.
 const CACHE_BYTES_PER_PTX_BYTE: f64 = 1.83;
@@ -83,8 +82,7 @@ pub(crate) fn driver_limit(evidence: &Evidence, binary: &Binary) -> Option<Versi
     environment::driver_cuda(evidence).map(|limit| limit.value).max(compat)
 }
 
-/// Whether it is an object file or a bare cubin beside real libraries. Those are for building, or
-/// are loaded one by one.
+/// Whether it is an object file or a bare cubin beside real libraries, and so not loaded whole.
 pub(crate) fn is_loose_object(evidence: &Evidence, binary: &Binary) -> bool {
     let is_beside = |other: &Binary| other.loadable && other.found_in == binary.found_in;
     binary.found_in.is_some() && !binary.loadable && evidence.binaries.iter().any(is_beside)

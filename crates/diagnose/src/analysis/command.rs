@@ -1,5 +1,4 @@
-//! Splits a job's command into variables, program and arguments, so that a comparison can say which
-//! of them changed.
+//! Splits a job's command into variables, program and arguments, to say which of them changed.
 
 use gpuwhy_evidence::{Evidence, Varied};
 

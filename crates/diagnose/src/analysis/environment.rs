@@ -16,9 +16,9 @@ pub fn driver(evidence: &Evidence) -> Option<&Fact<Version>> {
     evidence.driver.version.as_ref().or(evidence.driver.logged_version.as_ref())
 }
 
-/// Whether the driver comes from `--driver`, and so may not support the GPUs at all.
-pub(crate) fn is_driver_from_flag(evidence: &Evidence) -> bool {
-    driver(evidence).is_some_and(|driver| driver.quote.source == DRIVER_FLAG)
+/// The driver, if it comes from `--driver`, and so may not support the GPUs at all.
+pub(crate) fn driver_from_flag(evidence: &Evidence) -> Option<&Fact<Version>> {
+    driver(evidence).filter(|driver| driver.quote.source == DRIVER_FLAG)
 }
 
 /// Raises a minimum driver version until it supports every GPU too.
@@ -62,9 +62,8 @@ pub(crate) fn newest_toolkit(evidence: &Evidence) -> Option<&Toolkit> {
 
 /// The job's toolkit and the driver's limit, when the toolkit is the newer.
 pub(crate) fn toolkit_ahead_of_driver(evidence: &Evidence) -> Option<(&Toolkit, Fact<Version>)> {
-    oldest_toolkit(evidence)
-        .zip(driver_cuda(evidence))
-        .filter(|(toolkit, limit)| toolkit.version.release() > limit.value.release())
+    let (toolkit, limit) = (oldest_toolkit(evidence)?, driver_cuda(evidence)?);
+    (toolkit.version.release() > limit.value.release()).then_some((toolkit, limit))
 }
 
 /// The driver's name for a GPU, or else the PCI database's.

@@ -1,5 +1,4 @@
-//! Finds the scanned files that do not suit the GPUs or the driver, leaving out those that a
-//! program would never load there.
+//! Finds the scanned files that a program would load, and that do not suit the GPUs or the driver.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -47,14 +46,13 @@ pub(crate) struct AffectedFile<'a> {
 }
 
 pub(crate) struct AffectedFiles<'a> {
+    evidence: &'a Evidence,
     /// One for each file and GPU, the most PTX first.
     pub cases: Vec<AffectedFile<'a>>,
     /// False when all are files that a job may well never load, or that cost it next to nothing.
     pub matters: bool,
-    /// Whether the files were found on this machine, and not named by the user.
-    is_live: bool,
-    /// If the files do have machine code: the variable that makes the driver ignore it, and the fix.
-    forced_jit: Option<(&'static str, String)>,
+    /// If the files do have machine code: the variable that makes the driver ignore it.
+    forced_jit: Option<&'static str>,
 }
 
 fn kinds_of(evidence: &Evidence, binary: &Binary, gpu: Option<Arch>) -> Vec<Incompatibility> {
@@ -186,10 +184,12 @@ pub(crate) fn find(evidence: &Evidence, wanted: Incompatibility) -> Option<Affec
             kinds_of(evidence, binary, gpu).into_iter().rev().collect::<Vec<_>>()
         })?;
         if kinds_of(evidence, binary, gpu).contains(&wanted) {
-            let coverage =
-                gpu.and_then(|gpu| binary.coverage.get(&gpu)).cloned().unwrap_or_default();
-            cases.push(AffectedFile { binary, gpu, coverage: *coverage });
+            let coverage = gpu.and_then(|gpu| binary.coverage.get(&gpu)).cloned();
+            cases.push(AffectedFile { binary, gpu, coverage: *coverage.unwrap_or_default() });
         }
+    }
+    if cases.is_empty() {
+        return None;
     }
     let any_matters = cases.iter().any(|case| matters(evidence, case, wanted));
     cases.retain(|case| !any_matters || matters(evidence, case, wanted));
@@ -197,13 +197,9 @@ pub(crate) fn find(evidence: &Evidence, wanted: Incompatibility) -> Option<Affec
     let has_machine_code = |case: &AffectedFile| {
         case.gpu.is_some_and(|gpu| code::has_machine_code(evidence, case.binary, gpu))
     };
-    let forcing = code::force_jit_variable(evidence).filter(|_| cases.iter().all(has_machine_code));
-    (!cases.is_empty()).then_some(AffectedFiles {
-        forced_jit: forcing.map(|name| (name, environment::unset(evidence, name))),
-        cases,
-        matters: any_matters,
-        is_live: evidence.host.is_some(),
-    })
+    let forced_jit =
+        code::force_jit_variable(evidence).filter(|_| cases.iter().all(has_machine_code));
+    Some(AffectedFiles { evidence, cases, matters: any_matters, forced_jit })
 }
 
 impl AffectedFiles<'_> {
@@ -212,9 +208,9 @@ impl AffectedFiles<'_> {
     }
 
     /// `the H100 (sm_90) and sm_120`.
-    pub(crate) fn gpus(&self, evidence: &Evidence) -> String {
+    pub(crate) fn gpus(&self) -> String {
         let describe = |arch: Arch| {
-            let mut named = environment::archs(evidence).filter(|(gpu, _)| gpu.name.is_some());
+            let mut named = environment::archs(self.evidence).filter(|(gpu, _)| gpu.name.is_some());
             let found = named.find(|(_, other)| other.number == arch.number);
             found.map_or_else(|| arch.to_string(), |(gpu, _)| environment::describe(gpu, arch))
         };
@@ -262,16 +258,15 @@ impl AffectedFiles<'_> {
     }
 
     pub(crate) fn draft(&self, severity: Severity, summary: String, fix: String) -> Draft {
-        let fix = match &self.forced_jit {
-            Some((_, unset)) => unset.clone(),
+        let fix = match self.forced_jit {
+            Some(variable) => environment::unset(self.evidence, variable),
             None if self.matters => fix,
             None => "Nothing, unless your job uses that file. Then get a build of it that suits this GPU and driver.".to_owned(),
         };
-        let forced = self.forced_jit.as_ref().map(|(name, _)| name);
-        let summary = words::optional("with ", forced, "=1, ") + &summary;
-        let draft = match (self.matters, self.is_live) {
+        let summary = words::optional("with ", self.forced_jit, "=1, ") + &summary;
+        let draft = match (self.matters, self.evidence.host.is_some()) {
             (false, _) => Draft::new(Note, Possible, summary + "; a job may never load it"),
-            // A job imports only part of what is installed.
+            // The files were found on a live machine. A job imports only part of what is installed.
             (true, true) => Draft::new(Warning, Likely, summary),
             (true, false) => Draft::new(severity, Certain, summary),
         };

@@ -1,9 +1,9 @@
-//! What the rules about a watched job share: how much of its steady state (the time after start-up)
+//! What the rules about a profiled job share: how much of its steady state (the time after start-up)
 //! the GPU lost, and to which bottleneck.
 
 use gpuwhy_evidence::{Evidence, FindingId, Gpu, HostActivity, Jit, Job, JobGpu, Phase, Quote};
 
-use crate::finding::{Confidence, Draft, Reference, Severity};
+use crate::finding::{Confidence, Draft, Severity};
 use crate::words::{count, percent, seconds};
 
 /// A bottleneck is a warning when it takes this share of the steady state.
@@ -25,12 +25,12 @@ const LAUNCH_SECONDS: f64 = 30e-6;
 const NEARLY_ALL: f64 = 0.9;
 
 /// The job, unless a launcher such as docker or srun ran it out of gpuwhy's sight.
-pub fn watched(evidence: &Evidence) -> Option<&Job> {
+pub fn profiled(evidence: &Evidence) -> Option<&Job> {
     evidence.job.as_ref().filter(|job| job.launcher.is_none())
 }
 
 pub(crate) fn on_gpu(evidence: &Evidence) -> Option<&Job> {
-    watched(evidence).filter(|job| !job.gpus.is_empty())
+    profiled(evidence).filter(|job| !job.gpus.is_empty())
 }
 
 pub(crate) fn device<'a>(evidence: &'a Evidence, used: &JobGpu) -> Option<&'a Gpu> {
@@ -41,8 +41,7 @@ pub fn label(used: &JobGpu) -> String {
     Gpu { index: used.index, ..Gpu::default() }.label()
 }
 
-/// A phase's length, less the time that the job was stopped or compiling. Compiling has its own
-/// findings.
+/// A phase's length, less the time stopped, and the time compiling, which has its own findings.
 pub fn working_seconds(phase: &Phase) -> f64 {
     (phase.seconds - phase.time.jit_seconds - phase.compiling_seconds - phase.stopped_seconds)
         .max(0.0)
@@ -68,8 +67,7 @@ pub(crate) fn mean_kernel_seconds(phase: &Phase) -> Option<f64> {
     (phase.traced.kernels > 0).then(|| phase.traced.kernel_seconds / phase.traced.kernels as f64)
 }
 
-/// When nearly all kernels are shorter than a launch but a few long ones raise the mean, returns
-/// the mean of the short ones.
+/// The mean of the kernels shorter than a launch, if nearly all are and a few long ones hide that.
 pub(crate) fn mostly_short_seconds(job: &Job) -> Option<f64> {
     let (start_up, steady) = (&job.start_up.traced, &job.steady.traced);
     let mut launches = start_up.kernels as f64 + steady.kernels as f64;
@@ -210,13 +208,4 @@ pub fn modules(jit: &Jit) -> String {
         (_, hits, 0) => format!("{compiled}, {hits} from the cache"),
         (_, hits, unsaved) => format!("{compiled} ({unsaved} not kept), {hits} from the cache"),
     }
-}
-
-/// A framework, the fix for it, and a page that supports the fix.
-pub(crate) type CitedFix = (&'static str, &'static str, Option<Reference>);
-
-/// The fix for the first of these frameworks that the job uses. The last entry is for any job.
-pub(crate) fn cited_advice(job: &Job, fixes: &[CitedFix]) -> (&'static str, Option<Reference>) {
-    let fitting = fixes.iter().find(|(framework, ..)| job.uses(framework));
-    fitting.or(fixes.last()).map_or(("", None), |(_, fix, source)| (fix, source.clone()))
 }

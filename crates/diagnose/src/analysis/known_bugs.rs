@@ -102,8 +102,7 @@ fn exposures(
     component: &str,
     version: Option<&Fact<Version>>,
 ) -> Vec<Exposure> {
-    let rows = bugs::all().iter().filter(|bug| bug.component == component);
-    rows.filter_map(|bug| {
+    let exposure = |bug: &'static Bug| {
         let symptom = bug.symptoms.iter().find_map(|symptom| seen(evidence, symptom));
         let in_range = match version {
             Some(version) => bug.covers(&version.value),
@@ -114,8 +113,8 @@ fn exposures(
         let exposed =
             in_range && has_gpus(evidence, bug, is_seen) && (is_seen || !bug.needs_symptom);
         exposed.then(|| Exposure { bug, version: version.cloned(), symptom })
-    })
-    .collect()
+    };
+    bugs::all().iter().filter(|bug| bug.component == component).filter_map(exposure).collect()
 }
 
 fn seen(evidence: &Evidence, symptom: &Symptom) -> Option<Quote> {

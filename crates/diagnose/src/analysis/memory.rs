@@ -11,7 +11,7 @@ pub(crate) fn ran_out(evidence: &Evidence) -> bool {
     evidence.has(MessageKind::OutOfMemory)
         || evidence.has(MessageKind::OutOfSomeMemory)
         || failed_call(evidence).is_some()
-        || job::watched(evidence).and_then(fatal_allocation).is_some()
+        || job::profiled(evidence).and_then(fatal_allocation).is_some()
 }
 
 /// A CUDA call that failed with "out of memory". When the driver cannot start on this machine,

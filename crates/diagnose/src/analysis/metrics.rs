@@ -1,54 +1,10 @@
 //! The metrics that `compare` and `fleet` compare, and how to read them from evidence.
 
 use gpuwhy_evidence::{Evidence, ExitStatus, Gpu, Measure, Metric, ProbedPair, Quote, Run};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 use crate::analysis::probe::wording;
-use crate::analysis::{command, grouped, job, topology};
+use crate::analysis::{Unit, command, grouped, job, topology};
 use crate::words;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Unit {
-    Seconds,
-    Microseconds,
-    Mib,
-    GbPerSecond,
-    Tflops,
-    #[default]
-    #[serde(other)]
-    Unknown,
-}
-
-impl Unit {
-    /// 1 where more is worse, and -1 where less is worse.
-    pub(crate) fn worse_sign(self) -> f64 {
-        if matches!(self, Self::GbPerSecond | Self::Tflops) { -1.0 } else { 1.0 }
-    }
-
-    pub fn symbol(self) -> &'static str {
-        match self {
-            Self::Seconds => "s",
-            Self::Microseconds => "µs",
-            Self::Mib => "MiB",
-            Self::GbPerSecond => "GB/s",
-            Self::Tflops => "TFLOPS",
-            Self::Unknown => "",
-        }
-    }
-
-    /// Three significant digits, which is enough to show a change of 1%.
-    pub fn number(self, value: f64) -> String {
-        let limits = [99.95, 9.995, 0.9995].into_iter().filter(|limit| value.abs() < *limit);
-        let decimals = if self == Self::Mib || value == 0.0 { 0 } else { limits.count() };
-        format!("{value:.decimals$}")
-    }
-
-    pub fn show(self, value: f64) -> String {
-        format!("{} {}", self.number(value), self.symbol())
-    }
-}
 
 /// How strictly a change in a metric is tested.
 #[derive(Clone, Copy, PartialEq)]
@@ -214,7 +170,7 @@ pub(crate) fn runs(evidence: &Evidence) -> Vec<Run> {
     if let Some(repeats) = &evidence.repeats {
         return if repeats.failure.is_some() { Vec::new() } else { repeats.runs.clone() };
     }
-    let whole = job::watched(evidence).filter(|job| job.has_succeeded());
+    let whole = job::profiled(evidence).filter(|job| job.has_succeeded());
     let of_blas = (evidence.blas.iter().filter_map(|blas| blas.job.as_ref()))
         .filter(|job| job.exit_status == Some(ExitStatus::Code(0)))
         .map(|job| Run { wall_seconds: job.seconds, ..Run::default() });

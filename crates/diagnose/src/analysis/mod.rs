@@ -22,11 +22,14 @@ pub mod start_up;
 pub(crate) mod statistics;
 pub mod storage;
 pub mod topology;
+mod unit;
 
 use std::collections::BTreeMap;
 
+pub use unit::Unit;
+
 /// Groups items by a key, in order of first appearance.
-fn grouped<T, K: Ord>(all: impl IntoIterator<Item = T>, key: impl Fn(&T) -> K) -> Vec<Vec<T>> {
+pub fn grouped<T, K: Ord>(all: impl IntoIterator<Item = T>, key: impl Fn(&T) -> K) -> Vec<Vec<T>> {
     let (mut places, mut lists) = (BTreeMap::new(), Vec::<Vec<T>>::new());
     for item in all {
         let place = *places.entry(key(&item)).or_insert(lists.len());

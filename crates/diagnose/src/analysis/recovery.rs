@@ -1,5 +1,4 @@
-//! The recovery action, such as a reset, that the driver asks for on a GPU. It logs each change of
-//! that action as Xid 154.
+//! The recovery action, such as a reset, that the driver asks for. It logs each change as Xid 154.
 
 use gpuwhy_evidence::{Evidence, Gpu, Xid};
 

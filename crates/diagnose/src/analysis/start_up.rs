@@ -1,4 +1,4 @@
-//! Splits a job's start-up into stages, from a watched job or from vLLM's log. The driver's JIT
+//! Splits a job's start-up into stages, from a profiled job or from vLLM's log. The driver's JIT
 //! compilation is left out, since it has its own findings.
 
 use gpuwhy_evidence::{Evidence, Job, Message, MessageKind};

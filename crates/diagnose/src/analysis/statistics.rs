@@ -1,12 +1,10 @@
-//! Rank-based statistics. Timings are skewed and have outliers, so nothing here assumes a
-//! distribution.
+//! Rank-based statistics, which assume no distribution: timings are skewed and have outliers.
 
 /// Scales a median absolute deviation (MAD) to the standard deviation of normal data.
 const DEVIATIONS_PER_MAD: f64 = 1.4826;
 /// Iglewicz and Hoaglin's limit for the modified z-score.
 const OUTLIER_SCORE: f64 = 3.5;
-/// An outlier must also be this share off the median: among very steady runs, a tiny difference
-/// would pass the score.
+/// An outlier must also be this share off the median, or very steady runs would have many.
 const OUTLIER_SHARE: f64 = 0.05;
 
 fn sorted(values: impl IntoIterator<Item = f64>) -> Vec<f64> {

@@ -27,17 +27,17 @@ const NETWORK_FILE_SYSTEMS: [&str; 12] = [
 /// A healthy PyTorch job spends about a tenth of a second in the driver's compiler.
 const NOTICEABLE_JIT_SECONDS: f64 = 0.3;
 
-/// Whether the driver's compiling was a real part of a watched job.
+/// Whether the driver's compiling was a real part of a profiled job.
 pub(crate) fn jit_was_costly(job: &Job) -> bool {
     let (seconds, share) = (job.time.jit_seconds, job.time.jit_seconds / job.wall_seconds);
     job.jit.iter().any(|jit| jit.misses > 0)
         && (seconds >= 30.0 || seconds >= 1.0 && share >= 0.02 || seconds >= 0.3 && share >= 0.25)
 }
 
-/// Fits a finding about the JIT cache to the compiling that a watched job really did. If that was
+/// Fits a finding about the JIT cache to the compiling that a profiled job really did. If that was
 /// cheap, the finding becomes a note, or is dropped unless it names a variable that is set.
 pub(crate) fn scale_to_job(evidence: &Evidence, mut draft: Draft) -> Option<Draft> {
-    let Some(job) = job::watched(evidence) else { return Some(draft) };
+    let Some(job) = job::profiled(evidence) else { return Some(draft) };
     if jit_was_costly(job) {
         return Some(draft.cost(job.time.jit_seconds).charged_to(TimeBucket::Jit));
     }
@@ -59,8 +59,8 @@ pub(crate) fn jit_cache(evidence: &Evidence) -> Option<&JitCache> {
     evidence.jit_cache().filter(|_| in_use)
 }
 
-/// Whether another driver wrote these entries. If the driver was not asked, the newest compiler is
-/// taken to be the current one.
+/// Whether another driver wrote these entries. If the installed driver could not be asked, its
+/// compiler is taken to be the newest in the cache.
 pub fn is_stale(cache: &JitCache, build: &CacheBuild) -> bool {
     let is_current = cache.builds.last().is_some_and(|newest| {
         newest.compiler_date == build.compiler_date && newest.compiler_time == build.compiler_time
@@ -72,7 +72,7 @@ pub fn is_stale(cache: &JitCache, build: &CacheBuild) -> bool {
 pub(crate) fn severity(evidence: &Evidence) -> Severity {
     let compiles = jit_cache(evidence).is_some_and(|cache| cache.size_bytes >= COSTLY_BYTES)
         || incompatibility::find(evidence, Incompatibility::Jit).is_some_and(|found| found.matters)
-        || job::watched(evidence).is_some_and(jit_was_costly)
+        || job::profiled(evidence).is_some_and(jit_was_costly)
         || evidence.has(MessageKind::JitAnnounced)
         || code::force_jit_variable(evidence).is_some();
     if compiles { Severity::Warning } else { Severity::Note }

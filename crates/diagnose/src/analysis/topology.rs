@@ -48,8 +48,7 @@ pub(crate) fn shared_path<'a>(a: &[&'a PciDevice], b: &[&'a PciDevice]) -> Vec<&
             return [&a[..=depth], &b[..other_depth]].concat();
         }
     }
-    // A paste that was filtered with grep may lack the switch's upstream port, but its downstream
-    // ports share a bus.
+    // After grep, a paste may lack a switch's upstream port, but its downstream ports share a bus.
     let bus_of = |bridges: &[&PciDevice]| {
         bridges.last().and_then(|bridge| bridge.address).map(|port| (port.domain, port.bus))
     };

@@ -1,5 +1,6 @@
 //! Runs the rules on one machine or job, and orders their findings.
 
+mod causes;
 mod coverage;
 mod ranking;
 
@@ -18,12 +19,8 @@ pub struct Diagnosis {
 pub fn diagnose(evidence: &Evidence) -> Diagnosis {
     log::debug!("formats read: {:?}", evidence.formats);
     for message in &evidence.messages {
-        log::debug!(
-            "{:?} at {}:{}",
-            message.kind,
-            message.quote.source,
-            message.quote.line.unwrap_or(0)
-        );
+        let (source, line) = (&message.quote.source, message.quote.line.unwrap_or(0));
+        log::debug!("{:?} at {source}:{line}", message.kind);
     }
     let rules = RULES.iter().copied().filter(|rule| coverage::applies(evidence, rule.id));
     let findings = ranking::run(rules, evidence);

@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 
 use gpuwhy_evidence::Evidence;
 
+use super::causes::symptoms_of;
 use crate::finding::{Draft, Finding, Severity, TimeBucket};
 use crate::rule::{Check, Rule};
 
@@ -57,7 +58,7 @@ fn root_cause(raised: &[Raised]) -> usize {
     for _ in 0..raised.len() {
         let id = raised[position].0.id;
         let is_cause = |(rule, draft): &Raised| {
-            let may_cause = rule.causes.contains(&id) || draft.causes.contains(&id);
+            let may_cause = symptoms_of(rule.id).contains(&id) || draft.causes.contains(&id);
             may_cause && rule.id != id && draft.finding.severity > Severity::Note
         };
         let Some(cause) = raised.iter().position(is_cause) else { break };
@@ -111,7 +112,6 @@ mod tests {
             example: Example::Live(""),
             fix: "",
             sources: &[],
-            causes: &[],
             check: Check::Multiple(check),
         });
         let show = |finding: &Finding| {

@@ -2,6 +2,7 @@
 
 pub mod architectures;
 pub(crate) mod bugs;
+pub(crate) mod fixes;
 pub mod gpus;
 pub(crate) mod rates;
 pub(crate) mod sources;

@@ -49,12 +49,8 @@ pub(crate) const PYTORCH_TUNING: Reference =
 pub(crate) const COMPILE_CACHES: Reference = vendor(
     "https://docs.pytorch.org/tutorials/recipes/torch_compile_caching_configuration_tutorial.html",
 );
-pub(crate) const JAX_JIT: Reference = vendor("https://docs.jax.dev/en/latest/201/jit.html");
 pub(crate) const JAX_COMPILE_CACHE: Reference =
     vendor("https://docs.jax.dev/en/latest/persistent_compilation_cache.html");
-pub(crate) const TENSORFLOW_TUNING: Reference = vendor(
-    "https://github.com/tensorflow/docs/blob/0b5a2b246b/site/en/guide/gpu_performance_analysis.md",
-);
 pub(crate) const JAX_MEMORY: Reference =
     vendor("https://docs.jax.dev/en/latest/gpu_memory_allocation.html");
 pub(crate) const TENSORFLOW_MEMORY: Reference =

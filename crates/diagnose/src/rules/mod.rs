@@ -1,9 +1,7 @@
 //! One file for each finding: how it is detected, what it says, and its manual page. Functions
 //! named `by_*` each detect it from one kind of evidence. Numbers given to `Evidence::error` are
 //! NVIDIA's status codes, which `crates/evidence/data/error-codes.tsv` names.
-//!
-//! To add a finding, give it a `FindingId`, copy a short rule such as `driver/persistence_off.rs`,
-//! and list it here as a module and in `RULES`. The tests then ask for its snapshot.
+//! CONTRIBUTING.md has the steps to add one.
 
 /// BLAS on the GPU and on the CPU.
 mod blas {
@@ -104,8 +102,7 @@ mod ranks {
 
 use crate::rule::Rule;
 
-/// Deeper causes first: of two findings with equal severity, cost and confidence, the earlier
-/// leads.
+/// Deeper causes first. The order breaks ties in severity, cost and confidence.
 pub static RULES: &[&Rule] = &[
     &driver::driver_library_mismatch::RULE,
     &driver::stub_library::RULE,
@@ -181,6 +178,7 @@ pub fn rule(id: &str) -> Option<&'static Rule> {
 mod prelude {
     pub(crate) use gpuwhy_evidence::FindingId::*;
     pub(crate) use gpuwhy_evidence::*;
+    pub(crate) use itertools::Itertools;
 
     pub(crate) use crate::analysis::incompatibility::{self, Incompatibility};
     pub(crate) use crate::analysis::probe::pairs::{self, PairTest};
@@ -191,7 +189,8 @@ mod prelude {
     pub(crate) use crate::finding::Confidence::{self, Certain, Likely, Possible};
     pub(crate) use crate::finding::Severity::{self, Error, Note, Warning};
     pub(crate) use crate::finding::{Draft, Reference, TimeBucket};
-    pub(crate) use crate::knowledge::{architectures, sources, toolkits};
-    pub(crate) use crate::rule::{Check, Example, Rule};
+    pub(crate) use crate::knowledge::{architectures, fixes, sources, toolkits};
+    pub(crate) use crate::rule::Example::{Live, Pasted};
+    pub(crate) use crate::rule::{Check, Rule};
     pub(crate) use crate::words;
 }

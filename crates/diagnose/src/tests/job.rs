@@ -1,4 +1,4 @@
-//! The rules for a watched job, on numbers that are given and not measured.
+//! The rules for a profiled job, on numbers that are given and not measured.
 
 use serde_json::{Value, json};
 

@@ -144,6 +144,10 @@ fn every_rule_has_a_snapshot() {
         };
         let raised = diagnosis.findings.iter().filter(|finding| finding.id == rule.id);
         let text = raised.map(render).collect::<Vec<_>>().join("\n\n");
+        if let ("", Example::Pasted(example)) = (text.as_str(), &rule.example) {
+            // This tells a pattern that does not match from a rule that does not fire.
+            println!("the example was read as {}", json!(parse(example)));
+        }
         assert!(!text.is_empty(), "the example of {} raises {diagnosis:#?}", rule.id);
         insta::with_settings!({prepend_module_to_snapshot => false, omit_expression => true}, {
             insta::assert_snapshot!(rule.id.as_str(), text);

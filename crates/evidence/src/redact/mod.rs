@@ -26,26 +26,10 @@ const SECRETS: [&str; 7] = [
 ];
 
 /// Text without one of these holds no secret. Checking that first saves compiling the patterns.
+#[rustfmt::skip]
 const HINTS: [&str; 19] = [
-    "_pwd",
-    "://",
-    "bearer",
-    "auth",
-    "token",
-    "secret",
-    "pass",
-    "key",
-    "credential",
-    "sig",
-    "hf_",
-    "gh",
-    "github_",
-    "glpat",
-    "sk-",
-    "nvapi-",
-    "xox",
-    "akia",
-    "eyj",
+    "_pwd", "://", "bearer", "auth", "token", "secret", "pass", "key", "credential", "sig", "hf_",
+    "gh", "github_", "glpat", "sk-", "nvapi-", "xox", "akia", "eyj",
 ];
 
 fn pattern(source: &str) -> Regex {

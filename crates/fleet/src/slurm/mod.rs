@@ -11,7 +11,7 @@ use gpuwhy_evidence::Absence;
 use gpuwhy_sys::signals::Signals;
 use gpuwhy_sys::ulimit::Needs;
 
-use crate::{Collected, INTERRUPTED, Parsed};
+use crate::{Collected, INTERRUPTED, Parse};
 use nodes::Target;
 use srun::Srun;
 
@@ -48,11 +48,7 @@ impl Collector {
     }
 
     /// `show` gets a line of progress from time to time.
-    pub fn run<T>(
-        self,
-        parse: impl Fn(&[u8]) -> Vec<Parsed<T>>,
-        show: &dyn Fn(String),
-    ) -> Collected<T> {
+    pub fn run<T>(self, parse: &Parse<T>, show: &dyn Fn(String)) -> Collected<T> {
         let Self { options, targets, signals } = self;
         let (total, parallel) = (targets.len(), SRUN.max_workers(options.parallel));
         let listed_gpus = targets.iter().map(|target| (target.name.clone(), target.gpus)).collect();
@@ -80,7 +76,7 @@ impl Collector {
                 running.iter_mut().for_each(|srun| srun.cancel(Absence::skipped(INTERRUPTED)));
             }
             for srun in running.extract_if(.., |srun| srun.poll(&options)) {
-                srun.finish(&parse, &mut found);
+                srun.finish(parse, &mut found);
             }
             show(format!("{} of {total} nodes are done", total - waiting.len() - running.len()));
         }

@@ -14,9 +14,8 @@ use rustix::process::{Pid, Signal, getuid, kill_process};
 use super::Options;
 use super::nodes::{self, Target};
 use crate::stream::{Piece, Splitter};
-use crate::{
-    Collected, MAX_REPORT_BYTES, NO_REPORT, Parsed, START_MARKER, unreachable_with_output,
-};
+use crate::{Collected, Parse, Parsed, unreachable_with_output};
+use crate::{MAX_REPORT_BYTES, NO_REPORT, START_MARKER};
 
 /// They would redirect or label the job's streams. srun reads the last three from Slurm 23.02.
 const STREAM_VARIABLES: [&str; 7] = [
@@ -28,6 +27,9 @@ const STREAM_VARIABLES: [&str; 7] = [
     "SRUN_OUTPUT",
     "SRUN_ERROR",
 ];
+/// The node's shell scripts: for a gpuwhy that it has, and for one that comes on standard input.
+const RUN_INSTALLED: &str = r#"echo started; exec "$0" "$@""#;
+const RUN_SENT: &str = include_str!("node.sh");
 const SUBMIT_TIME: Duration = Duration::from_secs(3);
 /// The signals that cancel a job, and the seconds after which each is sent. srun forwards USR1, so
 /// that the node can remove its copy of gpuwhy. On TERM it cancels the job.
@@ -94,12 +96,8 @@ impl<'a> Srun<'a> {
         command.args(["--nodes=1", "--ntasks=1", &format!("--job-name={job_name}")]);
         command.args(["/bin/sh", "-c"]);
         match &options.node_gpuwhy {
-            Some(path) => {
-                command.args([r#"echo started; exec "$0" "$@""#, path]).stdin(Stdio::null())
-            }
-            None => {
-                command.args([include_str!("node.sh"), "sh"]).stdin(File::open("/proc/self/exe")?)
-            }
+            Some(path) => command.args([RUN_INSTALLED, path]).stdin(Stdio::null()),
+            None => command.args([RUN_SENT, "sh"]).stdin(File::open("/proc/self/exe")?),
         };
         command.args(["fleet", &format!("--this-node={}", target.name)]);
         command.args(options.probe.then_some("--probe"));
@@ -180,11 +178,7 @@ impl<'a> Srun<'a> {
     }
 
     /// Adds the node's report under Slurm's name for the node, or the reason that there is none.
-    pub(super) fn finish<T>(
-        mut self,
-        parse: impl Fn(&[u8]) -> Vec<Parsed<T>>,
-        into: &mut Collected<T>,
-    ) {
+    pub(super) fn finish<T>(mut self, parse: &Parse<T>, into: &mut Collected<T>) {
         // A killed srun could not cancel its job. If scancel fails too, the time limit ends it.
         if self.signals_sent == CANCEL_SIGNALS.len() {
             let filters =

@@ -8,10 +8,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use gpuwhy_sys::replace::sync_and_rename;
 use serde::{Deserialize, Serialize};
 
 use super::files::copy_file;
-use crate::replace::sync_and_rename;
 use crate::scratch::ScratchFolder;
 use crate::sha256_of;
 

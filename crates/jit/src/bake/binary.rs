@@ -1,5 +1,4 @@
-//! Bakes one program, library or fat binary: plans the cubins that it lacks, then writes a copy
-//! with them and verifies it.
+//! Bakes one program, library or fat binary: plans its missing cubins, writes a copy, verifies it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -184,11 +183,7 @@ impl Binary {
             let (file, newest_ptx) = (&self.report.path, newest_ptx(entries.clone()));
             let query = PtxasQuery { file, gpu, ptx, newest_ptx, toolkit };
             let ptxas = (batch.request.choose_ptxas)(&query)?;
-            log::debug!(
-                "{file}: {} modules to compile for {gpu} with {}",
-                modules.len(),
-                ptxas.path
-            );
+            log::debug!("{file}: {} modules for {gpu}, with {}", modules.len(), ptxas.path);
             for module in modules {
                 let container = module.0.span.clone();
                 let compilation_id = batch.add(module, gpu, &ptxas);

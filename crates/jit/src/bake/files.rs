@@ -10,10 +10,10 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, anyhow, bail};
 use gpuwhy_evidence::Binary;
+use gpuwhy_sys::replace::{MAX_LINKS, copy_attributes, folder_of};
 use sha2::{Digest, Sha256};
 use walkdir::{DirEntry, WalkDir};
 
-use crate::replace::{MAX_LINKS, copy_attributes, folder_of};
 use crate::scratch::is_scratch_name;
 
 /// Device, inode, size and modification time. Unlike ctime, a new hard link changes none of them.

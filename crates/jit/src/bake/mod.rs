@@ -8,11 +8,11 @@ mod binary;
 mod elf;
 mod files;
 mod header_space;
+mod input_file;
 mod output;
 mod ptxas;
 mod python_record;
 mod rewrite;
-mod source_file;
 mod wheel;
 mod wrappers;
 
@@ -20,17 +20,17 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use gpuwhy_evidence::{Arch, Assembler, Bake, BakeOutcome, BakedFile, Version, path_text};
+use gpuwhy_sys::replace::copy_attributes;
 use walkdir::DirEntry;
 
-use crate::replace::copy_attributes;
 use crate::scratch::ScratchFolder;
 use crate::{Limits, Progress, Targets};
 pub use backup::BACKUP_SUFFIX;
 use backup::Backup;
 use batch::Batch;
+use input_file::InputFile;
 use output::Output;
 pub use ptxas::identify_ptxas;
-use source_file::SourceFile;
 
 pub enum Destination {
     Output(PathBuf),
@@ -76,34 +76,34 @@ pub fn bake(request: &Request) -> Result<(Bake, PathBuf)> {
         None if output.is_none() => vec![files::follow_sibling_links(input)],
         None => vec![input.to_owned()],
     };
-    let (mut batch, mut sources) = (Batch::new(request)?, Vec::new());
+    let (mut batch, mut inputs) = (Batch::new(request)?, Vec::new());
     for path in paths {
-        sources.extend(SourceFile::plan(&path, tree.is_none(), &mut batch)?);
+        inputs.extend(InputFile::plan(&path, tree.is_none(), &mut batch)?);
     }
     ensure!(
-        !sources.is_empty(),
+        !inputs.is_empty(),
         "{name} has no program or library with GPU code of its own; `gpuwhy scan` shows where the code is"
     );
-    if let Some(source) = sources.iter().find(|source| output.is_none() && source.needs_baking()) {
+    if let Some(file) = inputs.iter().find(|file| output.is_none() && file.needs_baking()) {
         // Fail now, and not after an hour of compiling, if the folder is read-only.
-        ScratchFolder::beside(&source.path)?;
+        ScratchFolder::beside(&file.path)?;
     }
     batch.compile_all()?;
 
     let (mut result, mut taken_output) = (input.to_owned(), None);
     if let Destination::InPlace { keep_backup } = request.destination {
-        for source in &mut sources {
-            let path = source.path.clone();
-            source.write(&path, keep_backup, &batch);
-            source.update_python_record(&path);
+        for file in &mut inputs {
+            let path = file.path.clone();
+            file.write(&path, keep_backup, &batch);
+            file.update_python_record(&path);
         }
     } else if let Some(output) = output
-        && write_draft(&output.draft(), tree.as_deref(), &mut sources, &batch)?
+        && write_draft(&output.draft(), tree.as_deref(), &mut inputs, &batch)?
     {
         result = output.commit(input)?;
         taken_output = (result != output.path).then(|| output.path.display().to_string());
     }
-    let files = sources.into_iter().flat_map(SourceFile::into_reports).collect();
+    let files = inputs.into_iter().flat_map(InputFile::into_reports).collect();
     let (assemblers, seconds) = (batch.assemblers(), 0.0);
     Ok((Bake { files, assemblers, result: path_text::of(&result), taken_output, seconds }, result))
 }
@@ -120,27 +120,27 @@ fn candidate(entry: &DirEntry, root: &Path) -> Option<PathBuf> {
 fn write_draft(
     draft: &Path,
     tree: Option<&[DirEntry]>,
-    sources: &mut [SourceFile],
+    inputs: &mut [InputFile],
     batch: &Batch,
 ) -> Result<bool> {
     let input = batch.request.input;
     if let Some(tree) = tree {
         files::copy_tree(input, tree, draft)?;
-        for source in sources.iter_mut() {
-            let target = draft.join(source.path.strip_prefix(input)?);
-            source.write(&target, false, batch);
-            source.update_python_record(&target);
+        for file in inputs.iter_mut() {
+            let target = draft.join(file.path.strip_prefix(input)?);
+            file.write(&target, false, batch);
+            file.update_python_record(&target);
         }
-    } else if sources[0].needs_baking() {
-        sources[0].write(draft, false, batch);
-    } else if sources[0].has_problems() {
+    } else if inputs[0].needs_baking() {
+        inputs[0].write(draft, false, batch);
+    } else if inputs[0].has_problems() {
         return Ok(false);
     } else {
         files::copy_file(input, draft).context("cannot copy it")?;
     }
-    if sources.iter().any(SourceFile::has_failed) {
-        for source in sources {
-            source.fail("nothing was written, as another file failed");
+    if inputs.iter().any(InputFile::has_failed) {
+        for file in inputs {
+            file.fail("nothing was written, as another file failed");
         }
         return Ok(false);
     }

@@ -5,13 +5,13 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use gpuwhy_sys::replace::{
+    check_replaceable, copy_attributes, fallback_names, folder_of, sync_and_rename,
+    with_canonical_parent,
+};
 
 use super::backup::Backup;
 use super::{binary, wheel};
-use crate::replace::{
-    check_replaceable, copy_attributes, folder_of, names_beside, sync_and_rename,
-    with_canonical_parent,
-};
 use crate::scratch::{ScratchFolder, is_scratch_name};
 use crate::sha256_of;
 
@@ -49,7 +49,7 @@ impl Output {
         if !is_free {
             // A name inside the existing folder is on the draft's file system.
             let taken = if self.is_existing_folder { path.join("baked") } else { path };
-            let free = names_beside(&taken).find(|name| name.symlink_metadata().is_err());
+            let free = fallback_names(&taken).find(|name| name.symlink_metadata().is_err());
             path =
                 free.with_context(|| format!("there is no free name beside {}", taken.display()))?;
         } else if self.is_existing_folder {

@@ -10,11 +10,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use base64::Engine;
+use gpuwhy_sys::machine::list_paths;
+use gpuwhy_sys::replace::{copy_attributes, folder_of, sync_and_rename, with_canonical_parent};
 use sha2::{Digest, Sha256};
 
 use super::backup::Backup;
 use super::files;
-use crate::replace::{copy_attributes, folder_of, sync_and_rename, with_canonical_parent};
 use crate::scratch::ScratchFolder;
 
 fn path_in(row: &str) -> String {
@@ -45,21 +46,18 @@ pub(super) fn update_rows(record: &str, baked: &BTreeMap<String, PathBuf>) -> io
     record.split_inclusive('\n').map(updated).collect()
 }
 
-fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
-    folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
 /// The RECORDs that could list `file`: those in the folders above it, and in their `site-packages`,
 /// which covers a program in an environment's `bin`.
 fn candidate_records(file: &Path) -> BTreeSet<PathBuf> {
     let sites_of = |prefix: &Path| {
-        let pythons = ["lib", "lib64"].map(|lib| children(&prefix.join(lib))).into_iter().flatten();
+        let pythons =
+            ["lib", "lib64"].map(|lib| list_paths(&prefix.join(lib), "")).into_iter().flatten();
         pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|site| python.join(site)))
     };
     let above = file.ancestors().skip(1);
     let sites = above.flat_map(|folder| sites_of(folder).chain([folder.to_owned()]));
     let packages =
-        sites.filter_map(|site| site.canonicalize().ok()).flat_map(|site| children(&site));
+        sites.filter_map(|site| site.canonicalize().ok()).flat_map(|site| list_paths(&site, ""));
     let is_metadata = |folder: &PathBuf| folder.extension().is_some_and(|end| end == "dist-info");
     packages.filter(is_metadata).map(|folder| folder.join("RECORD")).collect()
 }

@@ -3,13 +3,14 @@
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use anyhow::{Context, Error, Result, bail};
+use anyhow::{Context, Error, Result, bail, ensure};
 use gpuwhy_evidence::Arch;
+use gpuwhy_sys::process::{messages, wait_for};
 
 use super::entry::{Entry, Stamp, entries};
 use super::worker::{Devices, Reply, WORKER_COMMAND, encode_request};
@@ -73,17 +74,14 @@ impl Compiler {
         }
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         let mut child = kill_with_parent(&mut command).spawn().context("cannot start a worker")?;
-        log::debug!(
-            "started worker {} on GPU {device}, caching in {}",
-            child.id(),
-            cache.display()
-        );
+        let pid = child.id();
+        log::debug!("started worker {pid} on GPU {device}, caching in {}", cache.display());
         // Each pipe gets a thread, since a worker that hangs in the driver would block either.
         let mut input = child.stdin.take().context("no pipe")?;
         let (requests, outbox) = mpsc::channel::<Vec<u8>>();
         thread::Builder::new()
             .spawn(move || outbox.iter().try_for_each(|request| input.write_all(&request)))?;
-        let replies = gpuwhy_sys::process::messages(&mut child)?;
+        let replies = messages(&mut child)?;
         let (cache, devices) = (cache.to_owned(), Devices::default());
         let mut compiler = Self { child, requests, replies, cache, devices };
         compiler.devices = compiler.receive(timeout)?.map_err(Error::msg)?.unwrap_or_default();
@@ -120,18 +118,12 @@ impl Compiler {
         match self.replies.recv_timeout(timeout) {
             Ok(reply) => Ok(reply),
             Err(RecvTimeoutError::Timeout) => bail!("the driver did not answer within {timeout:?}"),
-            Err(_) if self.wait().is_some_and(was_killed) => bail!(Killed("the driver's compiler")),
-            Err(_) => bail!("the driver's compiler crashed"),
+            Err(_) => {
+                let status = wait_for(&mut self.child, EXIT_TIMEOUT);
+                ensure!(!status.is_some_and(was_killed), Killed("the driver's compiler"));
+                bail!("the driver's compiler crashed")
+            }
         }
-    }
-
-    /// Waits only briefly, since a process that is stuck in the driver survives SIGKILL.
-    fn wait(&mut self) -> Option<ExitStatus> {
-        let deadline = Instant::now() + EXIT_TIMEOUT;
-        while matches!(self.child.try_wait(), Ok(None)) && Instant::now() < deadline {
-            thread::sleep(Duration::from_millis(2));
-        }
-        self.child.try_wait().ok().flatten()
     }
 }
 
@@ -139,6 +131,6 @@ impl Drop for Compiler {
     /// Waits for the worker to exit, since the user's next job may need the GPU to itself.
     fn drop(&mut self) {
         drop(self.child.kill());
-        self.wait();
+        wait_for(&mut self.child, EXIT_TIMEOUT);
     }
 }

@@ -44,23 +44,21 @@ pub struct Stamp {
 }
 
 /// Entries are named `X/Y/ZZZ...` by a hash in hex, so only one-letter folders are entered.
-fn walk(
-    cache: &Path,
-    follow_links: bool,
-) -> impl Iterator<Item = walkdir::Result<DirEntry>> + use<> {
-    let walk = WalkDir::new(cache).max_depth(3).follow_links(follow_links).sort_by_file_name();
+fn walk(cache: WalkDir) -> impl Iterator<Item = walkdir::Result<DirEntry>> {
+    let walk = cache.max_depth(3).sort_by_file_name();
     walk.into_iter().filter_entry(|at| matches!(at.depth(), 0 | 3) || at.file_name().len() == 1)
 }
 
 /// Skips folders that cannot be read. [`check_readable`] reports those.
 pub fn entries(cache: &Path) -> impl Iterator<Item = Entry> + use<> {
-    let files = walk(cache, true).flatten().filter(|file| file.depth() == 3);
-    files.filter_map(|file| Entry::at(file.into_path()))
+    let found = walk(WalkDir::new(cache).follow_links(true)).flatten();
+    found.filter(|file| file.depth() == 3).filter_map(|file| Entry::at(file.into_path()))
 }
 
 pub fn check_readable(cache: &Path) -> io::Result<()> {
     // With a trailing slash, a file in place of the folder is an error too.
-    let mut errors = walk(&cache.join(""), false).filter_map(|found| found.err()?.into_io_error());
+    let found = walk(WalkDir::new(cache.join("")));
+    let mut errors = found.filter_map(|found| found.err()?.into_io_error());
     errors.find(|error| error.kind() != io::ErrorKind::NotFound).map_or(Ok(()), Err)
 }
 

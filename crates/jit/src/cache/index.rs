@@ -1,5 +1,4 @@
-//! The cache's `index` file, which lists the entries, oldest first. The driver locks it while it
-//! uses the cache.
+//! The cache's `index` file, which lists the entries, oldest first, and is the driver's lock.
 
 use std::fs::File;
 use std::io;
@@ -13,7 +12,7 @@ use rustix::fs::{FlockOperation, Mode, OFlags, fcntl_lock};
 use rustix::io::Errno;
 
 use super::entry::MAGIC;
-use crate::read_start;
+use crate::read_up_to;
 
 pub(super) const NAME: &str = "index";
 const ROW_BYTES: usize = 16;
@@ -48,7 +47,7 @@ fn open(path: &Path, flags: OFlags) -> io::Result<File> {
 }
 
 fn read(path: &Path) -> io::Result<Vec<u8>> {
-    read_start(open(path, OFlags::RDONLY)?, MAX_BYTES)
+    read_up_to(open(path, OFlags::RDONLY)?, MAX_BYTES)
 }
 
 /// Refuses a user's own file named `index`. A damaged index passes, as do the zeros of a crash.
@@ -85,7 +84,7 @@ impl LockedIndex {
         ensure!(!path.is_symlink(), "it is a symbolic link, which gpuwhy does not write through");
         // After `cp -al` it is also another cache's index, so this cache gets its own copy.
         if found.as_ref().is_some_and(|file| file.is_file() && file.nlink() > 1) {
-            let mut copy = tempfile::NamedTempFile::new_in(crate::replace::folder_of(path))?;
+            let mut copy = tempfile::NamedTempFile::new_in(gpuwhy_sys::replace::folder_of(path))?;
             io::copy(&mut open(path, OFlags::NOFOLLOW)?, &mut copy)?;
             on_create(&copy.persist(path)?);
         }
@@ -100,7 +99,7 @@ impl LockedIndex {
             }
             std::thread::sleep(Duration::from_millis(2));
         }
-        let rows = parse(&read_start(&file, MAX_BYTES)?).unwrap_or_default();
+        let rows = parse(&read_up_to(&file, MAX_BYTES)?).unwrap_or_default();
         Ok(Self { length: file.metadata()?.len(), rows, file })
     }
 

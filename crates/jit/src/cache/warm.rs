@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use gpuwhy_evidence::{Arch, Binary, WarmedFile};
 use gpuwhy_fatbin::CodeSection;
+use itertools::Itertools;
 
 use super::compiler::{Compiler, DriverInfo};
 use super::entry::{Entry, PtxLookup};
@@ -89,8 +90,7 @@ impl Warmer {
 
     /// The distinct architectures, in the order of the devices.
     pub fn gpus(&self) -> Vec<Arch> {
-        let mut seen = std::collections::HashSet::new();
-        self.driver.gpus.iter().copied().filter(|gpu| seen.insert(*gpu)).collect()
+        self.driver.gpus.iter().copied().unique().collect()
     }
 
     pub fn store(&self) -> MutexGuard<'_, Store> {

@@ -126,13 +126,11 @@ fn yes_or_no(value: &str) -> Option<bool> {
 }
 
 fn compute_mode(value: &str) -> Option<ComputeMode> {
+    let is_exclusive = value.starts_with("Exclusive") || value.starts_with("E. ");
     match value {
         "Default" => Some(ComputeMode::Default),
         "Prohibited" => Some(ComputeMode::Prohibited),
-        _ if value.starts_with("Exclusive") || value.starts_with("E. ") => {
-            Some(ComputeMode::Exclusive)
-        }
-        _ => None,
+        _ => is_exclusive.then_some(ComputeMode::Exclusive),
     }
 }
 

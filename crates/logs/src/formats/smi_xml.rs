@@ -1,5 +1,4 @@
-//! `nvidia-smi -q -x`. Pasted XML is rarely well-formed, so this tracks the open tags itself rather
-//! than use an XML parser.
+//! `nvidia-smi -q -x`. Pasted XML is rarely well-formed, so an XML parser would refuse it.
 
 use super::BlockParser;
 use super::smi_fields::{Field, GpuBuilder, XML_NAMES};

@@ -50,10 +50,8 @@ fn each_manual_example_raises_its_finding() {
         assert!(!rule.sources.is_empty() && !rule.fix.is_empty(), "{} is undocumented", rule.id);
         if let Example::Pasted(text) = rule.example {
             let report = explain(text);
-            assert_eq!(
-                report.findings.first().map(|finding| finding.id.as_str()),
-                Some(rule.id.as_str())
-            );
+            let first = report.findings.first().map(|finding| finding.id.as_str());
+            assert_eq!(first, Some(rule.id.as_str()), "an example must give its own finding first");
         }
     }
 }

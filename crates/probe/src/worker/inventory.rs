@@ -64,8 +64,7 @@ impl Drivers {
         self.nvml_devices().find_map(|(address, device)| (address == wanted).then_some(device))
     }
 
-    /// The NVML device that reports a GPU's users. With MIG that is the instance, since only root
-    /// may ask the whole GPU.
+    /// The NVML device that lists a GPU's users: with MIG the instance, as the whole needs root.
     pub(super) fn usage_device(&self, gpu: usize) -> Option<Device<'_>> {
         let whole = self.nvml_device(gpu)?;
         let instance = || {

@@ -35,13 +35,8 @@ impl Activity {
 
     /// Cuts the parts down so that they add up to `room` seconds at most.
     fn within(mut self, mut room: f64) -> Self {
-        let parts = [
-            &mut self.pageable_copies,
-            &mut self.kernels,
-            &mut self.direct_copies,
-            &mut self.launch_gaps,
-        ];
-        for part in parts {
+        let Self { pageable_copies, kernels, direct_copies, launch_gaps, .. } = &mut self;
+        for part in [pageable_copies, kernels, direct_copies, launch_gaps] {
             *part = part.min(room).max(0.0);
             room -= *part;
         }
@@ -83,12 +78,9 @@ impl Track<'_> {
     }
 
     pub(super) fn traced_seconds(&self, indices: &Range<usize>) -> f64 {
-        let in_bin =
-            |index: usize| length(&self.bins[index]) - self.untraced_seconds(&(index..index + 1));
-        indices
-            .clone()
-            .filter(|_| self.was_traced)
-            .fold(0.0, |sum, index| sum + in_bin(index).max(0.0))
+        let in_bin = |at: usize| length(&self.bins[at]) - self.untraced_seconds(&(at..at + 1));
+        let traced = indices.clone().filter(|_| self.was_traced);
+        traced.fold(0.0, |sum, index| sum + in_bin(index).max(0.0))
     }
 
     /// The time in which several processes took turns on the GPU. Each is traced separately, so their
@@ -185,16 +177,12 @@ impl Track<'_> {
     }
 }
 
-/// One process may use its GPUs in turn, as a model split by layers does, so their times add up.
+/// One process may use its GPUs `in_turn`, as a model split by layers does, so their times add up.
 /// Several work side by side, and the busiest stands for them.
-pub(super) fn combine(
-    gpus: &[Vec<Activity>],
-    bins: &[Span],
-    is_one_process: bool,
-) -> Vec<Activity> {
+pub(super) fn combine(gpus: &[Vec<Activity>], bins: &[Span], in_turn: bool) -> Vec<Activity> {
     let of_bin = |(index, bin): (usize, &Span)| {
         let all = gpus.iter().map(|gpu| gpu[index]);
-        let combined = match is_one_process {
+        let combined = match in_turn {
             true => all.reduce(Activity::plus),
             false => all.max_by(|a, b| a.busy().total_cmp(&b.busy())),
         };

@@ -82,6 +82,8 @@ struct Users<'a> {
     others: Vec<&'a GpuProcess>,
     /// WSL, some containers and MPS list no processes. The job is then what the baseline lacks.
     is_unlisted: bool,
+    /// Another job is on the GPU, listed or not.
+    is_shared: bool,
 }
 
 impl Profile {
@@ -103,7 +105,8 @@ impl Profile {
             reading.processes.iter().filter(|user| owners.of(user.pid) == Some(owner)).collect()
         };
         let is_unlisted = reading.processes.is_empty() || self.setup.uses_mps;
-        let mut users = Users { job: of(Owner::Job), others: of(Owner::Other), is_unlisted };
+        let mut users =
+            Users { job: of(Owner::Job), others: of(Owner::Other), is_unlisted, is_shared: false };
         let device = &mut list[track];
         let growth = reading.used_bytes.saturating_sub(device.baseline.used_bytes);
         let has_cuda = self.processes.using_cuda().next().is_some();
@@ -133,10 +136,10 @@ impl Profile {
             users.others.clear();
         }
         let others_bytes = device.add_others(&users, owners.ids_match);
-        let has_others = !users.others.is_empty() || others_bytes > CONTEXT_BYTES;
-        let has_others = has_others && !self.setup.uses_mps;
+        users.is_shared =
+            (!users.others.is_empty() || others_bytes > CONTEXT_BYTES) && !self.setup.uses_mps;
         let period = span.start - LAG_SECONDS..span.end - LAG_SECONDS;
-        for (series, percent) in device.split(reading, &users, has_others, owners, span) {
+        for (series, percent) in device.split(reading, &users, owners, span) {
             self.timeline.hold((track, series), period.clone(), f64::from(percent) / 100.0);
         }
         job_bytes
@@ -146,9 +149,8 @@ impl Profile {
 /// The utilisation of each process of one owner. Some drivers give several samples for each.
 fn mean_shares(reading: &Reading, owners: &Owners, owner: Owner) -> BTreeMap<u32, u32> {
     let mut sums: BTreeMap<u32, (u32, u32)> = BTreeMap::new();
-    for (pid, percent) in
-        reading.shares.iter().flatten().filter(|(pid, _)| owners.of(*pid) == Some(owner))
-    {
+    let shares = reading.shares.iter().flatten();
+    for (pid, percent) in shares.filter(|(pid, _)| owners.of(*pid) == Some(owner)) {
         let (sum, count) = sums.entry(*pid).or_default();
         (*sum, *count) = (*sum + percent.min(&100), *count + 1);
     }
@@ -182,13 +184,12 @@ impl Device {
         &mut self,
         reading: &Reading,
         users: &Users,
-        has_others: bool,
         owners: &Owners,
         span: &Span,
     ) -> Vec<(Gpu, u32)> {
         let Some(all) = reading.utilization_percent else { return Vec::new() };
         let others = match reading.shares {
-            _ if !has_others => 0,
+            _ if !users.is_shared => 0,
             Some(_) => mean_shares(reading, owners, Owner::Other).values().sum(),
             // Two jobs that each want all of a GPU get half of it.
             None => self.baseline.utilization_percent.unwrap_or(0).min(all / 2),
@@ -208,7 +209,7 @@ impl Device {
             self.last_attributed = Some(span.end);
         }
         let can_attribute = !users.is_unlisted && !users.job.is_empty() && reading.shares.is_some();
-        let is_unattributed = has_others
+        let is_unattributed = users.is_shared
             && can_attribute
             && self.last_attributed.is_none_or(|when| span.end - when >= ATTRIBUTED_SECONDS);
 

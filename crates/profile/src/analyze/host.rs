@@ -30,6 +30,9 @@ pub(super) struct HostTotals {
     pub has_pressure: bool,
 }
 
+/// What a thread waits for, and whether it is the thread that feeds the GPU.
+type Wait<'a> = (&'a ThreadState, bool);
+
 /// One sample's value for each series of the timeline.
 #[derive(Default)]
 struct Levels(BTreeMap<Host, f64>);
@@ -56,15 +59,13 @@ impl Levels {
         self.add(Host::SystemCpu, cores(process.system_ms));
         self.raise(Host::WorkerCpu, children);
         self.raise(if is_main { Host::MainCpu } else { Host::WorkerCpu }, itself.min(1.1));
-        self.add(Host::BusyWorkers, f64::from(!is_main && itself > 0.5));
+        // A worker that waits for a core is busy too, however little CPU time it gets.
+        let is_runnable = process.threads.iter().any(|thread| thread.state == ThreadState::Running);
+        self.add(Host::BusyWorkers, f64::from(!is_main && (itself > 0.5 || is_runnable)));
     }
 
-    /// Returns the threads that wait for data, each with whether it is the one that feeds the GPU.
-    fn add_threads<'a>(
-        &mut self,
-        process: &'a ProcessSample,
-        is_main: bool,
-    ) -> Vec<(&'a ThreadState, bool)> {
+    /// Returns the threads that wait for data.
+    fn add_threads<'a>(&mut self, process: &'a ProcessSample, is_main: bool) -> Vec<Wait<'a>> {
         let mut waiting = Vec::new();
         for thread in &process.threads {
             let feeds_gpu = thread.id == process.pid && process.uses_cuda;
@@ -139,7 +140,8 @@ impl Profile {
             let waiting = levels.add_threads(found, is_main);
             self.host.add_program(found, span.end, &mut levels);
             let process = self.processes.entry(found.pid);
-            if let Some(file) = weights_being_read(found, process, !waiting.is_empty(), seconds) {
+            let is_reading = !waiting.is_empty() || is_reading_fast(found, process, seconds);
+            if let Some(file) = found.weight_file.as_ref().filter(|_| is_reading) {
                 levels.raise(Host::ReadingWeights, 1.0);
                 insert_name(&mut self.host.weight_files, file);
             }
@@ -181,15 +183,9 @@ fn is_importing(sample: &ProcessSample, process: &Process, now: f64) -> bool {
 }
 
 /// `process` is as of the previous sample.
-fn weights_being_read<'a>(
-    sample: &'a ProcessSample,
-    process: &Process,
-    is_waiting: bool,
-    seconds: f64,
-) -> Option<&'a str> {
+fn is_reading_fast(sample: &ProcessSample, process: &Process, seconds: f64) -> bool {
     // A mapped file is read by touching it, which shows as resident memory.
     let growth =
         process.resident_bytes.map_or(0, |before| sample.resident_bytes.saturating_sub(before));
-    let is_fast = sample.read_bytes.max(growth) as f64 / seconds > WEIGHTS_BYTES_PER_SECOND;
-    sample.weight_file.as_deref().filter(|_| is_waiting || is_fast)
+    sample.read_bytes.max(growth) as f64 / seconds > WEIGHTS_BYTES_PER_SECOND
 }

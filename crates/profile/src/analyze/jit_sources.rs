@@ -27,8 +27,6 @@ fn jit_bytes(binary: &Binary) -> u64 {
 
 /// What untraced compilation is inferred from.
 pub(super) struct Clues<'a> {
-    /// The JIT cache's new entries: when each was written, and the size of its PTX.
-    pub entries: Vec<(f64, u64)>,
     pub binaries: &'a [Binary],
     pub bins: &'a [Span],
     pub activity: &'a [Activity],
@@ -37,11 +35,11 @@ pub(super) struct Clues<'a> {
 }
 
 impl Profile {
-    /// Each new cache entry marks the end of a compilation. Without an entry, one is taken to last
-    /// while a core is busy and the GPU is not.
-    pub(super) fn add_untraced_jit(&mut self, clues: Clues) {
+    /// `entries` are new in the JIT cache: when each was written, which ends a compilation, and the
+    /// size of its PTX. Without an entry, a compilation lasts while a core is busy and the GPU is not.
+    pub(super) fn add_untraced_jit(&mut self, mut entries: Vec<(f64, u64)>, clues: Clues) {
         let Some(loaded) = self.host.jit_compiler_loaded else { return };
-        let Clues { mut entries, binaries, bins, activity, was_interrupted } = clues;
+        let Clues { binaries, bins, was_interrupted, .. } = clues;
         let mut since = self.jit.last_end.max(loaded - FINE_SECONDS);
         let add = |profile: &mut Self, span: Span, ptx_bytes: Option<u64>| {
             profile.timeline.hold(Host::Jit, span.clone(), 1.0);
@@ -58,7 +56,7 @@ impl Profile {
         }
         let done = self.jit.by_ptx_bytes.keys().flatten().copied().fold(0, u64::saturating_add);
         let left = binaries.iter().map(jit_bytes).fold(0, u64::saturating_add).saturating_sub(done);
-        let last = self.last_compiling_bin(since, bins, activity);
+        let last = self.last_compiling_bin(since, &clues);
         let end = last.map_or(since, |last| bins[last].end);
         let lasted_to_the_end = was_interrupted && last.is_some_and(|last| last + 5 >= bins.len());
         let is_uncached = done < TRIVIAL_PTX_BYTES && self.jit.last_end == 0.0;
@@ -73,8 +71,7 @@ impl Profile {
     fn last_compiling_bin(
         &self,
         since: f64,
-        bins: &[Span],
-        activity: &[Activity],
+        Clues { bins, activity, .. }: &Clues,
     ) -> Option<usize> {
         let is_shared = self.devices.used().any(|(_, _, device)| device.was_shared());
         let (mut last, mut seen_until) = (None, since);

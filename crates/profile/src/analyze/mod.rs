@@ -21,7 +21,7 @@ mod traces;
 use gpuwhy_evidence::Launcher;
 use gpuwhy_profile_protocol::Time;
 
-use crate::event::{Event, Setup};
+use crate::event::{Event, Setup, Usage};
 use devices::Devices;
 use host::HostTotals;
 use jit::JitModules;
@@ -90,13 +90,15 @@ impl Profile {
         gpuwhy_sys::launcher::named(self.host.launcher.as_deref().filter(|_| ran_elsewhere)?)
     }
 
-    pub(crate) fn saw_compiler(&self) -> bool {
-        !self.timeline.values(Host::Compiling).is_empty()
-    }
-
-    pub(crate) fn may_have_used_jit(&self) -> bool {
-        self.jit.seconds() > NOTICEABLE_JIT_SECONDS
-            || !self.traces.is_complete() && self.host.jit_compiler_loaded.is_some()
+    pub(crate) fn usage(&self, end: Time) -> Usage {
+        Usage {
+            gpus_used: self.gpus_used(),
+            ran_elsewhere: self.launcher(end).is_some(),
+            started_cuda: self.started_cuda(),
+            may_have_used_jit: self.jit.seconds() > NOTICEABLE_JIT_SECONDS
+                || !self.traces.is_complete() && self.host.jit_compiler_loaded.is_some(),
+            saw_compiler: !self.timeline.values(Host::Compiling).is_empty(),
+        }
     }
 }
 

@@ -4,8 +4,7 @@ use gpuwhy_profile_protocol::Work;
 
 use super::timeline::{Gpu, Span, Timeline, length};
 
-/// An eager framework takes tens of microseconds for each launch. A longer gap is spent on
-/// something else.
+/// An eager framework takes tens of microseconds for a launch. A longer gap has another cause.
 const LAUNCH_GAP_SECONDS: f64 = 200e-6;
 /// Tracing pulls a graph's nodes apart by a few microseconds.
 const GRAPH_GAP_SECONDS: f64 = 20e-6;

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use gpuwhy_evidence::{HostActivity, Phase, Split};
 
+use super::Profile;
 use super::activity::Activity;
 use super::timeline::{FINE_SECONDS, Host, Span, Timeline, length};
 
@@ -24,36 +25,39 @@ const PAUSE_SECONDS: f64 = 2.0;
 const TEARDOWN_SECONDS: f64 = 1.0;
 const MIN_STEADY_SECONDS: f64 = 1.0;
 
+/// Takes up to `wanted` seconds from those that are `left`.
+fn take(left: &mut f64, wanted: f64) -> f64 {
+    let taken = wanted.min(*left).max(0.0);
+    *left -= taken;
+    taken
+}
+
 pub(super) struct Breakdown<'a> {
-    pub timeline: &'a Timeline,
-    pub bins: &'a [Span],
-    pub activity: &'a [Activity],
+    timeline: &'a Timeline,
+    bins: &'a [Span],
+    activity: &'a [Activity],
+    has_pressure: bool,
     /// What belongs to each bin. Only the fields in seconds are filled.
     parts: Vec<Phase>,
 }
 
 impl<'a> Breakdown<'a> {
-    /// `captures_graphs` is for a compiler that begins by running the model in Python, as torch.compile
-    /// does.
+    /// With `captures_graphs`, compiling begins by running the model in Python, as in torch.compile.
     pub(super) fn new(
-        timeline: &'a Timeline,
+        profile: &'a Profile,
         bins: &'a [Span],
         activity: &'a [Activity],
         cuda_start: f64,
         captures_graphs: bool,
     ) -> Self {
-        let mut breakdown = Self { timeline, bins, activity, parts: Vec::new() };
+        let (timeline, has_pressure) = (&profile.timeline, profile.host.has_pressure);
+        let mut breakdown = Self { timeline, bins, activity, has_pressure, parts: Vec::new() };
         let mut compiling = breakdown.with_gaps_filled(Host::Compiling, COMPILE_GAP_SECONDS);
         if captures_graphs {
             breakdown.add_graph_capture(&mut compiling);
         }
         let importing = breakdown.with_gaps_filled(Host::Importing, IMPORT_GAP_SECONDS);
         for (index, (bin, gpu)) in bins.iter().zip(activity).enumerate() {
-            let take = |left: &mut f64, wanted: f64| {
-                let taken = wanted.min(*left).max(0.0);
-                *left -= taken;
-                taken
-            };
             let left = &mut (length(bin) - gpu.busy()).max(0.0);
             let jit_seconds = take(left, timeline.at(Host::Jit, index));
             let context_seconds = take(left, timeline.at(Host::SetUp, index));
@@ -163,12 +167,10 @@ impl<'a> Breakdown<'a> {
             () if has_kernels => bin.kernels,
             () => bin.busy(),
         };
-        let done: Vec<f64> = std::iter::once(0.0)
-            .chain(self.activity.iter().zip(self.bins).scan(0.0, |sum, bin| {
-                *sum += work(bin);
-                Some(*sum)
-            }))
-            .collect();
+        let mut done = vec![0.0];
+        for (index, bin) in self.activity.iter().zip(self.bins).enumerate() {
+            done.push(done[index] + work(bin));
+        }
         let total = done[self.bins.len()];
         let reaching = |share: f64| done.partition_point(|sum| *sum < share * total).max(1);
         let main = reaching(0.25) - 1..reaching(0.95).min(self.bins.len());
@@ -205,12 +207,7 @@ impl<'a> Breakdown<'a> {
         self.parts[indices.clone()].iter().fold(0.0, |sum, phase| sum + part(phase))
     }
 
-    pub(super) fn phase(
-        &self,
-        indices: Range<usize>,
-        is_start_up: bool,
-        has_pressure: bool,
-    ) -> Phase {
+    pub(super) fn phase(&self, indices: Range<usize>, is_start_up: bool) -> Phase {
         let sum = |part: fn(&Phase) -> f64| self.sum(&indices, part);
         // After start-up, a file that is named like a model's weights is as likely to be data.
         let weights = |part: &Phase| if is_start_up { 0.0 } else { part.reading_weights_seconds };
@@ -226,7 +223,7 @@ impl<'a> Breakdown<'a> {
             launch_gap_seconds: sum(|part| part.launch_gap_seconds),
             stopped_seconds: sum(|part| part.stopped_seconds),
             pause_seconds: self.pauses(&indices),
-            host: self.host(&indices, &unexplained, has_pressure),
+            host: self.host(&indices, &unexplained),
             ..Phase::default()
         }
     }
@@ -241,12 +238,7 @@ impl<'a> Breakdown<'a> {
     }
 
     /// What the job's threads did in the `unexplained` part of each bin, when the GPU was idle.
-    fn host(
-        &self,
-        indices: &Range<usize>,
-        unexplained: &dyn Fn(&Phase) -> f64,
-        has_pressure: bool,
-    ) -> HostActivity {
+    fn host(&self, indices: &Range<usize>, unexplained: &dyn Fn(&Phase) -> f64) -> HostActivity {
         let seconds = self.sum(indices, unexplained);
         let total = |amount: &dyn Fn(usize, &Phase, f64) -> f64| {
             let each = indices.clone().map(|index| (index, &self.parts[index]));
@@ -291,8 +283,8 @@ impl<'a> Breakdown<'a> {
             sleep_share: mean(Host::Sleep),
             terminal_share: mean(Host::Terminal),
             throttled_share: mean(Host::Throttled),
-            cpu_pressure_share: has_pressure.then(|| mean(Host::CpuPressure).min(1.0)),
-            io_pressure_share: has_pressure.then(|| mean(Host::IoPressure).min(1.0)),
+            cpu_pressure_share: self.has_pressure.then(|| mean(Host::CpuPressure).min(1.0)),
+            io_pressure_share: self.has_pressure.then(|| mean(Host::IoPressure).min(1.0)),
         }
     }
 }

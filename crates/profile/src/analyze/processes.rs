@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use gpuwhy_evidence::{JobProcess, JobThread};
 
 use super::devices::Devices;
-use super::timeline::{Span, Timeline, length};
+use super::timeline::{Span, Timeline, length, percentages};
 use super::traces::Trace;
 use crate::event::{ProcessSample, ThreadState};
 
@@ -97,9 +97,7 @@ impl Process {
         let bins = self.timeline.bins(wall_seconds);
         let percent = |usage| match self.timeline.values(usage) {
             [] => Vec::new(),
-            _ => super::timeline::percentages(&bins, REPORTED_STEPS, |bin| {
-                self.timeline.at(usage, bin)
-            }),
+            _ => percentages(&bins, REPORTED_STEPS, |bin| self.timeline.at(usage, bin)),
         };
         let busy = |thread: &JobThread| thread.cpu_seconds + thread.storage_wait_seconds;
         let mut threads: Vec<_> =
@@ -162,9 +160,7 @@ impl Processes {
         let mut all: Vec<_> = self.ended.into_iter().chain(self.live).collect();
         all.sort_by_key(|(_, process)| process.order());
         let reported = all.into_iter().take(REPORTED_PROCESSES);
-        (
-            reported.map(|(pid, process)| process.summary(pid, devices, wall_seconds)).collect(),
-            count,
-        )
+        let summaries = reported.map(|(pid, process)| process.summary(pid, devices, wall_seconds));
+        (summaries.collect(), count)
     }
 }

@@ -39,13 +39,9 @@ impl Profile {
         let activity = activity::combine(&by_gpu, &bins, self.host.most_cuda_processes <= 1);
         if !self.traces.is_complete() {
             jit_entries.retain(|(time, _)| *time <= job.wall_seconds);
-            self.add_untraced_jit(Clues {
-                entries: jit_entries,
-                binaries: &evidence.binaries,
-                bins: &bins,
-                activity: &activity,
-                was_interrupted: job.still_running || job.has_failed(),
-            });
+            let was_interrupted = job.still_running || job.has_failed();
+            let (binaries, bins, activity) = (&evidence.binaries, &bins, &activity);
+            self.add_untraced_jit(jit_entries, Clues { binaries, bins, activity, was_interrupted });
         }
         for time in cache_writes.into_iter().filter(|time| *time <= job.wall_seconds) {
             self.timeline.hold(Host::Compiling, time - FINE_SECONDS / 10.0..time, 1.0);
@@ -58,11 +54,8 @@ impl Profile {
             job.gpus.push(self.gpu(&self.track(&bins, number), activity, &steady, &mut evidence));
         }
         // Faults of the GPUs that the job did not use are not its concern.
-        for gpu in evidence
-            .gpus
-            .iter_mut()
-            .filter(|gpu| job.gpus.iter().all(|used| used.index != gpu.index))
-        {
+        let is_unused = |index| job.gpus.iter().all(|used| used.index != index);
+        for gpu in evidence.gpus.iter_mut().filter(|gpu| is_unused(gpu.index)) {
             (gpu.clocks, gpu.link, gpu.ecc) = (None, None, None);
         }
         self.describe_kernels(&mut job, &bins, &activity);
@@ -115,7 +108,7 @@ impl Profile {
         let cuda_start = if was_running { 0.0 } else { cuda_start.unwrap_or(job.wall_seconds) };
         let captures_graphs =
             job.compilers.iter().any(|name| name == "torch.compile" || name == "vLLM");
-        let breakdown = Breakdown::new(&self.timeline, bins, activity, cuda_start, captures_graphs);
+        let breakdown = Breakdown::new(self, bins, activity, cuda_start, captures_graphs);
         let start =
             first_context.filter(|_| !was_running).map_or(0, |since| breakdown.start_up_end(since));
         let has_exited = first_context.is_some() && !job.still_running;
@@ -125,7 +118,7 @@ impl Profile {
             self.devices.used().map(|(number, ..)| self.track(bins, number)).collect();
         let phase = |indices: Range<usize>, is_start_up: bool| Phase {
             traced: traced(&tracks, &indices),
-            ..breakdown.phase(indices, is_start_up, self.host.has_pressure)
+            ..breakdown.phase(indices, is_start_up)
         };
         job.time = breakdown.split(0..bins.len());
         (job.start_up, job.steady) = (phase(0..start, true), phase(start..end, false));
@@ -167,8 +160,7 @@ impl Profile {
         }
     }
 
-    /// If most of the kernels ran long after the last tracing window, the list covers only the time
-    /// up to that window.
+    /// If most kernels ran long after the last tracing window, the list ends at that window.
     fn describe_kernels(&self, job: &mut Job, bins: &[Span], activity: &[Activity]) {
         let used = self.devices.used();
         let traced =
@@ -209,12 +201,9 @@ impl Profile {
 
 fn traced(tracks: &[Track], indices: &Range<usize>) -> Traced {
     let sum = |series| tracks.iter().fold(0.0, |sum, track| sum + track.sum(series, indices));
+    let seconds = tracks.iter().map(|track| track.traced_seconds(indices));
     Traced {
-        seconds: tracks
-            .iter()
-            .map(|track| track.traced_seconds(indices))
-            .reduce(f64::min)
-            .unwrap_or(0.0),
+        seconds: seconds.reduce(f64::min).unwrap_or(0.0),
         kernels: sum(Gpu::KernelCount).round() as u64,
         kernel_seconds: sum(Gpu::KernelTotal),
         copies: sum(Gpu::CopyCount).round() as u64,

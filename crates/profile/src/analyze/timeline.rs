@@ -180,12 +180,8 @@ impl<Key: Copy + Ord> Timeline<Key> {
     }
 }
 
-/// Resamples seconds in each bin to at most `steps` equal steps, each as a percentage of its length.
-pub(super) fn percentages(
-    bins: &[Span],
-    steps: usize,
-    seconds_in: impl Fn(usize) -> f64,
-) -> Vec<u32> {
+/// Resamples each bin's `seconds` to at most `steps` equal steps, each as a percentage of its length.
+pub(super) fn percentages(bins: &[Span], steps: usize, seconds: impl Fn(usize) -> f64) -> Vec<u32> {
     let steps = bins.len().min(steps);
     let width = bins.last().map_or(0.0, |last| last.end) / steps as f64;
     let percent = |step: usize| {
@@ -193,8 +189,8 @@ pub(super) fn percentages(
         let first = bins.partition_point(|bin| bin.end <= start);
         let within = bins.iter().enumerate().skip(first).take_while(|(_, bin)| bin.start < end);
         let overlap = |bin: &Span| (bin.end.min(end) - bin.start.max(start)) / length(bin);
-        let seconds: f64 = within.map(|(index, bin)| seconds_in(index) * overlap(bin)).sum();
-        (100.0 * seconds / width).round() as u32
+        let sum: f64 = within.map(|(index, bin)| seconds(index) * overlap(bin)).sum();
+        (100.0 * sum / width).round() as u32
     };
     (0..steps).map(percent).collect()
 }

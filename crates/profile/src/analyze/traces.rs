@@ -125,10 +125,8 @@ impl Profile {
                 self.timeline.hold(Host::SetUp, self.seconds(since)..now, 1.0)
             }
             Message::Context { device } => {
-                trace
-                    .contexts
-                    .entry(device)
-                    .or_insert(Context { since: now, ..Context::default() });
+                let new = Context { since: now, ..Context::default() };
+                trace.contexts.entry(device).or_insert(new);
             }
             Message::Device { device, uuid } => {
                 let track = self.devices.track(Some(&uuid_text("GPU", uuid)), None);
@@ -149,8 +147,7 @@ impl Profile {
             }
             Message::Jit(jit) => {
                 let span = self.seconds(jit.start)..self.seconds(jit.end);
-                self.jit.add((event.pid, jit.id), &jit.step, length(&span), event.ptx_bytes);
-                self.jit.last_end = self.jit.last_end.max(span.end);
+                self.jit.add(event.pid, &jit, &span, event.ptx_bytes);
                 self.timeline.hold(Host::Jit, span, 1.0);
             }
             Message::Memory { bytes, peak_bytes } => {

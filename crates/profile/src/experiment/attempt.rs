@@ -1,25 +1,28 @@
 //! One run of one command. A helper process profiles it, as `gpuwhy run` would.
 
+use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
-use std::process::{Child, Stdio};
+use std::process::Child;
 use std::time::Duration;
 
-use gpuwhy_evidence::{Evidence, OutputFile, Run};
-use gpuwhy_sys::process;
+use gpuwhy_evidence::{Evidence, OutputFile, Run, path_text};
 use gpuwhy_sys::signals::Signals;
+use gpuwhy_sys::{process, read_up_to};
 use rustix::process::{self as system, Pid, Signal};
 
 use super::Candidate;
-use crate::checksum;
+use crate::{Options, Profiler, checksum};
 
 pub const ATTEMPT_COMMAND: &str = "__attempt";
 /// A difference further on is found by the hash, and not quoted.
 const KEPT_OUTPUT_BYTES: u64 = 256 << 10;
 const LAST_BYTES: i64 = 4096;
 const LAST_LINES: usize = 5;
+const EVIDENCE_FILE: &str = "evidence";
+const ERRORS_FILE: &str = "errors";
 /// More than the evidence of a run takes.
 const EVIDENCE_BYTES: usize = 1 << 20;
 
@@ -58,24 +61,17 @@ fn wait(child: &mut Child, signals: &Signals) -> io::Result<Option<i32>> {
 }
 
 fn last_lines(mut file: File) -> io::Result<Vec<String>> {
-    let mut end = Vec::new();
     file.seek(SeekFrom::End(-LAST_BYTES)).or_else(|_| file.seek(SeekFrom::Start(0)))?;
-    file.take(LAST_BYTES as u64).read_to_end(&mut end)?;
+    let end = read_up_to(file, LAST_BYTES as u64)?;
     let text = String::from_utf8_lossy(&end);
-    let lines: Vec<&str> =
-        text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty()).collect();
-    Ok(lines[lines.len().saturating_sub(LAST_LINES)..]
-        .iter()
-        .map(|line| line.to_string())
-        .collect())
+    let lines = text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty());
+    let lines: Vec<String> = lines.map(str::to_owned).collect();
+    Ok(lines[lines.len().saturating_sub(LAST_LINES)..].to_vec())
 }
 
 pub(super) fn no_room(error: io::Error) -> io::Error {
-    let folder = std::env::temp_dir();
-    io::Error::other(format!(
-        "cannot keep the runs' output in {}: {error}; set TMPDIR to a folder with room",
-        folder.display()
-    ))
+    let (folder, fix) = (path_text::of(&std::env::temp_dir()), "set TMPDIR to a folder with room");
+    io::Error::other(format!("cannot keep the runs' output in {folder}: {error}; {fix}"))
 }
 
 /// The inner error is the signal that interrupted the run. `flags` are for the helper.
@@ -85,40 +81,31 @@ pub(crate) fn make(
     folder: &Path,
     signals: &Signals,
 ) -> io::Result<Result<Attempt, i32>> {
-    let paths = ["evidence", "output", "errors"].map(|name| folder.join(name));
+    let paths = [EVIDENCE_FILE, "output", ERRORS_FILE].map(|name| folder.join(name));
     // A daemon of the last run may still write to the old files.
     paths.iter().for_each(|file| drop(std::fs::remove_file(file)));
     let [saved, output, errors] = paths;
     let before: Vec<_> = candidate.output_files.iter().map(stamp).collect();
     let mut command = process::helper(ATTEMPT_COMMAND, "gpuwhy")?;
-    command.arg(&saved).args(flags).arg("--").args(shell()).args(["-c", &candidate.command]);
-    command.envs(
-        candidate
-            .varied
-            .iter()
-            .filter(|value| value.is_exported)
-            .map(|value| (&value.name, &value.text)),
-    );
-    // A file, since a reader would compete with the job, and wait for any daemon that it leaves.
-    let create = |file| File::create(file).map_err(no_room);
-    command.stdin(Stdio::null()).stdout(create(&output)?).stderr(create(&errors)?);
+    command.arg(folder).args(flags).arg("--").args(shell()).args(["-c", &candidate.command]);
+    let exported = candidate.varied.iter().filter(|value| value.is_exported);
+    command.envs(exported.map(|value| (&value.name, &value.text)));
+    // Files, since a reader would compete with the job, and wait for any daemon that it leaves.
+    command.stdout(File::create(&output).map_err(no_room)?);
+    let errors = File::create_new(errors).map_err(no_room)?;
     signals.restore_in(&mut command);
     if let Some(signal) = wait(&mut command.spawn()?, signals)? {
         return Ok(Err(signal));
     }
-    let last_error_lines = last_lines(File::open(errors)?)?;
-    let read =
-        File::open(&saved).and_then(|file| Ok(serde_json::from_reader(BufReader::new(file))?));
-    let mut evidence: Evidence = read.map_err(|_| {
+    let last_error_lines = last_lines(errors)?;
+    let failed = |why: &str| io::Error::other(format!("the command could not be profiled: {why}"));
+    let Ok(answer) = serde_json::from_slice(&std::fs::read(saved).unwrap_or_default()) else {
         // On a full disk the helper could not write its error either, so test for that.
-        match std::fs::write(folder.join("space-test"), vec![0; EVIDENCE_BYTES]) {
-            Err(error) => no_room(error),
-            Ok(()) => io::Error::other(format!(
-                "the command could not be profiled: {}",
-                last_error_lines.join(" ")
-            )),
-        }
-    })?;
+        std::fs::write(folder.join("space-test"), vec![0; EVIDENCE_BYTES]).map_err(no_room)?;
+        let why = format!("gpuwhy's helper died. {}", last_error_lines.join(" "));
+        return Err(failed(why.trim_end()));
+    };
+    let mut evidence: Evidence = Result::map_err(answer, |why: String| failed(&why))?;
     if let Some(job) = &mut evidence.job {
         let hash = |(file, before): (&String, _)| match stamp(file) == before {
             // This run did not write it, so its contents are an earlier run's.
@@ -129,16 +116,20 @@ pub(crate) fn make(
         let path = Run::STANDARD_OUTPUT.to_owned();
         job.outputs.push(OutputFile { path, ..checksum::hash(&output, &mut Vec::new()) });
     }
-    let mut output_start = Vec::new();
-    File::open(output)?.take(KEPT_OUTPUT_BYTES).read_to_end(&mut output_start)?;
+    let output_start = read_up_to(File::open(output)?, KEPT_OUTPUT_BYTES)?;
     Ok(Ok(Attempt { evidence, output_start, last_error_lines }))
 }
 
 /// The helper's main function. It leaves the terminal, so a job that asks for a password fails at once.
-pub fn serve_attempt(
-    file: &Path,
-    profile: impl FnOnce() -> io::Result<Evidence>,
-) -> io::Result<()> {
-    system::setsid()?;
-    std::fs::write(file, serde_json::to_vec(&profile()?)?)
+pub fn serve_attempt(folder: &Path, command: &[OsString], options: Options) -> io::Result<()> {
+    let profile = || {
+        system::setsid()?;
+        // The helper's own standard error is for the log of `-v`.
+        let stderr = Some(File::options().append(true).open(folder.join(ERRORS_FILE))?);
+        let options = Options { capture_stderr: true, stderr, ..options };
+        let (profiler, mut job) = Profiler::start(command, options)?;
+        io::Result::Ok(profiler.finish(job.wait(None)).summarize())
+    };
+    let answer = profile().map_err(|error| error.to_string());
+    std::fs::write(folder.join(EVIDENCE_FILE), serde_json::to_vec(&answer)?)
 }

@@ -160,18 +160,14 @@ impl Experiment {
         let folder = tempfile::tempdir().map_err(attempt::no_room)?;
         let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().to_string();
         let no_runs = |candidate: &Candidate| {
-            let (template, experiment) = (Some(candidate.template.clone()), Some(started.clone()));
-            Runs {
-                repeats: Repeats {
-                    template,
-                    varied: candidate.varied.clone(),
-                    experiment,
-                    interim_checks: Some(schedule.stops.len() as u32)
-                        .filter(|interim_checks| *interim_checks > 1),
-                    ..Repeats::default()
-                },
-                ..Runs::default()
-            }
+            let repeats = Repeats {
+                template: Some(candidate.template.clone()),
+                varied: candidate.varied.clone(),
+                experiment: Some(started.clone()),
+                interim_checks: Some(schedule.stops.len() as u32).filter(|checks| *checks > 1),
+                ..Repeats::default()
+            };
+            Runs { repeats, ..Runs::default() }
         };
         let mut results: Vec<Runs> = candidates.iter().map(no_runs).collect();
         let (mut open, began, mut interruption) = (groups(candidates), Instant::now(), None);
@@ -181,12 +177,14 @@ impl Experiment {
                 break;
             }
             // The order rotates each round, so that no command always runs after the same one.
-            let order = open
-                .iter()
-                .flat_map(|group| group.iter().cycle().skip(round as usize).take(group.len()));
-            let order: Vec<usize> =
-                order.copied().filter(|at| results[*at].failed.is_none()).collect();
-            for position in order {
+            let rotated = |group: &Vec<usize>| {
+                let (first, rest) = group.split_at(round as usize % group.len());
+                [rest, first].concat()
+            };
+            for position in open.iter().flat_map(rotated) {
+                if results[position].failed.is_some() {
+                    continue;
+                }
                 let candidate = &candidates[position];
                 show(round, position);
                 log::debug!("round {round}: running command {position}");

@@ -41,13 +41,8 @@ pub struct Candidate {
 /// Every choice of one value for each variable.
 fn combinations(variables: &[Vec<Varied>]) -> Vec<Vec<Varied>> {
     variables.iter().fold(vec![Vec::new()], |all, values| {
-        let extend = |known: &Vec<Varied>| {
-            values
-                .iter()
-                .map(|value| [&known[..], std::slice::from_ref(value)].concat())
-                .collect::<Vec<_>>()
-        };
-        all.iter().flat_map(extend).collect()
+        let pairs = all.iter().flat_map(|known| values.iter().map(move |value| (known, value)));
+        pairs.map(|(known, value)| known.iter().chain([value]).cloned().collect()).collect()
     })
 }
 
@@ -61,23 +56,15 @@ pub fn plan(
     if commands.iter().any(|command| command.trim().is_empty()) {
         return Err(PlanError::Empty);
     }
-    if variables
-        .iter()
-        .fold(commands.len(), |all, variable| all.saturating_mul(variable.values.len()))
-        > MAX_SIDES
-    {
+    let counts = variables.iter().map(|variable| variable.values.len());
+    if counts.fold(commands.len(), usize::saturating_mul) > MAX_SIDES {
         return Err(PlanError::TooMany);
     }
-    let choices = || {
-        variables
-            .iter()
-            .enumerate()
-            .filter(|(_, variable)| commands.len() == 1 && variable.values.len() > 1)
+    let is_choice = |variable: &Variable| commands.len() == 1 && variable.values.len() > 1;
+    let is_words = |variable: &Variable| {
+        is_choice(variable) && variable.values.iter().any(|text| text.parse::<f64>().is_err())
     };
-    let is_words = |(_, variable): &(usize, &Variable)| {
-        variable.values.iter().any(|text| text.parse::<f64>().is_err())
-    };
-    let compared = choices().find(is_words).or(choices().next()).map(|(position, _)| position);
+    let compared = variables.iter().position(is_words).or(variables.iter().position(is_choice));
     let group_size = compared.map_or(commands.len(), |position| variables[position].values.len());
     if group_size < 2 {
         return Err(PlanError::OneSide);
@@ -95,22 +82,13 @@ pub fn plan(
                     || b.starts_with(&a)
                     || placeholder.to_uppercase() == *placeholder)
         };
-        if let Some(placeholder) = commands
-            .iter()
-            .flat_map(|command| template::placeholders(command))
-            .find(is_alike)
-            .filter(|_| is_exported)
-        {
+        let mut placeholders = commands.iter().flat_map(|command| template::placeholders(command));
+        if let Some(placeholder) = placeholders.find(is_alike).filter(|_| is_exported) {
             return Err(PlanError::Misspelt(name.clone(), placeholder.to_owned()));
         }
         let is_condition = compared != Some(position);
-        let varied = |text: &String| Varied {
-            name: name.clone(),
-            text: text.clone(),
-            is_exported,
-            is_condition,
-        };
-        values.push(texts.iter().map(varied).collect::<Vec<_>>());
+        let varied = |text| Varied { name: name.clone(), text, is_exported, is_condition };
+        values.push(texts.iter().cloned().map(varied).collect::<Vec<_>>());
     }
     // The last one changes fastest, which keeps each group of compared commands together.
     values.sort_by_key(|values| values.iter().any(|value| !value.is_condition));

@@ -1,5 +1,4 @@
-//! Puts the agent, the library that the driver loads into the job, in a private folder, and receives
-//! its messages.
+//! Sets up the agent, the library that the driver loads into the job, and receives its messages.
 
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -7,13 +6,14 @@ use std::os::unix::net::UnixDatagram;
 use std::path::PathBuf;
 use std::thread::JoinHandle;
 
+use gpuwhy_evidence::TraceMode;
 use gpuwhy_host::caches;
 use gpuwhy_host::libraries::toolkit_files;
 use gpuwhy_profile_protocol::{self as protocol, Datagram, Jit, JitStep, Message, Settings};
-use gpuwhy_sys::Machine;
 use gpuwhy_sys::private_folder::PrivateFolder;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 
+use super::Options;
 use super::collector::{Collector, RANK_VARIABLES, Variables};
 use crate::event::{AgentEvent, Event};
 
@@ -32,19 +32,24 @@ pub(super) fn variable_names() -> impl Iterator<Item = &'static str> {
 }
 
 impl Agent {
-    pub(super) fn prepare(
-        machine: &Machine,
-        library: &[u8],
-        full: bool,
-        collector: Collector,
-    ) -> io::Result<Self> {
+    pub(super) fn prepare(options: &Options, collector: Collector) -> io::Result<Self> {
+        let Options { machine, library, trace, .. } = options;
         let variables = variable_names().map(str::to_owned).collect();
         let files = toolkit_files(machine, "libcupti.so.1").into_iter();
         let cupti_files =
             files.filter_map(|file| file.into_os_string().into_string().ok()).collect();
-        let settings = Settings { full, cupti_files, variables };
-        let (folder, socket) =
-            PrivateFolder::create(machine, |folder| lay_out(folder, library, &settings))?;
+        let settings = Settings { full: *trace == TraceMode::Full, cupti_files, variables };
+        let (folder, socket) = PrivateFolder::create(machine, |mut folder| {
+            let socket = UnixDatagram::bind(folder.path().join(protocol::SOCKET_FILE))?;
+            folder.add_library(protocol::LIBRARY_FILE, library)?;
+            std::fs::write(
+                folder.path().join(protocol::SETTINGS_FILE),
+                protocol::encode(&settings),
+            )?;
+            Ok((folder, socket))
+        })?;
+        // The kernel then gives each sender's pid as our /proc has it, also from another PID namespace.
+        let _ = rustix::net::sockopt::set_socket_passcred(&socket, true);
         let listener = std::thread::Builder::new().spawn(move || listen(&socket, &collector))?;
         Ok(Self { folder, listener })
     }
@@ -53,8 +58,7 @@ impl Agent {
         self.folder.path().join(protocol::LIBRARY_FILE)
     }
 
-    /// Receives what has been sent so far. A process that still runs then finds the socket gone, and
-    /// stops tracing.
+    /// Receives what was sent so far. A process that still runs then finds no socket, and stops tracing.
     pub(super) fn finish(self) {
         let address = self.folder.path().join(protocol::SOCKET_FILE);
         // The job may have emptied /tmp, and then nothing can reach the listener.
@@ -62,19 +66,6 @@ impl Agent {
             drop(self.listener.join());
         }
     }
-}
-
-fn lay_out(
-    mut folder: PrivateFolder,
-    library: &[u8],
-    settings: &Settings,
-) -> io::Result<(PrivateFolder, UnixDatagram)> {
-    let socket = UnixDatagram::bind(folder.path().join(protocol::SOCKET_FILE))?;
-    // The kernel then gives each sender's pid as our /proc has it, also from another PID namespace.
-    let _ = rustix::net::sockopt::set_socket_passcred(&socket, true);
-    folder.add_library(protocol::LIBRARY_FILE, library)?;
-    std::fs::write(folder.path().join(protocol::SETTINGS_FILE), protocol::encode(settings))?;
-    Ok((folder, socket))
 }
 
 /// Ends at an empty datagram.

@@ -17,25 +17,17 @@ use walkdir::WalkDir;
 
 use super::collector::Notes;
 use super::{agent, software};
-use crate::event::End;
+use crate::event::{End, Usage};
 
 const MAX_CACHE_FILES: usize = 200_000;
+const CACHE_CHECKS: [FindingId; 2] =
+    [FindingId::JitCacheEphemeral, FindingId::CompileCacheEphemeral];
 const DRIVER_LIBRARIES: [&str; 3] = ["/libcuda.so", "/libnvidia-", "/libcupti.so"];
-
-/// What the job was seen to do, which decides what is worth reading.
-#[derive(Clone, Copy)]
-pub(crate) struct Wanted {
-    pub gpus_used: usize,
-    pub ran_elsewhere: bool,
-    pub started_cuda: bool,
-    pub may_have_used_jit: bool,
-    pub saw_compiler: bool,
-}
 
 pub(super) struct Artifacts {
     pub job: Job,
     pub notes: Notes,
-    pub wanted: Wanted,
+    pub usage: Usage,
     /// From the job's start to the end of the profile.
     pub period: Range<SystemTime>,
     /// The root of the job's files, if it is in another container.
@@ -52,14 +44,13 @@ impl Artifacts {
         let mut end = End { evidence, ..End::default() };
         let partial = end.clone();
         let read_files = move |_: &Machine| self.read_files(partial, fill_verdicts);
-        host::start(&machine, Instant::now() + machine.deadline(), read_files)().unwrap_or_else(
-            || {
-                let reason = "reading the job's libraries and caches did not finish in time";
-                end.evidence.skipped.push(Skipped::new(FindingId::CompileCacheEphemeral, reason));
-                end.evidence.host.get_or_insert_default().compile_caches.clear();
-                end
-            },
-        )
+        let wait = host::start(&machine, Instant::now() + machine.deadline(), read_files);
+        wait().unwrap_or_else(|| {
+            let reason = "reading the job's libraries and caches did not finish in time";
+            end.evidence.skipped.push(Skipped::new(FindingId::CompileCacheEphemeral, reason));
+            end.evidence.host.get_or_insert_default().compile_caches.clear();
+            end
+        })
     }
 
     fn with_job_variables(&self, machine: &Machine) -> Machine {
@@ -79,7 +70,7 @@ impl Artifacts {
     }
 
     fn read_machine(&self, machine: &Machine) -> Evidence {
-        let Wanted { gpus_used, ran_elsewhere, .. } = self.wanted;
+        let Usage { gpus_used, ran_elsewhere, .. } = self.usage;
         // A job that never used a GPU may have been unable to. If so, a full `check` finds out why.
         if gpus_used == 0 && !ran_elsewhere && !self.job.attached && !self.driver_hangs {
             let checked = host::gather(machine, |_, _| false);
@@ -96,10 +87,7 @@ impl Artifacts {
             Ok(found) => {
                 (host.jit_cache, host.compile_caches) = (found.jit_cache, found.compile_caches)
             }
-            Err(reason) => evidence.skipped.extend(
-                [FindingId::JitCacheEphemeral, FindingId::CompileCacheEphemeral]
-                    .map(|check| Skipped::new(check, reason)),
-            ),
+            Err(reason) => evidence.skipped.extend(CACHE_CHECKS.map(|id| Skipped::new(id, reason))),
         }
         host.address_limit_bytes =
             self.notes.address_limit_bytes.unwrap_or(host.address_limit_bytes);
@@ -114,7 +102,7 @@ impl Artifacts {
         let mut loaded = Evidence::default();
         let frameworks = software::describe(&files, open, &mut loaded);
         let host = end.evidence.host.get_or_insert_default();
-        if self.wanted.may_have_used_jit || self.job.has_crashed() && self.wanted.started_cuda {
+        if self.usage.may_have_used_jit || self.job.has_crashed() && self.usage.started_cuda {
             let entries: Vec<Entry> = (files.iter())
                 .filter(|name| !DRIVER_LIBRARIES.iter().any(|driver| name.contains(driver)))
                 .map(|name| Entry { path: open(name), name: name.clone(), bytes: 0 })
@@ -126,7 +114,7 @@ impl Artifacts {
         }
         // Another job may be writing to the same caches, so writes count only if this one compiles.
         // CuPy and JAX do that without starting a compiler's process.
-        let compiles = self.wanted.saw_compiler
+        let compiles = self.usage.saw_compiler
             || frameworks.iter().any(|name| name == "cupy" || name == "jax");
         let caches = std::mem::take(&mut host.compile_caches);
         let is_nested = |cache: &Directory| {
@@ -154,11 +142,9 @@ impl Artifacts {
 
     fn new_jit_entries(&self, host: &Host) -> Vec<(f64, u64)> {
         let folders = host.jit_cache.iter().map(|cache| Path::new(&cache.directory.path));
-        (folders.flat_map(gpuwhy_jit::cache::entries))
-            .filter_map(|entry| {
-                Some((self.seconds(entry.modified?)?, caches::ptx_bytes(&entry.path)?))
-            })
-            .collect()
+        let entries = folders.flat_map(gpuwhy_jit::cache::entries);
+        let dated = entries.filter_map(|entry| Some((self.seconds(entry.modified?)?, entry.path)));
+        dated.filter_map(|(seconds, path)| Some((seconds, caches::ptx_bytes(&path)?))).collect()
     }
 
     fn writes_below(&self, cache: &Directory) -> Vec<f64> {

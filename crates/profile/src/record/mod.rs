@@ -10,8 +10,11 @@ mod software;
 pub(crate) mod stderr;
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::io;
 use std::path::PathBuf;
+use std::process::Stdio;
+use std::thread::Builder;
 use std::time::{Duration, Instant, SystemTime};
 
 use gpuwhy_evidence::{Evidence, ExitStatus, FindingId, Job, Skipped, TraceMode};
@@ -25,10 +28,9 @@ use gpuwhy_sys::signals::{self, Signals, Witness};
 use gpuwhy_sys::{Machine, launcher};
 
 use crate::checksum;
-use crate::event::{End, Event, Setup};
+use crate::event::{End, Event, Setup, Usage};
 use agent::Agent;
 use artifacts::Artifacts;
-pub(crate) use artifacts::Wanted;
 use collector::Collector;
 pub(crate) use collector::Sink;
 use nvml::Monitor;
@@ -43,10 +45,13 @@ const LAST_READING_TIMEOUT: Duration = Duration::from_millis(500);
 const HOST_PID_NAMESPACE: &str = "pid:[4026531836]";
 
 pub struct Options {
+    pub machine: Machine,
     pub trace: TraceMode,
     /// The agent, which is injected into the job.
     pub library: &'static [u8],
     pub capture_stderr: bool,
+    /// Where the job's error output goes, if not to gpuwhy's own.
+    pub stderr: Option<File>,
     pub output_files: Vec<PathBuf>,
     /// Whether to keep the events for a recording.
     pub keeps_events: bool,
@@ -55,7 +60,6 @@ pub struct Options {
 }
 
 pub(crate) struct Recorder {
-    machine: Machine,
     options: Options,
     signals: Signals,
     collector: Collector,
@@ -76,13 +80,8 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    fn new(
-        machine: &Machine,
-        options: Options,
-        sink: Sink,
-        attached_pid: Option<u32>,
-        command: &[String],
-    ) -> Self {
+    fn new(options: Options, sink: Sink, attached_pid: Option<u32>, command: &[String]) -> Self {
+        let machine = &options.machine;
         let (signals, collector) = (Signals::hold(), Collector::new(sink));
         let pid_namespace = procfs::link("/proc/self/ns/pid").unwrap_or_default();
         collector.emit(Event::Setup(Setup {
@@ -97,7 +96,7 @@ impl Recorder {
         let mut job = Job { command, attached: attached_pid.is_some(), ..Job::default() };
         job.tracing.mode = options.trace;
         Self {
-            machine: machine.clone(),
+            kernel_log: Tail::start(machine),
             options,
             signals,
             collector,
@@ -109,7 +108,6 @@ impl Recorder {
             root: None,
             oom_kills_before: cgroup.counters().oom_kills,
             cgroup,
-            kernel_log: Tail::start(machine),
             monitor: None,
             agent: None,
             relay: None,
@@ -117,13 +115,12 @@ impl Recorder {
     }
 
     pub(crate) fn start(
-        machine: &Machine,
         arguments: &[OsString],
         options: Options,
         sink: Sink,
     ) -> io::Result<(Self, Child)> {
         let words = process::words(arguments);
-        let mut recorder = Self::new(machine, options, sink, None, &words);
+        let mut recorder = Self::new(options, sink, None, &words);
         recorder.job.launcher = launcher::find(&words);
         let witness = Witness::start(&recorder.signals, arguments);
         let mut command = process::command(arguments);
@@ -137,12 +134,15 @@ impl Recorder {
                 Err(reason) => recorder.job.tracing.fallback = Some(reason),
             }
         }
+        let file = recorder.options.stderr.take();
+        let stderr =
+            || file.as_ref().map_or(Ok(Stdio::inherit()), |file| file.try_clone().map(Stdio::from));
+        command.stderr(stderr()?);
         if recorder.options.capture_stderr {
-            match Relay::attach(&mut command) {
+            let failed = |error: io::Error| Skipped::new("standard error", error.to_string());
+            match Relay::attach(&mut command, stderr()?).map_err(failed) {
                 Ok(relay) => recorder.relay = Some(relay),
-                Err(error) => {
-                    recorder.skipped.push(Skipped::new("standard error", error.to_string()))
-                }
+                Err(skipped) => recorder.skipped.push(skipped),
             }
         }
         recorder.start_clock();
@@ -151,16 +151,11 @@ impl Recorder {
         Ok((recorder, child))
     }
 
-    pub(crate) fn attach(
-        machine: &Machine,
-        pid: u32,
-        options: Options,
-        sink: Sink,
-    ) -> io::Result<Self> {
+    pub(crate) fn attach(pid: u32, options: Options, sink: Sink) -> io::Result<Self> {
         if Stat::of(pid).is_none_or(|stat| stat.has_ended()) {
             return Err(io::Error::other("there is no such process"));
         }
-        let mut recorder = Self::new(machine, options, sink, Some(pid), &procfs::arguments(pid));
+        let mut recorder = Self::new(options, sink, Some(pid), &procfs::arguments(pid));
         recorder.job.tracing.fallback = Some("nothing can be injected into a running job".into());
         match (procfs::link(&format!("/proc/{pid}/ns/mnt")), procfs::link("/proc/self/ns/mnt")) {
             (Some(theirs), Some(ours)) if theirs != ours => {
@@ -181,7 +176,7 @@ impl Recorder {
 
     fn start_monitor(&mut self) {
         // If an earlier helper is stuck in the driver, a new one would only get stuck too.
-        if driver_child::stuck_child(&self.machine).is_none() {
+        if driver_child::stuck_child(&self.options.machine).is_none() {
             let started = Monitor::start(self.collector.clone());
             self.monitor =
                 started.inspect_err(|error| log::debug!("no NVML monitor: {error}")).ok();
@@ -196,17 +191,16 @@ impl Recorder {
         if let Some(profiler) = launcher::profiler(command) {
             return Err(format!("{profiler} needs CUPTI for itself"));
         }
-        if self.machine.folder(INJECTION_VARIABLE).is_some() {
+        if self.options.machine.folder(INJECTION_VARIABLE).is_some() {
             return Err(format!("another tool has set {INJECTION_VARIABLE}"));
         }
-        let full = self.options.trace == TraceMode::Full;
-        Agent::prepare(&self.machine, self.options.library, full, self.collector.clone()).map_err(
-            |error| format!("gpuwhy's library could not be written to a temporary folder: {error}"),
-        )
+        let failure = "gpuwhy's library could not be written to a temporary folder";
+        Agent::prepare(&self.options, self.collector.clone())
+            .map_err(|error| format!("{failure}: {error}"))
     }
 
     fn await_reading_after(&self, time: Time, timeout: Duration) {
-        let deadline = Instant::now() + self.machine.time_allowed(timeout);
+        let deadline = Instant::now() + self.options.machine.time_allowed(timeout);
         let has_come = || {
             let notes = self.collector.notes();
             notes.has_monitor_ended || notes.last_reading > Some(time)
@@ -225,12 +219,10 @@ impl Recorder {
     fn start_sampler(&mut self, pid: u32) {
         log::debug!("profiling process {pid}");
         self.pid = pid;
-        let (cgroup, collector, since) =
-            (self.cgroup.clone(), self.collector.clone(), self.started.1);
+        let (cgroup, collector) = (self.cgroup.clone(), self.collector.clone());
+        let since = self.started.1;
         // Without the thread the report has fewer metrics, and the job runs all the same.
-        drop(
-            std::thread::Builder::new().spawn(move || sampler::run(pid, since, cgroup, &collector)),
-        );
+        drop(Builder::new().spawn(move || sampler::run(pid, since, cgroup, &collector)));
     }
 
     pub(crate) fn follow(&self, limit: Option<Duration>) {
@@ -262,13 +254,14 @@ impl Recorder {
         let silence = protocol::now() - notes.last_reading.unwrap_or(self.started.1);
         self.driver_hangs = self.monitor.take().is_some()
             && !notes.has_monitor_ended
-            && Duration::from_nanos(silence) > self.machine.deadline();
+            && Duration::from_nanos(silence) > self.options.machine.deadline();
         time
     }
 
     /// After `stop`, which gives `time`.
-    pub(crate) fn read_artifacts(self, time: Time, mut wanted: Wanted) -> End {
-        let Self { machine, options, mut job, mut skipped, cgroup, .. } = self;
+    pub(crate) fn read_artifacts(self, time: Time, mut usage: Usage) -> End {
+        let Self { options, mut job, mut skipped, cgroup, .. } = self;
+        let machine = options.machine;
         let notes = std::mem::take(&mut *self.collector.notes());
         self.collector.notes().is_stopped = true;
         let all_cores =
@@ -279,12 +272,12 @@ impl Recorder {
             cgroup.counters().oom_kills.saturating_sub(self.oom_kills_before);
         let files = options.output_files.iter();
         job.outputs = files.map(|file| checksum::hash(file, &mut skipped)).collect();
-        wanted.ran_elsewhere |= job.launcher.is_some();
+        usage.ran_elsewhere |= job.launcher.is_some();
 
         let mut logged = self.kernel_log.finish(&machine);
         for mut output in self.relay.map(Relay::finish).unwrap_or_default() {
             // This machine is read directly, which is better than what the job prints about it.
-            if !wanted.ran_elsewhere {
+            if !usage.ran_elsewhere {
                 (output.driver, output.gpus, output.environment) = Default::default();
             }
             logged.merge(output);
@@ -293,7 +286,7 @@ impl Recorder {
         let (started, origin) = self.started;
         let period = started..started + Duration::from_nanos(time - origin);
         let (root, driver_hangs) = (self.root, self.driver_hangs);
-        let artifacts = Artifacts { job, notes, wanted, period, root, driver_hangs };
+        let artifacts = Artifacts { job, notes, usage, period, root, driver_hangs };
         let mut end = artifacts.read(&machine, options.fill_verdicts);
         end.evidence.merge(logged);
         End { time, node: machine.name(), ..end }

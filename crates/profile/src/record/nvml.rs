@@ -79,12 +79,8 @@ pub fn serve_monitor() -> io::Result<()> {
     let watch = |index| {
         let device = nvml.device(index).ok()?;
         let last = Reading { index, uuid: device.uuid().ok(), ..Reading::default() };
-        Some(MonitoredGpu {
-            device,
-            last,
-            shares_read: SystemTime::now(),
-            was_described_busy: false,
-        })
+        let shares_read = SystemTime::now();
+        Some(MonitoredGpu { device, last, shares_read, was_described_busy: false })
     };
     let mut gpus: Vec<MonitoredGpu> =
         (0..nvml.device_count().unwrap_or(0)).filter_map(watch).collect();
@@ -117,11 +113,8 @@ impl MonitoredGpu<'_> {
         let was_busy = last.clock.is_some();
         last.utilization_percent = device.utilization_percent().ok();
         last.used_bytes = device.memory().map_or(0, |memory| memory.used_bytes);
-        let process = |(pid, used_bytes)| GpuProcess {
-            pid,
-            used_bytes,
-            name: Stat::of(pid).map(|stat| stat.name),
-        };
+        let name = |pid| Stat::of(pid).map(|stat| stat.name);
+        let process = |(pid, used_bytes)| GpuProcess { pid, used_bytes, name: name(pid) };
         last.processes = device.processes().unwrap_or_default().into_iter().map(process).collect();
         last.clock = (last.utilization_percent >= Some(Reading::BUSY_PERCENT))
             .then(|| device.read(Value::SmClockMhz).ok().zip(device.throttle_mask().ok()))
@@ -133,10 +126,8 @@ impl MonitoredGpu<'_> {
             last.shares = device.process_utilization(since).ok();
         }
         // An idle GPU slows its PCIe link down, so the link is only worth reading under load.
-        if was_busy
-            && last.clock.is_some()
-            && !std::mem::replace(&mut self.was_described_busy, true)
-        {
+        if was_busy && last.clock.is_some() && !self.was_described_busy {
+            self.was_described_busy = true;
             self.describe(description);
         }
         self.last.clone()

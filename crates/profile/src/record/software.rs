@@ -73,13 +73,11 @@ pub(super) fn describe(
         frameworks.push(name.to_owned());
         match site_of(file) {
             Some(site) if name == "torch" => libraries::describe_torch(site, evidence),
-            site => {
-                let Some(version) = site.and_then(|site| site.version_of(package)) else {
-                    continue;
-                };
+            Some(site) if let Some(version) = site.version_of(package) => {
                 let quote = Quote::new(SOURCE, format!("{name} {version}"));
                 evidence.versions.insert(name.to_owned(), Fact::new(version, quote));
             }
+            _ => {}
         }
     }
     frameworks
@@ -98,12 +96,24 @@ fn record_version(library: &Library, evidence: &mut Evidence) {
     let fact = Fact::new(version, library.quote.clone());
     match library.stem().trim_start_matches("lib") {
         "cuda" if fact.value.major() >= 100 => evidence.driver.libcuda_version = Some(fact),
-        "cudart" => evidence.add_toolkit(Toolkit {
-            version: fact.value,
-            role: ToolkitRole::Runtime,
-            quote: fact.quote,
-        }),
+        "cudart" => {
+            let Fact { value: version, quote } = fact;
+            evidence.add_toolkit(Toolkit { version, role: ToolkitRole::Runtime, quote })
+        }
         key @ ("cudnn" | "nccl" | "cublas") => drop(evidence.versions.insert(key.to_owned(), fact)),
         _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_framework_with_a_fix_is_one_that_is_recognised() {
+        let fixes = include_str!("../../../diagnose/data/framework-fixes.tsv");
+        for [_, framework, _, _, _] in gpuwhy_evidence::table::rows(fixes) {
+            assert!(FRAMEWORKS.iter().any(|(name, ..)| *name == framework), "{framework}");
+        }
     }
 }

@@ -26,9 +26,9 @@ pub(crate) struct Relay {
 }
 
 impl Relay {
-    pub(crate) fn attach(job: &mut Command) -> io::Result<Self> {
+    pub(crate) fn attach(job: &mut Command, destination: Stdio) -> io::Result<Self> {
         let mut helper = process::helper(RELAY_COMMAND, RELAY_NAME)?;
-        let child = helper.stdin(Stdio::piped()).stderr(Stdio::inherit()).spawn()?;
+        let child = helper.stdin(Stdio::piped()).stderr(destination).spawn()?;
         let (input, copy) = child.stdin.zip(child.stdout).ok_or(io::ErrorKind::BrokenPipe)?;
         let input = OwnedFd::from(input);
         let reader = std::thread::Builder::new().spawn(move || {

@@ -15,7 +15,7 @@ fn job() -> SimulatedJob {
 fn record(mut job: SimulatedJob, limit: u64) -> (Evidence, String) {
     let (evidence, mut writer) = (job.finish(), Writer::with_limit(limit));
     job.events.iter().for_each(|event| writer.add(event));
-    let (bytes, is_cut) = writer.finish(job.end, Some(Ok)).unwrap();
+    let (bytes, is_cut) = writer.finish(job.end, Some(&Ok)).unwrap();
     assert!(is_recording_file(&bytes[..]) && is_cut == (limit < MAX_EVENT_BYTES));
     (evidence, io::read_to_string(GzDecoder::new(&bytes[..])).unwrap())
 }

@@ -7,7 +7,7 @@ mod intervals;
 mod job;
 mod pci;
 
-use gpuwhy_diagnose::analysis::job::watched;
+use gpuwhy_diagnose::analysis::job::profiled;
 use gpuwhy_diagnose::compare::Comparison;
 use gpuwhy_diagnose::{Finding, words};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
@@ -88,7 +88,7 @@ fn section(heading: &str, content: Markup) -> Markup {
 }
 
 fn snapshot(report: &Report, snapshot: &Snapshot) -> Markup {
-    let Snapshot { number, evidence, lines, job, grid } = snapshot;
+    let Snapshot { number, evidence, inventory, job, grid } = snapshot;
     let is_here = |finding: &&Finding| finding.snapshot.is_none_or(|of| of == number.unwrap_or(1));
     let findings: Vec<&Finding> = report.findings.iter().filter(is_here).collect();
     let matrices = probe::rates(evidence).into_iter().chain(pairs::pasted(evidence));
@@ -102,7 +102,7 @@ fn snapshot(report: &Report, snapshot: &Snapshot) -> Markup {
             @for one in blas::tables(evidence).iter().chain(&probe::tables(evidence)) { (table(one)) }
         }))
         (section("PCIe", pci::tree(evidence, &findings)))
-        (section("What was seen", labelled(lines)))
+        (section("What was seen", labelled(inventory)))
     }
 }
 
@@ -137,7 +137,7 @@ fn comparison_sections(report: &Report, compared: &Comparison) -> Markup {
         }))
         @for (side, evidence) in compared.sides.iter().zip(report.snapshots()) {
             (section(&format!("Side {}", side.label), html! {
-                @if let Some(job) = watched(evidence) { (job::pictures(job)) }
+                @if let Some(job) = profiled(evidence) { (job::pictures(job)) }
                 (labelled(&inventory::lines(evidence, side.node.as_deref())))
             }))
         }

@@ -19,9 +19,11 @@ const HARDWARE_FINDINGS: [FindingId; 8] = [
     FindingId::GpuUnderperforms,
 ];
 
+/// The devices directly below one device, by address.
 #[derive(Default)]
 struct Branch(BTreeMap<PciAddress, Branch>);
 
+/// Empty if no bridge is known, since a flat tree shows nothing. The classes are in `style.css`.
 pub(crate) fn tree(evidence: &Evidence, findings: &[&Finding]) -> Markup {
     let adapters = evidence.pci.iter().filter(|pci| pci.kind == PciKind::RdmaAdapter);
     let leaves = evidence.gpus.iter().map(|gpu| gpu.address).chain(adapters.map(|pci| pci.address));
@@ -49,12 +51,12 @@ fn branches(branch: &Branch, evidence: &Evidence, findings: &[&Finding]) -> Mark
 fn device(address: PciAddress, evidence: &Evidence, findings: &[&Finding]) -> Markup {
     let gpu = evidence.gpus.iter().find(|gpu| gpu.address == Some(address));
     let names = [Some(address.to_string()), gpu.map(Gpu::label)];
-    let names_device = |finding: &&&Finding| {
+    let is_about_it = |finding: &&&Finding| {
         finding.severity > Severity::Note
             && HARDWARE_FINDINGS.iter().any(|id| finding.id == *id)
             && names.iter().flatten().any(|name| finding.subjects.contains(name))
     };
-    let faults: Vec<_> = findings.iter().filter(names_device).collect();
+    let faults: Vec<_> = findings.iter().filter(is_about_it).collect();
     let is_adapter =
         evidence.pci_device(address).is_some_and(|pci| pci.kind == PciKind::RdmaAdapter);
     let class =

@@ -108,10 +108,9 @@ impl NameMask {
         if !json.contains(r#""name":""#) {
             return Ok(json);
         }
-        strings::rewrite_strings(
-            &json,
-            |key, text| if key == "name" { self.apply(text) } else { text.into() },
-        )
+        let mask =
+            &mut |key: &str, text: &str| if key == "name" { self.apply(text) } else { text.into() };
+        strings::rewrite_strings(&json, mask)
     }
 }
 
@@ -140,7 +139,7 @@ pub(crate) fn mask(mut report: Report, level: Level) -> serde_json::Result<Repor
         }
         redact::printable(&line)
     };
-    let mut clean = strings::rewrite(report, |key, text| match key {
+    let mut clean = strings::rewrite(report, &mut |key, text| match key {
         "fix" | "advice" => {
             let lines = text.split('\n').map(|line| clean_line(key, line, line.starts_with("$ ")));
             lines.collect::<Vec<_>>().join("\n")
@@ -158,14 +157,13 @@ pub(crate) fn mask(mut report: Report, level: Level) -> serde_json::Result<Repor
 }
 
 impl Report {
-    /// Masks the values that were masked in the commands wherever a saved comparison's findings and
-    /// differences repeat them.
+    /// A saved comparison's findings and differences may repeat what was masked in its commands.
     pub fn without_masked_values_in_findings(self) -> Self {
         let Some(values) = word_list(masked_values(&self)).filter(|_| self.comparison.is_some())
         else {
             return self;
         };
-        let mask = |key: &str, text: &str| {
+        let mask = &mut |key: &str, text: &str| {
             let is_free_text = WORDING_KEYS.contains(&key) || OUTPUT_KEYS.contains(&key);
             values.replace(text, |_, _| is_free_text.then_some(MASK))
         };

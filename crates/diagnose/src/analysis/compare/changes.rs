@@ -5,7 +5,8 @@ use gpuwhy_evidence::{Evidence, Quote};
 use super::verdict::Test;
 use super::work::{self, JITTER_SECONDS, PART_SHARE, WorkMismatch};
 use super::{Change, ComparedMetric, Measured, Side, label};
-use crate::analysis::metrics::{self, MetricSpec, Role, Samples, Unit};
+use crate::analysis::Unit;
+use crate::analysis::metrics::{self, MetricSpec, Role, Samples};
 use crate::analysis::statistics;
 
 const MAX_KERNELS: usize = 6;

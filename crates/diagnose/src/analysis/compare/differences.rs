@@ -89,7 +89,7 @@ pub(super) fn rows(sides: &[Side]) -> Vec<Row> {
         if row.name == attributes::ARGUMENTS {
             row.drop_shared_words();
         }
-        // "Not loaded" is a difference only if another watched job did load the library. A paste
+        // "Not loaded" is a difference only if another profiled job did load the library. A paste
         // may list one that is merely installed. "Unset" always counts.
         let absent = |side: usize| attributes::when_absent(&sides[side].evidence, layer);
         let is_loaded = (0..sides.len()).any(|side| row.of(side).and(absent(side)).is_some());

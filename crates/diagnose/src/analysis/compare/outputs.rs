@@ -53,11 +53,7 @@ fn hashed(side: usize, hashes: &[&String], baseline: &[&String]) -> Option<Hashe
 
 /// A side's output that corresponds to the baseline's `path`. It is the one with the same name, or
 /// else, if both have equally many unmatched files, the one in the same position among those.
-pub(super) fn counterpart<'a>(
-    path: &String,
-    baseline: &[String],
-    side: &'a [String],
-) -> Option<&'a String> {
+pub(super) fn counterpart(path: &str, baseline: &[String], side: &[String]) -> Option<String> {
     let old: Vec<&String> = baseline.iter().filter(|path| !side.contains(path)).collect();
     let new: Vec<&String> = side.iter().filter(|path| !baseline.contains(path)).collect();
     let by_position = || {
@@ -65,7 +61,7 @@ pub(super) fn counterpart<'a>(
         let position = old.iter().position(|other| *other == path && is_file(other))?;
         new.get(position).copied().filter(|found| new.len() == old.len() && is_file(found))
     };
-    side.iter().find(|other| *other == path).or_else(by_position)
+    side.iter().find(|other| *other == path).or_else(by_position).cloned()
 }
 
 pub(crate) fn compare(sides: &[Side], group: &[usize]) -> Vec<OutputResult> {
@@ -75,8 +71,8 @@ pub(crate) fn compare(sides: &[Side], group: &[usize]) -> Vec<OutputResult> {
     let compare = |path: &String| {
         let of_side = |at: usize| {
             let name = counterpart(path, &paths[0], &paths[at])?;
-            let found = hashed(group[at], &hashes(&runs[at], name), &hashes(&runs[0], path))?;
-            Some((group[at], Hashed { path: (name != path).then(|| name.clone()), ..found }))
+            let found = hashed(group[at], &hashes(&runs[at], &name), &hashes(&runs[0], path))?;
+            Some((group[at], Hashed { path: (name != *path).then_some(name), ..found }))
         };
         let (positions, hashes): (Vec<_>, Vec<_>) = (0..group.len()).filter_map(of_side).unzip();
         let condition = sides[group[0]].condition();

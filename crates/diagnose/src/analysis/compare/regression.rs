@@ -4,9 +4,9 @@ use gpuwhy_evidence::Quote;
 
 use super::suspects::{self, Attribution};
 use super::{Change, Context, Measured, MetricResult, label};
-use crate::analysis::attributes;
-use crate::analysis::metrics::{self, MetricSpec, Role, Unit};
+use crate::analysis::metrics::{self, MetricSpec, Role};
 use crate::analysis::probe::wording;
+use crate::analysis::{Unit, attributes};
 use crate::finding::{Confidence, Draft, Severity};
 use crate::words;
 
@@ -123,8 +123,7 @@ impl<'a> Regression<'a> {
         draft.when(needs_repeats, |draft| draft.fix(fix))
     }
 
-    /// Finds the suspects. Sides with this verdict are bad, those that are no worse are good, and
-    /// any others are left out.
+    /// Finds the suspects from the bad sides, which have this verdict, and those that are no worse.
     pub(crate) fn suspects(&self, context: &'a Context) -> Attribution<'a> {
         let mut good = vec![self.result.sides[0]];
         good.extend(self.result.sides_that_are(&[Change::Same, Change::Better]));

@@ -2,7 +2,7 @@
 
 use gpuwhy_evidence::json::{apply, json_enum, json_struct};
 
-use crate::analysis::metrics::{self, Unit};
+use crate::analysis::{Unit, metrics};
 use crate::finding::Severity;
 use crate::words;
 
@@ -21,8 +21,7 @@ pub struct Comparison {
     pub suspects: Vec<Suspects>,
     /// Whether any side shows something that its baseline shows too.
     pub has_common_ground: bool,
-    /// Whether a side has nothing in common with its baseline, or lacks one of its main metrics or
-    /// outputs.
+    /// Whether a side has nothing in common with its baseline, or lacks a main metric or output.
     pub is_partial: bool,
 }
 
@@ -78,8 +77,7 @@ impl ComparedMetric {
     }
 }
 
-/// One side's result for a metric. Values are in the metric's unit, and intervals are for 95%
-/// confidence.
+/// One side's result for a metric, in the metric's unit, with 95% confidence intervals.
 #[apply(json_struct!)]
 pub struct Measured {
     pub side: String,
@@ -147,8 +145,7 @@ pub struct SharedFinding {
     pub unchecked: Vec<String>,
 }
 
-/// The changes that go with a regression, and those that were ruled out. Names are those of
-/// `differences`.
+/// The changes that go with a regression and those ruled out, named as in `differences`.
 #[apply(json_struct!)]
 pub struct Suspects {
     /// The id of the finding.

@@ -4,8 +4,8 @@ use gpuwhy_evidence::{Evidence, ExitStatus, FindingId, Run, Skipped};
 
 use super::work::WorkMismatch;
 use super::{Change, Context, label, outputs};
-use crate::analysis::metrics::{self, MetricSpec, Role, Unit};
-use crate::analysis::{attributes, masked};
+use crate::analysis::metrics::{self, MetricSpec, Role};
+use crate::analysis::{Unit, attributes, masked};
 use crate::words;
 
 const CHECKS: [FindingId; 3] = [FindingId::Slower, FindingId::MoreMemory, FindingId::OutputDiffers];
@@ -47,12 +47,10 @@ fn check_of(metric: &MetricSpec) -> FindingId {
 /// Why the metrics of a side's job do not count.
 pub(super) fn untimed(evidence: &Evidence) -> Option<String> {
     if let Some(repeats) = &evidence.repeats {
-        return match &repeats.failure {
-            Some(run) => {
-                Some(format!("run {} {}", run.number, words::exit_status(run.exit_status)))
-            }
-            None => repeats.runs.is_empty().then(|| "it had no timed run".to_owned()),
+        let Some(run) = &repeats.failure else {
+            return repeats.runs.is_empty().then(|| "it had no timed run".to_owned());
         };
+        return Some(format!("run {} {}", run.number, words::exit_status(run.exit_status)));
     }
     let exit_status = match &evidence.job {
         Some(job) if job.launcher.is_some() => return Some("its job ran elsewhere".to_owned()),
@@ -62,7 +60,7 @@ pub(super) fn untimed(evidence: &Evidence) -> Option<String> {
     match exit_status {
         Some(ExitStatus::Code(0)) => None,
         Some(_) => Some(format!("its job {}", words::exit_status(exit_status))),
-        None => Some("its job was not watched from start to end".to_owned()),
+        None => Some("its job was not profiled from start to end".to_owned()),
     }
 }
 
@@ -111,8 +109,7 @@ fn unmeasured(context: &Context, side: usize, baseline: usize) -> Vec<&'static M
     metrics::of(before, false).iter().map(|samples| samples.metric).filter(is_missing).collect()
 }
 
-/// Whether the wall time was judged worse or better. That stands even if the work differs, because
-/// it is what the user waits for.
+/// Whether the wall time was judged worse or better, which matters even if the work differs.
 fn wall_time_changed(context: &Context, side: usize) -> bool {
     let verdict = context.wall_time(side).and_then(|wall| wall.verdict);
     matches!(verdict, Some(Change::Worse | Change::Better))

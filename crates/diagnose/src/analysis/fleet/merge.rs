@@ -1,5 +1,4 @@
-//! Merges the nodes' findings and skipped checks, so that each appears once however many nodes have
-//! it.
+//! Merges the nodes' findings and skipped checks, so that each appears only once.
 
 use std::cmp::Reverse;
 

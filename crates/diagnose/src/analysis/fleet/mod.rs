@@ -26,8 +26,7 @@ fn names<T>(members: &[(&String, T)]) -> Vec<String> {
     members.iter().map(|(name, _)| (*name).clone()).collect()
 }
 
-/// Whether the nodes in `few` are probably like those in `many` but have lost GPUs, and are not a
-/// smaller kind of machine.
+/// Whether the nodes in `few` are probably like `many` but have lost GPUs, and not just smaller.
 fn have_lost_gpus(few: &[Member], many: &[Member]) -> bool {
     let (node, usual) = (few[0].1, many[0].1);
     let is_few = few.len() <= (many.len() / if 2 * node.gpus > usual.gpus { 2 } else { 4 }).max(1)

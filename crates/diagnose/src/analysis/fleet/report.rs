@@ -3,7 +3,7 @@
 use gpuwhy_evidence::Absence;
 use gpuwhy_evidence::json::{apply, json_struct};
 
-use crate::analysis::metrics::Unit;
+use crate::analysis::Unit;
 use crate::finding::Severity;
 use crate::words;
 

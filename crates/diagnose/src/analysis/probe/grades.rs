@@ -2,9 +2,9 @@
 //! hardware and against its siblings: the machine's other GPUs or pairs of the same kind. A staged
 //! copy goes from one GPU to another through host memory; a direct one does not.
 
+use gpuwhy_evidence::Metric::{self, *};
 use gpuwhy_evidence::{
-    Evidence, ExpectedValue, Grade, Metric, PathKind, Probe, ProbedGpu, ProbedPair, Reading,
-    TestResults,
+    Evidence, ExpectedValue, Grade, PathKind, Probe, ProbedGpu, ProbedPair, Reading, TestResults,
 };
 
 use super::nvml_gpu;
@@ -33,8 +33,7 @@ const GUEST_LINK: Limits = Limits { slow: 0.1, ..LINK };
 const MEMORY: Limits = Limits { normal: 0.6, slow: 0.45, of_siblings: 0.75 };
 /// The peak is at the boost clock, which a card within its power limit need not reach.
 const FP32: Limits = Limits { normal: 0.55, slow: 0.35, of_siblings: 0.75 };
-/// Only siblings can show it to be slow: the FP64 ratio that the driver states is not verified for
-/// every model.
+/// Only siblings can show it to be slow: the driver's FP64 ratio is unverified for some models.
 const FP64: Limits = Limits { slow: 0.0, ..FP32 };
 /// The CPU's memcpy limits pageable copies to a few GB/s on any link.
 const PAGEABLE: Limits = Limits { normal: 0.03, slow: 0.0, of_siblings: 0.0 };
@@ -53,18 +52,18 @@ const MOST_OF_LINK: f64 = 1.1;
 pub fn fill_grades(evidence: &mut Evidence) {
     let Some(mut probe) = evidence.probe.take() else { return };
     let measured = probe.clone();
+    let ungraded = |old: &Reading| Reading { value: old.value, ..Reading::default() };
     for (gpu, original) in probe.gpus.iter_mut().zip(&measured.gpus) {
         for (metric, result) in &mut gpu.tests.readings {
-            *result = of_gpu(evidence, &measured, original, *metric, result.value);
+            *result = of_gpu(evidence, &measured, original, *metric).unwrap_or(ungraded(result));
         }
     }
     let graded = Probe { gpus: probe.gpus.clone(), ..measured };
     for (pair, original) in probe.pairs.iter_mut().zip(&graded.pairs) {
         for (results, direct) in [(&mut pair.direct, true), (&mut pair.staged, false)] {
             for (metric, result) in &mut results.readings {
-                let ungraded = Reading { value: result.value, ..Reading::default() };
-                *result = of_pair(evidence, &graded, original, direct, *metric, result.value)
-                    .unwrap_or(ungraded);
+                let new = of_pair(evidence, &graded, original, direct, *metric);
+                *result = new.unwrap_or(ungraded(result));
             }
         }
     }
@@ -76,21 +75,19 @@ fn expected(name: impl Into<String>, value: f64) -> Option<ExpectedValue> {
         .then(|| ExpectedValue { name: name.into(), value: (value * 1e3).round() / 1e3 })
 }
 
-fn graded(
-    value: f64,
-    reference: Option<ExpectedValue>,
-    siblings: Option<f64>,
-    limits: Limits,
-) -> Reading {
-    let by_hardware = reference.as_ref().map(|reference| match value / reference.value {
-        share if share < limits.slow => Grade::Slow,
-        share if share < limits.normal => Grade::Weak,
-        _ => Grade::Normal,
-    });
-    let siblings = siblings.filter(|_| limits.of_siblings > 0.0);
-    let by_siblings = siblings
-        .map(|usual| if value < usual * limits.of_siblings { Grade::Slow } else { Grade::Normal });
-    Reading { value, reference, siblings, grade: by_hardware.max(by_siblings) }
+impl Limits {
+    fn grade(self, value: f64, reference: Option<ExpectedValue>, siblings: Option<f64>) -> Reading {
+        let by_hardware = reference.as_ref().map(|reference| match value / reference.value {
+            share if share < self.slow => Grade::Slow,
+            share if share < self.normal => Grade::Weak,
+            _ => Grade::Normal,
+        });
+        let siblings = siblings.filter(|_| self.of_siblings > 0.0);
+        let by_siblings = siblings.map(|usual| {
+            if value < usual * self.of_siblings { Grade::Slow } else { Grade::Normal }
+        });
+        Reading { value, reference, siblings, grade: by_hardware.max(by_siblings) }
+    }
 }
 
 fn latency(value: f64, slow_from: f64) -> Reading {
@@ -111,14 +108,13 @@ fn link(evidence: &Evidence, gpu: &ProbedGpu) -> Option<ExpectedValue> {
 
 /// `None` also when this GPU's uploads outran such a link.
 fn pcie(gpu: &ProbedGpu, generation: u32, lanes: u32, place: &str) -> Option<ExpectedValue> {
-    let upload = gpu.tests.value(Metric::PinnedUploadGbPerSecond).unwrap_or_default();
+    let upload = gpu.tests.value(PinnedUploadGbPerSecond).unwrap_or_default();
     let name = format!("PCIe {generation} x{lanes}{place}");
     expected(name, rates::pcie_gb_per_second(generation, lanes)?)
         .filter(|link| upload < link.value * MOST_OF_LINK)
 }
 
-/// The slowest link up to the host. Bridges count at their maximum, so that a degraded one makes
-/// the GPU grade as slow.
+/// The slowest link up to the host. Bridges count at their maximum, so that a degraded one shows.
 fn path_to_host(evidence: &Evidence, gpu: &ProbedGpu) -> Option<ExpectedValue> {
     let bridges = topology::bridges_above(evidence, gpu.address).into_iter().skip(1);
     let hops = bridges.filter(|_| !evidence.in_virtual_machine()).filter_map(|bridge| {
@@ -150,29 +146,21 @@ fn is_judged(gpu: &ProbedGpu) -> bool {
     gpu.busy.is_none() && !gpu.partial && !gpu.hardware.integrated && gpu.index.is_some()
 }
 
-fn of_gpu(
-    evidence: &Evidence,
-    probe: &Probe,
-    gpu: &ProbedGpu,
-    metric: Metric,
-    value: f64,
-) -> Reading {
+fn of_gpu(evidence: &Evidence, probe: &Probe, gpu: &ProbedGpu, metric: Metric) -> Option<Reading> {
+    let value = gpu.tests.value(metric).filter(|_| is_judged(gpu))?;
+    let link_limits = if evidence.in_virtual_machine() { GUEST_LINK } else { LINK };
     let pinned = |metric| expected("pinned", gpu.tests.value(metric)?);
     let (reference, limits) = match metric {
-        _ if !is_judged(gpu) => return Reading { value, ..Reading::default() },
-        Metric::LaunchMicroseconds => return latency(value, f64::MAX),
-        Metric::PinnedUploadGbPerSecond | Metric::PinnedDownloadGbPerSecond => (
-            path_to_host(evidence, gpu),
-            if evidence.in_virtual_machine() { GUEST_LINK } else { LINK },
-        ),
-        Metric::PageableUploadGbPerSecond => (pinned(Metric::PinnedUploadGbPerSecond), PAGEABLE),
-        Metric::PageableDownloadGbPerSecond => {
-            (pinned(Metric::PinnedDownloadGbPerSecond), PAGEABLE)
+        LaunchMicroseconds => return Some(latency(value, f64::MAX)),
+        PinnedUploadGbPerSecond | PinnedDownloadGbPerSecond => {
+            (path_to_host(evidence, gpu), link_limits)
         }
-        Metric::MemoryGbPerSecond => (memory_peak(gpu), MEMORY),
-        Metric::Fp32Tflops => (arithmetic_peak(gpu, Some(1)), FP32),
-        Metric::Fp64Tflops => (arithmetic_peak(gpu, gpu.hardware.fp64_ratio), FP64),
-        _ => return Reading { value, ..Reading::default() },
+        PageableUploadGbPerSecond => (pinned(PinnedUploadGbPerSecond), PAGEABLE),
+        PageableDownloadGbPerSecond => (pinned(PinnedDownloadGbPerSecond), PAGEABLE),
+        MemoryGbPerSecond => (memory_peak(gpu), MEMORY),
+        Fp32Tflops => (arithmetic_peak(gpu, Some(1)), FP32),
+        Fp64Tflops => (arithmetic_peak(gpu, gpu.hardware.fp64_ratio), FP64),
+        _ => return None,
     };
     // One name can stand for cards with different memory.
     let is_sibling = |other: &&ProbedGpu| {
@@ -183,11 +171,11 @@ fn of_gpu(
     };
     let siblings =
         probe.gpus.iter().filter(is_sibling).filter_map(|other| other.tests.value(metric));
-    graded(value, reference, upper_median(siblings), limits)
+    Some(limits.grade(value, reference, upper_median(siblings)))
 }
 
 fn has_slow_link(gpu: &ProbedGpu) -> bool {
-    let metrics = [Metric::PinnedUploadGbPerSecond, Metric::PinnedDownloadGbPerSecond];
+    let metrics = [PinnedUploadGbPerSecond, PinnedDownloadGbPerSecond];
     let mut results = metrics.iter().filter_map(|metric| gpu.tests.readings.get(metric));
     results.any(|result| result.grade == Some(Grade::Slow))
 }
@@ -198,25 +186,22 @@ fn of_pair(
     pair: &ProbedPair,
     direct: bool,
     metric: Metric,
-    value: f64,
 ) -> Option<Reading> {
+    let value = if direct { &pair.direct } else { &pair.staged }.value(metric)?;
     let [from, to] = probe.gpus_of(pair).filter(|ends| ends.iter().all(|gpu| is_judged(gpu)))?;
-    if metric == Metric::PeerMicroseconds {
+    if metric == PeerMicroseconds {
         // A staged copy is two copies and a wait between them.
-        return Some(if direct {
-            latency(value, SLOW_MICROSECONDS)
-        } else {
-            Reading { value, ..latency(value / 3.0, f64::MAX) }
-        });
+        let staged = Reading { value, ..latency(value / 3.0, f64::MAX) };
+        return Some(if direct { latency(value, SLOW_MICROSECONDS) } else { staged });
     }
-    if metric != Metric::PeerGbPerSecond {
+    if metric != PeerGbPerSecond {
         return None;
     }
-    let down = from.tests.value(Metric::PinnedDownloadGbPerSecond)?;
-    let up = to.tests.value(Metric::PinnedUploadGbPerSecond)?;
+    let down = from.tests.value(PinnedDownloadGbPerSecond)?;
+    let up = to.tests.value(PinnedUploadGbPerSecond)?;
     let to_host = expected("the slower link to the host", down.min(up));
     if !direct {
-        return Some(graded(value, to_host, None, STAGED));
+        return Some(STAGED.grade(value, to_host, None));
     }
     let is_sibling = |other: &&ProbedPair| {
         let names =
@@ -225,7 +210,7 @@ fn of_pair(
             && (other.route.path, other.route.nvlinks, names(other))
                 == (pair.route.path, pair.route.nvlinks, names(pair))
     };
-    let rate = |results: &TestResults| results.value(Metric::PeerGbPerSecond);
+    let rate = |results: &TestResults| results.value(PeerGbPerSecond);
     let siblings =
         upper_median(probe.pairs.iter().filter(is_sibling).filter_map(|other| rate(&other.direct)));
     let slower_of = |way: fn(&Evidence, &ProbedGpu) -> Option<ExpectedValue>| {
@@ -236,19 +221,19 @@ fn of_pair(
             let each = from.hardware.compute_capability.and_then(rates::nvlink_gb_per_second);
             let links = each
                 .and_then(|each| expected(words::count(count, "NVLink"), each * f64::from(count)));
-            graded(value, links, siblings, PEER)
+            PEER.grade(value, links, siblings)
         }
         // One GPU's slow link explains it, so the path is held only to that link's rate.
         (path, _) if path != PathKind::Nvlink && (has_slow_link(from) || has_slow_link(to)) => {
-            graded(value, to_host.clone(), None, PEER_THROUGH_CPU)
+            PEER_THROUGH_CPU.grade(value, to_host.clone(), None)
         }
-        (PathKind::Switch, _) => graded(value, slower_of(link), siblings, PEER),
+        (PathKind::Switch, _) => PEER.grade(value, slower_of(link), siblings),
         (PathKind::HostBridge | PathKind::AcrossSockets, _) => {
-            graded(value, slower_of(path_to_host), siblings, PEER_THROUGH_CPU)
+            PEER_THROUGH_CPU.grade(value, slower_of(path_to_host), siblings)
         }
         // Pairs on unknown paths need not be alike.
         (PathKind::Nvlink | PathKind::Unknown, _) => {
-            graded(value, to_host.clone(), None, PEER_THROUGH_CPU)
+            PEER_THROUGH_CPU.grade(value, to_host.clone(), None)
         }
     };
     let floor =

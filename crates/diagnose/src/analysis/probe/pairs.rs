@@ -89,8 +89,7 @@ pub(crate) fn pcie_did_well(evidence: &Evidence) -> bool {
     tried.peek().is_some() && tried.all(|test| !test.is_faulty())
 }
 
-/// The GPU that every faulty pair has, when it fails with several partners and they do not fail
-/// with each other.
+/// The GPU in every faulty pair, if it fails with several partners that work with each other.
 pub(crate) fn common_gpu<'a>(
     evidence: &Evidence,
     faulty: &[PairTest<'a>],

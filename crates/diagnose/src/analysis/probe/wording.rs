@@ -2,7 +2,7 @@
 
 use gpuwhy_evidence::{Grade, Metric, PathKind, Reading, WrongData};
 
-use crate::analysis::metrics::Unit;
+use crate::analysis::Unit;
 use crate::words;
 
 pub const fn name(metric: Metric) -> &'static str {

@@ -5,10 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "The job's matrices are too small for the GPU",
     detects: "A job under `gpuwhy blas run` whose BLAS time went mostly to calls that the CPU is expected to finish sooner, or that were too few to pay for starting CUDA.",
     matters: "Each call's matrices must be copied to the GPU and back, so a small or very skinny call is faster on the CPU. Nothing is lost, but the GPU adds nothing.",
-    example: Example::Live("A loop multiplies 50 by 50 matrices a million times."),
+    example: Live("A loop multiplies 50 by 50 matrices a million times."),
     fix: "Combine many small products into one large one, or keep the data on the GPU with a library such as CuPy or R's torch. This shows where the GPU starts to win:\n$ gpuwhy blas bench",
     sources: &[sources::NVBLAS, sources::NVBLAS_NO_GAIN_CASE],
-    causes: &[],
     check: Check::Single(check),
 };
 

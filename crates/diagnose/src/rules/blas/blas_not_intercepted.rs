@@ -5,12 +5,11 @@ pub(crate) const RULE: Rule = Rule {
     title: "The job's linear algebra never reached the GPU BLAS",
     detects: "A job under `gpuwhy blas run` that called no level-3 BLAS routine and none of the six LAPACK routines by a name that can be preloaded.",
     matters: "Nothing can be offloaded, however large the matrices. The program has a BLAS built in, opens one by itself, or does its work without one.",
-    example: Example::Live(
+    example: Live(
         "R multiplies matrices that hold an NA, which it does in a slow loop of its own.",
     ),
     fix: "Only calls into a shared BLAS or LAPACK can be offloaded. A program that has one built in must be linked to a shared one, or use its own GPU support. A job that changes its user, as with gosu, cannot reach the library: use the launchers of `gpuwhy blas install`.",
     sources: &[sources::NVBLAS, sources::NVBLAS_UNUSED_CASE],
-    causes: &[],
     check: Check::Single(check),
 };
 

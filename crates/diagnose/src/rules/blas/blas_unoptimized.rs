@@ -5,12 +5,11 @@ pub(crate) const RULE: Rule = Rule {
     title: "Linear algebra runs on a slow CPU BLAS",
     detects: "R or a linked program on R's own libRblas or Debian's reference libblas, or a NumPy that was built with no BLAS. Under `gpuwhy blas`, also an OpenBLAS that chose kernels for a much older CPU.",
     matters: "The reference BLAS uses one core and no vector instructions. An optimised one is many times faster, before any GPU is involved. An OpenBLAS that is older than the CPU may not recognise it, and then leaves its wide vector units unused.",
-    example: Example::Pasted(
+    example: Pasted(
         "Matrix products: default\nBLAS:   /usr/lib/x86_64-linux-gnu/blas/libblas.so.3.11.0",
     ),
     fix: "Install an optimised BLAS. On Debian and Ubuntu it takes over at once; an R with its own libRblas must be built with --with-blas.\n$ sudo apt install libopenblas0-pthread",
     sources: &[sources::BLAS_CASE],
-    causes: &[],
     check: Check::Single(check),
 };
 

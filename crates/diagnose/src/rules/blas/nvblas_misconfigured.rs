@@ -5,10 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "NVBLAS's set-up cannot work as written",
     detects: "NVBLAS reporting that it has no configuration, no CPU library or no GPU, or that a call failed. On a machine, a preloaded NVBLAS or an nvblas.conf with a missing file, a missing GPU or a line that cannot be read. Under `gpuwhy blas`, the lines of an nvblas.conf that have no effect.",
     matters: "Without a CPU library to fall back on, the first matrix product crashes the program.",
-    example: Example::Pasted("[NVBLAS] Cannot open CPU Library '/usr/lib/libopenblas.so'"),
+    example: Pasted("[NVBLAS] Cannot open CPU Library '/usr/lib/libopenblas.so'"),
     fix: "Write a file with the lines `NVBLAS_CPU_BLAS_LIB /path/to/libopenblas.so` and `NVBLAS_GPU_LIST ALL`, and name it in NVBLAS_CONFIG_FILE. Or stop loading libnvblas, and use gpuwhy's replacement, which needs no file:\n$ gpuwhy blas install ~/gpu-blas",
     sources: &[sources::NVBLAS],
-    causes: &[],
     check: Check::Single(check),
 };
 

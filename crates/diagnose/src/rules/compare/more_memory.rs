@@ -11,12 +11,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "A job needs more memory than on the baseline",
     detects: "In `compare`: a job's peak on the GPU or the host, or the memory of a process of the same name in nvidia-smi, that is larger by more than the threshold and 16 MiB. It says how much of that is fixed cost, and with --vary whether it grows with the input.",
     matters: "A fixed cost is paid once by each process. Memory that grows with the input lowers the largest size that still fits.",
-    example: Example::Live(
-        "The same job holds 1744 MiB after an upgrade, and held 1363 MiB before.",
-    ),
+    example: Live("The same job holds 1744 MiB after an upgrade, and held 1363 MiB before."),
     fix: "Undo the change that the finding names. If several came together, run the experiment that the finding proposes.",
     sources: &[sources::UPGRADE_CASE],
-    causes: &[],
     check: Check::Comparison(check),
 };
 

@@ -8,10 +8,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "A job's output is not the baseline's",
     detects: "In `compare`: the hashes of standard output and of each --output-file. It is a warning when each side gives the same output in every run and the sides differ, when only the baseline is repeatable, or when single runs differ. Output that varies between runs on the baseline too is a note.",
     matters: "Another library or GPU may add numbers in another order, so the same seed gives another result. That is expected, but a real fault looks the same.",
-    example: Example::Live("The same seed gives another picture after cuDNN is upgraded."),
+    example: Live("The same seed gives another picture after cuDNN is upgraded."),
     fix: "Look at how far apart the results are: a change in the last digits is normal between versions and GPUs.",
     sources: &[sources::REPRODUCIBILITY],
-    causes: &[],
     check: Check::Comparison(check),
 };
 

@@ -8,12 +8,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "A job or a test is slower than on the baseline",
     detects: "In `compare`: wall time, start-up, JIT compilation, GPU time or a metric of `probe` that is worse by more than the threshold. With repeated runs the difference must be significant. With single runs it must exceed their usual noise, or it is only a note. A slower kernel in a job that is no slower is a note too.",
     matters: "An upgrade changes several things at once, and a slowdown is easily blamed on the wrong one, or on noise.",
-    example: Example::Live(
-        "A job takes 41 s on one machine and 10 s on another, with an older driver.",
-    ),
+    example: Live("A job takes 41 s on one machine and 10 s on another, with an older driver."),
     fix: "Undo the change that the finding names. If several came together, run the experiment that the finding proposes.",
     sources: &[sources::SLOW_MACHINE_CASE],
-    causes: &[],
     check: Check::Comparison(check),
 };
 

@@ -5,10 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "The GPU allows only one process, or none",
     detects: "A compute mode other than Default, or CUDA error 46. Exclusive mode without an error is a note.",
     matters: "A second process cannot use the GPU, and that includes a job's own workers.",
-    example: Example::Pasted("CUDA error: all CUDA-capable devices are busy or unavailable"),
+    example: Pasted("CUDA error: all CUDA-capable devices are busy or unavailable"),
     fix: "`nvidia-smi` shows the mode, and which process holds the GPU. Give each process a GPU of its own, or ask the administrator for the default mode. Risk: jobs can then share the GPU, and slow each other.\n$ sudo nvidia-smi --compute-mode=DEFAULT",
     sources: &[sources::NVIDIA_SMI],
-    causes: &[],
     check: Check::Single(check),
 };
 

@@ -5,10 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "The driver's libraries and its kernel module differ",
     detects: "CUDA error 803, NVML's version mismatch, the kernel's API mismatch, or a libcuda or NVML library whose version is not the loaded module's. A forward-compatibility libcuda that is newer than the module is normal.",
     matters: "No new CUDA program can start, and many report it as a missing GPU. The usual cause is a package upgrade while the old module stayed loaded.",
-    example: Example::Pasted("Failed to initialize NVML: Driver/library version mismatch"),
+    example: Pasted("Failed to initialize NVML: Driver/library version mismatch"),
     fix: "Reboot, to load the kernel module that was installed with the libraries. That ends the jobs that are still running. If the versions differ afterwards, two driver installations are mixed: remove one.",
     sources: &[sources::FORWARD_COMPATIBILITY],
-    causes: &[FabricManagerNotReady],
     check: Check::Single(check),
 };
 

@@ -5,12 +5,11 @@ pub(crate) const RULE: Rule = Rule {
     title: "The kernel driver is not running",
     detects: "nvidia-smi or NVML finding no driver, a module that the kernel refuses or lacks, another driver holding the GPU, or an NVIDIA GPU on the bus with no module loaded. In `scan`: a `--driver` that has dropped the GPU.",
     matters: "Nothing can use the GPU. It often follows a kernel upgrade for which the module was not rebuilt, or Secure Boot refusing an unsigned module.",
-    example: Example::Pasted(
+    example: Pasted(
         "NVIDIA-SMI has failed because it couldn't communicate with the NVIDIA driver.",
     ),
     fix: "As root, load the module and read why it fails:\n$ sudo modprobe nvidia; sudo dmesg | tail -20\nIf it is not found, install the driver, or rebuild it for the running kernel with `sudo dkms autoinstall`.",
     sources: &[sources::KERNEL_MODULES],
-    causes: &[LibraryMissing, FabricManagerNotReady],
     check: Check::FirstOf(&[by_machine, by_target]),
 };
 
@@ -25,8 +24,7 @@ const MESSAGES: [MessageKind; 6] = [
 
 /// A driver named with `--driver` that has dropped a GPU.
 fn by_target(evidence: &Evidence) -> Option<Draft> {
-    let driver =
-        environment::driver(evidence).filter(|_| environment::is_driver_from_flag(evidence))?;
+    let driver = environment::driver_from_flag(evidence)?;
     // On Windows a branch goes on through the next few numbers, as 470 did to 475.
     let last_branch = |arch| {
         architectures::find(arch)?.last_branch.filter(|last| driver.value.major() >= last + 10)
@@ -83,20 +81,18 @@ fn by_machine(evidence: &Evidence) -> Option<Draft> {
 fn is_seen_working(evidence: &Evidence) -> bool {
     let failure =
         evidence.message(MessageKind::DriverUnreachable).filter(|_| !evidence.in_container());
-    let is_later = |table: &Quote| {
-        failure.is_none_or(|Message { quote, .. }| {
-            table.source == quote.source && table.line > quote.line
-        })
-    };
+    let follows =
+        |table: &Quote, other: &Quote| table.source == other.source && table.line > other.line;
+    let is_later = |table: &Quote| failure.is_none_or(|failure| follows(table, &failure.quote));
     evidence.gpus.iter().any(|gpu| gpu.usage.is_some() && is_later(&gpu.quote))
 }
 
 /// Windows and WSL have no kernel module to look for, so only a failure of nvidia-smi counts.
 fn on_windows(evidence: &Evidence) -> Option<Draft> {
     let summary = "nvidia-smi cannot reach the Windows driver, so nothing can use the GPU";
-    let draft =
-        Draft::new(Error, Likely, summary).quote(evidence.message(MessageKind::DriverUnreachable)?);
-    Some(draft.fix("Install or repair the driver in Windows. Under WSL, remove any Linux driver package, and run `wsl --update`."))
+    let fix = "Install or repair the driver in Windows. Under WSL, remove any Linux driver package, and run `wsl --update`.";
+    let message = evidence.message(MessageKind::DriverUnreachable)?;
+    Some(Draft::new(Error, Likely, summary).quote(message).fix(fix))
 }
 
 fn cause(evidence: &Evidence, nouveau: bool) -> (String, &'static str) {

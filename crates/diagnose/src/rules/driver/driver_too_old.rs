@@ -6,12 +6,11 @@ pub(crate) const RULE: Rule = Rule {
     title: "The driver is older than the program needs",
     detects: "CUDA errors 35 and 36, a failed version check of the container toolkit or of NVENC, a driver function that is not found, or a toolkit, file or image that is newer than the driver allows. From CUDA 11 on, a toolkit runs on any driver of its major release, so 12.8 on a 12.2 driver is fine.",
     matters: "The program cannot start CUDA. The \"CUDA Version\" of nvidia-smi is the newest that the driver supports, not one that is installed.",
-    example: Example::Pasted(
+    example: Pasted(
         "Driver Version: 470.82.01 CUDA Version: 11.4\nCUDA used to build PyTorch: 12.1",
     ),
     fix: "Upgrade the driver, which takes root and stops every GPU job, or use a build of the program for an older CUDA release.",
     sources: &[sources::RELEASE_NOTES],
-    causes: &[],
     check: Check::FirstOf(&[by_image, by_versions, by_requirement, by_files, by_target, by_error]),
 };
 
@@ -92,10 +91,9 @@ fn by_image(evidence: &Evidence) -> Option<Draft> {
 
 fn refused_image(evidence: &Evidence, found: &Image, limit: &Version) -> Option<Draft> {
     let required = image::unmet_requirement(evidence, found)?;
+    let (image, driver) = (&found.path, environment::the_driver(evidence));
     let summary = format!(
-        "the container toolkit will refuse {}: it requires {required}, and {} supports CUDA {limit}",
-        found.path,
-        environment::the_driver(evidence)
+        "the container toolkit will refuse {image}: it requires {required}, and {driver} supports CUDA {limit}"
     );
     let minimum = required.split_once(">=").and_then(|(name, version)| {
         let version: Version = version.parse().ok()?;
@@ -111,10 +109,9 @@ fn newer_image(evidence: &Evidence, found: &Image, limit: &Version) -> Option<Dr
     if toolkits::starts_on(version, limit) || image::uses_compat(evidence, found) {
         return None;
     }
+    let (image, driver) = (&found.path, environment::the_driver(evidence));
     let summary = format!(
-        "{} is built on CUDA {version}, but {} supports only up to CUDA {limit}, so its programs cannot use the GPU",
-        found.path,
-        environment::the_driver(evidence)
+        "{image} is built on CUDA {version}, but {driver} supports only up to CUDA {limit}, so its programs cannot use the GPU"
     );
     let draft =
         Draft::new(Error, Likely, summary).observed(&found.path, format!("CUDA_VERSION={version}"));
@@ -125,10 +122,9 @@ fn by_files(evidence: &Evidence) -> Option<Draft> {
     let found = incompatibility::find(evidence, Incompatibility::DriverTooOld)?;
     let newest = found.cases.iter().filter_map(|case| case.binary.toolkit.as_ref()).max()?;
     let limit = environment::driver_cuda(evidence)?.value;
+    let (files, driver) = (found.subject("was", "were"), environment::the_driver(evidence));
     let summary = format!(
-        "{} built with CUDA {newest}, but {} supports only up to CUDA {limit} and cannot run such code",
-        found.subject("was", "were"),
-        environment::the_driver(evidence)
+        "{files} built with CUDA {newest}, but {driver} supports only up to CUDA {limit} and cannot run such code"
     );
     let fix = upgrade(evidence, toolkits::minimum_driver(newest), Match::Series);
     Some(found.draft(Error, summary, fix).causes(&[PtxTooNew]))
@@ -136,8 +132,7 @@ fn by_files(evidence: &Evidence) -> Option<Draft> {
 
 /// A driver named with `--driver` that is older than a GPU.
 fn by_target(evidence: &Evidence) -> Option<Draft> {
-    let limit = environment::driver_cuda(evidence)
-        .filter(|_| environment::is_driver_from_flag(evidence))?;
+    let limit = environment::driver_from_flag(evidence).and(environment::driver_cuda(evidence))?;
     let first_toolkit = |arch| {
         Some(&architectures::find(arch)?.first_toolkit).filter(|first| **first > limit.value)
     };
@@ -171,14 +166,13 @@ fn by_requirement(evidence: &Evidence) -> Option<Draft> {
         evidence.message(MessageKind::DriverBelowRequired)?.value("required_cuda");
     let minimum = required(MessageKind::DriverBelowRequired)
         .or_else(|| toolkits::paired_driver(cuda.as_ref()?));
-    let summary = match (cuda, environment::driver_cuda(evidence)) {
+    let summary = match (cuda, environment::driver_cuda(evidence).map(|limit| limit.value)) {
         (Some(cuda), _) => format!(
             "the container cannot start: its image requires CUDA {cuda}, which {driver} does not support"
         ),
-        (None, Some(limit)) => format!(
-            "{driver} supports only up to CUDA {}, which is too old for this program",
-            limit.value
-        ),
+        (None, Some(limit)) => {
+            format!("{driver} supports only up to CUDA {limit}, which is too old for this program")
+        }
         (None, None) => format!("{driver} is too old for this program"),
     };
     let fix = upgrade(evidence, minimum, Match::Release);
@@ -186,8 +180,8 @@ fn by_requirement(evidence: &Evidence) -> Option<Draft> {
 }
 
 fn by_error(evidence: &Evidence) -> Option<Draft> {
-    let (driver, fix) =
-        (environment::the_driver(evidence), || upgrade(evidence, None, Match::Series));
+    let driver = environment::the_driver(evidence);
+    let fix = || upgrade(evidence, None, Match::Series);
     for message in evidence.messages_of(MessageKind::UndefinedSymbol) {
         if let Some(symbol) = message.text("symbol").filter(|symbol| is_driver_function(symbol)) {
             let summary = format!(

@@ -5,10 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "A newer libcuda is used on a GPU that does not allow it",
     detects: "CUDA error 804, or a forward-compatibility libcuda that is picked on a GeForce card.",
     matters: "Forward compatibility runs a newer libcuda over an older kernel module, on data-centre GPUs and a few others only. Elsewhere CUDA does not start. CUDA images carry such a library.",
-    example: Example::Pasted("Error 804: forward compatibility was attempted on non supported HW"),
+    example: Pasted("Error 804: forward compatibility was attempted on non supported HW"),
     fix: "In a container, use an image for a CUDA release that the host's driver supports, or remove /usr/local/cuda/compat from the image, or upgrade that driver. Outside a container, reboot: the driver was upgraded, and the old one is still loaded.",
     sources: &[sources::FORWARD_COMPATIBILITY],
-    causes: &[DriverTooOld],
     check: Check::Single(check),
 };
 

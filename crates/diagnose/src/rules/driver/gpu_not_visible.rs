@@ -5,12 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "The program cannot see the GPU",
     detects: "CUDA_VISIBLE_DEVICES hiding every GPU, a container that was given none or has lost them, a GPU that did not start, an index beyond the visible GPUs, or CUDA error 100 with no better explanation. A machine with no NVIDIA GPU gets a note.",
     matters: "The program fails, or falls back on the CPU silently.",
-    example: Example::Pasted(
-        "$ export CUDA_VISIBLE_DEVICES=\"\"\nRuntimeError: No CUDA GPUs are available",
-    ),
+    example: Pasted("$ export CUDA_VISIBLE_DEVICES=\"\"\nRuntimeError: No CUDA GPUs are available"),
     fix: "Check that nvidia-smi lists the GPU where the program runs, and that CUDA_VISIBLE_DEVICES is unset or names it. A container needs --gpus all, and a Slurm job --gpus.\n$ gpuwhy check",
     sources: &[sources::VARIABLES],
-    causes: &[LibraryMissing, LibraryInitFailed, GpuIdle],
     check: Check::Single(check),
 };
 
@@ -32,8 +29,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     if environment::has_no_gpu(evidence) {
         return Some(no_gpu_here(evidence));
     }
-    // Programs also report "no GPU" when the driver lacked the memory to start. A GPU that is
-    // really hidden gives error 100.
+    // A driver that lacks the memory to start also gives "no GPU". A hidden GPU gives error 100.
     let lacked_memory = evidence.has(MessageKind::DriverStartLackedMemory);
     if lacked_memory && evidence.error(Api::Cuda, &[100]).is_none() {
         return by_device(evidence);

@@ -5,12 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "The driver is shut down between jobs",
     detects: "Persistence mode off, on Linux. It is always a note.",
     matters: "When no process holds a GPU, the next one waits for the driver to start it again, which can take seconds.",
-    example: Example::Pasted(
-        "GPU 00000000:3B:00.0\nProduct Name : Tesla T4\nPersistence Mode : Disabled",
-    ),
+    example: Pasted("GPU 00000000:3B:00.0\nProduct Name : Tesla T4\nPersistence Mode : Disabled"),
     fix: "On a server without a display, turn it on. It costs a little power when idle.\n$ sudo nvidia-smi -pm 1\nTo keep it after a reboot, add that to the daemon's unit, since Ubuntu's starts with the mode off:\n$ sudo mkdir -p /etc/systemd/system/nvidia-persistenced.service.d\n$ printf '[Service]\\nExecStartPost=+/usr/bin/nvidia-smi -pm 1\\n' | sudo tee /etc/systemd/system/nvidia-persistenced.service.d/persistence-mode.conf\n$ sudo systemctl add-wants multi-user.target nvidia-persistenced",
     sources: &[sources::NVIDIA_SMI],
-    causes: &[],
     check: Check::Single(check),
 };
 

@@ -5,10 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "A link-time stub is loaded in place of the driver",
     detects: "CUDA error 34, the warning that NVML's stub prints, or a loader that picks libcuda or NVML from a stubs folder.",
     matters: "The toolkit's stubs exist so that programs can be linked on a machine with no driver. A program that loads one sees no GPU.",
-    example: Example::Pasted("CUDA error: CUDA driver is a stub library"),
+    example: Pasted("CUDA error: CUDA driver is a stub library"),
     fix: "Take the toolkit's stubs folder off LD_LIBRARY_PATH and out of /etc/ld.so.conf.d, and remove any libcuda.so.1 link to a stub. At build time, name that folder in LIBRARY_PATH instead.",
     sources: &[sources::STUB_CASE],
-    causes: &[],
     check: Check::Single(check),
 };
 

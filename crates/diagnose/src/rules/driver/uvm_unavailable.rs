@@ -5,10 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "The unified-memory module is missing or stuck",
     detects: "An nvidia-uvm module that does not load, no /dev/nvidia-uvm while CUDA fails, or CUDA's unknown error (999, formerly 30) with no better explanation.",
     matters: "CUDA cannot start without it, although nvidia-smi works. It often sticks after a suspend and resume.",
-    example: Example::Pasted("failed call to cuInit: CUDA_ERROR_UNKNOWN: unknown error"),
+    example: Pasted("failed call to cuInit: CUDA_ERROR_UNKNOWN: unknown error"),
     fix: "Stop the programs that use the GPU and reload the module, or reboot. For a container, do it on the host and start the container again.\n$ sudo rmmod nvidia_uvm; sudo modprobe nvidia_uvm",
     sources: &[sources::UVM_CASE],
-    causes: &[],
     check: Check::Single(check),
 };
 
@@ -34,13 +33,8 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         let summary = format!(
             "{when}CUDA fails with its unknown error, which at start-up usually means a missing or stuck nvidia-uvm module{caveat}"
         );
-        Draft::new(Error, confidence, summary).unless(&[
-            XidError,
-            EccErrors,
-            DriverNotLoaded,
-            DriverLibraryMismatch,
-            DriverTooOld,
-        ])
+        let causes = [XidError, EccErrors, DriverNotLoaded, DriverLibraryMismatch, DriverTooOld];
+        Draft::new(Error, confidence, summary).unless(&causes)
     };
     let draft = draft.quotes(environment::quotes_of(evidence, &MESSAGES)).quotes(error);
     (!evidence.has(MessageKind::AdapterFailed)).then_some(draft)

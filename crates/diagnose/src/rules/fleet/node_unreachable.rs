@@ -6,10 +6,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "A node gave no report",
     detects: "In `fleet`: a node that Slurm calls down, that could not start gpuwhy, that did not answer before the deadline, or whose answer is not a report. A node that is busy, drained, reserved or powered down is only listed as not checked.",
     matters: "The node that cannot answer is often the most broken one, and would otherwise be missing from the picture.",
-    example: Example::Live("slurmd has stopped on one node, and Slurm has not noticed yet."),
+    example: Live("slurmd has stopped on one node, and Slurm has not noticed yet."),
     fix: "Log in to it, or look at its console. If it is up, run `gpuwhy check` there.",
     sources: &[sources::SINFO],
-    causes: &[],
     check: Check::Fleet(check),
 };
 

@@ -9,10 +9,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "A node is unlike the others with the same GPUs",
     detects: "In `fleet`: another driver, library or setting than most of the group has, a missing GPU, a finding that most do not have, or a metric of `probe` that is at least 10% worse than usual and far outside the group's own spread. Another Linux kernel, and a metric that a busy host could explain, are notes.",
     matters: "A job on many nodes runs at the pace of the slowest, and a job that only sometimes lands on it seems to fail at random.",
-    example: Example::Live("One of 200 nodes still has last year's driver."),
+    example: Live("One of 200 nodes still has last year's driver."),
     fix: "Make the node like the others, or take it out of service until it is.",
     sources: &[sources::SLOW_MACHINE_CASE],
-    causes: &[],
     check: Check::Fleet(check),
 };
 

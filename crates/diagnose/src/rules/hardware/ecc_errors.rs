@@ -7,12 +7,11 @@ pub(crate) const RULE: Rule = Rule {
     title: "GPU memory has had uncorrectable errors",
     detects: "Uncorrectable ECC errors since the driver was loaded, a repair of bad memory that is pending or has failed, CUDA error 214, or a memory Xid. Corrected errors, and errors from before the last driver load, are at most a note.",
     matters: "An uncorrectable error kills the job that meets it, and bad memory stays in use until the GPU is reset.",
-    example: Example::Pasted(
+    example: Pasted(
         "ECC Errors\n    Volatile\n        DRAM Correctable : 0\n        DRAM Uncorrectable : 3",
     ),
     fix: "Stop the jobs on that GPU and reset it or reboot, which takes the bad memory out of use. If errors return, have the card replaced.\n$ sudo nvidia-smi --gpu-reset -i GPU_NUMBER",
     sources: &[sources::XID_CATALOGUE],
-    causes: &[],
     check: Check::Single(check),
 };
 

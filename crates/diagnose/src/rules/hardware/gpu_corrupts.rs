@@ -5,10 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "A GPU computes wrong results",
     detects: "A wrong result or a wrong copy in the tests that `probe` runs on one GPU, or a GPU that gpu-burn calls faulty.",
     matters: "Its results cannot be trusted, and nothing reports an error.",
-    example: Example::Pasted("Tested 2 GPUs:\n\tGPU 0: OK\n\tGPU 1: FAULTY"),
+    example: Pasted("Tested 2 GPUs:\n\tGPU 0: OK\n\tGPU 1: FAULTY"),
     fix: "Take the GPU out of service. Undo any overclocking, check its cooling and power, and if it still fails, have it replaced.",
     sources: &[sources::XID_CATALOGUE],
-    causes: &[],
     check: Check::FirstOf(&[by_probe, by_burn_test]),
 };
 
@@ -17,11 +16,9 @@ fn by_probe(evidence: &Evidence) -> Option<Draft> {
         probe::gpus(evidence).flat_map(|gpu| gpu.tests.wrong.iter().map(|data| (gpu.label(), data)))
     };
     let gpus = words::distinct(wrong().map(|(label, _)| label));
-    let summary = format!(
-        "{} gave wrong data in {}, so a job's results there cannot be trusted",
-        words::list(&gpus),
-        words::list(wrong().map(|(_, data)| &data.step))
-    );
+    let (names, steps) = (words::list(&gpus), words::list(wrong().map(|(_, data)| &data.step)));
+    let summary =
+        format!("{names} gave wrong data in {steps}, so a job's results there cannot be trusted");
     let quotes = wrong().map(|(label, data)| {
         Quote::new(Probe::SOURCE, format!("{label}: {}", wording::wrong(data)))
     });

@@ -3,14 +3,13 @@ use crate::rules::prelude::*;
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::GpuThrottled,
     title: "The GPU's clocks are throttled",
-    detects: "A power brake, a thermal or hardware slowdown, a power limit set below its default, or a clock under 30% of the maximum under load, whatever reason the driver gives. Running at the default power limit is normal, and so are low clocks when idle. For a watched job, only what lasted for a tenth of its work counts.",
+    detects: "A power brake, a thermal or hardware slowdown, a power limit set below its default, or a clock under 30% of the maximum under load, whatever reason the driver gives. Running at the default power limit is normal, and so are low clocks when idle. For a profiled job, only what lasted for a tenth of its work counts.",
     matters: "A hardware slowdown halves the clock or worse, while utilisation still reads 100%.",
-    example: Example::Pasted(
+    example: Pasted(
         "Clocks Event Reasons\n    HW Slowdown : Active\n        HW Thermal Slowdown : Active",
     ),
     fix: "Check the cooling or the power supply, or restore the setting, as the finding says. This shows the reasons while a job runs:\n$ nvidia-smi -q -d PERFORMANCE",
     sources: &[sources::NVIDIA_SMI],
-    causes: &[GpuUnderperforms],
     check: Check::Single(check),
 };
 
@@ -68,11 +67,11 @@ fn cause(gpu: &Gpu) -> Option<Cause> {
     let may_be_throttled =
         is_low && !is_idle && computes == Some(true) && clocks.load_percent().is_none();
     if clocks.reasons.is_none() {
-        let is_hot = celsius(gpu) >= Some(HOT_CELSIUS)
-            && environment::utilization(gpu) >= Some(BUSY_PERCENT);
-        let by_heat = found(Warning, Possible, "heat", COOLING).filter(|_| is_hot);
-        return by_heat
-            .or(found(Warning, Possible, UNEXPLAINED, OTHER_FIX).filter(|_| is_unexplained));
+        let is_busy = environment::utilization(gpu) >= Some(BUSY_PERCENT);
+        if is_busy && celsius(gpu) >= Some(HOT_CELSIUS) {
+            return found(Warning, Possible, "heat", COOLING);
+        }
+        return found(Warning, Possible, UNEXPLAINED, OTHER_FIX).filter(|_| is_unexplained);
     }
     let is_lowered = lowered_limit(clocks).is_some();
     if clocks.is_throttled_by(Throttle::PowerBrake) {
@@ -131,9 +130,9 @@ fn readings(gpu: &Gpu) -> String {
     ])
 }
 
-/// For a watched job, an upper bound: as if its kernels would have run at the highest clock.
+/// For a profiled job, an upper bound: as if its kernels would have run at the highest clock.
 fn cost(evidence: &Evidence, gpu: &Gpu) -> Option<f64> {
-    let used = job::watched(evidence)?.gpus.iter().find(|used| used.index == gpu.index)?;
+    let used = job::profiled(evidence)?.gpus.iter().find(|used| used.index == gpu.index)?;
     let (now, max) = gpu.clocks.as_ref().and_then(|clocks| clocks.sm_mhz.zip(clocks.max_sm_mhz))?;
     Some(used.throttled_seconds * (1.0 - f64::from(now) / f64::from(max.max(1))).max(0.0))
 }

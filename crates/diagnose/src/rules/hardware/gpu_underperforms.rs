@@ -6,17 +6,15 @@ pub(crate) const RULE: Rule = Rule {
     title: "A GPU is much slower than it should be",
     detects: "A result of `probe` that is far below what the hardware should give, or below what the machine's other GPUs of that model give. One that is low, but no lower than on some healthy machines, is called weak and is a note. Also a GPU whose upload bandwidth in nvbandwidth is under 60% of the median of three or more of its model.",
     matters: "A job on several GPUs waits for the slowest at every step.",
-    example: Example::Pasted(
+    example: Pasted(
         "memcpy CE CPU(row) -> GPU(column) bandwidth (GB/s)\n      0      1      2      3\n0 25.10  25.08   6.21  25.11",
     ),
     fix: "Check that GPU's PCIe link while a job runs on it, and whether the test used the memory of another CPU socket.\n$ nvidia-smi -q | gpuwhy explain -",
     sources: &[sources::NVIDIA_SMI],
-    causes: &[],
     check: Check::Single(check),
 };
 
-/// Half the lanes, or one PCIe generation less, gives 50%. Using the other socket's memory still
-/// gives more than 60%.
+/// Half the lanes or one PCIe generation less gives 50%, and the other socket's memory over 60%.
 const SLOW_SHARE: f64 = 0.6;
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -68,11 +66,10 @@ fn by_uploads(evidence: &Evidence) -> Option<Draft> {
     if words::distinct(evidence.gpus.iter().filter_map(|gpu| gpu.name.as_ref())).len() > 1 {
         return None;
     }
-    let uploads = || topology::measured(evidence, Measure::UploadGbPerSecond);
-    // Each GPU is judged by its best CPU node.
-    let mut best: Vec<_> = uploads()
-        .filter(|cell| uploads().all(|other| other.to != cell.to || other.value <= cell.value))
-        .collect();
+    let uploads = topology::measured(evidence, Measure::UploadGbPerSecond);
+    // Each GPU is judged once, by its best CPU node.
+    let fastest_first = uploads.sorted_by(|a, b| b.value.total_cmp(&a.value));
+    let mut best = fastest_first.unique_by(|cell| cell.to).collect_vec();
     best.sort_by(|a, b| a.value.total_cmp(&b.value));
     let median = upper_median(best.iter().map(|cell| cell.value)).filter(|_| best.len() >= 3)?;
     best.retain(|cell| cell.value < median * SLOW_SHARE);

@@ -5,10 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "A call into the driver did not return",
     detects: "A call to libcuda or NVML that gave no answer within 8 seconds, or a process from an earlier run of gpuwhy that is still stuck in one. Also a test of `probe` that hung, crashed or failed, or during which the machine went down.",
     matters: "Every CUDA program will hang in the same place. A large machine without persistence mode can also take that long to start its driver.",
-    example: Example::Live("nvidia-smi hangs, and cannot be killed."),
+    example: Live("nvidia-smi hangs, and cannot be killed."),
     fix: "Look for a driver error (Xid) in the kernel log. If nvidia-smi hangs too, reboot. If it only starts slowly, turn persistence mode on with `sudo nvidia-smi -pm 1`; `gpuwhy rules persistence-off` says how to keep it.\n$ sudo dmesg | gpuwhy explain -",
     sources: &[sources::NVML_HANG_CASE],
-    causes: &[],
     check: Check::Single(check),
 };
 

@@ -7,12 +7,11 @@ pub(crate) const RULE: Rule = Rule {
     title: "The driver logged a GPU error",
     detects: "Xid and SXid lines in the kernel log, and a GPU that has fallen off the bus. The most severe one is reported first. If the driver names a recovery action (Xid 154), or `nvidia-smi -q` shows one, the fix follows the latest. Informational codes are notes. On a live machine, so are errors caused by an earlier job's own code.",
     matters: "An Xid says whether a failure was the program's, the driver's or the hardware's, and so whether to debug, upgrade or replace.",
-    example: Example::Pasted(
+    example: Pasted(
         "NVRM: Xid (PCI:0000:3b:00): 79, pid=2211, name=python, GPU has fallen off the bus.",
     ),
     fix: "It depends on the code, and the finding says which applies: debug the program, reset the GPU, reboot, or call the hardware's vendor.",
     sources: &[sources::XID_CATALOGUE],
-    causes: &[SoftLockup],
     check: Check::Single(check),
 };
 

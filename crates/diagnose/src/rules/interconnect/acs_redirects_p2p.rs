@@ -6,12 +6,11 @@ pub(crate) const RULE: Rule = Rule {
     title: "PCIe bridges send peer traffic up to the CPU",
     detects: "PCIe Access Control Services (ACS) set to redirect requests, completions or egress on a bridge between two GPUs, or between a GPU and an RDMA adapter, that share a PCIe switch. Other bridges do not count, and neither does SrcValid alone. If the input does not show the PCIe topology, any such bit is a possible cause. It is only a warning if `probe` finds the pairs fast and correct anyway.",
     matters: "Traffic that could cross the switch goes through the CPU instead. Multi-GPU jobs run many times slower, or hang.",
-    example: Example::Pasted(
+    example: Pasted(
         "ACSCtl: SrcValid+ TransBlk- ReqRedir+ CmpltRedir+ UpstreamFwd+ EgressCtrl- DirectTrans-",
     ),
     fix: "Find out whether those bridges lie between the GPUs:\n$ sudo lspci -vvv | gpuwhy explain -\nIf so, turn ACS off in the firmware; the kernel turns it on again while an IOMMU is enabled. Risk: devices are less isolated from each other.",
     sources: &[sources::NCCL_TROUBLESHOOTING, sources::ACS_CASE],
-    causes: &[CommunicationBound, P2pSlow, P2pCorrupts, SoftLockup, XidError],
     check: Check::Single(check),
 };
 
@@ -65,10 +64,9 @@ fn check(evidence: &Evidence) -> Option<Draft> {
             return without_topology(evidence, is_placed, unread);
         }
     };
-    let mut bridges: Vec<&PciDevice> =
-        between_gpus.into_iter().chain(to_adapters).filter(|bridge| redirects(bridge)).collect();
+    let all = between_gpus.into_iter().chain(to_adapters).filter(|bridge| redirects(bridge));
+    let mut bridges = all.unique_by(|bridge| bridge.address).collect_vec();
     bridges.sort_by_key(|bridge| bridge.address);
-    bridges.dedup_by_key(|bridge| bridge.address);
     let addresses = words::distinct(bridges.iter().filter_map(|bridge| bridge.address));
     let summary = format!(
         "PCIe access control (ACS) redirects peer traffic through the CPU on {} {between}",

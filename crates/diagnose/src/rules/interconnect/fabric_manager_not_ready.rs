@@ -5,10 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "The NVSwitch fabric has not come up",
     detects: "CUDA error 802, a Fabric Manager that failed or whose version is not the driver's, or a GPU that has not joined its fabric.",
     matters: "On machines with NVSwitches, CUDA does not start until Fabric Manager has set the switches up, although nvidia-smi looks normal.",
-    example: Example::Pasted("cuInit failed: system not yet initialized"),
+    example: Pasted("cuInit failed: system not yet initialized"),
     fix: "Install the nvidia-fabricmanager package of exactly the driver's version, on the host, and start it. In a virtual machine that has no NVSwitch, ask the provider.\n$ sudo systemctl enable --now nvidia-fabricmanager",
     sources: &[sources::FABRIC_CASE],
-    causes: &[],
     check: Check::Single(check),
 };
 

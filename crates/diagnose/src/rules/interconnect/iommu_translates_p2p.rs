@@ -5,12 +5,11 @@ pub(crate) const RULE: Rule = Rule {
     title: "The IOMMU translates or blocks the GPUs' transfers",
     detects: "AMD-Vi or DMAR faults from a device that may be an NVIDIA GPU, or a translating IOMMU on a bare-metal machine with several GPUs. Without a fault or a symptom it is a note for GeForce cards, for GPUs joined by NVLink, and when `probe` finds the pairs fast and correct.",
     matters: "NVIDIA does not support PCIe peer traffic through a translating IOMMU on bare-metal Linux. Transfers hang, crawl or silently corrupt data.",
-    example: Example::Pasted(
+    example: Pasted(
         "nvidia 0000:21:00.0: AMD-Vi: Event logged [IO_PAGE_FAULT domain=0x0011 address=0xf0139000 flags=0x0020]",
     ),
     fix: "Add iommu=pt on x86, or iommu.passthrough=1 on Arm, to the kernel's command line, or turn the IOMMU (VT-d, AMD-Vi, SMMU) off in the firmware, and reboot. Risk: devices can then reach all memory, and without the IOMMU none can be passed to a virtual machine.",
     sources: &[sources::MULTI_GPU, sources::NCCL_TROUBLESHOOTING],
-    causes: &[CommunicationBound, P2pSlow, P2pCorrupts, XidError, SoftLockup, GpuNotVisible],
     check: Check::Single(check),
 };
 

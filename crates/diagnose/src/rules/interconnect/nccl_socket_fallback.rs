@@ -5,12 +5,11 @@ pub(crate) const RULE: Rule = Rule {
     title: "NCCL uses TCP sockets between nodes",
     detects: "NCCL on its socket transport when an RDMA device could not be opened, when the interface is an InfiniBand one, or when traffic is seen to cross between nodes. A job on one node does not use the network, so it is not reported.",
     matters: "Sockets give a fraction of RDMA's bandwidth, and NCCL falls back on them without a warning.",
-    example: Example::Pasted(
+    example: Pasted(
         "NCCL WARN NET/IB : Unable to open device mlx5_0\nNCCL INFO Using network Socket",
     ),
     fix: "If the nodes have InfiniBand or RoCE, make ibv_devinfo work where the job runs: install rdma-core, and give a container --device=/dev/infiniband --ulimit memlock=-1. With plain Ethernet there is nothing to change.",
     sources: &[sources::SOCKET_CASE, sources::NCCL_TROUBLESHOOTING],
-    causes: &[CommunicationBound],
     check: Check::Single(check),
 };
 

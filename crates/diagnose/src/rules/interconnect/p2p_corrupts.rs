@@ -5,10 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "Data copied between GPUs arrives wrong",
     detects: "A failed verification in `probe`, simpleP2P, nvbandwidth or nccl-tests.",
     matters: "Peer copies can finish at full speed without delivering the data. Training then diverges or hangs with no error.",
-    example: Example::Pasted("Verification error @ element 0: val = nan, ref = 0.000000"),
+    example: Pasted("Verification error @ element 0: val = nan, ref = 0.000000"),
     fix: "Until it is fixed, turn NCCL's direct copies off, which costs some speed:\n$ export NCCL_P2P_DISABLE=1\nThen look for the cause: the IOMMU, PCIe access control (ACS), or a driver that offers peer access on GeForce cards.\n$ sudo \"$(command -v gpuwhy)\" probe",
     sources: &[sources::MULTI_GPU, sources::CORRUPTION_CASE],
-    causes: &[P2pSlow],
     check: Check::FirstOf(&[by_probe, by_message]),
 };
 

@@ -6,27 +6,23 @@ pub(crate) const RULE: Rule = Rule {
     title: "Direct copies between GPUs are slow",
     detects: "A pair whose direct bandwidth is under half of what it gets through the host, or under 1 GB/s; a direct latency above 100 microseconds; or a GPU with fewer active NVLinks than the others on its board. `probe` also compares a pair with what its link allows, and with pairs of the same kind; if the path passes the CPU, a bandwidth between a fifth and a half of that through the host is only a note.",
     matters: "NCCL prefers the direct path, so a job on several GPUs can be slower than on one.",
-    example: Example::Pasted("cudaMemcpyPeer / cudaMemcpy between GPU0 and GPU1: 0.21GB/s"),
+    example: Pasted("cudaMemcpyPeer / cudaMemcpy between GPU0 and GPU1: 0.21GB/s"),
     fix: "Look for the usual causes, PCIe access control (ACS) and the IOMMU:\n$ sudo \"$(command -v gpuwhy)\" probe\nUntil it is fixed, have NCCL copy through the host's memory instead:\n$ export NCCL_P2P_DISABLE=1",
     sources: &[sources::NCCL_TROUBLESHOOTING],
-    causes: &[],
     check: Check::FirstOf(&[by_probe, by_bandwidth, by_latency, by_nvlinks, by_staging]),
 };
 
 fn by_probe(evidence: &Evidence) -> Option<Draft> {
     let rate = |test: &PairTest| test.results.value(Metric::PeerGbPerSecond).unwrap_or_default();
-    let mut slow: Vec<PairTest> =
-        pairs::tested(evidence).filter(|test| test.has(Grade::Slow)).collect();
-    slow.sort_by(|a, b| rate(a).total_cmp(&rate(b)));
+    let slow = pairs::tested(evidence).filter(|test| test.has(Grade::Slow));
+    let slow = slow.sorted_by(|a, b| rate(a).total_cmp(&rate(b))).collect_vec();
     let describe = |test: &PairTest| {
-        let slow =
-            test.results.readings.iter().filter(|(_, found)| found.grade == Some(Grade::Slow));
+        let readings = test.results.readings.iter();
+        let slow = readings.filter(|(_, result)| result.grade == Some(Grade::Slow));
         let slow = slow.map(|(metric, result)| wording::named(*metric, result));
-        let staged =
-            test.pair.staged.value(Metric::PeerGbPerSecond).filter(|staged| *staged > rate(test));
-        let staged =
-            staged.map(|staged| format!("{} GB/s through the host", wording::number(staged)));
-        words::join(slow.chain(staged), "; ")
+        let staged = test.pair.staged.value(Metric::PeerGbPerSecond);
+        let staged = staged.filter(|staged| *staged > rate(test)).map(wording::number);
+        words::join(slow.chain(staged.map(|rate| format!("{rate} GB/s through the host"))), "; ")
     };
     let worst = slow.first()?;
     let is_severe = slow.iter().any(|test| {

@@ -5,10 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "GPUs cannot reach each other directly",
     detects: "Pairs without peer access. That is a note, since it is normal for GeForce cards and across some sockets. It is a warning when no pair on an NVLink board has it, and an error when a program demanded it (CUDA error 217).",
     matters: "Traffic between those GPUs is staged through host memory. It works, with more latency and less bandwidth.",
-    example: Example::Pasted("Device=0 CANNOT Access Peer Device=1"),
+    example: Pasted("Device=0 CANNOT Access Peer Device=1"),
     fix: "Nothing, for GeForce cards. Otherwise see with `nvidia-smi topo -m` whether the GPUs share a socket, and whether MIG or a virtual machine is in the way.",
     sources: &[sources::MULTI_GPU],
-    causes: &[CommunicationBound],
     check: Check::Single(check),
 };
 

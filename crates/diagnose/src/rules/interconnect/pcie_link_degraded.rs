@@ -5,12 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "A GPU's PCIe link is narrower or slower than it can be",
     detects: "A link with fewer lanes than the card has, or a lower PCIe generation while the GPU is busy. An idle GPU lowers both to save power, so that does not count. Nor do the narrow links of laptops and of models that are narrow by design; a card whose model is unknown may have 8 lanes.",
     matters: "Copies to and from the GPU slow in proportion. Jobs that keep their data on the GPU hardly notice.",
-    example: Example::Pasted(
-        "GPU Link Info\n    Link Width\n        Max : 16x\n        Current : 2x",
-    ),
+    example: Pasted("GPU Link Info\n    Link Width\n        Max : 16x\n        Current : 2x"),
     fix: "An idle link saves power, so measure it under load, with `gpuwhy probe` or by running this during a job:\n$ nvidia-smi --query-gpu=pcie.link.gen.current,pcie.link.gen.max,pcie.link.width.current,pcie.link.width.max,pstate,utilization.gpu --format=csv\nIf it stays so, see in the mainboard's manual how many lanes that slot gets. Then reseat the card and its riser, or move it to a full slot.",
     sources: &[sources::NVIDIA_SMI],
-    causes: &[P2pSlow, GpuUnderperforms],
     check: Check::Single(check),
 };
 
@@ -20,8 +17,7 @@ const IDLE_STATE: u32 = 8;
 /// What is wrong with a link, in words.
 fn degradation(link: &Link, normal_lanes: Option<u32>) -> Option<String> {
     let is_busy = link.load_percent() >= Some(BUSY_PERCENT);
-    // In performance states slower than P2, the driver lowers the link even while a desktop keeps
-    // the GPU somewhat busy.
+    // In states slower than P2 the driver lowers the link, even while a desktop uses the GPU.
     let at_full_speed = is_busy && link.performance_state.is_none_or(|state| state <= 2);
     let is_idle = link.performance_state >= Some(IDLE_STATE)
         || link.performance_state.is_none() && link.load_percent() == Some(0);
@@ -39,8 +35,8 @@ fn degradation(link: &Link, normal_lanes: Option<u32>) -> Option<String> {
 }
 
 fn normal_lanes(evidence: &Evidence, gpu: &Gpu) -> Option<u32> {
-    let is_laptop = environment::gpu_name(evidence, gpu)
-        .is_some_and(|name| ["Laptop", "Max-Q", "Mobile"].iter().any(|word| name.contains(word)));
+    let name = environment::gpu_name(evidence, gpu).unwrap_or_default();
+    let is_laptop = ["Laptop", "Max-Q", "Mobile"].iter().any(|word| name.contains(word));
     match environment::model(evidence, gpu) {
         _ if is_laptop => Some(4),
         Some(model) => model.normal_lanes,

@@ -4,12 +4,11 @@ use crate::rules::prelude::*;
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::CompileCacheEphemeral,
     title: "A framework's kernel cache dies with the container",
-    detects: "A non-empty cache of Triton, torch.compile, CuPy, vLLM or PyTorch's extensions in a container's own layer. It is a warning when a watched job spent long filling it. Also a vLLM log that shows a long compilation into the default folder of root, as in most containers.",
+    detects: "A non-empty cache of Triton, torch.compile, CuPy, vLLM or PyTorch's extensions in a container's own layer. It is a warning when a profiled job spent long filling it. Also a vLLM log that shows a long compilation into the default folder of root, as in most containers.",
     matters: "Each new container compiles those kernels again, unless the cache came with the image.",
-    example: Example::Live("A server that runs torch.compile at each start of its pod."),
+    example: Live("A server that runs torch.compile at each start of its pod."),
     fix: "Put the cache's folder on a volume, or point its variable, such as TRITON_CACHE_DIR, at one.",
     sources: &[sources::CONTAINER_CACHE_CASE],
-    causes: &[],
     check: Check::FirstOf(&[by_container, by_log]),
 };
 
@@ -57,7 +56,7 @@ fn by_container(evidence: &Evidence) -> Option<Draft> {
     let quotes = lost.iter().map(|cache| {
         Quote::new(&cache.path, format!("the cache of {}, not on a volume", cache.owner))
     });
-    let job = job::watched(evidence);
+    let job = job::profiled(evidence);
     let is_costly = job.is_some_and(|job| {
         Stage::Compiling.is_costly(start_up::compiling_seconds(job), job.wall_seconds)
     });

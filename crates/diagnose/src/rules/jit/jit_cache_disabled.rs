@@ -5,10 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "The JIT cache is switched off",
     detects: "CUDA_CACHE_DISABLE=1, or a cache size of 0.",
     matters: "Whatever the driver must compile, it compiles again at every start.",
-    example: Example::Pasted("export CUDA_CACHE_DISABLE=1"),
+    example: Pasted("export CUDA_CACHE_DISABLE=1"),
     fix: "Unset it, and take it out of the script or image that sets it.",
     sources: &[sources::VARIABLES],
-    causes: &[],
     check: Check::Single(|evidence| storage::scale_to_job(evidence, check(evidence)?)),
 };
 

@@ -7,12 +7,11 @@ pub(crate) const RULE: Rule = Rule {
     title: "The JIT cache dies with the container",
     detects: "A cache in a container's own layer or in memory, not on a volume, unless it came filled with the image. It is a note unless something is known to need compiling. In `scan`: an image whose code needs compiling, and whose cache is neither on a volume nor shipped filled.",
     matters: "A compilation that a workstation pays for once is paid at every start of the container.",
-    example: Example::Live(
+    example: Live(
         "An image whose libraries have only PTX for the GPU, started with docker run --rm.",
     ),
     fix: "Keep the cache on a volume.\n$ docker run -v cuda-cache:/cuda-cache -e CUDA_CACHE_PATH=/cuda-cache ...\nOr run the job once, export the cache, and import it in the image or an init container:\n$ gpuwhy cache export cuda-cache.tar.gz\n$ gpuwhy cache import cuda-cache.tar.gz",
     sources: &[sources::FAT_BINARIES, sources::CONTAINER_CACHE_CASE],
-    causes: &[],
     check: Check::Single(|evidence| storage::scale_to_job(evidence, check(evidence)?)),
 };
 
@@ -52,7 +51,7 @@ fn by_container(evidence: &Evidence) -> Option<Draft> {
     // An image that ships its cache filled needs no volume, until something is added.
     let added = cache.size_bytes.saturating_sub(cache.inherited_bytes);
     let is_shipped = added < cache.inherited_bytes / 10
-        && !job::watched(evidence).is_some_and(storage::jit_was_costly);
+        && !job::profiled(evidence).is_some_and(storage::jit_was_costly);
     let is_moved =
         |work: &CacheWork| matches!(work.action, CacheAction::Export | CacheAction::Import);
     if is_shipped || evidence.cache.as_ref().is_some_and(is_moved) {

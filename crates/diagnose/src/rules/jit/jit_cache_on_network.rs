@@ -5,10 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "The JIT cache is on a network file system",
     detects: "A cache on NFS, Lustre, GPFS or the like. It is a note unless the cache is in real use.",
     matters: "Every process of every node reads and updates the one cache, which lengthens start-up.",
-    example: Example::Live("A cluster whose home folders are on NFS."),
+    example: Live("A cluster whose home folders are on NFS."),
     fix: "Name a folder on a local disk.\n$ export CUDA_CACHE_PATH=/var/tmp/cuda-cache-$(id -u)",
     sources: &[sources::FAT_BINARIES],
-    causes: &[],
     check: Check::Single(|evidence| storage::scale_to_job(evidence, check(evidence)?)),
 };
 

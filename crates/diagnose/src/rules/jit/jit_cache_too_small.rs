@@ -3,12 +3,11 @@ use crate::rules::prelude::*;
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::JitCacheTooSmall,
     title: "The JIT cache has too little room",
-    detects: "A CUDA_CACHE_MAXSIZE under 256 MiB or that is not a number of bytes, the misspelling CUDA_CACHE_MAX_SIZE, a cache that is nearly full, files whose compiled code would not fit, or a watched job whose compiled modules were not kept. The default is 1 GiB, and 256 MiB in older drivers.",
+    detects: "A CUDA_CACHE_MAXSIZE under 256 MiB or that is not a number of bytes, the misspelling CUDA_CACHE_MAX_SIZE, a cache that is nearly full, files whose compiled code would not fit, or a profiled job whose compiled modules were not kept. The default is 1 GiB, and 256 MiB in older drivers.",
     matters: "What does not fit is compiled again at every start, and nothing says so.",
-    example: Example::Pasted("export CUDA_CACHE_MAXSIZE=1048576"),
+    example: Pasted("export CUDA_CACHE_MAXSIZE=1048576"),
     fix: "Give it the most that the driver allows, 4 GiB.\n$ export CUDA_CACHE_MAXSIZE=4294967296",
     sources: &[sources::VARIABLES],
-    causes: &[],
     check: Check::Single(|evidence| storage::scale_to_job(evidence, check(evidence)?)),
 };
 
@@ -24,12 +23,14 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 fn by_job(evidence: &Evidence) -> Option<Draft> {
     let cache = storage::jit_cache(evidence).filter(|cache| cache.directory.writable)?;
     let limit = evidence.variable("CUDA_CACHE_MAXSIZE").filter(|limit| limit.value != "0")?;
-    let unsaved =
-        job::watched(evidence)?.jit.iter().fold(0, |sum: u64, jit| sum.saturating_add(jit.unsaved));
+    let unsaved = job::profiled(evidence)?
+        .jit
+        .iter()
+        .fold(0, |sum: u64, jit| sum.saturating_add(jit.unsaved));
+    let modules = words::count(unsaved, "module");
+    let limit_text = words::bytes(storage::limit_bytes(evidence));
     let summary = format!(
-        "{} did not fit into the JIT cache of {}, and will be compiled again at every start",
-        words::count(unsaved, "module"),
-        words::bytes(storage::limit_bytes(evidence))
+        "{modules} did not fit into the JIT cache of {limit_text}, and will be compiled again at every start"
     );
     let draft = Draft::new(Warning, Likely, summary).subjects(["CUDA_CACHE_MAXSIZE"]);
     (unsaved > 0 && storage::limit_bytes(evidence) < storage::MAX_LIMIT_BYTES)
@@ -40,10 +41,9 @@ fn by_files(evidence: &Evidence) -> Option<Draft> {
     let found = incompatibility::find(evidence, Incompatibility::Jit)
         .filter(|found| found.matters && !code::fits_cache(evidence, found.ptx_bytes()))?;
     let (needed, limit) = (code::cache_bytes(found.ptx_bytes()), storage::limit_bytes(evidence));
+    let (needed_text, limit_text) = (words::bytes(needed), words::bytes(limit));
     let summary = format!(
-        "compiling everything would fill about {}, but the JIT cache holds {}; what does not fit is compiled again at every start",
-        words::bytes(needed),
-        words::bytes(limit)
+        "compiling everything would fill about {needed_text}, but the JIT cache holds {limit_text}; what does not fit is compiled again at every start"
     );
     (limit > 0).then(|| found.draft(Warning, summary, fix(limit).to_owned()))
 }
@@ -80,10 +80,9 @@ fn nearly_full(evidence: &Evidence) -> Option<Draft> {
     if cache.size_bytes < limit / 10 * 9 {
         return None;
     }
+    let (size, limit_text) = (words::bytes(cache.size_bytes), words::bytes(limit));
     let summary = format!(
-        "the JIT cache holds {} of its {}, so new entries push out old ones, which must then be compiled again",
-        words::bytes(cache.size_bytes),
-        words::bytes(limit)
+        "the JIT cache holds {size} of its {limit_text}, so new entries push out old ones, which must then be compiled again"
     );
     let draft = Draft::new(Warning, Likely, summary).subjects([&cache.directory.path]);
     Some(draft.quote(&storage::quote(cache)).fix(fix(limit)))

@@ -5,10 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "The JIT cache cannot be written",
     detects: "A cache folder that this user can neither write to nor create, or whose index is read-only. It is a note unless it has entries that go unused, was named on purpose, or something is known to need compiling.",
     matters: "What the driver compiles is not kept, so every start pays again. A driver that cannot write the index does not even read the entries.",
-    example: Example::Live("A container that runs as a user whose home folder is read-only."),
+    example: Live("A container that runs as a user whose home folder is read-only."),
     fix: "Name a writable folder on a local disk.\n$ export CUDA_CACHE_PATH=/var/tmp/cuda-cache-$(id -u)",
     sources: &[sources::VARIABLES],
-    causes: &[],
     check: Check::Single(|evidence| storage::scale_to_job(evidence, check(evidence)?)),
 };
 

@@ -4,20 +4,13 @@ use crate::rules::prelude::*;
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::JitRequired,
     title: "The driver must compile the program's kernels before they run",
-    detects: "A program with PTX but no machine code for the GPU, as shown by its files, its list of architectures, its framework's warning, a toolkit older than the GPU, or CUDA error 223. For a watched job, the time that the driver really spent; it is a note when all came from the cache.",
+    detects: "A program with PTX but no machine code for the GPU, as shown by its files, its list of architectures, its framework's warning, a toolkit older than the GPU, or CUDA error 223. For a profiled job, the time that the driver really spent; it is a note when all came from the cache.",
     matters: "PTX is GPU code that the driver must first compile (JIT compilation), whereas machine code runs as it is. The first start stalls in silence for seconds to half an hour, and so does every start whose JIT cache is lost, full or off.",
-    example: Example::Pasted(
+    example: Pasted(
         "TensorFlow was not built with CUDA kernel binaries compatible with compute capability 9.0.",
     ),
     fix: "Install a build that covers this GPU, or build the program for it. Failing that, add the machine code to its files, or have the driver compile them once, on all cores:\n$ gpuwhy bake PATH --in-place\n$ gpuwhy cache warm PATH",
     sources: &[sources::FAT_BINARIES],
-    causes: &[
-        JitCacheDisabled,
-        JitCacheEphemeral,
-        JitCacheTooSmall,
-        JitCacheUnwritable,
-        JitCacheOnNetwork,
-    ],
     check: Check::Single(check),
 };
 
@@ -31,7 +24,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         let fix = "Install a build that covers this GPU, or allow the compilation:\n$ unset CUDA_DISABLE_PTX_JIT CUDA_DISABLE_JIT";
         return Some(Draft::new(Error, Certain, summary).quote(error).fix(fix));
     }
-    if let Some(job) = job::watched(evidence) {
+    if let Some(job) = job::profiled(evidence) {
         // What the files would need matters only if the job was not allowed to compile it.
         let was_refused = job.has_failed() && evidence.switch("CUDA_DISABLE_PTX_JIT").is_some();
         return if was_refused { by_files(evidence) } else { by_job(evidence, job) };
@@ -115,14 +108,11 @@ fn by_files(evidence: &Evidence) -> Option<Draft> {
     if !found.matters && !has_own_library && bytes < code::NOTICEABLE_PTX_BYTES {
         return None;
     }
-    let mut summary = format!(
-        "{} {} for {}; compiling all {} of PTX would take {}",
-        found.subject("has", "have"),
-        found.lack(),
-        found.gpus(evidence),
-        words::bytes(bytes),
-        words::duration_range(code::compile_seconds(bytes))
-    );
+    let (files_have, lack) = (found.subject("has", "have"), found.lack());
+    let (gpus, size) = (found.gpus(), words::bytes(bytes));
+    let time = words::duration_range(code::compile_seconds(bytes));
+    let mut summary =
+        format!("{files_have} {lack} for {gpus}; compiling all {size} of PTX would take {time}");
     if found.cases.iter().any(|case| case.coverage.missing_modules > 0) {
         summary += ", and some kernels may be missing";
     }

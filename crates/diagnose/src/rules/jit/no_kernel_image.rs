@@ -5,12 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "The program has no code for this GPU",
     detects: "CUDA errors 209 and 98, a library's architecture mismatch, or a file or a framework's list of architectures with nothing that the GPU can run or compile. gpuwhy checks that list itself, because frameworks also warn about cases that work, such as sm_86 code on sm_89. A file that lacks code for only some of its kernels is a warning, unless it is plainly built to pick kernels by GPU.",
     matters: "Every kernel launch fails. The GPU is newer than the build, or so old that the build has dropped it.",
-    example: Example::Pasted(
-        "CUDA error: no kernel image is available for execution on the device",
-    ),
+    example: Pasted("CUDA error: no kernel image is available for execution on the device"),
     fix: "Install a build that covers this GPU, or build the program for it. To be told its architecture, give gpuwhy the output of this too:\n$ nvidia-smi -L",
     sources: &[sources::PLATFORM, sources::FAT_BINARIES],
-    causes: &[LibraryInitFailed, OutOfMemory],
     check: Check::Single(check),
 };
 
@@ -32,10 +29,9 @@ fn by_versions(evidence: &Evidence) -> Option<Draft> {
     }
     let (gpu, arch) = environment::archs(evidence).next()?;
     let toolkit = environment::newest_toolkit(evidence)?;
+    let (cuda, target) = (&toolkit.version, environment::describe(gpu, arch));
     let summary = format!(
-        "a PyTorch wheel for CUDA {} has no code for {}, so every kernel launch fails",
-        toolkit.version,
-        environment::describe(gpu, arch)
+        "a PyTorch wheel for CUDA {cuda} has no code for {target}, so every kernel launch fails"
     );
     let draft = Draft::new(Error, Likely, summary);
     Some(draft.subjects([gpu.model()]).quote(toolkit).fix(build_advice::rebuild(&[arch])))
@@ -43,10 +39,9 @@ fn by_versions(evidence: &Evidence) -> Option<Draft> {
 
 fn by_files(evidence: &Evidence) -> Option<Draft> {
     let found = incompatibility::find(evidence, Incompatibility::NoCode)?;
+    let (files_have, gpus) = (found.subject("has", "have"), found.gpus());
     let summary = format!(
-        "{} no code that {} can run, so any kernel from there fails to launch",
-        found.subject("has", "have"),
-        found.gpus(evidence)
+        "{files_have} no code that {gpus} can run, so any kernel from there fails to launch"
     );
     let may_run = found.cases.iter().all(|case| {
         let depends = |cubins, gpu| depends_on_driver(evidence, cubins, gpu);
@@ -75,11 +70,10 @@ fn by_modules(evidence: &Evidence) -> Option<Draft> {
     let found = incompatibility::find(evidence, Incompatibility::SomeKernelsMissing)?;
     let Coverage { missing_modules, native_modules, jit_modules, .. } = found.cases[0].coverage;
     let all = missing_modules.saturating_add(native_modules).saturating_add(jit_modules);
+    let (files_have, gpus) = (found.subject("has", "have"), found.gpus());
+    let modules = words::count(all, "module");
     let summary = format!(
-        "{} kernels with no code that {} can run, in {missing_modules} of {}, so the first call of one fails",
-        found.subject("has", "have"),
-        found.gpus(evidence),
-        words::count(all, "module")
+        "{files_have} kernels with no code that {gpus} can run, in {missing_modules} of {modules}, so the first call of one fails"
     );
     let fix = format!(
         "Unless the program avoids those kernels on this GPU, build all of its objects and static libraries for the same architectures. {}",

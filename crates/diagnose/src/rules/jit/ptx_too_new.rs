@@ -5,24 +5,19 @@ pub(crate) const RULE: Rule = Rule {
     title: "The PTX is newer than the driver's compiler",
     detects: "CUDA error 222, a compiler that refuses a PTX version, error 218 with a toolkit newer than the driver, or a file whose only code for the GPU is PTX that the driver does not read.",
     matters: "A newer toolkit runs on an older driver of the same major release only while it has machine code for the GPU. Its PTX needs a driver at least as new as itself.",
-    example: Example::Pasted(
-        "CUDA error: the provided PTX was compiled with an unsupported toolchain.",
-    ),
+    example: Pasted("CUDA error: the provided PTX was compiled with an unsupported toolchain."),
     fix: "Upgrade the driver to the toolkit's release, or build with a toolkit no newer than the \"CUDA Version\" that nvidia-smi shows, or build machine code for this GPU so that no PTX is needed.",
     sources: &[sources::BEST_PRACTICES, sources::PTX],
-    causes: &[LibraryInitFailed],
     check: Check::FirstOf(&[by_report, by_files]),
 };
 
 fn by_files(evidence: &Evidence) -> Option<Draft> {
     let found = incompatibility::find(evidence, Incompatibility::PtxTooNew)?;
     let version = found.cases.iter().filter_map(|case| case.coverage.ptx_version.as_ref()).max()?;
+    let (files_have, lack) = (found.subject("has", "have"), found.lack());
+    let (gpus, driver) = (found.gpus(), environment::the_driver(evidence));
     let summary = format!(
-        "{} {} for {}, and PTX of version {version}, which {} cannot compile, so those kernels fail",
-        found.subject("has", "have"),
-        found.lack(),
-        found.gpus(evidence),
-        environment::the_driver(evidence)
+        "{files_have} {lack} for {gpus}, and PTX of version {version}, which {driver} cannot compile, so those kernels fail"
     );
     let driver = toolkits::release_of_ptx(version).map(|release| release.paired_driver.clone());
     let driver = driver.map(|driver| environment::also_for_the_gpus(evidence, driver));

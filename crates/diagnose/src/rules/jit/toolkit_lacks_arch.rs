@@ -5,10 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "The CUDA toolkit cannot compile for this GPU",
     detects: "nvcc, ptxas, NVRTC or a framework refusing an architecture, or a toolkit that can make no machine code that the GPU runs. A framework's own toolkit is judged, not the system's nvcc beside it.",
     matters: "A toolkit older than the GPU leaves it to slow JIT compilation at best. One that has dropped the GPU cannot serve it at all.",
-    example: Example::Pasted("nvcc fatal : Unsupported gpu architecture 'compute_90'"),
+    example: Pasted("nvcc fatal : Unsupported gpu architecture 'compute_90'"),
     fix: "Use a toolkit, or a build of the framework, whose CUDA release knows this GPU. Check which nvcc comes first on the PATH: a distribution's package is often an old one.",
     sources: &[sources::PTX, sources::RELEASE_NOTES],
-    causes: &[JitRequired, LibraryInitFailed],
     check: Check::FirstOf(&[by_refusal, by_versions, by_fallback]),
 };
 
@@ -47,11 +46,9 @@ fn by_versions(evidence: &Evidence) -> Option<Draft> {
     };
     let whose =
         if newest.role == ToolkitRole::Compiler { "the installed" } else { "the program's" };
-    let summary = format!(
-        "{whose} CUDA {} {verb} {} and has no machine code for it, so {effect}",
-        newest.version.release(),
-        environment::describe(gpu, arch)
-    );
+    let (cuda, target) = (newest.version.release(), environment::describe(gpu, arch));
+    let summary =
+        format!("{whose} CUDA {cuda} {verb} {target} and has no machine code for it, so {effect}");
     // An old card that only drives the display harms nothing.
     let others_served = environment::archs(evidence).any(|(_, other)| !is_unserved(other));
     let draft = Draft::new(if others_served { Note } else { Warning }, Likely, summary)

@@ -4,14 +4,11 @@ use crate::rules::prelude::*;
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::CpuBound,
     title: "The GPU waits for the CPU",
-    detects: "A watched job that computes on the CPU while its GPU is idle. It tells apart one busy thread, a few busy workers, all cores in use, a cgroup's quota, cores taken by other programs, and code in the short gaps between long kernels. Spinning until the GPU is done does not count.",
+    detects: "A profiled job that computes on the CPU while its GPU is idle. It tells apart one busy thread, a few busy workers, all cores in use, a cgroup's quota, cores taken by other programs, and code in the short gaps between long kernels. Spinning until the GPU is done does not count.",
     matters: "A faster GPU would change nothing. The remedy differs for each of those cases.",
-    example: Example::Live(
-        "A training loop that decodes and resizes its images in the main process.",
-    ),
+    example: Live("A training loop that decodes and resizes its images in the main process."),
     fix: "Find the hot code with a CPU profiler, then spread it over more cores or move it to the GPU.",
     sources: &[sources::PYTORCH_TUNING],
-    causes: &[],
     check: Check::Single(check),
 };
 
@@ -19,29 +16,6 @@ pub(crate) const RULE: Rule = Rule {
 const ALL_CORES_SHARE: f64 = 0.8;
 const ONE_THREAD_CORES: f64 = 1.5;
 
-const PARALLELISE: [job::CitedFix; 5] = [
-    (
-        "vllm",
-        "Tokenising, scheduling or decoding images cannot keep up. See which with `py-spy top --pid PID`.",
-        Some(sources::PY_SPY),
-    ),
-    (
-        "torch",
-        "If it is data loading, move it into workers: DataLoader(..., num_workers=CORES, persistent_workers=True). If not, find the hot code with `py-spy top --pid PID`.",
-        Some(sources::PYTORCH_TUNING),
-    ),
-    (
-        "tensorflow",
-        "If it is the input pipeline, give map() num_parallel_calls=tf.data.AUTOTUNE and end with prefetch(tf.data.AUTOTUNE). If not, find the hot code with `py-spy top --pid PID`.",
-        Some(sources::TENSORFLOW_TUNING),
-    ),
-    (
-        "python",
-        "Find the hot code with `py-spy top --pid PID`. Prepare the next batch in other processes while the GPU works on this one, or move that code to the GPU.",
-        Some(sources::PY_SPY),
-    ),
-    ("", RULE.fix, Some(sources::BEST_PRACTICES)),
-];
 const BETWEEN_KERNELS: &str = "Do less between one kernel and the next, or give each kernel more to do. Each result that is read back, as by .item() or print, also makes the GPU wait; read them less often.";
 const DO_LESS: &str = "Give it more cores, or less to do on them: prepare the data once and store the result, or decode and augment on the GPU. If several processes each start a thread for every core, stop that:\n$ export OMP_NUM_THREADS=1";
 
@@ -50,7 +24,8 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let (job, host) = (lost.job, &lost.job.steady.host);
     let cores = f64::from(job.cpu_cores.max(1));
     let usable = job.cpu_quota_cores.unwrap_or(cores).min(cores).ceil();
-    let (parallelise, source) = job::cited_advice(job, &PARALLELISE);
+    let (parallelise, source) =
+        fixes::for_framework(CpuBound, job).unwrap_or((RULE.fix, Some(sources::BEST_PRACTICES)));
     let parallelise = parallelise.replace("CORES", &usable.min(16.0).to_string());
     let quota = job.cpu_quota_cores.filter(|_| host.throttled_share >= job::THROTTLED_SHARE);
     let workers = host.busy_workers.round().max(1.0) as u32;

@@ -4,33 +4,15 @@ use crate::rules::prelude::*;
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::GpuIdle,
     title: "A program holds the GPU without using it",
-    detects: "A compute process on a GPU at 0% utilisation, which in one snapshot is only a note; a program that says that it runs on the CPU; or a watched job that never uses the GPU, or leaves it idle while it neither computes nor reads. A server without requests is a note.",
+    detects: "A compute process on a GPU at 0% utilisation, which in one snapshot is only a note; a program that says that it runs on the CPU; or a profiled job that never uses the GPU, or leaves it idle while it neither computes nor reads. A server without requests is a note.",
     matters: "The work is being done on the CPU, or the GPU is waiting for data.",
-    example: Example::Pasted("llm_load_tensors: offloaded 0/41 layers to GPU"),
+    example: Pasted("llm_load_tensors: offloaded 0/41 layers to GPU"),
     fix: "Watch it for a while. If it stays near 0%, check that the program's GPU build is installed and selected, and whether it waits for input.\n$ nvidia-smi dmon",
     sources: &[sources::NVIDIA_SMI],
-    causes: &[],
     check: Check::Single(check),
 };
 
-fn how_to_use_gpu(job: &Job) -> &'static str {
-    let by_framework = [
-        (
-            "torch",
-            "Move the model and its inputs with .to(\"cuda\"), and see that torch.cuda.is_available() is True.",
-        ),
-        ("jax", "Install JAX's CUDA plugin, and see that jax.devices() lists a GPU."),
-        (
-            "tensorflow",
-            "Install tensorflow[and-cuda], and see that tf.config.list_physical_devices(\"GPU\") lists one.",
-        ),
-        ("onnxruntime", "Put CUDAExecutionProvider first among the session's providers."),
-        ("llama.cpp", "Use a build with CUDA, and give it --n-gpu-layers."),
-        ("numba", "Numba runs on the GPU only what is written for numba.cuda."),
-    ];
-    let fitting = by_framework.into_iter().find(|(framework, _)| job.uses(framework));
-    fitting.map_or("Check that the program's GPU build is installed and selected.", |(_, fix)| fix)
-}
+const USE_GPU_BUILD: &str = "Check that the program's GPU build is installed and selected.";
 
 /// Each of these keeps a job from using the GPU.
 const DEEPER_CAUSES: [FindingId; 8] = [
@@ -66,9 +48,9 @@ fn never_used(evidence: &Evidence, job: &Job) -> Option<Draft> {
         (None, false) => "it did not even start CUDA",
     };
     let summary = format!("the job {did} the GPU in {}: {how}", words::seconds(job.wall_seconds));
-    let fix = match cpu_build {
-        Some(_) => "Install PyTorch's CUDA build in place of the CPU one.",
-        None => how_to_use_gpu(job),
+    let (fix, source) = match cpu_build {
+        Some(_) => ("Install PyTorch's CUDA build in place of the CPU one.", None),
+        None => fixes::for_framework(GpuIdle, job).unwrap_or((USE_GPU_BUILD, None)),
     };
     // Samples can miss a brief use, and a job that failed early may not have got that far.
     let is_sure = job.wall_seconds >= job::MIN_SECONDS && !job.has_failed();
@@ -76,7 +58,7 @@ fn never_used(evidence: &Evidence, job: &Job) -> Option<Draft> {
         return None;
     }
     let (severity, confidence) = if is_sure { (Warning, Certain) } else { (Note, Likely) };
-    let draft = Draft::new(severity, confidence, summary).fix(fix).cite_only(None);
+    let draft = Draft::new(severity, confidence, summary).fix(fix).cite_only(source);
     let draft =
         draft.cost(job.wall_seconds).charged_to(TimeBucket::WholeJob).unless(&DEEPER_CAUSES);
     Some(draft.quote(&job::cpu_quote(job, &job.steady.host)).quotes(cpu_build))

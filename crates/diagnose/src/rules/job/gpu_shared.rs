@@ -4,14 +4,13 @@ use crate::rules::prelude::*;
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::GpuShared,
     title: "Several processes compete for one GPU",
-    detects: "Ranks of one job that took the same GPU, a job that ran out of memory while others held much of it, or several substantial compute processes on one GPU. The last is a note unless that GPU is saturated or full, or the processes leave another free. For a watched job, the time for which others had its GPU.",
+    detects: "Ranks of one job that took the same GPU, a job that ran out of memory while others held much of it, or several substantial compute processes on one GPU. The last is a note unless that GPU is saturated or full, or the processes leave another free. For a profiled job, the time for which others had its GPU.",
     matters: "Processes on one GPU take turns, and split its memory. In a parallel job the other GPUs then stand idle.",
-    example: Example::Pasted(
+    example: Pasted(
         "NCCL WARN Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 3b000",
     ),
     fix: "Give each process a GPU of its own, with CUDA_VISIBLE_DEVICES or by its local rank, or stop those that should not be there. `nvidia-smi` lists them.",
     sources: &[sources::SHARED_GPU_CASE],
-    causes: &[OutOfMemory],
     check: Check::Single(check),
 };
 
@@ -22,7 +21,7 @@ const COSTLY_SHARE: f64 = 0.15;
 
 fn check(evidence: &Evidence) -> Option<Draft> {
     by_ranks(evidence).or_else(|| by_memory(evidence)).or_else(|| {
-        let Some(job) = job::watched(evidence) else { return by_processes(evidence) };
+        let Some(job) = job::profiled(evidence) else { return by_processes(evidence) };
         let of_gpu = |gpu| [by_others(evidence, job, gpu), by_own_processes(job, gpu)];
         job.gpus.iter().flat_map(of_gpu).flatten().max_by_key(|draft| draft.finding.severity)
     })
@@ -44,10 +43,9 @@ fn by_others(evidence: &Evidence, job: &Job, gpu: &JobGpu) -> Option<Draft> {
     let draft = if let Some(total) = crowded.filter(|_| memory::ran_out(evidence)) {
         Draft::new(Warning, Likely, format!("{who} held {held} of {label}'s {}", words::mib(total)))
     } else if gpu.others_seconds >= job::MIN_SECONDS / 2.0 {
+        let (share, time) = (words::percent(gpu.others_seconds, steady), words::seconds(cost));
         let summary = format!(
-            "{who} used {label} for {} of the steady state, which cost the job about {}",
-            words::percent(gpu.others_seconds, steady),
-            words::seconds(cost)
+            "{who} used {label} for {share} of the steady state, which cost the job about {time}"
         );
         Draft::new(if cost >= COSTLY_SHARE * steady { Warning } else { Note }, Likely, summary)
             .cost(cost)
@@ -66,17 +64,15 @@ fn by_others(evidence: &Evidence, job: &Job, gpu: &JobGpu) -> Option<Draft> {
 }
 
 fn by_own_processes(job: &Job, gpu: &JobGpu) -> Option<Draft> {
-    // Only a GPU that they saturate counts: processes that fill each other's gaps use it better
-    // than one would.
+    // Only a saturated GPU counts: processes that fill each other's gaps make good use of it.
     if gpu.contention_seconds < job::MIN_SECONDS.max(0.55 * job.steady.seconds) {
         return None;
     }
     let processes = gpu.contending_processes.max(2);
     let cost = gpu.contention_seconds * (1.0 - 1.0 / f64::from(processes));
+    let (label, time) = (job::label(gpu), words::seconds(cost));
     let summary = format!(
-        "{processes} of the job's processes took turns on {}, so each waited for about {}",
-        job::label(gpu),
-        words::seconds(cost)
+        "{processes} of the job's processes took turns on {label}, so each waited for about {time}"
     );
     let seen = format!("together they kept it busy for {}", words::seconds(gpu.contention_seconds));
     let draft = Draft::new(Warning, Likely, summary);
@@ -126,10 +122,9 @@ fn by_memory(evidence: &Evidence) -> Option<Draft> {
     if others <= torch.total / share || others <= (3 * CONTEXT_MIB) << 20 {
         return None;
     }
+    let (held, total) = (words::bytes(others), words::bytes(torch.total));
     let summary = format!(
-        "about {} of the GPU's {} is held {holder}, which leaves too little for the job",
-        words::bytes(others),
-        words::bytes(torch.total)
+        "about {held} of the GPU's {total} is held {holder}, which leaves too little for the job"
     );
     Some(Draft::new(Warning, Likely, summary).quote(torch.quote))
 }

@@ -4,28 +4,13 @@ use crate::rules::prelude::*;
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::IoBound,
     title: "The GPU waits for storage or the network",
-    detects: "A watched job whose threads are blocked on files, a connection or standard input while its GPU is idle.",
+    detects: "A profiled job whose threads are blocked on files, a connection or standard input while its GPU is idle.",
     matters: "The GPU can work no faster than its data arrives. Many small reads are slow even on a fast disk.",
-    example: Example::Live("Training on millions of small files on a network file system."),
+    example: Live("Training on millions of small files on a network file system."),
     fix: "Copy the data to a local disk, pack small files into large ones that are read in order, and read ahead in several threads.",
     sources: &[sources::PYTORCH_TUNING],
-    causes: &[],
     check: Check::Single(check),
 };
-
-const READ_AHEAD: [job::CitedFix; 3] = [
-    (
-        "torch",
-        " With a DataLoader, more num_workers and a larger prefetch_factor keep more reads in flight.",
-        Some(sources::PYTORCH_TUNING),
-    ),
-    (
-        "tensorflow",
-        " With tf.data, use interleave() with num_parallel_calls, then cache() and prefetch().",
-        Some(sources::TENSORFLOW_TUNING),
-    ),
-    ("", "", None),
-];
 
 fn check(evidence: &Evidence) -> Option<Draft> {
     let lost = Bottleneck::Io.of(evidence)?;
@@ -34,17 +19,16 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         if job.slow_files.is_empty() { "storage".to_owned() } else { words::list(&job.slow_files) };
     let summary =
         format!("the GPU was idle for {} while the job waited for {what}", lost.how_long());
-    let blocked = format!(
-        "blocked for {} of the idle time, reading {} a second",
-        words::percent(host.io_wait_share, 1.0),
-        words::bytes(host.read_bytes_per_second as u64)
-    );
+    let share = words::percent(host.io_wait_share, 1.0);
+    let rate = words::bytes(host.read_bytes_per_second as u64);
+    let blocked = format!("blocked for {share} of the idle time, reading {rate} a second");
     let pressure = job::pressure_quote("io.pressure", "I/O", host.io_pressure_share);
     let is_storage = job.slow_files.first().is_none_or(|file| file.starts_with('/'));
     let speed_up_sender =
         "Speed up what sends the data, or fetch the next batch while the GPU works on this one.";
     let fix = if is_storage { RULE.fix } else { speed_up_sender };
     let draft = lost.draft(Likely, summary).observed("/proc", blocked).quotes(pressure);
-    let (read_ahead, source) = job::cited_advice(job, &READ_AHEAD);
-    Some(draft.subjects(&job.slow_files).fix(format!("{fix}{read_ahead}")).cite_only(source))
+    let (read_ahead, source) = fixes::for_framework(IoBound, job).unwrap_or_default();
+    let fix = format!("{fix} {read_ahead}");
+    Some(draft.subjects(&job.slow_files).fix(fix.trim_end()).cite_only(source))
 }

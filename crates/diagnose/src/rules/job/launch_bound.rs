@@ -6,43 +6,11 @@ pub(crate) const RULE: Rule = Rule {
     title: "The kernels are shorter than their launches",
     detects: "A traced job whose GPU spends much of its steady state in gaps of under 0.2 ms between one kernel and the next, and whose kernels last 30 microseconds or less on average, leaving out at most a tenth that are longer. Such gaps between longer kernels are `cpu-bound`.",
     matters: "Each launch costs the CPU 3 to 30 microseconds. A kernel that ends sooner leaves the GPU waiting for the next.",
-    example: Example::Live(
-        "Generating text one token at a time with a small model in eager PyTorch.",
-    ),
+    example: Live("Generating text one token at a time with a small model in eager PyTorch."),
     fix: "Give each kernel more to do, fuse kernels, or capture the loop's body in a CUDA graph and launch that.",
     sources: &[sources::CUDA_GRAPHS],
-    causes: &[],
     check: Check::Single(check),
 };
-
-const FEWER_LAUNCHES: [job::CitedFix; 6] = [
-    (
-        "vllm",
-        "Leave out --enforce-eager, so that vLLM uses CUDA graphs, and send more requests at once.",
-        Some(sources::CUDA_GRAPHS),
-    ),
-    (
-        "torch",
-        "Use a larger batch, or fuse the kernels and replay them as a CUDA graph: torch.compile(model, mode=\"reduce-overhead\").",
-        Some(sources::CUDA_GRAPHS),
-    ),
-    (
-        "jax",
-        "Put the whole step under jax.jit, and the loop in jax.lax.scan.",
-        Some(sources::JAX_JIT),
-    ),
-    (
-        "tensorflow",
-        "Use a larger batch, or put the step under tf.function(jit_compile=True).",
-        Some(sources::TENSORFLOW_TUNING),
-    ),
-    (
-        "cupy",
-        "Work on larger arrays, or fuse the steps with cupy.fuse or an ElementwiseKernel.",
-        None,
-    ),
-    ("", RULE.fix, Some(sources::CUDA_GRAPHS)),
-];
 
 fn check(evidence: &Evidence) -> Option<Draft> {
     let lost = Bottleneck::Launches.of(evidence)?;
@@ -68,7 +36,8 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         format!("{rate:.0} launches a second in {window} of counting")
     });
     let quotes = seen.into_iter().chain(counted).map(|text| Quote::new("CUPTI", text));
-    let (fix, source) = job::cited_advice(lost.job, &FEWER_LAUNCHES);
+    let (fix, source) = fixes::for_framework(LaunchBound, lost.job)
+        .unwrap_or((RULE.fix, Some(sources::CUDA_GRAPHS)));
     let mut fix = fix.to_owned();
     if traced.copies > launches / 10 && traced.copy_to_host_seconds > traced.copy_seconds / 3.0 {
         fix += " Each result that is read back, as by .item() or print, also makes the CPU wait; read them less often.";

@@ -5,10 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "A variable trades speed for something else",
     detects: "Variables meant for debugging or as workarounds: CUDA_LAUNCH_BLOCKING, PYTORCH_NO_CUDA_MEMORY_CACHING, NCCL_P2P_DISABLE, NCCL_SHM_DISABLE, NCCL_IB_DISABLE, CUDA_MODULE_LOADING=EAGER and NVIDIA_TF32_OVERRIDE=0. An error message that suggests one does not count.",
     matters: "They are set to chase one fault and then stay in a script or an image for years.",
-    example: Example::Pasted("export CUDA_LAUNCH_BLOCKING=1"),
+    example: Pasted("export CUDA_LAUNCH_BLOCKING=1"),
     fix: "Unset any such variable that you no longer need.",
     sources: &[sources::VARIABLES],
-    causes: &[],
     check: Check::Single(check),
 };
 
@@ -45,9 +44,8 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         let (name, value) = setting.split_once('=')?;
         (evidence.variable(name)?.value == value).then(|| (name, format!("{setting} {effect}")))
     });
-    let mut set: Vec<_> = set.collect();
-    set.sort_by_key(|(name, _)| !is_costly(evidence, name));
-    let (names, effects): (Vec<_>, Vec<_>) = set.into_iter().unzip();
+    let set = set.sorted_by_key(|(name, _)| !is_costly(evidence, name));
+    let (names, effects): (Vec<_>, Vec<_>) = set.unzip();
     let severity = if is_costly(evidence, names.first()?) { Warning } else { Note };
     let draft = Draft::new(severity, Certain, effects.join("; "))
         .fix(format!("{}\n$ unset {}", RULE.fix, names.join(" ")))

@@ -4,14 +4,13 @@ use crate::rules::prelude::*;
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::SlowStart,
     title: "The job takes long to start",
-    detects: "A watched job that spends much of its time compiling with Triton, torch.compile or another compiler, importing, reading weights or otherwise getting ready; or the same from the timings in vLLM's log. The driver's own compiling is `jit-required`.",
+    detects: "A profiled job that spends much of its time compiling with Triton, torch.compile or another compiler, importing, reading weights or otherwise getting ready; or the same from the timings in vLLM's log. The driver's own compiling is `jit-required`.",
     matters: "It is paid at every restart, by every replica, and before every short experiment. Most of it can be cached.",
-    example: Example::Pasted(
+    example: Pasted(
         "Loading weights took 26.93 seconds\ntorch.compile takes 61.20 s in total\nGraph capturing finished in 17 secs, took 0.48 GiB",
     ),
     fix: "Keep compile caches between runs, and the weights and the Python environment on a local disk. The finding says which of them took the time.",
     sources: &[sources::COMPILE_CACHES],
-    causes: &[CompileCacheEphemeral],
     check: Check::Single(check),
 };
 

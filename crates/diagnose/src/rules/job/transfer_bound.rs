@@ -6,33 +6,16 @@ pub(crate) const RULE: Rule = Rule {
     title: "The job's time goes into copies",
     detects: "A traced job whose copies to and from the GPU take much of its steady state while no kernel runs. It tells pageable memory from pinned, and many small copies from large ones.",
     matters: "The driver stages pageable memory through a buffer of its own, at a fraction of the link's speed, and the job waits meanwhile.",
-    example: Example::Live(
-        "A loop that sends a large NumPy array to the GPU for a little arithmetic.",
-    ),
+    example: Live("A loop that sends a large NumPy array to the GPU for a little arithmetic."),
     fix: "Keep data on the GPU between steps, send it in a smaller type, and copy the next batch on another stream while this one is worked on.",
     sources: &[sources::BEST_PRACTICES],
-    causes: &[],
     check: Check::Single(check),
 };
 
 /// Below this size a copy's time is mostly its fixed cost.
 const SMALL_COPY_BYTES: u64 = 64 << 10;
 
-/// How to stop copying from pageable memory.
-fn avoid_pageable(job: &Job) -> String {
-    let how = if job.uses("torch") {
-        "DataLoader(..., pin_memory=True), or one buffer from torch.empty(..., pin_memory=True) that is reused, with non_blocking=True in the copy"
-    } else if job.uses("cupy") {
-        "make the host array once with cupyx.empty_pinned(), and reuse it"
-    } else if job.uses("jax") {
-        return "Call jax.device_put once, or ahead of the step that needs it, and do not pass NumPy arrays to each step.".to_owned();
-    } else if job.uses("numba") {
-        "make the host array once with cuda.pinned_array(), and reuse it"
-    } else {
-        "allocate the host buffer once with cudaMallocHost, and copy with cudaMemcpyAsync"
-    };
-    format!("Use pinned memory: {how}.")
-}
+const PIN_MEMORY: &str = "Use pinned memory: allocate the host buffer once with cudaMallocHost, and copy with cudaMemcpyAsync.";
 
 fn check(evidence: &Evidence) -> Option<Draft> {
     let lost = Bottleneck::Transfers.of(evidence)?;
@@ -51,16 +34,14 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         "Gather the small copies into a few large ones, and keep results on the GPU until the end."
             .to_owned()
     } else if is_pageable {
-        avoid_pageable(lost.job) + " Better still, keep the data on the GPU between steps."
+        let how = fixes::for_framework(TransferBound, lost.job).map_or(PIN_MEMORY, |(fix, _)| fix);
+        format!("{how} Better still, keep the data on the GPU between steps.")
     } else {
         RULE.fix.to_owned()
     };
-    let counted = format!(
-        "{} of {} on average in {} of tracing",
-        words::count(traced.copies, "copy"),
-        words::bytes(mean_bytes),
-        words::seconds(traced.seconds)
-    );
+    let (copies, mean) = (words::count(traced.copies, "copy"), words::bytes(mean_bytes));
+    let window = words::seconds(traced.seconds);
+    let counted = format!("{copies} of {mean} on average in {window} of tracing");
     let confidence = if lost.job.tracing.is_estimate { Likely } else { Certain };
     Some(lost.draft(confidence, summary).observed("CUPTI", counted).fix(fix))
 }

@@ -5,12 +5,11 @@ pub(crate) const RULE: Rule = Rule {
     title: "Libraries of different CUDA installations are mixed",
     detects: "A framework that loaded another cuDNN or CUDA than it was built with, an NVIDIA symbol or symbol version that the loaded library lacks, two major versions of one library in a program, or an older library on LD_LIBRARY_PATH that hides the Python environment's own.",
     matters: "The program fails at import, or later with errors that point elsewhere. An old entry in LD_LIBRARY_PATH is the usual cause.",
-    example: Example::Pasted(
+    example: Pasted(
         "ImportError: libcusparse.so.12: undefined symbol: __nvJitLinkComplete_12_4, version libnvJitLink.so.12",
     ),
     fix: "Wheels and conda packages bring their own CUDA libraries, so try without the system's. If that does not help, install the version that the program was built with.\n$ env -u LD_LIBRARY_PATH COMMAND",
     sources: &[sources::CUDNN_CONFLICT_CASE],
-    causes: &[LibraryInitFailed],
     check: Check::Single(check),
 };
 
@@ -43,9 +42,8 @@ fn by_symbol(evidence: &Evidence) -> Option<Draft> {
         let name = name.trim_start_matches('_').trim_start_matches("lib");
         TOOLKIT_PREFIXES.iter().any(|prefix| name.starts_with(prefix))
     };
-    let relevant = evidence
-        .messages_of(MessageKind::UndefinedSymbol)
-        .filter(|message| message.fields.values().any(|name| is_toolkit(name)));
+    let messages = evidence.messages_of(MessageKind::UndefinedSymbol);
+    let relevant = messages.filter(|message| message.fields.values().any(|name| is_toolkit(name)));
     let message = relevant.max_by_key(|message| message.fields.len())?;
     let library = message.text("culprit").unwrap_or("library");
     let lacks = message.text("symbol").unwrap_or("a symbol version");

@@ -5,10 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "CUDA or one of its libraries did not start",
     detects: "A failure to create a cuBLAS, cuDNN, cuRAND, cuSOLVER or cuSPARSE handle, or to start CUDA itself, for which the evidence shows no deeper cause.",
     matters: "The job fails, and the error names the library that failed, not the cause. That is usually a full GPU, a library that does not fit the framework or the driver, or CUDA used after a fork. \"Out of memory\" from the call that starts the driver usually means a lack of addresses: `ulimit -v`, AddressSanitizer, or WSL with several GPUs.",
-    example: Example::Pasted("could not create cudnn handle: CUDNN_STATUS_NOT_INITIALIZED"),
+    example: Pasted("could not create cudnn handle: CUDNN_STATUS_NOT_INITIALIZED"),
     fix: "See whether the GPU has free memory, and whether the library's version is the one that the framework asks for. Then run this in the job's own environment:\n$ gpuwhy check",
     sources: &[sources::CUDNN_START_CASE],
-    causes: &[],
     check: Check::FirstOf(&[by_fork, by_memory, by_probe, by_errors]),
 };
 

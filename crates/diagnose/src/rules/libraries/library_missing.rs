@@ -5,12 +5,11 @@ pub(crate) const RULE: Rule = Rule {
     title: "A CUDA library that the program needs is not found",
     detects: "A library of the driver or the toolkit that the loader cannot find, or a missing part such as libdevice or ptxas. Libraries that are only probed for do not count: TensorRT and CUPTI where the framework goes on without them, optional extensions, TensorFlow's runtime in a PyTorch job, and NCCL's plug-ins.",
     matters: "The program fails at import, or runs on the CPU. The number in the name is the release that it was built for; another will not do.",
-    example: Example::Pasted(
+    example: Pasted(
         "ImportError: libcudnn.so.8: cannot open shared object file: No such file or directory",
     ),
     fix: "Install the release that has exactly this file, and put its folder on LD_LIBRARY_PATH (on Windows, PATH). Or install the build of the program that fits the CUDA release that you have.",
     sources: &[sources::NVENC_CASE],
-    causes: &[LibraryInitFailed, GpuIdle],
     check: Check::Single(check),
 };
 

@@ -6,10 +6,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "ulimit -v keeps CUDA from the GPU's memory",
     detects: "A limit on a process's virtual memory, when it is under 64 GiB and CUDA fails to start with error 2, or when a job near it is refused memory that its GPU has free. Without a failure, a limit under the GPU's size is a note.",
     matters: "The driver reserves addresses as it starts, over 12 GiB of them on an H200 with driver 580, and more for each allocation on the GPU. When they run out it says \"out of memory\", however empty the GPU is.",
-    example: Example::Live("`ulimit -v 8388608; gpuwhy check`"),
+    example: Live("`ulimit -v 8388608; gpuwhy check`"),
     fix: "Lift the limit where the job starts. If that is refused, ask the administrator to limit memory by cgroup instead. Under Slurm the limit comes from VSizeFactor, or from the login node unless sbatch is given --propagate=NONE.\n$ ulimit -v unlimited",
     sources: &[sources::ADDRESS_SPACE_CASE, sources::QUEUE_LIMIT_CASE],
-    causes: &[OutOfMemory, LibraryInitFailed, GpuIdle],
     check: Check::Single(check),
 };
 
@@ -37,7 +36,7 @@ fn by_start(evidence: &Evidence, limit: u64) -> Option<Draft> {
 }
 
 fn by_refusal(evidence: &Evidence, refusals: &[RefusedAllocation], limit: u64) -> Option<Draft> {
-    let job = job::watched(evidence).filter(|_| !evidence.has(MessageKind::MemoryCapped))?;
+    let job = job::profiled(evidence).filter(|_| !evidence.has(MessageKind::MemoryCapped))?;
     let is_due_to_limit = |refused: &RefusedAllocation| {
         let in_use = refused.total - refused.free;
         let is_near =
@@ -45,11 +44,9 @@ fn by_refusal(evidence: &Evidence, refusals: &[RefusedAllocation], limit: u64) -
         refused.had_room() && is_near || (limit..refused.free).contains(&refused.request)
     };
     let first = refusals.first().filter(|_| refusals.iter().all(is_due_to_limit))?;
-    let summary = format!(
-        "the job was refused {} although the GPU had room for it: {}",
-        words::bytes(first.request),
-        describe(limit)
-    );
+    let (request, cause) = (words::bytes(first.request), describe(limit));
+    let summary =
+        format!("the job was refused {request} although the GPU had room for it: {cause}");
     let draft = Draft::new(if job.has_failed() { Error } else { Warning }, Likely, summary);
     let draft = draft.quote(&first.quote);
     Some(draft.charged_to(TimeBucket::WholeJob).cost(job.has_failed().then_some(job.wall_seconds)))
@@ -58,7 +55,7 @@ fn by_refusal(evidence: &Evidence, refusals: &[RefusedAllocation], limit: u64) -
 /// The failed allocations. PyTorch's messages are best, since they give the free memory at that
 /// moment. The trace does not say on which GPU one failed, so it yields one for each.
 fn refusals(evidence: &Evidence) -> Option<Vec<RefusedAllocation>> {
-    let job = job::watched(evidence)?;
+    let job = job::profiled(evidence)?;
     if evidence.has(MessageKind::RequestRefused) {
         return Some(RefusedAllocation::logged(evidence).collect());
     }
@@ -86,6 +83,6 @@ fn by_size(evidence: &Evidence, refusals: &[RefusedAllocation], limit: u64) -> O
         return Some(Draft::new(Warning, Possible, summary));
     }
     let went_well =
-        job::watched(evidence).is_some_and(|job| !job.gpus.is_empty() && !job.has_crashed());
+        job::profiled(evidence).is_some_and(|job| !job.gpus.is_empty() && !job.has_crashed());
     (!went_well).then(|| Draft::new(Note, Likely, summary))
 }

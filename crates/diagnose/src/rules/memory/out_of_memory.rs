@@ -4,49 +4,24 @@ use crate::rules::prelude::*;
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::OutOfMemory,
     title: "The GPU's memory ran out",
-    detects: "CUDA error 2, a framework's out-of-memory error, or a library that could not allocate its handle. From the numbers in PyTorch's message it tells one oversized request from fragmentation, and from a limit other than the GPU's size. For a watched job, an allocation that the driver refused, which is a note if the job went on; or a kill for lack of host memory.",
+    detects: "CUDA error 2, a framework's out-of-memory error, or a library that could not allocate its handle. From the numbers in PyTorch's message it tells one oversized request from fragmentation, and from a limit other than the GPU's size. For a profiled job, an allocation that the driver refused, which is a note if the job went on; or a kill for lack of host memory.",
     matters: "The job fails. The remedy differs with the cause, and a smaller batch is only one of them.",
-    example: Example::Pasted(
-        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.",
-    ),
+    example: Pasted("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."),
     fix: "See with `nvidia-smi` whether other processes hold the GPU's memory. If not, use a smaller batch, input or model, lower precision, or more GPUs.",
     sources: &[sources::MEMORY_CASE],
-    causes: &[LibraryInitFailed],
     check: Check::Single(check),
 };
 
 const ONE_TENSOR: &str = "No setting makes one such tensor fit. Find it in the traceback, and shrink the batch, sequence or image that sizes it, or use a memory-efficient kernel.";
-const USE_LESS: [job::CitedFix; 5] = [
-    (
-        "vllm",
-        "Lower --max-model-len, --max-num-seqs or --gpu-memory-utilization, or use a quantised model or more GPUs.",
-        Some(sources::VLLM_MEMORY),
-    ),
-    (
-        "torch",
-        "Use a smaller batch with gradient accumulation, torch.autocast, or activation checkpointing; for inference, torch.inference_mode(). `gpuwhy run --capture-stderr` adds PyTorch's own numbers, which show fragmentation.",
-        Some(sources::PYTORCH_TUNING),
-    ),
-    (
-        "jax",
-        "Use a smaller batch, bfloat16 or jax.checkpoint. JAX takes 75% of the GPU, which XLA_PYTHON_CLIENT_MEM_FRACTION changes.",
-        Some(sources::JAX_MEMORY),
-    ),
-    (
-        "tensorflow",
-        "Use a smaller batch or mixed precision. TensorFlow takes nearly all memory unless TF_FORCE_GPU_ALLOW_GROWTH=true.",
-        Some(sources::TENSORFLOW_MEMORY),
-    ),
-    ("", "Use a smaller batch, input or model, lower precision, or more GPUs.", None),
-];
 
 fn use_less(job: &Job, draft: Draft) -> Draft {
-    let (fix, source) = job::cited_advice(job, &USE_LESS);
+    let usual = ("Use a smaller batch, input or model, lower precision, or more GPUs.", None);
+    let (fix, source) = fixes::for_framework(OutOfMemory, job).unwrap_or(usual);
     draft.fix(fix).cite_only(source)
 }
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    let job = job::watched(evidence);
+    let job = job::profiled(evidence);
     let draft = by_other_limit(evidence)
         .or_else(|| by_message(evidence))
         .or_else(|| by_kill(job?))

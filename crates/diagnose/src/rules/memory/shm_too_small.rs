@@ -5,12 +5,11 @@ pub(crate) const RULE: Rule = Rule {
     title: "Shared memory is too small",
     detects: "NCCL or a data loader running out of /dev/shm. Docker's default of 64 MB is a note, and a warning where there are several GPUs.",
     matters: "NCCL and PyTorch's workers pass data through /dev/shm. When it fills, they die with a bus error or a vague system error.",
-    example: Example::Pasted(
+    example: Pasted(
         "ERROR: Unexpected bus error encountered in worker. This might be caused by insufficient shared memory (shm).",
     ),
     fix: "Start the container with --shm-size=8g, or with --ipc=host, which gives it access to all of the host's shared memory. In Kubernetes, mount an emptyDir with medium: Memory at /dev/shm.",
     sources: &[sources::SHM_CASE],
-    causes: &[],
     check: Check::Single(check),
 };
 

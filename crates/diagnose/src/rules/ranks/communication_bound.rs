@@ -5,10 +5,9 @@ pub(crate) const RULE: Rule = Rule {
     title: "The GPUs spend their time exchanging data",
     detects: "A traced job in which every GPU runs nothing but NCCL's kernels for much of the steady state.",
     matters: "Those kernels run while they wait, so the GPUs look fully used. The cause is a slow path between them, a slow rank on another machine, or too little work for each exchange.",
-    example: Example::Live("Data-parallel training across a PCIe switch with ACS on."),
+    example: Live("Data-parallel training across a PCIe switch with ACS on."),
     fix: "Look for a slow path between the GPUs, on each machine of the job. The first command finds faults of PCIe, and the second a slow network.\n$ sudo \"$(command -v gpuwhy)\" check\n$ NCCL_DEBUG=INFO NCCL_DEBUG_FILE=/dev/stderr gpuwhy run --capture-stderr -- COMMAND\nIf all is well, exchange less often, with larger batches or gradient accumulation.",
     sources: &[sources::NCCL_TROUBLESHOOTING],
-    causes: &[],
     check: Check::Single(check),
 };
 
@@ -20,10 +19,9 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     if least < job::MIN_SECONDS.max(job::BOUND_SHARE * steady) {
         return None;
     }
+    let (time, steady_time) = (words::seconds(least), words::seconds(steady));
     let summary = format!(
-        "the GPU did nothing but exchange data, or wait to, for about {} of the {} after start-up",
-        words::seconds(least),
-        words::seconds(steady)
+        "the GPU did nothing but exchange data, or wait to, for about {time} of the {steady_time} after start-up"
     );
     let quotes = job.gpus.iter().map(|gpu| {
         let time = words::seconds(gpu.collective_seconds);

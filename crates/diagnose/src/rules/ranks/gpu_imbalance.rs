@@ -3,12 +3,11 @@ use crate::rules::prelude::*;
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::GpuImbalance,
     title: "Some of the job's GPUs do much less than others",
-    detects: "A watched job with contexts on several GPUs, one of which is well used while another works less than half as long. Time in NCCL's kernels counts as waiting, although nvidia-smi shows it as work.",
+    detects: "A profiled job with contexts on several GPUs, one of which is well used while another works less than half as long. Time in NCCL's kernels counts as waiting, although nvidia-smi shows it as work.",
     matters: "The job goes at the pace of its busiest GPU, while the others wait.",
-    example: Example::Live("Four ranks that all put their model on cuda:0."),
+    example: Live("Four ranks that all put their model on cuda:0."),
     fix: "Give each GPU an equal part of the work, or hide the spare ones with CUDA_VISIBLE_DEVICES. If the parts are already equal, the busiest GPU may be a slow one, which `gpuwhy probe` shows.",
     sources: &[sources::MULTI_GPU],
-    causes: &[],
     check: Check::Single(check),
 };
 

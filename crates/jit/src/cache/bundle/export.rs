@@ -6,17 +6,17 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use flate2::write::GzEncoder;
 use gpuwhy_evidence::{Arch, Binary, CacheWork, PackedEntry};
 use gpuwhy_fatbin::Kind;
+use gpuwhy_sys::replace::{check_replaceable, sync_and_rename};
 
 use super::import::starts_like_a_bundle;
 use super::manifest::{self, FORMAT, Gpu, ListedEntry, Manifest, Origin};
 use super::{Bundle, FOLDER};
 use crate::cache::DriverInfo;
 use crate::cache::entry::{Entry, PtxLookup, Stamp, entries, hash_of};
-use crate::replace::{check_replaceable, sync_and_rename};
 use crate::scratch::ScratchFolder;
 use crate::{Spool, sha256_of};
 
@@ -41,16 +41,14 @@ pub fn export(
         driver.is_none_or(suits).then_some(stamp)
     };
     let kept = Vec::from_iter(chosen.iter().filter_map(|entry| Some((entry, usable(entry)?))));
-    let has = match (chosen.is_empty(), &sources) {
-        (true, None) => "no entries",
-        (true, Some(_)) => "no entries for that program",
-        (false, _) => "only entries that are damaged, unknown, or for another driver or GPU",
-    };
-    let cache_name = cache.display();
-    ensure!(
-        !kept.is_empty(),
-        "the JIT cache in {cache_name} has {has}; `gpuwhy cache warm` fills it"
-    );
+    if kept.is_empty() {
+        let has = match (chosen.is_empty(), &sources) {
+            (true, None) => "no entries",
+            (true, Some(_)) => "no entries for that program",
+            (false, _) => "only entries that are damaged, unknown, or for another driver or GPU",
+        };
+        bail!("the JIT cache in {} has {has}; `gpuwhy cache warm` fills it", cache.display());
+    }
 
     let listed = |(entry, stamp): &(&Entry, Stamp)| {
         let sha256 = sha256_of(&entry.path)

@@ -13,7 +13,7 @@ use super::FOLDER;
 use super::manifest::{self, ListedEntry, Manifest, Origin};
 use crate::cache::entry::{Entry, HEAD_BYTES, HEADER_BYTES, Stamp, hash_of};
 use crate::cache::{DriverInfo, Store};
-use crate::read_start;
+use crate::read_up_to;
 
 /// A full cache of 4 GiB, with room for the archive's own headers.
 pub const MAX_BYTES: u64 = 5 << 30;
@@ -41,13 +41,13 @@ impl Bundle {
             if name == manifest::NAME {
                 ensure!(bytes <= manifest::MAX_BYTES, "its manifest is past the limit of 256 MiB");
                 ensure!(manifest.is_none(), "it has two manifests");
-                manifest = Some(Manifest::parse(&read_start(contents, bytes).map_err(damaged)?)?);
+                manifest = Some(Manifest::parse(&read_up_to(contents, bytes).map_err(damaged)?)?);
                 return Ok(());
             }
             let entry = name.strip_prefix(FOLDER).filter(|entry| hash_of(entry).is_some());
             let entry =
                 entry.with_context(|| format!("it holds {name:?}, which is not a cache entry"))?;
-            let head = read_start(&mut *contents, HEAD_BYTES).map_err(damaged)?;
+            let head = read_up_to(&mut *contents, HEAD_BYTES).map_err(damaged)?;
             let hashed = copy_hashed(&mut head.as_slice().chain(contents), &mut io::sink());
             let (length, sha256) = hashed.map_err(damaged)?;
             ensure!(length == bytes, "it is truncated");
@@ -113,7 +113,7 @@ impl Bundle {
                 return Ok(());
             }
             let path = scratch.join(name);
-            let made = std::fs::create_dir_all(crate::replace::folder_of(&path));
+            let made = std::fs::create_dir_all(gpuwhy_sys::replace::folder_of(&path));
             let copied = made.and_then(|()| copy_hashed(&mut contents, &mut File::create(&path)?));
             let (_, sha256) = copied.context(failed.clone())?;
             ensure!(sha256 == member.sha256, "it changed while it was read");
@@ -131,7 +131,7 @@ fn damaged(error: io::Error) -> anyhow::Error {
 /// A plain tar is accepted too, since people repack bundles and browsers remove the gzip.
 fn decompressed(mut file: &File) -> Result<Box<dyn Read + '_>> {
     file.rewind()?;
-    let head = read_start(file, 512)?;
+    let head = read_up_to(file, 512)?;
     file.rewind()?;
     match head[..] {
         [] => bail!("it is empty"),

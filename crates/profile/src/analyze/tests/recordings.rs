@@ -64,6 +64,13 @@ fn torchrun_has_two_ranks_with_a_worker_each() {
 }
 
 #[test]
+fn two_workers_that_often_wait_for_a_core_are_two_busy_workers() {
+    let host = job("slow-workers").steady.host;
+    assert!(host.cpu_pressure_share > Some(0.5) && host.cpu_cores < 1.5, "{host:?}");
+    assert_eq!(host.busy_workers.round(), 2.0, "{host:?}");
+}
+
+#[test]
 fn a_launch_has_the_shape_that_the_runtime_gives() {
     let kernel = &job("launch-shape").kernels[0];
     let launch = Launch {

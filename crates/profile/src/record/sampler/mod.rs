@@ -96,14 +96,14 @@ impl<'a> Sampler<'a> {
         &mut self,
         pid: u32,
         process: &mut Process,
-        job_has_cuda: bool,
+        has_cuda: bool,
         now: f64,
     ) -> ProcessSample {
         let (stat, before) = (process.stat.clone(), process.before.clone().unwrap_or_default());
         if stat.cpu_ticks > before.cpu_ticks {
             process.last_ran = now;
         }
-        let threads = self.sample_threads(pid, process, job_has_cuda, now);
+        let threads = self.sample_threads(pid, process, process.uses_cuda || !has_cuda, now);
         let role = role(pid, process);
         let has_imported = role == Role::Job && self.inspect(pid, process, now);
         self.note_environment(pid, process, role);
@@ -135,15 +135,15 @@ impl<'a> Sampler<'a> {
         if self.is_first { 0 } else { procfs::milliseconds(ticks.saturating_sub(ticks_before)) }
     }
 
+    /// A main process is one that uses CUDA, or any process as long as none does.
     fn sample_threads(
         &self,
         pid: u32,
         process: &mut Process,
-        job_has_cuda: bool,
+        is_main: bool,
         now: f64,
     ) -> Vec<ThreadSample> {
         let is_active = now - process.last_ran < DORMANT_SECONDS;
-        let is_main = process.uses_cuda || !job_has_cuda;
         let (mut threads, mut ticks) = (Vec::new(), BTreeMap::new());
         for id in procfs::ids(format!("/proc/{pid}/task")) {
             let Some(stat) = Stat::of(format_args!("{pid}/task/{id}")) else { continue };
@@ -167,13 +167,10 @@ impl<'a> Sampler<'a> {
 
     /// Returns whether the process has imported more of Python's extension modules.
     fn inspect(&self, pid: u32, process: &mut Process, now: f64) -> bool {
-        let Some((code_files, has_imported)) = process.inspect(pid, now) else { return false };
-        let mut notes = self.collector.notes();
-        let mut code_files = code_files.into_iter();
-        while let Some(file) = code_files.next().filter(|_| notes.code_files.len() < MAX_CODE_FILES)
-        {
-            notes.code_files.insert(file);
-        }
+        let Some((files, has_imported)) = process.inspect(pid, now) else { return false };
+        let known = &mut self.collector.notes().code_files;
+        let new: Vec<_> = files.into_iter().filter(|file| !known.contains(file)).collect();
+        known.extend(new.into_iter().take(MAX_CODE_FILES - known.len()));
         has_imported
     }
 

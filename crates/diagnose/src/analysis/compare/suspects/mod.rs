@@ -1,6 +1,5 @@
 //! Finds the changes that go with a regression (the suspects), and those that are ruled out. A bad
-//! side has the regression and a good side does not. When several changes came together, all stay
-//! suspects.
+//! side has the regression and a good side does not. Changes that came together all stay suspects.
 
 mod experiment;
 mod wording;

@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::XattrFlags;
 
-/// The longest chain of symbolic links that Linux follows.
+/// The longest chain of symbolic links that Linux follows, for callers that follow one by hand.
 pub const MAX_LINKS: usize = 40;
 const MAX_ATTRIBUTE_BYTES: usize = 64 << 10;
-const MAX_NAMES_BESIDE: u32 = 1000;
+const MAX_FALLBACK_NAMES: u32 = 1000;
 
 pub fn folder_of(file: &Path) -> &Path {
     file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
@@ -22,18 +22,19 @@ pub fn with_canonical_parent(file: &Path) -> Option<PathBuf> {
     Some(folder_of(file).canonicalize().ok()?.join(file.file_name()?))
 }
 
-/// Refuses a device or a pipe, which a rename would replace with a regular file.
-pub(crate) fn check_replaceable(target: &Path) -> Result<()> {
+/// Refuses a device, a pipe or `-`, which a rename would replace with a regular file.
+pub fn check_replaceable(target: &Path) -> Result<()> {
+    // /dev/stdout may lead to a regular file, and /dev/shm is an ordinary folder.
     let is_special = ["/dev", "/proc"].iter().any(|folder| target.starts_with(folder))
         && !target.starts_with("/dev/shm");
-    let is_file_or_absent = !target.metadata().is_ok_and(|found| !found.is_file());
+    let is_file_or_absent = target.metadata().map_or(true, |found| found.is_file());
     let is_replaceable = !is_special && target != Path::new("-") && is_file_or_absent;
     ensure!(is_replaceable, "cannot write {}: name a regular file", target.display());
     Ok(())
 }
 
-/// A rename never writes through a hard or symbolic link at `target`.
-pub(crate) fn sync_and_rename(draft: &Path, target: &Path) -> Result<()> {
+/// Replaces a link at `target` too, and so never changes a file that others share.
+pub fn sync_and_rename(draft: &Path, target: &Path) -> Result<()> {
     let synced = File::open(draft).and_then(|file| file.sync_all());
     synced
         .and_then(|()| std::fs::rename(draft, target))
@@ -41,8 +42,8 @@ pub(crate) fn sync_and_rename(draft: &Path, target: &Path) -> Result<()> {
 }
 
 /// For `a.json`: `a.gpuwhy.json`, `a.gpuwhy-2.json` and so on.
-pub fn names_beside(taken: &Path) -> impl Iterator<Item = PathBuf> {
-    (1..=MAX_NAMES_BESIDE).map(|number| {
+pub fn fallback_names(taken: &Path) -> impl Iterator<Item = PathBuf> {
+    (1..=MAX_FALLBACK_NAMES).map(|number| {
         let infix = if number == 1 { "gpuwhy".to_owned() } else { format!("gpuwhy-{number}") };
         taken.with_extension(infix).with_added_extension(taken.extension().unwrap_or_default())
     })
@@ -51,7 +52,8 @@ pub fn names_beside(taken: &Path) -> impl Iterator<Item = PathBuf> {
 /// Copies the mode, and also the owner and extended attributes if this user is allowed to.
 pub fn copy_attributes(from: &Path, to: &Path) -> io::Result<()> {
     let metadata = from.metadata()?;
-    let has_owner = chown(to, Some(metadata.uid()), Some(metadata.gid())).is_ok();
+    let kept_owner = chown(to, Some(metadata.uid()), Some(metadata.gid())).is_ok();
+    // A user who may not set the owner may still set the group.
     drop(chown(to, None, Some(metadata.gid())));
     let (mut names, mut value) = (vec![0; MAX_ATTRIBUTE_BYTES], vec![0; MAX_ATTRIBUTE_BYTES]);
     let length = rustix::fs::listxattr(from, &mut names[..]).unwrap_or(0);
@@ -61,6 +63,6 @@ pub fn copy_attributes(from: &Path, to: &Path) -> io::Result<()> {
         }
     }
     // With a different owner, setuid and setgid bits would grant this user's rights.
-    let mode = metadata.mode() & if has_owner { 0o7777 } else { 0o1777 };
+    let mode = metadata.mode() & if kept_owner { 0o7777 } else { 0o1777 };
     std::fs::set_permissions(to, PermissionsExt::from_mode(mode))
 }

@@ -1,4 +1,4 @@
-//! A file on disk that baking replaces in one step: a binary, or a wheel with the binaries in it.
+//! A file that `bake` adds machine code to, and replaces in one step: a binary, or a wheel of them.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -6,16 +6,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use gpuwhy_evidence::{BakeOutcome, BakedFile, path_text};
+use gpuwhy_sys::replace::{copy_attributes, sync_and_rename};
 
 use super::backup::Backup;
 use super::batch::Batch;
 use super::binary::{Binary, is_baked_elf, is_loadable, kind_of};
 use super::{files, python_record, wheel};
-use crate::replace::{copy_attributes, sync_and_rename};
 use crate::scratch::ScratchFolder;
 
 #[derive(Default)]
-pub(super) struct SourceFile {
+pub(super) struct InputFile {
     pub(super) path: PathBuf,
     /// Taken before the file was read, to detect a change during the bake.
     fingerprint: Option<files::Fingerprint>,
@@ -27,27 +27,29 @@ pub(super) struct SourceFile {
     error: Option<String>,
 }
 
-impl SourceFile {
-    /// Returns `None` if it has no GPU code. Objects and bare code count only if they were named.
+impl InputFile {
+    /// Returns `None` if it has no GPU code. An object, cubin or PTX file counts only if `is_named`:
+    /// given on the command line, and not found in a folder.
     pub(super) fn plan(path: &Path, is_named: bool, batch: &mut Batch) -> Result<Option<Self>> {
         let fingerprint = files::fingerprint(path);
-        let mut source = Self { path: path.to_owned(), fingerprint, ..Self::default() };
+        let mut input = Self { path: path.to_owned(), fingerprint, ..Self::default() };
         match File::open(path).and_then(kind_of) {
             Ok(Some(kind)) if is_named || is_loadable(&kind) => {
                 let binary = Binary::plan(path, path_text::of(path), is_named, batch)?;
-                source.binaries.extend(binary.map(|binary| (String::new(), binary)));
+                input.binaries.extend(binary.map(|binary| (String::new(), binary)));
             }
-            Ok(None) if wheel::has_wheel_name(path) => source.plan_wheel(is_named, batch)?,
+            // It is no kind of binary.
+            Ok(None) if wheel::has_wheel_name(path) => input.plan_wheel(is_named, batch)?,
             Ok(_) => {}
-            Err(error) => source.error = Some(error.to_string()),
+            Err(error) => input.error = Some(error.to_string()),
         }
-        Ok((!source.binaries.is_empty() || source.error.is_some()).then_some(source))
+        Ok((!input.binaries.is_empty() || input.error.is_some()).then_some(input))
     }
 
     fn plan_wheel(&mut self, is_named: bool, batch: &mut Batch) -> Result<()> {
         let scratch = ScratchFolder::in_temp_dir()?;
         for unpacked in wheel::unpack_binaries(&self.path, &scratch) {
-            let unpacked = unpacked.inspect_err(|error| self.error = Some(format!("{error:#}")));
+            self.error = unpacked.as_ref().err().map(|error| format!("{error:#}"));
             let Ok((member, copy)) = unpacked else { break };
             let name = format!("{}!{member}", path_text::of(&self.path));
             let binary = Binary::plan(&copy, name, is_named, batch)?;
@@ -72,6 +74,7 @@ impl SourceFile {
         self.error.is_some() || self.binaries.iter().any(|(_, binary)| binary.has_failed())
     }
 
+    /// Whether it has failed, or has code that cannot be baked.
     pub(super) fn has_problems(&self) -> bool {
         self.has_failed() || self.binaries.iter().any(|(_, file)| !file.report.reasons.is_empty())
     }
@@ -83,7 +86,7 @@ impl SourceFile {
         }
     }
 
-    /// Replaces `target` with the baked file. A failure is reported, and leaves `target` unchanged.
+    /// Replaces `target`, which is this file or its copy for `-o`. A failure leaves it unchanged.
     pub(super) fn write(&mut self, target: &Path, keep_backup: bool, batch: &Batch) {
         if !self.needs_baking() {
             return;
@@ -91,7 +94,7 @@ impl SourceFile {
             return self.fail("another part of the wheel could not be read");
         }
         let link_target = target.read_link().ok();
-        // Even with --no-backup, an existing backup must learn the new checksum to stay restorable.
+        // Even with --no-backup, an existing backup gets the new checksum, which --restore checks.
         let backup = Some(Backup::of(target)).filter(|backup| keep_backup || backup.is_current());
         let earlier_backup = match self.try_write(target, backup.as_ref(), batch) {
             Ok(earlier_backup) => earlier_backup,
@@ -140,7 +143,7 @@ impl SourceFile {
         Ok(())
     }
 
-    /// Also runs for a file that was baked earlier, so that baking again repairs a stale RECORD.
+    /// Updates pip's list of file hashes. It also repairs that for a file that was baked earlier.
     pub(super) fn update_python_record(&mut self, target: &Path) {
         let is_baked = self.needs_baking() || Backup::of(target).exists() || is_baked_elf(target);
         if is_baked && !self.has_failed() {
@@ -159,6 +162,6 @@ impl SourceFile {
         });
         let reports = self.binaries.into_iter().map(|(_, binary)| binary.report);
         let all = failure.into_iter().chain(reports);
-        all.filter(|report| report.outcome != BakeOutcome::Left || !report.reasons.is_empty())
+        all.filter(|report| report.outcome != BakeOutcome::Unchanged || !report.reasons.is_empty())
     }
 }

@@ -17,7 +17,7 @@ use crate::preload::Preload;
 const NOT_UNPACKED: &str = "gpuwhy's BLAS cannot be unpacked, so the job runs without it";
 const UNPACKING_NEEDS: &str = "it needs a writable TMPDIR, and a few MiB of `ulimit -f`";
 
-pub struct Watch {
+pub struct PreloadedJob {
     /// The error is why the job runs without the library.
     preload: Result<Preload, String>,
     command: Vec<String>,
@@ -25,7 +25,7 @@ pub struct Watch {
     earlier_cpu_seconds: f64,
 }
 
-impl Watch {
+impl PreloadedJob {
     /// An error of kind `Other` is gpuwhy's failure. Any other comes from executing the command.
     pub fn start(
         machine: &Machine,
@@ -42,13 +42,13 @@ impl Watch {
             command.envs(variables.iter().cloned()).env("LD_PRELOAD", preload.ld_preload(machine));
         }
         let witness = Witness::start(&signals, arguments);
-        let watch = Self {
+        let job = Self {
             preload,
             command: process::words(arguments),
             started: Instant::now(),
             earlier_cpu_seconds: cpu_seconds_of_children(),
         };
-        Ok((watch, Child::spawn(command, signals, witness)?))
+        Ok((job, Child::spawn(command, signals, witness)?))
     }
 
     pub fn failure(&self) -> Option<&String> {

@@ -1,0 +1,39 @@
+//! Which findings may cause which others. A cause is reported before its symptoms.
+
+use gpuwhy_evidence::FindingId::{self, *};
+
+/// What a finding may always cause. `Draft::causes` adds those that depend on the evidence.
+pub(super) fn symptoms_of(cause: FindingId) -> &'static [FindingId] {
+    match cause {
+        DriverLibraryMismatch => &[FabricManagerNotReady],
+        DriverNotLoaded => &[LibraryMissing, FabricManagerNotReady],
+        ForwardCompatUnsupported => &[DriverTooOld],
+        DriverKnownBug => &[XidError, P2pCorrupts, UvmUnavailable, ProbeHung, OutOfMemory],
+        IommuTranslatesP2p => {
+            &[CommunicationBound, P2pSlow, P2pCorrupts, XidError, SoftLockup, GpuNotVisible]
+        }
+        AcsRedirectsP2p => &[CommunicationBound, P2pSlow, P2pCorrupts, SoftLockup, XidError],
+        XidError => &[SoftLockup],
+        AddressSpaceLimited => &[OutOfMemory, LibraryInitFailed, GpuIdle],
+        GpuNotVisible => &[LibraryMissing, LibraryInitFailed, GpuIdle],
+        PtxTooNew | LibraryConflict | OutOfMemory => &[LibraryInitFailed],
+        NoKernelImage => &[LibraryInitFailed, OutOfMemory],
+        ToolkitLacksArch => &[JitRequired, LibraryInitFailed],
+        JitForced => &[JitRequired, NoKernelImage, PtxTooNew],
+        JitRequired => &[
+            JitCacheDisabled,
+            JitCacheEphemeral,
+            JitCacheTooSmall,
+            JitCacheUnwritable,
+            JitCacheOnNetwork,
+        ],
+        LibraryMissing => &[LibraryInitFailed, GpuIdle],
+        GpuShared => &[OutOfMemory],
+        P2pCorrupts => &[P2pSlow],
+        GpuThrottled => &[GpuUnderperforms],
+        PcieLinkDegraded => &[P2pSlow, GpuUnderperforms],
+        P2pUnavailable | NcclSocketFallback => &[CommunicationBound],
+        SlowStart => &[CompileCacheEphemeral],
+        _ => &[],
+    }
+}
