@@ -21,8 +21,8 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// Text, gzip or saved JSON reports about one machine; `-` is standard input, and a folder
-    /// stands for the files in it
+    /// Text, gzip, saved JSON reports or recordings, about one machine; `-` is standard input, and
+    /// a folder stands for the files in it
     #[arg(value_name = "FILE")]
     paths: Vec<PathBuf>,
 }

@@ -10,6 +10,7 @@ use gpuwhy_diagnose::Finding;
 use gpuwhy_evidence::Snapshots;
 use gpuwhy_profile::recording;
 use gpuwhy_report::{Report, saved};
+use itertools::Itertools;
 
 use crate::output::Output;
 
@@ -28,9 +29,8 @@ pub fn name(path: &Path) -> String {
 pub fn files_in(path: PathBuf) -> Vec<PathBuf> {
     let entries = path.read_dir().into_iter().flatten().flatten();
     let visible = entries.filter(|entry| !entry.file_name().to_string_lossy().starts_with('.'));
-    let mut files: Vec<PathBuf> =
-        visible.map(|entry| entry.path()).filter(|file| file.is_file()).collect();
-    files.sort();
+    let files =
+        visible.map(|entry| entry.path()).filter(|file| file.is_file()).sorted().collect_vec();
     if files.is_empty() { vec![path] } else { files }
 }
 

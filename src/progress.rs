@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use gpuwhy_diagnose::words;
 use gpuwhy_jit::Progress;
+use gpuwhy_sys::lock;
 
 use crate::output;
 
@@ -68,6 +69,6 @@ pub fn of_compiling<T>(progress: &Progress, work: impl FnOnce() -> T) -> T {
 /// `work` is given a function with which to name its current step.
 pub fn of_steps<T>(work: impl FnOnce(&dyn Fn(String)) -> T) -> T {
     let step = std::sync::Mutex::new(None);
-    let show = |text| drop(step.lock().map(|mut step| step.replace(text)));
-    on_a_terminal(|| step.lock().ok()?.clone(), || work(&show))
+    let show = |text| *lock(&step) = Some(text);
+    on_a_terminal(|| lock(&step).clone(), || work(&show))
 }

@@ -18,7 +18,7 @@ from hardware.common import ARGUMENTS, GPUWHY, ROOT, Check, Results, built, exam
 FOUR_GIB = r"\b4(\.0+)? GiB"
 
 
-class Watched:
+class Profiled:
     """A job under `gpuwhy run`, which starts at once."""
 
     def __init__(self, scratch: Path, name: str, *arguments: str | Path, **variables: str) -> None:
@@ -78,8 +78,8 @@ def two_processes_compete(job: Any) -> bool:
     return any(gpu["own_rivalry_seconds"] > 0 and gpu["own_rivals"] <= 2 for gpu in job["gpus"])
 
 
-def cold(scratch: Path, name: str, *arguments: str | Path, **variables: str) -> Watched:
-    return Watched(scratch, name, *arguments, CUDA_CACHE_PATH=str(scratch / name), **variables)
+def cold(scratch: Path, name: str, *arguments: str | Path, **variables: str) -> Profiled:
+    return Profiled(scratch, name, *arguments, CUDA_CACHE_PATH=str(scratch / name), **variables)
 
 
 def imports(_: Path) -> Results:
@@ -95,7 +95,7 @@ def programs(scratch: Path) -> Results:
 
 def cold_compile(scratch: Path) -> Results:
     caches = {"TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor"), "TRITON_CACHE_DIR": str(scratch / "triton")}
-    yield Watched(scratch, "cold torch.compile", *example("cold_compile"), **caches).finds("slow-start", "torch.compile")
+    yield Profiled(scratch, "cold torch.compile", *example("cold_compile"), **caches).finds("slow-start", "torch.compile")
 
 
 def ptx_starts(scratch: Path) -> Results:
@@ -119,7 +119,7 @@ def curand_starts(scratch: Path) -> Results:
     yield sampled.finds("jit-required", "libcurand.so.10")
     yield interrupted.finds("jit-required", "libcurand.so.10", status=124)
     for job in (first, sampled):
-        warm = Watched(scratch, f"{job.name} warm", *command, CUDA_CACHE_PATH=str(scratch / job.name))
+        warm = Profiled(scratch, f"{job.name} warm", *command, CUDA_CACHE_PATH=str(scratch / job.name))
         yield warm.finds(None)
         measured, difference = job.job["time"]["jit_seconds"], job.job["wall_seconds"] - warm.job["wall_seconds"]
         yield f"{job.name}: JIT {measured:.2f} s, cold minus warm {difference:.2f} s", abs(measured / difference - 1) < 0.05, True
@@ -127,11 +127,11 @@ def curand_starts(scratch: Path) -> Results:
 
 def starved(scratch: Path) -> Results:
     """These hardly use the GPU, and so run side by side."""
-    loader = Watched(scratch, "slow loader", *example("slow_loader"))
-    workers = Watched(scratch, "slow workers", *example("slow_loader", "2"))
-    reads = Watched(scratch, "slow reads", *example("slow_reads"))
-    cpu_only = Watched(scratch, "CPU only", *example("cpu_only"))
-    torchrun = Watched(scratch, "torchrun", sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *example("slow_loader", "1")[1:])
+    loader = Profiled(scratch, "slow loader", *example("slow_loader"))
+    workers = Profiled(scratch, "slow workers", *example("slow_loader", "2"))
+    reads = Profiled(scratch, "slow reads", *example("slow_reads"))
+    cpu_only = Profiled(scratch, "CPU only", *example("cpu_only"))
+    torchrun = Profiled(scratch, "torchrun", sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *example("slow_loader", "1")[1:])
     yield loader.finds("cpu-bound", where=one_thread_computes)
     yield workers.finds("cpu-bound", where=two_workers_compute)
     yield reads.finds("io-bound", r"\.samples")
@@ -142,45 +142,45 @@ def starved(scratch: Path) -> Results:
 
 
 def launch_shape(scratch: Path) -> Results:
-    job = Watched(scratch, "launch shape", "--trace=full", built(scratch, "shape"))
+    job = Profiled(scratch, "launch shape", "--trace=full", built(scratch, "shape"))
     kernel, expected = job.job["kernels"][0], json.loads(job.output)
     yield "a kernel's shape is the runtime's", {key: kernel["longest_launch"][key] for key in expected}, expected
     yield "every launch is traced", (kernel["traced_launches"], job.job["tracing"]["lost_records"]), (50, 0)
 
 
 def workloads(scratch: Path) -> Results:
-    yield Watched(scratch, "ResNet-50", *example("resnet50")).finds(None)
-    yield Watched(scratch, "matrix product", *example("matrix_product", "3")).finds(None)
-    yield Watched(scratch, "pageable copies", *example("pageable_copies")).finds("transfer-bound", "pageable")
-    yield Watched(scratch, "pinned copies", *example("pageable_copies", "pinned")).finds("transfer-bound", "pinned")
-    yield Watched(scratch, "tiny kernels", *example("tiny_kernels")).finds("launch-bound")
+    yield Profiled(scratch, "ResNet-50", *example("resnet50")).finds(None)
+    yield Profiled(scratch, "matrix product", *example("matrix_product", "3")).finds(None)
+    yield Profiled(scratch, "pageable copies", *example("pageable_copies")).finds("transfer-bound", "pageable")
+    yield Profiled(scratch, "pinned copies", *example("pageable_copies", "pinned")).finds("transfer-bound", "pinned")
+    yield Profiled(scratch, "tiny kernels", *example("tiny_kernels")).finds("launch-bound")
 
 
 def out_of_memory(scratch: Path) -> Results:
-    yield Watched(scratch, "out of memory", *example("out_of_memory")).finds("out-of-memory", FOUR_GIB, status=1)
-    limited = Watched(scratch, "out of addresses", "prlimit", f"--as={40 << 30}", *example("out_of_memory"))
+    yield Profiled(scratch, "out of memory", *example("out_of_memory")).finds("out-of-memory", FOUR_GIB, status=1)
+    limited = Profiled(scratch, "out of addresses", "prlimit", f"--as={40 << 30}", *example("out_of_memory"))
     yield limited.finds("address-space-limited", FOUR_GIB, status=1)
 
 
 def frameworks(scratch: Path) -> Results:
-    yield Watched(scratch, "tiny JAX steps", *helper("jax_steps")).finds("launch-bound")
-    yield Watched(scratch, "text generation", *helper("generation")).finds("launch-bound")
+    yield Profiled(scratch, "tiny JAX steps", *helper("jax_steps")).finds("launch-bound")
+    yield Profiled(scratch, "text generation", *helper("generation")).finds("launch-bound")
 
 
 def sharing(scratch: Path) -> Results:
     with subprocess.Popen(example("matrix_product", "60"), stdout=subprocess.PIPE) as other:
         assert other.stdout and other.stdout.readline()
-        yield Watched(scratch, "a running job", "--pid", str(other.pid), "--duration=2").finds(None)
-        yield Watched(scratch, "beside another job", *example("matrix_product")).finds("gpu-shared", where=meets_one_other_process)
+        yield Profiled(scratch, "a running job", "--pid", str(other.pid), "--duration=2").finds(None)
+        yield Profiled(scratch, "beside another job", *example("matrix_product")).finds("gpu-shared", where=meets_one_other_process)
         other.kill()
     one = shlex.join(example("matrix_product", "5"))
-    yield Watched(scratch, "two in one job", "sh", "-c", f"{one} & {one}; wait").finds("gpu-shared", where=two_processes_compete)
+    yield Profiled(scratch, "two in one job", "sh", "-c", f"{one} & {one}; wait").finds("gpu-shared", where=two_processes_compete)
 
 
 def profilers(scratch: Path) -> Results:
-    graphs = Watched(scratch, "graphs and a late profiler", *helper("graphs_and_profiler", "late"))
-    early = Watched(scratch, "a profiler first", *helper("graphs_and_profiler", "first"))
-    memory = Watched(scratch, "memory", *helper("memory"))
+    graphs = Profiled(scratch, "graphs and a late profiler", *helper("graphs_and_profiler", "late"))
+    early = Profiled(scratch, "a profiler first", *helper("graphs_and_profiler", "first"))
+    memory = Profiled(scratch, "memory", *helper("memory"))
     yield graphs.name, ("profiler" in graphs.job["tracing"].get("fallback", ""), graphs.process.returncode), (True, 0)
     node = graphs.job["kernels"][0]["mean_microseconds"]
     yield f"a graph's node takes {node:.1f} us", node < 3, True
@@ -190,7 +190,7 @@ def profilers(scratch: Path) -> Results:
 
 
 def endings(scratch: Path) -> Results:
-    interrupted, orphaned = (Watched(scratch, name, *example("matrix_product", "3")) for name in ("Ctrl-C", "gpuwhy killed"))
+    interrupted, orphaned = (Profiled(scratch, name, *example("matrix_product", "3")) for name in ("Ctrl-C", "gpuwhy killed"))
     assert interrupted.process.stdout and interrupted.process.stdout.readline() and orphaned.process.stdout and orphaned.process.stdout.readline()
     time.sleep(1)
     os.killpg(interrupted.process.pid, signal.SIGINT)
@@ -214,7 +214,7 @@ def handover(scratch: Path) -> Results:
         unwatched: dict[str, str] = {}
         for threads, pause, seconds in (("1", "0", "3"), ("4", "0", "1"), ("4", "200", "3"), ("4", "0", "0")):
             name = f"{f'{cupti.parent.name} {cupti.name}' if cupti else 'default CUPTI'}, {threads} threads, {pause} us apart, for {seconds} s"
-            job = Watched(scratch, name, program, threads, pause, seconds, **variables)
+            job = Profiled(scratch, name, program, threads, pause, seconds, **variables)
             tracing = job.job["tracing"]
             if threads not in unwatched:
                 preloaded = os.environ | (variables or {"LD_PRELOAD": tracing["cupti"]})

@@ -59,14 +59,14 @@ def overhead(scratch: Path, job: str, pairs: int, rounds: int, turn: float, goal
     for worker in workers:
         worker.communicate()
     # Processes differ among themselves, so each counts as one measurement. A median would hide the cost of the tracing windows.
-    plain, watched = ([statistics.mean(steps) for steps in times[side::2]] for side in (0, 1))
+    plain, profiled = ([statistics.mean(steps) for steps in times[side::2]] for side in (0, 1))
     base = statistics.mean(plain)
-    error = ((statistics.variance(plain) + statistics.variance(watched)) / pairs) ** 0.5
+    error = ((statistics.variance(plain) + statistics.variance(profiled)) / pairs) ** 0.5
     turns = statistics.stdev(seconds for steps in times[::2] for seconds in steps)
     # Shows that tracing windows did open during the turns.
     jobs = [json.loads(report.read_text())["evidence"]["job"] for report in scratch.iterdir()]
     traced = statistics.mean(evidence["steady"]["traced"]["kernels"] for evidence in jobs)
-    slowdown = statistics.mean(watched) / base - 1
+    slowdown = statistics.mean(profiled) / base - 1
     measured = (
         f"{job}: {base * 1e3:.2f} ms a step, {slowdown:+.1%} under gpuwhy, standard error {error / base:.1%} "
         f"({pairs} processes a side, {rounds} turns of {turn} s each; unwatched turns vary by {turns / base:.1%}; "

@@ -6,6 +6,7 @@ use gpuwhy_blas_core::{Routine, Shape};
 use gpuwhy_blas_tools::Bench;
 use gpuwhy_diagnose::words;
 use gpuwhy_sys::Machine;
+use itertools::Itertools;
 
 use super::LIBRARY;
 use crate::output::{self, Coverage, Output, Status};
@@ -39,8 +40,7 @@ pub struct Arguments {
 }
 
 fn routine(name: &str) -> Result<Routine, String> {
-    let all: Vec<String> = Routine::all().map(|routine| routine.to_string()).collect();
-    Routine::named(name.trim()).ok_or_else(|| format!("choose from {}", all.join(", ")))
+    Routine::named(name.trim()).ok_or_else(|| format!("choose from {}", Routine::all().join(", ")))
 }
 
 fn shape(name: &str) -> Result<Shape, String> {
@@ -54,9 +54,7 @@ pub fn run(machine: &Machine, arguments: Arguments, output: &Output) -> anyhow::
         let has_one = shapes.iter().any(|shape| arguments.shape.contains(shape));
         ensure!(has_one, "{routine} has only {}", words::list(shapes.iter().map(Shape::to_string)));
     }
-    let mut sizes: Vec<usize> = arguments.sizes.iter().map(|size| *size as usize).collect();
-    sizes.sort_unstable();
-    sizes.dedup();
+    let sizes = arguments.sizes.iter().map(|size| *size as usize).sorted().dedup().collect_vec();
     let cpu_libraries = &super::cpu_libraries(machine, arguments.library.as_slice())?;
     let measured = progress::of_steps(|on_step| {
         let bench = Bench {

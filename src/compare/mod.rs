@@ -36,7 +36,8 @@ const STOPS: [u32; 5] = [10, 20, 40, 80, 160];
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Arguments {
-    /// Saved reports or pasted text, the baseline first. A folder is one side; `-` is standard input
+    /// Saved reports, recordings or pasted text, the baseline first. A folder is one side; `-` is
+    /// standard input
     #[arg(value_name = "SIDE", required_unless_present = "run", conflicts_with_all = ["run", "vary", "runs", "patience", "warmup", "output_file", "trace"])]
     sides: Vec<PathBuf>,
     /// A shell command to run and profile, the baseline first; may be repeated

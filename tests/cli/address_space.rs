@@ -49,7 +49,7 @@ fn without_a_failure_only_a_limit_under_the_gpus_size_is_a_note() {
 fn a_jobs_own_limit_is_blamed_only_for_what_the_gpu_had_room_for() {
     let alarms = |gib: u64, steps: &str| {
         let machine = FakeMachine::for_jobs(1);
-        let mut command = machine.watch(&["--", "prlimit", &format!("--as={}", gib << 30)]);
+        let mut command = machine.profile(&["--", "prlimit", &format!("--as={}", gib << 30)]);
         command.arg(BUILT.join("job")).args(["init", "context:0", "sleep:0.5"]);
         machine.finish(command.args(steps.split(' '))).alarms()
     };

@@ -21,7 +21,7 @@ fn a_c_program_gets_its_product_from_the_cpu_the_gpu_or_the_fallback() {
         ("always", "crash 1", "", "failed 1"),
     ] {
         let mut command = folder.blas_command(&format!("--offload {offload} ./product"));
-        let job = folder.watch(command.env("FAKE_FAULT", fault), b"");
+        let job = folder.profile(command.env("FAKE_FAULT", fault), b"");
         job.assert_calls(on_gpu, on_cpu);
         assert_eq!(job.output, "42\n");
     }
@@ -181,7 +181,7 @@ fn another_rounding_mode_or_a_limit_on_file_sizes_keeps_a_call_on_the_cpu() {
         .run_forced("python3 scenarios.py rounds_both_ways")
         .assert_calls("dgemm 1", "precision 2");
     let mut limited = folder.blas_command("--offload always sh -c");
-    let job = folder.watch(limited.arg(format!("ulimit -f 50000; {ONCE}")), b"");
+    let job = folder.profile(limited.arg(format!("ulimit -f 50000; {ONCE}")), b"");
     job.assert_calls("", "no-gpu 1");
     assert!(job.had_problem("ulimit -f"));
 }

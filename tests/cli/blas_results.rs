@@ -18,7 +18,7 @@ fn level_3_programs_pass(letter: char, routines: usize) {
     ] {
         let mut command =
             folder.blas_command(&format!("--offload always {}", system("blas/") + &program));
-        let job = folder.watch(&mut command, netlib_input(&format!("blas/{input}")).as_bytes());
+        let job = folder.profile(&mut command, netlib_input(&format!("blas/{input}")).as_bytes());
         let summary = folder.path(&format!("{letter}blat3.out"));
         let text = std::fs::read_to_string(&summary).unwrap_or_default() + &job.output;
         drop(std::fs::remove_file(summary));
@@ -63,8 +63,10 @@ fn linear_equation_tests(letter: char, input: &str, disabled: &str) -> (usize, V
     let path = format!("{}:{}:{}", system("blas"), system("lapack"), folder.0.text("driver"));
     let folder = folder.and("LD_LIBRARY_PATH", &path).and("GPUWHY_BLAS_DISABLE", disabled);
     let program = system(&format!("lapack/xlintst{letter}"));
-    let job = folder
-        .watch(&mut folder.blas_command(&format!("--offload always {program}")), input.as_bytes());
+    let job = folder.profile(
+        &mut folder.blas_command(&format!("--offload always {program}")),
+        input.as_bytes(),
+    );
     assert!(!job.output.contains("fail") && !job.on_cpu().contains("failed"), "{}", job.output);
     let offloaded = job.routines().into_iter().filter(|routine| routine["gpu_calls"] != 0);
     let names = offloaded.map(|routine| routine["name"].as_str().unwrap()[1..].to_owned());

@@ -155,6 +155,7 @@ fn bash_completes_commands_and_flags() {
 }
 
 #[test]
+#[ignore = "needs script"]
 fn a_terminal_gets_colour_unless_told_not_to_and_wrapped_errors() {
     let on_a_terminal = |variables: &str, arguments: &str| {
         let line =

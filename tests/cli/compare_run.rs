@@ -141,6 +141,27 @@ fn the_job_s_last_errors_are_shown_when_its_helper_dies() {
 }
 
 #[test]
+fn a_variable_is_shown_as_set_only_where_it_is() {
+    let names = |commands: &[&str]| {
+        let sides = comparison(&compare(commands, "--vary X=1,2 --runs 1").0, "sides");
+        [0, 1].map(|side| sides[side]["name"].as_str().unwrap().to_owned())
+    };
+    assert_eq!(names(&["true", "echo {X}"]), ["true", "echo 1"]);
+    assert_eq!(names(&["true"]), ["X=1 true", "X=2 true"]);
+}
+
+#[test]
+fn masked_error_output_says_how_to_see_it() {
+    let text = |flags: &[&str]| {
+        let mut command = gpuwhy(&["compare", "--run", "true", "--run", "cat /no/such.csv"]);
+        run(command.args(flags), b"").stdout
+    };
+    let (masked, whole) = (text(&[]), text(&["--identify"]));
+    assert!(masked.contains("--identify") && !masked.contains("such.csv"), "{masked}");
+    assert!(whole.contains("cat: /no/such.csv") && !whole.contains("--identify"), "{whole}");
+}
+
+#[test]
 fn a_side_without_a_timed_run_is_not_said_to_lack_a_finding() {
     let (run, _) = compare(&["true", "echo 'CUDA error: out of memory' >&2; false"], "");
     let findings = comparison(&run, "findings");

@@ -112,7 +112,7 @@ impl Folder {
 
     /// The job must succeed.
     #[track_caller]
-    pub fn watch(&self, command: &mut Command, input: &[u8]) -> BlasRun {
+    pub fn profile(&self, command: &mut Command, input: &[u8]) -> BlasRun {
         let Run { status, stdout: output, stderr } = run(command, input);
         assert_eq!(status, 0, "{command:?}\n{output}{stderr}");
         let stdout = String::from_utf8(self.read("report.json")).unwrap();
@@ -121,7 +121,7 @@ impl Folder {
 
     #[track_caller]
     pub fn blas_run(&self, arguments: &str) -> BlasRun {
-        self.watch(&mut self.blas_command(arguments), b"")
+        self.profile(&mut self.blas_command(arguments), b"")
     }
 
     #[track_caller]

@@ -59,40 +59,40 @@ impl FakeMachine {
     }
 
     /// `gpuwhy run` with a JSON report, and these flags.
-    pub fn watch(&self, flags: &[&str]) -> Command {
+    pub fn profile(&self, flags: &[&str]) -> Command {
         let mut command = self.command(&["run", "--report", &self.text("report.json")]);
         command.args(flags).current_dir(self.path(""));
         command
     }
 
-    pub fn watch_job(&self, flags: &[&str], steps: &str) -> Command {
-        let mut command = self.watch(flags);
+    pub fn profile_job(&self, flags: &[&str], steps: &str) -> Command {
+        let mut command = self.profile(flags);
         command.arg("--").arg(BUILT.join("job")).args(steps.split(' '));
         command
     }
 
-    pub fn job(&self, flags: &[&str], steps: &str) -> Watched {
-        self.finish(&mut self.watch_job(flags, steps))
+    pub fn job(&self, flags: &[&str], steps: &str) -> Profiled {
+        self.finish(&mut self.profile_job(flags, steps))
     }
 
-    pub fn finish(&self, command: &mut Command) -> Watched {
-        self.watched(run(command, b""))
+    pub fn finish(&self, command: &mut Command) -> Profiled {
+        self.profiled(run(command, b""))
     }
 
-    pub fn watched(&self, Run { status, stdout, stderr }: Run) -> Watched {
+    pub fn profiled(&self, Run { status, stdout, stderr }: Run) -> Profiled {
         let report = std::fs::read_to_string(self.path("report.json")).unwrap_or_default();
-        Watched { output: stdout, run: Run { status, stdout: report, stderr } }
+        Profiled { output: stdout, run: Run { status, stdout: report, stderr } }
     }
 }
 
-pub struct Watched {
+pub struct Profiled {
     /// The job's.
     pub output: String,
     /// With the report in place of standard output.
     pub run: Run,
 }
 
-impl std::ops::Deref for Watched {
+impl std::ops::Deref for Profiled {
     type Target = Run;
 
     fn deref(&self) -> &Run {
@@ -100,7 +100,7 @@ impl std::ops::Deref for Watched {
     }
 }
 
-impl Watched {
+impl Profiled {
     /// `path` is below `evidence.job`, as in `time/jit_seconds`.
     pub fn get(&self, path: &str) -> Value {
         self.json().pointer(&format!("/evidence/job/{path}")).cloned().unwrap_or_default()

@@ -148,12 +148,12 @@ fn r_on_the_gpu() {
     );
     reader.machine = reader.machine.with("GPUWHY_BLAS_OFFLOAD", "always");
     let result = reader.sees("Rscript ridge.R 6000", &["mean error"]);
-    let watched =
+    let profiled =
         reader.sees("gpuwhy blas run -- Rscript ridge.R 6000", &["dsyrk 10 10", "dgesv 10 10"]);
     reader.sees("gpuwhy blas install ~/gpu-blas", &["Launchers R, Rscript, rsession"]);
     reader.shell("rm gpu.log");
     assert_eq!(reader.sees("~/gpu-blas/bin/Rscript ridge.R 6000", &[]), result);
-    assert!(watched.starts_with(&result) && reader.shell("cat gpu.log").starts_with("start"));
+    assert!(profiled.starts_with(&result) && reader.shell("cat gpu.log").starts_with("start"));
 }
 
 #[test]

@@ -18,7 +18,7 @@ use crate::support::{Run, eventually, run};
 const SIGNAL_SETTINGS: &str = r"sed -nE 's/^(Sig(Ign|Blk)).*(.{8})$/\1 \3/p' /proc/self/status";
 
 fn shell(machine: &FakeMachine, flags: &[&str], script: &str) -> Command {
-    let mut command = machine.watch(flags);
+    let mut command = machine.profile(flags);
     command.args(["--", "sh", "-c", script]);
     command
 }
@@ -45,7 +45,7 @@ fn finish((child, mut output): (Child, BufReader<ChildStdout>)) -> Run {
 #[test]
 fn arguments_streams_and_status_are_the_jobs() {
     let machine = FakeMachine::for_jobs(1);
-    let mut command = machine.watch(&[
+    let mut command = machine.profile(&[
         "sh",
         "-c",
         r#"cat; printf '[%s]' "$@" | tr '\377' F; echo said >&2; exit 7"#,
@@ -53,7 +53,7 @@ fn arguments_streams_and_status_are_the_jobs() {
     command
         .args(["sh", "--json", "", "a b", "--", "--api-key", "hunter2 two"])
         .arg(std::ffi::OsStr::from_bytes(b"\xff"));
-    let job = machine.watched(run(&mut command, b"typed "));
+    let job = machine.profiled(run(&mut command, b"typed "));
     assert_eq!(
         (job.status, job.output.as_str()),
         (7, "typed [--json][][a b][--][--api-key][hunter2 two][F]")
@@ -79,10 +79,10 @@ fn the_job_inherits_signal_settings_descriptors_and_variables_unchanged() {
                 lines.sort();
                 (done.status, lines)
             };
-            let (plain, mut watched) =
+            let (plain, mut profiled) =
                 (seen(""), seen(&format!("{gpuwhy} run --capture-stderr --")));
-            watched.1.retain(|line| !line.starts_with("CUDA_INJECTION64_PATH="));
-            assert_eq!(watched, plain);
+            profiled.1.retain(|line| !line.starts_with("CUDA_INJECTION64_PATH="));
+            assert_eq!(profiled, plain);
         }
     }
     let job = machine.finish(&mut shell(
@@ -105,7 +105,7 @@ fn a_job_that_cannot_start_has_the_shells_status() {
         ("./data", 126, "denied"),
         ("./script", 127, "interpreter"),
     ] {
-        let job = machine.finish(&mut machine.watch(&["--", program]));
+        let job = machine.finish(&mut machine.profile(&["--", program]));
         assert!(
             job.status == status && job.stderr.contains(program) && job.stderr.contains(reason),
             "{}",
@@ -136,7 +136,7 @@ for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
 print('ready', flush=True)
 sys.stdin.read()";
     let machine = FakeMachine::for_jobs(1).with("PATH", &std::env::var("PATH").unwrap());
-    let (mut child, mut output) = start(machine.watch(&["python3", "-c", COUNTER]));
+    let (mut child, mut output) = start(machine.profile(&["python3", "-c", COUNTER]));
     for (signal, to_group) in
         [(Signal::INT, true), (Signal::INT, false), (Signal::USR1, false), (Signal::TERM, true)]
     {
@@ -149,7 +149,7 @@ sys.stdin.read()";
         std::thread::sleep(Duration::from_millis(300));
     }
     drop(child.stdin.take());
-    let job = machine.watched(finish((child, output)));
+    let job = machine.profiled(finish((child, output)));
     assert_eq!((job.status, job.output.as_str()), (0, ""));
 }
 
@@ -170,12 +170,13 @@ fn ctrl_c_ends_a_shells_loop() {
 #[ignore = "needs CUPTI's headers"]
 fn time_for_which_the_job_was_stopped_is_seen() {
     let machine = FakeMachine::for_jobs(1);
-    let started =
-        start(machine.watch_job(&[], "init context:0 kernels:900:100:0.5 say:half await sleep:1"));
+    let started = start(
+        machine.profile_job(&[], "init context:0 kernels:900:100:0.5 say:half await sleep:1"),
+    );
     kill_process_group(Pid::from_child(&started.0), Signal::STOP).unwrap();
     std::thread::sleep(Duration::from_secs(4));
     kill_process_group(Pid::from_child(&started.0), Signal::CONT).unwrap();
-    let job = machine.watched(finish(started));
+    let job = machine.profiled(finish(started));
     assert!(job.number("steady/stopped_seconds") + job.number("start_up/stopped_seconds") > 1.0);
 }
 
@@ -207,7 +208,7 @@ fn the_job_outlives_gpuwhy() {
     let machine = FakeMachine::for_jobs(1);
     let steps =
         "init context:0 say:started await kernels:20:5:1 shell:echo\tloud>&2 profiler say:done";
-    let (mut child, output) = start(machine.watch_job(&["--capture-stderr"], steps));
+    let (mut child, output) = start(machine.profile_job(&["--capture-stderr"], steps));
     child.kill().unwrap();
     child.stdin.take().unwrap().write_all(b"go").unwrap();
     let job = finish((child, output));
@@ -230,11 +231,11 @@ fn a_daemon_does_not_hang_gpuwhy_and_can_still_write() {
 fn a_server_is_reported_on_while_it_goes_on() {
     let machine = FakeMachine::for_jobs(1);
     let steps = "init context:0 kernels:1900:100:0.5 say:up await kernels:20:5:1 say:served exit:3";
-    let (mut child, output) = start(machine.watch_job(&["--duration", "1"], steps));
+    let (mut child, output) = start(machine.profile_job(&["--duration", "1"], steps));
     eventually(|| machine.path("report.json").exists());
     assert!(child.try_wait().unwrap().is_none());
     drop(child.stdin.take());
-    let job = machine.watched(finish((child, output)));
+    let job = machine.profiled(finish((child, output)));
     assert_eq!(
         (job.status, job.output.as_str(), job.get("still_running")),
         (3, "served\n", json!(true))
@@ -342,7 +343,7 @@ fn a_launcher_gets_the_command_to_run_inside() {
     std::fs::copy("/bin/sleep", machine.path("docker")).unwrap();
     machine.write("srun", "#!/bin/sh\nsleep 1.1; echo ${CUDA_INJECTION64_PATH-none}");
     std::fs::set_permissions(machine.path("srun"), PermissionsExt::from_mode(0o755)).unwrap();
-    let job = machine.finish(&mut machine.watch(&["./srun", "-n", "1", "python", "a.py"]));
+    let job = machine.finish(&mut machine.profile(&["./srun", "-n", "1", "python", "a.py"]));
     assert!(
         job.stderr.ends_with("gpuwhy run -- COMMAND\n") && job.output == "none\n",
         "{}",

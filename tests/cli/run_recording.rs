@@ -113,12 +113,12 @@ fn a_recording_has_no_more_secrets_than_a_report() {
     let script = r#"echo "CUDA error: out of memory with $1" >&2; sleep 0.3; exit 1"#;
     let flags =
         [&RECORD[..], &["--capture-stderr", "--", "sh", "-c", script, "sh", "hunter2c"]].concat();
-    let job = machine.finish(&mut machine.watch(&flags));
+    let job = machine.finish(&mut machine.profile(&flags));
     assert_eq!((job.status, job.alarms()), (1, vec!["out-of-memory".to_owned()]));
     assert!(!recorded_text(&machine).contains("hunter2"), "{}", recorded_text(&machine));
     assert_replays(&machine, &job.json());
 
-    machine.finish(&mut machine.watch(&[&["--identify"], &flags[..]].concat()));
+    machine.finish(&mut machine.profile(&[&["--identify"], &flags[..]].concat()));
     assert!(recorded_text(&machine).contains("hunter2c"));
     assert!(!machine.run(&["explain", &machine.text("job.gz")]).stdout.contains("hunter2"));
 }
@@ -128,7 +128,7 @@ fn a_recording_replaces_only_a_recording() {
     let machine = FakeMachine::for_jobs(1);
     machine.write("data.gz", crate::support::gzip(b"results"));
     let record =
-        |flags: &[&str]| machine.finish(machine.watch(flags).args(["--", "touch", "ran"])).run;
+        |flags: &[&str]| machine.finish(machine.profile(flags).args(["--", "touch", "ran"])).run;
     for (flags, cause) in [
         (&["--record", "data.gz"][..], "is not a recording"),
         (&["--record", "report.json"], "reads or writes"),
@@ -144,7 +144,7 @@ fn a_recording_replaces_only_a_recording() {
         );
     }
     assert_eq!([record(&RECORD).status, record(&RECORD).status], [0, 0]);
-    let taken = machine.finish(&mut machine.watch(&[
+    let taken = machine.finish(&mut machine.profile(&[
         "--record",
         "late.gz",
         "sh",
@@ -159,7 +159,7 @@ fn a_recording_replaces_only_a_recording() {
 fn an_output_file_is_hashed_or_listed_as_not_checked() {
     let machine = FakeMachine::for_jobs(1);
     let flags = ["--output-file", "out", "--output-file", "absent", "sh", "-c", "printf abc > out"];
-    let job = machine.finish(&mut machine.watch(&flags));
+    let job = machine.finish(&mut machine.profile(&flags));
     assert_eq!(
         job.get("outputs/0/sha256"),
         "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"
@@ -186,7 +186,7 @@ fn a_quota_is_read_from_either_version_of_cgroups() {
         let script = format!(
             "for n in $(seq 50); do printf 'nr_periods %s\\nnr_throttled %s' $n $n > new; mv new {stat}; sleep 0.02; done"
         );
-        let job = machine.finish(machine.watch(&RECORD).args(["sh", "-c", &script]));
+        let job = machine.finish(machine.profile(&RECORD).args(["sh", "-c", &script]));
         assert!(
             job.get("cpu_quota_cores") == 1.5
                 && recorded_text(&machine).contains(r#""throttled_share":1.0"#)
@@ -295,7 +295,7 @@ fn a_running_job_is_sampled_and_left_alone() {
     let mut job = job.args(["init", "context:0", "kernels:1900:100:600"]).spawn().unwrap();
     eventually(|| machine.path("users").read_dir().unwrap().count() > 1);
     let pid = job.id().to_string();
-    let seen = machine.finish(machine.watch(&RECORD).args(["--pid", &pid, "--duration", "2s"]));
+    let seen = machine.finish(machine.profile(&RECORD).args(["--pid", &pid, "--duration", "2s"]));
     assert!(job.try_wait().unwrap().is_none() && job.kill().and_then(|()| job.wait()).is_ok());
     assert_eq!(
         (seen.status, seen.alarms()),
@@ -313,7 +313,7 @@ fn a_running_job_is_sampled_and_left_alone() {
 fn verbose_logs_gpuwhy_and_its_helpers_and_leaves_the_job_alone() {
     let run = |machine: FakeMachine, flag| {
         let script = "echo ${RUST_LOG-unset} hunter2";
-        machine.finish(&mut machine.watch(&[flag, "sh", "-c", script]))
+        machine.finish(&mut machine.profile(&[flag, "sh", "-c", script]))
     };
     let machine = || FakeMachine::empty().with("PATH", "/usr/bin:/bin");
     for (job, seen) in
@@ -360,7 +360,7 @@ fn a_process_that_is_named_after_a_secret_does_not_give_it_away() {
     let machine = FakeMachine::for_jobs(1);
     let script = r#"printf "job-$1" > /proc/self/comm; sleep 3; :"#;
     let flags = [&RECORD[..], &["--", "sh", "-c", script, "sh", "hunter2isalongsecret"]].concat();
-    let job = machine.finish(&mut machine.watch(&flags));
+    let job = machine.finish(&mut machine.profile(&flags));
     let all = job.json().to_string() + &recorded_text(&machine);
     assert!(all.contains("job-[masked]") && !all.contains("hunter2"), "{all}");
     assert_replays(&machine, &job.json());

@@ -83,10 +83,10 @@ fn no_other_user_can_take_a_path_that_a_job_still_names() {
 #[ignore = "needs namespaces and CUPTI's headers"]
 fn a_job_is_traced_with_noexec_mounts_needs_namespaces() {
     let machine = FakeMachine::for_jobs(1);
-    let mut job = machine.watch(&["--"]);
+    let mut job = machine.profile(&["--"]);
     job.arg(BUILT.join("job")).args(["init", "context:0", "kernels:20:5:1"]);
-    let watched = machine.finish(&mut locked_down(&job));
-    assert_eq!(watched.get("kernels/0/name"), "step", "{}", watched.stderr);
+    let profiled = machine.finish(&mut locked_down(&job));
+    assert_eq!(profiled.get("kernels/0/name"), "step", "{}", profiled.stderr);
 }
 
 #[test]
@@ -95,8 +95,8 @@ fn blas_calls_are_intercepted_with_noexec_mounts_needs_namespaces() {
     let folder = without_gpu();
     let script = format!("python3 compare.py {} {{}}_ 3,3,3 dgemm", openblas());
     let job = folder.blas_command(&script);
-    let watched = folder.watch(locked_down(&job).current_dir(folder.path("")), b"");
-    assert_eq!(watched.on_cpu(), "too-small 18", "{}", watched.report.stderr);
+    let profiled = folder.profile(locked_down(&job).current_dir(folder.path("")), b"");
+    assert_eq!(profiled.on_cpu(), "too-small 18", "{}", profiled.report.stderr);
 }
 
 #[test]

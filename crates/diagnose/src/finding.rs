@@ -18,12 +18,13 @@ pub enum Severity {
     /// Worth knowing.
     #[default]
     Note,
-    /// Costs something.
+    /// The job works, but loses time or is at risk.
     Warning,
     /// Fails, corrupts or loses most of its speed.
     Error,
 }
 
+/// Certain if the evidence shows the cause itself, likely if it shows the cause's usual symptom.
 #[apply(json_enum!)]
 #[derive(Default, Display)]
 #[strum(serialize_all = "lowercase")]
@@ -47,7 +48,7 @@ pub enum SourceKind {
     Community,
 }
 
-/// Why a command cannot do its work. A line of the fix that starts with `$ ` is a command.
+/// Why gpuwhy could not do its work. In the fix, `$ ` starts a shell command.
 #[derive(Debug, thiserror::Error)]
 #[error("{reason}")]
 pub struct ErrorWithFix {
@@ -76,9 +77,9 @@ pub struct Finding {
     /// What to type or whom to ask. A line that starts with `$ ` is a command.
     pub fix: String,
     pub references: Vec<Reference>,
-    /// Which snapshot it is about, counted from 1; present when the input showed several.
+    /// Which machine, moment or side of a comparison it is about, from 1, if there are several.
     pub snapshot: Option<usize>,
-    /// The saved report that it was copied from, if it was not judged again.
+    /// The saved report that it was copied from, since it cannot be recomputed from the evidence.
     pub saved_in: Option<String>,
 }
 
@@ -92,7 +93,9 @@ impl Finding {
 /// A part of a job's time that several rules can claim as their cost. Only one gets it.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum TimeBucket {
+    /// The driver compiles PTX.
     Jit,
+    /// A framework compiles, as torch.compile does.
     Compiling,
     LaunchGaps,
     /// A job that failed, or never used the GPU, has lost all of its time.
@@ -141,14 +144,14 @@ pub(crate) struct Draft {
     /// The findings that this one may cause, beyond those in `engine/causes.rs`.
     pub(crate) causes: &'static [FindingId],
     pub(crate) bucket: Option<TimeBucket>,
-    /// Whether it gets its rule's sources if it cites none itself.
-    pub(crate) takes_sources: bool,
+    /// Whether it gets its rule's references if it cites none itself.
+    pub(crate) inherits_references: bool,
 }
 
 impl Draft {
     pub(crate) fn new(severity: Severity, confidence: Confidence, text: impl Into<String>) -> Self {
         let finding = Finding { severity, confidence, summary: text.into(), ..Finding::default() };
-        Self { finding, unless: Vec::new(), causes: &[], bucket: None, takes_sources: true }
+        Self { finding, unless: Vec::new(), causes: &[], bucket: None, inherits_references: true }
     }
 
     pub(crate) fn when(self, condition: bool, change: impl FnOnce(Self) -> Self) -> Self {
@@ -158,6 +161,7 @@ impl Draft {
     /// Adds to the evidence, unless the quote is empty, a repeat, or one too many.
     pub(crate) fn quote(mut self, source: &impl Quoted) -> Self {
         let (quote, evidence) = (source.quoted(), &mut self.finding.evidence);
+        // A log line counts once, whichever file holds it. Other text counts once for each source.
         let is_repeat = evidence.iter().any(|known| {
             known.text == quote.text && (known.line.is_some() || known.source == quote.source)
         });
@@ -198,7 +202,7 @@ impl Draft {
     /// Cites this source or none, for a fix that the rule's sources say nothing about.
     pub(crate) fn cite_only(mut self, reference: Option<Reference>) -> Self {
         self.finding.references = reference.into_iter().collect();
-        Self { takes_sources: false, ..self }
+        Self { inherits_references: false, ..self }
     }
 
     pub(crate) fn fix(mut self, fix: impl Into<String>) -> Self {
@@ -213,7 +217,7 @@ impl Draft {
         self
     }
 
-    /// Withdraws the finding if one of `ids` is raised at least as severely, and not as a note.
+    /// Drops this finding if one of `ids` is a warning or an error, and is at least as severe.
     pub(crate) fn unless(mut self, ids: &[FindingId]) -> Self {
         self.unless.extend(ids);
         self

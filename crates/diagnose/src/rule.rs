@@ -52,7 +52,7 @@ impl Rule {
         }
         // These rules' sources are only examples, and say nothing about the case at hand.
         let has_only_examples = matches!(self.check, Check::Comparison(_) | Check::Fleet(_));
-        if finding.references.is_empty() && draft.takes_sources && !has_only_examples {
+        if finding.references.is_empty() && draft.inherits_references && !has_only_examples {
             finding.references = self.sources.to_vec();
         }
         finding

@@ -27,7 +27,7 @@ pub fn list(items: impl IntoIterator<Item = impl ToString>) -> String {
 }
 
 pub(crate) fn join(items: impl IntoIterator<Item = impl ToString>, separator: &str) -> String {
-    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
+    items.into_iter().map(|item| item.to_string()).join(separator)
 }
 
 /// `a, b`, of the parts that are present.

@@ -55,6 +55,10 @@ impl ApiError {
     pub fn definition(&self) -> Option<&'static ErrorCode> {
         error_codes().iter().find(|known| (known.api, known.code) == (self.api, self.code))
     }
+
+    pub fn is(&self, names: &[&str]) -> bool {
+        self.definition().is_some_and(|known| known.names.iter().any(|name| names.contains(name)))
+    }
 }
 
 impl fmt::Display for ApiError {

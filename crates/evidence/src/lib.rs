@@ -142,9 +142,14 @@ impl Evidence {
         *self == Self::default()
     }
 
+    /// Whether gpuwhy inspected the machine itself, and did not only read pasted text or files.
+    pub fn is_live(&self) -> bool {
+        self.host.is_some()
+    }
+
     /// Whether there is anything to judge. A stray word such as "docker run" is not enough.
     pub fn is_informative(&self) -> bool {
-        self.host.is_some()
+        self.is_live()
             || self.job.is_some()
             || self.bake.is_some()
             || self.blas.is_some()
@@ -186,9 +191,9 @@ impl Evidence {
         self.errors.iter().filter(|error| !error.outdated)
     }
 
-    /// The first error of `api` with one of `codes`, which are in today's numbering.
-    pub fn error(&self, api: Api, codes: &[u32]) -> Option<&ApiError> {
-        self.current_errors().find(|error| error.api == api && codes.contains(&error.code))
+    /// The first error that has one of NVIDIA's `names`, such as `cudaErrorNoDevice`.
+    pub fn error(&self, names: &[&str]) -> Option<&ApiError> {
+        self.current_errors().find(|error| error.is(names))
     }
 
     pub fn variable(&self, name: &str) -> Option<&Fact<String>> {

@@ -33,7 +33,7 @@ impl Message {
 }
 
 /// What a message means, whichever program printed it. Many are not faults by themselves.
-// The rows of crates/logs/data/messages.tsv show the messages of each kind.
+// crates/logs/data/messages.tsv has the messages. Variants use `//` to stay out of the JSON schema.
 #[apply(json_enum!)]
 #[derive(Default, strum::EnumString)]
 #[strum(serialize_all = "kebab-case")]

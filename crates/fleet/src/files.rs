@@ -59,10 +59,13 @@ fn read_source<T: Send>(source: &Source, parse: &Parse<T>, input: &Mutex<Input<T
 }
 
 /// Reads until the sources end, or until Ctrl-C. It must be called before any thread starts.
-pub fn read<T: Send + 'static>(all: Vec<Source>, parse: Box<Parse<T>>) -> io::Result<Collected<T>> {
+pub fn read<T: Send + 'static>(
+    sources: Vec<Source>,
+    parse: Box<Parse<T>>,
+) -> io::Result<Collected<T>> {
     let signals = Signals::hold();
     let inputs: Arc<[_]> =
-        all.into_iter().map(|source| (source, Mutex::new(Input::new()))).collect();
+        sources.into_iter().map(|source| (source, Mutex::new(Input::new()))).collect();
     let (shared, (sender, done)) = (inputs.clone(), mpsc::channel());
     // This thread is abandoned if a stream never ends.
     let reader = std::thread::Builder::new().spawn(move || {

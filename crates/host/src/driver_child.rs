@@ -31,20 +31,26 @@ impl HostEvidence {
         }
     }
 
-    fn ask_child(&mut self, machine: &Machine, deadline: Instant, cuda: bool) -> io::Result<()> {
+    fn ask_child(
+        &mut self,
+        machine: &Machine,
+        deadline: Instant,
+        with_cuda: bool,
+    ) -> io::Result<()> {
         let mut command = process::helper(CHILD_COMMAND, CHILD_NAME)?;
         // `machine` may hold a job's variables, and the child must see the GPUs as that job does.
         for name in ["CUDA_VISIBLE_DEVICES", "LD_LIBRARY_PATH"] {
             command.env_remove(name).envs(machine.raw_variable(name).map(|value| (name, value)));
         }
         command.env_remove(gpuwhy_profile_protocol::INJECTION_VARIABLE);
-        let mut child = command.args(cuda.then_some("--with-cuda")).spawn()?;
+        let mut child = command.args(with_cuda.then_some("--with-cuda")).spawn()?;
         log::debug!("process {} queries the driver", child.id());
         let events = process::messages(&mut child)?;
 
         // The call in progress in each library that has not finished.
-        let mut calls: BTreeMap<_, _> =
-            libraries(cuda).map(|library| (library, "loading the driver".to_owned())).collect();
+        let mut calls: BTreeMap<_, _> = libraries(with_cuda)
+            .map(|library| (library, "loading the driver".to_owned()))
+            .collect();
         while let Some(call) = calls.values().next().cloned() {
             match events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
                 Ok(Event::Calling(library, call)) => drop(calls.insert(library, call)),

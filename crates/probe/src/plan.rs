@@ -230,7 +230,12 @@ impl Plan<'_> {
     }
 
     /// Stores a reply's observations, and returns its results with the error code decoded.
-    fn record(&mut self, reply: Reply, subject: &str, file: Option<&LibraryFile>) -> TestResults {
+    fn record(
+        &mut self,
+        reply: Reply,
+        subject: &str,
+        library: Option<&LibraryFile>,
+    ) -> TestResults {
         let Reply { mut results, observations, status, was_killed } = reply;
         observations.into_iter().for_each(|observation| self.add(observation));
         if was_killed && results.wrong.is_empty() {
@@ -238,7 +243,7 @@ impl Plan<'_> {
         }
         if let Some((failure, status)) = results.failure.as_mut().zip(status) {
             // A new worker first creates a context, and an error in that step is CUDA's.
-            let library = file.filter(|library| failure.step.contains(&library.api.to_string()));
+            let library = library.filter(|library| failure.step.contains(&library.api.to_string()));
             let mut error = libraries::error(library, status, failure.at_start);
             failure.detail = error.to_string();
             error.quote = failure.quote(subject);

@@ -113,10 +113,16 @@ impl Cupti {
     }
 
     /// A release that is older than the callback refuses it, which is fine.
-    pub(crate) fn switch_callback(&self, client: &Subscription, domain: u32, id: u32, on: bool) {
-        if !client.has_ended.load(SeqCst) {
+    pub(crate) fn switch_callback(
+        &self,
+        subscription: &Subscription,
+        domain: u32,
+        id: u32,
+        on: bool,
+    ) {
+        if !subscription.has_ended.load(SeqCst) {
             // SAFETY: the handle is CUPTI's, and it checks the numbers.
-            unsafe { (self.enable_callback)(on.into(), client.handle, domain, id) };
+            unsafe { (self.enable_callback)(on.into(), subscription.handle, domain, id) };
         }
     }
 
@@ -129,9 +135,13 @@ impl Cupti {
         }
     }
 
-    pub(crate) fn register_buffers(&self, new: Requested, full: Completed) -> Result<(), Status> {
+    pub(crate) fn register_buffers(
+        &self,
+        request: Requested,
+        complete: Completed,
+    ) -> Result<(), Status> {
         // SAFETY: both live as long as the process.
-        check(unsafe { (self.register_buffers)(new, full) })
+        check(unsafe { (self.register_buffers)(request, complete) })
     }
 
     pub(crate) fn switch(&self, kind: u32, on: bool) -> Result<(), Status> {

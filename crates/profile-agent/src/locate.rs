@@ -18,8 +18,11 @@ const NEARBY: [&str; 4] =
 /// From a folder of Python packages: the wheels since CUDA 13, older ones, and conda's own.
 const IN_SITE: [&str; 3] = ["nvidia/cu13/lib", "nvidia/cuda_cupti/lib", "../.."];
 
-/// The files to try, best first. Those of `others` come last.
-pub(crate) fn candidates(mappings: &[Mapping], others: &[String]) -> Result<Vec<String>, String> {
+/// The files to try, best first.
+pub(crate) fn candidates(
+    mappings: &[Mapping],
+    fallbacks: &[String],
+) -> Result<Vec<String>, String> {
     if let Some(loaded) = mappings.iter().find(|mapping| mapping.is_library("libcupti")) {
         return match is_called_from(mappings, &loaded.path) {
             true => Err(PROFILER.to_owned()),
@@ -44,7 +47,7 @@ pub(crate) fn candidates(mappings: &[Mapping], others: &[String]) -> Result<Vec<
     let folders = wheels.into_iter().chain(in_sites).chain(toolkit);
     let files =
         folders.flat_map(|folder| RELEASES.map(|end| format!("{folder}/libcupti.so.{end}")));
-    Ok(files.chain(others.iter().cloned()).collect())
+    Ok(files.chain(fallbacks.iter().cloned()).collect())
 }
 
 /// CUPTI 11 does not report such a runtime's launches. Windows would close in the middle of them,

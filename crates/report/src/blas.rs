@@ -7,6 +7,7 @@ use gpuwhy_evidence::{
     Blas, BlasAction, BlasCalibration, BlasCurve, BlasGpu, BlasInstallation, BlasLibrary,
     BlasPoint, BlasRoutine, CpuReason, Evidence,
 };
+use itertools::Itertools;
 
 use crate::layout::{Lines, Row, Table};
 
@@ -39,7 +40,7 @@ pub(crate) fn add_lines(lines: &mut Lines, evidence: &Evidence) {
 }
 
 fn describe_library(library: &BlasLibrary) -> String {
-    let name_and_version = |text: &str| text.split(' ').take(2).collect::<Vec<_>>().join(" ");
+    let name_and_version = |text: &str| text.split(' ').take(2).join(" ");
     let calibration = |is_calibrated| {
         if is_calibrated { "calibrated" } else { "not calibrated, so cautious defaults apply" }
     };

@@ -4,6 +4,7 @@ use gpuwhy_diagnose::analysis::{code, storage};
 use gpuwhy_diagnose::words::{self, bytes, count};
 use gpuwhy_evidence::CacheAction::{Export, Import, Status, Warm};
 use gpuwhy_evidence::{Binary, CacheBuild, Evidence, JitCache, PackedEntry, WarmedFile};
+use itertools::Itertools;
 
 use crate::layout::Lines;
 
@@ -61,8 +62,8 @@ fn describe_warmed(file: &WarmedFile) -> String {
         modules(file.already_cached, "already cached"),
         modules(file.failed, "failed"),
     ]);
-    let parts = (!counts.is_empty()).then_some(counts).into_iter().chain(file.reasons.clone());
-    format!("{}: {}", file.path, parts.collect::<Vec<_>>().join("; "))
+    let mut parts = (!counts.is_empty()).then_some(counts).into_iter().chain(file.reasons.clone());
+    format!("{}: {}", file.path, parts.join("; "))
 }
 
 fn describe_packed(entry: &PackedEntry) -> String {

@@ -6,12 +6,15 @@ use gpuwhy_diagnose::compare::{
 };
 use gpuwhy_diagnose::{Severity, Unit, words};
 use gpuwhy_evidence::Evidence;
+use gpuwhy_evidence::redact::MASK;
+use itertools::Itertools;
 
 use crate::Report;
 use crate::layout::{self, Lines, Row, Table};
 
 const MAX_DIFFERENCES: usize = 40;
 const MAX_VALUE_CHARS: usize = 200;
+const MASKED_HINT: &str = "(run it again with --identify to see what is masked)";
 
 impl Report {
     pub fn of_comparison(sides: Vec<Side>, threshold_percent: Option<f64>) -> Self {
@@ -58,8 +61,9 @@ pub(crate) fn sides(report: &Report, comparison: &Comparison) -> Lines {
         lines.add(&side.label, [format!("{}{role}", side.name)]);
         let failure = evidence.repeats.iter().flat_map(|repeats| &repeats.failure);
         let output = failure.flat_map(|run| &run.last_lines);
-        let label = format!("{} said", side.label);
-        lines.add(&label, output.map(|line| words::shortened(line, MAX_VALUE_CHARS)));
+        let hint = output.clone().any(|line| line.contains(MASK)).then(|| MASKED_HINT.to_owned());
+        let output = output.map(|line| words::shortened(line, MAX_VALUE_CHARS));
+        lines.add(&format!("{} said", side.label), output.chain(hint));
     }
     lines
 }
@@ -124,8 +128,7 @@ pub(crate) fn table(comparison: &Comparison) -> Option<Table> {
 /// Groups the sides by their value, as in `384.90 (A and B); 550.54 (C)`.
 fn by_value<'a>(values: impl Iterator<Item = (&'a String, String)>) -> String {
     let groups = layout::group(values.map(|(side, value)| (value, side)));
-    let texts = groups.iter().map(|(value, sides)| format!("{value} ({})", words::list(sides)));
-    texts.collect::<Vec<_>>().join("; ")
+    groups.iter().map(|(value, sides)| format!("{value} ({})", words::list(sides))).join("; ")
 }
 
 pub(crate) fn describe_value(value: &Option<String>) -> String {

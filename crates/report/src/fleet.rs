@@ -3,6 +3,7 @@
 use gpuwhy_diagnose::fleet::{self, Fleet, Group, Node, hostlist};
 use gpuwhy_diagnose::words;
 use gpuwhy_evidence::Absence;
+use itertools::Itertools;
 
 use crate::Report;
 use crate::layout::Lines;
@@ -19,17 +20,18 @@ impl Report {
 }
 
 pub(crate) fn lines(group: &Group) -> Lines {
-    let usual = group.environment.iter().map(|setting| {
+    let mut usual = group.environment.iter().map(|setting| {
         let value = words::shortened(&setting.usual, MAX_VALUE_CHARS);
         let (text, nodes) = (format!("{} {value}", setting.name), setting.nodes);
         if nodes < group.nodes.len() { format!("{text} (on {nodes})") } else { text }
     });
     let speeds = group.metrics.iter();
-    let speeds = speeds.map(|speed| format!("{} {}", speed.title, speed.unit.show(speed.median)));
+    let mut speeds =
+        speeds.map(|speed| format!("{} {}", speed.title, speed.unit.show(speed.median)));
     let mut lines = Lines::default();
     lines.add("Nodes", [hostlist::brief(&group.nodes)]);
-    lines.add("Usual", [usual.collect::<Vec<_>>().join(", ")]);
-    lines.add("Speeds", [speeds.collect::<Vec<_>>().join(", ")]);
+    lines.add("Usual", [usual.join(", ")]);
+    lines.add("Speeds", [speeds.join(", ")]);
     for outlier in group.outliers.iter().take(MAX_ODD_LINES) {
         lines.add("Odd", [format!("{}: {}", hostlist::brief(&outlier.nodes), outlier.description)]);
     }

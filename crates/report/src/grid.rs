@@ -32,7 +32,7 @@ impl Grid {
                 || binary.verdicts.values().any(|verdict| *verdict != Verdict::Unknown)
         };
         let binaries = || evidence.binaries.iter().filter(has_kernels);
-        let first = binaries().next().filter(|_| evidence.host.is_none())?;
+        let first = binaries().next().filter(|_| !evidence.is_live())?;
         let has_gpus = !evidence.gpus.is_empty();
         let mut rows: Vec<_> = binaries().map(|binary| row(binary, first, has_gpus)).collect();
         rows.sort_by(|a, b| a.folder.cmp(&b.folder));

@@ -3,6 +3,7 @@
 use gpuwhy_diagnose::analysis::environment;
 use gpuwhy_diagnose::words::{self, joined};
 use gpuwhy_evidence::{Binary, Evidence, Gpu, Host, MessageKind, PciKind, ToolkitRole, Verdict};
+use itertools::Itertools;
 
 use crate::layout::{self, Lines};
 use crate::{bake, blas, cache, job, probe};
@@ -62,8 +63,7 @@ fn add_errors(lines: &mut Lines, evidence: &Evidence) {
 
 /// The catch-all "program output" is named only if nothing else was read.
 fn formats(Evidence { formats, .. }: &Evidence) -> String {
-    let named = formats.iter().filter(|name| formats.len() == 1 || *name != Evidence::ANY_PROGRAM);
-    named.cloned().collect::<Vec<_>>().join(", ")
+    formats.iter().filter(|name| formats.len() == 1 || *name != Evidence::ANY_PROGRAM).join(", ")
 }
 
 /// Leaves out the libraries that a job's own section lists.
@@ -71,7 +71,7 @@ fn library_versions(evidence: &Evidence) -> String {
     let loaded = || evidence.libraries.iter().filter_map(|file| file.stem().strip_prefix("lib"));
     let is_listed = |name: &str| evidence.job.is_some() && loaded().any(|loaded| loaded == name);
     let versions = evidence.versions.iter().filter(|(name, _)| !is_listed(name));
-    versions.map(|(name, fact)| format!("{name} {}", fact.value)).collect::<Vec<_>>().join(", ")
+    versions.map(|(name, fact)| format!("{name} {}", fact.value)).join(", ")
 }
 
 fn machine(evidence: &Evidence, node: Option<&str>) -> String {
@@ -111,7 +111,7 @@ fn describe_gpu(evidence: &Evidence, gpu: &Gpu) -> String {
 }
 
 fn cuda(evidence: &Evidence) -> String {
-    let toolkits = evidence.toolkits.iter().filter_map(|toolkit| {
+    let mut toolkits = evidence.toolkits.iter().filter_map(|toolkit| {
         let role = match toolkit.role {
             ToolkitRole::Built => "built with",
             ToolkitRole::Runtime => "runtime",
@@ -120,7 +120,7 @@ fn cuda(evidence: &Evidence) -> String {
         };
         Some(format!("{role} {}", toolkit.version))
     });
-    toolkits.collect::<Vec<_>>().join(", ")
+    toolkits.join(", ")
 }
 
 fn jit_cache(host: &Host) -> Option<String> {

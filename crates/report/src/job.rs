@@ -4,6 +4,7 @@ use gpuwhy_diagnose::analysis::{job, start_up};
 use gpuwhy_diagnose::{Finding, Severity, words};
 use gpuwhy_evidence::redact::MASK;
 use gpuwhy_evidence::{Evidence, Jit, Job, JobProcess, Library, OutputFile, Split, TraceMode};
+use itertools::Itertools;
 
 use crate::layout::Lines;
 
@@ -211,7 +212,7 @@ fn command_line(words: &[String]) -> String {
     let quoted = |word: &String| {
         if !word.is_empty() && is_plain(word) { word.clone() } else { words::shell(word) }
     };
-    words.iter().map(quoted).collect::<Vec<_>>().join(" ")
+    words.iter().map(quoted).join(" ")
 }
 
 fn exit_status(job: &Job) -> String {
@@ -222,8 +223,8 @@ fn exit_status(job: &Job) -> String {
 }
 
 pub(crate) fn heading(job: &Job) -> String {
-    let watching = if job.attached { " of profiling" } else { "" };
-    heading_of(&job.command, &exit_status(job), job.wall_seconds) + watching
+    let suffix = if job.attached { " of profiling" } else { "" };
+    heading_of(&job.command, &exit_status(job), job.wall_seconds) + suffix
 }
 
 pub(crate) fn heading_of(command: &[String], exit_status: &str, seconds: f64) -> String {
@@ -253,11 +254,11 @@ pub(crate) fn conclusion(job: &Job, findings: &[Finding]) -> String {
             "the job {}, and nothing that was seen says why; run it again with --capture-stderr, to have its error output read",
             exit_status(job)
         ),
-        None if !job.gpus_watched => "there was no GPU to watch".to_owned(),
+        None if !job.gpus_watched => "there was no GPU to profile".to_owned(),
         None if job.gpus.is_empty() => "the job was not seen to use the GPU".to_owned(),
         None if working < job::MIN_SECONDS => format!(
-            "the job was nearly all start-up: its kernels ran for {} of {}",
-            words::seconds(job.time.gpu_busy_seconds),
+            "the job was nearly all start-up: its kernels ran for {} of its {}",
+            words::percent(job.time.gpu_busy_seconds, job.wall_seconds),
             words::seconds(job.wall_seconds)
         ),
         None => steady_state_verdict(job, working),

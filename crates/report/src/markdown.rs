@@ -1,6 +1,7 @@
 //! The report as Markdown, for an issue or an administrator. Text from the input is escaped.
 
 use gpuwhy_diagnose::{Finding, Reference};
+use itertools::Itertools;
 
 use crate::finding::{Step, is_link, qualifiers, quote_line, steps};
 use crate::grid::Grid;
@@ -138,8 +139,8 @@ fn finding(finding: &Finding, report: &Report) -> String {
     let mut out = format!("## {}: {id} ({qualifiers})\n\n", finding.severity);
     out += &format!("**What was found:** {}\n\n", escape(&finding.summary));
     if !finding.evidence.is_empty() {
-        let quotes: Vec<String> = finding.evidence.iter().map(quote_line).collect();
-        out += &format!("**Evidence:**\n\n{}", code_block("text", &quotes.join("\n")));
+        let quotes = finding.evidence.iter().map(quote_line).join("\n");
+        out += &format!("**Evidence:**\n\n{}", code_block("text", &quotes));
     }
     out + &fix(&finding.fix) + &sources(&finding.references)
 }

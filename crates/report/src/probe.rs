@@ -9,6 +9,7 @@ use gpuwhy_evidence::{
     Api, DataRead, Evidence, FailureKind, Grade, Metric, PathKind, Probe, ProbedGpu, ProbedPair,
     Reading, TestResults,
 };
+use itertools::Itertools;
 
 use crate::layout::{self, Lines, Row, Table};
 use crate::pairs::{Cell, DIRECT_TITLE, Matrix, STAGED_TITLE};
@@ -101,7 +102,7 @@ fn start_times(probe: &Probe) -> String {
     let of_gpus = probe.gpus.iter().flat_map(|gpu| once(&gpu.tests).chain(&gpu.libraries));
     let starts = once(&probe.driver).chain(of_gpus).flat_map(|results| &results.starts);
     let groups = layout::group(starts.map(|start| (&start.name, start)));
-    let texts = groups.iter().map(|(name, starts)| {
+    let mut texts = groups.iter().map(|(name, starts)| {
         let seconds = starts.iter().map(|start| start.seconds);
         let time = wording::range(seconds, |time| format!("{time:.2}"));
         match starts.iter().filter_map(|start| start.memory_mib).max() {
@@ -109,7 +110,7 @@ fn start_times(probe: &Probe) -> String {
             None => format!("{name} {time} s"),
         }
     });
-    texts.collect::<Vec<_>>().join(", ")
+    texts.join(", ")
 }
 
 fn missing_libraries(probe: &Probe) -> Option<String> {
@@ -186,9 +187,7 @@ fn path(pair: &ProbedPair) -> String {
 
 /// In nvidia-smi's order.
 fn ordered(probe: &Probe) -> Vec<&ProbedGpu> {
-    let mut gpus: Vec<&ProbedGpu> = probe.gpus.iter().collect();
-    gpus.sort_by_key(|gpu| (gpu.index, gpu.cuda_index));
-    gpus
+    probe.gpus.iter().sorted_by_key(|gpu| (gpu.index, gpu.cuda_index)).collect()
 }
 
 fn matrix(probe: &Probe, title: &str, show: impl Fn(&ProbedPair) -> Cell) -> Matrix {

@@ -8,6 +8,7 @@ use gpuwhy_diagnose::compare::Comparison;
 use gpuwhy_diagnose::fleet::Fleet;
 use gpuwhy_diagnose::{Rule, Severity, Unit};
 use gpuwhy_evidence::{Evidence, Job, Metric, Probe};
+use itertools::Itertools;
 
 use crate::Report;
 
@@ -106,12 +107,9 @@ pub(crate) fn rules(rules: &[&Rule]) -> String {
 fn machine(gauges: &mut Gauges, evidence: &Evidence) {
     gauges.set(GPUS, &[], evidence.gpus.len() as f64);
     gauges.set(JIT_CACHE, &[], evidence.jit_cache().map(|cache| cache.size_bytes as f64));
-    let mut files: BTreeMap<(String, &str), f64> = BTreeMap::new();
-    for (arch, verdict) in evidence.binaries.iter().flat_map(|binary| &binary.verdicts) {
-        *files.entry((arch.to_string(), verdict.name())).or_default() += 1.0;
-    }
-    for ((arch, verdict), count) in files {
-        gauges.set(FILES, &[("arch", &arch), ("verdict", verdict)], count);
+    let verdicts = evidence.binaries.iter().flat_map(|binary| &binary.verdicts);
+    for ((arch, verdict), count) in verdicts.counts_by(|(arch, verdict)| (arch, verdict.name())) {
+        gauges.set(FILES, &[("arch", &arch.to_string()), ("verdict", verdict)], count as f64);
     }
     for routine in evidence.blas.iter().flat_map(|blas| &blas.routines) {
         let cpu_calls = routine.calls.saturating_sub(routine.gpu_calls);

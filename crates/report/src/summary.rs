@@ -2,6 +2,7 @@
 
 use gpuwhy_diagnose::{Severity, words};
 use gpuwhy_evidence::{Evidence, Probe};
+use itertools::Itertools;
 
 use crate::grid::Grid;
 use crate::inventory::UNEXPLAINED_FAILURES;
@@ -43,7 +44,7 @@ impl Report {
             (_, Some(nodes)) => Some(fleet::summary(nodes, has_problem)),
             _ => counts.is_none().then(|| self.why_no_findings().to_owned()),
         };
-        opening.into_iter().chain(counts).collect::<Vec<_>>().join(" ")
+        opening.into_iter().chain(counts).join(" ")
     }
 
     fn why_no_findings(&self) -> &'static str {

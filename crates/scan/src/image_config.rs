@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use gpuwhy_evidence::{Evidence, Fact, FindingId, Image, Quote, Skipped, redact};
+use itertools::Itertools;
 use serde::Deserialize;
 
 use crate::layer::{cache_folder_of, is_compat_driver, normalise};
@@ -33,9 +34,7 @@ struct Config {
 /// Looks a user up by name or number, as the container runtime does.
 fn home_of(user: &str, passwd: &[u8]) -> String {
     let listed = String::from_utf8_lossy(passwd).lines().find_map(|line| {
-        let [name, _, uid, _, _, home, ..] = Vec::from_iter(line.split(':'))[..] else {
-            return None;
-        };
+        let [name, _, uid, _, _, home] = line.split(':').next_array()?;
         ([name, uid].contains(&user) && !home.is_empty()).then(|| home.to_owned())
     });
     listed.unwrap_or_else(|| match user {

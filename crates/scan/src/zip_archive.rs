@@ -8,6 +8,7 @@ use std::io::{self, BufRead, BufReader, Read};
 
 use flate2::bufread::DeflateDecoder;
 use gpuwhy_fatbin::le_uint;
+use itertools::Itertools;
 use rayon::prelude::*;
 
 use crate::folder::is_ignored;
@@ -43,8 +44,7 @@ impl Context<'_> {
             let path = format!("{name}!{}", String::from_utf8_lossy(entry.name_raw()));
             (!is_ignored(&path)).then(|| (entry.size(), index, path))
         });
-        let mut members: Vec<_> = members.collect();
-        members.sort_by_key(|(bytes, ..)| std::cmp::Reverse(*bytes));
+        let largest_first = members.sorted_by_key(|(bytes, ..)| std::cmp::Reverse(*bytes));
         let scan = |(bytes, index, path): (u64, usize, String)| {
             Contents::or_error(&path, || {
                 limits::check_member_size("it", bytes)?;
@@ -53,7 +53,7 @@ impl Context<'_> {
                 Ok(self.nested().scan_stream(&mut data, bytes, &path))
             })
         };
-        Ok(members.into_iter().par_bridge().map(scan).sum::<Contents>().sorted())
+        Ok(largest_first.par_bridge().map(scan).sum::<Contents>().sorted())
     }
 
     pub(crate) fn scan_zip_stream(self, reader: &mut dyn Read, name: &str) -> Contents {

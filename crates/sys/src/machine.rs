@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use itertools::Itertools;
+
 /// For tests: a folder that stands in for `/` when /proc, /sys, /dev and /etc are read.
 const ROOT_VARIABLE: &str = "GPUWHY_TEST_ROOT";
 /// For tests: a shorter deadline, in milliseconds.
@@ -117,10 +119,7 @@ pub fn read_text(path: &Path) -> Option<String> {
 /// The names in a folder, sorted; none if it cannot be read.
 pub fn list(folder: &Path) -> Vec<String> {
     let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names: Vec<String> =
-        entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
-    names.sort();
-    names
+    entries.filter_map(|entry| entry.file_name().into_string().ok()).sorted().collect()
 }
 
 /// The paths in a folder whose names start with `prefix`, sorted.

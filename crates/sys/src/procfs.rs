@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
 use procfs_core::net::{TcpNetEntries, TcpState};
 use procfs_core::process::{self, Io, StatFlags};
 use procfs_core::{ExplicitSystemInfo, FromRead, FromReadSI};
@@ -104,9 +105,8 @@ pub fn descriptor(pid: u32, number: u32) -> Option<String> {
 }
 
 pub fn open_files(pid: u32) -> Vec<String> {
-    let mut numbers = ids(format!("/proc/{pid}/fd"));
-    numbers.sort_unstable();
-    numbers.into_iter().take(MAX_DESCRIPTORS).filter_map(|number| descriptor(pid, number)).collect()
+    let numbers = ids(format!("/proc/{pid}/fd")).into_iter().sorted();
+    numbers.take(MAX_DESCRIPTORS).filter_map(|number| descriptor(pid, number)).collect()
 }
 
 pub fn link(path: &str) -> Option<PathBuf> {

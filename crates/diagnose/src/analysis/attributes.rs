@@ -2,6 +2,7 @@
 //! `compare` and `fleet` compare by name.
 
 use gpuwhy_evidence::{ComputeMode, Evidence, Gpu, Library, ToolkitRole, redact};
+use itertools::Itertools;
 
 use crate::analysis::{command, environment, job, masked};
 use crate::words;
@@ -42,7 +43,7 @@ pub(crate) fn is_search_path(name: &str) -> bool {
 /// The value of an attribute that the evidence lacks. `None` if it may merely not be shown.
 pub(crate) fn when_absent(evidence: &Evidence, layer: Layer) -> Option<&'static str> {
     match layer {
-        Layer::Variable if evidence.host.is_some() && !evidence.is_of_cache_only() => Some(UNSET),
+        Layer::Variable if evidence.is_live() && !evidence.is_of_cache_only() => Some(UNSET),
         Layer::Library if job::on_gpu(evidence).is_some() => Some("not loaded"),
         _ => None,
     }
@@ -97,8 +98,7 @@ fn driver(evidence: &Evidence) -> Option<String> {
 fn machine(evidence: &Evidence, all: &mut Attributes) {
     let mut add = |name: &str, value: Option<String>| all.add(Layer::Machine, name, value);
     let of_gpus = |value: &dyn Fn(&Gpu) -> Option<String>| {
-        let mut values = words::distinct(evidence.gpus.iter().filter_map(value));
-        values.sort();
+        let values = evidence.gpus.iter().filter_map(value).sorted().dedup().collect_vec();
         (!values.is_empty()).then(|| values.join(" and "))
     };
     let switch = |is_on: bool| if is_on { "on" } else { "off" }.to_owned();
@@ -166,7 +166,7 @@ fn software(evidence: &Evidence, all: &mut Attributes) {
     let blas = evidence.blas.iter().flat_map(|blas| &blas.libraries).next();
     let blas = blas.map(|library| library.configuration.as_ref().unwrap_or(&library.path));
     all.add(Layer::Toolkit, "CPU BLAS", blas);
-    for binary in evidence.binaries.iter().filter(|_| evidence.host.is_none()) {
+    for binary in evidence.binaries.iter().filter(|_| !evidence.is_live()) {
         for (arch, verdict) in &binary.verdicts {
             let name = format!("{} on {arch}", redact::printable(binary.file_name()));
             // Not `add`: a scan can have thousands of files, and it searches the list each time.

@@ -83,7 +83,7 @@ pub(crate) fn driver_limit(evidence: &Evidence, binary: &Binary) -> Option<Versi
 }
 
 /// Whether it is an object file or a bare cubin beside real libraries, and so not loaded whole.
-pub(crate) fn is_loose_object(evidence: &Evidence, binary: &Binary) -> bool {
+pub(crate) fn is_object_beside_libraries(evidence: &Evidence, binary: &Binary) -> bool {
     let is_beside = |other: &Binary| other.loadable && other.found_in == binary.found_in;
     binary.found_in.is_some() && !binary.loadable && evidence.binaries.iter().any(is_beside)
 }

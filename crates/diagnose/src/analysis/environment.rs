@@ -1,7 +1,7 @@
 //! The driver, toolkit and GPUs that a job would really use, out of all that was seen.
 
 use gpuwhy_evidence::{
-    Api, Arch, Evidence, Fact, Gpu, Library, MessageKind, PciDevice, PciKind, Quote, Toolkit,
+    Arch, Evidence, Fact, Gpu, Library, MessageKind, PciDevice, PciKind, Quote, Toolkit,
     ToolkitRole, Version,
 };
 
@@ -186,7 +186,8 @@ pub(crate) fn has_any(evidence: &Evidence, kinds: &[MessageKind]) -> bool {
 
 /// After a kernel's fault every later call fails, with any status.
 pub(crate) fn a_kernel_has_failed(evidence: &Evidence) -> bool {
-    evidence.has(MessageKind::KernelAssertion) || evidence.error(Api::Cuda, &[700, 710]).is_some()
+    evidence.has(MessageKind::KernelAssertion)
+        || evidence.error(&["cudaErrorIllegalAddress", "cudaErrorAssert"]).is_some()
 }
 
 /// Whether the job's toolkit is the one inside a PyTorch build. Its wheels have no PTX to fall back on.

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpuwhy_evidence::{Arch, Binary, CodeSection, Coverage, Evidence, Quote, Suffix, Verdict};
+use itertools::Itertools;
 
 use crate::analysis::{build_advice, code, environment};
 use crate::finding::Confidence::{Certain, Likely, Possible};
@@ -132,7 +133,7 @@ fn matters(evidence: &Evidence, case: &AffectedFile, kind: Incompatibility) -> b
             || kind == Incompatibility::NoCode && is_for_other_gpus(evidence, case)
             || SELECTIVE_LIBRARIES.iter().any(|start| name.starts_with(start)));
     // Healthy environments compile a few tiny modules, as cuDNN does.
-    let is_tolerated = evidence.host.is_some() || code::is_nvidias(binary.file_name());
+    let is_tolerated = evidence.is_live() || code::is_nvidias(binary.file_name());
     let is_cheap = kind == Incompatibility::Jit
         && is_tolerated
         && case.coverage.ptx_bytes < code::NOTICEABLE_PTX_BYTES;
@@ -140,7 +141,10 @@ fn matters(evidence: &Evidence, case: &AffectedFile, kind: Incompatibility) -> b
     let is_in_image = evidence.images.iter().any(|image| image.holds(binary));
     let is_not_installed = Binary::is_in_package_cache(inner)
         || is_in_image && [".whl!", ".conda!"].iter().any(|end| inner.contains(end));
-    !(code::is_loose_object(evidence, binary) || is_not_installed || is_selective || is_cheap)
+    !(code::is_object_beside_libraries(evidence, binary)
+        || is_not_installed
+        || is_selective
+        || is_cheap)
 }
 
 /// Whether some files are variants of one library, of which only the best is judged.
@@ -155,8 +159,9 @@ fn belongs_to_driver(binary: &Binary) -> bool {
 
 /// The files whose code a program may hand to the driver.
 pub fn in_use(evidence: &Evidence) -> Vec<&Binary> {
-    let is_used =
-        |binary: &&Binary| !belongs_to_driver(binary) && !code::is_loose_object(evidence, binary);
+    let is_used = |binary: &&Binary| {
+        !belongs_to_driver(binary) && !code::is_object_beside_libraries(evidence, binary)
+    };
     evidence.binaries.iter().filter(is_used).collect()
 }
 
@@ -172,13 +177,9 @@ pub(crate) fn find(evidence: &Evidence, wanted: Incompatibility) -> Option<Affec
     if !judged().any(is_affected) {
         return None;
     }
-    let mut families: BTreeMap<String, Vec<&Binary>> = BTreeMap::new();
-    for binary in judged() {
-        families.entry(family(binary)).or_default().push(binary);
-    }
+    let families = BTreeMap::from_iter(judged().into_group_map_by(|binary| family(binary)));
     let mut cases = Vec::new();
-    let pairs = families.values().flat_map(|members| gpus.iter().map(move |gpu| (members, *gpu)));
-    for (members, gpu) in pairs {
+    for (members, &gpu) in families.values().cartesian_product(&gpus) {
         // A package loads the variant that suits the GPU best; among equals, the newest.
         let binary = *members.iter().rev().min_by_key(|binary| {
             kinds_of(evidence, binary, gpu).into_iter().rev().collect::<Vec<_>>()
@@ -264,7 +265,7 @@ impl AffectedFiles<'_> {
             None => "Nothing, unless your job uses that file. Then get a build of it that suits this GPU and driver.".to_owned(),
         };
         let summary = words::optional("with ", self.forced_jit, "=1, ") + &summary;
-        let draft = match (self.matters, self.evidence.host.is_some()) {
+        let draft = match (self.matters, self.evidence.is_live()) {
             (false, _) => Draft::new(Note, Possible, summary + "; a job may never load it"),
             // The files were found on a live machine. A job imports only part of what is installed.
             (true, true) => Draft::new(Warning, Likely, summary),

@@ -1,8 +1,6 @@
 //! What the rules about running out of memory share.
 
-use gpuwhy_evidence::{
-    Api, ApiError, Evidence, ExitStatus, FailedAllocation, Job, MessageKind, Quote,
-};
+use gpuwhy_evidence::{ApiError, Evidence, ExitStatus, FailedAllocation, Job, MessageKind, Quote};
 
 use crate::analysis::job;
 use crate::words;
@@ -17,9 +15,8 @@ pub(crate) fn ran_out(evidence: &Evidence) -> bool {
 /// A CUDA call that failed with "out of memory". When the driver cannot start on this machine,
 /// every call fails that way, so none counts.
 pub(crate) fn failed_call(evidence: &Evidence) -> Option<&ApiError> {
-    let is_of_the_start =
-        evidence.host.is_some() && evidence.has(MessageKind::DriverStartLackedMemory);
-    evidence.error(Api::Cuda, &[2]).filter(|_| !is_of_the_start)
+    let is_of_the_start = evidence.is_live() && evidence.has(MessageKind::DriverStartLackedMemory);
+    evidence.error(&["cudaErrorMemoryAllocation"]).filter(|_| !is_of_the_start)
 }
 
 /// An allocation that failed, with the GPU's memory at that moment, in bytes.

@@ -210,7 +210,7 @@ pub(crate) fn program_name(path: &str) -> &str {
 
 /// Memory in pasted nvidia-smi output. On a live machine it would be other people's jobs.
 fn of_pasted_memory(evidence: &Evidence) -> Vec<Samples> {
-    let gpus = || evidence.gpus.iter().filter(|_| evidence.host.is_none());
+    let gpus = || evidence.gpus.iter().filter(|_| !evidence.is_live());
     let all = gpus().flat_map(|gpu| gpu.processes.iter().map(move |process| (gpu, process)));
     let processes = all.filter_map(|(gpu, process)| {
         Some((gpu, program_name(process.name.as_ref()?), process.memory_mib? as f64))

@@ -1,5 +1,7 @@
 //! Rank-based statistics, which assume no distribution: timings are skewed and have outliers.
 
+use itertools::Itertools;
+
 /// Scales a median absolute deviation (MAD) to the standard deviation of normal data.
 const DEVIATIONS_PER_MAD: f64 = 1.4826;
 /// Iglewicz and Hoaglin's limit for the modified z-score.
@@ -8,9 +10,7 @@ const OUTLIER_SCORE: f64 = 3.5;
 const OUTLIER_SHARE: f64 = 0.05;
 
 fn sorted(values: impl IntoIterator<Item = f64>) -> Vec<f64> {
-    let mut values: Vec<f64> = values.into_iter().collect();
-    values.sort_by(f64::total_cmp);
-    values
+    values.into_iter().sorted_by(f64::total_cmp).collect()
 }
 
 pub(crate) fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {

@@ -19,7 +19,7 @@ pub(crate) fn redirects(device: &PciDevice) -> bool {
     device.acs_control.as_ref().is_some_and(|control| control.value & REDIRECT_BITS != 0)
 }
 
-pub(crate) fn is_translated(device: &PciDevice) -> bool {
+pub(crate) fn is_iommu_translated(device: &PciDevice) -> bool {
     device.iommu_domain.as_ref().is_some_and(|domain| domain.starts_with("DMA"))
 }
 

@@ -59,7 +59,7 @@ fn lacks_link(evidence: &Evidence) -> bool {
 }
 
 fn of_machine(evidence: &Evidence, skip: Skip) {
-    if evidence.host.is_none() {
+    if !evidence.is_live() {
         return;
     }
     let reason = "no GPU answered through NVML; make `nvidia-smi` work, then run this again";
@@ -71,7 +71,7 @@ fn of_machine(evidence: &Evidence, skip: Skip) {
 }
 
 fn of_paste(evidence: &Evidence, skip: Skip) {
-    if evidence.host.is_some() || evidence.formats.is_empty() {
+    if evidence.is_live() || evidence.formats.is_empty() {
         return;
     }
     let lacks_driver = environment::driver(evidence).is_none();
@@ -104,7 +104,7 @@ fn of_files(evidence: &Evidence, skip: Skip) {
 
 fn of_pairs(evidence: &Evidence, skip: Skip) {
     let is_unmeasured = evidence.gpus.len() > 1
-        && (evidence.host.is_some() || !evidence.formats.is_empty())
+        && (evidence.is_live() || !evidence.formats.is_empty())
         && evidence.peers.measurements.is_empty()
         && evidence.probe.is_none();
     let reason = "no data was moved between the GPUs; `gpuwhy probe` tests each pair";

@@ -1,7 +1,5 @@
 //! One file for each finding: how it is detected, what it says, and its manual page. Functions
-//! named `by_*` each detect it from one kind of evidence. Numbers given to `Evidence::error` are
-//! NVIDIA's status codes, which `crates/evidence/data/error-codes.tsv` names.
-//! CONTRIBUTING.md has the steps to add one.
+//! named `by_*` each detect it from one kind of evidence. CONTRIBUTING.md has the steps to add one.
 
 /// BLAS on the GPU and on the CPU.
 mod blas {

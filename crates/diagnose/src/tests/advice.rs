@@ -149,3 +149,37 @@ fn an_invalid_source_is_status_300() {
     let errors = parse(&line.repeat(2)).errors;
     assert_eq!(errors.iter().map(|error| error.code).collect::<Vec<_>>(), [300]);
 }
+
+#[test]
+fn missing_libraries_of_the_driver_and_the_toolkit_each_get_their_fix() {
+    let missing =
+        |name| format!("{name}: cannot open shared object file: No such file or directory\n");
+    let (nvml, cudnn) = (missing("libnvidia-ml.so.1"), missing("libcudnn.so.8"));
+    let live = |text: &str| {
+        let mut evidence = parse(&format!("GPU 0: Tesla T4 (UUID: GPU-1)\n{text}"));
+        evidence.host = Some(Default::default());
+        diagnose(&evidence)
+    };
+    assert!(live(&nvml).notes().contains(&"library-missing"));
+    let both = live(&(nvml + &cudnn));
+    assert_eq!(both.alarms(), ["library-missing"]);
+    both.assert_says("library-missing", "fix", &["For libcudnn.so.8: Install", "docker run"]);
+    assert_eq!(explain(cudnn).finding("library-missing").references, []);
+}
+
+#[test]
+fn every_status_that_a_rule_names_is_in_the_table() {
+    let known: Vec<&str> =
+        gpuwhy_evidence::error_codes().iter().flat_map(|code| code.names.clone()).collect();
+    let files = walkdir::WalkDir::new("src").into_iter().flatten();
+    let code: String = files.filter_map(|file| std::fs::read_to_string(file.path()).ok()).collect();
+    let is_status = |text: &&str| {
+        text.chars().all(|c| c.is_ascii_alphabetic() || c == '_')
+            && ["Error", "_STATUS_", "_ERROR_"].iter().any(|mark| text.find(mark) > Some(0))
+    };
+    let named: Vec<&str> = code.split('"').filter(is_status).collect();
+    assert!(named.contains(&"cudaErrorNoDevice"));
+    for name in named {
+        assert!(known.contains(&name), "{name} is not in error-codes.tsv");
+    }
+}

@@ -101,15 +101,21 @@ impl HeaderSpace {
         })
     }
 
-    /// `to` is the offset and the address at which the moved sections go.
-    pub(super) fn apply(&self, file: &File, elf: &mut Elf, to: (u64, u64)) -> Result<()> {
+    /// `offset` and `address` are where the moved sections go.
+    pub(super) fn apply(
+        &self,
+        file: &File,
+        elf: &mut Elf,
+        offset: u64,
+        address: u64,
+    ) -> Result<()> {
         let move_to = |span: &Range<u64>, (new_offset, new_address)| {
             let address = elf.address_of(span.start).unwrap_or(0);
             Move { span: span.clone(), address, new_offset, new_address }
         };
         let shifted_address = elf.address_of(self.shifted.start).unwrap_or(0) + self.shift_bytes;
         let shifted_to = (self.shifted.start + self.shift_bytes, shifted_address);
-        let moves = [move_to(&self.moved, to), move_to(&self.shifted, shifted_to)];
+        let moves = [move_to(&self.moved, (offset, address)), move_to(&self.shifted, shifted_to)];
         // References are updated first, since some of them are inside the sections that move.
         moves.iter().try_for_each(|step| step.update_references(file, elf))?;
         // The shifted notes overwrite the moved sections, so this order matters.

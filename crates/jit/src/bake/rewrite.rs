@@ -110,7 +110,7 @@ impl ElfRewriter {
                 flags |= PF_W;
             }
         }
-        self.space.apply(to, &mut elf, (moved_to, address_of(moved_to)))?;
+        self.space.apply(to, &mut elf, moved_to, address_of(moved_to))?;
 
         // `strip` expects a segment to begin with a section.
         let loaded = elf.sections.iter().filter(|section| is_loaded(section));

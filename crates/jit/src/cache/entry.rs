@@ -10,6 +10,7 @@ use std::time::SystemTime;
 use gpuwhy_evidence::Arch;
 use gpuwhy_fatbin::{Ptx, le_uint};
 use gpuwhy_sys::machine::read_start;
+use itertools::Itertools;
 use memchr::memmem;
 use walkdir::{DirEntry, WalkDir};
 
@@ -162,9 +163,7 @@ impl PtxLookup {
             let stamp = entry.stamp().filter(|stamp| stamp.is_complete)?;
             Some((stamp.key_end.checked_sub(stamp.ptx_at)?, entry.clone(), stamp))
         };
-        let mut all: Vec<_> = entries.iter().filter_map(sized).collect();
-        all.sort_by_key(|(length, ..)| *length);
-        Self(all)
+        Self(entries.iter().filter_map(sized).sorted_by_key(|(length, ..)| *length).collect())
     }
 
     /// `ptx_bytes` is the size in the fat binary, which includes a little padding.

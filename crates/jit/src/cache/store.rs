@@ -7,6 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use itertools::Itertools;
 
 use super::entry::{self, Entry, HEADER_BYTES, hash_of};
 use super::index::{self, LockedIndex, Row};
@@ -39,8 +40,8 @@ fn row(entry: &Entry) -> Option<Row> {
 
 impl Store {
     pub fn new(folder: &Path, limit_bytes: u64, may_evict: bool) -> Self {
-        let mut initial_entries: Vec<Entry> = entry::entries(folder).collect();
-        initial_entries.sort_by_key(|entry| entry.modified);
+        let initial_entries =
+            entry::entries(folder).sorted_by_key(|entry| entry.modified).collect();
         Self { folder: folder.into(), limit_bytes, may_evict, initial_entries, ..Self::default() }
     }
 

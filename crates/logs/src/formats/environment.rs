@@ -1,4 +1,4 @@
-//! Environment variables, as listings, shells, Dockerfiles and programs show them. Many error
+//! Environment variables, as `env`, shells, Dockerfiles and programs show them. Many error
 //! messages advise setting one, which is no evidence that it is set.
 
 use gpuwhy_evidence::{Fact, redact};
@@ -6,13 +6,13 @@ use gpuwhy_evidence::{Fact, redact};
 use crate::sink::Sink;
 use crate::span::{Span, head};
 
-/// Words that may stand between the start of a command and an assignment.
-const KEYWORDS: [&str; 13] = [
+/// Words that may start a command before an assignment, in shells, notebooks, YAML and `set -x`.
+const COMMAND_PREFIXES: [&str; 13] = [
     "export", "declare", "-x", "ENV", "env", "%env", "!", "-", "+", "sudo", "time", "RUN",
     "!export",
 ];
-/// Words after which `NAME=value` is an assignment, whatever comes before them.
-const SEPARATORS: [&str; 6] = ["-e", "--env", "-x", "env:", "&&", ";"];
+/// After these, `NAME=value` is always an assignment. `-e` is docker's flag, and `-x` mpirun's.
+const ASSIGNMENT_MARKERS: [&str; 6] = ["-e", "--env", "-x", "env:", "&&", ";"];
 /// A line that ends in one of these makes the next line's `NAME=value` advice.
 const ADVICE_WORDS: [&str; 9] =
     ["passing", "setting", "set", "with", "try", "using", "use", "adding", "pass"];
@@ -23,6 +23,7 @@ const OPERATORS: [&str; 4] = [".join", ".format", "%", "+"];
 /// Comments that a scheduler reads.
 const DIRECTIVES: [&str; 4] = ["#SBATCH", "#PBS", "#BSUB", "#$"];
 
+/// Called wherever a known variable's name occurs, in any case. Records its value, if it is set.
 pub(crate) fn variable(name: &'static str, span: Span, sink: &mut Sink) -> Option<()> {
     let is_part_of_name = |c: char| c.is_ascii_alphanumeric() || c == '_';
     if span.text() != name || span.before().ends_with(is_part_of_name) {
@@ -56,32 +57,33 @@ fn value<'a>(span: Span<'a>) -> Option<&'a str> {
     }
     let phrases = [" set by environment to ", " set to: "];
     if let Some(rest) = phrases.iter().find_map(|phrase| rest.strip_prefix(phrase)) {
-        return word(rest);
+        return literal(rest);
     }
     if before.ends_with(['"', '\'']) && rest.starts_with(['"', '\'']) {
         // `os.environ["NAME"] = "1"` and `"NAME": "1"`.
         let rest =
             rest[1..].trim_start_matches(']').trim_start().strip_prefix(['=', ':'])?.trim_start();
-        return word(rest).filter(|_| rest.starts_with(['"', '\'']));
+        return literal(rest).filter(|_| rest.starts_with(['"', '\'']));
     }
     if before.contains("map[") {
         // Go prints `map[NAME:value OTHER:]`, with nothing after the colon for one that is unset.
-        return word(rest.strip_prefix(':')?).filter(|value| !value.is_empty());
+        return literal(rest.strip_prefix(':')?).filter(|value| !value.is_empty());
     }
     if before.is_empty() && rest.starts_with(": ") && !rest[2..].contains(' ') {
-        return word(&rest[2..]);
+        // `NAME: value`, alone on its line.
+        return literal(&rest[2..]);
     }
     let rest = rest.strip_prefix('=').filter(|_| is_assignment(span))?;
     // Python's print puts a space before the value.
     let printed =
         rest.strip_prefix(' ').filter(|text| text.starts_with(|c: char| c.is_ascii_digit()));
-    word(printed.unwrap_or(rest))
+    literal(printed.unwrap_or(rest))
 }
 
 /// The value at the start of `text`, unless it is a placeholder or is computed.
-fn word(text: &str) -> Option<&str> {
+fn literal(text: &str) -> Option<&str> {
     let value = match text.strip_prefix(['"', '\'']) {
-        // The quote may close a whole `"NAME="`.
+        // In `"NAME="` the quotation mark ends the string, so the value is empty.
         Some("" | ",") => "",
         Some(quoted) => {
             let (value, after) = quoted.split_once(['"', '\'']).unwrap_or((quoted, ""));
@@ -101,13 +103,14 @@ fn word(text: &str) -> Option<&str> {
 fn is_assignment(span: Span) -> bool {
     let before = span.before_in_line().trim_end_matches(['"', '\'']);
     if before.ends_with(['=', '[']) {
+        // `--export=NAME=1` and `["NAME=1"]`.
         return true;
     }
     let mut words = before.split_ascii_whitespace().rev().peekable();
-    if words.peek().is_some_and(|word| SEPARATORS.contains(word)) {
+    if words.peek().is_some_and(|word| ASSIGNMENT_MARKERS.contains(word)) {
         return true;
     }
-    match words.find(|word| !KEYWORDS.contains(word) && !word.contains('=')) {
+    match words.find(|word| !COMMAND_PREFIXES.contains(word) && !word.contains('=')) {
         // Windows' command, but not the English verb.
         Some("set") => words.next().is_none_or(|prompt| prompt.ends_with('>')),
         // A prompt.

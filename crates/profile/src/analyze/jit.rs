@@ -25,18 +25,24 @@ impl JitModules {
         saved.chain(self.unsaved.values().copied()).sum()
     }
 
-    /// `bytes` is the size of the PTX in the entry that the step names, if there is such a file.
-    pub(super) fn add(&mut self, pid: u32, jit: &protocol::Jit, span: &Span, bytes: Option<u64>) {
+    /// `ptx_bytes` is from the cache entry that the step names, if there is such a file.
+    pub(super) fn add(
+        &mut self,
+        pid: u32,
+        jit: &protocol::Jit,
+        span: &Span,
+        ptx_bytes: Option<u64>,
+    ) {
         let (module, seconds) = ((pid, jit.id), length(span));
         self.last_end = self.last_end.max(span.end);
         match jit.step {
             JitStep::Compile => *self.unsaved.entry(module).or_default() += seconds,
-            JitStep::Store(_) if bytes.is_none() => {}
+            JitStep::Store(_) if ptx_bytes.is_none() => {}
             JitStep::Store(_) => {
                 let compiling = self.unsaved.remove(&module).unwrap_or(0.0);
-                self.add_module(bytes, compiling + seconds).misses += 1;
+                self.add_module(ptx_bytes, compiling + seconds).misses += 1;
             }
-            JitStep::Load(_) => self.add_module(bytes, seconds).hits += 1,
+            JitStep::Load(_) => self.add_module(ptx_bytes, seconds).hits += 1,
         }
         if self.unsaved.len() > MAX_MODULES {
             self.give_up_on_unsaved();

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use gpuwhy_evidence::{Binary, Jit};
+use itertools::Itertools;
 
 use super::Profile;
 use super::activity::Activity;
@@ -102,9 +103,7 @@ pub(super) fn by_library(
     ptx_sizes: &[Vec<u64>],
     wall_seconds: f64,
 ) -> Vec<Jit> {
-    let mut uncompiled: Vec<&Binary> =
-        binaries.iter().filter(|binary| jit_bytes(binary) > 0).collect();
-    uncompiled.sort_by_key(|binary| std::cmp::Reverse(jit_bytes(binary)));
+    let uncompiled = binaries.iter().filter(|binary| jit_bytes(binary) > 0).collect_vec();
     let all_bytes = uncompiled.iter().map(|binary| jit_bytes(binary) as f64).sum::<f64>();
     let scale = wall_seconds / modules.values().map(|jit| jit.seconds).sum::<f64>().max(1e-9);
 
@@ -138,8 +137,6 @@ pub(super) fn by_library(
             add(None, part, 1.0, false);
         }
     }
-    let mut all: Vec<Jit> =
-        totals.into_iter().map(|(library, total)| Jit { library, ..total }).collect();
-    all.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
-    all
+    let all = totals.into_iter().map(|(library, total)| Jit { library, ..total });
+    all.sorted_by(|a, b| b.seconds.total_cmp(&a.seconds)).collect()
 }

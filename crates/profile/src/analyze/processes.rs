@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use gpuwhy_evidence::{JobProcess, JobThread};
+use itertools::Itertools;
 
 use super::devices::Devices;
 use super::timeline::{Span, Timeline, length, percentages};
@@ -100,9 +101,8 @@ impl Process {
             _ => percentages(&bins, REPORTED_STEPS, |bin| self.timeline.at(usage, bin)),
         };
         let busy = |thread: &JobThread| thread.cpu_seconds + thread.storage_wait_seconds;
-        let mut threads: Vec<_> =
-            self.threads.values().filter(|thread| busy(thread) > 0.0).collect();
-        threads.sort_by(|a, b| busy(b).total_cmp(&busy(a)));
+        let threads = self.threads.values().filter(|thread| busy(thread) > 0.0);
+        let busiest_first = threads.sorted_by(|a, b| busy(b).total_cmp(&busy(a)));
         let seen = self.seen.clone().unwrap_or_default();
         JobProcess {
             pid,
@@ -117,7 +117,7 @@ impl Process {
             traced_gpu_seconds: self.timeline.sum(Usage::Gpu, 0..bins.len()),
             host_peak_mib: self.peak_resident_bytes >> 20,
             thread_count: self.most_threads,
-            threads: threads.into_iter().take(REPORTED_THREADS).cloned().collect(),
+            threads: busiest_first.take(REPORTED_THREADS).cloned().collect(),
             cpu_percent: percent(Usage::Cpu),
             traced_gpu_percent: percent(Usage::Gpu),
         }
@@ -157,9 +157,8 @@ impl Processes {
     /// The most important processes, and the number of them all.
     pub(super) fn summary(self, devices: &Devices, wall_seconds: f64) -> (Vec<JobProcess>, u64) {
         let count = self.ended_count + self.live.len() as u64;
-        let mut all: Vec<_> = self.ended.into_iter().chain(self.live).collect();
-        all.sort_by_key(|(_, process)| process.order());
-        let reported = all.into_iter().take(REPORTED_PROCESSES);
+        let all = self.ended.into_iter().chain(self.live);
+        let reported = all.sorted_by_key(|(_, process)| process.order()).take(REPORTED_PROCESSES);
         let summaries = reported.map(|(pid, process)| process.summary(pid, devices, wall_seconds));
         (summaries.collect(), count)
     }

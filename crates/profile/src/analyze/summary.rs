@@ -7,6 +7,7 @@ use gpuwhy_evidence::{
     Evidence, FindingId, Job, JobGpu, JobMemory, Phase, Skipped, TraceMode, Traced,
 };
 use gpuwhy_profile_protocol::INJECTION_VARIABLE;
+use itertools::Itertools;
 
 use super::Profile;
 use super::activity::{self, Activity, Track};
@@ -228,8 +229,7 @@ fn slowest(waits: &BTreeMap<String, f64>) -> Vec<String> {
         [file] => (seconds, file.to_owned()),
         _ => (seconds, format!("{folder}/")),
     });
-    let mut named: Vec<_> = named.collect();
-    named.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let named = named.sorted_by(|a, b| b.0.total_cmp(&a.0)).collect_vec();
     let most = named.first().map_or(0.0, |(seconds, _)| *seconds);
     let notable = named.into_iter().filter(|(seconds, _)| *seconds > most / 4.0);
     notable.take(LISTED_FILES).map(|(_, name)| name).collect()

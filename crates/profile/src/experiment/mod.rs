@@ -7,6 +7,7 @@ pub mod template;
 use std::io;
 use std::time::{Duration, Instant, SystemTime};
 
+use gpuwhy_evidence::redact::MASK;
 use gpuwhy_evidence::{Evidence, FailedRun, Quote, Repeats, Run};
 use gpuwhy_sys::signals::Signals;
 
@@ -48,10 +49,12 @@ struct Runs {
     output: Option<Vec<u8>>,
 }
 
-/// A side's command as one would type it. A value without a placeholder in it goes before it.
+/// A side's command as one would type it. A value whose placeholder may be masked goes first too.
 pub fn command_line(repeats: &Repeats) -> String {
     let text = repeats.template.as_deref().unwrap_or_default();
-    let unplaced = repeats.varied.iter().filter(|value| !template::has(text, &value.name));
+    let is_hidden = |name: &str| text.contains(MASK) && !template::has(text, name);
+    let unplaced =
+        repeats.varied.iter().filter(|value| value.is_exported || is_hidden(&value.name));
     let settings =
         unplaced.map(|value| template::fill(&format!("{0}={{{0}}} ", value.name), &repeats.varied));
     settings.chain([template::fill(text, &repeats.varied)]).collect()

@@ -1,6 +1,7 @@
 //! Which commands are run, and which is compared with which.
 
 use gpuwhy_evidence::Varied;
+use itertools::Itertools;
 
 use super::template;
 
@@ -36,14 +37,6 @@ pub struct Candidate {
     pub output_files: Vec<String>,
     /// The position of its baseline. For a baseline, that is its own position.
     pub baseline: usize,
-}
-
-/// Every choice of one value for each variable.
-fn combinations(variables: &[Vec<Varied>]) -> Vec<Vec<Varied>> {
-    variables.iter().fold(vec![Vec::new()], |all, values| {
-        let pairs = all.iter().flat_map(|known| values.iter().map(move |value| (known, value)));
-        pairs.map(|(known, value)| known.iter().chain([value]).cloned().collect()).collect()
-    })
 }
 
 /// Several commands are compared with each other, under each choice of values. A single one is
@@ -93,7 +86,7 @@ pub fn plan(
     // The last one changes fastest, which keeps each group of compared commands together.
     values.sort_by_key(|values| values.iter().any(|value| !value.is_condition));
     let mut all = Vec::new();
-    for varied in combinations(&values) {
+    for varied in values.into_iter().multi_cartesian_product() {
         for text in commands {
             let fill = |file: &String| {
                 varied.iter().fold(file.clone(), |file, value| {

@@ -12,6 +12,7 @@ use std::collections::BTreeSet;
 
 use gpuwhy_evidence::redact::{self, MASK};
 use gpuwhy_evidence::{Evidence, Skipped};
+use itertools::Itertools;
 
 use self::identities::Identities;
 use self::word_list::WordList;
@@ -141,8 +142,7 @@ pub(crate) fn mask(mut report: Report, level: Level) -> serde_json::Result<Repor
     };
     let mut clean = strings::rewrite(report, &mut |key, text| match key {
         "fix" | "advice" => {
-            let lines = text.split('\n').map(|line| clean_line(key, line, line.starts_with("$ ")));
-            lines.collect::<Vec<_>>().join("\n")
+            text.split('\n').map(|line| clean_line(key, line, line.starts_with("$ "))).join("\n")
         }
         _ => clean_line(key, text, key == "command"),
     })?;
@@ -167,10 +167,9 @@ impl Report {
             let is_free_text = WORDING_KEYS.contains(&key) || OUTPUT_KEYS.contains(&key);
             values.replace(text, |_, _| is_free_text.then_some(MASK))
         };
-        let Self { findings, skipped, comparison, .. } = self.clone();
-        let wording = Self { findings, skipped, comparison, ..Self::default() };
-        let Self { findings, skipped, comparison, .. } =
-            strings::rewrite(wording, mask).expect("only free text changes");
+        let wording = (self.findings, self.skipped, self.comparison);
+        let (findings, skipped, comparison) =
+            strings::rewritten(wording, mask).expect("only free text changes");
         Self { findings, skipped, comparison, ..self }
     }
 

@@ -25,7 +25,7 @@ pub(super) fn rewrite(mut report: Report, change: Change) -> Result<Report> {
     Ok(report)
 }
 
-fn rewritten<T: Serialize + DeserializeOwned>(value: T, change: Change) -> Result<T> {
+pub(super) fn rewritten<T: Serialize + DeserializeOwned>(value: T, change: Change) -> Result<T> {
     let json = serde_json::to_string(&value)?;
     drop(value);
     serde_json::from_str(&rewrite_strings(&json, change)?)

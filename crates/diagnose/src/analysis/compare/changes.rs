@@ -72,7 +72,7 @@ fn with_new_kernels(mut baseline: Vec<Samples>, others: &[Vec<Samples>]) -> Vec<
 
 pub(super) fn of(sides: &[Side], group: &[usize], threshold: Option<f64>) -> Vec<MetricResult> {
     let evidence = |side: usize| &sides[side].evidence;
-    let beside_pastes = group.iter().any(|side| evidence(*side).host.is_none());
+    let beside_pastes = group.iter().any(|side| !evidence(*side).is_live());
     let read = |side: &usize| metrics::of(evidence(*side), beside_pastes);
     let others: Vec<Vec<Samples>> = group[1..].iter().map(read).collect();
     let baseline = with_new_kernels(read(&group[0]), &others);

@@ -158,7 +158,7 @@ pub(super) fn missing(context: &Context, side: usize) -> Vec<Skipped> {
 fn caveats(context: &Context, side: usize) -> Vec<Skipped> {
     let (name, evidence, mut all) = (label(side), &context.sides[side].evidence, Vec::new());
     if let Some(launcher) = evidence.job.as_ref().and_then(|job| job.launcher.as_ref()) {
-        let reason = format!("{} starts the job where its GPU cannot be watched", launcher.name);
+        let reason = format!("{} starts the job where its GPU cannot be profiled", launcher.name);
         all.push(Skipped::new(FindingId::MoreMemory, reason));
     }
     if let Some(wall) = context.wall_time(side)

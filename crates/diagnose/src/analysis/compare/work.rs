@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 
 use gpuwhy_evidence::{Evidence, Kernel, Run};
+use itertools::Itertools;
 
 use crate::analysis::statistics::median;
 use crate::analysis::{grouped, metrics};
@@ -58,10 +59,9 @@ fn factor(before: &Kernels, after: &Kernels) -> Option<f64> {
         let (new_seconds, new_launches) = after.get(name)?;
         Some((new_launches / launches, seconds.min(*new_seconds)))
     };
-    let mut all: Vec<(f64, f64)> = before.iter().filter_map(of_kernel).collect();
-    all.sort_by(|a, b| a.0.total_cmp(&b.0));
-    let mut half = all.iter().map(|(_, weight)| weight).sum::<f64>() / 2.0;
-    all.into_iter().find_map(|(factor, weight)| {
+    let mut all = before.iter().filter_map(of_kernel).sorted_by(|a, b| a.0.total_cmp(&b.0));
+    let mut half = all.clone().map(|(_, weight)| weight).sum::<f64>() / 2.0;
+    all.find_map(|(factor, weight)| {
         half -= weight;
         (half <= 0.0).then_some(factor)
     })

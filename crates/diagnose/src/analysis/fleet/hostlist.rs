@@ -1,5 +1,7 @@
 //! Lists of nodes as Slurm writes them: `gpu[001-004,009],login`.
 
+use itertools::Itertools;
+
 use crate::words;
 
 /// No cluster has more, and a mistyped range must not fill the memory.
@@ -36,8 +38,7 @@ fn follows(digits: &str, last: &str) -> bool {
 
 /// Compresses as many of the names as fit in about `room` characters, and counts them.
 fn compress(names: &[String], room: usize) -> (String, usize) {
-    let mut keys: Vec<_> = names.iter().map(|name| order(name)).collect();
-    keys.sort();
+    let keys = names.iter().map(|name| order(name)).sorted().collect_vec();
     let (mut text, mut written) = (String::new(), 0);
     for family in keys.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1) && a.2 > 0 && b.2 > 0) {
         if written > 0 && text.len() >= room {

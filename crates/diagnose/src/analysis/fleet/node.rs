@@ -1,9 +1,10 @@
 //! What `fleet` keeps of each node's report: little enough that ten thousand fit in memory.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
 use gpuwhy_evidence::{Evidence, FindingId, Probe, Skipped};
+use itertools::Itertools;
 
 use crate::analysis::attributes::{self, Attribute, Layer};
 use crate::analysis::metrics::{self, Samples};
@@ -58,7 +59,7 @@ impl Node {
         // That check is skipped when listing the libraries took too long.
         let timed_out =
             evidence.skipped.iter().any(|skipped| skipped.check == FindingId::LibraryConflict);
-        let is_of_machine = MACHINE_COMMANDS.contains(&command.as_str()) && evidence.host.is_some();
+        let is_of_machine = MACHINE_COMMANDS.contains(&command.as_str()) && evidence.is_live();
         Self {
             is_complete: is_of_machine && !timed_out,
             samples: metrics::of_hardware(evidence),
@@ -91,11 +92,7 @@ impl Node {
 
 /// One node for each name, and how many reports were ignored in favour of newer ones.
 pub(crate) fn newest(mut all: Vec<(String, Node)>) -> (BTreeMap<String, Node>, usize) {
-    let mut latest = HashMap::new();
-    for (name, node) in &all {
-        let time = latest.entry(name.clone()).or_insert(0);
-        *time = node.time.max(*time);
-    }
+    let latest = all.iter().map(|(name, node)| (name.clone(), node.time)).into_grouping_map().max();
     all.sort_by_key(|(_, node)| {
         Reverse((MACHINE_COMMANDS.contains(&node.command.as_str()), node.time))
     });

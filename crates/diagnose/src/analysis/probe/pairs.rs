@@ -4,6 +4,7 @@ use gpuwhy_evidence::{
     Evidence, Grade, Metric, PathKind, PciDevice, Probe, ProbedGpu, ProbedPair, Quote, Risk,
     TestResults,
 };
+use itertools::Itertools;
 
 use super::{routes, wording};
 use crate::analysis::environment;
@@ -76,10 +77,10 @@ impl PairTest<'_> {
         if is_affected { routes::redirecting(evidence, from, to) } else { Vec::new() }
     }
 
-    pub(crate) fn is_translated(&self, evidence: &Evidence) -> bool {
+    pub(crate) fn is_iommu_translated(&self, evidence: &Evidence) -> bool {
         self.is_direct_over_pcie()
             && !evidence.in_virtual_machine()
-            && self.ends.iter().any(|gpu| routes::is_translated(evidence, gpu))
+            && self.ends.iter().any(|gpu| routes::is_iommu_translated(evidence, gpu))
     }
 }
 
@@ -123,8 +124,7 @@ fn workaround(faulty: &[PairTest]) -> &'static str {
 /// The likely cause as a clause for the summary, and the fix.
 fn cause(evidence: &Evidence, faulty: &[PairTest]) -> (String, String) {
     let redirecting = faulty.iter().flat_map(|test| test.redirecting(evidence));
-    let mut bridges: Vec<_> = redirecting.filter_map(|bridge| bridge.address).collect();
-    bridges.sort();
+    let bridges = redirecting.filter_map(|bridge| bridge.address).sorted().collect_vec();
     let avoid = workaround(faulty);
     if !bridges.is_empty() {
         let is_all = faulty.iter().all(|test| !test.redirecting(evidence).is_empty());
@@ -142,7 +142,7 @@ fn cause(evidence: &Evidence, faulty: &[PairTest]) -> (String, String) {
         );
         return (clause, fix);
     }
-    if faulty.iter().any(|test| test.is_translated(evidence)) {
+    if faulty.iter().any(|test| test.is_iommu_translated(evidence)) {
         let fix =
             format!("Stop the translation, as the finding iommu-translates-p2p says. {avoid}");
         return ("the IOMMU translates that traffic".to_owned(), fix);

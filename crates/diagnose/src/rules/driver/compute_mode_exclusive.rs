@@ -12,7 +12,7 @@ pub(crate) const RULE: Rule = Rule {
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    let error = evidence.error(Api::Cuda, &[46]);
+    let error = evidence.error(&["cudaErrorDevicesUnavailable"]);
     let in_mode = |mode| {
         evidence.gpus.iter().filter(|gpu| gpu.compute_mode == Some(mode)).collect::<Vec<_>>()
     };

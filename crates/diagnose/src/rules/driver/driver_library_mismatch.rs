@@ -14,10 +14,12 @@ pub(crate) const RULE: Rule = Rule {
 fn check(evidence: &Evidence) -> Option<Draft> {
     let driver = &evidence.driver;
     let compat = environment::compat_libcuda(evidence);
-    let error = evidence.error(Api::Cuda, &[803]).or(evidence.error(Api::Nvml, &[18]));
+    let error = evidence
+        .error(&["cudaErrorSystemDriverMismatch"])
+        .or(evidence.error(&["NVML_ERROR_LIB_RM_VERSION_MISMATCH"]));
     let differing = driver.version.as_ref().and_then(|module| {
         let is_forward = compat.is_some()
-            || evidence.error(Api::Cuda, &[804]).is_some()
+            || evidence.error(&["cudaErrorCompatNotSupportedOnDevice"]).is_some()
             || evidence.has(MessageKind::ForwardCompatActive);
         let is_intended = |libcuda: &&Fact<Version>| is_forward && libcuda.value > module.value;
         let libcuda = driver.libcuda_version.iter().filter(|libcuda| !is_intended(libcuda));

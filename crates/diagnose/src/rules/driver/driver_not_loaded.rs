@@ -41,7 +41,7 @@ fn by_target(evidence: &Evidence) -> Option<Draft> {
 fn by_machine(evidence: &Evidence) -> Option<Draft> {
     let cards = || environment::pci_gpus(evidence);
     let has_nouveau = cards().any(|card| card.kernel_driver.as_deref() == Some("nouveau"));
-    let error = evidence.error(Api::Nvml, &[9]);
+    let error = evidence.error(&["NVML_ERROR_DRIVER_NOT_LOADED"]);
     let not_found = environment::no_driver_found(evidence);
     let has_version = evidence.driver.version.is_some();
     let is_windows = environment::uses_windows_driver(evidence);
@@ -65,7 +65,7 @@ fn by_machine(evidence: &Evidence) -> Option<Draft> {
     let (cause, fix) = cause(evidence, has_nouveau);
     let summary =
         format!("the NVIDIA kernel driver is not running{cause}, so nothing can use the GPU");
-    let cards = cards().filter(|_| evidence.host.is_some() || has_nouveau);
+    let cards = cards().filter(|_| evidence.is_live() || has_nouveau);
     let draft = Draft::new(Error, confidence, summary)
         .quotes(environment::quotes_of(evidence, &MESSAGES).chain(not_found))
         .quotes(error)

@@ -19,7 +19,9 @@ const NO_LIBCUDA: [FindingId; 5] =
     [StubLibrary, DriverNotLoaded, DriverLibraryMismatch, GpuNotVisible, ForwardCompatUnsupported];
 
 fn symptoms(evidence: &Evidence) -> impl Iterator<Item = Quote> {
-    let error = evidence.error(Api::Cuda, &[35, 36]).or(evidence.error(Api::Cudnn, &[3005]));
+    let error = evidence
+        .error(&["cudaErrorInsufficientDriver", "cudaErrorCallRequiresNewerDriver"])
+        .or(evidence.error(&["CUDNN_STATUS_NOT_SUPPORTED_INCOMPATIBLE_CUDA_DRIVER"]));
     let logged = environment::quotes_of(evidence, &[MessageKind::DriverBelowRequired]);
     error.map(|error| error.quote.clone()).into_iter().chain(logged)
 }
@@ -191,7 +193,7 @@ fn by_error(evidence: &Evidence) -> Option<Draft> {
             return Some(draft.fix(fix()).unless(&NO_LIBCUDA));
         }
     }
-    if let Some(error) = evidence.error(Api::Cuda, &[200, 300])
+    if let Some(error) = evidence.error(&["cudaErrorInvalidKernelImage", "cudaErrorInvalidSource"])
         && let Some((toolkit, limit)) = environment::toolkit_ahead_of_driver(evidence)
     {
         let summary = format!(

@@ -14,8 +14,8 @@ pub(crate) const RULE: Rule = Rule {
 fn check(evidence: &Evidence) -> Option<Draft> {
     let compat = environment::compat_libcuda(evidence);
     let geforce = evidence.gpus.iter().find(|gpu| environment::is_geforce(evidence, gpu));
-    let error = evidence.error(Api::Cuda, &[804]);
-    let predicted = compat.is_some() && geforce.is_some() && evidence.host.is_none();
+    let error = evidence.error(&["cudaErrorCompatNotSupportedOnDevice"]);
+    let predicted = compat.is_some() && geforce.is_some() && !evidence.is_live();
     if error.is_none() && !predicted {
         return None;
     }

@@ -31,7 +31,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     }
     // A driver that lacks the memory to start also gives "no GPU". A hidden GPU gives error 100.
     let lacked_memory = evidence.has(MessageKind::DriverStartLackedMemory);
-    if lacked_memory && evidence.error(Api::Cuda, &[100]).is_none() {
+    if lacked_memory && evidence.error(&["cudaErrorNoDevice"]).is_none() {
         return by_device(evidence);
     }
     [by_variable, by_container, by_device, by_symptom, by_blas].iter().find_map(|by| by(evidence))
@@ -44,7 +44,7 @@ fn by_blas(evidence: &Evidence) -> Option<Draft> {
 }
 
 fn symptoms(evidence: &Evidence) -> impl Iterator<Item = Quote> {
-    let error = evidence.error(Api::Cuda, &[100]).map(|error| error.quote.clone());
+    let error = evidence.error(&["cudaErrorNoDevice"]).map(|error| error.quote.clone());
     let no_gpu = environment::quotes_of(evidence, &[MessageKind::NoGpuFound]);
     error.into_iter().chain(no_gpu).chain(environment::no_driver_found(evidence))
 }
@@ -117,7 +117,7 @@ fn by_container(evidence: &Evidence) -> Option<Draft> {
         let summary = "the container was started without access to the host's GPUs";
         Draft::new(Error, Likely, summary).fix(CONTAINER_FIX).quotes(symptoms(evidence))
     } else {
-        let error = evidence.error(Api::Nvml, &[999]);
+        let error = evidence.error(&["NVML_ERROR_UNKNOWN"]);
         let error = error.filter(|_| !evidence.has(MessageKind::DeviceHandleFailed))?;
         let summary = "nvidia-smi's library (NVML) cannot open the GPUs; in a container, this means that it has lost them, and new jobs cannot use them";
         let fix = "Restart the container. If it recurs when systemd reloads on the host, also pass the /dev/nvidia* nodes with --device, or use CDI.";
@@ -179,8 +179,9 @@ fn by_device(evidence: &Evidence) -> Option<Draft> {
         let draft = draft.subjects(addresses).quotes(environment::quotes_of(evidence, &kinds));
         return Some(draft.unless(&[XidError, DriverNotLoaded]));
     }
-    let denied =
-        evidence.error(Api::Nvml, &[4, 17]).filter(|_| !environment::cuda_works(evidence))?;
+    let denied = evidence
+        .error(&["NVML_ERROR_NO_PERMISSION", "NVML_ERROR_OPERATING_SYSTEM"])
+        .filter(|_| !environment::cuda_works(evidence))?;
     let fix = "Check that this user may read and write /dev/nvidia*, and that no sandbox or device cgroup forbids it. Under a scheduler, ask for a GPU.";
     let summary = "this process is not allowed to open the GPUs";
     Some(Draft::new(Error, Likely, summary).quote(denied).fix(fix))
@@ -189,7 +190,7 @@ fn by_device(evidence: &Evidence) -> Option<Draft> {
 fn by_symptom(evidence: &Evidence) -> Option<Draft> {
     let draft = if symptoms(evidence).next().is_some() {
         Draft::new(Error, Likely, "CUDA found no GPU that it could use").quotes(symptoms(evidence))
-    } else if let Some(error) = evidence.error(Api::Cuda, &[101]) {
+    } else if let Some(error) = evidence.error(&["cudaErrorInvalidDevice"]) {
         let summary = "the program asked for a GPU by a number beyond those that it can see";
         let fix = "CUDA numbers the visible GPUs from 0, whatever CUDA_VISIBLE_DEVICES calls them. Use a lower number, or start fewer processes on each machine.";
         let variable = evidence.variable("CUDA_VISIBLE_DEVICES");
@@ -208,7 +209,7 @@ fn by_symptom(evidence: &Evidence) -> Option<Draft> {
     };
     // Without a CUDA error code, "no GPU" can also mean that the program's libraries did not load,
     // or have no code for the GPU.
-    let lacks_error = evidence.error(Api::Cuda, &[100, 101]).is_none();
+    let lacks_error = evidence.error(&["cudaErrorNoDevice", "cudaErrorInvalidDevice"]).is_none();
     let others = [LibraryMissing, LibraryConflict, NoKernelImage];
     Some(draft.unless(&DEEPER_CAUSES).when(lacks_error, |draft| draft.unless(&others)))
 }

@@ -12,7 +12,7 @@ pub(crate) const RULE: Rule = Rule {
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    let error = evidence.error(Api::Cuda, &[34]).map(|error| &error.quote);
+    let error = evidence.error(&["cudaErrorStubLibrary"]).map(|error| &error.quote);
     let reported =
         error.or(evidence.message(MessageKind::StubLoaded).map(|message| &message.quote));
     let stubs = || evidence.libraries.iter().filter(|library| library.stub);
@@ -44,10 +44,14 @@ fn check(evidence: &Evidence) -> Option<Draft> {
             path.unwrap_or("the library that was loaded")
         );
         Draft::new(Error, Certain, summary).quotes(libcuda)
-    } else if on_path.is_none() || evidence.host.is_some() {
+    } else if on_path.is_none() || evidence.is_live() {
         // On a live machine, the loader would have shown a stub that it picks.
         return None;
-    } else if let Some(error) = evidence.error(Api::Cuda, &[3, 35, 100]) {
+    } else if let Some(error) = evidence.error(&[
+        "cudaErrorInitializationError",
+        "cudaErrorInsufficientDriver",
+        "cudaErrorNoDevice",
+    ]) {
         let summary = "CUDA did not start, and a stubs folder is on LD_LIBRARY_PATH";
         Draft::new(Error, Likely, summary).quote(error)
     } else {

@@ -17,7 +17,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     if environment::uses_windows_driver(evidence) || environment::cuda_works(evidence) {
         return None;
     }
-    let error = evidence.error(Api::Cuda, &[999]);
+    let error = evidence.error(&["cudaErrorUnknown"]);
     let lacks_node = |host: &Host| !host.device_nodes.iter().any(|node| node == "nvidia-uvm");
     let draft = if environment::has_any(evidence, &MESSAGES) {
         let summary =

@@ -1,5 +1,4 @@
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 
 use crate::analysis::fleet::{Fleet, Group, Outlier, hostlist};
 use crate::rules::prelude::*;
@@ -41,14 +40,9 @@ fn draft(group: &Group, all: &[&Outlier]) -> Draft {
 fn check(fleet: &Fleet) -> Vec<Draft> {
     let mut drafts = Vec::new();
     for group in &fleet.groups {
-        let mut by_nodes: BTreeMap<&[String], Vec<&Outlier>> = BTreeMap::new();
-        for outlier in &group.outliers {
-            by_nodes.entry(&outlier.nodes).or_default().push(outlier);
-        }
-        for all in by_nodes.values_mut() {
-            all.sort_by_key(|outlier| Reverse(outlier.severity));
-            drafts.push(draft(group, all));
-        }
+        let mut outliers = group.outliers.iter().collect_vec();
+        outliers.sort_by_key(|outlier| (&outlier.nodes, Reverse(outlier.severity)));
+        drafts.extend(outliers.chunk_by(|a, b| a.nodes == b.nodes).map(|all| draft(group, all)));
     }
     drafts.sort_by_key(|draft| Reverse((draft.finding.severity, draft.finding.subjects.len())));
     if drafts.len() > MAX_FINDINGS {

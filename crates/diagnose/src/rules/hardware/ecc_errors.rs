@@ -16,7 +16,7 @@ pub(crate) const RULE: Rule = Rule {
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    let error = evidence.error(Api::Cuda, &[214]);
+    let error = evidence.error(&["cudaErrorECCUncorrectable"]);
     match (by_counters(evidence), error) {
         (Some(draft), _) if draft.finding.severity > Note => {
             Some(draft.quotes(error).causes(&[XidError]))
@@ -72,7 +72,7 @@ fn by_counters(evidence: &Evidence) -> Option<Draft> {
 
 fn by_xid(evidence: &Evidence) -> Option<Draft> {
     // On a live machine the counters decide, since they know of a reset after the Xid.
-    let mut memory: Vec<_> = evidence.xids.iter().filter(|_| evidence.host.is_none()).collect();
+    let mut memory: Vec<_> = evidence.xids.iter().filter(|_| !evidence.is_live()).collect();
     memory.retain(|xid| xids::find(xid).is_some_and(|known| known.origin == Origin::Memory));
     memory.retain(|xid| Recovery::since(evidence, xid) != Some(Recovery::None));
     let summary = format!(

@@ -37,7 +37,7 @@ fn severity(evidence: &Evidence, xid: &Xid) -> Severity {
         || Recovery::since(evidence, xid) == Some(Recovery::None);
     match origin(xid) {
         Origin::Information | Origin::HandledMemory => Note,
-        Origin::Application if evidence.host.is_some() && !came_during_probe(evidence, xid) => Note,
+        Origin::Application if evidence.is_live() && !came_during_probe(evidence, xid) => Note,
         Origin::Application | Origin::Consequence | Origin::Driver if is_old => Note,
         Origin::Application | Origin::Consequence | Origin::Driver => Warning,
         Origin::Firmware | Origin::Memory | Origin::Hardware if is_old => Warning,
@@ -156,7 +156,8 @@ fn awaits_recovery(evidence: &Evidence) -> Option<Draft> {
 /// What NVML says after an Xid that the input does not show.
 fn lost_gpu(evidence: &Evidence) -> Option<Draft> {
     let fix = "Read the kernel log, which names the cause, and then reboot.\n$ sudo dmesg | gpuwhy explain -";
-    let Some(error) = evidence.error(Api::Nvml, &[15, 16]) else {
+    let Some(error) = evidence.error(&["NVML_ERROR_GPU_IS_LOST", "NVML_ERROR_RESET_REQUIRED"])
+    else {
         let row = evidence.message(MessageKind::ReadingsFailed)?;
         let summary = "a GPU answers none of nvidia-smi's queries, as happens after a fatal driver error (Xid)";
         return Some(Draft::new(Error, Possible, summary).quote(row).fix(fix));

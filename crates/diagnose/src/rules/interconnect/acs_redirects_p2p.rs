@@ -115,7 +115,7 @@ fn without_topology(evidence: &Evidence, gpus_placed: bool, path_unread: bool) -
     let whole_dump = evidence.pci.iter().any(|device| device.kind == PciKind::Other)
         && evidence.pci.iter().any(|device| device.secondary_bus.is_some());
     let is_ruled_out = (no_shared_switch || whole_dump && !path_unread) && !has_symptom;
-    if suspects.is_empty() || evidence.host.is_some() || is_ruled_out {
+    if suspects.is_empty() || evidence.is_live() || is_ruled_out {
         return None;
     }
     let summary = "PCIe access control (ACS) redirects peer traffic on some bridges, which slows or hangs a job on several GPUs if they lie between them; the input does not show whether they do";

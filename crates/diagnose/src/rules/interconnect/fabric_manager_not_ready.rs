@@ -12,7 +12,7 @@ pub(crate) const RULE: Rule = Rule {
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    let error = evidence.error(Api::Cuda, &[802]);
+    let error = evidence.error(&["cudaErrorSystemNotReady"]);
     let is_outside = |gpu: &&Gpu| gpu.fabric_ready.as_ref().is_some_and(|ready| !ready.value);
     let outside = || evidence.gpus.iter().filter(is_outside);
     // Only SXM boards have NVSwitches.
@@ -26,7 +26,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
             "Fabric Manager is version {service} but the driver is {driver}, so it will not start, and CUDA cannot start without it"
         );
         Draft::new(Error, Certain, summary)
-    } else if error.is_some() && has_no_board && evidence.host.is_none() {
+    } else if error.is_some() && has_no_board && !evidence.is_live() {
         let summary = "CUDA cannot start: it is waiting for an NVSwitch fabric, although these GPUs do not seem to have one";
         let fix = "If the machine has no NVSwitch, reload the driver or reboot, and in a virtual machine ask the provider.";
         Draft::new(Error, Possible, summary).fix(fix)

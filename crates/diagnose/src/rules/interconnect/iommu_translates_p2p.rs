@@ -19,7 +19,7 @@ const INTEL_GRAPHICS: PciAddress = PciAddress { domain: 0, bus: 0, device: 2, fu
 fn check(evidence: &Evidence) -> Option<Draft> {
     let draft = by_faults(evidence).or_else(|| by_mode(evidence))?;
     // gpuwhy recognises only the faults of Intel's and AMD's IOMMUs.
-    let is_x86 = evidence.host.is_some() || !evidence.iommu_faults.is_empty();
+    let is_x86 = evidence.is_live() || !evidence.iommu_faults.is_empty();
     let (option, name) = match evidence.has(MessageKind::ArmProcessor) {
         true => ("iommu.passthrough=1", "SMMU"),
         false if is_x86 => ("iommu=pt", "VT-d, AMD-Vi"),
@@ -33,7 +33,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 /// is a GPU that all the failures have in common.
 fn failing(evidence: &Evidence) -> Vec<PairTest<'_>> {
     let mut all: Vec<PairTest> = pairs::tested(evidence).filter(PairTest::is_faulty).collect();
-    all.retain(|test| test.is_translated(evidence) && test.redirecting(evidence).is_empty());
+    all.retain(|test| test.is_iommu_translated(evidence) && test.redirecting(evidence).is_empty());
     if pairs::common_gpu(evidence, &all).is_some() { Vec::new() } else { all }
 }
 
@@ -73,7 +73,8 @@ fn by_mode(evidence: &Evidence) -> Option<Draft> {
     if evidence.gpus.len() < 2 || is_guest || topology::has_no_peer_access(evidence) {
         return None;
     }
-    let mut translated = environment::pci_gpus(evidence).filter(|gpu| topology::is_translated(gpu));
+    let mut translated =
+        environment::pci_gpus(evidence).filter(|gpu| topology::is_iommu_translated(gpu));
     let in_sysfs = translated.find_map(|gpu| {
         let (address, domain) = gpu.address.zip(gpu.iommu_domain.as_ref())?;
         Some(gpu.quote.with_text(format!("{address}: IOMMU domain {domain}")))

@@ -12,7 +12,7 @@ pub(crate) const RULE: Rule = Rule {
 };
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    if let Some(error) = evidence.error(Api::Cuda, &[217]) {
+    if let Some(error) = evidence.error(&["cudaErrorPeerAccessUnsupported"]) {
         let fix = "Turn the program's use of peer access off, or choose GPUs that have it. For NCCL:\n$ export NCCL_P2P_DISABLE=1";
         let summary =
             "the program failed because it needs peer access between GPUs that do not have it";

@@ -17,7 +17,7 @@ const LOGGED_SECONDS: f64 = 20.0;
 
 fn by_log(evidence: &Evidence) -> Option<Draft> {
     let (folder, quote) =
-        storage::logged_compile_cache(evidence).filter(|_| evidence.host.is_none())?;
+        storage::logged_compile_cache(evidence).filter(|_| !evidence.is_live())?;
     let (seconds, compiled) = start_up::logged(evidence, MessageKind::ModelCompiled)?;
     let is_exposed = evidence.in_container() || folder.starts_with("/root/.cache/");
     if !is_exposed || seconds < LOGGED_SECONDS || evidence.has(MessageKind::CompileCacheHit) {

@@ -18,7 +18,7 @@ const KEEP_CACHE: &str = "\nUntil then keep the JIT cache, so that only the firs
 const FIND_FILES: &str = "\nFailing that, this finds the files, and prints the commands that add the code to them:\n$ gpuwhy scan PROGRAM_OR_ENVIRONMENT";
 
 fn check(evidence: &Evidence) -> Option<Draft> {
-    if let Some(error) = evidence.error(Api::Cuda, &[223]) {
+    if let Some(error) = evidence.error(&["cudaErrorJitCompilationDisabled"]) {
         let summary =
             "the program fails: it has only PTX for this GPU, and JIT compilation is switched off";
         let fix = "Install a build that covers this GPU, or allow the compilation:\n$ unset CUDA_DISABLE_PTX_JIT CUDA_DISABLE_JIT";
@@ -101,7 +101,7 @@ fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
 fn by_files(evidence: &Evidence) -> Option<Draft> {
     let found = incompatibility::find(evidence, Incompatibility::Jit)?;
     let bytes = found.ptx_bytes();
-    // Every environment has a few kilobytes of PTX in NVIDIA's libraries or in loose files.
+    // Every environment has a few kilobytes of PTX in NVIDIA's libraries or in object files.
     let files: Vec<&Binary> = found.cases.iter().map(|case| case.binary).collect();
     let has_own_library =
         files.iter().any(|file| file.loadable && !code::is_nvidias(file.file_name()));
@@ -153,6 +153,6 @@ fn by_versions(evidence: &Evidence) -> Option<Reason<'_>> {
             && architectures::find(*arch).is_some_and(|known| toolkit.version < known.first_toolkit)
     })?;
     // On a live machine, a compiler that is merely installed says nothing about any program.
-    let is_used = toolkit.role != ToolkitRole::Compiler || evidence.host.is_none();
+    let is_used = toolkit.role != ToolkitRole::Compiler || !evidence.is_live();
     is_used.then_some((Possible, Some(target), &toolkit.quote))
 }

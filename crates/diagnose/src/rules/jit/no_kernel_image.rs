@@ -86,9 +86,9 @@ fn by_modules(evidence: &Evidence) -> Option<Draft> {
 
 fn by_report(evidence: &Evidence) -> Option<Draft> {
     let error = evidence
-        .error(Api::Cuda, &[209, 98])
-        .or(evidence.error(Api::Cudnn, &[3007]))
-        .or(evidence.error(Api::Cublas, &[8]));
+        .error(&["cudaErrorNoKernelImageForDevice", "cudaErrorInvalidDeviceFunction"])
+        .or(evidence.error(&["CUDNN_STATUS_NOT_SUPPORTED_ARCH_MISMATCH"]))
+        .or(evidence.error(&["CUBLAS_STATUS_ARCH_MISMATCH"]));
     let kinds = [MessageKind::NoDeviceCode, MessageKind::GpuBelowMinimum];
     let range = evidence.message(MessageKind::BuiltRange).filter(|range| {
         let ends = range.value::<Arch>("minimum").zip(range.value::<Arch>("arch"));
@@ -100,7 +100,7 @@ fn by_report(evidence: &Evidence) -> Option<Draft> {
     let built = environment::built_archs(evidence, "sm_");
     let confidence = match error {
         _ if uncovered.is_some() || environment::has_any(evidence, &kinds) => Certain,
-        Some(error) if error.code == 209 => Certain,
+        Some(error) if error.is(&["cudaErrorNoKernelImageForDevice"]) => Certain,
         // cuBLAS says the same when the GPU only lacks one data type.
         Some(error) if error.api == Api::Cublas => Possible,
         Some(_) => Likely,

@@ -26,9 +26,11 @@ fn by_files(evidence: &Evidence) -> Option<Draft> {
     Some(found.draft(Error, summary, fix))
 }
 
+const UNSUPPORTED: &str = "cudaErrorUnsupportedPtxVersion";
+
 fn by_report(evidence: &Evidence) -> Option<Draft> {
     let refused = evidence.message(MessageKind::PtxVersionRefused);
-    let error = evidence.error(Api::Cuda, &[222]).or(evidence.error(Api::Cuda, &[218]));
+    let error = evidence.error(&[UNSUPPORTED]).or(evidence.error(&["cudaErrorInvalidPtx"]));
     let ahead = environment::toolkit_ahead_of_driver(evidence);
     let mut needed = ahead.as_ref().and_then(|(toolkit, _)| toolkits::release(&toolkit.version));
     let driver = environment::the_driver(evidence);
@@ -45,11 +47,11 @@ fn by_report(evidence: &Evidence) -> Option<Draft> {
         let why = format!(
             "the program's PTX is from CUDA {built}, but {driver} compiles only up to CUDA {limit}"
         );
-        (if error?.code == 222 { Certain } else { Likely }, why)
-    } else if error?.code == 222 {
+        (if error?.is(&[UNSUPPORTED]) { Certain } else { Likely }, why)
+    } else if error?.is(&[UNSUPPORTED]) {
         (Certain, format!("the program's PTX is from a newer toolkit than {driver} supports"))
     } else if are_versions_known {
-        // The versions fit, so error 218 means that the PTX itself is invalid.
+        // The versions fit, so cudaErrorInvalidPtx means that the PTX itself is invalid.
         return None;
     } else {
         let why = "the driver could not compile the program's PTX; old drivers say this of PTX that is too new";

@@ -58,7 +58,9 @@ fn by_versions(evidence: &Evidence) -> Option<Draft> {
     let announced =
         evidence.has(MessageKind::JitAnnounced) || evidence.has(MessageKind::BuiltTooEarly);
     // If the program itself reported the consequence, that finding already says all of this.
-    let has_failed = evidence.error(Api::Cuda, &[209, 98]).is_some()
+    let has_failed = evidence
+        .error(&["cudaErrorNoKernelImageForDevice", "cudaErrorInvalidDeviceFunction"])
+        .is_some()
         || evidence.has(MessageKind::BuiltArchs)
         || evidence.has(MessageKind::GpuBelowMinimum);
     let draft =

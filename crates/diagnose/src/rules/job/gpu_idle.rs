@@ -80,7 +80,7 @@ fn by_waiting(evidence: &Evidence) -> Option<Draft> {
             ("waited for something to be typed", "Nothing, for an interactive program.")
         }
         Some(ExpectedIdle::Requests) => {
-            ("listened for connections", "If it is a server, watch it again under load.")
+            ("listened for connections", "If it is a server, profile it again under load.")
         }
         None if host.sleep_share > 0.5 => ("slept", &*find_it),
         None => ("waited for another process, a lock or the network", &*find_it),
@@ -105,7 +105,7 @@ fn by_snapshot(evidence: &Evidence) -> Option<Draft> {
     let on_cpu = evidence.message(MessageKind::RunsOnCpu).or(loaded_on_the_cpu(evidence));
     if let Some(message) = on_cpu.or(cpu_build) {
         let fix = "Install the program's CUDA build in place of the CPU one. If that is what you have, run `gpuwhy check` where the program runs.";
-        let (severity, summary) = if evidence.host.is_some() {
+        let (severity, summary) = if evidence.is_live() {
             (Note, "this environment's PyTorch was built without CUDA, so it will not use the GPU")
         } else {
             (Warning, "the program is running on the CPU, and not using the GPU at all")

@@ -29,9 +29,7 @@ const DELAY_LAUNCHES: [&str; 2] = ["CUDA_LAUNCH_BLOCKING", "PYTORCH_NO_CUDA_MEMO
 fn is_costly(evidence: &Evidence, name: &str) -> bool {
     match name {
         // In a paste with an error, it was set to debug that error.
-        _ if DELAY_LAUNCHES.contains(&name) => {
-            evidence.host.is_some() || evidence.errors.is_empty()
-        }
+        _ if DELAY_LAUNCHES.contains(&name) => evidence.is_live() || evidence.errors.is_empty(),
         // Switching off a fast path that the machine lacks costs nothing.
         "NCCL_P2P_DISABLE" => evidence.gpus.len() > 1 && topology::all_use_nvlink(evidence),
         "NCCL_IB_DISABLE" => topology::has_rdma_adapter(evidence),

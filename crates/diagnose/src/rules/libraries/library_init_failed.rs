@@ -30,18 +30,33 @@ const DEEPER_CAUSES: [FindingId; 17] = [
     EccErrors,
     DriverKnownBug,
 ];
+const START_ERRORS: [&str; 9] = [
+    "cudaErrorInitializationError",
+    "cudaErrorDeviceNotLicensed",
+    "cudaErrorMpsConnectionFailed",
+    "CUBLAS_STATUS_NOT_INITIALIZED",
+    "CUDNN_STATUS_NOT_INITIALIZED",
+    "CURAND_STATUS_NOT_INITIALIZED",
+    "CURAND_STATUS_INITIALIZATION_FAILED",
+    "CUSOLVER_STATUS_NOT_INITIALIZED",
+    "CUSPARSE_STATUS_NOT_INITIALIZED",
+];
+/// Any call can return these, so they count only from one that starts CUDA.
+const GENERAL_ERRORS: [&str; 4] = [
+    "cudaErrorDevicesUnavailable",
+    "cudaErrorOperatingSystem",
+    "cudaErrorNotSupported",
+    "cudaErrorUnknown",
+];
 const FORK_FIX: &str = "A forked child cannot use CUDA once its parent has. Start workers with the spawn method, or touch CUDA only after the fork.";
 
 fn is_failure_to_start(evidence: &Evidence, error: &ApiError) -> bool {
-    match (error.api, error.code) {
-        (Api::Cublas | Api::Cusolver | Api::Cusparse, 1)
-        | (Api::Curand, 101 | 203)
-        | (Api::Cudnn, 1001)
-        | (Api::Cuda, 3 | 102 | 805) => true,
-        (Api::Nvml | Api::Unknown, _) => false,
+    match error.api {
+        _ if error.is(&START_ERRORS) => true,
+        Api::Nvml | Api::Unknown => false,
         // On a live machine, any other CUDA error came from gpuwhy's own call to cuInit.
-        (Api::Cuda, _) if evidence.host.is_some() => !environment::has_no_gpu(evidence),
-        (Api::Cuda, code) => error.at_start && [46, 304, 801, 999].contains(&code),
+        Api::Cuda if evidence.is_live() => !environment::has_no_gpu(evidence),
+        Api::Cuda => error.at_start && error.is(&GENERAL_ERRORS),
         _ => error.at_start,
     }
 }
@@ -66,10 +81,11 @@ fn by_fork(evidence: &Evidence) -> Option<Draft> {
 /// creating a context fails.
 fn by_memory(evidence: &Evidence) -> Option<Draft> {
     let message = evidence.message(MessageKind::DriverStartLackedMemory)?;
-    let host = evidence.host.as_ref();
-    let may_be_limited = host.is_none_or(|host| host.address_limit_bytes.is_some());
-    let is_from_program = host.is_none() || message.quote.line.is_some();
-    let may_be_wsl = (host.is_none() || evidence.has(MessageKind::Wsl)) && evidence.gpus.len() != 1;
+    let may_be_limited =
+        evidence.host.as_ref().is_none_or(|host| host.address_limit_bytes.is_some());
+    let is_from_program = !evidence.is_live() || message.quote.line.is_some();
+    let may_be_wsl =
+        (!evidence.is_live() || evidence.has(MessageKind::Wsl)) && evidence.gpus.len() != 1;
     let ulimit = "See that `ulimit -v` is unlimited where the job runs.";
     let sanitizer =
         "A program built with AddressSanitizer needs ASAN_OPTIONS=protect_shadow_gap=0.";
@@ -155,7 +171,8 @@ fn by_errors(evidence: &Evidence) -> Option<Draft> {
     };
     let draft = Draft::new(Error, Likely, summary).subjects(errors.iter().map(|error| error.api));
     let draft = draft.quotes(errors).quotes(messages).unless(&DEEPER_CAUSES);
-    let may_be_fork = evidence.host.is_none() && evidence.error(Api::Cuda, &[3]).is_some();
+    let may_be_fork =
+        !evidence.is_live() && evidence.error(&["cudaErrorInitializationError"]).is_some();
     let fix = format!("{FORK_FIX} If there is no fork, run `gpuwhy check`.");
     Some(draft.when(may_be_fork, |draft| draft.fix(fix)))
 }

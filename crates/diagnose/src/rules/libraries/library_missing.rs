@@ -3,7 +3,7 @@ use crate::rules::prelude::*;
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::LibraryMissing,
     title: "A CUDA library that the program needs is not found",
-    detects: "A library of the driver or the toolkit that the loader cannot find, or a missing part such as libdevice or ptxas. Libraries that are only probed for do not count: TensorRT and CUPTI where the framework goes on without them, optional extensions, TensorFlow's runtime in a PyTorch job, and NCCL's plug-ins.",
+    detects: "A library of the driver or the toolkit that the loader cannot find, or a missing part such as libdevice or ptxas. Libraries that a program only tries to load do not count: TensorRT and CUPTI where the framework goes on without them, optional extensions, TensorFlow's runtime in a PyTorch job, and NCCL's plug-ins.",
     matters: "The program fails at import, or runs on the CPU. The number in the name is the release that it was built for; another will not do.",
     example: Pasted(
         "ImportError: libcudnn.so.8: cannot open shared object file: No such file or directory",
@@ -25,13 +25,22 @@ const DRIVER_LIBRARIES: [(&str, &str); 8] = [
     ("libnvidia-opticalflow", "video"),
 ];
 
+const MISSING_LIBRARY_ERRORS: [&str; 4] = [
+    "cudaErrorJitCompilerNotFound",
+    "CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED",
+    "CUDNN_STATUS_NOT_SUPPORTED_RUNTIME_PREREQUISITE_MISSING",
+    "NVML_ERROR_LIBRARY_NOT_FOUND",
+];
+
+/// Whether a message of this kind is about the library, which is in its field `culprit`.
 fn is_named_in(evidence: &Evidence, kind: MessageKind, library: &Library) -> bool {
     evidence.messages_of(kind).any(|message| message.text("culprit") == Some(&library.name))
 }
 
 fn is_optional(evidence: &Evidence, library: &Library) -> bool {
     let name = library.name.trim_start_matches("lib");
-    let probed = ["nvinfer", "nvonnxparser", "cupti"].iter().any(|start| name.starts_with(start));
+    let is_only_tried =
+        ["nvinfer", "nvonnxparser", "cupti"].iter().any(|start| name.starts_with(start));
     // TensorBoard imports TensorFlow, which looks for its runtime although the job is PyTorch's.
     let is_unneeded = name.starts_with("cudart")
         && is_named_in(evidence, MessageKind::ProbesLibraries, library)
@@ -41,7 +50,7 @@ fn is_optional(evidence: &Evidence, library: &Library) -> bool {
         || is_unneeded
         || name.starts_with("nccl-")
         || name.starts_with("cufile_rdma")
-        || probed && evidence.has(MessageKind::ProbesLibraries)
+        || is_only_tried && evidence.has(MessageKind::ProbesLibraries)
 }
 
 fn check(evidence: &Evidence) -> Option<Draft> {
@@ -53,40 +62,53 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     };
     let mut missing = Vec::from_iter(environment::missing_libraries(evidence));
     missing.retain(|library| !is_optional(evidence, library) && !was_found(library));
+    // Without a GPU the driver's libraries are absent too, which is no fault.
     if missing.is_empty() || environment::has_no_gpu(evidence) {
         return by_symptom(evidence);
     }
-    let of_driver =
-        |library: &&Library| DRIVER_LIBRARIES.iter().find(|row| row.0 == library.stem());
-    let capabilities = words::distinct(missing.iter().filter_map(of_driver).map(|row| row.1));
+    let capability = |library: &&Library| {
+        DRIVER_LIBRARIES.iter().find(|row| row.0 == library.stem()).map(|row| row.1)
+    };
+    let capabilities = missing.iter().filter_map(capability).unique().collect_vec();
+    let of_toolkit = missing.iter().filter(|library| capability(library).is_none());
+    let of_toolkit = words::list(of_toolkit.map(|library| &library.name));
     let names = words::distinct(missing.iter().map(|library| &library.name));
 
-    let only_monitoring = evidence.host.is_some() && capabilities == ["utility"];
-    let (severity, effect) = match only_monitoring {
-        true => (Note, "GPUs cannot be monitored"),
-        false => (Error, "a program can fail, or run without the GPU"),
+    let (severity, effect) = match capabilities[..] {
+        ["utility"] if evidence.is_live() && of_toolkit.is_empty() => {
+            (Note, "GPUs cannot be monitored")
+        }
+        _ => (Error, "a program can fail, or run without the GPU"),
     };
     let summary = format!("{} cannot be found, so {effect}", words::list(&names));
     let draft = Draft::new(severity, Certain, summary).subjects(names).quotes(missing);
     if capabilities.is_empty() {
-        return Some(draft);
+        return Some(draft.cite_only(None));
     }
-    let wanted = ["compute", "utility"].into_iter().chain(capabilities.iter().map(String::as_str));
-    let wanted = words::distinct(wanted).join(",");
-    let draft = if evidence.has(MessageKind::Wsl) {
-        draft.fix("Under WSL the driver's libraries come from Windows. Do not install a Linux driver.\n$ export LD_LIBRARY_PATH=/usr/lib/wsl/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}")
-    } else if evidence.has(MessageKind::HostLacksDriverLibrary) {
-        draft.fix("The container toolkit cannot find the driver on the host. Make nvidia-smi work there. Docker Desktop on Linux and Docker from a snap cannot see it; use Docker Engine.")
-    } else {
-        draft.fix(format!(
-            "That is part of the driver, not of the toolkit. On a host, install the driver's package that has it. A container gets it from the host when it is started with:\n$ docker run --gpus all -e NVIDIA_DRIVER_CAPABILITIES={wanted} IMAGE"
-        ))
-    };
+    let mut fix = driver_fix(evidence, &capabilities);
+    if !of_toolkit.is_empty() {
+        fix = format!("For {of_toolkit}: {}\nFor the rest: {fix}", RULE.fix);
+    }
+    // A container that lacks only the video libraries was still given the GPU.
     let hidden_by_container = evidence.in_container() && capabilities != ["video"];
-    let draft = draft.unless(&[DriverNotLoaded]);
+    let draft = draft.fix(fix).unless(&[DriverNotLoaded]);
     Some(draft.when(hidden_by_container, |draft| draft.unless(&[GpuNotVisible])))
 }
 
+fn driver_fix(evidence: &Evidence, capabilities: &[&str]) -> String {
+    let wanted = ["compute", "utility"].iter().chain(capabilities).unique().join(",");
+    if evidence.has(MessageKind::Wsl) {
+        "Under WSL the driver's libraries come from Windows. Do not install a Linux driver.\n$ export LD_LIBRARY_PATH=/usr/lib/wsl/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}".to_owned()
+    } else if evidence.has(MessageKind::HostLacksDriverLibrary) {
+        "The container toolkit cannot find the driver on the host. Make nvidia-smi work there. Docker Desktop on Linux and Docker from a snap cannot see it; use Docker Engine.".to_owned()
+    } else {
+        format!(
+            "That is part of the driver, not of the toolkit. On a host, install the driver's package that has it. A container gets it from the host when it is started with:\n$ docker run --gpus all -e NVIDIA_DRIVER_CAPABILITIES={wanted} IMAGE"
+        )
+    }
+}
+
+/// Signs of a missing library, where none is named.
 fn by_symptom(evidence: &Evidence) -> Option<Draft> {
     if let Some(message) = evidence.message(MessageKind::CudaVersionAbsent) {
         let summary = "nvidia-smi shows no CUDA version, so libcuda.so.1 is probably missing, and no CUDA program can start without it";
@@ -94,8 +116,7 @@ fn by_symptom(evidence: &Evidence) -> Option<Draft> {
         let draft = Draft::new(Warning, Likely, summary);
         return Some(draft.subjects(["libcuda.so.1"]).quote(message).fix(fix));
     }
-    let codes = [(Api::Cuda, &[221][..]), (Api::Cudnn, &[1008, 3008]), (Api::Nvml, &[12])];
-    if let Some(error) = codes.iter().find_map(|(api, codes)| evidence.error(*api, codes)) {
+    if let Some(error) = evidence.error(&MISSING_LIBRARY_ERRORS) {
         let summary = format!("{error}: {}", error.definition()?.usual_cause);
         let draft = Draft::new(Error, Likely, summary).quote(error);
         return Some(draft.fix("Install that library, and put its folder on LD_LIBRARY_PATH."));
@@ -108,5 +129,5 @@ fn by_symptom(evidence: &Evidence) -> Option<Draft> {
     let fix = "Install the CUDA and cuDNN releases that this build of the framework names in its documentation, or the framework's variant that brings its own.";
     let summary = "the framework cannot find a part of CUDA or cuDNN that it needs";
     let draft = Draft::new(Error, Likely, summary);
-    Some(draft.quote(message).fix(fix).unless(&[LibraryConflict]))
+    Some(draft.quote(message).fix(fix).cite_only(None).unless(&[LibraryConflict]))
 }

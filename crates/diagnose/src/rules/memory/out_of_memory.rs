@@ -176,14 +176,13 @@ fn by_library(evidence: &Evidence) -> Option<Draft> {
     /// cuDNN and cuBLAS need a few hundred megabytes to start.
     const HANDLE_BYTES: u64 = 256 << 20;
     let allocation_failures = [
-        (Api::Cublas, 3),
-        (Api::Curand, 102),
-        (Api::Cudnn, 4004),
-        (Api::Cusolver, 2),
-        (Api::Cusparse, 2),
+        "CUBLAS_STATUS_ALLOC_FAILED",
+        "CURAND_STATUS_ALLOCATION_FAILED",
+        "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "CUSOLVER_STATUS_ALLOC_FAILED",
+        "CUSPARSE_STATUS_ALLOC_FAILED",
     ];
-    let error = allocation_failures.iter().find_map(|(api, code)| evidence.error(*api, &[*code]));
-    if let Some(error) = error {
+    if let Some(error) = allocation_failures.iter().find_map(|name| evidence.error(&[name])) {
         let summary = format!("{} could not allocate GPU memory", error.api);
         let draft = Draft::new(Error, Likely, summary).quote(error);
         return (!environment::a_kernel_has_failed(evidence)).then_some(draft);

@@ -45,7 +45,7 @@ impl Step<'_> {
     /// Why the suspects may not be the whole story.
     pub(super) fn caveats(&self, context: &Context, paths: &str, faults: &str) -> Vec<String> {
         let is_pasted =
-            [self.good, self.bad].iter().any(|side| context.sides[*side].evidence.host.is_none());
+            [self.good, self.bad].iter().any(|side| !context.sides[*side].evidence.is_live());
         let is_unseen = |name: &&str| {
             is_pasted && context.row(name).is_none_or(|row| row.both(self.good, self.bad).is_none())
         };
