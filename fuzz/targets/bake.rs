@@ -11,7 +11,7 @@ use gpuwhy_jit::{Limits, Targets};
 
 fn entries(contents: &[u8]) -> Vec<Entry> {
     let length = contents.len() as u64;
-    let listing = list(&mut FileInput::new(&file_with(contents), 0..length), length, false);
+    let listing = list(&mut FileInput::new(&file_with(contents), 0..length), length, false, None);
     let containers = listing.expect("it can be listed").containers.into_iter();
     let in_sections = containers.filter(|container| container.place != CodeSection::Elsewhere);
     in_sections.flat_map(|container| container.entries).collect()

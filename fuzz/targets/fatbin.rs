@@ -4,9 +4,7 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use gpuwhy_fatbin::{
-    Entry, FileInput, Kind, PtxSink, StreamInput, list, list_with_ptx, read_ptx, write,
-};
+use gpuwhy_fatbin::{Entry, FileInput, Kind, PtxSink, StreamInput, list, read_ptx, write};
 
 #[derive(Default)]
 struct MemorySink(RefCell<Vec<u8>>);
@@ -27,9 +25,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (file, length, sink) =
         (gpuwhy_fuzz::file_with(input), input.len() as u64, MemorySink::default());
     for stream_length in [length, u64::MAX] {
-        drop(list(&mut StreamInput::new(input), stream_length, true));
+        drop(list(&mut StreamInput::new(input), stream_length, true, None));
     }
-    let listing = list_with_ptx(&mut FileInput::new(&file, 0..length), length, true, Some(&sink));
+    let listing = list(&mut FileInput::new(&file, 0..length), length, true, Some(&sink));
     for container in listing.iter().flat_map(|listing| &listing.containers) {
         assert!(container.span.end <= length, "a container lies outside the file");
         let Some(Range { start, end }) = container.stored_ptx else { continue };
@@ -40,7 +38,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     }
     if let Some(entry) = write::cubin_entry(input, 100, None, false) {
         let whole = write::container(&entry);
-        let listing = list(&mut StreamInput::new(&*whole), u64::MAX, true).expect("it can be read");
+        let listing =
+            list(&mut StreamInput::new(&*whole), u64::MAX, true, None).expect("it can be read");
         assert_eq!(listing.containers[0].entries[0].arch, 100);
     }
 });

@@ -285,7 +285,7 @@ proptest! {
         prop_assert!(run.status <= 2 && !run.stderr.contains("panicked"), "{}", run.stderr);
         let after = folder.read("a.so");
         if after != bytes {
-            let listing = gpuwhy_fatbin::list(&mut StreamInput::new(after.as_slice()), u64::MAX, false).unwrap();
+            let listing = gpuwhy_fatbin::list(&mut StreamInput::new(after.as_slice()), u64::MAX, false, None).unwrap();
             let mut entries = listing.containers.iter().flat_map(|container| &container.entries);
             prop_assert!(entries.any(|entry| entry.kind == Kind::Cubin && entry.arch == 90));
         }

@@ -139,8 +139,8 @@ fn mutated_nvcc_output_is_refused_or_lists_no_more_than_it_can_hold() {
         let bytes = mutation.apply(&samples[sample]);
         let (mut file, length) = (tempfile::tempfile().unwrap(), bytes.len() as u64);
         file.write_all(&bytes).unwrap();
-        let from_file = list(&mut FileInput::new(&file, 0..length), length, true);
-        let from_stream = list(&mut StreamInput::new(&bytes[..]), u64::MAX, true);
+        let from_file = list(&mut FileInput::new(&file, 0..length), length, true, None);
+        let from_stream = list(&mut StreamInput::new(&bytes[..]), u64::MAX, true, None);
         for listing in from_file.iter().chain(&from_stream) {
             let entries = listing.containers.iter().flat_map(|container| &container.entries);
             prop_assert!(entries.count() <= bytes.len() / 48 + 1);

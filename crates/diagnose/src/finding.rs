@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use gpuwhy_evidence::json::{apply, json_enum, json_struct};
-use gpuwhy_evidence::{self as evidence, Fact, FindingId, Gpu, Quote};
+use gpuwhy_evidence::{FindingId, Gpu, Quote};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
@@ -102,40 +102,6 @@ pub(crate) enum TimeBucket {
     WholeJob,
 }
 
-/// Evidence that knows where it was seen, so that a finding can quote it.
-pub(crate) trait Quoted {
-    fn quoted(&self) -> &Quote;
-}
-
-macro_rules! impl_quoted {
-    ($($type:ident),*) => {$(
-        impl Quoted for evidence::$type {
-            fn quoted(&self) -> &Quote {
-                &self.quote
-            }
-        }
-    )*};
-}
-impl_quoted!(ApiError, IommuFault, Library, Measurement, Message, PeerAccess, Rank, Toolkit, Xid);
-
-impl<T> Quoted for Fact<T> {
-    fn quoted(&self) -> &Quote {
-        &self.quote
-    }
-}
-
-impl Quoted for Quote {
-    fn quoted(&self) -> &Quote {
-        self
-    }
-}
-
-impl<T: Quoted> Quoted for &T {
-    fn quoted(&self) -> &Quote {
-        T::quoted(self)
-    }
-}
-
 /// A finding as its rule states it, before it is ranked against the others.
 pub(crate) struct Draft {
     pub(crate) finding: Finding,
@@ -159,8 +125,8 @@ impl Draft {
     }
 
     /// Adds to the evidence, unless the quote is empty, a repeat, or one too many.
-    pub(crate) fn quote(mut self, source: &impl Quoted) -> Self {
-        let (quote, evidence) = (source.quoted(), &mut self.finding.evidence);
+    pub(crate) fn quote(mut self, source: &impl AsRef<Quote>) -> Self {
+        let (quote, evidence) = (source.as_ref(), &mut self.finding.evidence);
         // A log line counts once, whichever file holds it. Other text counts once for each source.
         let is_repeat = evidence.iter().any(|known| {
             known.text == quote.text && (known.line.is_some() || known.source == quote.source)
@@ -171,7 +137,7 @@ impl Draft {
         self
     }
 
-    pub(crate) fn quotes(self, sources: impl IntoIterator<Item = impl Quoted>) -> Self {
+    pub(crate) fn quotes(self, sources: impl IntoIterator<Item = impl AsRef<Quote>>) -> Self {
         sources.into_iter().fold(self, |draft, source| draft.quote(&source))
     }
 

@@ -56,8 +56,13 @@ impl ApiError {
         error_codes().iter().find(|known| (known.api, known.code) == (self.api, self.code))
     }
 
+    /// The names that NVIDIA gives this status.
+    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.definition().into_iter().flat_map(|known| known.names.iter().copied())
+    }
+
     pub fn is(&self, names: &[&str]) -> bool {
-        self.definition().is_some_and(|known| known.names.iter().any(|name| names.contains(name)))
+        self.names().any(|name| names.contains(&name))
     }
 }
 

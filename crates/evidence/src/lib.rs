@@ -191,9 +191,9 @@ impl Evidence {
         self.errors.iter().filter(|error| !error.outdated)
     }
 
-    /// The first error that has one of NVIDIA's `names`, such as `cudaErrorNoDevice`.
+    /// Takes NVIDIA's names, such as `cudaErrorNoDevice`, and returns the first that occurred.
     pub fn error(&self, names: &[&str]) -> Option<&ApiError> {
-        self.current_errors().find(|error| error.is(names))
+        names.iter().find_map(|name| self.current_errors().find(|error| error.is(&[name])))
     }
 
     pub fn variable(&self, name: &str) -> Option<&Fact<String>> {

@@ -38,3 +38,27 @@ impl<T> Fact<T> {
         Self { value, quote }
     }
 }
+
+impl<T> AsRef<Quote> for Fact<T> {
+    fn as_ref(&self) -> &Quote {
+        &self.quote
+    }
+}
+
+impl AsRef<Quote> for Quote {
+    fn as_ref(&self) -> &Quote {
+        self
+    }
+}
+
+/// Lets a finding quote each of these types directly.
+macro_rules! as_quote {
+    ($($type:ident),*) => {$(
+        impl AsRef<Quote> for crate::$type {
+            fn as_ref(&self) -> &Quote {
+                &self.quote
+            }
+        }
+    )*};
+}
+as_quote!(ApiError, IommuFault, Library, Measurement, Message, PeerAccess, Rank, Toolkit, Xid);

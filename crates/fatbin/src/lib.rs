@@ -162,12 +162,8 @@ pub fn identify(head: &[u8]) -> Option<FileKind> {
 
 /// Lists the GPU code in `input`. `length` is `u64::MAX` for a stream of unknown length.
 /// `everywhere` also searches outside the CUDA sections, which is always done for a stream.
-pub fn list(input: &mut dyn Input, length: u64, everywhere: bool) -> Result<Listing> {
-    list_with_ptx(input, length, everywhere, None)
-}
-
-/// Like [`list`], and also gives `sink` the PTX that it wants.
-pub fn list_with_ptx(
+/// `sink` gets the PTX that it wants.
+pub fn list(
     input: &mut dyn Input,
     length: u64,
     everywhere: bool,

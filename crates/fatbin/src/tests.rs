@@ -17,11 +17,11 @@ use mutation::Mutation;
 fn list_file(bytes: &[u8], everywhere: bool) -> Result<Listing> {
     let (mut file, length) = (tempfile::tempfile().unwrap(), bytes.len() as u64);
     file.write_all(bytes).unwrap();
-    list(&mut FileInput::new(&file, 0..length), length, everywhere)
+    list(&mut FileInput::new(&file, 0..length), length, everywhere, None)
 }
 
 fn list_stream(bytes: &[u8]) -> Result<Listing> {
-    list(&mut StreamInput::new(bytes), u64::MAX, true)
+    list(&mut StreamInput::new(bytes), u64::MAX, true, None)
 }
 
 /// Lists a file in both ways, which must agree, and describes each container in a few words.
@@ -80,7 +80,7 @@ impl PtxSink for LastStored {
 
 fn extract_ptx(bytes: &[u8]) -> Result<Ptx, &'static str> {
     let sink = LastStored::default();
-    let listing = list_with_ptx(&mut StreamInput::new(bytes), u64::MAX, true, Some(&sink)).unwrap();
+    let listing = list(&mut StreamInput::new(bytes), u64::MAX, true, Some(&sink)).unwrap();
     read_ptx(&sink.0.take(), listing.containers[0].entries.last().unwrap())
 }
 

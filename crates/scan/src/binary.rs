@@ -25,7 +25,7 @@ impl Context<'_> {
         name: &str,
     ) -> io::Result<Contents> {
         let sink = self.scanner.spool.map(|spool| spool as _);
-        let mut list = |everywhere| fatbin::list_with_ptx(input, length, everywhere, sink);
+        let mut list = |everywhere| fatbin::list(input, length, everywhere, sink);
         let mut listing = list(false).map_err(io::Error::other)?;
         if !listing.searched_everywhere
             && (self.is_named || !listing.containers.is_empty() || length <= MAX_SEARCH_BYTES)

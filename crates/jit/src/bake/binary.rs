@@ -48,7 +48,7 @@ pub(super) fn is_loadable(kind: &FileKind) -> bool {
 
 fn list(file: &File, everywhere: bool, spool: Option<&Spool>) -> Result<Listing> {
     let (length, sink) = (file.metadata()?.len(), spool.map(|spool| spool as _));
-    Ok(fatbin::list_with_ptx(&mut FileInput::new(file, 0..length), length, everywhere, sink)?)
+    Ok(fatbin::list(&mut FileInput::new(file, 0..length), length, everywhere, sink)?)
 }
 
 pub(super) fn is_baked_elf(path: &Path) -> bool {

@@ -1,5 +1,6 @@
 //! Which commands are run, and which is compared with which.
 
+use anyhow::{Result, bail, ensure};
 use gpuwhy_evidence::Varied;
 use itertools::Itertools;
 
@@ -12,20 +13,6 @@ pub const MAX_SIDES: usize = 64;
 pub struct Variable {
     pub name: String,
     pub values: Vec<String>,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum PlanError {
-    #[error("there is nothing to compare: give --run twice, or --vary with several values")]
-    OneSide,
-    #[error("that makes more than {MAX_SIDES} commands; vary less at a time")]
-    TooMany,
-    #[error("a --run is empty")]
-    Empty,
-    #[error("--vary {0} is given twice")]
-    Twice(String),
-    #[error("the commands have no {{{0}}}, but they have {{{1}}}; is that misspelt?")]
-    Misspelt(String, String),
 }
 
 /// One command with one value for each variable.
@@ -45,14 +32,11 @@ pub fn plan(
     commands: &[String],
     variables: &[Variable],
     output_files: &[String],
-) -> Result<Vec<Candidate>, PlanError> {
-    if commands.iter().any(|command| command.trim().is_empty()) {
-        return Err(PlanError::Empty);
-    }
+) -> Result<Vec<Candidate>> {
+    ensure!(commands.iter().all(|command| !command.trim().is_empty()), "a --run is empty");
     let counts = variables.iter().map(|variable| variable.values.len());
-    if counts.fold(commands.len(), usize::saturating_mul) > MAX_SIDES {
-        return Err(PlanError::TooMany);
-    }
+    let sides = counts.fold(commands.len(), usize::saturating_mul);
+    ensure!(sides <= MAX_SIDES, "that makes more than {MAX_SIDES} commands; vary less at a time");
     let is_choice = |variable: &Variable| commands.len() == 1 && variable.values.len() > 1;
     let is_words = |variable: &Variable| {
         is_choice(variable) && variable.values.iter().any(|text| text.parse::<f64>().is_err())
@@ -60,14 +44,15 @@ pub fn plan(
     let compared = variables.iter().position(is_words).or(variables.iter().position(is_choice));
     let group_size = compared.map_or(commands.len(), |position| variables[position].values.len());
     if group_size < 2 {
-        return Err(PlanError::OneSide);
+        bail!("there is nothing to compare: give --run twice, or --vary with several values");
+    }
+    if let Some(name) = variables.iter().map(|variable| &variable.name).duplicates().next() {
+        bail!("--vary {name} is given twice");
     }
     let mut values = Vec::new();
     for (position, Variable { name, values: texts }) in variables.iter().enumerate() {
         let is_exported = !commands.iter().any(|command| template::has(command, name));
-        if variables[..position].iter().any(|other| other.name == *name) {
-            return Err(PlanError::Twice(name.clone()));
-        }
+
         let is_alike = |placeholder: &&str| {
             let [a, b] = [placeholder, name.as_str()].map(str::to_lowercase);
             variables.iter().all(|variable| variable.name != *placeholder)
@@ -77,7 +62,9 @@ pub fn plan(
         };
         let mut placeholders = commands.iter().flat_map(|command| template::placeholders(command));
         if let Some(placeholder) = placeholders.find(is_alike).filter(|_| is_exported) {
-            return Err(PlanError::Misspelt(name.clone(), placeholder.to_owned()));
+            bail!(
+                "the commands have no {{{name}}}, but they have {{{placeholder}}}; is that misspelt?"
+            );
         }
         let is_condition = compared != Some(position);
         let varied = |text| Varied { name: name.clone(), text, is_exported, is_condition };

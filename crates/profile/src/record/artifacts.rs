@@ -163,7 +163,8 @@ fn ptx_sizes(binary: &Binary, path: &Path) -> Option<Vec<u64>> {
     }
     let file = File::open(path).ok()?;
     let length = file.metadata().ok()?.len();
-    let listing = gpuwhy_fatbin::list(&mut FileInput::new(&file, 0..length), length, false).ok()?;
+    let listing =
+        gpuwhy_fatbin::list(&mut FileInput::new(&file, 0..length), length, false, None).ok()?;
     let entries = listing.containers.into_iter().flat_map(|container| container.entries);
     Some(entries.filter(|entry| entry.kind == Kind::Ptx).map(|entry| entry.bytes).collect())
 }

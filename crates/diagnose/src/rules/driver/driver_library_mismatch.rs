@@ -14,9 +14,8 @@ pub(crate) const RULE: Rule = Rule {
 fn check(evidence: &Evidence) -> Option<Draft> {
     let driver = &evidence.driver;
     let compat = environment::compat_libcuda(evidence);
-    let error = evidence
-        .error(&["cudaErrorSystemDriverMismatch"])
-        .or(evidence.error(&["NVML_ERROR_LIB_RM_VERSION_MISMATCH"]));
+    let error =
+        evidence.error(&["cudaErrorSystemDriverMismatch", "NVML_ERROR_LIB_RM_VERSION_MISMATCH"]);
     let differing = driver.version.as_ref().and_then(|module| {
         let is_forward = compat.is_some()
             || evidence.error(&["cudaErrorCompatNotSupportedOnDevice"]).is_some()

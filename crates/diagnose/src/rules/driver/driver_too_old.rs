@@ -14,14 +14,16 @@ pub(crate) const RULE: Rule = Rule {
     check: Check::FirstOf(&[by_image, by_versions, by_requirement, by_files, by_target, by_error]),
 };
 
-/// Error 35 is also what the runtime says when it finds no usable libcuda at all.
+/// cudaErrorInsufficientDriver is also what the runtime says when it finds no usable libcuda at all.
 const NO_LIBCUDA: [FindingId; 5] =
     [StubLibrary, DriverNotLoaded, DriverLibraryMismatch, GpuNotVisible, ForwardCompatUnsupported];
 
 fn symptoms(evidence: &Evidence) -> impl Iterator<Item = Quote> {
-    let error = evidence
-        .error(&["cudaErrorInsufficientDriver", "cudaErrorCallRequiresNewerDriver"])
-        .or(evidence.error(&["CUDNN_STATUS_NOT_SUPPORTED_INCOMPATIBLE_CUDA_DRIVER"]));
+    let error = evidence.error(&[
+        "cudaErrorInsufficientDriver",
+        "cudaErrorCallRequiresNewerDriver",
+        "CUDNN_STATUS_NOT_SUPPORTED_INCOMPATIBLE_CUDA_DRIVER",
+    ]);
     let logged = environment::quotes_of(evidence, &[MessageKind::DriverBelowRequired]);
     error.map(|error| error.quote.clone()).into_iter().chain(logged)
 }

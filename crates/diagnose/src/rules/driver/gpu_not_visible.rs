@@ -29,7 +29,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     if environment::has_no_gpu(evidence) {
         return Some(no_gpu_here(evidence));
     }
-    // A driver that lacks the memory to start also gives "no GPU". A hidden GPU gives error 100.
+    // A driver that lacks the memory to start also gives "no GPU", but not cudaErrorNoDevice.
     let lacked_memory = evidence.has(MessageKind::DriverStartLackedMemory);
     if lacked_memory && evidence.error(&["cudaErrorNoDevice"]).is_none() {
         return by_device(evidence);

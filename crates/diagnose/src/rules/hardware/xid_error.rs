@@ -162,9 +162,11 @@ fn lost_gpu(evidence: &Evidence) -> Option<Draft> {
         let summary = "a GPU answers none of nvidia-smi's queries, as happens after a fatal driver error (Xid)";
         return Some(Draft::new(Error, Possible, summary).quote(row).fix(fix));
     };
-    let summary = match error.code {
-        15 => "a GPU is lost, as after Xid 79 (fallen off the bus), and no job can use it",
-        _ => "a GPU needs a reset before any job can use it, as after a fatal driver error (Xid)",
+    let summary = match error.is(&["NVML_ERROR_GPU_IS_LOST"]) {
+        true => "a GPU is lost, as after Xid 79 (fallen off the bus), and no job can use it",
+        false => {
+            "a GPU needs a reset before any job can use it, as after a fatal driver error (Xid)"
+        }
     };
     Some(Draft::new(Error, Likely, summary).quote(error).fix(fix))
 }

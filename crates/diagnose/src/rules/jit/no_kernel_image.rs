@@ -85,10 +85,12 @@ fn by_modules(evidence: &Evidence) -> Option<Draft> {
 }
 
 fn by_report(evidence: &Evidence) -> Option<Draft> {
-    let error = evidence
-        .error(&["cudaErrorNoKernelImageForDevice", "cudaErrorInvalidDeviceFunction"])
-        .or(evidence.error(&["CUDNN_STATUS_NOT_SUPPORTED_ARCH_MISMATCH"]))
-        .or(evidence.error(&["CUBLAS_STATUS_ARCH_MISMATCH"]));
+    let error = evidence.error(&[
+        "cudaErrorNoKernelImageForDevice",
+        "cudaErrorInvalidDeviceFunction",
+        "CUDNN_STATUS_NOT_SUPPORTED_ARCH_MISMATCH",
+        "CUBLAS_STATUS_ARCH_MISMATCH",
+    ]);
     let kinds = [MessageKind::NoDeviceCode, MessageKind::GpuBelowMinimum];
     let range = evidence.message(MessageKind::BuiltRange).filter(|range| {
         let ends = range.value::<Arch>("minimum").zip(range.value::<Arch>("arch"));

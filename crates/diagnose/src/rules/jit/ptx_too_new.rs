@@ -30,7 +30,7 @@ const UNSUPPORTED: &str = "cudaErrorUnsupportedPtxVersion";
 
 fn by_report(evidence: &Evidence) -> Option<Draft> {
     let refused = evidence.message(MessageKind::PtxVersionRefused);
-    let error = evidence.error(&[UNSUPPORTED]).or(evidence.error(&["cudaErrorInvalidPtx"]));
+    let error = evidence.error(&[UNSUPPORTED, "cudaErrorInvalidPtx"]);
     let ahead = environment::toolkit_ahead_of_driver(evidence);
     let mut needed = ahead.as_ref().and_then(|(toolkit, _)| toolkits::release(&toolkit.version));
     let driver = environment::the_driver(evidence);

@@ -74,12 +74,11 @@ fn by_report(evidence: &Evidence) -> Option<Draft> {
         };
         return Some(Draft::new(Error, Certain, summary).quote(message));
     }
-    let error = evidence
-        .error(&[
-            "CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH",
-            "CUDNN_STATUS_NOT_SUPPORTED_INCOMPATIBLE_CUDART",
-        ])
-        .or(evidence.error(&["CURAND_STATUS_VERSION_MISMATCH"]));
+    let error = evidence.error(&[
+        "CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH",
+        "CUDNN_STATUS_NOT_SUPPORTED_INCOMPATIBLE_CUDART",
+        "CURAND_STATUS_VERSION_MISMATCH",
+    ]);
     if let Some(error) = error {
         let summary =
             format!("{} fails because it was loaded with parts of another version", error.api);

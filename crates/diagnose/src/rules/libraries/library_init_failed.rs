@@ -30,16 +30,11 @@ const DEEPER_CAUSES: [FindingId; 17] = [
     EccErrors,
     DriverKnownBug,
 ];
-const START_ERRORS: [&str; 9] = [
-    "cudaErrorInitializationError",
+/// Besides the NOT_INITIALIZED that every library has.
+const START_ERRORS: [&str; 3] = [
     "cudaErrorDeviceNotLicensed",
     "cudaErrorMpsConnectionFailed",
-    "CUBLAS_STATUS_NOT_INITIALIZED",
-    "CUDNN_STATUS_NOT_INITIALIZED",
-    "CURAND_STATUS_NOT_INITIALIZED",
     "CURAND_STATUS_INITIALIZATION_FAILED",
-    "CUSOLVER_STATUS_NOT_INITIALIZED",
-    "CUSPARSE_STATUS_NOT_INITIALIZED",
 ];
 /// Any call can return these, so they count only from one that starts CUDA.
 const GENERAL_ERRORS: [&str; 4] = [
@@ -52,6 +47,7 @@ const FORK_FIX: &str = "A forked child cannot use CUDA once its parent has. Star
 
 fn is_failure_to_start(evidence: &Evidence, error: &ApiError) -> bool {
     match error.api {
+        _ if error.names().any(|name| name.ends_with("_NOT_INITIALIZED")) => true,
         _ if error.is(&START_ERRORS) => true,
         Api::Nvml | Api::Unknown => false,
         // On a live machine, any other CUDA error came from gpuwhy's own call to cuInit.

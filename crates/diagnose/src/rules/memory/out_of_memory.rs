@@ -175,14 +175,9 @@ fn by_either_memory(evidence: &Evidence) -> Option<Draft> {
 fn by_library(evidence: &Evidence) -> Option<Draft> {
     /// cuDNN and cuBLAS need a few hundred megabytes to start.
     const HANDLE_BYTES: u64 = 256 << 20;
-    let allocation_failures = [
-        "CUBLAS_STATUS_ALLOC_FAILED",
-        "CURAND_STATUS_ALLOCATION_FAILED",
-        "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
-        "CUSOLVER_STATUS_ALLOC_FAILED",
-        "CUSPARSE_STATUS_ALLOC_FAILED",
-    ];
-    if let Some(error) = allocation_failures.iter().find_map(|name| evidence.error(&[name])) {
+    // Each library has a status such as CUBLAS_STATUS_ALLOC_FAILED.
+    let lacked_memory = |error: &&ApiError| error.names().any(|name| name.contains("_ALLOC"));
+    if let Some(error) = evidence.current_errors().find(lacked_memory) {
         let summary = format!("{} could not allocate GPU memory", error.api);
         let draft = Draft::new(Error, Likely, summary).quote(error);
         return (!environment::a_kernel_has_failed(evidence)).then_some(draft);
