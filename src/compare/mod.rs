@@ -12,9 +12,10 @@ use gpuwhy_diagnose::compare::{self, Side};
 use gpuwhy_diagnose::words;
 use gpuwhy_evidence::Evidence;
 use gpuwhy_privacy::Lookup;
-use gpuwhy_profile::experiment::{self, Experiment, MAX_SIDES, Schedule, Variable};
+use gpuwhy_profile::experiment::{self, MAX_SIDES, Schedule, Variable};
 use gpuwhy_report::Report;
 use gpuwhy_sys::Machine;
+use gpuwhy_sys::signals::Signals;
 
 use crate::output::{self, Coverage, Output};
 use crate::run::{Trace, duration};
@@ -132,9 +133,10 @@ fn measure(arguments: &Arguments, output: &Output) -> anyhow::Result<(Vec<Side>,
     };
     let flags: &[&str] = &["--trace", arguments.trace.mode.into()];
     let schedule = Schedule { warm_ups, stops, time_limit, is_unclear, flags };
-    let experiment = Experiment::prepare();
+    // Before any thread starts, since threads inherit the signal mask.
+    let signals = Signals::hold();
     let mut outcome = progress::of_steps(|show| {
-        experiment.run(&commands, &schedule, |round, position| {
+        experiment::run(&signals, &commands, &schedule, |round, position| {
             let step = match round.checked_sub(warm_ups) {
                 Some(timed) => {
                     let stop = stops.iter().find(|stop| timed < **stop).unwrap_or(&timed);

@@ -144,72 +144,62 @@ impl Schedule<'_> {
     }
 }
 
-/// While it exists, the signals that would end gpuwhy are blocked.
-pub struct Experiment(Signals);
-
-impl Experiment {
-    /// It must be called before any thread starts.
-    pub fn prepare() -> Self {
-        Self(Signals::hold())
-    }
-
-    /// `show` is called with the round and the candidate's position, before each run.
-    pub fn run(
-        &self,
-        candidates: &[Candidate],
-        schedule: &Schedule,
-        show: impl Fn(u32, usize),
-    ) -> io::Result<Outcome> {
-        let folder = tempfile::tempdir().map_err(attempt::no_room)?;
-        let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().to_string();
-        let no_runs = |candidate: &Candidate| {
-            let repeats = Repeats {
-                template: Some(candidate.template.clone()),
-                varied: candidate.varied.clone(),
-                experiment: Some(started.clone()),
-                interim_checks: Some(schedule.stops.len() as u32).filter(|checks| *checks > 1),
-                ..Repeats::default()
-            };
-            Runs { repeats, ..Runs::default() }
+/// `show` is called with the round and the candidate's position, before each run.
+pub fn run(
+    signals: &Signals,
+    candidates: &[Candidate],
+    schedule: &Schedule,
+    show: impl Fn(u32, usize),
+) -> io::Result<Outcome> {
+    let folder = tempfile::tempdir().map_err(attempt::no_room)?;
+    let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos().to_string();
+    let no_runs = |candidate: &Candidate| {
+        let repeats = Repeats {
+            template: Some(candidate.template.clone()),
+            varied: candidate.varied.clone(),
+            experiment: Some(started.clone()),
+            interim_checks: Some(schedule.stops.len() as u32).filter(|checks| *checks > 1),
+            ..Repeats::default()
         };
-        let mut results: Vec<Runs> = candidates.iter().map(no_runs).collect();
-        let (mut open, began, mut interruption) = (groups(candidates), Instant::now(), None);
-        'rounds: for round in 0.. {
-            open.retain(|group| schedule.goes_on(group, &results, round, began.elapsed()));
-            if open.is_empty() {
-                break;
+        Runs { repeats, ..Runs::default() }
+    };
+    let mut results: Vec<Runs> = candidates.iter().map(no_runs).collect();
+    let (mut open, began, mut interruption) = (groups(candidates), Instant::now(), None);
+    'rounds: for round in 0.. {
+        open.retain(|group| schedule.goes_on(group, &results, round, began.elapsed()));
+        if open.is_empty() {
+            break;
+        }
+        // The order rotates each round, so that no command always runs after the same one.
+        let rotated = |group: &Vec<usize>| {
+            let (first, rest) = group.split_at(round as usize % group.len());
+            [rest, first].concat()
+        };
+        for position in open.iter().flat_map(rotated) {
+            if results[position].failed.is_some() {
+                continue;
             }
-            // The order rotates each round, so that no command always runs after the same one.
-            let rotated = |group: &Vec<usize>| {
-                let (first, rest) = group.split_at(round as usize % group.len());
-                [rest, first].concat()
-            };
-            for position in open.iter().flat_map(rotated) {
-                if results[position].failed.is_some() {
-                    continue;
-                }
-                let candidate = &candidates[position];
-                show(round, position);
-                log::debug!("round {round}: running command {position}");
-                match attempt::make(candidate, schedule.flags, folder.path(), &self.0)? {
-                    Ok(made) => results[position].add(round + 1, round >= schedule.warm_ups, made),
-                    Err(signal) => {
-                        interruption = Some(signal);
-                        break 'rounds;
-                    }
+            let candidate = &candidates[position];
+            show(round, position);
+            log::debug!("round {round}: running command {position}");
+            match attempt::make(candidate, schedule.flags, folder.path(), signals)? {
+                Ok(made) => results[position].add(round + 1, round >= schedule.warm_ups, made),
+                Err(signal) => {
+                    interruption = Some(signal);
+                    break 'rounds;
                 }
             }
         }
-        for (position, candidate) in candidates.iter().enumerate() {
-            if let [Some(theirs), Some(ours)] =
-                [candidate.baseline, position].map(|at| &results[at].output)
-            {
-                results[position].repeats.differs_from_baseline =
-                    first_difference([("the baseline's output", theirs), ("this output", ours)]);
-            }
-        }
-        Ok(Outcome { sides: results.into_iter().map(Runs::into_evidence).collect(), interruption })
     }
+    for (position, candidate) in candidates.iter().enumerate() {
+        if let [Some(theirs), Some(ours)] =
+            [candidate.baseline, position].map(|at| &results[at].output)
+        {
+            results[position].repeats.differs_from_baseline =
+                first_difference([("the baseline's output", theirs), ("this output", ours)]);
+        }
+    }
+    Ok(Outcome { sides: results.into_iter().map(Runs::into_evidence).collect(), interruption })
 }
 
 #[cfg(test)]
