@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use gpuwhy_evidence::{Clocks, Process, Throttle};
+use itertools::Itertools;
 
 use super::Profile;
 use super::owners::{Owner, Owners};
@@ -148,13 +149,10 @@ impl Profile {
 
 /// The utilisation of each process of one owner. Some drivers give several samples for each.
 fn mean_shares(reading: &Reading, owners: &Owners, owner: Owner) -> BTreeMap<u32, u32> {
-    let mut sums: BTreeMap<u32, (u32, u32)> = BTreeMap::new();
-    let shares = reading.shares.iter().flatten();
-    for (pid, percent) in shares.filter(|(pid, _)| owners.of(*pid) == Some(owner)) {
-        let (sum, count) = sums.entry(*pid).or_default();
-        (*sum, *count) = (*sum + percent.min(&100), *count + 1);
-    }
-    sums.into_iter().map(|(pid, (sum, count))| (pid, sum / count)).collect()
+    let shares = reading.shares.iter().flatten().copied();
+    let by_pid = shares.filter(|(pid, _)| owners.of(*pid) == Some(owner)).into_group_map();
+    let sum = |percents: &[u32]| percents.iter().map(|percent| percent.min(&100)).sum::<u32>();
+    by_pid.iter().map(|(pid, percents)| (*pid, sum(percents) / percents.len() as u32)).collect()
 }
 
 impl Device {
