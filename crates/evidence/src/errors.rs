@@ -8,6 +8,7 @@ use crate::{Quote, table};
 
 #[apply(json_enum!)]
 #[derive(Default, strum::Display, strum::EnumString)]
+#[strum(ascii_case_insensitive)]
 pub enum Api {
     /// The runtime and the driver, which have shared their numbers since CUDA 10.1.
     #[strum(to_string = "CUDA")]
@@ -28,13 +29,6 @@ pub enum Api {
     #[serde(other)]
     #[strum(to_string = "library")]
     Unknown,
-}
-
-impl Api {
-    pub const KNOWN: [Self; 7] = {
-        use Api::*;
-        [Cuda, Cublas, Curand, Cudnn, Cusolver, Cusparse, Nvml]
-    };
 }
 
 /// A call that failed.

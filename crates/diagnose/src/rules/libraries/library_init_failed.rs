@@ -63,8 +63,7 @@ fn usual_causes(error: &ApiError) -> String {
 
 /// A log's `Cublas` or `CUBLAS`, as NVIDIA spells it.
 fn proper_name(name: &str) -> String {
-    let mut known = Api::KNOWN.iter().map(Api::to_string);
-    known.find(|api| api.eq_ignore_ascii_case(name)).unwrap_or_else(|| name.to_owned())
+    name.parse::<Api>().map_or_else(|_| name.to_owned(), |api| api.to_string())
 }
 
 fn by_fork(evidence: &Evidence) -> Option<Draft> {
