@@ -216,6 +216,7 @@ fn of_pair(
     let slower_of = |way: fn(&Evidence, &ProbedGpu) -> Option<ExpectedValue>| {
         Some(slower(way(evidence, from)?, way(evidence, to)?))
     };
+    let are_links_fine = !has_slow_link(from) && !has_slow_link(to);
     let mut result = match (pair.route.path, pair.route.nvlinks) {
         (PathKind::Nvlink, Some(count)) => {
             let each = from.hardware.compute_capability.and_then(rates::nvlink_gb_per_second);
@@ -223,18 +224,13 @@ fn of_pair(
                 .and_then(|each| expected(words::count(count, "NVLink"), each * f64::from(count)));
             PEER.grade(value, links, siblings)
         }
-        // One GPU's slow link explains it, so the path is held only to that link's rate.
-        (path, _) if path != PathKind::Nvlink && (has_slow_link(from) || has_slow_link(to)) => {
-            PEER_THROUGH_CPU.grade(value, to_host.clone(), None)
-        }
-        (PathKind::Switch, _) => PEER.grade(value, slower_of(link), siblings),
-        (PathKind::HostBridge | PathKind::AcrossSockets, _) => {
+        (PathKind::Switch, _) if are_links_fine => PEER.grade(value, slower_of(link), siblings),
+        (PathKind::HostBridge | PathKind::AcrossSockets, _) if are_links_fine => {
             PEER_THROUGH_CPU.grade(value, slower_of(path_to_host), siblings)
         }
-        // Pairs on unknown paths need not be alike.
-        (PathKind::Nvlink | PathKind::Unknown, _) => {
-            PEER_THROUGH_CPU.grade(value, to_host.clone(), None)
-        }
+        // One GPU's slow link explains a slow pair, and pairs on unknown paths need not be alike.
+        // So these are held only to the slower link's rate.
+        _ => PEER_THROUGH_CPU.grade(value, to_host.clone(), None),
     };
     let floor =
         FLOOR_GB_PER_SECOND.min(to_host.map_or(0.0, |link| link.value * SLOW_SHARE_OF_STAGED));
