@@ -8,14 +8,12 @@ pub(crate) const RULE: Rule = Rule {
     example: Pasted("CUDA error: no kernel image is available for execution on the device"),
     fix: "Install a build that covers this GPU, or build the program for it. To be told its architecture, give gpuwhy the output of this too:\n$ nvidia-smi -L",
     sources: &[sources::PLATFORM, sources::FAT_BINARIES],
-    check: Check::Single(check),
+    check: Check::FirstOf(&[by_report, by_files_or_modules]),
 };
 
-fn check(evidence: &Evidence) -> Option<Draft> {
-    by_report(evidence).or_else(|| {
-        let found = [by_files(evidence), by_modules(evidence)].into_iter().flatten();
-        found.rev().max_by_key(|draft| draft.finding.severity)
-    })
+fn by_files_or_modules(evidence: &Evidence) -> Option<Draft> {
+    let found = [by_files(evidence), by_modules(evidence)].into_iter().flatten();
+    found.rev().max_by_key(|draft| draft.finding.severity)
 }
 
 fn by_versions(evidence: &Evidence) -> Option<Draft> {

@@ -11,7 +11,7 @@ pub(crate) const RULE: Rule = Rule {
     ),
     fix: "Give each process a GPU of its own, with CUDA_VISIBLE_DEVICES or by its local rank, or stop those that should not be there. `nvidia-smi` lists them.",
     sources: &[sources::SHARED_GPU_CASE],
-    check: Check::Single(check),
+    check: Check::FirstOf(&[by_ranks, by_memory, by_usage]),
 };
 
 /// A bare context takes up to about this much, and such a process does no work on the GPU.
@@ -19,12 +19,10 @@ const CONTEXT_MIB: u64 = 800;
 const SATURATED_PERCENT: u32 = 90;
 const COSTLY_SHARE: f64 = 0.15;
 
-fn check(evidence: &Evidence) -> Option<Draft> {
-    by_ranks(evidence).or_else(|| by_memory(evidence)).or_else(|| {
-        let Some(job) = job::profiled(evidence) else { return by_processes(evidence) };
-        let of_gpu = |gpu| [by_others(evidence, job, gpu), by_own_processes(job, gpu)];
-        job.gpus.iter().flat_map(of_gpu).flatten().max_by_key(|draft| draft.finding.severity)
-    })
+fn by_usage(evidence: &Evidence) -> Option<Draft> {
+    let Some(job) = job::profiled(evidence) else { return by_processes(evidence) };
+    let of_gpu = |gpu| [by_others(evidence, job, gpu), by_own_processes(job, gpu)];
+    job.gpus.iter().flat_map(of_gpu).flatten().max_by_key(|draft| draft.finding.severity)
 }
 
 fn by_others(evidence: &Evidence, job: &Job, gpu: &JobGpu) -> Option<Draft> {
