@@ -47,7 +47,7 @@ pub struct Inputs {
 impl Inputs {
     /// A count that grows whenever something is recognised.
     pub fn progress(&self) -> u64 {
-        self.snapshots.informative_pieces() + self.kept_findings.len() as u64
+        self.snapshots.informative_pieces + self.kept_findings.len() as u64
     }
 
     /// Reads one file, and keeps what came before any error. Each saved report in it goes to

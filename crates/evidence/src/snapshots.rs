@@ -11,7 +11,8 @@ pub struct Snapshots {
     /// These join the snapshot with a driver if there is exactly one, and otherwise stay apart.
     without_driver: Vec<Evidence>,
     has_dropped: bool,
-    informative_pieces: u64,
+    /// How many of the added pieces held something to diagnose.
+    pub informative_pieces: u64,
 }
 
 impl Snapshots {
@@ -25,11 +26,6 @@ impl Snapshots {
             None => &mut self.without_driver,
         };
         self.has_dropped |= !merge_or_push(list, piece);
-    }
-
-    /// How many of the added pieces held something to diagnose.
-    pub fn informative_pieces(&self) -> u64 {
-        self.informative_pieces
     }
 
     /// At least one snapshot, in order of first appearance.

@@ -77,7 +77,7 @@ impl Task<'_> {
 
     fn has_known_bug(&self, version: &Version) -> bool {
         let mut bugs =
-            bugs::all().iter().filter(|bug| bug.component == "nvcc" && bug.covers(version));
+            bugs::ALL.iter().filter(|bug| bug.component == "nvcc" && bug.covers(version));
         bugs.any(|bug| match &bug.gpus {
             Gpus::Only(names) => names.contains(&self.gpu.to_string().as_str()),
             _ => true,

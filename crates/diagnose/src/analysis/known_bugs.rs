@@ -114,7 +114,7 @@ fn exposures(
             in_range && has_gpus(evidence, bug, is_seen) && (is_seen || !bug.needs_symptom);
         exposed.then(|| Exposure { bug, version: version.cloned(), symptom })
     };
-    bugs::all().iter().filter(|bug| bug.component == component).filter_map(exposure).collect()
+    bugs::ALL.iter().filter(|bug| bug.component == component).filter_map(exposure).collect()
 }
 
 fn seen(evidence: &Evidence, symptom: &Symptom) -> Option<Quote> {

@@ -86,17 +86,14 @@ fn bug(row: [&'static str; 10]) -> Bug {
     }
 }
 
-pub(crate) fn all() -> &'static [Bug] {
-    static BUGS: LazyLock<Vec<Bug>> =
-        LazyLock::new(|| table::rows(include_str!("../../data/known-bugs.tsv")).map(bug).collect());
-    &BUGS
-}
+pub(crate) static ALL: LazyLock<Vec<Bug>> =
+    LazyLock::new(|| table::rows(include_str!("../../data/known-bugs.tsv")).map(bug).collect());
 
 #[cfg(test)]
 mod tests {
     #[test]
     fn every_row_has_a_range_and_a_source() {
-        for bug in super::all() {
+        for bug in super::ALL.iter() {
             assert!(
                 bug.from < bug.before && bug.source.url.starts_with("https://"),
                 "{}",
