@@ -8,8 +8,8 @@ use std::path::Path;
 use gpuwhy_blas_core::calibration::CpuLibrary;
 use gpuwhy_blas_core::loader::{self, Scope};
 use gpuwhy_blas_core::{Call, Family, Routine, Symbol, fortran};
+use gpuwhy_evidence::upper_median;
 use gpuwhy_sys::json_lines;
-use gpuwhy_sys::timing::median;
 use serde::{Deserialize, Serialize};
 
 use crate::operands::Operands;
@@ -56,7 +56,7 @@ pub(crate) struct Timings {
 
 impl Timings {
     pub(crate) fn median(&self) -> f64 {
-        median(self.seconds.clone()).unwrap_or(self.first_seconds)
+        upper_median(self.seconds.clone()).unwrap_or(self.first_seconds)
     }
 
     pub(crate) fn best(&self) -> f64 {

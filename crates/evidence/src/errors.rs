@@ -47,7 +47,7 @@ pub struct ApiError {
 
 impl ApiError {
     pub fn definition(&self) -> Option<&'static ErrorCode> {
-        error_codes().iter().find(|known| (known.api, known.code) == (self.api, self.code))
+        ERROR_CODES.iter().find(|known| (known.api, known.code) == (self.api, self.code))
     }
 
     /// The names that NVIDIA gives this status.
@@ -91,19 +91,16 @@ pub struct ErrorCode {
     pub usual_cause: &'static str,
 }
 
-pub fn error_codes() -> &'static [ErrorCode] {
-    static CODES: LazyLock<Vec<ErrorCode>> = LazyLock::new(|| {
-        let list = |cell: &'static str| cell.split('|').filter(|item| *item != "-").collect();
-        table::rows(include_str!("../data/error-codes.tsv"))
-            .map(|[api, code, old_code, names, messages, usual_cause]| ErrorCode {
-                api: table::required(api),
-                code: table::required(code),
-                old_code: table::optional(old_code),
-                names: list(names),
-                messages: list(messages),
-                usual_cause,
-            })
-            .collect()
-    });
-    &CODES
-}
+pub static ERROR_CODES: LazyLock<Vec<ErrorCode>> = LazyLock::new(|| {
+    let list = |cell: &'static str| cell.split('|').filter(|item| *item != "-").collect();
+    table::rows(include_str!("../data/error-codes.tsv"))
+        .map(|[api, code, old_code, names, messages, usual_cause]| ErrorCode {
+            api: table::required(api),
+            code: table::required(code),
+            old_code: table::optional(old_code),
+            names: list(names),
+            messages: list(messages),
+            usual_cause,
+        })
+        .collect()
+});

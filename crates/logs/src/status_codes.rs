@@ -1,7 +1,7 @@
 //! Recognises the status codes of NVIDIA's libraries, by name, message or number, in any log.
 //! They are listed in `crates/evidence/data/error-codes.tsv`.
 
-use gpuwhy_evidence::{Api, ApiError, ErrorCode, Message, MessageKind, error_codes};
+use gpuwhy_evidence::{Api, ApiError, ERROR_CODES, ErrorCode, Message, MessageKind};
 
 use crate::false_positives::{
     is_about_host_memory, is_from_driver_start, is_in_compat_check, is_quantity, is_reported_name,
@@ -35,7 +35,7 @@ pub(crate) enum Spelling {
 }
 
 pub(crate) fn phrases() -> impl Iterator<Item = (&'static str, &'static ErrorCode, Spelling)> {
-    error_codes().iter().flat_map(|code| {
+    ERROR_CODES.iter().flat_map(|code| {
         let names = code.names.iter().map(move |name| (*name, code, Spelling::Name));
         names.chain(code.messages.iter().map(move |message| match message.strip_prefix('~') {
             Some(words) => (words, code, Spelling::Generic),
@@ -48,7 +48,7 @@ pub(crate) fn phrases() -> impl Iterator<Item = (&'static str, &'static ErrorCod
 fn line_names_another_code(code: &ErrorCode, span: Span) -> bool {
     let shares_message =
         |other: &&ErrorCode| other.usual_cause == code.usual_cause && other.messages.is_empty();
-    let mut names = error_codes().iter().filter(shares_message).flat_map(|other| &other.names);
+    let mut names = ERROR_CODES.iter().filter(shares_message).flat_map(|other| &other.names);
     names.any(|name| span.before_in_line().contains(name) || span.after_in_line(64).contains(name))
 }
 
@@ -68,7 +68,7 @@ pub(crate) fn record_number(api: Api, number: u32, span: Span, sink: &mut Sink) 
     if is_quantity(number, span) {
         return;
     }
-    let codes = || error_codes().iter().filter(|code| code.api == api);
+    let codes = || ERROR_CODES.iter().filter(|code| code.api == api);
     let current = codes().find(|code| code.code == number);
     if let Some(code) = current.or(codes().find(|code| code.old_code == Some(number))) {
         add(code, span, sink);

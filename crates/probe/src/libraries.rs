@@ -4,7 +4,7 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use gpuwhy_evidence::{Api, ApiError, Evidence, Library, LibraryFile, Quote, error_codes};
+use gpuwhy_evidence::{Api, ApiError, ERROR_CODES, Evidence, Library, LibraryFile, Quote};
 use gpuwhy_host::libraries::{FOUND_IN_PYTHON, toolkit_files};
 use gpuwhy_sys::Machine;
 
@@ -50,7 +50,7 @@ pub(crate) fn search_path(machine: &Machine, libraries: &[LibraryFile]) -> Optio
 pub(crate) fn error(library: Option<&LibraryFile>, status: u32, at_start: bool) -> ApiError {
     let api = library.map_or(Api::Cuda, |library| library.api);
     let is_old = api == Api::Cudnn && library.and_then(|library| major(&library.path)) < Some(9);
-    let mut codes = error_codes().iter().filter(|known| is_old && known.api == api);
+    let mut codes = ERROR_CODES.iter().filter(|known| is_old && known.api == api);
     let code =
         codes.find(|known| known.old_code == Some(status)).map_or(status, |known| known.code);
     ApiError { api, code, at_start, outdated: false, quote: Quote::default() }

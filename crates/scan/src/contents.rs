@@ -1,10 +1,10 @@
 //! The result of scanning one file, folder or archive, and how results are merged.
 
-use std::collections::HashSet;
 use std::fmt::Display;
 use std::io;
 
 use gpuwhy_evidence::{Binary, Image};
+use itertools::Itertools;
 
 use crate::layer::Layer;
 
@@ -80,8 +80,7 @@ impl Contents {
     /// Keeps one problem for each path. Errors and short paths come first.
     fn limit_problems(&mut self) {
         const MORE: &str = "further files";
-        let mut seen = HashSet::new();
-        self.problems.retain(|problem| seen.insert(problem.path.clone()));
+        self.problems = self.problems.drain(..).unique_by(|problem| problem.path.clone()).collect();
         self.problems.sort_by_cached_key(|Problem { path, may_hide_code, .. }| {
             (!may_hide_code, path.len(), path.clone())
         });

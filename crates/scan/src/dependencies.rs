@@ -67,7 +67,7 @@ pub(crate) fn resolve(path: &Path, has_gpu_code: bool) -> (Vec<Entry>, Vec<Strin
         return (found, missing);
     };
     let loader = Loader::new(&Machine::current());
-    found.extend(loader.preloads().iter().filter_map(|file| Entry::resolved(file)));
+    found.extend(loader.preloads.iter().filter_map(|file| Entry::resolved(file)));
     let (mut pending, mut seen) = (VecDeque::from([(program, Vec::new())]), BTreeSet::new());
     while let Some((file, inherited)) = pending.pop_front() {
         // Dependencies inherit an RPATH but not a RUNPATH, which also disables its file's RPATH.

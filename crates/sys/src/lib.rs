@@ -13,7 +13,6 @@ pub mod process;
 pub mod procfs;
 pub mod replace;
 pub mod signals;
-pub mod timing;
 pub mod ulimit;
 
 use std::io::{self, Read};

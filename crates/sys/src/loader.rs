@@ -13,7 +13,7 @@ pub const BY_PRELOAD: &str = "LD_PRELOAD";
 pub const BY_LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 
 pub struct Loader {
-    preloads: Vec<PathBuf>,
+    pub preloads: Vec<PathBuf>,
     library_path: Vec<PathBuf>,
     cache: Vec<(String, PathBuf)>,
     defaults: Vec<PathBuf>,
@@ -48,10 +48,6 @@ impl Loader {
     /// The file, and the mechanism that found it, such as `LD_PRELOAD`.
     pub fn find(&self, name: &str) -> Option<(PathBuf, &'static str)> {
         self.find_for(name, &[], &[])
-    }
-
-    pub fn preloads(&self) -> &[PathBuf] {
-        &self.preloads
     }
 
     /// Like `find`, for a dependency of a file that has an RPATH or a RUNPATH.

@@ -1,7 +1,7 @@
 //! Reads one process's files in /proc. It may be gone or another user's, and then gives nothing.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use itertools::Itertools;
 use procfs_core::net::{TcpNetEntries, TcpState};
@@ -101,16 +101,12 @@ pub fn limits(pid: u32) -> Option<String> {
 }
 
 pub fn descriptor(pid: u32, number: u32) -> Option<String> {
-    link(&format!("/proc/{pid}/fd/{number}")).map(|target| target.display().to_string())
+    Some(std::fs::read_link(format!("/proc/{pid}/fd/{number}")).ok()?.display().to_string())
 }
 
 pub fn open_files(pid: u32) -> Vec<String> {
     let numbers = ids(format!("/proc/{pid}/fd")).into_iter().sorted();
     numbers.take(MAX_DESCRIPTORS).filter_map(|number| descriptor(pid, number)).collect()
-}
-
-pub fn link(path: &str) -> Option<PathBuf> {
-    std::fs::read_link(path).ok()
 }
 
 /// From files, pipes and sockets.

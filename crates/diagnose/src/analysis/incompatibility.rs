@@ -277,9 +277,8 @@ impl AffectedFiles<'_> {
 }
 
 fn contents(binary: &Binary) -> Quote {
-    let list = |mut archs: Vec<Arch>| {
-        archs.sort();
-        if archs.is_empty() { "none".to_owned() } else { words::distinct(archs).join(", ") }
+    let list = |archs: BTreeSet<Arch>| {
+        if archs.is_empty() { "none".to_owned() } else { archs.iter().join(", ") }
     };
     let modules = || binary.modules.iter();
     let machine_code = list(modules().flat_map(|modules| modules.cubin.clone()).collect());

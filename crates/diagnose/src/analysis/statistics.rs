@@ -19,12 +19,6 @@ pub(crate) fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     Some(values[(values.len() - 1) / 2].midpoint(*above))
 }
 
-/// With an even count, the larger middle value, so that a slow half of a small group stands out.
-pub(crate) fn upper_median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
-    let values = sorted(values);
-    values.get(values.len() / 2).copied()
-}
-
 /// A standard deviation from the MAD, which outliers do not change.
 pub(crate) fn spread(values: &[f64], centre: f64) -> f64 {
     let deviations = sorted(values.iter().map(|value| (value - centre).abs()));

@@ -170,7 +170,7 @@ fn missing_libraries_of_the_driver_and_the_toolkit_each_get_their_fix() {
 #[test]
 fn every_status_that_a_rule_names_is_in_the_table() {
     let known: Vec<&str> =
-        gpuwhy_evidence::error_codes().iter().flat_map(|code| code.names.clone()).collect();
+        gpuwhy_evidence::ERROR_CODES.iter().flat_map(|code| code.names.clone()).collect();
     let files = walkdir::WalkDir::new("src").into_iter().flatten();
     let code: String = files.filter_map(|file| std::fs::read_to_string(file.path()).ok()).collect();
     let is_status = |text: &&str| {

@@ -104,7 +104,7 @@ fn a_number_of_an_old_release_is_shown_as_it_was_logged() {
 
 #[test]
 fn every_status_is_known_by_name_message_and_number() {
-    for known in gpuwhy_evidence::error_codes() {
+    for known in gpuwhy_evidence::ERROR_CODES.iter() {
         let names = known.names.iter().map(|name| format!("call failed: {name}"));
         let messages = known
             .messages

@@ -5,9 +5,8 @@ use std::time::Instant;
 
 use gpuwhy_cuda::test_kernels::{FLOPS_PER_LOOP, MAX_LOOPS, count_wrong_sums, repair_pattern};
 use gpuwhy_cuda::{Create, Device, MathLibrary, Precision, Result};
-use gpuwhy_evidence::{Api, Clocks, Gpu, LibraryFile, Link, Metric};
+use gpuwhy_evidence::{Api, Clocks, Gpu, LibraryFile, Link, Metric, upper_median};
 use gpuwhy_host::driver_query;
-use gpuwhy_sys::timing::median;
 
 use super::report::{measured, observed, start, step, verified};
 use super::resources::{Bandwidth, GpuResources};
@@ -162,7 +161,7 @@ fn pageable(gpu: &GpuResources, words: usize) -> Result<()> {
     let (seeds, down): (Vec<u32>, Vec<f64>) = downloads.collect::<Result<_>>()?;
     let uploads =
         host.chunks(words).zip(seeds).map(|(piece, seed)| upload(gpu, piece, "pageable", seed));
-    let rate = |all| median(all).map_or(0.0, |seconds| 4.0 * words as f64 / seconds / 1e9);
+    let rate = |all| upper_median(all).map_or(0.0, |seconds| 4.0 * words as f64 / seconds / 1e9);
     measured(Metric::PageableUploadGbPerSecond, rate(uploads.collect::<Result<_>>()?));
     measured(Metric::PageableDownloadGbPerSecond, rate(down));
     Ok(())
@@ -178,6 +177,6 @@ fn launches(gpu: &GpuResources) -> Result<()> {
         gpu.context.run_empty_kernel()?;
         times.push(launched.elapsed().as_secs_f64());
     }
-    measured(Metric::LaunchMicroseconds, 1e6 * median(times).unwrap_or_default());
+    measured(Metric::LaunchMicroseconds, 1e6 * upper_median(times).unwrap_or_default());
     Ok(())
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use cpp_demangle::{DemangleOptions, Symbol};
 use gpuwhy_evidence::{Kernel, Launch};
 use gpuwhy_profile_protocol as protocol;
+use itertools::Itertools;
 
 const MAX_NAMES: usize = 4096;
 const OTHERS: &str = "(other kernels)";
@@ -56,9 +57,8 @@ impl Kernels {
     /// Those that took longest, each with its share of `busy_seconds`.
     pub(super) fn top(&self, busy_seconds: f64) -> Vec<Kernel> {
         let all: f64 = self.0.values().map(|total| total.weighted_seconds).sum();
-        let mut kernels: Vec<_> =
-            self.0.iter().filter(|(_, total)| total.weighted_seconds > 0.0).collect();
-        kernels.sort_by(|a, b| b.1.weighted_seconds.total_cmp(&a.1.weighted_seconds));
+        let timed = self.0.iter().filter(|(_, total)| total.weighted_seconds > 0.0);
+        let kernels = timed.sorted_by(|a, b| b.1.weighted_seconds.total_cmp(&a.1.weighted_seconds));
         let kernel = |(name, total): (&String, &Total)| Kernel {
             name: readable_kernel_name(name),
             seconds: busy_seconds * total.weighted_seconds / all,
@@ -72,7 +72,7 @@ impl Kernels {
                 local_bytes_per_thread: launch.local_bytes_per_thread,
             }),
         };
-        kernels.into_iter().take(REPORTED).map(kernel).collect()
+        kernels.take(REPORTED).map(kernel).collect()
     }
 }
 

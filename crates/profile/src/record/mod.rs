@@ -10,7 +10,7 @@ mod software;
 pub(crate) mod stderr;
 
 use std::ffi::OsString;
-use std::fs::File;
+use std::fs::{File, read_link};
 use std::io;
 use std::path::PathBuf;
 use std::process::Stdio;
@@ -83,7 +83,7 @@ impl Recorder {
     fn new(options: Options, sink: Sink, attached_pid: Option<u32>, command: &[String]) -> Self {
         let machine = &options.machine;
         let (signals, collector) = (Signals::hold(), Collector::new(sink));
-        let pid_namespace = procfs::link("/proc/self/ns/pid").unwrap_or_default();
+        let pid_namespace = read_link("/proc/self/ns/pid").unwrap_or_default();
         collector.emit(Event::Setup(Setup {
             is_attached: attached_pid.is_some(),
             uses_mps: machine.variable("CUDA_MPS_PIPE_DIRECTORY").is_some()
@@ -157,7 +157,7 @@ impl Recorder {
         }
         let mut recorder = Self::new(options, sink, Some(pid), &procfs::arguments(pid));
         recorder.job.tracing.fallback = Some("nothing can be injected into a running job".into());
-        match (procfs::link(&format!("/proc/{pid}/ns/mnt")), procfs::link("/proc/self/ns/mnt")) {
+        match (read_link(format!("/proc/{pid}/ns/mnt")).ok(), read_link("/proc/self/ns/mnt").ok()) {
             (Some(theirs), Some(ours)) if theirs != ours => {
                 recorder.root = Some(format!("/proc/{pid}/root").into())
             }

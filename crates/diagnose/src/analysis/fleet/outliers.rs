@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use gpuwhy_evidence::Version;
+use gpuwhy_evidence::{Version, upper_median};
 
 use super::{Group, Member, Node, Outlier, Usual, UsualMetric, grouped, hostlist, merge, names};
 use crate::analysis::attributes::{self, Attribute, Layer};
@@ -157,7 +157,7 @@ fn by_metrics(members: &[Member], group: &mut Group) {
         let values: Vec<f64> = all.iter().map(|(_, samples)| samples.values[0]).collect();
         // With an even number of nodes, this takes the better of the two in the middle.
         let higher_is_better = values.iter().map(|value| -sign * value);
-        let median = -sign * statistics::upper_median(higher_is_better).unwrap_or_default();
+        let median = -sign * upper_median(higher_is_better).unwrap_or_default();
         group.metrics.push(UsualMetric { name: key.into(), title: title.into(), unit, median });
         let least = if noise < HOST_NOISE { TEST_NOISE } else { noise };
         let spread =

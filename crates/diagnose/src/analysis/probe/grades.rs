@@ -5,10 +5,10 @@
 use gpuwhy_evidence::Metric::{self, *};
 use gpuwhy_evidence::{
     Evidence, ExpectedValue, Grade, PathKind, Probe, ProbedGpu, ProbedPair, Reading, TestResults,
+    upper_median,
 };
 
 use super::nvml_gpu;
-use crate::analysis::statistics::upper_median;
 use crate::analysis::topology::{
     self, FLOOR_GB_PER_SECOND, SLOW_MICROSECONDS, SLOW_SHARE_OF_STAGED,
 };

@@ -10,9 +10,5 @@ pub(crate) const RULE: Rule = Rule {
     ),
     fix: "Upgrade the driver to the version that the finding names, or send the finding to whoever administers the machine. Risk: every GPU job must stop for the upgrade.",
     sources: &[sources::RELEASE_NOTES],
-    check: Check::Single(check),
+    check: Check::Single(|evidence| known_bugs::draft(&known_bugs::of_driver(evidence))),
 };
-
-fn check(evidence: &Evidence) -> Option<Draft> {
-    known_bugs::draft(&known_bugs::of_driver(evidence))
-}

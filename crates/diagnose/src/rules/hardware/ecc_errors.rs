@@ -44,10 +44,8 @@ fn state(ecc: &Ecc) -> Option<(Severity, String)> {
 }
 
 fn by_counters(evidence: &Evidence) -> Option<Draft> {
-    let mut states = Vec::new();
-    for gpu in &evidence.gpus {
-        states.extend(gpu.ecc.as_ref().and_then(|ecc| Some((gpu, ecc, state(ecc)?))));
-    }
+    let with_ecc = evidence.gpus.iter().filter_map(|gpu| Some((gpu, gpu.ecc.as_ref()?)));
+    let mut states = with_ecc.filter_map(|(gpu, ecc)| Some((gpu, ecc, state(ecc)?))).collect_vec();
     let severity = states.iter().map(|(.., (severity, _))| *severity).max()?;
     states.retain(|(.., (other, _))| *other == severity);
     let gpus = || states.iter().map(|(gpu, ..)| *gpu);

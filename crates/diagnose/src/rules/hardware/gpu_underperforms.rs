@@ -1,4 +1,3 @@
-use crate::analysis::statistics::upper_median;
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
