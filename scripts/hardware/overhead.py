@@ -69,7 +69,7 @@ def overhead(scratch: Path, job: str, pairs: int, rounds: int, turn: float, goal
     slowdown = statistics.mean(profiled) / base - 1
     measured = (
         f"{job}: {base * 1e3:.2f} ms a step, {slowdown:+.1%} under gpuwhy, standard error {error / base:.1%} "
-        f"({pairs} processes a side, {rounds} turns of {turn} s each; unwatched turns vary by {turns / base:.1%}; "
+        f"({pairs} processes a side, {rounds} turns of {turn} s each; turns without it vary by {turns / base:.1%}; "
         f"{traced:.0f} kernels traced in each steady state)"
     )
     yield Benchmark(measured, f"at most {goal:.0%}", slowdown <= goal)
