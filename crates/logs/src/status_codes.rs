@@ -95,7 +95,8 @@ fn add(code: &ErrorCode, span: Span, sink: &mut Sink) {
     if is_out_of_memory && record_as_failed_driver_start(span, sink) {
         return;
     }
-    let recorded = sink.evidence.error(&code.names).map(|error| error.at_start);
+    let is_same = |error: &&ApiError| (error.api, error.code) == (code.api, code.code);
+    let recorded = sink.evidence.current_errors().find(is_same).map(|error| error.at_start);
     // A status is recorded once, and replaced only by a copy that comes from a start-up call.
     if recorded == Some(true)
         || is_out_of_memory && is_about_host_memory(span)

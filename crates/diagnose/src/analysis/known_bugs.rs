@@ -128,10 +128,8 @@ fn seen(evidence: &Evidence, symptom: &Symptom) -> Option<Quote> {
             evidence.xids.iter().find(|xid| xid.code == code && !xid.switch)?.quote.clone()
         }
         Symptom::Error { code, at_start } => {
-            let error = evidence
-                .current_errors()
-                .find(|error| (error.api, error.code) == (Api::Cuda, code));
-            error.filter(|error| error.at_start || !at_start)?.quote.clone()
+            let mut errors = evidence.current_errors().filter(|error| error.api == Api::Cuda);
+            errors.find(|error| error.code == code && (error.at_start || !at_start))?.quote.clone()
         }
         Symptom::Message(kind) => evidence.message(kind)?.quote.clone(),
     })
