@@ -193,7 +193,7 @@ impl Evidence {
         self.errors.iter().filter(|error| !error.outdated)
     }
 
-    /// Takes NVIDIA's names, such as `cudaErrorNoDevice`, and returns the first that occurred.
+    /// An error with one of NVIDIA's `names`, such as `cudaErrorNoDevice`. Earlier names win.
     pub fn error(&self, names: &[&str]) -> Option<&ApiError> {
         names.iter().find_map(|name| self.current_errors().find(|error| error.is(&[name])))
     }

@@ -82,7 +82,6 @@ fn by_size(evidence: &Evidence, refusals: &[RefusedAllocation], limit: u64) -> O
     if memory::ran_out(evidence) && refusals.is_empty() {
         return Some(Draft::new(Warning, Possible, summary));
     }
-    let went_well =
-        job::profiled(evidence).is_some_and(|job| !job.gpus.is_empty() && !job.has_crashed());
+    let went_well = job::on_gpu(evidence).is_some_and(|job| !job.has_crashed());
     (!went_well).then(|| Draft::new(Note, Likely, summary))
 }
