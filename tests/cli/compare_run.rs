@@ -148,6 +148,7 @@ fn a_variable_is_shown_as_set_only_where_it_is() {
     };
     assert_eq!(names(&["true", "echo {X}"]), ["true", "echo 1"]);
     assert_eq!(names(&["true"]), ["X=1 true", "X=2 true"]);
+    assert_eq!(names(&["true k", "echo {X}"]), ["true [masked]1", "echo 1"]);
 }
 
 #[test]

@@ -7,8 +7,7 @@ pub mod template;
 use std::io;
 use std::time::{Duration, Instant, SystemTime};
 
-use gpuwhy_evidence::redact::MASK;
-use gpuwhy_evidence::{Evidence, FailedRun, Quote, Repeats, Run};
+use gpuwhy_evidence::{Evidence, FailedRun, Quote, Repeats, Run, Varied};
 use gpuwhy_sys::signals::Signals;
 
 use attempt::Attempt;
@@ -49,12 +48,11 @@ struct Runs {
     output: Option<Vec<u8>>,
 }
 
-/// A side's command as one would type it. A value whose placeholder may be masked goes first too.
+/// A side's command as one would type it. The compared value goes first if its place is masked.
 pub fn command_line(repeats: &Repeats) -> String {
     let text = repeats.template.as_deref().unwrap_or_default();
-    let is_hidden = |name: &str| text.contains(MASK) && !template::has(text, name);
-    let unplaced =
-        repeats.varied.iter().filter(|value| value.is_exported || is_hidden(&value.name));
+    let is_hidden = |value: &Varied| !value.is_condition && !template::has(text, &value.name);
+    let unplaced = repeats.varied.iter().filter(|value| value.is_exported || is_hidden(value));
     let settings =
         unplaced.map(|value| template::fill(&format!("{0}={{{0}}} ", value.name), &repeats.varied));
     settings.chain([template::fill(text, &repeats.varied)]).collect()
