@@ -1,6 +1,7 @@
 //! What profiling a job showed. docs/run.md says how each metric is measured.
 
 use crate::json::{apply, json_enum, json_struct, required_json};
+use crate::{CallNode, Excerpt, Growth, Line, Stall, Steps};
 
 #[apply(json_struct!)]
 pub struct Job {
@@ -21,6 +22,8 @@ pub struct Job {
     /// Until GPU activity reached its steady level.
     pub start_up: Phase,
     pub steady: Phase,
+    /// The `--window` that the user chose as the steady state.
+    pub window: Option<String>,
     /// From its last work on the GPU to its exit.
     pub exit_seconds: f64,
     /// The GPUs on which it had a context.
@@ -42,6 +45,17 @@ pub struct Job {
     pub kernels: Vec<Kernel>,
     /// Present when most work came after the last tracing window. `kernels` then covers only this long.
     pub kernels_until_seconds: Option<f64>,
+    /// The lines that cost most in the steady state, in GPU time and idle time together.
+    pub lines: Vec<Line>,
+    /// All of the steady state's idle time, the longest first. Empty without enough stacks.
+    pub stalls: Vec<Stall>,
+    /// The same for start-up, of which only the longest are listed.
+    pub start_up_stalls: Vec<Stall>,
+    pub steps: Option<Steps>,
+    /// The steady state's stacks, merged. Frames that took under 0.5% of it are left out.
+    pub call_tree: Vec<CallNode>,
+    /// The source around `lines`.
+    pub excerpts: Vec<Excerpt>,
     /// Such as `torch`, by the libraries that it loaded.
     pub frameworks: Vec<String>,
     /// The cores that it may run on.
@@ -233,6 +247,13 @@ pub struct JobMemory {
     pub has_managed: Option<bool>,
     /// The last allocation that the GPU had no room for.
     pub failed_allocation: Option<FailedAllocation>,
+    /// The part of `allocated_mib` that its framework took up front as a pool, used or not.
+    pub pool_mib: Option<u64>,
+    /// How many allocations the GPU had no room for.
+    pub failed_allocations: u64,
+    pub gpu_growth: Option<Growth>,
+    /// Of its processes' memory that no file backs.
+    pub host_growth: Option<Growth>,
     /// The resident memory of its largest process.
     pub host_peak_mib: u64,
     /// The processes of its cgroup that the kernel killed for lack of host memory.
