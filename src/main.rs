@@ -140,6 +140,7 @@ fn main() -> ExitCode {
         }
         Err(help) => help.exit(),
     };
+    let output = output.with_every_report(Arguments::<AnyCommand>::command);
     logging::start(verbose);
     let status = match command {
         None => run(Command::Check(check::Arguments::default()), &output),

@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
 use gpuwhy_profile::recording::is_recording_file;
-use gpuwhy_report::Format;
 use gpuwhy_report::signature::{self, Signature};
 use gpuwhy_sys::replace::{
     MAX_LINKS, copy_attributes, fallback_names, folder_of, with_canonical_parent,
@@ -20,17 +19,6 @@ use super::complain;
 
 pub const STANDARD_OUTPUT: RawFd = 1;
 pub const STANDARD_ERROR: RawFd = 2;
-
-pub fn format_of(file: &Path) -> Option<Format> {
-    Some(match file.extension()?.to_string_lossy().to_lowercase().as_str() {
-        "json" => Format::Json,
-        "md" | "markdown" => Format::Markdown,
-        "txt" => Format::Text,
-        "html" | "htm" => Format::Html,
-        "prom" => Format::Prometheus,
-        _ => return None,
-    })
-}
 
 /// What is to be written, which decides what it may replace.
 #[derive(Clone, Copy)]
@@ -56,6 +44,11 @@ pub enum Destination {
 
 fn is_same_file(a: &Metadata, b: &Metadata) -> bool {
     (a.dev(), a.ino()) == (b.dev(), b.ino())
+}
+
+/// For files that need not exist yet.
+fn is_same_path(a: &Path, b: &Path) -> bool {
+    with_canonical_parent(a).is_some_and(|a| Some(a) == with_canonical_parent(b))
 }
 
 fn is_open_as(stream: impl AsFd, file: &Metadata) -> bool {
@@ -121,8 +114,7 @@ impl Destination {
         let is_other = |other: &PathBuf| match (found, other.metadata()) {
             (Some(found), _) if other == Path::new("-") => is_open_as(io::stdin(), found),
             (Some(found), Ok(other)) => is_same_file(found, &other),
-            _ => with_canonical_parent(other)
-                .is_some_and(|other| Some(other) == with_canonical_parent(path)),
+            _ => is_same_path(&follow_links(other).0, path),
         };
         let reason = match others.iter().any(is_other) {
             true => Some("this command reads or writes".to_owned()),
@@ -166,6 +158,20 @@ impl Destination {
 
     pub fn is_descriptor(&self, number: RawFd) -> bool {
         matches!(self, Self::Descriptor(descriptor, _) if *descriptor == number)
+    }
+
+    /// Two descriptors count as different even on one terminal, since both are appended to.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Descriptor(a, _), Self::Descriptor(b, _)) => a == b,
+            (Self::File(_, Some(a)), Self::File(_, Some(b))) => is_same_file(a, b),
+            (Self::File(_, Some(file)), Self::Descriptor(_, stream))
+            | (Self::Descriptor(_, stream), Self::File(_, Some(file))) => is_open_as(stream, file),
+            (Self::File(a, _) | Self::Stream(a), Self::File(b, _) | Self::Stream(b)) => {
+                is_same_path(a, b)
+            }
+            _ => false,
+        }
     }
 
     /// `named` is the path as the user gave it.

@@ -3,10 +3,11 @@
 mod destination;
 mod messages;
 mod recording;
+mod report_file;
 
 use std::io::Write;
 use std::os::fd::RawFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use anyhow::Result;
@@ -16,11 +17,13 @@ use gpuwhy_evidence::Evidence;
 use gpuwhy_privacy::{self as privacy, Lookup};
 use gpuwhy_report::{Format, Report, signature};
 use gpuwhy_sys::Machine;
+use itertools::Itertools;
 
 pub use self::destination::Contents;
-use self::destination::{Destination, STANDARD_ERROR, STANDARD_OUTPUT};
+use self::destination::{STANDARD_ERROR, STANDARD_OUTPUT};
 pub use self::messages::{COLUMNS, complain, print, print_error, print_fix};
 pub use self::recording::RecordingFile;
+use self::report_file::ReportFile;
 
 /// The exit status.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -59,9 +62,9 @@ pub struct Output {
     #[arg(long, global = true, conflicts_with = "format")]
     json: bool,
     /// Also write the report to a file, as .txt, .json, .md, .html or .prom; `-` is standard
-    /// output. It replaces only an earlier report
+    /// output. It replaces only an earlier report, and may be repeated
     #[arg(long, global = true, value_name = "FILE")]
-    report: Option<PathBuf>,
+    report: Vec<PathBuf>,
     /// Exit with 1 for a finding at least this severe. When given, having nothing to check exits
     /// with 2 [default: error]
     #[arg(long, global = true, value_name = "SEVERITY")]
@@ -74,7 +77,7 @@ pub struct Output {
     #[arg(long, global = true)]
     identify: bool,
     #[arg(skip)]
-    destination: OnceLock<Destination>,
+    files: OnceLock<Vec<ReportFile>>,
     #[arg(skip)]
     has_recording: OnceLock<()>,
 }
@@ -84,14 +87,31 @@ pub fn report(command: &str, evidence: Evidence) -> Report {
     Report { node: Machine::current().name(), ..Report::new(command, vec![evidence]) }
 }
 
-struct Rendered {
+struct Rendered<'a> {
     command: String,
     worst_severity: Option<Severity>,
     printed: String,
-    for_file: Option<String>,
+    for_files: Vec<(&'a ReportFile, String)>,
+}
+
+impl Rendered<'_> {
+    fn write_files(&self) -> Result<()> {
+        report_file::try_all(self.for_files.iter().map(|(file, text)| {
+            let heading = signature::file_heading(file.format, &self.command);
+            file.write(heading, text, Contents::ReportOf(&self.command))
+        }))
+    }
 }
 
 impl Output {
+    /// Completes the list of `--report` files. `definition` is what this was parsed with.
+    pub fn with_every_report(mut self, definition: impl FnOnce() -> clap::Command) -> Self {
+        if self.has_file() {
+            self.report = report_file::all_named(definition());
+        }
+        self
+    }
+
     pub fn format(&self) -> Format {
         self.format.unwrap_or(if self.json { Format::Json } else { Format::Text })
     }
@@ -104,9 +124,11 @@ impl Output {
 
     /// Like [`Self::validate`]. It may be called again once the command is known.
     pub fn validate_for(&self, contents: Contents, files: &[PathBuf]) -> Result<()> {
-        if let Some(file) = &self.report {
-            drop(self.destination.set(Destination::choose(file, contents, files)?));
-        }
+        let choose =
+            |name: &PathBuf| ReportFile::choose(name, self.format_of(name), contents, files);
+        let chosen: Vec<_> = self.report.iter().map(choose).try_collect()?;
+        report_file::refuse_duplicates(&chosen)?;
+        drop(self.files.set(chosen));
         Ok(())
     }
 
@@ -118,24 +140,18 @@ impl Output {
     }
 
     pub fn has_file(&self) -> bool {
-        self.report.is_some()
+        !self.report.is_empty()
     }
 
-    fn file_format(&self) -> Format {
-        self.report.as_deref().and_then(destination::format_of).unwrap_or(self.format())
+    fn format_of(&self, file: &Path) -> Format {
+        report_file::format_of(file).unwrap_or(self.format())
     }
 
-    /// Whether `--report` names `stream` and `format`, so that the report would be printed twice.
-    fn would_repeat(&self, stream: RawFd, format: Format) -> bool {
-        self.file_format() == format
-            && self.destination.get().is_some_and(|place| place.is_descriptor(stream))
-    }
-
-    /// Prints the report, writes it to `--report`, and returns the exit status.
+    /// Prints the report, writes it to each `--report`, and returns the exit status.
     pub fn deliver(&self, report: Report, coverage: Coverage) -> Result<Status> {
         let rendered = self.render(report, STANDARD_OUTPUT, self.format())?;
         let printed = print(&rendered.printed);
-        self.write_report(&rendered)?;
+        rendered.write_files()?;
         printed.map(|()| self.status(rendered.worst_severity, coverage))
     }
 
@@ -145,12 +161,18 @@ impl Output {
         heading: impl Fn(Format) -> String,
         render: impl Fn(Format) -> String,
     ) -> Result<Status> {
-        let (heading, page) = (heading(self.file_format()), render(self.file_format()));
-        self.validate_for(Contents::Page(&page), &[])?;
-        print(&render(self.format()))?;
-        if !self.would_repeat(STANDARD_OUTPUT, self.format()) {
-            self.write(heading, &page, Contents::Page(&page))?;
+        let mut files = Vec::new();
+        let pages: Vec<String> =
+            self.report.iter().map(|name| render(self.format_of(name))).collect();
+        for (name, page) in self.report.iter().zip(&pages) {
+            files.push(ReportFile::choose(name, self.format_of(name), Contents::Page(page), &[])?);
         }
+        report_file::refuse_duplicates(&files)?;
+        let printed = print(&render(self.format()));
+        let writes = (files.iter().zip(&pages))
+            .filter(|(file, _)| !file.repeats(STANDARD_OUTPUT, self.format()))
+            .map(|(file, page)| file.write(heading(file.format), page, Contents::Page(page)));
+        report_file::try_all(writes).and(printed)?;
         Ok(Status::Success)
     }
 
@@ -162,8 +184,8 @@ impl Output {
             false => (STANDARD_OUTPUT, self.format()),
         };
         let rendered = self.render(report, stream, format)?;
-        // The file comes first, since the terminal may be gone or stalled.
-        let written = self.write_report(&rendered);
+        // The files come first, since the terminal may be gone or stalled.
+        let written = rendered.write_files();
         if stream == STANDARD_ERROR {
             drop(anstream::stderr().write_all(format!("\n{}", rendered.printed).as_bytes()));
         } else {
@@ -180,7 +202,8 @@ impl Output {
     ) {
         if !self.identify {
             let is_saved = self.has_recording.get().is_some()
-                || [self.format(), self.file_format()].contains(&Format::Json);
+                || self.format() == Format::Json
+                || self.report.iter().any(|name| self.format_of(name) == Format::Json);
             privacy::mask_commands(lookup, is_saved, all);
         }
     }
@@ -191,17 +214,19 @@ impl Output {
         report.without_masked_values_in_findings()
     }
 
-    /// Renders the report in `format` for `stream`, and again for `--report` if that is given.
-    fn render(&self, report: Report, stream: RawFd, format: Format) -> Result<Rendered> {
+    /// Renders the report in `format` for `stream`, and again for each `--report`.
+    fn render(&self, report: Report, stream: RawFd, format: Format) -> Result<Rendered<'_>> {
         let report = self.without_ignored(report).noting_users(privacy::users(&Machine::current()));
         let (command, worst_severity) =
             (report.command.clone(), report.findings.iter().map(|finding| finding.severity).max());
-        let file_format =
-            (self.has_file() && !self.would_repeat(stream, format)).then(|| self.file_format());
-        let formats: Vec<Format> = [format].into_iter().chain(file_format).collect();
+        let files = self.files.get().into_iter().flatten();
+        let files: Vec<_> = files.filter(|file| !file.repeats(stream, format)).collect();
+        let formats: Vec<Format> =
+            [format].into_iter().chain(files.iter().map(|file| file.format)).collect();
         let mut texts = report.into_formats(&formats, self.identify)?.into_iter();
-        let (printed, for_file) = (texts.next().unwrap_or_default(), texts.next());
-        Ok(Rendered { command, worst_severity, printed, for_file })
+        let printed = texts.next().unwrap_or_default();
+        let for_files = files.into_iter().zip(texts).collect();
+        Ok(Rendered { command, worst_severity, printed, for_files })
     }
 
     /// Whether an explicit `--fail-on` can fail the command, as in a CI check.
@@ -217,22 +242,6 @@ impl Output {
         let ignored = self.ignored();
         report.findings.retain(|finding| !ignored.contains(&finding.id));
         report
-    }
-
-    fn write_report(&self, Rendered { command, for_file, .. }: &Rendered) -> Result<()> {
-        let Some(text) = for_file else { return Ok(()) };
-        let heading = signature::file_heading(self.file_format(), command);
-        self.write(heading, text, Contents::ReportOf(command))
-    }
-
-    fn write(&self, heading: String, text: &str, contents: Contents) -> Result<()> {
-        let Some((named, destination)) = self.report.as_ref().zip(self.destination.get()) else {
-            return Ok(());
-        };
-        let mut whole =
-            if let Destination::File(..) = destination { heading } else { String::new() };
-        whole.extend(anstream::adapter::strip_str(text));
-        destination.deliver(named, whole.as_bytes(), contents)
     }
 
     fn status(&self, worst_severity: Option<Severity>, coverage: Coverage) -> Status {

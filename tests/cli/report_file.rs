@@ -46,6 +46,7 @@ fn a_users_file_is_refused_before_the_work() {
          mkdir reports; gpuwhy --report reports/1.json > /dev/null; cp reports/1.json reports/2.json
          cat a.json a.json > history.json; gpuwhy > log.txt; echo '# gpuwhy notes' > notes.md
          gpuwhy --report locked.md > /dev/null; chmod 444 locked.md; ln -s dmesg.txt link.txt
+         ln a.json hard.html; ln -s \"$PWD/new.md\" ../dangling
          gpuwhy explain smi.txt --report own.json > /dev/null || :",
     );
     let before = folder.tree("");
@@ -62,6 +63,15 @@ fn a_users_file_is_refused_before_the_work() {
         ("run --report new.json --output-file ./new.json -- touch started", 125, "reads or writes"),
         ("run --report /dev/stdin -- touch started < smi.txt", 125, "only for reading"),
         ("blas run --report smi.txt -- touch started", 125, "not marked as a report"),
+        ("--report new.md --report log.txt", 2, "not marked as a report"),
+        ("--report new.md check --report ./new.md", 2, "are the same file"),
+        ("--report - --report /dev/stdout", 2, "are the same file"),
+        ("rules --report new.md --report reports/../new.md", 2, "are the same file"),
+        ("run --report a.json --report hard.html -- touch started", 125, "are the same file"),
+        ("run --report a.json --report /dev/fd/3 -- touch started 3>> a.json", 125, "same file"),
+        ("run --report new.md --report ../dangling -- touch started", 125, "are the same file"),
+        ("run --report r.md --report new.md --record new.md -- true", 125, "reads or writes"),
+        ("run --report new.md --record ../dangling -- touch started", 125, "reads or writes"),
         ("--report log.txt", 2, "not marked as a report"),
         ("--report locked.md", 2, "read-only"),
         ("--report reports", 2, "folder"),
@@ -116,6 +126,35 @@ fn every_format_replaces_an_earlier_report_and_keeps_the_mode_and_owner() {
         let lines: Vec<&str> = output.lines().collect();
         assert!(lines.len() == 2 && lines[0] == lines[1], "{command} {extension}: {output}");
     }
+}
+
+#[test]
+fn each_of_several_files_gets_its_own_format() {
+    for command in ["explain smi.txt", "cache status", "run true", "rules xid-error"] {
+        let (folder, (name, rest)) = (with_logs(), command.split_once(' ').unwrap());
+        let files = ["r.md", "r.json", "r.html", "r.txt"];
+        folder.shell(&format!(
+            "exec > /dev/null 2>&1
+             gpuwhy --fail-on never --report r.md {name} --report r.json --report r.html --report r.txt {rest} || :"
+        ));
+        for (file, start) in files.into_iter().zip(["#", "{[", "<", "R"]) {
+            assert!(start.as_bytes().contains(&folder.read(file)[0]), "{command}: {file}");
+        }
+    }
+}
+
+#[test]
+fn a_file_that_cannot_be_written_does_not_lose_the_others() {
+    let folder = with_logs();
+    let output = folder.output(
+        "mkdir gone; gpuwhy run --report gone/a.md --report r.json --report gone/b.md 2>&1 -- rmdir gone
+         gpuwhy explain smi.txt --report /dev/full --report r.html 2>&1 || echo $?",
+    );
+    for name in ["gone/a.md", "gone/b.md", "/dev/full"] {
+        assert!(output.contains(&format!("cannot write {name}")), "{output}");
+    }
+    assert!(output.ends_with("\n2\n"), "{output}");
+    assert!(folder.read("r.json").len() > 100 && folder.read("r.html").len() > 100);
 }
 
 #[test]
