@@ -67,6 +67,8 @@ pub struct Job {
     /// It listens for connections, and did not end by itself.
     pub is_server: bool,
     pub outputs: Vec<OutputFile>,
+    /// One for each unit, if gpuwhy saw its output.
+    pub printed_rates: Vec<crate::Rate>,
 }
 
 impl Job {

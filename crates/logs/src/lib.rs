@@ -18,6 +18,7 @@ mod formats;
 mod messages;
 mod pattern;
 mod prefix;
+mod rates;
 mod scanner;
 mod sink;
 mod source_code;
@@ -28,7 +29,7 @@ mod tests;
 
 use std::io::{self, Read};
 
-use gpuwhy_evidence::Snapshots;
+use gpuwhy_evidence::{Rate, Snapshots};
 
 pub use crate::decode::{InputError, decode};
 pub use crate::formats::kernel::parse_xid;
@@ -39,4 +40,27 @@ pub fn read(source: &str, text: impl Read + Send, snapshots: &mut Snapshots) -> 
     let result = chunk::for_each(text, |chunk| scanner.scan(chunk));
     scanner.finish();
     result
+}
+
+/// The throughput that a job printed, in each unit. A read error ends the text.
+pub fn rates(text: impl Read + Send) -> Vec<Rate> {
+    let mut rates = rates::Rates::default();
+    drop(chunk::for_each(text, |chunk| rates.scan(chunk)));
+    rates.finish()
+}
+
+/// Both [`read`] and [`rates()`], for a stream that can be read only once.
+pub fn read_with_rates(
+    source: &str,
+    text: impl Read + Send,
+    snapshots: &mut Snapshots,
+) -> Vec<Rate> {
+    let (mut scanner, mut rates) =
+        (scanner::Scanner::new(source, snapshots), rates::Rates::default());
+    drop(chunk::for_each(text, |chunk| {
+        scanner.scan(chunk);
+        rates.scan(chunk);
+    }));
+    scanner.finish();
+    rates.finish()
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, Seek, SeekFrom};
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::process::Child;
@@ -19,7 +19,9 @@ use crate::{Options, Profiler, checksum};
 pub const ATTEMPT_COMMAND: &str = "__attempt";
 /// A difference further on is found by the hash, and not quoted.
 const KEPT_OUTPUT_BYTES: u64 = 256 << 10;
-const LAST_BYTES: i64 = 4096;
+/// Rates are read from this much of the end of each stream.
+const RATE_BYTES: u64 = 16 << 20;
+const LAST_BYTES: u64 = 4096;
 const LAST_LINES: usize = 5;
 const EVIDENCE_FILE: &str = "evidence";
 const ERRORS_FILE: &str = "errors";
@@ -60,9 +62,13 @@ fn wait(child: &mut Child, signals: &Signals) -> io::Result<Option<i32>> {
     Ok(asked)
 }
 
-fn last_lines(mut file: File) -> io::Result<Vec<String>> {
-    file.seek(SeekFrom::End(-LAST_BYTES)).or_else(|_| file.seek(SeekFrom::Start(0)))?;
-    let end = read_up_to(file, LAST_BYTES as u64)?;
+fn end_of(mut file: &File, bytes: u64) -> io::Result<impl Read + Send> {
+    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(bytes)))?;
+    Ok(file.take(bytes))
+}
+
+fn last_lines(file: &File) -> io::Result<Vec<String>> {
+    let end = read_up_to(end_of(file, LAST_BYTES)?, LAST_BYTES)?;
     let text = String::from_utf8_lossy(&end);
     let lines = text.split(['\n', '\r']).map(str::trim).filter(|line| !line.is_empty());
     let lines: Vec<String> = lines.map(str::to_owned).collect();
@@ -97,7 +103,7 @@ pub(crate) fn make(
     if let Some(signal) = wait(&mut command.spawn()?, signals)? {
         return Ok(Err(signal));
     }
-    let last_error_lines = last_lines(errors)?;
+    let last_error_lines = last_lines(&errors)?;
     let failed = |why: &str| io::Error::other(format!("the command could not be profiled: {why}"));
     let Ok(answer) = serde_json::from_slice(&std::fs::read(saved).unwrap_or_default()) else {
         // On a full disk the helper could not write its error either, so test for that.
@@ -115,6 +121,11 @@ pub(crate) fn make(
         job.outputs = candidate.output_files.iter().zip(before).map(hash).collect();
         let path = Run::STANDARD_OUTPUT.to_owned();
         job.outputs.push(OutputFile { path, ..checksum::hash(&output, &mut Vec::new()) });
+        // Standard output comes last, so that it wins a tie: progress bars go to the other stream.
+        let output = File::open(&output)?;
+        let both =
+            end_of(&errors, RATE_BYTES)?.chain(&b"\n"[..]).chain(end_of(&output, RATE_BYTES)?);
+        job.printed_rates = gpuwhy_logs::rates(both);
     }
     let output_start = read_up_to(File::open(output)?, KEPT_OUTPUT_BYTES)?;
     Ok(Ok(Attempt { evidence, output_start, last_error_lines }))
