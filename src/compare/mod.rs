@@ -10,7 +10,7 @@ use anyhow::bail;
 use clap::{Args, value_parser};
 use gpuwhy_diagnose::compare::{self, Side};
 use gpuwhy_diagnose::words;
-use gpuwhy_evidence::Evidence;
+use gpuwhy_evidence::{Evidence, Run};
 use gpuwhy_privacy::Lookup;
 use gpuwhy_profile::experiment::{self, MAX_SIDES, Schedule, Variable};
 use gpuwhy_report::Report;
@@ -128,7 +128,7 @@ fn measure(arguments: &Arguments, output: &Output) -> anyhow::Result<(Vec<Side>,
     output.validate("compare", &written.collect::<Vec<_>>())?;
     let (warm_ups, time_limit) = (arguments.warmup, arguments.patience);
     let stops = if arguments.runs.is_some() { arguments.runs.as_slice() } else { &STOPS };
-    let is_unclear = &|before: &[f64], after: &[f64], tests| {
+    let is_unclear = &|before: &[Run], after: &[Run], tests| {
         compare::is_unclear(before, after, tests, arguments.threshold)
     };
     let flags: &[&str] = &["--trace", arguments.trace.mode.into()];

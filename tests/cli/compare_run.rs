@@ -41,6 +41,20 @@ fn commands_take_turns_after_a_warm_up() {
 }
 
 #[test]
+fn a_rate_is_read_from_either_stream_and_only_its_number_is_kept() {
+    let machine = FakeMachine::empty();
+    machine.write("a.log", "private 9.0it/s\rprivate 1,000 samples/s");
+    machine.write("b.log", "{'private_samples_per_second': 500.0}\n");
+    let run = run(&mut command(&machine, &["cat a.log >&2", "cat b.log"], "--runs 4"), b"");
+    let rate = comparison(&run, "figures")[0].take();
+    assert_eq!(
+        json!([rate["name"], rate["sides"][1]["change_percent"], rate["sides"][1]["verdict"]]),
+        json!(["samples_per_second", -50.0, "worse"])
+    );
+    assert!(!run.json()["evidence"].to_string().contains("private"));
+}
+
+#[test]
 fn a_value_fills_its_placeholder_or_becomes_a_variable() {
     let once = "--runs 1 --warmup 0";
     assert_eq!(compare(&["echo $V >> log"], &format!("{once} --vary V=\"0,1\",2")).1, "0,1 2 ");

@@ -1,7 +1,7 @@
 //! The repeated runs of one command under `compare --run`.
 
 use crate::json::{apply, json_struct, sparse_json_struct};
-use crate::{Evidence, ExitStatus, Job, Kernel, OutputFile, Quote};
+use crate::{Evidence, ExitStatus, Job, Kernel, Line, OutputFile, Quote, Rate, Steps};
 
 #[apply(sparse_json_struct!)]
 pub struct Repeats {
@@ -40,8 +40,9 @@ pub struct Varied {
 #[apply(sparse_json_struct!)]
 pub struct Run {
     pub wall_seconds: f64,
-    /// Absent, like `jit_seconds` and `gpu_seconds`, if the run was not seen to use a GPU.
+    /// Absent, like the three that follow, if the run was not seen to use a GPU.
     pub start_up_seconds: Option<f64>,
+    pub steady_seconds: Option<f64>,
     pub jit_seconds: Option<f64>,
     pub gpu_seconds: Option<f64>,
     pub peak_mib: Option<u64>,
@@ -49,6 +50,9 @@ pub struct Run {
     pub allocated_mib: Option<u64>,
     pub host_peak_mib: Option<u64>,
     pub kernels: Vec<Kernel>,
+    pub lines: Vec<Line>,
+    pub steps: Option<Steps>,
+    pub printed_rates: Vec<Rate>,
     pub outputs: Vec<OutputFile>,
 }
 
@@ -69,9 +73,12 @@ impl Run {
     pub fn of(job: &Job) -> Self {
         let on_gpu = |seconds: f64| (!job.gpus.is_empty()).then_some(seconds);
         let matters = |kernel: &&Kernel| kernel.seconds >= job.time.gpu_busy_seconds / 100.0;
+        let costs =
+            |line: &&Line| line.gpu_seconds + line.idle_seconds >= job.steady.seconds / 100.0;
         Self {
             wall_seconds: job.wall_seconds,
             start_up_seconds: on_gpu(job.start_up.seconds),
+            steady_seconds: on_gpu(job.steady.seconds),
             jit_seconds: on_gpu(job.time.jit_seconds),
             gpu_seconds: on_gpu(job.time.gpu_busy_seconds),
             peak_mib: job.memory.peak_mib,
@@ -79,6 +86,9 @@ impl Run {
             allocated_mib: job.memory.allocated_mib,
             host_peak_mib: Some(job.memory.host_peak_mib).filter(|mib| *mib > 0),
             kernels: job.kernels.iter().filter(matters).cloned().collect(),
+            lines: job.lines.iter().filter(costs).cloned().collect(),
+            steps: job.steps.clone(),
+            printed_rates: job.printed_rates.clone(),
             outputs: job.outputs.clone(),
         }
     }

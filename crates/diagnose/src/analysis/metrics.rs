@@ -1,6 +1,8 @@
 //! The metrics that `compare` and `fleet` compare, and how to read them from evidence.
 
-use gpuwhy_evidence::{Evidence, ExitStatus, Gpu, Measure, Metric, ProbedPair, Quote, Run};
+use gpuwhy_evidence::{
+    Evidence, ExitStatus, Gpu, Measure, Metric, ProbedPair, Quote, RateUnit, Run,
+};
 
 use crate::analysis::probe::wording;
 use crate::analysis::{Unit, command, grouped, job, topology};
@@ -31,6 +33,8 @@ pub(crate) struct MetricSpec {
 }
 
 const JOB_NOISE: f64 = 0.2;
+/// Tracing windows cover a small part of a job, and may miss its slow or fast stretches.
+const ESTIMATE_NOISE: f64 = 0.3;
 pub(crate) const TEST_NOISE: f64 = 0.1;
 /// Two probes of one H100 on a shared host read 41.5 and 52.8 GB/s.
 const COPY_NOISE: f64 = 0.3;
@@ -49,6 +53,11 @@ const fn rate(key: &'static str, title: &'static str, noise: f64) -> MetricSpec 
     MetricSpec { key, title, unit: Unit::GbPerSecond, role: Role::Primary, noise, floor: 0.0 }
 }
 
+/// The title ends with the unit of work, in the plural.
+const fn throughput(key: &'static str, title: &'static str) -> MetricSpec {
+    MetricSpec { unit: Unit::PerSecond, ..rate(key, title, JOB_NOISE) }
+}
+
 const fn probed(metric: Metric, key: &'static str, noise: f64) -> (Metric, MetricSpec) {
     let (title, unit) = (wording::name(metric), wording::unit(metric));
     let floor = if matches!(unit, Unit::Microseconds) { 5.0 } else { 0.0 };
@@ -65,6 +74,25 @@ pub(crate) static KERNEL: MetricSpec = MetricSpec {
     ..time("kernel_microseconds", "kernel", Role::Detail)
 };
 pub(crate) static NEW_KERNEL: MetricSpec = time("new_kernel_seconds", "new kernel", Role::Detail);
+pub(crate) static LINE: MetricSpec = MetricSpec {
+    unit: Unit::Microseconds,
+    floor: 0.0,
+    ..time("line_microseconds", "line", Role::Detail)
+};
+/// In order of preference. Iterations come last, since they depend on the batch size.
+pub(crate) static PRINTED: [(RateUnit, MetricSpec); 6] = [
+    (RateUnit::Samples, throughput("samples_per_second", "throughput in samples")),
+    (RateUnit::Images, throughput("images_per_second", "throughput in images")),
+    (RateUnit::Tokens, throughput("tokens_per_second", "throughput in tokens")),
+    (RateUnit::Frames, throughput("frames_per_second", "throughput in frames")),
+    (RateUnit::Requests, throughput("requests_per_second", "throughput in requests")),
+    (RateUnit::Iterations, throughput("iterations_per_second", "throughput in iterations")),
+];
+pub(crate) static STEPS: MetricSpec = throughput("steps_per_second", "throughput in steps");
+pub(crate) static ESTIMATED_STEPS: MetricSpec = MetricSpec {
+    noise: ESTIMATE_NOISE,
+    ..throughput("steps_per_second", "estimated throughput in steps")
+};
 pub(crate) static PEAK: MetricSpec = memory("peak_mib", "GPU memory", Role::Primary);
 pub(crate) static FIXED: MetricSpec = memory("fixed_mib", "fixed GPU memory", Role::Detail);
 pub(crate) static ALLOCATED: MetricSpec =
@@ -106,14 +134,17 @@ pub(crate) struct Samples {
 }
 
 impl Samples {
-    fn new(metric: &'static MetricSpec, values: impl IntoIterator<Item = f64>) -> Option<Self> {
+    pub(crate) fn new(
+        metric: &'static MetricSpec,
+        values: impl IntoIterator<Item = f64>,
+    ) -> Option<Self> {
         let values: Vec<f64> =
             values.into_iter().filter(|value| (0.0..1e15).contains(value)).collect();
         let samples = Self { metric, subject: None, place: None, values, quote: None };
         (!samples.values.is_empty()).then_some(samples)
     }
 
-    fn of(self, subject: &str) -> Self {
+    pub(crate) fn of(self, subject: &str) -> Self {
         Self { subject: Some(subject.to_owned()), ..self }
     }
 

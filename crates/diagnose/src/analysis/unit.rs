@@ -11,6 +11,7 @@ pub enum Unit {
     Mib,
     GbPerSecond,
     Tflops,
+    PerSecond,
     #[default]
     #[serde(other)]
     Unknown,
@@ -19,7 +20,7 @@ pub enum Unit {
 impl Unit {
     /// 1 where more is worse, and -1 where less is worse.
     pub(crate) fn worse_sign(self) -> f64 {
-        if matches!(self, Self::GbPerSecond | Self::Tflops) { -1.0 } else { 1.0 }
+        if matches!(self, Self::GbPerSecond | Self::Tflops | Self::PerSecond) { -1.0 } else { 1.0 }
     }
 
     pub fn symbol(self) -> &'static str {
@@ -29,6 +30,7 @@ impl Unit {
             Self::Mib => "MiB",
             Self::GbPerSecond => "GB/s",
             Self::Tflops => "TFLOPS",
+            Self::PerSecond => "/s",
             Self::Unknown => "",
         }
     }
@@ -41,6 +43,7 @@ impl Unit {
     }
 
     pub fn show(self, value: f64) -> String {
-        format!("{} {}", self.number(value), self.symbol())
+        let space = if self == Self::PerSecond { "" } else { " " };
+        format!("{}{space}{}", self.number(value), self.symbol())
     }
 }

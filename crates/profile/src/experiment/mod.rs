@@ -16,9 +16,9 @@ pub use plan::{Candidate, MAX_SIDES, Variable, plan};
 
 const QUOTED_CHARS: usize = 160;
 
-/// Whether it is still unclear which is faster, given two commands' wall times and the number of
+/// Whether it is still unclear which is faster, given two commands' runs and the number of
 /// statistical tests that the experiment may make.
-type IsUnclear<'a> = dyn Fn(&[f64], &[f64], usize) -> bool + 'a;
+type IsUnclear<'a> = dyn Fn(&[Run], &[Run], usize) -> bool + 'a;
 
 pub struct Schedule<'a> {
     pub warm_ups: u32,
@@ -101,8 +101,8 @@ impl Runs {
         }
     }
 
-    fn seconds(&self) -> Vec<f64> {
-        self.timed.iter().filter_map(|run| Some(run.job.as_ref()?.wall_seconds)).collect()
+    fn measured(&self) -> Vec<Run> {
+        self.timed.iter().filter_map(|run| run.job.as_ref().map(Run::of)).collect()
     }
 
     fn into_evidence(self) -> Evidence {
@@ -137,7 +137,7 @@ impl Schedule<'_> {
             && (elapsed < self.time_limit || self.stops.iter().all(|stop| timed < *stop))
             && others.any(|side| {
                 !self.stops.contains(&timed)
-                    || (self.is_unclear)(&baseline.seconds(), &side.seconds(), tests)
+                    || (self.is_unclear)(&baseline.measured(), &side.measured(), tests)
             })
     }
 }

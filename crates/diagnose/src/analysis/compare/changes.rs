@@ -1,15 +1,20 @@
 //! How each metric changed between a baseline and the other sides of its group.
 
-use gpuwhy_evidence::{Evidence, Quote};
+use gpuwhy_evidence::{Quote, Run, SourceLine};
 
+use super::lines::{self, LineTimes};
+use super::throughput::Throughput;
 use super::verdict::Test;
-use super::work::{self, JITTER_SECONDS, PART_SHARE, WorkMismatch};
-use super::{Change, ComparedMetric, Measured, Side, label};
+use super::work::{JITTER_SECONDS, PART_SHARE, WorkMismatch};
+use super::{Change, ComparedMetric, Measured, Side, comparable, label};
 use crate::analysis::Unit;
 use crate::analysis::metrics::{self, MetricSpec, Role, Samples};
 use crate::analysis::statistics;
 
 const MAX_KERNELS: usize = 6;
+const MAX_LINES: usize = 5;
+/// Lines are sampled, so with too few runs for a test one must grow by this share of all the time.
+const UNTESTED_LINE_SHARE: f64 = 0.05;
 
 /// One metric, on the sides that have it.
 pub(crate) struct MetricResult {
@@ -19,8 +24,10 @@ pub(crate) struct MetricResult {
     pub sides: Vec<usize>,
     /// Where each side's value was read, if in a paste.
     pub quotes: Vec<Option<Quote>>,
-    /// For GPU time, the sides that may have done a different amount of work.
-    pub mismatches: Vec<(usize, WorkMismatch)>,
+    /// The sides whose change may only show that they did other work.
+    mismatches: Vec<(usize, WorkMismatch)>,
+    /// For a line of code: that line, and the seconds that its slowdown cost the side.
+    pub line: Option<(SourceLine, f64)>,
 }
 
 impl MetricResult {
@@ -28,7 +35,20 @@ impl MetricResult {
         self.report.sides.get(self.sides.iter().position(|known| *known == side)?)
     }
 
-    fn mark_unclear(&mut self, side: usize) {
+    pub(crate) fn verdict(&self, side: usize) -> Option<Change> {
+        self.of(side)?.verdict
+    }
+
+    pub(crate) fn mismatch(&self, side: usize) -> Option<WorkMismatch> {
+        self.mismatches.iter().find(|(other, _)| *other == side).map(|(_, mismatch)| *mismatch)
+    }
+
+    pub(super) fn set_aside(&mut self, side: usize, mismatch: WorkMismatch) {
+        self.mismatches.push((side, mismatch));
+        self.mark_unclear(side);
+    }
+
+    pub(super) fn mark_unclear(&mut self, side: usize) {
         if let Some(position) = self.sides.iter().position(|known| *known == side) {
             self.report.sides[position].verdict = Some(Change::Unclear);
         }
@@ -70,42 +90,38 @@ fn with_new_kernels(mut baseline: Vec<Samples>, others: &[Vec<Samples>]) -> Vec<
     baseline
 }
 
-pub(super) fn of(sides: &[Side], group: &[usize], threshold: Option<f64>) -> Vec<MetricResult> {
-    let evidence = |side: usize| &sides[side].evidence;
-    let beside_pastes = group.iter().any(|side| !evidence(*side).is_live());
-    let read = |side: &usize| metrics::of(evidence(*side), beside_pastes);
-    let others: Vec<Vec<Samples>> = group[1..].iter().map(read).collect();
-    let baseline = with_new_kernels(read(&group[0]), &others);
-    let wall = baseline.iter().find(|samples| *samples.metric == metrics::WALL);
-    let wall = wall.and_then(|wall| statistics::median(wall.values.clone())).unwrap_or_default();
-    let interim_checks =
-        group.iter().filter_map(|side| evidence(*side).repeats.as_ref()?.interim_checks).max();
-    let tests = others.len().saturating_mul(interim_checks.unwrap_or(1) as usize);
-    let experiment = |side: usize| evidence(side).repeats.as_ref()?.experiment.as_ref();
+/// What the tests against one baseline share.
+struct Judge<'a> {
+    sides: &'a [Side],
+    baseline: usize,
+    threshold: Option<f64>,
+    tests: usize,
+}
 
-    let mut results = Vec::new();
-    for base in &baseline {
-        let (metric, first) = (base.metric, measured(group[0], base));
+impl Judge<'_> {
+    /// `None` without other sides. The floors are those of [`Test`].
+    fn compare<'s>(
+        &self,
+        base: &Samples,
+        others: impl IntoIterator<Item = (usize, &'s Samples)>,
+        [floor, untested_floor]: [f64; 2],
+    ) -> Option<MetricResult> {
+        let Self { sides, baseline, threshold, tests } = *self;
+        let experiment = |side: usize| sides[side].evidence.repeats.as_ref()?.experiment.as_ref();
+        let (metric, first) = (base.metric, measured(baseline, base));
         let percent =
             |change: f64| (first.median > metric.floor).then(|| 100.0 * change / first.median);
-        let is_time = metric.unit == Unit::Seconds;
-        let is_part = is_time && metric.role != Role::Primary;
-        let floor = metric.floor.max(if is_part { PART_SHARE * wall } else { 0.0 });
-        let untested_floor = if is_time && wall > 0.0 { JITTER_SECONDS } else { 0.0 };
-        let (mut positions, mut quotes) = (vec![group[0]], vec![base.quote.clone()]);
+        let (mut positions, mut quotes) = (vec![baseline], vec![base.quote.clone()]);
         let mut report = ComparedMetric {
             name: metric.key.to_owned(),
             title: metric.title.to_owned(),
             unit: metric.unit,
             subject: base.subject.clone(),
-            condition: sides[group[0]].condition(),
+            condition: sides[baseline].condition(),
             sides: vec![first.clone()],
         };
-        for (&side, all) in group[1..].iter().zip(&others) {
-            let Some(samples) = all.iter().find(|samples| samples.is_same_metric(base)) else {
-                continue;
-            };
-            let is_paired = experiment(side).is_some() && experiment(side) == experiment(group[0]);
+        for (side, samples) in others {
+            let is_paired = experiment(side).is_some() && experiment(side) == experiment(baseline);
             let test = Test { metric, threshold, floor, untested_floor, is_paired, tests };
             let (shift, change) = test.judge(&base.values, &samples.values);
             let interval =
@@ -120,11 +136,88 @@ pub(super) fn of(sides: &[Side], group: &[usize], threshold: Option<f64>) -> Vec
             positions.push(side);
             quotes.push(samples.quote.clone());
         }
-        let result = MetricResult { metric, report, sides: positions, quotes, mismatches: vec![] };
-        results.extend((result.sides.len() > 1).then_some(result));
+        let (sides, mismatches) = (positions, Vec::new());
+        (sides.len() > 1).then_some(MetricResult {
+            metric,
+            report,
+            sides,
+            quotes,
+            mismatches,
+            line: None,
+        })
     }
-    for side in &group[1..] {
-        check_work(&mut results, evidence(group[0]), evidence(*side), *side);
+
+    /// The lines that take longer per unit of work on a side, the costliest first.
+    fn slower_lines(
+        &self,
+        runs: [&[Run]; 2],
+        side: usize,
+        throughput: Throughput,
+    ) -> Vec<MetricResult> {
+        let result = |LineTimes { source, before, after }| {
+            let unit_microseconds = 1e6 / statistics::median(throughput.values(runs[0])?)?;
+            let floors = [PART_SHARE, UNTESTED_LINE_SHARE].map(|share| share * unit_microseconds);
+            let before = Samples::new(&metrics::LINE, before)?.of(&source.to_string());
+            let after = Samples::new(&metrics::LINE, after)?;
+            let mut result = self.compare(&before, [(side, &after)], floors)?;
+            let units = |run: &Run| Some(throughput.of(run)? * run.steady_seconds?);
+            let units = statistics::median(runs[1].iter().filter_map(units))?;
+            result.line = Some((source, units * result.of(side)?.difference? / 1e6));
+            result.report.title = format!("time per {} at", throughput.noun());
+            (result.verdict(side)? == Change::Worse).then_some(result)
+        };
+        let cost =
+            |result: &MetricResult| result.line.as_ref().map_or(0.0, |(_, seconds)| *seconds);
+        let mut all: Vec<_> =
+            lines::matched(runs, throughput).into_iter().filter_map(result).collect();
+        all.sort_by(|a, b| cost(b).total_cmp(&cost(a)));
+        all.truncate(MAX_LINES);
+        all
+    }
+}
+
+pub(super) fn of(sides: &[Side], group: &[usize], threshold: Option<f64>) -> Vec<MetricResult> {
+    let evidence = |side: usize| &sides[side].evidence;
+    let runs: Vec<Vec<Run>> = group.iter().map(|side| metrics::runs(evidence(*side))).collect();
+    let runs: Vec<&[Run]> = runs.iter().map(Vec::as_slice).collect();
+    let throughput = Throughput::shared(&runs);
+    let beside_pastes = group.iter().any(|side| !evidence(*side).is_live());
+    let read = |at: usize| {
+        let rate =
+            throughput.and_then(|shared| Samples::new(shared.metric, shared.values(runs[at])?));
+        Vec::from_iter(rate.into_iter().chain(metrics::of(evidence(group[at]), beside_pastes)))
+    };
+    let others: Vec<Vec<Samples>> = (1..group.len()).map(read).collect();
+    let baseline = with_new_kernels(read(0), &others);
+    let wall = baseline.iter().find(|samples| *samples.metric == metrics::WALL);
+    let wall = wall.and_then(|wall| statistics::median(wall.values.clone())).unwrap_or_default();
+    let interim_checks =
+        group.iter().filter_map(|side| evidence(*side).repeats.as_ref()?.interim_checks).max();
+    let tests = others.len().saturating_mul(interim_checks.unwrap_or(1) as usize);
+    let judge = Judge { sides, baseline: group[0], threshold, tests };
+
+    let compare = |base: &Samples| {
+        let is_time = base.metric.unit == Unit::Seconds;
+        let is_part = is_time && base.metric.role != Role::Primary;
+        let floor = base.metric.floor.max(if is_part { PART_SHARE * wall } else { 0.0 });
+        let untested_floor = if is_time && wall > 0.0 { JITTER_SECONDS } else { 0.0 };
+        let alike = group[1..].iter().zip(&others).filter_map(|(side, all)| {
+            Some((*side, all.iter().find(|samples| samples.is_same_metric(base))?))
+        });
+        judge.compare(base, alike, [floor, untested_floor])
+    };
+    let mut results: Vec<MetricResult> = baseline.iter().filter_map(compare).collect();
+    for (&side, own) in group.iter().zip(&runs).skip(1) {
+        let pair = [runs[0], own];
+        comparable::check(&mut results, pair, side, throughput);
+        // In a job that is no slower, time has only moved from one line to another.
+        let has_fallen = |shared: &Throughput| {
+            let mut rates = results.iter().filter(|result| result.metric == shared.metric);
+            rates.any(|rate| rate.verdict(side) == Some(Change::Worse))
+        };
+        if let Some(throughput) = throughput.filter(has_fallen) {
+            results.extend(judge.slower_lines(pair, side, throughput));
+        }
     }
     // Of the kernels, only the first few that changed are shown.
     let mut kernels = 0;
@@ -135,21 +228,4 @@ pub(super) fn of(sides: &[Side], group: &[usize], threshold: Option<f64>) -> Vec
         !is_kernel || has_changed && kernels <= MAX_KERNELS
     });
     results
-}
-
-/// Marks total GPU time and new kernels as unclear if the sides did different amounts of work. New
-/// kernels are also unclear when GPU time fell, since they may have replaced slower ones.
-fn check_work(results: &mut [MetricResult], baseline: &Evidence, other: &Evidence, side: usize) {
-    let gpu_time = results.iter_mut().find(|result| *result.metric == metrics::GPU_TIME);
-    let Some(gpu_time) = gpu_time else { return };
-    let Some(change) = gpu_time.of(side).and_then(|measured| measured.verdict) else { return };
-    let has_changed = [Change::Worse, Change::Better].contains(&change);
-    if let Some(mismatch) = work::mismatch([baseline, other], has_changed) {
-        gpu_time.mismatches.push((side, mismatch));
-        gpu_time.mark_unclear(side);
-    } else if change != Change::Better {
-        return;
-    }
-    let new_kernels = results.iter_mut().filter(|result| *result.metric == metrics::NEW_KERNEL);
-    new_kernels.for_each(|result| result.mark_unclear(side));
 }

@@ -2,20 +2,23 @@
 //! baseline's. A side is one job or machine, and is referred to by its position.
 
 mod changes;
+mod comparable;
 mod differences;
+mod lines;
 pub(crate) mod outputs;
 pub(crate) mod regression;
 pub(crate) mod report;
 mod side_findings;
 mod skipped;
 pub(crate) mod suspects;
+mod throughput;
 mod verdict;
 mod work;
 
-use gpuwhy_evidence::{Evidence, Skipped};
+use gpuwhy_evidence::{Evidence, Skipped, SourceLine};
 
 use crate::analysis::attributes::{self, Attribute};
-use crate::analysis::grouped;
+use crate::analysis::{Unit, grouped};
 use crate::finding::Finding;
 use changes::MetricResult;
 use differences::Row;
@@ -106,6 +109,24 @@ impl<'a> Context<'a> {
     pub(crate) fn wall_time(&self, side: usize) -> Option<&Measured> {
         let mut walls = self.metrics.iter().filter(|result| result.report.is_wall_time());
         walls.find_map(|result| result.of(side))
+    }
+
+    /// A side's work done a second, if that can be compared with its baseline's.
+    pub(crate) fn throughput(&self, side: usize) -> Option<&Measured> {
+        let rates = self.metrics.iter().filter(|result| result.metric.unit == Unit::PerSecond);
+        rates.filter(|result| result.mismatch(side).is_none()).find_map(|result| result.of(side))
+    }
+
+    /// Whether a side's throughput or wall time is worse; `None` if it has neither.
+    pub(crate) fn is_slower(&self, side: usize) -> Option<bool> {
+        let both = [self.throughput(side), self.wall_time(side)].into_iter().flatten();
+        both.filter_map(|measured| Some(measured.verdict? == Change::Worse)).max()
+    }
+
+    /// The lines that got slower on a side, each with the seconds that this cost; the costliest first.
+    pub(crate) fn slower_lines(&self, side: usize) -> impl Iterator<Item = (SourceLine, f64)> {
+        let worse = move |result: &&MetricResult| result.verdict(side) == Some(Change::Worse);
+        self.metrics.iter().filter(worse).filter_map(|result| result.line.clone())
     }
 
     pub(crate) fn row(&self, name: &str) -> Option<&Row> {

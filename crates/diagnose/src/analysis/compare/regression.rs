@@ -42,6 +42,7 @@ fn severity(context: &Context, result: &MetricResult, side: usize) -> Option<Sev
     // With enough runs for a significance test, "unclear" is not worth a note.
     let is_untested = measured.change_interval_percent.is_none();
     match measured.verdict? {
+        _ if result.mismatch(side).is_some() => None,
         Change::Worse if is_minor => Some(Severity::Note),
         Change::Worse => shows_in_wall_time(context, result, side).then_some(Severity::Warning),
         Change::Unclear if metric.role == Role::Primary && is_untested => {
@@ -64,7 +65,12 @@ pub(crate) fn all<'a>(context: &'a Context, of_memory: bool) -> Vec<Regression<'
         }
     }
     let rank = |Regression { severity, metric, .. }: &Regression| {
-        (*severity, **metric == metrics::WALL, metric.role == Role::Primary)
+        (
+            *severity,
+            metric.unit == Unit::PerSecond,
+            **metric == metrics::WALL,
+            metric.role == Role::Primary,
+        )
     };
     let size = |one: &Regression| one.measured.change_percent.map_or(f64::MAX, f64::abs);
     all.sort_by(|a, b| rank(b).cmp(&rank(a)).then(size(b).total_cmp(&size(a))));
@@ -72,6 +78,11 @@ pub(crate) fn all<'a>(context: &'a Context, of_memory: bool) -> Vec<Regression<'
 }
 
 impl<'a> Regression<'a> {
+    /// Whether it is the job's wall time or throughput, and not a part of it.
+    pub(crate) fn is_of_whole_job(&self) -> bool {
+        *self.metric == metrics::WALL || self.metric.unit == Unit::PerSecond
+    }
+
     /// `wall time rose from 1.00 to 1.15 s (+15%)`.
     fn describe(&self) -> String {
         let (report, unit) = (&self.result.report, self.metric.unit);
@@ -118,7 +129,7 @@ impl<'a> Regression<'a> {
         let summary = format!("{} in {}{also}{caveat}{details}", self.describe(), label(self.side));
         let quotes = (0..self.result.sides.len()).map(|at| self.quote(context, at));
         let draft = Draft::new(self.severity, confidence, summary).quotes(quotes);
-        let needs_repeats = *self.metric == metrics::WALL && confidence == Confidence::Possible;
+        let needs_repeats = self.is_of_whole_job() && confidence == Confidence::Possible;
         let fix = "First make sure with repeated runs.\n$ gpuwhy compare --run 'OLD COMMAND' --run 'NEW COMMAND'";
         draft.when(needs_repeats, |draft| draft.fix(fix))
     }

@@ -1,6 +1,6 @@
 //! Findings that one side has and another lacks.
 
-use super::{Change, Context, SharedFinding, Side, label};
+use super::{Context, SharedFinding, Side, label};
 use crate::analysis::known_bugs;
 use crate::finding::{Finding, Severity};
 use crate::words;
@@ -64,15 +64,14 @@ impl Context<'_> {
         let pairs = self.groups.iter().flat_map(|all| all[1..].iter().map(|side| (all[0], *side)));
         for (first, position) in pairs.filter(|pair| self.sides[pair.0].evidence.is_informative()) {
             let (baseline, side) = (&self.sides[first], &self.sides[position]);
-            let wall = self.wall_time(position).and_then(|wall| wall.verdict);
+            let is_slower = self.is_slower(position);
             for mut finding in only_in(side, baseline) {
                 // A finding about time comes and goes near its threshold. It stays a warning only
                 // if the job got slower and the baseline was checked for it.
                 let is_marginal =
                     finding.cost_seconds.is_some() && finding.severity < Severity::Error;
-                let is_regression =
-                    wall == Some(Change::Worse) && !is_unchecked(baseline, &finding.id);
-                if is_marginal && wall.is_some() && !is_regression {
+                let is_regression = is_slower == Some(true) && !is_unchecked(baseline, &finding.id);
+                if is_marginal && is_slower.is_some() && !is_regression {
                     finding.severity = Severity::Note;
                 }
                 merge(&mut new, finding, position);

@@ -115,19 +115,39 @@ fn wall_time_changed(context: &Context, side: usize) -> bool {
     matches!(verdict, Some(Change::Worse | Change::Better))
 }
 
-fn work_mismatch(context: &Context, side: usize) -> Option<String> {
-    let mut mismatches = context.metrics.iter().flat_map(|result| &result.mismatches);
-    let (_, mismatch) = mismatches.find(|(other, _)| *other == side)?;
-    let (side, baseline) = (label(side), label(context.baseline_of(side)?));
+/// Why a side's work may differ from its baseline's, and whether that leaves its speed unjudged.
+fn work_mismatch(context: &Context, side: usize) -> Option<(String, bool)> {
+    let mismatch = context.metrics.iter().find_map(|result| result.mismatch(side))?;
+    let is_judged = context.throughput(side).is_some() || wall_time_changed(context, side);
+    let (name, baseline) = (label(side), label(context.baseline_of(side)?));
     let why = match mismatch {
+        WorkMismatch::MoreWork(factor) => {
+            let reason = format!(
+                "{name} seems to have done {factor:.2} times the work of {baseline}, so it is judged by its throughput, not its total times"
+            );
+            return Some((reason, false));
+        }
+        WorkMismatch::OtherStep { looks_worse } => {
+            let reason = format!(
+                "the kernels do not show that a step is the same work in {name} as in {baseline}, and the batch size may have changed; print a rate such as `1234 samples/s`, and use `gpuwhy compare --run`"
+            );
+            let has_gpu_time = context.metrics.iter().all(|result| {
+                *result.metric != metrics::GPU_TIME || result.mismatch(side).is_none()
+            });
+            return Some((reason, !is_judged && (looks_worse || !has_gpu_time)));
+        }
         WorkMismatch::Measured(factor) => format!(
-            "{side} launched the same kernels {factor:.2} times as often as {baseline}, so they did"
+            "{name} launched the same kernels {factor:.2} times as often as {baseline}, so they did"
         ),
         WorkMismatch::Suspected => format!(
-            "{side} and {baseline} took about as long, and no kernels that they share show the number of steps, so they may have done"
+            "{name} and {baseline} took about as long, and no kernels that they share show the number of steps, so they may have done"
         ),
     };
-    Some(format!("{why} different amounts of work, and their GPU times cannot be compared"))
+    let fix =
+        if is_judged { "" } else { "; give both the same number of steps, not the same time" };
+    let reason =
+        format!("{why} different amounts of work, and their GPU times cannot be compared{fix}");
+    Some((reason, !is_judged))
 }
 
 /// What a side that ran fails to show. Any of it keeps `--fail-on` from passing.
@@ -142,8 +162,7 @@ pub(super) fn missing(context: &Context, side: usize) -> Vec<Skipped> {
         let reason = format!("{name} does not show {titles}, as {} does", label(baseline));
         all.extend(missing.iter().map(|metric| Skipped::new(check_of(metric), &reason)));
     }
-    if let Some(why) = work_mismatch(context, side).filter(|_| !wall_time_changed(context, side)) {
-        let reason = why + "; give both the same number of steps, not the same time";
+    if let Some((reason, true)) = work_mismatch(context, side) {
         all.push(Skipped::new(FindingId::Slower, reason));
     }
     let files = unwritten(context, side);
@@ -161,11 +180,14 @@ fn caveats(context: &Context, side: usize) -> Vec<Skipped> {
         let reason = format!("{} starts the job where its GPU cannot be profiled", launcher.name);
         all.push(Skipped::new(FindingId::MoreMemory, reason));
     }
-    if let Some(wall) = context.wall_time(side)
-        && wall.verdict == Some(Change::Unclear)
-        && wall.runs > 1
+    let throughput = context.throughput(side);
+    if let Some(speed) = throughput.or(context.wall_time(side))
+        && speed.verdict == Some(Change::Unclear)
+        && speed.runs > 1
     {
-        let most = wall.change_interval_percent.map(|[_, high]| format!(" by up to {high:.0}%"));
+        let worst = |[low, high]: [f64; 2]| if throughput.is_some() { -low } else { high };
+        let most =
+            speed.change_interval_percent.map(|ends| format!(" by up to {:.0}%", worst(ends)));
         let reason =
             format!("{name} may be slower{}; more runs would tell", most.unwrap_or_default());
         all.push(Skipped::new(FindingId::Slower, reason));
@@ -179,7 +201,8 @@ fn caveats(context: &Context, side: usize) -> Vec<Skipped> {
         );
         all.push(Skipped::new(attributes::ARGUMENTS, reason));
     }
-    let mismatch = work_mismatch(context, side).filter(|_| wall_time_changed(context, side));
-    all.extend(mismatch.map(|reason| Skipped::new(FindingId::Slower, reason)));
+    if let Some((reason, false)) = work_mismatch(context, side) {
+        all.push(Skipped::new(FindingId::Slower, reason));
+    }
     all
 }

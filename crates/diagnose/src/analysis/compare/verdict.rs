@@ -1,17 +1,28 @@
 //! Whether one side's values are worse than another's.
 
+use gpuwhy_evidence::Run;
+
+use super::throughput::Throughput;
 use super::{Change, DEFAULT_THRESHOLD_PERCENT};
 use crate::analysis::metrics::{HOST_NOISE, MetricSpec, Role, WALL};
 use crate::analysis::statistics::{self, Shift};
 
-/// Whether more interleaved runs are needed to judge these wall times. `threshold` is in percent.
-pub fn is_unclear(before: &[f64], after: &[f64], tests: usize, threshold: Option<f64>) -> bool {
-    wall_time(tests, threshold).judge(before, after).1 == Change::Unclear
+/// Whether more interleaved runs are needed to judge their throughput, or without one their wall
+/// time. `threshold` is in percent.
+pub fn is_unclear(before: &[Run], after: &[Run], tests: usize, threshold: Option<f64>) -> bool {
+    let sides = [before, after];
+    let throughput = Throughput::shared(&sides).filter(|shared| shared.is_comparable(sides));
+    let [before, after] = sides.map(|runs| match throughput {
+        Some(throughput) => throughput.values(runs).unwrap_or_default(),
+        None => runs.iter().map(|run| run.wall_seconds).collect(),
+    });
+    let metric = throughput.map_or(&WALL, |throughput| throughput.metric);
+    interleaved(metric, tests, threshold).judge(&before, &after).1 == Change::Unclear
 }
 
-fn wall_time(tests: usize, threshold: Option<f64>) -> Test {
-    let floor = WALL.floor;
-    Test { metric: &WALL, threshold, floor, untested_floor: floor, is_paired: true, tests }
+fn interleaved(metric: &'static MetricSpec, tests: usize, threshold: Option<f64>) -> Test {
+    let floor = metric.floor;
+    Test { metric, threshold, floor, untested_floor: floor, is_paired: true, tests }
 }
 
 pub(crate) struct Test {
@@ -73,6 +84,7 @@ impl Test {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use gpuwhy_evidence::{Rate, RateUnit};
     use proptest::prelude::Rng;
     use proptest::test_runner::{RngAlgorithm, TestRng};
 
@@ -87,10 +99,26 @@ mod tests {
                 (0..160).map(|_| (time(), factor * time())).unzip();
             let mut verdicts = [10, 20, 40, 80, 160]
                 .into_iter()
-                .map(|runs| wall_time(5, None).judge(&before[..runs], &after[..runs]).1);
+                .map(|runs| interleaved(&WALL, 5, None).judge(&before[..runs], &after[..runs]).1);
             verdicts.find(|verdict| *verdict != Change::Unclear) == Some(Change::Worse)
         };
         (0..100).filter(experiment).count()
+    }
+
+    #[test]
+    fn runs_are_added_while_the_deciding_metric_is_unclear() {
+        let runs = |wall_swing: f64, rate_swing: Option<f64>, phase: u32| -> Vec<Run> {
+            let run = |at: u32| {
+                let swung = |swing: f64| 10.0 + swing * f64::from((at + phase) % 3);
+                let rate = |swing| Rate { per_second: swung(swing), unit: RateUnit::Samples };
+                let printed_rates = rate_swing.map(rate).into_iter().collect();
+                Run { wall_seconds: swung(wall_swing), printed_rates, ..Run::default() }
+            };
+            (0..10).map(run).collect()
+        };
+        let found = [(3.0, None), (3.0, Some(0.01)), (0.01, Some(3.0)), (0.01, None)]
+            .map(|(wall, rate)| is_unclear(&runs(wall, rate, 0), &runs(wall, rate, 1), 5, None));
+        assert_eq!(found, [true, false, true, false]);
     }
 
     #[test]

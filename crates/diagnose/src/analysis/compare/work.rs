@@ -1,13 +1,13 @@
-//! Whether two jobs did the same amount of work. Jobs that run for a fixed time do not, and then
-//! their total GPU times cannot be compared.
+//! Whether two jobs did the same work, in all and in each step. Jobs that run for a fixed time or
+//! with another batch size do not. Pairs of sides have the baseline first.
 
 use std::collections::HashMap;
 
-use gpuwhy_evidence::{Evidence, Kernel, Run};
+use gpuwhy_evidence::{Kernel, Run};
 use itertools::Itertools;
 
+use crate::analysis::grouped;
 use crate::analysis::statistics::median;
-use crate::analysis::{grouped, metrics};
 
 /// A change in a part of a job counts only from this share of the wall time.
 pub(super) const PART_SHARE: f64 = 0.02;
@@ -20,6 +20,11 @@ const MIN_FACTOR_OF_OTHER_KERNELS: f64 = 2.0;
 const SAME_TIME_SHARE: f64 = 0.1;
 /// Kernels that both sides run must take this much of each one's GPU time to stand for its work.
 const MIN_SHARED: f64 = 0.5;
+/// Only a kernel's longest launch is recorded, and which that is can vary, so this share of the
+/// kernels may show another shape. Another batch size reshapes far more of them.
+const MAX_RESHAPED: f64 = 0.25;
+/// Gradient accumulation, or counting another loop, changes the launches of a step at least twofold.
+const MAX_FACTOR_IN_A_STEP: f64 = 1.5;
 
 #[derive(Clone, Copy)]
 pub(crate) enum WorkMismatch {
@@ -28,6 +33,18 @@ pub(crate) enum WorkMismatch {
     /// Its GPU time or its launches changed, the job's time did not, and no kernels show that the
     /// work is the same.
     Suspected,
+    /// It took longer because it did this many times the baseline's work.
+    MoreWork(f64),
+    /// Its steps are not known to be the same work as the baseline's.
+    OtherStep { looks_worse: bool },
+}
+
+#[derive(PartialEq)]
+pub(super) enum StepWork {
+    Same,
+    MayDiffer,
+    /// A side has no traced kernels.
+    Unknown,
 }
 
 /// Each kernel's median seconds and launches over the runs, by name.
@@ -67,18 +84,68 @@ fn factor(before: &Kernels, after: &Kernels) -> Option<f64> {
     })
 }
 
-/// The baseline comes first. `has_changed` says whether GPU time would be called worse or better.
-pub(super) fn mismatch(sides: [&Evidence; 2], has_changed: bool) -> Option<WorkMismatch> {
-    let runs = sides.map(metrics::runs);
+/// How long a run worked, as far as that is known.
+pub(super) fn seconds(run: &Run) -> f64 {
+    run.steady_seconds.filter(|seconds| *seconds > 0.0).unwrap_or(run.wall_seconds)
+}
+
+fn launch_factor(sides: [&[Run]; 2]) -> Option<f64> {
+    factor(&kernels(sides[0]), &kernels(sides[1]))
+}
+
+fn step_factor(sides: [&[Run]; 2]) -> Option<f64> {
+    let steps = |run: &Run| Some(run.steps.as_ref()?.per_second * run.steady_seconds?);
+    let [before, after] = sides.map(|runs| median(runs.iter().filter_map(steps)));
+    Some(after? / before?).filter(|factor| factor.is_normal())
+}
+
+/// The grids and blocks that each kernel had in any run.
+fn shapes(runs: &[Run]) -> HashMap<&String, Vec<[[u32; 3]; 2]>> {
+    let all = runs.iter().flat_map(|run| &run.kernels).filter_map(|kernel| {
+        let launch = kernel.longest_launch.as_ref()?;
+        Some((&kernel.name, [launch.grid, launch.block]))
+    });
+    all.into_group_map()
+}
+
+/// A step is the same if most of the baseline's GPU time is in kernels that the side launches in the
+/// same shape and about as often a step. The side may add kernels, as a regression does.
+pub(super) fn of_a_step(sides: [&[Run]; 2]) -> StepWork {
+    let [before, after] = sides.map(shapes);
+    if before.is_empty() || after.is_empty() {
+        return StepWork::Unknown;
+    }
+    let (kept, reshaped): (Vec<&String>, Vec<&String>) = (before.keys().copied())
+        .filter(|name| after.contains_key(name))
+        .partition(|name| before[name].iter().any(|shape| after[name].contains(shape)));
+    let times = kernels(sides[0]);
+    let seconds = |name: &String| times.get(name).map_or(0.0, |(seconds, _)| *seconds);
+    let kept_seconds: f64 = kept.iter().copied().map(seconds).sum();
+    let in_a_step = launch_factor(sides).zip(step_factor(sides)).map(|(all, steps)| all / steps);
+    let is_same = kept_seconds > MIN_SHARED * before.keys().copied().map(seconds).sum::<f64>()
+        && reshaped.len() as f64 <= MAX_RESHAPED * (kept.len() + reshaped.len()) as f64
+        && in_a_step.is_none_or(|factor| factor.max(1.0 / factor) < MAX_FACTOR_IN_A_STEP);
+    if is_same { StepWork::Same } else { StepWork::MayDiffer }
+}
+
+/// The side's amount of work over the baseline's, if their steps are the same and can be counted.
+pub(super) fn counted_factor(sides: [&[Run]; 2]) -> Option<f64> {
+    step_factor(sides)
+        .or_else(|| launch_factor(sides))
+        .filter(|_| of_a_step(sides) == StepWork::Same)
+}
+
+/// `has_changed` says whether GPU time would be called worse or better.
+pub(super) fn mismatch(runs: [&[Run]; 2], has_changed: bool) -> Option<WorkMismatch> {
     let medians = |get: fn(&Run) -> Option<f64>| {
-        let [before, after] = runs.each_ref().map(|runs| median(runs.iter().filter_map(get)));
+        let [before, after] = runs.map(|runs| median(runs.iter().filter_map(get)));
         before.zip(after)
     };
     let (gpu_before, gpu_after) = medians(|run| run.gpu_seconds)?;
     // Whether this factor in launches accounts for over half of the change in GPU time.
     let explains_it =
         |factor: f64| has_changed && factor.ln() / (gpu_after / gpu_before).ln() > 0.5;
-    let [before, after] = runs.each_ref().map(|runs| kernels(runs));
+    let [before, after] = runs.map(kernels);
     let floor = JITTER_SECONDS.max(PART_SHARE * medians(|run| Some(run.wall_seconds))?.0);
     let is_beyond = |factor: f64, least: f64| {
         factor.max(1.0 / factor) >= least && (factor - 1.0).abs() * gpu_before >= floor

@@ -1,4 +1,4 @@
-use crate::analysis::compare::{Context, Suspects, regression};
+use crate::analysis::compare::{Change, Context, Suspects, regression};
 use crate::analysis::metrics;
 use crate::knowledge::bugs::Impact;
 use crate::rules::prelude::*;
@@ -6,7 +6,7 @@ use crate::rules::prelude::*;
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::Slower,
     title: "A job or a test is slower than on the baseline",
-    detects: "In `compare`: wall time, start-up, JIT compilation, GPU time or a metric of `probe` that is worse by more than the threshold. With repeated runs the difference must be significant. With single runs it must exceed their usual noise, or it is only a note. A slower kernel in a job that is no slower is a note too.",
+    detects: "In `compare`: throughput (a rate that the job prints, or its steps a second), wall time, start-up, JIT compilation, GPU time or a metric of `probe` that is worse by more than the threshold. With repeated runs the difference must be significant. With single runs it must exceed their usual noise, or it is only a note. A slower kernel in a job that is no slower is a note too. Time that went into more work does not count. Where throughput fell, it names the lines that got slower.",
     matters: "An upgrade changes several things at once, and a slowdown is easily blamed on the wrong one, or on noise.",
     example: Live("A job takes 41 s on one machine and 10 s on another, with an older driver."),
     fix: "Undo the change that the finding names. If several came together, run the experiment that the finding proposes.",
@@ -14,10 +14,28 @@ pub(crate) const RULE: Rule = Rule {
     check: Check::Comparison(check),
 };
 
+/// How many of the slower lines the summary names.
+const MAX_NAMED_LINES: usize = 3;
+
+/// The growth of the wall time, or else what the lower throughput lost of the steady state.
+fn cost(context: &Context, side: usize) -> Option<f64> {
+    let wall = context.wall_time(side)?;
+    match context.throughput(side).filter(|_| wall.verdict != Some(Change::Worse)) {
+        Some(rate) => {
+            let steady = context.sides[side].evidence.job.as_ref()?.steady.seconds;
+            Some(-steady * rate.change_percent? / 100.0).filter(|seconds| *seconds > 0.0)
+        }
+        None => wall.difference,
+    }
+}
+
 fn check(context: &Context, suspects: &mut Vec<Suspects>) -> Option<Draft> {
     let all = regression::all(context, false);
     let worst = all.first()?;
-    let cost = worst.measured.difference.filter(|_| *worst.metric == metrics::WALL);
-    let draft = worst.draft(context, &worst.mention(&all)).cost(cost);
+    let lines = context.slower_lines(worst.side).take(MAX_NAMED_LINES).map(|(line, _)| line);
+    let details = worst.mention(all.iter().filter(|other| *other.metric != metrics::LINE))
+        + &words::optional("; it got slower at ", Some(words::list(lines)), "");
+    let cost = cost(context, worst.side).filter(|_| worst.is_of_whole_job());
+    let draft = worst.draft(context, &details).cost(cost);
     Some(worst.suspects(context).complete(RULE.id, Impact::Speed, draft, suspects))
 }
