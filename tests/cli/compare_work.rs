@@ -160,7 +160,8 @@ fn only_a_printed_rate_can_judge_another_batch_size() {
         (iterations(&larger).against(&iterations(&USUAL)), "iterations_per_second"),
     ] {
         assert_eq!(run.changes(metric), json!([[null, "unclear"]]));
-        assert!(run.status == 2 && run.alarms().is_empty() && run.stdout.contains("print a rate"));
+        run.assert_not_slower(2);
+        assert!(run.stdout.contains("print a rate"));
     }
 }
 

@@ -36,15 +36,14 @@ fn check_throughput(
     side: usize,
     throughput: Throughput,
 ) -> Option<()> {
-    let rate = find(results, throughput.metric)?;
-    let looks_worse = rate.verdict(side)? == Change::Worse;
-    if !throughput.is_comparable(runs) {
-        rate.set_aside(side, WorkMismatch::OtherStep { looks_worse });
-        return None;
-    }
+    let looks_worse = find(results, throughput.metric)?.verdict(side)? == Change::Worse;
     // A launch on a larger batch takes longer.
     if work::of_a_step(runs) == StepWork::MayDiffer {
         mark_all_unclear(results, &metrics::KERNEL, side);
+    }
+    if !throughput.is_comparable(runs) {
+        find(results, throughput.metric)?.set_aside(side, WorkMismatch::OtherStep { looks_worse });
+        return None;
     }
     let factor = throughput.work_factor(runs)?;
     let working = median(runs[1].iter().map(work::seconds));
