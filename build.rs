@@ -10,7 +10,7 @@ fn variable(name: &str) -> OsString {
 }
 
 fn main() {
-    for input in ["profile-agent", "profile-protocol", "blas-preload", "blas-core"] {
+    for input in ["profile-agent", "profile-protocol", "stacks", "blas-preload", "blas-core"] {
         println!("cargo::rerun-if-changed=crates/{input}");
     }
     for input in ["Cargo.toml", "Cargo.lock"] {

@@ -4,18 +4,18 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use gpuwhy_diagnose::analysis::code;
 use gpuwhy_evidence::{ExitStatus, Job, TraceMode};
 use gpuwhy_privacy::Lookup;
-use gpuwhy_profile::{FinishedProfile, Options, Profiler};
+use gpuwhy_profile::{FinishedProfile, Options, Profiler, Window};
 use gpuwhy_sys::Machine;
 use gpuwhy_sys::process::Child;
 
 use crate::job;
-use crate::output::{self, Coverage, Output, RecordingFile, Status};
+use crate::output::{self, Coverage, EventFiles, Output, Status};
 
 /// How often `-v` logs the state of the job.
 const LOG_INTERVAL: Duration = Duration::from_secs(5);
@@ -26,6 +26,8 @@ Examples:
   gpuwhy run -- python train.py
   gpuwhy run --report run.json --output-file model.pt -- python train.py
   gpuwhy run --record job.jsonl.gz -- python train.py
+  gpuwhy run --report run.html --timeline trace.json -- python train.py
+  gpuwhy run --window 2m..3m -- python train.py
   gpuwhy run --duration 5m -- vllm serve MODEL
   gpuwhy run --pid 4242 --duration 30s
 
@@ -63,6 +65,32 @@ pub struct Arguments {
     /// Also save the raw events, from which `gpuwhy explain` gives the same report
     #[arg(long, value_name = "FILE")]
     record: Option<PathBuf>,
+    /// Also write a trace of kernels, copies and stacks, which ui.perfetto.dev opens
+    #[arg(long, value_name = "FILE")]
+    timeline: Option<PathBuf>,
+    /// Judge only this part of the job: a time such as 30s..90s or 2m.., or nvtx:NAME for an NVTX range
+    #[arg(long, value_name = "WINDOW", value_parser = window)]
+    window: Option<Window>,
+    /// Where `%%gpuwhy` leaves the text of a notebook's cells
+    #[arg(long, hide = true)]
+    cells: Option<PathBuf>,
+}
+
+fn window(text: &str) -> Result<Window, String> {
+    if let Some(name) = text.strip_prefix("nvtx:").filter(|name| !name.is_empty()) {
+        return Ok(Window::Range(name.to_owned()));
+    }
+    let seconds = |text: &str| match text {
+        "" | "0" | "0s" => Ok(None),
+        _ => duration(text).map(|time| Some(time.as_secs_f64())),
+    };
+    let (start, end) =
+        text.split_once("..").ok_or("give times such as 30s..90s or 2m.., or nvtx:NAME")?;
+    let (start, end) = (seconds(start)?.unwrap_or(0.0), seconds(end)?);
+    match end.is_none_or(|end| start < end) && !text.ends_with("..0") && !text.ends_with("..0s") {
+        true => Ok(Window::Seconds { start, end }),
+        false => Err("the window must end after it starts".into()),
+    }
 }
 
 pub fn duration(text: &str) -> Result<Duration, String> {
@@ -81,23 +109,44 @@ pub fn options(trace: &Trace) -> Options {
         capture_stderr: false,
         output_files: Vec::new(),
         keeps_events: false,
+        window: None,
+        cells: None,
         fill_verdicts: code::fill_verdicts,
     }
 }
 
 /// Returns the exit status.
 pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
-    let Arguments { command, trace, duration, pid, capture_stderr, output_file, record } =
-        arguments;
-    let (output_files, keeps_events) = (output_file.clone(), record.is_some());
-    let options = Options { capture_stderr, output_files, keeps_events, ..options(&trace) };
+    let Arguments {
+        command,
+        trace,
+        duration,
+        pid,
+        capture_stderr,
+        output_file,
+        record,
+        timeline,
+        window,
+        cells,
+    } = arguments;
+    let is_injected = pid.is_none() && trace.mode != TraceMode::Off;
+    let can_see_window = is_injected || !matches!(window, Some(Window::Range(_)));
+    let (output_files, keeps_events) =
+        (output_file.clone(), record.is_some() || timeline.is_some());
+    let options =
+        Options { capture_stderr, output_files, keeps_events, window, cells, ..options(&trace) };
     let lookup = Lookup::new(pid);
-    let written: Vec<PathBuf> = output_file.iter().chain(&record).cloned().collect();
-    let recording = record.map(|file| RecordingFile::choose(file, &output_file, output));
-    let recording = recording.transpose();
+    let written: Vec<PathBuf> =
+        output_file.iter().chain(&record).chain(&timeline).cloned().collect();
+    let files = match can_see_window {
+        true => EventFiles::choose(record, timeline, &output_file, output),
+        false => {
+            Err(anyhow!("NVTX ranges are not seen with --pid or --trace off; give --window a time"))
+        }
+    };
 
     if let Some(pid) = pid {
-        let recording = recording?;
+        let files = files?;
         output.validate("run", &written)?;
         let profiler =
             Profiler::attach(pid, options).context(format!("cannot attach to process {pid}"))?;
@@ -105,20 +154,19 @@ pub fn run(arguments: Arguments, output: &Output) -> anyhow::Result<u8> {
             output::complain(&format!("profiling process {pid} until it ends; Ctrl-C reports now"));
         }
         profiler.follow(duration);
-        return Ok(deliver(profiler.finish(None), &lookup, recording, output)? as u8);
+        return Ok(deliver(profiler.finish(None), &lookup, files, output)? as u8);
     }
 
-    let recording =
-        match recording.and_then(|file| job::validate(output, "run", &written).map(|()| file)) {
-            Ok(recording) => recording,
-            Err(error) => return Ok(job::not_started(error)),
-        };
+    let files = match files.and_then(|file| job::validate(output, "run", &written).map(|()| file)) {
+        Ok(files) => files,
+        Err(error) => return Ok(job::not_started(error)),
+    };
     let (profiler, mut job) = match Profiler::start(&command, options) {
         Ok(started) => started,
         Err(error) => return Ok(job::refuse(&command[0], &error)),
     };
     let exit_status = wait(&mut job, &profiler, duration.unwrap_or(Duration::MAX));
-    let report = || deliver(profiler.finish(exit_status), &lookup, recording, output);
+    let report = || deliver(profiler.finish(exit_status), &lookup, files, output);
     Ok(job::conclude(job, output, report))
 }
 
@@ -143,13 +191,13 @@ fn wait(job: &mut Child, profiler: &Profiler, limit: Duration) -> Option<ExitSta
 fn deliver(
     mut profile: FinishedProfile,
     lookup: &Lookup,
-    recording: Option<RecordingFile>,
+    files: EventFiles,
     output: &Output,
 ) -> anyhow::Result<Status> {
     output.mask_commands(lookup, [profile.raw_evidence()]);
     let evidence = profile.summarize();
-    // The recording comes first, since the terminal may be gone or stalled.
-    let saved = recording.map_or(Ok(()), |file| file.save(profile, output));
+    // The files come first, since the terminal may be gone or stalled.
+    let saved = files.save(profile, output);
     let coverage = match &evidence.job {
         Some(job) if job.launcher.is_some() => Coverage::NothingToJudge("the job ran elsewhere"),
         Some(job) if !job.gpus_watched => Coverage::NothingToJudge("no GPU answered"),

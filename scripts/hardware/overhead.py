@@ -9,12 +9,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hardware.common import GPUWHY, ROOT, Benchmark, Results, sample
+from hardware.common import ARGUMENTS, GPUWHY, ROOT, Benchmark, Results, helper, sample
 
 # Works for a turn whenever it is told to, and says how long a step took.
 WORKER = """
-import importlib, sys, time
-step = importlib.import_module(sys.argv[1]).step
+import os, pkgutil, sys, time
+step = pkgutil.resolve_name(sys.argv[1])
+step()
+# Cores differ in speed, so all copies take their turns on the same one.
+os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
 for line in sys.stdin:
     start, steps = time.perf_counter(), 0
     while time.perf_counter() - start < float(line):
@@ -64,7 +67,7 @@ def overhead(scratch: Path, job: str, pairs: int, rounds: int, turn: float, goal
     error = ((statistics.variance(plain) + statistics.variance(profiled)) / pairs) ** 0.5
     turns = statistics.stdev(seconds for steps in times[::2] for seconds in steps)
     # Shows that tracing windows did open during the turns.
-    jobs = [json.loads(report.read_text())["evidence"]["job"] for report in scratch.iterdir()]
+    jobs = [json.loads(report.read_text())["evidence"]["job"] for report in scratch.glob("*.json")]
     traced = statistics.mean(evidence["steady"]["traced"]["kernels"] for evidence in jobs)
     slowdown = statistics.mean(profiled) / base - 1
     measured = (
@@ -76,8 +79,20 @@ def overhead(scratch: Path, job: str, pairs: int, rounds: int, turn: float, goal
 
 
 def tiny_kernels_overhead(scratch: Path) -> Results:
-    yield from overhead(scratch, "tiny_kernels", 8, sample(5, 20), 0.2, goal=0.05)
+    yield from overhead(scratch, "tiny_kernels:step", 8, sample(5, 20), 0.2, goal=0.03)
 
 
 def resnet50_overhead(scratch: Path) -> Results:
-    yield from overhead(scratch, "resnet50", 3, sample(3, 10), 0.6, goal=0.02)
+    yield from overhead(scratch, "resnet50:step", 3, sample(3, 10), 0.6, goal=0.01)
+
+
+def allocations_overhead(scratch: Path) -> Results:
+    for step in ["step", "step_with_a_pool"]:
+        yield from overhead(scratch, f"allocations:{step}", 4, sample(5, 15), 0.2, goal=0.03)
+
+
+def peers_overhead(_: Path) -> Results:
+    for job in ["resnet50", "tiny_kernels"]:
+        variables = os.environ | {"PYTHONPATH": str(ROOT / "examples/jobs")}
+        run = subprocess.run(helper("peers", job, str(ARGUMENTS.py_spy)), env=variables, stdout=subprocess.PIPE, text=True, check=True)
+        yield f"{job}: {run.stdout.strip()}"

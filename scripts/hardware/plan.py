@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from hardware import blas, compare, fleet, jit, jobs, machine, overhead, probe, reading
+from hardware import blas, compare, fleet, jit, jobs, lines, machine, overhead, probe, reading
 from hardware.common import ARGUMENTS, Results
 
 Group = Callable[[Path], Results]
@@ -46,9 +46,13 @@ PLAN = InTurn(
     Together(EXCLUSIVE, WITHOUT_GPU),
     ALONE,
 )
+# They need the whole machine for minutes, so they run only when they are named, or with --thorough.
+LONG = InTurn(lines.planted_lines, overhead.allocations_overhead, overhead.peers_overhead)
 
 
 def missing_flag(group: Group) -> str | None:
     if group.__name__.startswith("blas_") and not ARGUMENTS.r_bundle:
         return "--r-bundle"
+    if group is overhead.peers_overhead and not ARGUMENTS.py_spy:
+        return "--py-spy"
     return "--curand" if group.__name__.startswith("curand_") and not ARGUMENTS.curand else None

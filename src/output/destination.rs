@@ -8,6 +8,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use gpuwhy_profile::perfetto::SIGNATURE;
 use gpuwhy_profile::recording::is_recording_file;
 use gpuwhy_report::signature::{self, Signature};
 use gpuwhy_sys::replace::{
@@ -30,6 +31,19 @@ pub enum Contents<'a> {
     Page(&'a str),
     /// Of `run --record`.
     Recording,
+    /// Of `run --timeline`.
+    Timeline,
+}
+
+impl Contents<'_> {
+    /// What it is called, and the flag that names its file.
+    pub fn name_and_flag(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Recording => ("recording", "--record"),
+            Self::Timeline => ("timeline", "--timeline"),
+            _ => ("report", "--report"),
+        }
+    }
 }
 
 pub enum Destination {
@@ -93,6 +107,12 @@ fn reason_to_keep(path: &Path, found: &Metadata, contents: Contents) -> Option<S
             let is_recording = File::open(path).is_ok_and(is_recording_file);
             (found.len() > 0 && !is_recording).then(|| "is not a recording".to_owned())
         }
+        (_, Contents::Timeline) => {
+            let start = File::open(path)
+                .and_then(|file| gpuwhy_sys::read_up_to(file, SIGNATURE.len() as u64));
+            let is_timeline = start.is_ok_and(|start| start == SIGNATURE.as_bytes());
+            (found.len() > 0 && !is_timeline).then(|| "is not a timeline of gpuwhy's".to_owned())
+        }
         (Some(Signature::Saved(_)), Contents::AnyReport) | (Some(Signature::Rendered), _) => None,
         (Some(Signature::Saved(old)), Contents::ReportOf(new)) if old == new => None,
         (Some(Signature::Saved(old)), _) => Some(format!("is a saved report of `gpuwhy {old}`")),
@@ -121,8 +141,7 @@ impl Destination {
             false => found.as_ref().and_then(|found| reason_to_keep(path, found, contents)),
         };
         if let Some(reason) = reason {
-            let flag =
-                if matches!(contents, Contents::Recording) { "--record" } else { "--report" };
+            let (_, flag) = contents.name_and_flag();
             let (named, fix) = (named.display(), "name another file, or move it away");
             bail!("{flag} would overwrite {named}, which {reason}; {fix}");
         }
@@ -178,7 +197,7 @@ impl Destination {
     pub fn deliver(&self, named: &Path, bytes: &[u8], contents: Contents) -> anyhow::Result<()> {
         let named = named.display();
         if let Some(path) = self.write(bytes, contents).context(format!("cannot write {named}"))? {
-            let what = if matches!(contents, Contents::Recording) { "recording" } else { "report" };
+            let (what, _) = contents.name_and_flag();
             let path = path.display();
             complain(&format!("something else is now using {named}, so the {what} is in {path}"));
         }

@@ -1,8 +1,8 @@
 //! The flags that every reporting command shares: where the report goes, and the exit status.
 
 mod destination;
+mod event_files;
 mod messages;
-mod recording;
 mod report_file;
 
 use std::io::Write;
@@ -21,8 +21,8 @@ use itertools::Itertools;
 
 pub use self::destination::Contents;
 use self::destination::{STANDARD_ERROR, STANDARD_OUTPUT};
+pub use self::event_files::EventFiles;
 pub use self::messages::{COLUMNS, complain, print, print_error, print_fix};
-pub use self::recording::RecordingFile;
 use self::report_file::ReportFile;
 
 /// The exit status.

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use gpuwhy_evidence::json::{apply, json_enum, json_struct};
-use gpuwhy_evidence::{FindingId, Gpu, Quote};
+use gpuwhy_evidence::{FindingId, Gpu, Quote, SourceLine};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString};
@@ -62,6 +62,19 @@ pub struct Reference {
     pub kind: SourceKind,
 }
 
+/// A line of the job's code that a finding is about.
+#[apply(json_struct!)]
+pub struct Location {
+    #[serde(flatten)]
+    pub source: SourceLine,
+    /// The library function beneath it.
+    pub call: Option<String>,
+    /// Its part of the finding's cost.
+    pub seconds: f64,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub ranks: Vec<u32>,
+}
+
 #[apply(json_struct!)]
 pub struct Finding {
     /// A string, because a saved report can hold the ids of a later release.
@@ -73,6 +86,10 @@ pub struct Finding {
     /// The GPUs, files or variables concerned.
     pub subjects: Vec<String>,
     pub cost_seconds: Option<f64>,
+    /// How many times as fast the job's steady state could get by the fix, at most.
+    pub speedup: Option<f64>,
+    /// The most costly first.
+    pub locations: Vec<Location>,
     pub evidence: Vec<Quote>,
     /// What to type or whom to ask. A line that starts with `$ ` is a command.
     pub fix: String,
@@ -158,6 +175,17 @@ impl Draft {
 
     pub(crate) fn cost(mut self, seconds: impl Into<Option<f64>>) -> Self {
         self.finding.cost_seconds = seconds.into().map(|seconds| (seconds * 100.0).round() / 100.0);
+        self
+    }
+
+    pub(crate) fn locations(mut self, locations: impl IntoIterator<Item = Location>) -> Self {
+        self.finding.locations = locations.into_iter().collect();
+        self
+    }
+
+    pub(crate) fn speedup(mut self, factor: f64) -> Self {
+        let rounded = (factor * 100.0).round() / 100.0;
+        self.finding.speedup = Some(rounded).filter(|factor| factor.is_finite() && *factor > 1.0);
         self
     }
 

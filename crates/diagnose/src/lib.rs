@@ -19,6 +19,6 @@ pub mod words;
 pub use analysis::Unit;
 pub use analysis::incompatibility::{has_alternatives, in_use};
 pub use engine::{Diagnosis, diagnose};
-pub use finding::{Confidence, ErrorWithFix, Finding, Reference, Severity, SourceKind};
+pub use finding::{Confidence, ErrorWithFix, Finding, Location, Reference, Severity, SourceKind};
 pub use rule::{Example, Rule};
 pub use rules::{RULES, rule};

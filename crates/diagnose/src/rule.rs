@@ -35,7 +35,6 @@ pub(crate) enum Check {
     /// Tried in order, until one gives a finding.
     FirstOf(&'static [fn(&Evidence) -> Option<Draft>]),
     /// One finding for each kernel, rank or the like. Their costs must not overlap.
-    #[cfg_attr(not(test), expect(dead_code, reason = "no rule needs it yet"))]
     Multiple(fn(&Evidence) -> Vec<Draft>),
     /// Run by `compare`. It adds the changes that it suspects to the list.
     Comparison(fn(&Context, &mut Vec<Suspects>) -> Option<Draft>),

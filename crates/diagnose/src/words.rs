@@ -92,6 +92,21 @@ pub fn microseconds(microseconds: f64) -> String {
     }
 }
 
+/// `0.5`, `2.9`, `31` or `1,020`: an estimate, which has three significant digits at most.
+pub fn roughly(number: f64) -> String {
+    match number {
+        ..0.095 => format!("{number:.2}"),
+        ..9.95 => format!("{number:.1}").replace(".0", ""),
+        _ => {
+            let whole = number.round() as u64;
+            let unit = 10_u64.pow(whole.max(1).ilog10().saturating_sub(2));
+            let digits = (whole.saturating_add(unit / 2) / unit * unit).to_string();
+            let groups = digits.as_bytes().rchunks(3).rev();
+            groups.map(String::from_utf8_lossy).join(",")
+        }
+    }
+}
+
 /// `100 x 200 x 50`.
 pub fn dimensions([m, n, k]: [u64; 3]) -> String {
     format!("{m} x {n} x {k}")

@@ -72,6 +72,9 @@ pub struct Job {
 }
 
 impl Job {
+    /// What `skipped` calls the search for lines, which is no one finding's.
+    pub const LINES: &str = "lines of code";
+
     pub fn has_succeeded(&self) -> bool {
         self.exit_status == Some(ExitStatus::Code(0))
     }

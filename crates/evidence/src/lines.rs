@@ -45,12 +45,16 @@ pub struct Line {
     pub source: SourceLine,
     /// The library function beneath it that took longest.
     pub call: Option<String>,
+    /// What it mostly did.
+    pub task: Task,
     /// How long the work that it launched kept the GPU busy.
     pub gpu_seconds: f64,
     /// How long the GPU was idle because of it.
     pub idle_seconds: f64,
     /// The part of `gpu_seconds` that was copies to or from the host.
     pub copy_seconds: f64,
+    /// How long it waited for the GPU to finish its work.
+    pub wait_seconds: f64,
     /// How much longer it made a step in the last quarter of the steady state than in the first.
     pub step_growth_seconds: Option<f64>,
     pub ranks: Vec<u32>,

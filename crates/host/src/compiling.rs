@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use gpuwhy_evidence::{Evidence, Gpu, Host, Skipped};
 use gpuwhy_jit::Limits;
-use gpuwhy_sys::cgroup::{Cgroup, number_after};
+use gpuwhy_sys::cgroup::Cgroup;
 use gpuwhy_sys::machine::{Machine, list_paths};
 use gpuwhy_sys::ulimit::Needs;
 use itertools::Itertools;
@@ -69,17 +69,7 @@ pub fn cache_contents(machine: &Machine, evidence: &mut Evidence) {
 
 /// What compilers may use: `jobs` or one per core, within the ulimits, and 90% of the free memory.
 pub fn limits(machine: &Machine, jobs: Option<NonZeroUsize>) -> Limits {
-    // procfs-core rejects a meminfo that lacks any of the usual lines, as a sandbox may.
-    let meminfo = machine.read("/proc/meminfo").unwrap_or_default();
-    let bytes = |names: &[&str]| {
-        let kib: u64 = names.iter().map(|name| number_after(&meminfo, name)).sum();
-        Some(kib << 10).filter(|bytes| *bytes > 0)
-    };
-    // Kernels before 3.14 have no MemAvailable.
-    let available =
-        bytes(&["MemAvailable"]).or_else(|| bytes(&["MemFree", "Active(file)", "Inactive(file)"]));
-    let in_cgroup = Cgroup::of(machine, "self").available_memory_bytes();
-    let available = available.into_iter().chain(in_cgroup).min();
+    let available = Cgroup::of(machine, "self").free_memory_bytes(machine);
     let jobs = jobs.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
     let memory_bytes = available.map_or(u64::MAX, |bytes| bytes / 10 * 9);
     Limits { jobs: COMPILER.max_workers(jobs), memory_bytes }

@@ -84,6 +84,33 @@ impl Budget {
     }
 }
 
+/// Whether to watch the calls other than launches between windows. Most jobs make few of them, and
+/// are watched all the time, so that their waits and steps are counted exactly.
+pub(crate) struct CallBudget {
+    credit: i64,
+    is_open: bool,
+}
+
+impl CallBudget {
+    const CALLS_PER_TICK: i64 = 100;
+    const MAX_CREDIT: i64 = 2000;
+
+    pub(crate) fn new() -> Self {
+        Self { credit: Self::MAX_CREDIT, is_open: true }
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.is_open
+    }
+
+    /// Takes the calls of the last tick, and returns whether `is_open` has changed.
+    pub(crate) fn tick(&mut self, calls: u64) -> bool {
+        self.credit = (self.credit + Self::CALLS_PER_TICK - calls as i64).min(Self::MAX_CREDIT);
+        let is_open = self.credit >= if self.is_open { 0 } else { Self::MAX_CREDIT };
+        std::mem::replace(&mut self.is_open, is_open) != is_open
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -120,5 +147,18 @@ mod tests {
         assert_eq!(minute(with_pauses, 1)[..2], [1, 0]);
         assert!(minute(|_| 100_000, 1)[2] <= 10);
         assert!(minute(|second| if second < 30 { 100_000 } else { 10_000 }, 1)[0] > 5);
+    }
+
+    #[test]
+    fn rare_calls_are_always_watched_and_frequent_ones_within_the_budget() {
+        for (calls_per_tick, ticks) in [(100, 1000..1001), (5000, 15..25)] {
+            let mut budget = CallBudget::new();
+            let is_watched = |_: &u32| {
+                let was_open = budget.is_open();
+                budget.tick(if was_open { calls_per_tick } else { 0 });
+                was_open
+            };
+            assert!(ticks.contains(&(0..1000).filter(is_watched).count()));
+        }
     }
 }

@@ -1,13 +1,15 @@
 //! CUPTI's callbacks for driver calls, which show new contexts, and memory allocated and freed.
+//! They also hand each call on to `calls`.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, Once};
 
 use gpuwhy_profile_protocol::{self as protocol, Message, Time};
 
 use crate::cupti::{DRIVER_API, Library, Pointer, RESOURCE, Status};
 use crate::session::{CLIENT, Client};
-use crate::{catch_panics, channel, in_flight, lock};
+use crate::{calls, catch_panics, channel, in_flight, lock};
 
 const CONTEXT_CREATED: u32 = 1;
 const INIT_FINISHED: u32 = 5;
@@ -15,6 +17,12 @@ const OUT_OF_MEMORY: Status = 2;
 /// Retaining a context that exists takes microseconds, and some programs do it all the time.
 const MIN_SET_UP: Time = 1_000_000;
 const MAX_ALLOCATIONS: usize = 1 << 20;
+/// cuMemAllocAsync, cuMemFreeAsync and their variants. They take about as long as a callback does.
+const POOL_CALLS: [u32; 6] = [598, 599, 600, 601, 611, 612];
+/// With more frees than this between two reports, following a pool would slow the job.
+const MAX_FREES_PER_REPORT: u32 = 1000;
+
+static IGNORES_POOLS: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy)]
 enum Call {
@@ -54,6 +62,7 @@ struct CallData {
     context_id: u32,
     /// Ours to use, from a call's entry to its exit.
     scratch: *mut u64,
+    correlation_id: u32,
 }
 
 struct Tracked {
@@ -63,6 +72,8 @@ struct Tracked {
     bytes: u64,
     /// The most since the last report; absent when nothing has changed.
     peak_bytes: Option<u64>,
+    /// Since the last report.
+    frees: u32,
 }
 
 static TRACKED: Mutex<Tracked> = Mutex::new(Tracked {
@@ -71,6 +82,7 @@ static TRACKED: Mutex<Tracked> = Mutex::new(Tracked {
     allocations: BTreeMap::new(),
     bytes: 0,
     peak_bytes: None,
+    frees: 0,
 });
 
 pub(crate) fn enable(Client { cupti, subscription }: &Client, init_since: Time) {
@@ -81,7 +93,8 @@ pub(crate) fn enable(Client { cupti, subscription }: &Client, init_since: Time) 
 }
 
 fn call_of(id: u32) -> Option<Call> {
-    CALLS.iter().find(|(_, ids)| ids.contains(&id)).map(|(call, _)| *call)
+    let is_ignored = IGNORES_POOLS.load(Relaxed) && POOL_CALLS.contains(&id);
+    CALLS.iter().find(|(_, ids)| ids.contains(&id) && !is_ignored).map(|(call, _)| *call)
 }
 
 /// Whether a function's callback stays enabled between tracing windows.
@@ -108,12 +121,18 @@ pub(crate) unsafe extern "C" fn receive(_: Pointer, domain: u32, id: u32, data: 
         // SAFETY: in this domain the data is a CUpti_CallbackData, for the call with this id.
         (DRIVER_API, _) => unsafe {
             let data: &CallData = &*data.cast();
-            if data.is_exit == 0 {
+            let (arrived, is_entry) = (calls::clock_for(id), data.is_exit == 0);
+            if is_entry {
                 in_flight::enter(id);
             } else if !in_flight::exit(id) {
                 return;
             }
             call_of(id).into_iter().for_each(|call| driver_call(call, data));
+            match arrived {
+                Some(time) if is_entry => calls::enter(id, data.symbol, data.correlation_id, time),
+                Some(time) => calls::exit(id, data.correlation_id, time),
+                None => {}
+            }
         },
         _ => {}
     });
@@ -173,6 +192,7 @@ impl Tracked {
     }
 
     fn release(&mut self, address: u64, length: u64) {
+        self.frees = self.frees.saturating_add(1);
         let range = address..address.saturating_add(length);
         self.bytes -= self.allocations.extract_if(range, |_, _| true).map(|(_, n)| n).sum::<u64>();
         self.peak_bytes = self.peak_bytes.max(Some(self.bytes));
@@ -183,7 +203,7 @@ fn report_memory() {
     let mut tracked = lock(&TRACKED);
     let (bytes, peak_bytes) = (tracked.bytes, tracked.peak_bytes.take());
     drop(tracked);
-    if let Some(peak_bytes) = peak_bytes {
+    if let Some(peak_bytes) = peak_bytes.filter(|_| !IGNORES_POOLS.load(Relaxed)) {
         channel::send(Message::Memory { bytes, peak_bytes });
     }
 }
@@ -195,6 +215,10 @@ pub(crate) fn report() {
         uuid_of(device).inspect(|uuid| channel::send(Message::Device { device, uuid: *uuid }));
     }
     report_memory();
+    let frees = std::mem::take(&mut lock(&TRACKED).frees);
+    if frees > MAX_FREES_PER_REPORT && !IGNORES_POOLS.swap(true, Relaxed) {
+        channel::send(Message::MemoryUntracked);
+    }
 }
 
 fn uuid_of(device: u32) -> Option<[u8; 16]> {

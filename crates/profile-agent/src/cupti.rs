@@ -23,6 +23,9 @@ pub(crate) const RESOURCE: u32 = 3;
 pub(crate) struct Library(usize);
 
 impl Library {
+    /// The program and the libraries that it shares its symbols with: RTLD_DEFAULT.
+    pub(crate) const PROGRAM: Self = Self(0);
+
     pub(crate) fn open(file: &str) -> Option<Self> {
         Self::open_with(file, 0)
     }

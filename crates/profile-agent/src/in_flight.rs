@@ -6,14 +6,13 @@
 //! wait while the window closes, and each callback is then disabled at one of its own exits.
 
 use std::cell::Cell;
-use std::sync::{Condvar, LazyLock, Mutex};
+use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
+use crate::call_kind::{FUNCTIONS, is_work};
 use crate::cupti::DRIVER_API;
 use crate::{lock, session};
 
-/// More than the ids of cupti_driver_cbid.h.
-const FUNCTIONS: usize = 1536;
 /// How long closing waits for work that is being submitted, and how long new work waits for it.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(2);
 const HOLD_TIMEOUT: Duration = Duration::from_millis(100);
@@ -67,18 +66,6 @@ pub(crate) fn watch(is_wanted: impl Fn(u32) -> bool) {
             switch(id, true);
         }
     }
-}
-
-/// Launches, copies and memsets, in all their forms.
-pub(crate) fn is_work(id: u32) -> bool {
-    static IS_WORK: LazyLock<Vec<bool>> = LazyLock::new(|| {
-        let starts = [&b"cuLaunch"[..], b"cuGraphLaunch", b"cuMemcpy", b"cuMemset"];
-        let name = |id| session::CLIENT.get()?.cupti.function_name(id);
-        let is_work =
-            |id| name(id).is_some_and(|name| starts.iter().any(|start| name.starts_with(start)));
-        (0..FUNCTIONS as u32).map(is_work).collect()
-    });
-    IS_WORK.get(id as usize) == Some(&true)
 }
 
 pub(crate) fn enter(id: u32) {

@@ -1,24 +1,30 @@
 //! The agent: the library that the CUDA driver loads into a profiled job, in cuInit.
 //!
-//! It passes CUPTI's records on to gpuwhy, and analyses nothing. It prints nothing, and whatever
+//! It passes CUPTI's records and the stacks of CUDA calls on to gpuwhy, and analyses nothing.
+//! It prints nothing, and whatever
 //! goes wrong, it stops tracing and lets the job go on.
 #![allow(unsafe_code, reason = "it calls CUPTI and the C library")]
 
 mod activity;
 mod budget;
+mod call_kind;
 mod callbacks;
+mod calls;
 mod channel;
 mod cupti;
 mod handover;
 mod in_flight;
 mod locate;
 mod maps;
+mod nvtx;
 mod records;
 mod session;
+mod stack;
 
 use std::ffi::c_int;
 use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use gpuwhy_profile_protocol::{self as protocol, Message, Settings};
@@ -42,17 +48,30 @@ unsafe extern "C" {
 // SAFETY: the driver looks the name up in this file alone, and calls it without arguments.
 #[unsafe(no_mangle)]
 pub extern "C" fn InitializeInjection() -> c_int {
-    extern "C" fn in_child() {
-        IS_FORKED_CHILD.store(true, Relaxed);
-    }
     if !HAS_STARTED.swap(true, Relaxed) {
-        // SAFETY: the handler only sets a flag, and the library is never unloaded.
-        unsafe { __register_atfork(None, None, Some(in_child), std::ptr::null_mut()) };
-        // The hook belongs to this library's own copy of the standard library.
-        panic::set_hook(Box::new(|_| {}));
         catch_panics(|| start().unwrap_or_default());
     }
     1
+}
+
+/// Prepares the library, for whichever of the driver and NVTX loads it first.
+fn settings() -> Option<&'static Settings> {
+    extern "C" fn in_child() {
+        // A child may start CUDA itself, if its parent has only used NVTX.
+        IS_FORKED_CHILD.store(HAS_STARTED.load(Relaxed), Relaxed);
+    }
+    static SETTINGS: OnceLock<Option<Settings>> = OnceLock::new();
+    let read = || {
+        // The hook belongs to this library's own copy of the standard library.
+        panic::set_hook(Box::new(|_| {}));
+        // SAFETY: the handler only sets a flag, and the library is never unloaded.
+        unsafe { __register_atfork(None, None, Some(in_child), std::ptr::null_mut()) };
+        let library = std::env::var_os(protocol::INJECTION_VARIABLE)?;
+        let folder = Path::new(&library).parent()?;
+        channel::connect(folder.join(protocol::SOCKET_FILE));
+        protocol::decode(&maps::read(&folder.join(protocol::SETTINGS_FILE))?)
+    };
+    SETTINGS.get_or_init(read).as_ref()
 }
 
 /// Stands in for the functions that old C libraries lack; see build.rs.
@@ -63,16 +82,13 @@ extern "C" fn gpuwhy_unavailable() -> c_int {
 }
 
 fn start() -> Option<()> {
-    let library = std::env::var_os(protocol::INJECTION_VARIABLE)?;
-    let folder = Path::new(&library).parent()?;
-    let settings: Settings = protocol::decode(&maps::read(&folder.join(protocol::SETTINGS_FILE))?)?;
-    channel::connect(folder.join(protocol::SOCKET_FILE));
+    let settings = settings()?;
     let since = protocol::now();
     let value = |name: &String| Some((name.clone(), std::env::var(name).ok()?));
     let variables = settings.variables.iter().filter_map(value).collect();
     channel::send(Message::Started { variables });
     if !channel::is_closed()
-        && let Err(reason) = session::start(&settings, since)
+        && let Err(reason) = session::start(settings, since)
     {
         channel::send(Message::Untraced { reason });
     }

@@ -91,8 +91,12 @@ mod tests {
     use super::*;
 
     fn position(paths: &[&str], wanted: &str) -> usize {
-        let mapping =
-            |path: &&str| Mapping { addresses: 0..0, protection: 0, path: path.to_string() };
+        let mapping = |path: &&str| Mapping {
+            addresses: 0..0,
+            protection: 0,
+            offset: 0,
+            path: path.to_string(),
+        };
         let all =
             candidates(&paths.iter().map(mapping).collect::<Vec<_>>(), &["/system".to_owned()]);
         all.unwrap().iter().position(|file| file == wanted).unwrap()

@@ -8,6 +8,8 @@ use std::path::Path;
 pub(crate) struct Mapping {
     pub addresses: Range<usize>,
     pub protection: c_int,
+    /// Of its start in the file.
+    pub offset: usize,
     pub path: String,
 }
 
@@ -38,6 +40,7 @@ fn parse(line: &str) -> Option<Mapping> {
     Some(Mapping {
         addresses: address(start)?..address(end)?,
         protection: granted.map(|(_, bit)| bit).sum(),
-        path: fields.nth(3).unwrap_or_default().trim_start().to_owned(),
+        offset: address(fields.next()?)?,
+        path: fields.nth(2).unwrap_or_default().trim_start().to_owned(),
     })
 }

@@ -10,7 +10,7 @@ use gpuwhy_profile_protocol::{
 
 use crate::activity::{self, Record};
 use crate::cupti::{Cupti, Pointer};
-use crate::{catch_panics, channel, session};
+use crate::{calls, catch_panics, channel, session, stack};
 
 /// Small, so that the number of buffers requested shows at once how fast the job launches.
 const BUFFER_BYTES: usize = 64 << 10;
@@ -83,6 +83,8 @@ fn forward(buffer: &[u8]) -> Option<()> {
     let cupti = &session::CLIENT.get()?.cupti;
     channel::count_lost(cupti.take_dropped());
     let clock = Clock { offset: cupti.clock_offset()?, latest: protocol::now() + CLOCK_SLACK };
+    // Stacks must arrive before the operations that refer to them.
+    stack::report();
     let mut batch = Batch::default();
     for record in cupti.records(buffer).filter_map(Record::read) {
         if let Some(jit) = jit(&record, &clock) {
@@ -169,7 +171,8 @@ impl Batch {
         let of_copy = |copy: &activity::Copy, work| {
             let &activity::Copy { device, stream, correlation_id, .. } = copy;
             let (start, end) = span(copy.start, copy.end)?;
-            Some(Operation { device, stream, correlation_id, start, end, work })
+            let stack = calls::stack_of(correlation_id);
+            Some(Operation { device, stream, correlation_id, stack, start, end, work })
         };
         let kernel = match record {
             Record::Kernel(kernel) => kernel,
@@ -189,7 +192,8 @@ impl Batch {
             local_bytes_per_thread: kernel.local_bytes_per_thread,
             in_graph: kernel.graph_node != 0,
         });
-        Some(Operation { device, stream, correlation_id, start, end, work })
+        let stack = calls::stack_of(correlation_id);
+        Some(Operation { device, stream, correlation_id, stack, start, end, work })
     }
 
     fn add(&mut self, operation: Operation) {

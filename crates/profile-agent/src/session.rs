@@ -7,10 +7,12 @@ use std::time::{Duration, Instant};
 use gpuwhy_profile_protocol::{self as protocol, Message, Settings, Time};
 
 use crate::activity::kind;
-use crate::budget::{self, Budget, Mode};
+use crate::budget::{self, Budget, CallBudget, Mode};
 use crate::cupti::{self, Cupti, Library, Pointer, Status, Subscription};
 use crate::{HAS_PANICKED, catch_panics, lock};
-use crate::{callbacks, channel, handover, in_flight, locate, maps, records};
+use crate::{
+    call_kind, callbacks, calls, channel, handover, in_flight, locate, maps, records, stack,
+};
 
 /// Graphs are traced node by node. CUPTI's kind for whole graphs would be cheaper, but switching it
 /// on after a graph was instantiated crashes that graph's next launch.
@@ -37,6 +39,7 @@ struct Session {
     last_tick: Time,
     /// Absent when everything is traced.
     budget: Option<Budget>,
+    call_budget: CallBudget,
     /// Why tracing is to end for good.
     failure: Option<String>,
 }
@@ -56,6 +59,7 @@ pub(crate) fn start(settings: &Settings, since: Time) -> Result<(), String> {
         mode: Mode::Rest,
         last_tick: since,
         budget: (!settings.full).then(Budget::new),
+        call_budget: CallBudget::new(),
         failure: None,
     };
     let mut slot = lock(&SESSION);
@@ -94,6 +98,7 @@ impl Session {
         let cupti = &self.client.cupti;
         handover::install(library)
             .ok_or("CUPTI could not be prepared for a profiler that the job might start later")?;
+        stack::prepare();
         callbacks::enable(self.client, since);
         cupti.register_buffers(records::requested, records::completed).map_err(refused)?;
         if cupti.switch(kind::JIT, true).is_err() {
@@ -115,6 +120,7 @@ impl Session {
         if mode == self.mode {
             return Ok(());
         }
+        calls::report();
         if self.mode == Mode::Trace {
             if in_flight::between_work(|| self.switch_window(false)).is_none() {
                 return Ok(());
@@ -122,11 +128,7 @@ impl Session {
             channel::send(Message::Window { is_open: false });
         }
         self.mode = mode;
-        in_flight::watch(|id| match mode {
-            Mode::Trace => true,
-            Mode::Count => callbacks::needs(id) || in_flight::is_work(id),
-            Mode::Rest => callbacks::needs(id),
-        });
+        self.watch();
         (_, self.last_tick) = (in_flight::take_launches(), protocol::now());
         if mode == Mode::Trace {
             records::open_window();
@@ -134,6 +136,20 @@ impl Session {
             channel::send(Message::Window { is_open: true });
         }
         Ok(())
+    }
+
+    /// Enables the callbacks that the mode and the budget call for.
+    fn watch(&self) {
+        let watched = match self.mode {
+            Mode::Trace | Mode::Count => calls::Watched::All,
+            Mode::Rest if self.call_budget.is_open() => calls::Watched::AllButLaunches,
+            Mode::Rest => calls::Watched::Nothing,
+        };
+        calls::watch(watched);
+        in_flight::watch(|id| {
+            let is_watched = call_kind::of(id).is_some_and(|kind| watched.covers(kind));
+            self.mode == Mode::Trace || callbacks::needs(id) || is_watched
+        });
     }
 
     /// Returns whether to go on ticking.
@@ -145,12 +161,17 @@ impl Session {
             // Stay subscribed: unsubscribing safely needs a second window, which slows all later launches.
             let _ = self.enter(Mode::Rest);
             if self.mode == Mode::Rest {
+                calls::watch(calls::Watched::Nothing);
                 in_flight::watch(|_| false);
                 channel::send(Message::Untraced { reason });
             }
             return self.mode != Mode::Rest;
         }
         callbacks::report();
+        let calls = calls::report();
+        if self.mode == Mode::Rest && self.call_budget.tick(calls) {
+            self.watch();
+        }
         let (mode, count) = (self.mode, in_flight::take_launches());
         let since = std::mem::replace(&mut self.last_tick, protocol::now());
         if mode == Mode::Count {
@@ -181,6 +202,7 @@ impl Session {
         // miss a call's exit. That slows launches, but the profiler would do so anyway.
         let _ = self.enter(Mode::Trace);
         self.force_close();
+        calls::watch(calls::Watched::Nothing);
         let _ = self.client.cupti.switch(self.jit_kind, false);
         records::final_flush(&self.client.cupti);
         self.client.cupti.unsubscribe(&self.client.subscription);
@@ -232,6 +254,7 @@ extern "C" fn at_exit(_: Pointer) {
             // Taking it keeps our thread out of a CUPTI that is being torn down.
             if let Some(session) = slot.take() {
                 callbacks::report();
+                calls::report();
                 records::final_flush(&session.client.cupti);
                 channel::send(Message::Finished);
             }

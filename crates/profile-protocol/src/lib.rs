@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 
 /// The driver loads the library that this names, in cuInit.
 pub const INJECTION_VARIABLE: &str = "CUDA_INJECTION64_PATH";
+/// NVTX loads the library that this names, at its first call.
+pub const NVTX_VARIABLE: &str = "NVTX_INJECTION64_PATH";
 pub const LIBRARY_FILE: &str = "libgpuwhy_trace.so";
 pub const SETTINGS_FILE: &str = "settings";
 pub const SOCKET_FILE: &str = "socket";
@@ -40,6 +42,8 @@ pub struct Settings {
     pub cupti_files: Vec<String>,
     /// The variables to report, as the job has set them.
     pub variables: Vec<String>,
+    /// The name of the NVTX range to report.
+    pub range: Option<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -72,12 +76,20 @@ pub enum Message {
     Launches { since: Time, count: u64 },
     /// What ran on the GPUs while a window was open, and the names of the kernels among it.
     Operations { names: Vec<String>, operations: Vec<Operation> },
+    /// Stacks that later messages refer to.
+    Stacks(Vec<StackNode>),
+    /// The driver calls that ended since then. Without `has_launches`, those were not watched.
+    Calls { since: Time, has_launches: bool, totals: Vec<CallTotal> },
+    /// The NVTX range of [`Settings::range`] has been entered or left.
+    Range { is_open: bool },
     /// The driver has compiled PTX, or used its JIT cache.
     Jit(Jit),
     /// What the process has allocated on all GPUs, and the peak since the last such message.
     Memory { bytes: u64, peak_bytes: u64 },
     /// The process has allocated managed memory, of which any part may be on the GPU.
     Managed,
+    /// The process allocates from a pool too often to follow, so its `Memory` messages end.
+    MemoryUntracked,
     /// The GPU had no room for an allocation of this size, or for a context.
     OutOfMemory { bytes: Option<u64> },
     /// The process is exiting, and has sent everything.
@@ -91,6 +103,9 @@ pub struct Operation {
     pub stream: u32,
     /// CUPTI's id of the driver call that launched it.
     pub correlation_id: u32,
+    /// The stack of that call.
+    #[serde(default)]
+    pub stack: StackId,
     pub start: Time,
     pub end: Time,
     pub work: Work,
@@ -147,4 +162,63 @@ pub enum JitStep {
     Compile,
     Load(String),
     Store(String),
+}
+
+/// The number of a stack, among those of one sender.
+pub type StackId = u32;
+/// The stack is not known.
+pub const NO_STACK: StackId = 0;
+
+/// A stack, as its innermost frame and the stack of that frame's caller.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StackNode {
+    pub id: StackId,
+    pub caller: StackId,
+    pub frame: Frame,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Frame {
+    pub file: String,
+    pub function: String,
+    /// 0 if it is not known.
+    pub line: u32,
+    /// A native frame has only its instruction's offset in `file`, until its symbols are looked up.
+    pub offset: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum CallKind {
+    /// Of a kernel or a memset.
+    Launch,
+    GraphLaunch,
+    /// A copy from the host.
+    Upload,
+    /// Any other copy that need not wait for the GPU.
+    Copy,
+    /// A synchronisation, or a blocking copy to the host.
+    Wait,
+    /// Of GPU memory or pinned memory.
+    Allocate,
+    Free,
+    /// Reading the time between two events, as an autotuner does.
+    Timing,
+}
+
+/// Driver calls of one kind, from one stack.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CallTotal {
+    pub stack: StackId,
+    /// Whose stack it is: the `pthread_t` in Python, and otherwise the kernel's id of the thread.
+    pub thread: u64,
+    pub kind: CallKind,
+    /// Tells apart the driver functions and kernels of one stack.
+    pub variant: u32,
+    pub count: u32,
+    /// How many came so soon after a wait that the GPU had little queued.
+    pub after_wait: u32,
+    /// The time inside the driver, and the time that the agent added.
+    pub nanoseconds: Time,
+    pub own_nanoseconds: Time,
 }

@@ -1,8 +1,10 @@
 //! The raw events that are observed of a job. Recordings store them as JSON, so a new field needs a
 //! default, and none may be renamed. No event but the last may hold an argument or a variable.
 
+use std::collections::BTreeMap;
+
 use gpuwhy_evidence::Evidence;
-use gpuwhy_profile_protocol::{Message, Time};
+use gpuwhy_profile_protocol::{Frame, Message, StackId, StackNode, Time};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -14,6 +16,8 @@ pub(crate) enum Event {
     Started { time: Time },
     /// The job's processes were read from /proc.
     Sample(Sample),
+    /// The stacks of the job's threads were read from outside. `new` are those not seen before.
+    Stacks { new: Vec<StackNode>, samples: Vec<StackSample> },
     /// Every GPU was read through NVML.
     Readings { time: Time, gpus: Vec<Reading> },
     /// A traced process has sent a message.
@@ -58,6 +62,23 @@ pub(crate) struct Sample {
     pub throttled_share: f64,
     /// How long some task of the cgroup was stalled for a CPU, and for I/O, if the kernel says.
     pub stall_seconds: Option<[f64; 2]>,
+    /// How much more memory the machine and the cgroup have room for.
+    pub free_bytes: Option<u64>,
+}
+
+/// Where one thread was at `time`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct StackSample {
+    pub pid: u32,
+    /// As in a `CallTotal`.
+    pub thread: u64,
+    pub is_main: bool,
+    pub time: Time,
+    /// The time that this sample stands for.
+    pub nanoseconds: Time,
+    pub stack: StackId,
+    pub state: ThreadState,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -75,6 +96,8 @@ pub(crate) struct ProcessSample {
     /// From files, pipes and sockets.
     pub read_bytes: u64,
     pub resident_bytes: u64,
+    /// The part of `resident_bytes` that no file backs.
+    pub anonymous_bytes: u64,
     pub uses_cuda: bool,
     /// It uses CUDA, or was started by a process that does, as a data loader's worker is.
     pub is_near_cuda: bool,
@@ -186,4 +209,28 @@ pub(crate) struct End {
     pub jit_entries: Vec<(f64, u64)>,
     /// When the frameworks' compile caches were written to, in seconds since the start.
     pub cache_writes: Vec<f64>,
+    pub code: Code,
+    /// The part of the job that the user chose as its steady state.
+    pub window: Option<Window>,
+}
+
+/// What the stacks' frames refer to, by the frames' `file`.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Code {
+    /// The functions at each offset of a native file. Those that were inlined come last.
+    pub symbols: BTreeMap<String, BTreeMap<u64, Vec<Frame>>>,
+    /// The job's own lines that were seen, and those around them, with their string literals masked.
+    pub lines: BTreeMap<String, BTreeMap<u32, String>>,
+    /// What a notebook calls each cell, such as `In[5]`.
+    pub cell_names: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Window {
+    /// Since the job started. Without an end, it lasts until the job's.
+    Seconds { start: f64, end: Option<f64> },
+    /// From when the job first enters the NVTX range of this name until it last leaves it.
+    Range(String),
 }

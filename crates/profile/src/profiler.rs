@@ -12,6 +12,7 @@ use gpuwhy_sys::process::Child;
 
 use crate::analyze::Profile;
 use crate::event::End;
+use crate::perfetto;
 use crate::record::{Options, Recorder, Sink};
 use crate::recording::{MAX_EVENT_BYTES, Mask, Writer};
 
@@ -87,6 +88,13 @@ impl FinishedProfile {
 
     pub fn summarize(&self) -> Evidence {
         self.consumers.profile.clone().summarize(self.end.clone())
+    }
+
+    /// A trace for Perfetto and whether it ends early, if `Options::keeps_events` was set.
+    pub fn timeline(&mut self, mask: Option<Mask>) -> Option<(Vec<u8>, bool)> {
+        let writer = self.consumers.writer.as_mut()?;
+        let (bytes, is_cut) = perfetto::write(writer.events(mask), &self.end.code);
+        Some((bytes, is_cut || writer.is_cut()))
     }
 
     /// The file's bytes and whether it reached the size limit, if `Options::keeps_events` was set.

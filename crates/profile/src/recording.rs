@@ -73,6 +73,26 @@ impl Writer {
         }
     }
 
+    /// The events so far, with `mask` applied. Each call of the result reads them from the start.
+    pub(crate) fn events<'a>(
+        &'a mut self,
+        mask: Option<Mask<'a>>,
+    ) -> impl Fn() -> Box<dyn Iterator<Item = Event> + 'a> {
+        drop(self.compressed.flush());
+        let compressed = self.compressed.get_ref().as_slice();
+        move || {
+            // The stream has no end yet, which is an error after its last line.
+            let lines = BufReader::new(GzDecoder::new(compressed)).lines().map_while(Result::ok);
+            let masked =
+                lines.filter_map(move |line| mask.map_or(Ok(line.clone()), |mask| mask(line)).ok());
+            Box::new(masked.filter_map(|line| serde_json::from_str(&line).ok()))
+        }
+    }
+
+    pub(crate) fn is_cut(&self) -> bool {
+        self.cut_at.is_some()
+    }
+
     /// Returns the file's bytes, and whether it reached the limit. If so, it ends at that moment.
     pub(crate) fn finish(
         mut self,

@@ -38,3 +38,16 @@ pub(crate) fn qualifiers(finding: &Finding, report: &Report) -> String {
         finding.saved_in.as_ref().map(|file| format!("as saved in {file}")),
     ])
 }
+
+/// The fix, and what it can gain.
+pub(crate) fn fix_with_gain(finding: &Finding) -> String {
+    let gain = match finding.speedup {
+        None => return finding.fix.clone(),
+        Some(factor @ ..1.5) => format!("Expect up to {:.0}% more speed.", 100.0 * (factor - 1.0)),
+        Some(factor) => format!("Expect up to {} times the speed.", words::roughly(factor)),
+    };
+    match finding.fix.contains("\n$ ") {
+        true => format!("{}\n{gain}", finding.fix),
+        false => format!("{} {gain}", finding.fix),
+    }
+}

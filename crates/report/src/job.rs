@@ -6,40 +6,42 @@ use gpuwhy_evidence::redact::MASK;
 use gpuwhy_evidence::{Evidence, Jit, Job, JobProcess, Library, OutputFile, Split, TraceMode};
 use itertools::Itertools;
 
-use crate::layout::Lines;
+use crate::layout::{Lines, Row, Table};
+use crate::wrap;
 
 const WIDTH: usize = 66;
-const SHOWN_KERNELS: usize = 5;
+const SHOWN_KERNELS: usize = 3;
 const SHOWN_PROCESSES: usize = 8;
 const COMMAND_CHARS: usize = 200;
 const LEVELS: [char; 9] = ['·', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
-pub(crate) const SPLIT_HEADINGS: [&str; 5] = ["", "whole job", "", "start-up", "steady"];
+const SPLIT_HEADINGS: [&str; 5] = ["", "whole job", "", "start-up", "steady"];
 
 pub(crate) struct Part {
     pub name: &'static str,
-    mark: char,
     pub seconds: fn(&Split) -> f64,
 }
 
 pub(crate) const PARTS: [Part; 6] = [
-    Part { name: "before CUDA", mark: '░', seconds: |time| time.before_cuda_seconds },
-    Part { name: "context creation", mark: '▒', seconds: |time| time.context_seconds },
-    Part { name: "JIT compilation", mark: '▓', seconds: |time| time.jit_seconds },
-    Part { name: "GPU busy", mark: '█', seconds: |time| time.gpu_busy_seconds },
-    Part { name: "copies", mark: '═', seconds: |time| time.copy_seconds },
-    Part { name: "GPU idle", mark: '·', seconds: |time| time.gpu_idle_seconds },
+    Part { name: "before CUDA", seconds: |time| time.before_cuda_seconds },
+    Part { name: "context creation", seconds: |time| time.context_seconds },
+    Part { name: "JIT compilation", seconds: |time| time.jit_seconds },
+    Part { name: "GPU busy", seconds: |time| time.gpu_busy_seconds },
+    Part { name: "copies", seconds: |time| time.copy_seconds },
+    Part { name: "GPU idle", seconds: |time| time.gpu_idle_seconds },
 ];
 
-pub(crate) fn lines(job: &Job, evidence: &Evidence) -> Lines {
+/// What every format shows.
+pub(crate) fn lines(job: &Job) -> Lines {
     let mut lines = Lines::default();
-    let stages = start_up::of_job(job);
-    if !stages.is_empty() {
-        lines.add("Start-up", [format!("roughly: {}", start_up::list(&stages, &job.compilers))]);
-    }
-    if job.exit_seconds >= 0.5 {
-        let when = "after its last work on the GPU, counted in neither start-up nor steady";
-        lines.add("Exit", [format!("{} {when}", words::seconds(job.exit_seconds))]);
+    if !job.gpus.is_empty() {
+        let stages = start_up::list(&start_up::of_job(job), &job.compilers);
+        let parts =
+            [crate::lines::of_start_up(job), stages].into_iter().find(|parts| !parts.is_empty());
+        let start_up =
+            parts.map(|parts| format!("{}, with {parts}", words::seconds(job.start_up.seconds)));
+        lines.add("Start-up", start_up.filter(|_| job.window.is_none()));
+        lines.add(if job.window.is_some() { "Window" } else { "Steady" }, [steady(job)]);
     }
     lines.add("JIT", job.jit.iter().filter(|jit| jit.seconds >= 0.02).map(jit_line));
     let with_cuda: Vec<_> = job.processes.iter().filter(|process| process.uses_cuda).collect();
@@ -50,8 +52,6 @@ pub(crate) fn lines(job: &Job, evidence: &Evidence) -> Lines {
     }
     lines.add("Memory", [memory(job)]);
     add_kernels(&mut lines, job);
-    let loaded = evidence.libraries.iter().filter(|library| library.path.is_some());
-    lines.add("Loaded", [words::distinct(loaded.map(name_and_version)).join(", ")]);
     lines.add("Output", job.outputs.iter().filter_map(output_line));
     lines.add("Method", [method(job)]);
     if job.tracing.lost_records > 0 {
@@ -61,24 +61,56 @@ pub(crate) fn lines(job: &Job, evidence: &Evidence) -> Lines {
     lines
 }
 
-/// The bar, its table and the timelines, which need a monospace font. Ends with a blank line.
-pub(crate) fn pictures(job: &Job, label_width: usize) -> String {
-    if job.gpus.is_empty() {
-        return String::new();
+/// For the formats that need not fit a screen.
+pub(crate) fn all_lines(job: &Job, evidence: &Evidence) -> Lines {
+    let mut lines = lines(job);
+    let loaded = evidence.libraries.iter().filter(|library| library.path.is_some());
+    lines.add("Loaded", [words::distinct(loaded.map(name_and_version)).join(", ")]);
+    lines
+}
+
+fn steady(job: &Job) -> String {
+    let (seconds, time) = (job.steady.seconds, &job.steady.time);
+    let share = |part| {
+        format!("{}{}", estimate_mark(job.tracing.is_estimate), words::percent(part, seconds))
+    };
+    let window = job.window.as_ref().map(|window| format!("{window}, ")).unwrap_or_default();
+    let steps = job.steps.as_ref().map(|steps| {
+        format!(
+            "{}{} steps a second",
+            estimate_mark(steps.is_estimate),
+            words::roughly(steps.per_second)
+        )
+    });
+    let parts = words::joined([
+        Some(format!("GPU busy {}", share(time.gpu_busy_seconds))),
+        (time.copy_seconds >= seconds / 100.0)
+            .then(|| format!("copies {}", share(time.copy_seconds))),
+        Some(format!("idle {}", share(time.gpu_idle_seconds))),
+        steps,
+    ]);
+    if seconds > 0.0 {
+        format!("{window}{}: {parts}", words::seconds(seconds))
+    } else {
+        String::new()
     }
-    let line = |label: &str, text: String| {
-        format!("{label:label_width$}{text}").trim_end().to_owned() + "\n"
+}
+
+/// The costliest lines and each GPU's timeline, which need a monospace font. Ends with a blank line.
+pub(crate) fn pictures(job: &Job, label_width: usize) -> String {
+    let line = |label: &str, text: &str| {
+        words::shortened(format!("{label:label_width$}{text}").trim_end(), wrap::WIDTH) + "\n"
     };
-    let row = |mark: char, [name, whole, share, start, steady]: [String; 5]| {
-        line("", format!("{mark} {name:17}{whole:>13}{share:>6}{start:>14}{steady:>14}"))
-    };
-    let mut out = line("Time", bar(job)) + &row(' ', SPLIT_HEADINGS.map(str::to_owned));
-    let marks = PARTS.iter().map(|part| part.mark).chain([' ']);
-    out.extend(marks.zip(split(job)).map(|(mark, cells)| row(mark, cells)));
-    out.push('\n');
-    out.extend(job.gpus.iter().map(|gpu| line(&job::label(gpu), sparkline(&gpu.timeline_percent))));
-    let end = words::seconds(job.wall_seconds);
-    out + &line("", format!("0 s{end:>0$}", WIDTH - 3)) + "\n"
+    let labels = std::iter::once("Lines").chain(std::iter::repeat(""));
+    let mut out: String =
+        labels.zip(crate::lines::table(job)).map(|(label, row)| line(label, &row)).collect();
+    out.extend(
+        job.gpus.iter().map(|gpu| line(&job::label(gpu), &sparkline(&gpu.timeline_percent))),
+    );
+    if !job.gpus.is_empty() {
+        out += &line("", &format!("0 s{:>1$}", words::seconds(job.wall_seconds), WIDTH - 3));
+    }
+    if out.is_empty() { out } else { out + "\n" }
 }
 
 fn estimate_mark(is_estimate: bool) -> &'static str {
@@ -86,7 +118,7 @@ fn estimate_mark(is_estimate: bool) -> &'static str {
 }
 
 /// A row for each part, and one for them all.
-pub(crate) fn split(job: &Job) -> Vec<[String; 5]> {
+pub(crate) fn split(job: &Job) -> Option<Table> {
     let row = |(number, Part { name, seconds, .. }): (usize, &Part)| {
         if job.tracing.mode == TraceMode::Off && [1, 4].contains(&number) {
             return [name, "not measured", "", "", ""].map(str::to_owned);
@@ -107,18 +139,9 @@ pub(crate) fn split(job: &Job) -> Vec<[String; 5]> {
     let [whole, start, steady] =
         [job.wall_seconds, job.start_up.seconds, job.steady.seconds].map(words::seconds);
     let all = ["in all".to_owned(), whole, String::new(), start, steady];
-    PARTS.iter().enumerate().map(row).chain([all]).collect()
-}
-
-/// The end of each part is rounded, and not its length, so that the total width is exact.
-fn bar(job: &Job) -> String {
-    let (mut bar, mut sum) = (Vec::new(), 0.0);
-    for part in &PARTS {
-        sum += (part.seconds)(&job.time);
-        let end = (sum / job.wall_seconds * WIDTH as f64).round() as usize;
-        bar.resize(end.clamp(bar.len(), WIDTH), part.mark);
-    }
-    bar.into_iter().collect()
+    let rows = PARTS.iter().enumerate().map(row).chain([all]);
+    let rows = rows.map(|[name, cells @ ..]| Row::new(name, cells)).collect();
+    (!job.gpus.is_empty()).then(|| Table::new(None, &SPLIT_HEADINGS, rows))
 }
 
 fn sparkline(percents: &[u8]) -> String {
@@ -133,10 +156,13 @@ fn sparkline(percents: &[u8]) -> String {
 
 fn memory(job: &Job) -> String {
     let memory = &job.memory;
-    let host = format!("{} on the host, in its largest process", words::mib(memory.host_peak_mib));
+    let host = format!("{} on the host", words::mib(memory.host_peak_mib));
     let on =
         if job.gpus.len() > 1 { words::count(job.gpus.len(), "GPU") } else { "the GPU".to_owned() };
     match (memory.peak_mib, memory.fixed_mib.zip(memory.allocated_mib)) {
+        (Some(peak), _) if let Some(pool) = memory.pool_mib => format!(
+            "{peak} MiB on {on}, of which {pool} MiB is a pool that was reserved up front and may be little used; {host}"
+        ),
         (Some(peak), Some((fixed, allocated))) => format!(
             "peak {peak} MiB on {on}: {fixed} MiB fixed (context and libraries) and {allocated} MiB allocated by the job; {host}"
         ),
@@ -272,7 +298,10 @@ fn steady_state_verdict(job: &Job, working: f64) -> String {
         if busy > 0.8 * working { "the GPU sets the pace" } else { "no one thing is at fault" };
     let share = words::percent(busy, working);
     let mut text = format!("{verdict}: kernels ran for {share} of the steady state");
-    if busy > working / 2.0 && job.kernels_until_seconds.is_none() {
+    let line = job.lines.iter().max_by(|a, b| a.gpu_seconds.total_cmp(&b.gpu_seconds));
+    if let Some(line) = line.filter(|_| busy > working / 2.0) {
+        text += &format!(", longest for {}", line.source);
+    } else if busy > working / 2.0 && job.kernels_until_seconds.is_none() {
         let top = job.kernels.first();
         text.extend(top.map(|kernel| format!(", longest in {}", words::kernel(&kernel.name))));
     }

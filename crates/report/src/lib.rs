@@ -15,6 +15,7 @@ mod html;
 mod inventory;
 mod job;
 mod layout;
+mod lines;
 pub mod manual;
 mod markdown;
 mod pairs;

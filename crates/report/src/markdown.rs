@@ -3,11 +3,11 @@
 use gpuwhy_diagnose::{Finding, Reference};
 use itertools::Itertools;
 
-use crate::finding::{Step, is_link, qualifiers, quote_line, steps};
+use crate::finding::{Step, fix_with_gain, is_link, qualifiers, quote_line, steps};
 use crate::grid::Grid;
 use crate::layout::{Lines, Row, Table};
 use crate::snapshot::Snapshot;
-use crate::{Report, comparison, fleet, inventory, job};
+use crate::{Report, comparison, fleet, inventory, job, lines};
 
 const LABEL_WIDTH: usize = 8;
 
@@ -88,7 +88,8 @@ fn snapshot(snapshot: Snapshot) -> String {
         out += "## The job\n\n";
         let pictures = job::pictures(job, LABEL_WIDTH);
         out.extend((!pictures.is_empty()).then(|| code_block("text", pictures.trim_end())));
-        out += &labelled(&job::lines(job, snapshot.evidence));
+        out.extend(job::split(job).iter().map(table));
+        out += &labelled(&job::all_lines(job, snapshot.evidence));
     }
     out.extend(snapshot.grid.iter().map(grid));
     out.extend(snapshot.tables().iter().map(table));
@@ -138,11 +139,14 @@ fn finding(finding: &Finding, report: &Report) -> String {
     let (id, qualifiers) = (escape(&finding.id), escape(&qualifiers(finding, report)));
     let mut out = format!("## {}: {id} ({qualifiers})\n\n", finding.severity);
     out += &format!("**What was found:** {}\n\n", escape(&finding.summary));
+    if !finding.locations.is_empty() {
+        out += &code_block("text", &lines::of_finding(finding).join("\n"));
+    }
     if !finding.evidence.is_empty() {
         let quotes = finding.evidence.iter().map(quote_line).join("\n");
         out += &format!("**Evidence:**\n\n{}", code_block("text", &quotes));
     }
-    out + &fix(&finding.fix) + &sources(&finding.references)
+    out + &fix(&fix_with_gain(finding)) + &sources(&finding.references)
 }
 
 /// Consecutive commands share a code block.

@@ -3,17 +3,21 @@
 use std::ops::Range;
 
 use anstyle::{AnsiColor, Style};
-use gpuwhy_diagnose::{Finding, Reference, Severity};
+use gpuwhy_diagnose::{Finding, Reference, Severity, words};
+use gpuwhy_evidence::Job;
+use itertools::Itertools;
 use textwrap::core::display_width;
 
-use crate::finding::{Step, qualifiers, quote_line, steps};
+use crate::finding::{Step, fix_with_gain, qualifiers, quote_line, steps};
 use crate::grid::Grid;
 use crate::layout::{Lines, Table};
 use crate::snapshot::Snapshot;
 use crate::wrap::{WIDTH, paragraph};
-use crate::{Report, comparison, fleet, job};
+use crate::{Report, comparison, fleet, job, lines};
 
 const LABEL_WIDTH: usize = 11;
+/// The other formats have these labels too.
+const LEFT_OUT_FOR_A_JOB: [&str; 5] = ["Read", "Machine", "Driver", "CUDA", "Libraries"];
 pub(crate) const BOLD: Style = Style::new().bold();
 const DIM: Style = Style::new().dimmed();
 
@@ -27,6 +31,11 @@ fn unindented(text: &str) -> String {
 
 pub(crate) fn render(report: &Report) -> String {
     let mut out = String::new();
+    if let Ok(only) = Snapshot::all(report).exactly_one()
+        && let Some(job) = only.job.filter(|_| !report.is_comparison_or_fleet())
+    {
+        return of_job(report, job, only.inventory);
+    }
     if let Some(compared) = &report.comparison {
         out += &section(&comparison::sides(report, compared));
         out.extend(comparison::table(compared).iter().map(table));
@@ -39,13 +48,7 @@ pub(crate) fn render(report: &Report) -> String {
         out += &(styled(BOLD, unindented(&group.describe())) + &section(&fleet::lines(group)));
     }
     out.extend(report.findings.iter().map(|one| finding(one, report)));
-    if !report.skipped.is_empty() {
-        out += &format!("{BOLD}Not checked{BOLD:#}\n");
-        for (checks, reason) in report.skipped_by_reason() {
-            out += &paragraph("  ", "    ", &format!("{checks}: {reason}"));
-        }
-        out.push('\n');
-    }
+    out += &skipped(report);
     let conclusion = report.conclusion();
     if !report.findings.is_empty() {
         out += &unindented(&(report.summary() + " `gpuwhy rules ID` explains a finding."));
@@ -59,12 +62,38 @@ pub(crate) fn render(report: &Report) -> String {
     out
 }
 
+/// It comes after the job's own output, so it starts with the answer and fits a screen.
+fn of_job(report: &Report, job: &Job, Lines(mut inventory): Lines) -> String {
+    let first = report.findings.first().filter(|first| first.severity > Severity::Note);
+    let conclusion = job::conclusion(job, &report.findings);
+    let mut out = match first {
+        Some(_) if !job.has_crashed() => String::new(),
+        _ => styled(BOLD, unindented(&conclusion)) + "\n",
+    };
+    out.extend(report.findings.iter().map(|one| finding(one, report)));
+    inventory.retain(|(label, _)| !LEFT_OUT_FOR_A_JOB.contains(&label.as_str()));
+    inventory.extend(job::lines(job).0);
+    out += section(&Lines(inventory)).trim_end();
+    out += &format!("\n{}{}", job::pictures(job, LABEL_WIDTH), skipped(report));
+    out.trim_end().to_owned() + "\n"
+}
+
+fn skipped(report: &Report) -> String {
+    let reasons = report
+        .skipped_by_reason()
+        .map(|(checks, reason)| paragraph("  ", "    ", &format!("{checks}: {reason}")));
+    match reasons.collect::<String>() {
+        none if none.is_empty() => none,
+        reasons => format!("{BOLD}Not checked{BOLD:#}\n{reasons}\n"),
+    }
+}
+
 fn snapshot(snapshot: Snapshot) -> String {
     let heading = snapshot.number.map(|number| format!("{BOLD}Snapshot {number}{BOLD:#}\n"));
     let mut out = heading.unwrap_or_default() + &section(&snapshot.inventory);
     if let Some(job) = snapshot.job {
         out += &job::pictures(job, LABEL_WIDTH);
-        out += &section(&job::lines(job, snapshot.evidence));
+        out += &section(&job::lines(job));
     }
     out.extend(snapshot.grid.iter().map(grid));
     out.extend(snapshot.tables().iter().map(table));
@@ -189,10 +218,13 @@ fn finding(finding: &Finding, report: &Report) -> String {
     let heading = format!("{style}{severity}{style:#}: {BOLD}{id}{BOLD:#}");
     let mut out = paragraph("", "    ", &format!("{heading} ({})", qualifiers(finding, report)));
     out += &paragraph("  ", "  ", &finding.summary);
+    for row in lines::of_finding(finding) {
+        out += &format!("{BOLD}{}{BOLD:#}\n", words::shortened(&format!("    {row}"), WIDTH));
+    }
     for quote in &finding.evidence {
         out += &styled(DIM, paragraph("  | ", "  |   ", &quote_line(quote)));
     }
-    out += &fix(&finding.fix);
+    out += &fix(&fix_with_gain(finding));
     // To keep notes short, their sources are only in the manual and the other formats.
     if *severity > Severity::Note || finding.is_known_bug() {
         out += &sources(&finding.references);

@@ -51,6 +51,20 @@ impl Cgroup {
         self.quota.as_ref().map(|(cores, _)| *cores)
     }
 
+    /// How much more memory both the machine and the cgroup have room for.
+    pub fn free_memory_bytes(&self, machine: &Machine) -> Option<u64> {
+        // procfs-core rejects a meminfo that lacks any of the usual lines, as a sandbox may.
+        let meminfo = machine.read("/proc/meminfo").unwrap_or_default();
+        let bytes = |names: &[&str]| {
+            let kib: u64 = names.iter().map(|name| number_after(&meminfo, name)).sum();
+            Some(kib << 10).filter(|bytes| *bytes > 0)
+        };
+        // Kernels before 3.14 have no MemAvailable.
+        let available = bytes(&["MemAvailable"])
+            .or_else(|| bytes(&["MemFree", "Active(file)", "Inactive(file)"]));
+        available.into_iter().chain(self.available_memory_bytes()).min()
+    }
+
     /// How much more memory the tightest limit allows. The page cache counts as free.
     pub fn available_memory_bytes(&self) -> Option<u64> {
         let available = |folder: &PathBuf| {

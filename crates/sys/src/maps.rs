@@ -8,6 +8,8 @@ use procfs_core::process::{MMPermissions, MMapPath, MemoryMaps};
 pub struct Mapping {
     /// The start and the end.
     pub addresses: (u64, u64),
+    /// Of its start in the file.
+    pub offset: u64,
     pub is_code: bool,
     pub name: String,
 }
@@ -22,7 +24,7 @@ pub fn mapped_files(pid: u32) -> io::Result<Vec<Mapping>> {
         let is_code = map.perms.contains(MMPermissions::EXECUTE);
         let is_file =
             name.starts_with('/') && !name.starts_with("/dev/") && !name.starts_with("/memfd:");
-        is_file.then_some(Mapping { addresses: map.address, is_code, name })
+        is_file.then_some(Mapping { addresses: map.address, offset: map.offset, is_code, name })
     });
     Ok(files.collect())
 }

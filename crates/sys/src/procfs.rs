@@ -96,6 +96,23 @@ pub fn variables(pid: u32) -> BTreeMap<String, String> {
     strings(pid, "environ").iter().filter_map(pair).collect()
 }
 
+/// The resident memory that no file backs.
+pub fn anonymous_bytes(pid: u32) -> u64 {
+    let pages = process::StatM::from_file(format!("/proc/{pid}/statm"));
+    pages.map_or(0, |pages| pages.resident.saturating_sub(pages.shared) * page_size() as u64)
+}
+
+/// A process's threads, from their ids in its own PID namespace to their ids in ours.
+pub fn thread_ids(pid: u32) -> BTreeMap<u32, u32> {
+    let inner = |id: u32| {
+        let status = read_text(format!("/proc/{pid}/task/{id}/status").as_ref())?;
+        let ids = status.lines().find_map(|line| line.strip_prefix("NSpid:"))?;
+        ids.split_whitespace().next_back()?.parse().ok()
+    };
+    let all = ids(format!("/proc/{pid}/task")).into_iter();
+    all.map(|id| (inner(id).unwrap_or(id), id)).collect()
+}
+
 pub fn limits(pid: u32) -> Option<String> {
     read_text(format!("/proc/{pid}/limits").as_ref()).filter(|text| !text.is_empty())
 }

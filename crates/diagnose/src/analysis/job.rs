@@ -1,8 +1,11 @@
 //! What the rules about a profiled job share: how much of its steady state (the time after start-up)
 //! the GPU lost, and to which bottleneck.
 
-use gpuwhy_evidence::{Evidence, FindingId, Gpu, HostActivity, Jit, Job, JobGpu, Phase, Quote};
+use gpuwhy_evidence::{
+    Evidence, FindingId, Gpu, HostActivity, Jit, Job, JobGpu, Phase, Quote, Stall, StallReason,
+};
 
+use crate::analysis::lines::{self, Advice};
 use crate::finding::{Confidence, Draft, Severity};
 use crate::words::{count, percent, seconds};
 
@@ -12,7 +15,7 @@ pub(crate) const BOUND_SHARE: f64 = 0.35;
 /// commonly called healthy.
 const LOST_SHARE: f64 = 0.4;
 /// From this share on, a bottleneck is a note.
-const NOTED_SHARE: f64 = 0.15;
+pub(crate) const NOTED_SHARE: f64 = 0.15;
 /// The shortest time that can be judged: ten samples.
 pub const MIN_SECONDS: f64 = 1.0;
 /// A warning also needs this share of the wall time, or start-up is the real problem.
@@ -21,7 +24,7 @@ const MIN_WALL_SHARE: f64 = 0.1;
 pub(crate) const THROTTLED_SHARE: f64 = 0.2;
 
 /// The most CPU time that one kernel launch takes.
-const LAUNCH_SECONDS: f64 = 30e-6;
+pub(crate) const LAUNCH_SECONDS: f64 = 30e-6;
 const NEARLY_ALL: f64 = 0.9;
 
 /// The job, unless a launcher such as docker or srun ran it out of gpuwhy's sight.
@@ -90,7 +93,8 @@ fn has_long_mean(job: &Job) -> bool {
 /// kernels last longer than a launch.
 pub(crate) fn cpu_gap_seconds(job: &Job) -> f64 {
     let are_long = has_long_mean(job) && mostly_short_seconds(job).is_none();
-    if are_long { job.steady.launch_gap_seconds } else { 0.0 }
+    // Stacks tell launching from the job's own code directly.
+    if are_long && job.stalls.is_empty() { job.steady.launch_gap_seconds } else { 0.0 }
 }
 
 /// What the job was doing while no kernel ran. `Waiting` is all that is neither CPU nor I/O.
@@ -98,14 +102,38 @@ pub(crate) fn cpu_gap_seconds(job: &Job) -> f64 {
 pub(crate) enum Bottleneck {
     Transfers,
     Launches,
+    /// Only stacks show these two.
+    Synchronization,
+    Allocations,
     Cpu,
     Io,
     Waiting,
 }
 
 impl Bottleneck {
-    const ALL: [Self; 5] = [Self::Transfers, Self::Launches, Self::Cpu, Self::Io, Self::Waiting];
+    const ALL: [Self; 7] = [
+        Self::Transfers,
+        Self::Launches,
+        Self::Synchronization,
+        Self::Allocations,
+        Self::Cpu,
+        Self::Io,
+        Self::Waiting,
+    ];
 
+    fn reasons(self) -> &'static [StallReason] {
+        match self {
+            Self::Transfers => &[],
+            Self::Launches => &[StallReason::Launching],
+            Self::Synchronization => &[StallReason::Synchronizing],
+            Self::Allocations => &[StallReason::Allocating, StallReason::Freeing],
+            Self::Cpu => &[StallReason::Computing],
+            Self::Io => &[StallReason::Io],
+            Self::Waiting => &[StallReason::Waiting],
+        }
+    }
+
+    /// As /proc and the trace show it, without stacks.
     pub(crate) fn seconds(self, phase: &Phase) -> f64 {
         let host = &phase.host;
         let is_held_back = is_starved(host) || host.throttled_share >= THROTTLED_SHARE;
@@ -115,6 +143,7 @@ impl Bottleneck {
         match self {
             Self::Transfers => phase.time.copy_seconds,
             Self::Launches => phase.launch_gap_seconds,
+            Self::Synchronization | Self::Allocations => 0.0,
             Self::Cpu => host.seconds * cpu,
             Self::Io => host.seconds * host.io_wait_share,
             Self::Waiting => host.seconds * (not_io - cpu),
@@ -123,6 +152,8 @@ impl Bottleneck {
 
     fn steady_seconds(self, job: &Job) -> f64 {
         match self {
+            Self::Transfers => self.seconds(&job.steady),
+            _ if !job.stalls.is_empty() => lines::seconds(&lines::stalls(job, self.reasons())),
             Self::Launches => self.seconds(&job.steady) - cpu_gap_seconds(job),
             Self::Cpu => self.seconds(&job.steady) + cpu_gap_seconds(job),
             _ => self.seconds(&job.steady),
@@ -148,13 +179,14 @@ impl Bottleneck {
         let working = working_seconds(&job.steady);
         let is_main = all.iter().all(|other| *other <= cost)
             && all.iter().sum::<f64>() >= LOST_SHARE * working;
+        let whole = if job.window.is_some() { working } else { job.wall_seconds };
         let is_bound = (is_main || cost >= BOUND_SHARE * working)
-            && cost >= MIN_SECONDS.max(MIN_WALL_SHARE * job.wall_seconds);
+            && cost >= MIN_SECONDS.max(MIN_WALL_SHARE * whole);
         let expected_idle = self.expected_idle(job);
         let severity =
             if is_bound && expected_idle.is_none() { Severity::Warning } else { Severity::Note };
         let is_reported = is_bound || cost >= MIN_SECONDS.max(NOTED_SHARE * working);
-        is_reported.then_some(LostTime { job, severity, cost, expected_idle })
+        is_reported.then_some(LostTime { job, severity, cost, expected_idle, bottleneck: self })
     }
 }
 
@@ -163,18 +195,34 @@ pub(crate) struct LostTime<'a> {
     pub severity: Severity,
     pub cost: f64,
     pub expected_idle: Option<ExpectedIdle>,
+    bottleneck: Bottleneck,
 }
 
-impl LostTime<'_> {
+impl<'a> LostTime<'a> {
+    pub(crate) fn stalls(&self) -> Vec<&'a Stall> {
+        lines::stalls(self.job, self.bottleneck.reasons())
+    }
+
+    /// The finding in terms of the costliest line, if one stands out.
+    pub(crate) fn at_a_line(&self) -> Option<Draft> {
+        let Advice { what, fix, source, saved_seconds } =
+            lines::advice(self.job, &self.stalls()).filter(|_| self.expected_idle.is_none())?;
+        let summary = format!("the GPU was idle for {} while {what}", self.how_long());
+        let draft = self.draft(Confidence::Likely, summary).fix(fix).cite_only(source);
+        Some(draft.speedup(lines::speedup(self.job, saved_seconds)))
+    }
+
     /// `about 8.1 s of the 10.0 s after start-up`.
     pub(crate) fn how_long(&self) -> String {
         let steady = seconds(working_seconds(&self.job.steady));
-        format!("about {} of the {steady} after start-up", seconds(self.cost))
+        let when = if self.job.window.is_some() { "in the window" } else { "after start-up" };
+        format!("about {} of the {steady} {when}", seconds(self.cost))
     }
 
     /// Yields to `gpu-shared`, because waiting for a shared GPU looks like any other bottleneck.
     pub(crate) fn draft(&self, confidence: Confidence, summary: String) -> Draft {
         let draft = Draft::new(self.severity, confidence, summary).cost(self.cost);
+        let draft = draft.locations(lines::locations(self.stalls()));
         draft.quote(&busy_quote(self.job)).unless(&[FindingId::GpuShared])
     }
 }

@@ -13,6 +13,7 @@ pub(crate) mod incompatibility;
 pub(crate) mod jit_advice;
 pub mod job;
 pub(crate) mod known_bugs;
+pub(crate) mod lines;
 pub(crate) mod masked;
 pub(crate) mod memory;
 pub(crate) mod metrics;

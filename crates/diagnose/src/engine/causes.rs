@@ -34,6 +34,9 @@ pub(super) fn symptoms_of(cause: FindingId) -> &'static [FindingId] {
         PcieLinkDegraded => &[P2pSlow, GpuUnderperforms],
         P2pUnavailable | NcclSocketFallback => &[CommunicationBound],
         SlowStart => &[CompileCacheEphemeral],
+        Recompiling => &[CompileCacheEphemeral, JitRequired, AllocationBound],
+        SlowingDown => &[CpuBound, LaunchBound, SyncBound, TransferBound, AllocationBound],
+        MemoryGrowing => &[OutOfMemory, AllocationBound],
         _ => &[],
     }
 }

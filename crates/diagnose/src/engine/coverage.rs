@@ -114,10 +114,11 @@ fn of_pairs(evidence: &Evidence, skip: Skip) {
 fn of_job(job: &Job, skip: Skip) {
     const START_UP: &[FindingId] = &[JitRequired, SlowStart];
     const SAMPLED: &[FindingId] =
-        &[GpuIdle, CpuBound, IoBound, GpuShared, GpuImbalance, GpuThrottled];
+        &[GpuIdle, CpuBound, IoBound, GpuShared, GpuImbalance, GpuThrottled, MemoryGrowing];
     const TRACED: &[FindingId] = &[TransferBound, LaunchBound, CommunicationBound];
+    const BY_LINE: &[FindingId] = &[SyncBound, AllocationBound, Recompiling, SlowingDown];
     const MEMORY: &[FindingId] = &[OutOfMemory];
-    let everything = [START_UP, SAMPLED, TRACED, MEMORY].concat();
+    let everything = [START_UP, SAMPLED, TRACED, BY_LINE, MEMORY].concat();
     if let Some(launcher) = &job.launcher {
         let reason = format!("{} starts the real job outside this process tree", launcher.name);
         skip(true, &everything, &reason);
@@ -126,9 +127,18 @@ fn of_job(job: &Job, skip: Skip) {
     } else if !job.gpus.is_empty() {
         let is_brief = job.steady.seconds < job::MIN_SECONDS;
         let reason = "the job ran too briefly after its start-up to judge";
-        skip(is_brief, &[SAMPLED, TRACED].concat(), reason);
+        skip(is_brief, &[SAMPLED, TRACED, BY_LINE].concat(), reason);
         let is_untraced = !is_brief && job.steady.traced.seconds == 0.0;
         skip(is_untraced, TRACED, "the steady state was not traced");
+        let lacks_stacks = !is_brief && job.stalls.is_empty() && job.call_tree.is_empty();
+        skip(lacks_stacks, BY_LINE, "too few of the job's stacks were read");
+        let lacks_calls = !is_brief && !lacks_stacks && job.tracing.mode == TraceMode::Off;
+        skip(lacks_calls, &BY_LINE[1..], "the steady state was not traced");
+        let lacks_steps = !is_brief && !lacks_stacks && !lacks_calls && job.steps.is_none();
+        skip(lacks_steps, &BY_LINE[2..], "no repeating step was found");
+        let reason =
+            "what grows inside the pool that its framework reserved on the GPU cannot be seen";
+        skip(job.memory.pool_mib.is_some(), &[MemoryGrowing], reason);
         let failed_untraced = job.tracing.mode == TraceMode::Off && job.has_failed();
         skip(failed_untraced, MEMORY, "allocations were not traced; add --capture-stderr");
     }

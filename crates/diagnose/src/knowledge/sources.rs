@@ -46,6 +46,16 @@ pub(crate) const END_OF_580: Reference =
 pub(crate) const NVBLAS: Reference = vendor("https://docs.nvidia.com/cuda/nvblas/");
 pub(crate) const PYTORCH_TUNING: Reference =
     vendor("https://docs.pytorch.org/tutorials/recipes/recipes/tuning_guide");
+pub(crate) const RECOMPILATION: Reference =
+    vendor("https://docs.pytorch.org/docs/stable/compile/programming_model.recompilation.html");
+pub(crate) const JAX_JIT: Reference = vendor("https://docs.jax.dev/en/latest/201/jit.html");
+pub(crate) const CUDNN_BENCHMARK: Reference =
+    community("https://discuss.pytorch.org/t/what-does-torch-backends-cudnn-benchmark-do/5936");
+pub(crate) const KEPT_HISTORY: Reference = vendor(
+    "https://raw.githubusercontent.com/pytorch/pytorch.github.io/d95d45ec86b49ad375185b021872caf001696929/docs/master/notes/faq.html",
+);
+pub(crate) const GROWING_WORK_CASE: Reference =
+    community("https://github.com/facebookresearch/pytorch3d/issues/1114");
 pub(crate) const COMPILE_CACHES: Reference = vendor(
     "https://docs.pytorch.org/tutorials/recipes/torch_compile_caching_configuration_tutorial.html",
 );

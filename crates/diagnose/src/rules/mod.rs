@@ -70,13 +70,18 @@ mod jit {
 }
 /// Where a job loses time.
 mod job {
+    pub(super) mod allocation_bound;
     pub(super) mod cpu_bound;
     pub(super) mod gpu_idle;
     pub(super) mod gpu_shared;
     pub(super) mod io_bound;
     pub(super) mod launch_bound;
+    pub(super) mod memory_growing;
+    pub(super) mod recompiling;
     pub(super) mod slow_setting;
     pub(super) mod slow_start;
+    pub(super) mod slowing_down;
+    pub(super) mod sync_bound;
     pub(super) mod transfer_bound;
 }
 /// NVIDIA's libraries: which one is loaded, and whether it starts.
@@ -145,6 +150,7 @@ pub static RULES: &[&Rule] = &[
     &jit::jit_cache_ephemeral::RULE,
     &jit::jit_cache_on_network::RULE,
     &jit::jit_cache_stale::RULE,
+    &job::recompiling::RULE,
     &job::slow_start::RULE,
     &jit::compile_cache_ephemeral::RULE,
     &blas::nvblas_misconfigured::RULE,
@@ -154,6 +160,10 @@ pub static RULES: &[&Rule] = &[
     &job::slow_setting::RULE,
     &ranks::gpu_imbalance::RULE,
     &ranks::communication_bound::RULE,
+    &job::slowing_down::RULE,
+    &job::memory_growing::RULE,
+    &job::allocation_bound::RULE,
+    &job::sync_bound::RULE,
     &job::io_bound::RULE,
     &job::cpu_bound::RULE,
     &job::transfer_bound::RULE,
@@ -182,7 +192,7 @@ mod prelude {
     pub(crate) use crate::analysis::probe::pairs::{self, PairTest};
     pub(crate) use crate::analysis::probe::wording;
     pub(crate) use crate::analysis::{
-        build_advice, code, environment, job, known_bugs, probe, storage, topology,
+        build_advice, code, environment, job, known_bugs, lines, probe, storage, topology,
     };
     pub(crate) use crate::finding::Confidence::{self, Certain, Likely, Possible};
     pub(crate) use crate::finding::Severity::{self, Error, Note, Warning};

@@ -146,6 +146,7 @@ impl Profile {
                 insert_name(&mut self.host.weight_files, file);
             }
             process.add_sample(found, &span);
+            levels.add(Host::RamUsed, found.anonymous_bytes as f64);
             levels.add(Host::ReadBytes, found.read_bytes as f64 / seconds);
             levels.raise(Host::Importing, is_importing(found, process, span.end));
             let is_traced = process.trace.as_ref().is_some_and(|trace| trace.is_tracing);
@@ -164,6 +165,9 @@ impl Profile {
             }
         }
         levels.add(Host::Throttled, sample.throttled_share);
+        levels.add(Host::MemorySampled, 1.0);
+        levels.add(Host::RamFree, sample.free_bytes.unwrap_or(0) as f64);
+        levels.add(Host::GpuUsed, self.memory.used_bytes() as f64);
         if let Some([cpu, io]) = sample.stall_seconds {
             self.host.has_pressure = true;
             levels.add(Host::CpuPressure, cpu / seconds);

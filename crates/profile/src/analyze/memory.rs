@@ -21,6 +21,11 @@ pub(super) struct GpuMemory {
     failed: Option<FailedAllocation>,
     /// Neither NVML nor the trace says how much managed memory is on the GPU.
     pub has_managed: bool,
+    /// Some process stopped reporting its allocations.
+    pub is_incomplete: bool,
+    /// The most that one process's allocations grew by at once.
+    pub largest_step_bytes: u64,
+    failures: u64,
 }
 
 impl GpuMemory {
@@ -34,8 +39,13 @@ impl GpuMemory {
         self.peak_held_bytes = self.peak_held_bytes.max(held_bytes);
     }
 
+    pub(super) fn used_bytes(&self) -> u64 {
+        if self.held_bytes > 0 { self.held_bytes } else { self.allocated_bytes }
+    }
+
     /// One process's allocations have gone from `before` over `peak` to `after`.
     pub(super) fn add_change(&mut self, before: u64, peak: u64, after: u64, now: f64) {
+        self.largest_step_bytes = self.largest_step_bytes.max(after.saturating_sub(before));
         let others = self.allocated_bytes.saturating_sub(before);
         self.peak_allocated_bytes = self.peak_allocated_bytes.max(others.saturating_add(peak));
         (self.allocated_bytes, self.changed) = (others.saturating_add(after), now);
@@ -43,6 +53,7 @@ impl GpuMemory {
 
     pub(super) fn add_failure(&mut self, bytes: Option<u64>, at_seconds: f64) {
         let held_bytes = self.allocated_bytes;
+        self.failures += 1;
         self.failed =
             Some(FailedAllocation { bytes, held_bytes, at_seconds, ..Default::default() });
     }
@@ -59,7 +70,7 @@ impl GpuMemory {
             (Some((_, beyond)), _) => Some(beyond),
             (None, by_peaks) => by_peaks,
         };
-        let saw_everything = saw_everything && !self.has_managed;
+        let saw_everything = saw_everything && !self.has_managed && !self.is_incomplete;
         let fixed = fixed.filter(|bytes| saw_everything && *bytes > 0);
         // A job can be gone before NVML has seen it, and its allocations alone are no peak.
         let peak = fixed.map_or((held >= allocated).then_some(held), |fixed| {
@@ -74,6 +85,7 @@ impl GpuMemory {
             allocated_mib: peak_mib.zip(fixed_mib).map(|(peak, fixed)| peak - fixed).or_else(alone),
             has_managed: self.has_managed.then_some(true),
             failed_allocation: self.failed.clone(),
+            failed_allocations: self.failures,
             ..JobMemory::default()
         }
     }

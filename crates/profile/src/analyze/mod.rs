@@ -1,20 +1,27 @@
 //! Turns a job's events into evidence, in bounded memory. It does no I/O, and reads no clock.
 //!
 //! `host`, `devices` and `traces` each take one kind of event, and add it to the job's `timeline` and
-//! `processes`. `summary` then makes the evidence from those.
+//! `processes`, and `samples` adds stacks to a `tally`. `summary` then makes the evidence from those,
+//! with `lines` for the tally.
 
 mod activity;
 mod devices;
+mod growth;
 mod host;
 mod jit;
 mod jit_sources;
 mod kernels;
+mod lines;
 mod memory;
 mod operations;
 mod owners;
 mod phases;
 mod processes;
+mod samples;
+pub(crate) mod sites;
+pub(crate) mod stacks;
 mod summary;
+mod tally;
 mod timeline;
 mod traces;
 
@@ -28,6 +35,7 @@ use jit::JitModules;
 pub use kernels::readable_kernel_name;
 use memory::GpuMemory;
 use processes::Processes;
+use samples::Samples;
 use timeline::{Host, Timeline};
 use traces::TraceTotals;
 
@@ -47,6 +55,7 @@ pub(crate) struct Profile {
     traces: TraceTotals,
     memory: GpuMemory,
     jit: JitModules,
+    samples: Samples,
 }
 
 impl Profile {
@@ -57,6 +66,7 @@ impl Profile {
             }
             Event::Started { time } => self.origin = Some(time),
             Event::Sample(sample) => self.add_sample(sample),
+            Event::Stacks { new, samples } => self.add_stack_samples(new, samples),
             Event::Readings { time, gpus } => self.add_readings(self.seconds(time), gpus),
             Event::Agent(event) => self.add_agent_event(event),
             Event::Rank { pid, rank } => self.processes.entry(pid).rank = Some(rank),

@@ -56,7 +56,17 @@ impl<'a> Breakdown<'a> {
         if captures_graphs {
             breakdown.add_graph_capture(&mut compiling);
         }
-        let importing = breakdown.with_gaps_filled(Host::Importing, IMPORT_GAP_SECONDS);
+        let mut importing = breakdown.with_gaps_filled(Host::Importing, IMPORT_GAP_SECONDS);
+        // Stacks show both directly, where they could be read.
+        if !timeline.values(Host::InCompiler).is_empty() {
+            let at = |index| {
+                timeline.at(Host::InCompiler, index).max(timeline.at(Host::Compiling, index))
+            };
+            compiling = (0..bins.len()).map(at).collect();
+        }
+        if !timeline.values(Host::InImport).is_empty() {
+            importing = (0..bins.len()).map(|index| timeline.at(Host::InImport, index)).collect();
+        }
         for (index, (bin, gpu)) in bins.iter().zip(activity).enumerate() {
             let left = &mut (length(bin) - gpu.busy()).max(0.0);
             let jit_seconds = take(left, timeline.at(Host::Jit, index));

@@ -4,17 +4,18 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use gpuwhy_evidence::{
-    Evidence, FindingId, Job, JobGpu, JobMemory, Phase, Skipped, TraceMode, Traced,
+    Evidence, FindingId, Growth, Job, JobGpu, JobMemory, Phase, Skipped, Task, TraceMode, Traced,
 };
 use gpuwhy_profile_protocol::INJECTION_VARIABLE;
 use itertools::Itertools;
 
-use super::Profile;
 use super::activity::{self, Activity, Track};
 use super::jit_sources::{self, Clues};
+use super::lines::{GpuTime, Lines};
 use super::phases::Breakdown;
 use super::timeline::{self, FINE_SECONDS, Gpu, Host, Span, length};
-use crate::event::End;
+use super::{Profile, growth};
+use crate::event::{End, Window};
 
 const TIMELINE_STEPS: usize = 240;
 /// Longer than the usual time between two tracing windows.
@@ -22,10 +23,16 @@ const WINDOW_GAP_SECONDS: f64 = 4.0;
 const LISTED_FILES: usize = 3;
 /// If less of the GPU's work than this rests on samples, its time counts as measured.
 const ESTIMATED_SHARE: f64 = 0.02;
+/// A compiler that was sampled for less than this has only looked something up in its cache.
+const MIN_COMPILING_SECONDS: f64 = 0.1;
+/// JAX and TensorFlow take most of a GPU in one allocation, whether they need it or not.
+const POOL_SHARE: f64 = 0.4;
 
 impl Profile {
     pub(crate) fn summarize(mut self, end: End) -> Evidence {
-        let End { time, mut evidence, ptx_sizes, mut jit_entries, cache_writes, .. } = end;
+        let End {
+            time, mut evidence, ptx_sizes, mut jit_entries, cache_writes, code, window, ..
+        } = end;
         let mut job = evidence.job.take().unwrap_or_default();
         job.wall_seconds = self.seconds(time).max(0.0);
         job.launcher = job.launcher.take().or_else(|| self.launcher(time));
@@ -50,7 +57,20 @@ impl Profile {
         let caches = evidence.host.iter().flat_map(|host| &host.compile_caches);
         job.compilers = caches.map(|cache| cache.owner.clone()).collect();
 
-        let steady = self.describe_phases(&mut job, &bins, &activity);
+        let samples = std::mem::take(&mut self.samples);
+        let mut lines = Lines::new(&samples, &code, GpuTime::new(&bins, &activity, &self.timeline));
+        self.add_tasks(&mut job, lines.tasks());
+        let mut at_work = bins.iter().zip(&activity).filter(|(_, gpu)| gpu.busy() > 0.0);
+        let at_work = at_work
+            .next()
+            .zip(at_work.next_back())
+            .map(|((first, _), (last, _))| first.start..last.end);
+        let loop_start = at_work.and_then(|span| lines.start_of_compiling_loop(&span));
+        let chosen = window.and_then(|window| self.chosen(window, &mut job, &mut evidence.skipped));
+        let steady = self.describe_phases(&mut job, &bins, &activity, loop_start, chosen);
+        let start = job.start_up.seconds;
+        let [start_up_span, steady_span] = [0.0..start, start..start + job.steady.seconds];
+        lines.describe(&mut job, &start_up_span, &steady_span);
         for ((number, ..), activity) in self.devices.used().zip(&by_gpu) {
             job.gpus.push(self.gpu(&self.track(&bins, number), activity, &steady, &mut evidence));
         }
@@ -62,7 +82,7 @@ impl Profile {
         self.describe_kernels(&mut job, &bins, &activity);
         let (modules, binaries) = (&self.jit.by_ptx_bytes, &evidence.binaries);
         job.jit = jit_sources::by_library(modules, binaries, &ptx_sizes, job.time.jit_seconds);
-        self.describe_memory(&mut job, &activity);
+        self.describe_memory(&mut job, &activity, steady, &evidence);
         self.describe_host(&mut job);
         (job.processes, job.process_count) =
             self.processes.summary(&self.devices, job.wall_seconds);
@@ -100,8 +120,57 @@ impl Profile {
         skipped.push(Skipped::new(FindingId::GpuShared, reason));
     }
 
-    /// Returns the bins of the steady state.
-    fn describe_phases(&self, job: &mut Job, bins: &[Span], activity: &[Activity]) -> Range<usize> {
+    /// `tasks` are what the feeding threads' stacks showed, with when and for how long.
+    fn add_tasks(&mut self, job: &mut Job, tasks: Vec<(Task, Span, f64)>) {
+        let mut compilers = BTreeMap::new();
+        for (task, span, seconds) in tasks {
+            let seconds = seconds / self.host.most_cuda_processes.max(1) as f64;
+            if let Some(compiler) = task.compiler() {
+                *compilers.entry(compiler.to_owned()).or_insert(0.0) += seconds;
+                self.timeline.spread(Host::InCompiler, span, seconds);
+            } else if task == Task::Import {
+                self.timeline.spread(Host::InImport, span, seconds);
+            }
+        }
+        compilers.retain(|name, seconds| {
+            *seconds >= MIN_COMPILING_SECONDS && !job.compilers.contains(name)
+        });
+        job.compilers.extend(compilers.into_keys());
+    }
+
+    /// The part of the job that the user's window stands for, if there is one.
+    fn chosen(&self, window: Window, job: &mut Job, skipped: &mut Vec<Skipped>) -> Option<Span> {
+        let (span, name, missing) = match window {
+            Window::Seconds { start, end } => {
+                let name =
+                    format!("{start}s..{}", end.map(|end| format!("{end}s")).unwrap_or_default());
+                (Some(start..end.unwrap_or(f64::INFINITY)), name, "the job ended before it began")
+            }
+            Window::Range(name) => {
+                let missing = "the job was not seen to enter that NVTX range";
+                (self.traces.range.clone(), format!("nvtx:{name}"), missing)
+            }
+        };
+        let span = span.filter(|span| span.start < job.wall_seconds);
+        match span {
+            Some(_) => job.window = Some(name),
+            None => skipped.push(Skipped::new(
+                "--window",
+                format!("{missing}, so all of its steady state was judged"),
+            )),
+        }
+        span.map(|span| span.start..span.end.min(job.wall_seconds))
+    }
+
+    /// Returns the bins of the steady state. That begins at `loop_start` if the job keeps compiling.
+    fn describe_phases(
+        &self,
+        job: &mut Job,
+        bins: &[Span],
+        activity: &[Activity],
+        loop_start: Option<f64>,
+        chosen: Option<Span>,
+    ) -> Range<usize> {
         let first_context = self.devices.used().map(|(_, since, _)| since).reduce(f64::min);
         let was_running = job.attached && first_context.is_some_and(|since| since < 1.0);
         let cuda_start =
@@ -110,10 +179,13 @@ impl Profile {
         let captures_graphs =
             job.compilers.iter().any(|name| name == "torch.compile" || name == "vLLM");
         let breakdown = Breakdown::new(self, bins, activity, cuda_start, captures_graphs);
-        let start =
-            first_context.filter(|_| !was_running).map_or(0, |since| breakdown.start_up_end(since));
+        let bin_at = |time: f64| bins.partition_point(|bin| bin.start.midpoint(bin.end) < time);
+        let start_up_end = |since| loop_start.map_or_else(|| breakdown.start_up_end(since), bin_at);
+        let start = first_context.filter(|_| !was_running).map_or(0, start_up_end);
         let has_exited = first_context.is_some() && !job.still_running;
         let end = if has_exited { breakdown.exit_start(start) } else { bins.len() };
+        let (start, end) = chosen
+            .map_or((start, end), |span| (bin_at(span.start), bin_at(span.end.max(span.start))));
 
         let tracks: Vec<Track> =
             self.devices.used().map(|(number, ..)| self.track(bins, number)).collect();
@@ -177,8 +249,38 @@ impl Profile {
         job.kernels = self.traces.kernels.top(covered);
     }
 
-    fn describe_memory(&self, job: &mut Job, activity: &[Activity]) {
+    fn describe_memory(
+        &self,
+        job: &mut Job,
+        activity: &[Activity],
+        steady: Range<usize>,
+        evidence: &Evidence,
+    ) {
+        let total = |used: &JobGpu| {
+            let gpu = evidence.gpus.iter().find(|gpu| gpu.index == used.index)?;
+            gpu.usage.as_ref()?.memory_total_mib
+        };
+        let room: Option<u64> = job
+            .gpus
+            .iter()
+            .map(|used| Some(total(used)?.saturating_sub(used.others_memory_mib)))
+            .try_fold(0_u64, |sum, mib| sum.checked_add(mib?));
+        let with_room = |growth: Growth| Growth {
+            free_mib: room.map(|room| room.saturating_sub(growth.used_mib)),
+            ..growth
+        };
+        let step_mib = self.memory.largest_step_bytes >> 20;
+        let is_pool = (job.uses("jax") || job.uses("tensorflow"))
+            && job
+                .gpus
+                .iter()
+                .filter_map(total)
+                .any(|mib| step_mib as f64 >= POOL_SHARE * mib as f64);
         job.memory = JobMemory {
+            pool_mib: is_pool.then_some(step_mib),
+            gpu_growth: growth::of(&self.timeline, Host::GpuUsed, None, steady.clone())
+                .map(with_room),
+            host_growth: growth::of(&self.timeline, Host::RamUsed, Some(Host::RamFree), steady),
             host_peak_mib: self.host.peak_resident_bytes >> 20,
             host_oom_kills: job.memory.host_oom_kills,
             ..self.memory.summary(self.traces.saw_every_process() && self.traces.lost_records == 0)

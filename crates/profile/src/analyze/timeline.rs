@@ -46,6 +46,16 @@ pub(super) enum Host {
     Jit,
     /// A process that uses CUDA was not being traced.
     Untraced,
+    /// A feeding thread's stack showed that it was importing, or compiling.
+    InImport,
+    InCompiler,
+    /// The next three, which are levels in bytes, were sampled.
+    MemorySampled,
+    /// What no file backs, and what the machine and the cgroup have room for.
+    RamUsed,
+    RamFree,
+    /// On the job's GPUs together.
+    GpuUsed,
 }
 
 /// The series about one GPU. Each is in seconds, unless it is a count.

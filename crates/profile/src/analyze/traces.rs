@@ -11,7 +11,10 @@ use super::Profile;
 use super::kernels::Kernels;
 use super::operations::{self, Operation};
 use super::processes::{Process, Usage};
-use super::timeline::{Gpu, Host, length};
+use super::samples::WindowSamples;
+use super::stacks::StackIds;
+use super::tally::{Amount, Key, Watch, What};
+use super::timeline::{Gpu, Host, Span, length};
 use crate::event::AgentEvent;
 
 /// Operations are held back this long, since those of other threads and streams arrive out of order.
@@ -32,6 +35,8 @@ pub(super) struct TraceTotals {
     pub fallback: Option<String>,
     pub kernels: Kernels,
     pub lost_records: u64,
+    /// From first entering the chosen NVTX range to last leaving it, which may not have happened.
+    pub range: Option<Span>,
     /// A process ended without sending its last records.
     is_cut_short: bool,
 }
@@ -58,6 +63,8 @@ pub(super) struct Trace {
     contexts: BTreeMap<u32, Context>,
     allocated_bytes: u64,
     window: Window,
+    stack_ids: StackIds,
+    pub samples: WindowSamples,
 }
 
 #[derive(Clone, Default)]
@@ -78,6 +85,13 @@ struct Window {
 }
 
 impl Trace {
+    /// When the window opened, if it was open at this time.
+    pub(super) fn window_opened_before(&self, time: f64) -> Option<f64> {
+        let Window { opened, closed, .. } = self.window;
+        let was_open = (opened..closed.unwrap_or(f64::INFINITY)).contains(&time);
+        (self.is_tracing && was_open).then_some(opened)
+    }
+
     pub(super) fn has_context_on(&self, track: usize) -> bool {
         !self.has_finished && self.contexts.values().any(|context| context.track == Some(track))
     }
@@ -86,6 +100,12 @@ impl Trace {
 impl Profile {
     pub(super) fn add_agent_event(&mut self, event: AgentEvent) {
         let (pid, now) = (event.pid, self.seconds(event.time));
+        // It may come before cuInit, or from a process that never calls that.
+        if let Message::Range { is_open } = event.message {
+            let range = self.traces.range.get_or_insert(now..f64::INFINITY);
+            range.end = if is_open { range.end } else { now };
+            return;
+        }
         let mut process = self.processes.live.remove(&pid).unwrap_or_default();
         if matches!(event.message, Message::Started { .. }) {
             // If it was traced before, it has called exec since.
@@ -142,9 +162,21 @@ impl Profile {
                     self.timeline.spread((track, Gpu::Launches), span.clone(), launches);
                 }
             }
-            Message::Operations { names, operations } => {
-                operations.iter().for_each(|operation| self.add_operation(trace, &names, operation))
+            Message::Operations { names, operations } => operations
+                .iter()
+                .for_each(|operation| self.add_operation(event.pid, trace, &names, operation)),
+            Message::Stacks(new) => self.samples.stacks.add(new, &mut trace.stack_ids),
+            Message::Calls { since, has_launches, totals } => {
+                let watch = match trace.window.closed {
+                    _ if !has_launches => Watch::AllButLaunches,
+                    Some(_) => Watch::AllCalls,
+                    None => Watch::Traced,
+                };
+                let span = self.seconds(since)..now;
+                self.samples.add_calls(event.pid, span, watch, &totals, &trace.stack_ids);
             }
+            Message::Range { .. } => {}
+            Message::MemoryUntracked => self.memory.is_incomplete = true,
             Message::Jit(jit) => {
                 let span = self.seconds(jit.start)..self.seconds(jit.end);
                 self.jit.add(event.pid, &jit, &span, event.ptx_bytes);
@@ -160,7 +192,13 @@ impl Profile {
         }
     }
 
-    fn add_operation(&self, trace: &mut Trace, names: &[String], operation: &protocol::Operation) {
+    fn add_operation(
+        &mut self,
+        pid: u32,
+        trace: &mut Trace,
+        names: &[String],
+        operation: &protocol::Operation,
+    ) {
         let (span, work) =
             (self.seconds(operation.start)..self.seconds(operation.end), operation.work);
         let (name, launch) = match work {
@@ -172,6 +210,15 @@ impl Profile {
             Work::Copy { .. } => (None, None),
         };
         name.inspect(|name| trace.window.kernels.add(name, length(&span), launch));
+        let key =
+            Key { pid, thread: 0, stack: trace.stack_ids.get(operation.stack), what: What::Gpu };
+        let (seconds, is_copy) = (length(&span).max(0.0), name.is_none());
+        let part = if is_copy { seconds } else { 0.0 };
+        self.samples.tally.add(
+            span.start,
+            key,
+            Amount { seconds, part, count: 1.0, after_wait: 0.0 },
+        );
         let is_collective =
             name.is_some_and(|name| name.contains("ncclKernel") || name.contains("ncclDevKernel"));
         let context = trace.contexts.entry(operation.device).or_default();
@@ -208,6 +255,7 @@ impl Profile {
 
     /// Moves the pending operations that started before `until` to the timelines.
     fn flush(&mut self, process: &mut Process, trace: &mut Trace, until: f64) {
+        let mut busy = Vec::new();
         for (number, context) in &mut trace.contexts {
             context.pending.sort_by(|a, b| a.span.start.total_cmp(&b.span.start));
             let count = context.pending.partition_point(|operation| operation.span.start < until);
@@ -215,11 +263,14 @@ impl Profile {
                 let track = self.track_of(*number, context);
                 process.gpus.insert(track);
                 for span in operations::add(&context.pending[..count], track, &mut self.timeline) {
-                    process.timeline.hold(Usage::Gpu, span, 1.0);
+                    process.timeline.hold(Usage::Gpu, span.clone(), 1.0);
+                    busy.push(span);
                 }
                 context.pending.drain(..count);
             }
         }
+        busy.sort_by(|a, b| a.start.total_cmp(&b.start));
+        trace.samples.settle(&busy, until, &mut self.samples.tally);
     }
 
     fn end_trace(&mut self, process: &mut Process, now: f64) {
@@ -237,11 +288,12 @@ impl Profile {
     /// Flushes the operations that have waited long enough, and ends the traces of processes that are
     /// gone, or with `is_the_end` of all.
     pub(super) fn flush_traces(&mut self, now: f64, is_the_end: bool) {
-        let is_due = |operation: &Operation| now - operation.span.start > 2.0 * REORDER_SECONDS;
+        let is_due = |time: f64| now - time > 2.0 * REORDER_SECONDS;
         let mut live = std::mem::take(&mut self.processes.live);
         for process in live.values_mut() {
             let Some(mut trace) = process.trace.take() else { continue };
-            if trace.contexts.values().any(|context| context.pending.first().is_some_and(is_due)) {
+            let oldest = trace.contexts.values().filter_map(|context| context.pending.first());
+            if oldest.map(|first| first.span.start).chain(trace.samples.oldest()).any(is_due) {
                 self.flush(process, &mut trace, now - REORDER_SECONDS);
             }
             process.trace = Some(trace);

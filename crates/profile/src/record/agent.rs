@@ -15,7 +15,7 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 
 use super::Options;
 use super::collector::{Collector, RANK_VARIABLES, Variables};
-use crate::event::{AgentEvent, Event};
+use crate::event::{AgentEvent, Event, Window};
 
 /// The default places of caches depend on these.
 const USER_VARIABLES: [&str; 4] = ["HOME", "TMPDIR", "USER", "LOGNAME"];
@@ -38,7 +38,11 @@ impl Agent {
         let files = toolkit_files(machine, "libcupti.so.1").into_iter();
         let cupti_files =
             files.filter_map(|file| file.into_os_string().into_string().ok()).collect();
-        let settings = Settings { full: *trace == TraceMode::Full, cupti_files, variables };
+        let range = match &options.window {
+            Some(Window::Range(name)) => Some(name.clone()),
+            _ => None,
+        };
+        let settings = Settings { full: *trace == TraceMode::Full, cupti_files, variables, range };
         let (folder, socket) = PrivateFolder::create(machine, |mut folder| {
             let socket = UnixDatagram::bind(folder.path().join(protocol::SOCKET_FILE))?;
             folder.add_library(protocol::LIBRARY_FILE, library)?;
@@ -101,6 +105,7 @@ fn emit(Datagram { pid, time, lost_records, mut message }: Datagram, collector: 
             ptx_bytes = caches::ptx_bytes(&in_job).or_else(|| caches::ptx_bytes(entry.as_ref()));
             entry.clear();
         }
+        Message::Stacks(new) => collector.notes().seen_code.add(new),
         Message::Tracing { cupti } => log::debug!("process {pid} is traced with {cupti}"),
         Message::Untraced { reason } => log::debug!("process {pid} is not traced: {reason}"),
         _ => {}

@@ -1,4 +1,4 @@
-//! What the recorder's three threads share: the way out for events, and the notes that stay behind.
+//! What the recorder's threads share: the way out for events, and the notes that stay behind.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use gpuwhy_evidence::Evidence;
 use gpuwhy_profile_protocol::Time;
 
+use super::source::SeenCode;
 use crate::event::Event;
 
 /// Where a launcher puts a process's rank, the most specific first: torchrun and DeepSpeed, Open MPI,
@@ -32,6 +33,11 @@ pub(super) struct Notes {
     pub cache_variables: Variables,
     /// The programs and libraries that the job has loaded.
     pub code_files: BTreeSet<String>,
+    /// The job's live processes, and whether each uses CUDA.
+    pub processes: BTreeMap<u32, bool>,
+    pub seen_code: SeenCode,
+    /// Why the stacks of some process could not be read.
+    pub unread_stacks: Option<String>,
     /// The driver and the GPUs, as NVML describes them.
     pub gpus: Evidence,
     pub last_reading: Option<Time>,

@@ -1,12 +1,15 @@
-//! Observes a job. Three threads emit its events: `sampler` from /proc, `nvml` from a helper process,
-//! and `agent` from the library that the driver loads into the job.
+//! Observes a job. Four threads emit its events: `sampler` from /proc, `stacks` from its memory,
+//! `nvml` from a helper process, and `agent` from the library that the driver loads into the job.
 
 mod agent;
 mod artifacts;
 mod collector;
+mod elf;
 pub(crate) mod nvml;
 mod sampler;
 mod software;
+mod source;
+mod stacks;
 pub(crate) mod stderr;
 
 use std::ffi::OsString;
@@ -28,7 +31,7 @@ use gpuwhy_sys::signals::{self, Signals, Witness};
 use gpuwhy_sys::{Machine, launcher};
 
 use crate::checksum;
-use crate::event::{End, Event, Setup, Usage};
+use crate::event::{End, Event, Setup, Usage, Window};
 use agent::Agent;
 use artifacts::Artifacts;
 use collector::Collector;
@@ -55,6 +58,9 @@ pub struct Options {
     pub output_files: Vec<PathBuf>,
     /// Whether to keep the events for a recording.
     pub keeps_events: bool,
+    pub window: Option<Window>,
+    /// The file in which a notebook leaves the text of its cells.
+    pub cells: Option<PathBuf>,
     /// Fills in which binaries need JIT compilation. That is for the rules to say.
     pub fill_verdicts: fn(&mut Evidence),
 }
@@ -129,6 +135,9 @@ impl Recorder {
             match recorder.prepare_agent(&words) {
                 Ok(agent) => {
                     command.env(INJECTION_VARIABLE, agent.path());
+                    if let Some(Window::Range(_)) = recorder.options.window {
+                        command.env(protocol::NVTX_VARIABLE, agent.path());
+                    }
                     recorder.agent = Some(agent);
                 }
                 Err(reason) => recorder.job.tracing.fallback = Some(reason),
@@ -156,6 +165,9 @@ impl Recorder {
             return Err(io::Error::other("there is no such process"));
         }
         let mut recorder = Self::new(options, sink, Some(pid), &procfs::arguments(pid));
+        let age = Stat::of(pid).and_then(|stat| stat.age_seconds(&recorder.options.machine));
+        recorder.collector.notes().seen_code.loaded_since = age
+            .and_then(|age| SystemTime::now().checked_sub(Duration::try_from_secs_f64(age).ok()?));
         recorder.job.tracing.fallback = Some("nothing can be injected into a running job".into());
         match (read_link(format!("/proc/{pid}/ns/mnt")).ok(), read_link("/proc/self/ns/mnt").ok()) {
             (Some(theirs), Some(ours)) if theirs != ours => {
@@ -220,9 +232,11 @@ impl Recorder {
         log::debug!("profiling process {pid}");
         self.pid = pid;
         let (cgroup, collector) = (self.cgroup.clone(), self.collector.clone());
-        let since = self.started.1;
-        // Without the thread the report has fewer metrics, and the job runs all the same.
-        drop(Builder::new().spawn(move || sampler::run(pid, since, cgroup, &collector)));
+        let (since, machine) = (self.started.1, self.options.machine.clone());
+        // Without a thread the report has fewer metrics, and the job runs all the same.
+        drop(Builder::new().spawn(move || sampler::run(pid, since, machine, cgroup, &collector)));
+        let (collector, is_attached) = (self.collector.clone(), self.job.attached);
+        drop(Builder::new().spawn(move || stacks::run(is_attached, &collector)));
     }
 
     pub(crate) fn follow(&self, limit: Option<Duration>) {
@@ -262,7 +276,7 @@ impl Recorder {
     pub(crate) fn read_artifacts(self, time: Time, mut usage: Usage) -> End {
         let Self { options, mut job, mut skipped, cgroup, .. } = self;
         let machine = options.machine;
-        let notes = std::mem::take(&mut *self.collector.notes());
+        let mut notes = std::mem::take(&mut *self.collector.notes());
         self.collector.notes().is_stopped = true;
         let all_cores =
             || std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
@@ -275,13 +289,18 @@ impl Recorder {
         usage.ran_elsewhere |= job.launcher.is_some();
 
         let mut logged = self.kernel_log.finish(&machine);
-        for mut output in self.relay.map(Relay::finish).unwrap_or_default() {
+        let (outputs, rates) = self.relay.map(Relay::finish).unwrap_or_default();
+        job.printed_rates = rates;
+        for mut output in outputs {
             // This machine is read directly, which is better than what the job prints about it.
             if !usage.ran_elsewhere {
                 (output.driver, output.gpus, output.environment) = Default::default();
             }
             logged.merge(output);
         }
+        let (seen, root) = (std::mem::take(&mut notes.seen_code), self.root.clone());
+        let code = source::read(seen, root, options.cells, &machine, &mut skipped);
+        skipped.extend(notes.unread_stacks.take().map(|reason| Skipped::new(Job::LINES, reason)));
         logged.skipped.extend(skipped);
         let (started, origin) = self.started;
         let period = started..started + Duration::from_nanos(time - origin);
@@ -289,6 +308,6 @@ impl Recorder {
         let artifacts = Artifacts { job, notes, usage, period, root, driver_hangs };
         let mut end = artifacts.read(&machine, options.fill_verdicts);
         end.evidence.merge(logged);
-        End { time, node: machine.name(), ..end }
+        End { time, node: machine.name(), code, window: options.window, ..end }
     }
 }

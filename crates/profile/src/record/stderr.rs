@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::process::{Command, Stdio};
 use std::thread::JoinHandle;
 
-use gpuwhy_evidence::{Evidence, Snapshots};
+use gpuwhy_evidence::{Evidence, Rate, Snapshots};
 use gpuwhy_sys::process;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::Errno;
@@ -22,7 +22,7 @@ const READ_BYTES: usize = 1 << 20;
 
 pub(crate) struct Relay {
     input: OwnedFd,
-    reader: JoinHandle<Vec<Evidence>>,
+    reader: JoinHandle<(Vec<Evidence>, Vec<Rate>)>,
 }
 
 impl Relay {
@@ -34,14 +34,14 @@ impl Relay {
         let reader = std::thread::Builder::new().spawn(move || {
             let mut snapshots = Snapshots::default();
             // What was read before an error is kept.
-            drop(gpuwhy_logs::read("standard error", copy, &mut snapshots));
-            snapshots.finish()
+            let rates = gpuwhy_logs::read_with_rates("standard error", copy, &mut snapshots);
+            (snapshots.finish(), rates)
         })?;
         job.stderr(input.try_clone()?);
         Ok(Self { input, reader })
     }
 
-    pub(crate) fn finish(self) -> Vec<Evidence> {
+    pub(crate) fn finish(self) -> (Vec<Evidence>, Vec<Rate>) {
         // If this fails the relay is gone, which ends the copy too.
         drop(write_all(self.input.as_fd(), END_MARK));
         self.reader.join().unwrap_or_default()

@@ -5,30 +5,12 @@ use gpuwhy_diagnose::words;
 use gpuwhy_evidence::{Job, JobGpu};
 use maud::{Markup, html};
 
-use crate::job::{PARTS, SPLIT_HEADINGS, split};
+use super::elements::table;
 
 pub(crate) fn pictures(job: &Job) -> Markup {
-    let colour = |part: usize| format!("background:var(--part-{part})");
     html! {
-        @if !job.gpus.is_empty() && job.wall_seconds > 0.0 {
-            figure {
-                figcaption { "Where the time went" }
-                div.bar role="img" aria-label="The parts of the job's time, as in the table below" {
-                    @for (number, part) in PARTS.iter().enumerate() {
-                        @let share = 100.0 * (part.seconds)(&job.time) / job.wall_seconds;
-                        div title=(part.name) style={ (colour(number)) (format!(";width:{share:.2}%")) } {}
-                    }
-                }
-                div.wide { table {
-                    tr { @for heading in SPLIT_HEADINGS { th scope="col" { (heading) } } }
-                    @for (number, [name, cells @ ..]) in split(job).iter().enumerate() {
-                        tr {
-                            td { @if number < PARTS.len() { span.key style=(colour(number)) {} } (name) }
-                            @for cell in cells { td { (cell) } }
-                        }
-                    }
-                } }
-            }
+        @if let Some(split) = crate::job::split(job).filter(|_| job.wall_seconds > 0.0) {
+            (table(&split))
             @for gpu in job.gpus.iter().filter(|gpu| !gpu.timeline_percent.is_empty()) { (timeline(job, gpu)) }
         }
     }

@@ -6,6 +6,7 @@ mod elements;
 mod intervals;
 mod job;
 mod pci;
+mod source;
 
 use gpuwhy_diagnose::analysis::job::profiled;
 use gpuwhy_diagnose::compare::Comparison;
@@ -14,10 +15,10 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 pub(crate) use self::elements::{fix, prose, sources};
 use self::elements::{labelled, table};
-use crate::finding::{qualifiers, quote_line};
+use crate::finding::{fix_with_gain, qualifiers, quote_line};
 use crate::layout::Lines;
 use crate::snapshot::Snapshot;
-use crate::{Report, blas, comparison, fleet, inventory, pairs, probe};
+use crate::{Report, blas, comparison, fleet, inventory, lines, pairs, probe};
 
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'";
 
@@ -75,8 +76,9 @@ fn finding(finding: &Finding, report: &Report) -> Markup {
                 span.soft { "(" (qualifiers(finding, report)) ")" }
             }
             p { (finding.summary) }
+            @if !finding.locations.is_empty() { pre { (lines::of_finding(finding).join("\n")) } }
             @if !quotes.is_empty() { pre.evidence { (quotes.join("\n")) } }
-            (fix(&finding.fix))
+            (fix(&fix_with_gain(finding)))
             (sources(&finding.references))
         }
     }
@@ -94,7 +96,8 @@ fn snapshot(report: &Report, snapshot: &Snapshot) -> Markup {
     let matrices = probe::rates(evidence).into_iter().chain(pairs::pasted(evidence));
     html! {
         @if let Some(number) = number { h2 { "Snapshot " (number) } }
-        (section("The job", html! { @if let Some(job) = job { (job::pictures(job)) (labelled(&crate::job::lines(job, evidence))) } }))
+        (section("The lines", html! { @if let Some(job) = job { (source::listing(job)) (source::flame_graphs(job)) } }))
+        (section("The job", html! { @if let Some(job) = job { (job::pictures(job)) (labelled(&crate::job::all_lines(job, evidence))) } }))
         (section("GPU code", html! { @if let Some(grid) = grid { (elements::grid(grid)) } }))
         (section("Measurements", html! {
             @for matrix in matrices { (elements::heat_map(&matrix)) }

@@ -23,9 +23,19 @@ const OUTPUT_KEYS: [&str; 2] = ["text", "last_lines"];
 /// These hold the free text of findings and differences.
 const WORDING_KEYS: [&str; 8] =
     ["name", "values", "summary", "fix", "subjects", "condition", "source", "reason"];
-/// These name files, or were masked word by word. A search for secrets would only damage them.
-const LITERAL_KEYS: [&str; 8] =
-    ["path", "found_in", "result", "backup", "earlier_backup", "command", "template", "url"];
+/// These name files, or were masked already, as a command and code are. A search for secrets would only damage them.
+const LITERAL_KEYS: [&str; 10] = [
+    "code",
+    "function",
+    "path",
+    "found_in",
+    "result",
+    "backup",
+    "earlier_backup",
+    "command",
+    "template",
+    "url",
+];
 /// These hold gpuwhy's own terms or are parsed back, so replacing a name in them would break them.
 const STRUCTURED_KEYS: [&str; 14] = [
     "tool",

@@ -1,5 +1,6 @@
 use crate::analysis::compare::{Change, Context, Suspects, regression};
 use crate::analysis::metrics;
+use crate::finding::Location;
 use crate::knowledge::bugs::Impact;
 use crate::rules::prelude::*;
 
@@ -37,5 +38,7 @@ fn check(context: &Context, suspects: &mut Vec<Suspects>) -> Option<Draft> {
         + &words::optional("; it got slower at ", Some(words::list(lines)), "");
     let cost = cost(context, worst.side).filter(|_| worst.is_of_whole_job());
     let draft = worst.draft(context, &details).cost(cost);
+    let location = |(source, seconds)| Location { source, seconds, ..Location::default() };
+    let draft = draft.locations(context.slower_lines(worst.side).map(location));
     Some(worst.suspects(context).complete(RULE.id, Impact::Speed, draft, suspects))
 }

@@ -47,7 +47,10 @@ fn never_used(evidence: &Evidence, job: &Job) -> Option<Draft> {
         (None, true) => "it started CUDA, but opened no GPU",
         (None, false) => "it did not even start CUDA",
     };
-    let summary = format!("the job {did} the GPU in {}: {how}", words::seconds(job.wall_seconds));
+    let locations = lines::locations(job.stalls.iter().filter(|stall| stall.task != Task::Import));
+    let at = words::optional(", and spent longest at ", locations.first().map(|at| &at.source), "");
+    let summary =
+        format!("the job {did} the GPU in {}: {how}{at}", words::seconds(job.wall_seconds));
     let (fix, source) = match cpu_build {
         Some(_) => ("Install PyTorch's CUDA build in place of the CPU one.", None),
         None => fixes::for_framework(GpuIdle, job).unwrap_or((USE_GPU_BUILD, None)),
@@ -58,7 +61,8 @@ fn never_used(evidence: &Evidence, job: &Job) -> Option<Draft> {
         return None;
     }
     let (severity, confidence) = if is_sure { (Warning, Certain) } else { (Note, Likely) };
-    let draft = Draft::new(severity, confidence, summary).fix(fix).cite_only(source);
+    let draft =
+        Draft::new(severity, confidence, summary).fix(fix).cite_only(source).locations(locations);
     let draft =
         draft.cost(job.wall_seconds).charged_to(TimeBucket::WholeJob).unless(&DEEPER_CAUSES);
     Some(draft.quote(&job::cpu_quote(job, &job.steady.host)).quotes(cpu_build))
@@ -67,12 +71,15 @@ fn never_used(evidence: &Evidence, job: &Job) -> Option<Draft> {
 fn by_waiting(evidence: &Evidence) -> Option<Draft> {
     let lost = Bottleneck::Waiting.of(evidence)?;
     let (job, host) = (lost.job, &lost.job.steady.host);
+    if let Some(draft) = lost.at_a_line() {
+        return Some(draft);
+    }
     let tool = match job.uses("python") {
         true => "`py-spy dump --subprocesses --pid PID`",
         false => "a debugger's backtrace",
     };
     let mut find_it = format!("See where it waits, with {tool}.");
-    if job.uses("torch") {
+    if job.uses("torch") && job.stalls.is_empty() {
         find_it += " If it waits for data, raise the DataLoader's num_workers.";
     }
     let (what, fix) = match lost.expected_idle {

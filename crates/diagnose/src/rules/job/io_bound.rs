@@ -15,10 +15,19 @@ pub(crate) const RULE: Rule = Rule {
 fn check(evidence: &Evidence) -> Option<Draft> {
     let lost = Bottleneck::Io.of(evidence)?;
     let (job, host) = (lost.job, &lost.job.steady.host);
+    let first = lost.stalls().into_iter().find(|stall| stall.source.is_some());
+    if first.is_some_and(|stall| {
+        matches!(stall.task, Task::SaveModel | Task::Logging | Task::LoadModel)
+    }) && let Some(draft) = lost.at_a_line()
+    {
+        return Some(draft.subjects(&job.slow_files));
+    }
+    let who = first
+        .and_then(|stall| stall.source.as_ref())
+        .map_or("the job".to_owned(), ToString::to_string);
     let what =
         if job.slow_files.is_empty() { "storage".to_owned() } else { words::list(&job.slow_files) };
-    let summary =
-        format!("the GPU was idle for {} while the job waited for {what}", lost.how_long());
+    let summary = format!("the GPU was idle for {} while {who} waited for {what}", lost.how_long());
     let share = words::percent(host.io_wait_share, 1.0);
     let rate = words::bytes(host.read_bytes_per_second as u64);
     let blocked = format!("blocked for {share} of the idle time, reading {rate} a second");
@@ -28,7 +37,10 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         "Speed up what sends the data, or fetch the next batch while the GPU works on this one.";
     let fix = if is_storage { RULE.fix } else { speed_up_sender };
     let draft = lost.draft(Likely, summary).observed("/proc", blocked).quotes(pressure);
-    let (read_ahead, source) = fixes::for_framework(IoBound, job).unwrap_or_default();
+    let has_loader = first.is_none_or(|stall| stall.task == Task::LoadData) || !job.uses("torch");
+    let (read_ahead, source) =
+        fixes::for_framework(IoBound, job).filter(|_| has_loader).unwrap_or_default();
+    let draft = draft.speedup(lines::speedup(job, lost.cost));
     let fix = format!("{fix} {read_ahead}");
     Some(draft.subjects(&job.slow_files).fix(fix.trim_end()).cite_only(source))
 }

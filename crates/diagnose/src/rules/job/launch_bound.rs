@@ -4,7 +4,7 @@ use crate::rules::prelude::*;
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::LaunchBound,
     title: "The kernels are shorter than their launches",
-    detects: "A traced job whose GPU spends much of its steady state in gaps of under 0.2 ms between one kernel and the next, and whose kernels last 30 microseconds or less on average, leaving out at most a tenth that are longer. Such gaps between longer kernels are `cpu-bound`.",
+    detects: "A traced job whose GPU spends much of its steady state in gaps of under 0.2 ms between one kernel and the next, and whose kernels last 30 microseconds or less on average, leaving out at most a tenth that are longer. Such gaps between longer kernels are `cpu-bound`. Where stacks were read, it is the idle time in the lines that launch, up to 0.2 ms for each launch.",
     matters: "Each launch costs the CPU 3 to 30 microseconds. A kernel that ends sooner leaves the GPU waiting for the next.",
     example: Live("Generating text one token at a time with a small model in eager PyTorch."),
     fix: "Give each kernel more to do, fuse kernels, or capture the loop's body in a CUDA graph and launch that.",
@@ -20,8 +20,10 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let mean = job::mean_kernel_seconds(&lost.job.steady);
     let reason = match (job::mostly_short_seconds(lost.job), mean) {
         (Some(short), _) => format!("nearly all of its kernels are short, {}", average(short)),
-        (None, Some(mean)) => format!("its kernels last only {}", average(mean)),
-        (None, None) => "it is given its work in such small pieces".to_owned(),
+        (None, Some(mean)) if mean <= job::LAUNCH_SECONDS => {
+            format!("its kernels last only {}", average(mean))
+        }
+        (None, _) => "it is given its work in such small pieces".to_owned(),
     };
     let summary =
         format!("the GPU waited between launches for {}, because {reason}", lost.how_long());
@@ -43,5 +45,6 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         fix += " Each result that is read back, as by .item() or print, also makes the CPU wait; read them less often.";
     }
     let draft = lost.draft(Likely, summary).charged_to(TimeBucket::LaunchGaps);
+    let draft = draft.speedup(lines::speedup(lost.job, lost.cost));
     Some(draft.quotes(quotes).fix(fix).cite_only(source))
 }

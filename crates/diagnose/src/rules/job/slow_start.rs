@@ -25,10 +25,14 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 }
 
 fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
-    let stages = start_up::of_job(job);
+    // With a window, start-up is whatever came before it.
+    let stages = start_up::of_job(Some(job).filter(|job| job.window.is_none())?);
     let costly = stages.iter().find(|(stage, seconds)| stage.is_costly(*seconds, job.wall_seconds));
-    let all: f64 = stages.iter().map(|(_, seconds)| seconds).sum();
-    let &(stage, seconds) = costly.or(stages.first().filter(|_| all >= NOTED_SECONDS))?;
+    // Every job imports its framework and starts CUDA, which counts only when it takes unusually long.
+    let unusual =
+        stages.iter().filter(|(stage, _)| !matches!(stage, Stage::Imports | Stage::Context));
+    let all: f64 = unusual.clone().map(|(_, seconds)| seconds).sum();
+    let &(stage, seconds) = costly.or(unusual.take(1).find(|_| all >= NOTED_SECONDS))?;
     let mut summary = format!(
         "{} took about {} of the job's {}",
         stage.describe(&job.compilers),
@@ -51,7 +55,19 @@ fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
         .observed("estimated from samples", start_up::list(&stages, &job.compilers))
         .cost(seconds)
         .charged_to((stage == Stage::Compiling).then_some(TimeBucket::Compiling));
-    let draft = draft.subjects(subjects).quotes(files);
+    let is_at_stage = |stall: &&Stall| match stage {
+        Stage::Compiling => stall.task.compiler().is_some(),
+        Stage::Imports => stall.task == Task::Import,
+        Stage::Context => false,
+        _ => stall.task.compiler().is_none() && stall.task != Task::Import,
+    };
+    let stalls =
+        job.start_up_stalls.iter().chain(job.stalls.iter().filter(|_| stage == Stage::Compiling));
+    let draft = draft
+        .subjects(subjects)
+        .quotes(files)
+        .locations(lines::locations(stalls.filter(is_at_stage)));
+    let draft = draft.unless(if stage == Stage::Compiling { &[Recompiling] } else { &[] });
     Some(draft.fix(fix(stage, job, &folders)).cite_only(source(stage, job)))
 }
 
@@ -84,6 +100,7 @@ fn by_log(evidence: &Evidence) -> Option<Draft> {
 
 fn source(stage: Stage, job: &Job) -> Option<Reference> {
     match stage {
+        Stage::CpuWork if !job.start_up_stalls.is_empty() => None,
         Stage::Compiling | Stage::Weights | Stage::Copying if job.uses("vllm") => {
             Some(sources::VLLM_START_CASE)
         }
@@ -121,6 +138,9 @@ fn fix(stage: Stage, job: &Job, caches: &[&String]) -> String {
         Stage::Reading => "Keep the program and what it reads at the start on a local disk.",
         Stage::Context => {
             "Show the job only the GPUs that it needs, with CUDA_VISIBLE_DEVICES, and see whether `gpuwhy check` finds persistence mode off."
+        }
+        Stage::CpuWork if !job.start_up_stalls.is_empty() => {
+            "Do that work once, and store the result."
         }
         Stage::CpuWork if job.uses("jax") => {
             "It may be XLA compiling, which JAX_LOG_COMPILES=1 shows and JAX_COMPILATION_CACHE_DIR keeps. If not, find it with `py-spy record`."

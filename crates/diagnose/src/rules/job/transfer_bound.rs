@@ -1,4 +1,5 @@
 use crate::analysis::job::Bottleneck;
+use crate::finding::Location;
 use crate::rules::prelude::*;
 
 pub(crate) const RULE: Rule = Rule {
@@ -17,6 +18,10 @@ const SMALL_COPY_BYTES: u64 = 64 << 10;
 
 const PIN_MEMORY: &str = "Use pinned memory: allocate the host buffer once with cudaMallocHost, and copy with cudaMemcpyAsync.";
 
+fn moves_weights(line: &Line) -> bool {
+    line.task == Task::Offload || line.source.mentions(&["weight", "param"])
+}
+
 fn check(evidence: &Evidence) -> Option<Draft> {
     let lost = Bottleneck::Transfers.of(evidence)?;
     let (steady, traced) = (&lost.job.steady, &lost.job.steady.traced);
@@ -29,8 +34,14 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         _ => format!("between the GPU and {memory} memory"),
     };
     let speed = traced.copy_bytes as f64 / traced.copy_seconds.max(1e-9) / 1e9;
-    let summary = format!("copies {direction} took {}, at {speed:.1} GB/s", lost.how_long());
-    let fix = if mean_bytes < SMALL_COPY_BYTES {
+    let job = lost.job;
+    let first = job.lines.iter().max_by(|a, b| a.copy_seconds.total_cmp(&b.copy_seconds));
+    let first = first.filter(|line| line.copy_seconds > lost.cost / 4.0);
+    let at = words::optional(", most of all at ", first.map(|line| &line.source), "");
+    let summary = format!("copies {direction} took {}, at {speed:.1} GB/s{at}", lost.how_long());
+    let fix = if first.is_some_and(moves_weights) {
+        "That line streams the model's weights from the host in every step. Keep them on the GPU; if they do not fit, quantise them, or offload fewer layers.".to_owned()
+    } else if mean_bytes < SMALL_COPY_BYTES {
         "Gather the small copies into a few large ones, and keep results on the GPU until the end."
             .to_owned()
     } else if is_pageable {
@@ -43,5 +54,13 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let window = words::seconds(traced.seconds);
     let counted = format!("{copies} of {mean} on average in {window} of tracing");
     let confidence = if lost.job.tracing.is_estimate { Likely } else { Certain };
-    Some(lost.draft(confidence, summary).observed("CUPTI", counted).fix(fix))
+    let copying = job.lines.iter().map(|line| Location {
+        source: line.source.clone(),
+        call: line.call.clone(),
+        seconds: line.copy_seconds,
+        ranks: line.ranks.clone(),
+    });
+    let saved = lost.cost + first.map_or(0.0, |line| line.idle_seconds);
+    let draft = lost.draft(confidence, summary).locations(lines::costliest(copying));
+    Some(draft.observed("CUPTI", counted).fix(fix).speedup(lines::speedup(job, saved)))
 }

@@ -164,6 +164,7 @@ impl SimulatedJob {
                 device,
                 stream: 7,
                 correlation_id: 1,
+                stack: 0,
                 start,
                 end: start + 1000 * busy_us,
                 work,
@@ -215,7 +216,7 @@ impl SimulatedJob {
             time,
             processes,
             throttled_share,
-            stall_seconds: None,
+            ..Sample::default()
         }));
         self.read_gpus(percent);
     }

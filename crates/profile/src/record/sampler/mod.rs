@@ -1,7 +1,7 @@
 //! Samples the job's processes and threads from /proc, and their cgroup.
 
 mod tree;
-mod waiting;
+pub(super) mod waiting;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use gpuwhy_host::caches;
 use gpuwhy_profile_protocol::{self as protocol, Time};
 use gpuwhy_sys::cgroup::{Cgroup, Counters};
 use gpuwhy_sys::procfs::{self, Stat};
-use gpuwhy_sys::{launcher, ulimit};
+use gpuwhy_sys::{Machine, launcher, ulimit};
 use rustix::process::Pid;
 use rustix::time::{ClockId, clock_gettime};
 
@@ -40,10 +40,19 @@ struct Sampler<'a> {
     has_cuda_environment: bool,
 }
 
+/// This thread's. By wall time, waiting for a core would count as work, and a short job could be missed.
+pub(super) fn cpu_time() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default()
+}
+
 /// Runs until recording stops.
-pub(super) fn run(root: u32, origin: Time, cgroup: Cgroup, collector: &Collector) {
-    // By wall time, waiting for a core would count as work, and a short job could be missed.
-    let cpu_time = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+pub(super) fn run(
+    root: u32,
+    origin: Time,
+    machine: Machine,
+    cgroup: Cgroup,
+    collector: &Collector,
+) {
     let mut sampler = Sampler::new(root, cgroup, collector);
     let (mut since, mut due) = (origin, origin);
     loop {
@@ -52,7 +61,11 @@ pub(super) fn run(root: u32, origin: Time, cgroup: Cgroup, collector: &Collector
             collector.emit(Event::Stopped { since: due, time });
             since += time - due;
         }
-        let sample = Sample { since, time, ..sampler.sample((time - origin) as f64 / 1e9) };
+        let free_bytes = sampler.cgroup.free_memory_bytes(&machine);
+        let sample =
+            Sample { since, time, free_bytes, ..sampler.sample((time - origin) as f64 / 1e9) };
+        let of_job = sample.processes.iter().filter(|process| process.role == Role::Job);
+        collector.notes().processes = of_job.map(|found| (found.pid, found.uses_cuda)).collect();
         let work = cpu_time().saturating_sub(before);
         if !collector.emit(Event::Sample(sample)) {
             return;
@@ -118,6 +131,7 @@ impl<'a> Sampler<'a> {
             children_cpu_ms: self.growth_ms(before.children_cpu_ticks, stat.children_cpu_ticks),
             read_bytes: total_read.saturating_sub(read_before),
             resident_bytes: stat.resident_bytes,
+            anonymous_bytes: procfs::anonymous_bytes(pid),
             uses_cuda: process.uses_cuda,
             is_near_cuda: process.is_near_cuda,
             has_imported,
@@ -148,11 +162,8 @@ impl<'a> Sampler<'a> {
         for id in procfs::ids(format!("/proc/{pid}/task")) {
             let Some(stat) = Stat::of(format_args!("{pid}/task/{id}")) else { continue };
             let state = match stat.state {
-                'R' => ThreadState::Running,
-                'T' => ThreadState::Stopped,
                 'S' if !(is_active || is_main && id == pid) => ThreadState::Other,
-                'S' | 'D' => waiting::of(pid, id, stat.state),
-                _ => ThreadState::Other,
+                letter => waiting::state(pid, id, letter),
             };
             ticks.insert(id, stat.cpu_ticks);
             let before = process.thread_ticks.get(&id).copied().unwrap_or(0);

@@ -42,8 +42,18 @@ const SELECTS: &[i64] = &[
     libc::SYS_select,
 ];
 
+/// `letter` is the thread's state in /proc.
+pub(in crate::record) fn state(pid: u32, thread: u32, letter: char) -> ThreadState {
+    match letter {
+        'R' => ThreadState::Running,
+        'T' => ThreadState::Stopped,
+        'S' | 'D' => of(pid, thread, letter),
+        _ => ThreadState::Other,
+    }
+}
+
 /// `state` is the letter of /proc: `S` for an interruptible wait, or `D` for an uninterruptible one.
-pub(super) fn of(pid: u32, thread: u32, state: char) -> ThreadState {
+fn of(pid: u32, thread: u32, state: char) -> ThreadState {
     let read = |name: &str| read_text(format!("/proc/{pid}/task/{thread}/{name}").as_ref());
     match read("syscall").filter(|text| !text.is_empty()) {
         Some(text) => in_call(pid, &text, state),

@@ -1,0 +1,216 @@
+//! What the rules say about the lines at which a job's GPU was idle.
+
+use gpuwhy_evidence::{Job, Stall, StallReason, Task};
+use itertools::Itertools;
+
+use crate::analysis::grouped;
+use crate::finding::{Location, Reference};
+use crate::knowledge::sources;
+use crate::words;
+
+const MAX_LOCATIONS: usize = 5;
+/// A line that costs less than this share of the first is not listed.
+const LISTED_SHARE: f64 = 0.1;
+/// One line is the cause if it and the others at its task have this share of a finding's cost.
+const MAIN_SHARE: f64 = 0.2;
+const MAX_WORKERS: f64 = 16.0;
+
+/// The longest first.
+pub(crate) fn stalls<'a>(job: &'a Job, reasons: &[StallReason]) -> Vec<&'a Stall> {
+    job.stalls.iter().filter(|stall| reasons.contains(&stall.reason)).collect()
+}
+
+pub(crate) fn seconds(stalls: &[&Stall]) -> f64 {
+    stalls.iter().fold(0.0, |sum, stall| sum + stall.seconds)
+}
+
+/// Each line once, the most costly first.
+pub(crate) fn locations<'a>(stalls: impl IntoIterator<Item = &'a Stall>) -> Vec<Location> {
+    let merge = |alike: Vec<&Stall>| {
+        let Stall { source, call, ranks, .. } = alike[0].clone();
+        Some(Location { source: source?, call, seconds: seconds(&alike), ranks })
+    };
+    costliest(grouped(stalls, |stall| &stall.source).into_iter().filter_map(merge))
+}
+
+pub(crate) fn costliest(all: impl Iterator<Item = Location>) -> Vec<Location> {
+    let all = all.sorted_by(|a, b| b.seconds.total_cmp(&a.seconds)).collect_vec();
+    let least = all.first().map_or(0.0, |first| LISTED_SHARE * first.seconds);
+    all.into_iter().filter(|one| one.seconds > least).take(MAX_LOCATIONS).collect()
+}
+
+/// `1,024 times a step`, `once a step` or `300 times a second`.
+pub(crate) fn how_often(job: &Job, calls: f64) -> String {
+    let per_second = calls / job.steady.seconds;
+    match job.steps.as_ref().map(|steps| per_second / steps.per_second) {
+        Some(0.75..1.5) => "once a step".to_owned(),
+        Some(per_step @ 1.5..) => format!("{} times a step", words::roughly(per_step)),
+        _ => format!("{} times a second", words::roughly(per_second)),
+    }
+}
+
+/// How many times as fast the steady state would be without these seconds.
+pub(crate) fn speedup(job: &Job, saved_seconds: f64) -> f64 {
+    let all = job.steady.seconds - job.steady.stopped_seconds;
+    all / (all - saved_seconds).max(all / 1000.0)
+}
+
+/// What the job's own code does at the costliest line of a finding, and what to change there.
+pub(crate) struct Advice {
+    /// As in `train.py:12 saved the model`.
+    pub what: String,
+    pub fix: String,
+    pub source: Option<Reference>,
+    pub saved_seconds: f64,
+}
+
+fn usable_cores(job: &Job) -> f64 {
+    let cores = f64::from(job.cpu_cores.max(1));
+    job.cpu_quota_cores.unwrap_or(cores).min(cores).ceil()
+}
+
+/// `None` if no line stands out among `stalls`, which are all of one reason.
+pub(crate) fn advice(job: &Job, stalls: &[&Stall]) -> Option<Advice> {
+    let first = stalls.iter().find(|stall| stall.source.is_some())?;
+    let line = first.source.as_ref()?;
+    // A fix for a task removes all that its lines cost, whatever the reason.
+    let is_fixed = |stall: &&Stall| match first.task {
+        Task::Other => stall.reason == first.reason && stall.task == Task::Other,
+        task => stall.task == task || stall.source == first.source,
+    };
+    let fixed = job.stalls.iter().filter(is_fixed).collect_vec();
+    let mut saved_seconds = seconds(&fixed);
+    if (if first.task == Task::Other { first.seconds } else { saved_seconds })
+        < MAIN_SHARE * seconds(stalls)
+    {
+        return None;
+    }
+    let workers = (usable_cores(job) - 1.0).clamp(1.0, MAX_WORKERS);
+    let tuning = Some(sources::PYTORCH_TUNING);
+    let (does, fix, source) = match (first.task, first.workers) {
+        (Task::LoadData, None) => {
+            let work: f64 = fixed.iter().map(|stall| stall.host_seconds).sum();
+            saved_seconds = saved_seconds.min(job.steady.seconds - work / workers);
+            let fix = format!(
+                "Give the DataLoader workers: num_workers={workers}, persistent_workers=True, pin_memory=True."
+            );
+            ("prepared the batches in the main process".to_owned(), fix, tuning)
+        }
+        (task, Some(busy)) => {
+            let count = words::count(busy.round().max(1.0) as u64, "worker");
+            let mut fix = match first.reason {
+                StallReason::Computing => {
+                    "Make that line cheaper, run it once and store the result, or do it on the GPU."
+                }
+                _ => "Fetch that data ahead of time, or several pieces at once.",
+            }
+            .to_owned();
+            if busy < workers - 1.0 {
+                let knob =
+                    if task == Task::LoadData { "num_workers" } else { "the number of workers" };
+                fix += &format!(" There are also cores to raise {knob} to {workers}.");
+            }
+            let waiting = words::optional(", which ", first.awaited_at.as_ref(), " waited for");
+            (
+                format!("{} in {count}{waiting}", verb(first.reason)),
+                fix,
+                tuning.filter(|_| task == Task::LoadData),
+            )
+        }
+        (task, None) => {
+            let (does, fix) = of_task(task).unwrap_or_else(|| of_code(job, first));
+            (does.to_owned(), fix.to_owned(), tuning.filter(|_| task == Task::AnomalyDetection))
+        }
+    };
+    Some(Advice { what: format!("{line} {does}"), fix, source, saved_seconds })
+}
+
+fn verb(reason: StallReason) -> &'static str {
+    match reason {
+        StallReason::Computing => "computed on the CPU",
+        StallReason::Io => "read or wrote data",
+        _ => "slept or waited",
+    }
+}
+
+fn of_task(task: Task) -> Option<(&'static str, &'static str)> {
+    Some(match task {
+        Task::SaveModel => (
+            "saved the model",
+            "Save less often, or copy the state to the host and write it from another thread.",
+        ),
+        Task::Logging => (
+            "logged or plotted",
+            "Log every few hundred steps, and images and histograms more rarely still.",
+        ),
+        Task::AnomalyDetection => (
+            "recorded stacks for anomaly detection",
+            "Remove torch.autograd.set_detect_anomaly(True), which is for debugging.",
+        ),
+        Task::LoadModel => {
+            ("loaded a model or tensors from a file", "Load them once, before the loop.")
+        }
+        Task::Offload => ("moved a model's weights", "Keep the weights on the GPU."),
+        Task::Import => {
+            ("imported modules", "Import them once, and keep the process alive between runs.")
+        }
+        _ => return None,
+    })
+}
+
+fn of_code(job: &Job, stall: &Stall) -> (&'static str, &'static str) {
+    let in_framework = stall.call.as_ref().is_some_and(|call| call.ends_with("(torch)"));
+    let is_python =
+        stall.source.as_ref().is_some_and(|line| line.line.is_some()) && job.uses("python");
+    match stall.reason {
+        StallReason::Io => {
+            (verb(stall.reason), "Do that less often, or in another thread while the GPU works.")
+        }
+        StallReason::Waiting => {
+            (verb(stall.reason), "Remove the wait, or give the GPU its next work before it.")
+        }
+        _ if in_framework && stall.calls.is_none() && job.tracing.cupti.is_some() => (
+            "ran PyTorch on the CPU",
+            "It launched nothing on the GPU. Move its tensors, or its module, there with .to(\"cuda\").",
+        ),
+        _ if is_python && stall.call.is_none() && is_in_inner_loop(job, stall) => (
+            "ran a Python loop",
+            "Replace the loop with operations on whole arrays, on the GPU if the data is there, or run it once and store the result.",
+        ),
+        _ => (
+            verb(stall.reason),
+            "Make that code cheaper, do it on the GPU, or run it in another thread or process while the GPU works.",
+        ),
+    }
+}
+
+/// Whether the line has a `for`, or is indented under one just above it.
+fn is_in_inner_loop(job: &Job, stall: &Stall) -> bool {
+    const LINES_ABOVE: usize = 3;
+    let Some((source, number)) = stall.source.as_ref().and_then(|line| Some((line, line.line?)))
+    else {
+        return false;
+    };
+    let indent = |code: &str| code.len() - code.trim_start().len();
+    let in_excerpt =
+        job.excerpts.iter().filter(|excerpt| excerpt.file == source.file).find_map(|excerpt| {
+            let (code, above) = excerpt
+                .code
+                .get(..=number.checked_sub(excerpt.first_line)? as usize)?
+                .split_last()?;
+            let is_its_loop = |other: &String| {
+                other.trim_start().starts_with("for ") && indent(other) < indent(code)
+            };
+            // The job's main loop gives the GPU work, and so is among the lines with GPU time.
+            let feeds_gpu = job.lines.iter().any(|line| {
+                line.gpu_seconds > 0.0
+                    && line.source.file == source.file
+                    && line
+                        .source
+                        .line
+                        .is_some_and(|at| at.abs_diff(number) as usize <= LINES_ABOVE)
+            });
+            Some(!feeds_gpu && above.iter().rev().take(LINES_ABOVE).any(is_its_loop))
+        });
+    source.mentions(&["for "]) || in_excerpt == Some(true)
+}

@@ -1,0 +1,189 @@
+//! Says why the GPU was idle at each line, and moves that time to the line that is its cause: from a
+//! thread that waits to its workers, and from launches into an empty queue to the wait that emptied it.
+
+use std::collections::BTreeMap;
+
+use gpuwhy_evidence::{Stall, StallReason, Task};
+use gpuwhy_profile_protocol::CallKind::{self, *};
+
+use super::idle::waiting_seconds;
+use super::usage::{Place, Usage, Usages};
+use crate::analyze::tally::State;
+
+/// The most host time that one launch, copy or wait accounts for. The rest of a line is other work.
+const SECONDS_PER_CALL: f64 = 200e-6;
+const ISSUING: [CallKind; 5] = [Launch, GraphLaunch, Upload, Copy, Wait];
+/// A line that is blocked on I/O for this share of its time spends much of the rest on that too.
+const IO_SHARE: f64 = 0.3;
+/// Workers that are busy for less of a wait than this are not what it is for.
+const MIN_WORKERS: f64 = 0.4;
+/// A line is named only after 20 samples at the usual interval.
+const MIN_SECONDS: f64 = 0.2;
+
+fn stall((source, task): &Place, usage: &Usage, reason: StallReason, seconds: f64) -> Stall {
+    let calls = |kinds| Some(usage.calls(kinds).count).filter(|count| *count > 0.0);
+    let is_upload = usage.calls(&[Upload]).count > usage.calls(&[Wait]).count / 2.0;
+    Stall {
+        source: source.clone(),
+        call: usage.callee(),
+        reason,
+        task: match (reason, task) {
+            (StallReason::Synchronizing, Task::Other) if is_upload => Task::Upload,
+            _ => *task,
+        },
+        seconds,
+        host_seconds: usage.seconds(),
+        calls: match reason {
+            StallReason::Synchronizing => Some(waits(usage)).filter(|count| *count > 0.0),
+            StallReason::Allocating => calls(&[Allocate]),
+            StallReason::Freeing => calls(&[Free]),
+            _ => calls(&[Launch, GraphLaunch, Upload, Copy]),
+        },
+        awaited_at: usage.asked_at.clone(),
+        workers: None,
+        ranks: usage.ranks.iter().copied().collect(),
+    }
+}
+
+/// XLA waits without a driver call, for the copy of each result.
+fn waits(usage: &Usage) -> f64 {
+    let copies = if usage.awaiting_gpu > 0.0 { usage.calls(&[Copy]).count } else { 0.0 };
+    usage.calls(&[Wait]).count.max(copies)
+}
+
+/// What a line mostly does when it is not in a CUDA call.
+fn host_reason(usage: &Usage) -> StallReason {
+    let [running, io] = [State::Running, State::Io].map(|state| usage.state(state));
+    match usage.sampled() {
+        all if io > IO_SHARE * all => StallReason::Io,
+        all if running + io >= all / 2.0 => StallReason::Computing,
+        _ => StallReason::Waiting,
+    }
+}
+
+/// Shares a feeder's stall out among the threads that it waited for, if they were busy.
+fn follow(waiting: Stall, others: &BTreeMap<Place, Usage>, all_waiting: f64) -> Vec<Stall> {
+    let busy: f64 = others.values().map(Usage::sampled).sum();
+    if busy <= MIN_WORKERS * all_waiting {
+        return vec![waiting];
+    }
+    let of_worker = |(place, usage): (&Place, &Usage)| Stall {
+        awaited_at: waiting.source.clone().filter(|source| Some(source) != place.0.as_ref()),
+        workers: Some(busy / all_waiting),
+        ranks: waiting.ranks.clone(),
+        ..stall(place, usage, host_reason(usage), waiting.seconds * usage.sampled() / busy)
+    };
+    others.iter().map(of_worker).collect()
+}
+
+fn of_line(place: &Place, usage: &Usage, idle: f64, all: &Usages, stalls: &mut Vec<Stall>) {
+    let own_seconds: f64 = usage.calls.values().map(|calls| calls.part).sum();
+    let mut left = (idle - own_seconds).max(0.0);
+    let mut take = |reason, wanted: f64| {
+        let seconds = wanted.min(left);
+        left -= seconds;
+        stall(place, usage, reason, seconds)
+    };
+    if place.1.compiler().is_some() {
+        return stalls.push(take(StallReason::Compiling, idle));
+    }
+    let share_of = |seconds: f64| idle * seconds / usage.seconds();
+    if usage.awaiting_worker > 0.0 {
+        let all_waiting = all.feeding.values().map(|usage| usage.awaiting_worker).sum();
+        let waiting = take(StallReason::Waiting, share_of(usage.awaiting_worker));
+        stalls.extend(follow(waiting, &all.workers, all_waiting));
+    }
+    stalls.push(take(StallReason::Allocating, usage.calls(&[Allocate]).seconds));
+    stalls.push(take(StallReason::Freeing, usage.calls(&[Free]).seconds));
+    // Saving a model copies each tensor and waits for it, which is no fault of its own.
+    if place.1 != Task::SaveModel {
+        let (calls, waits) = (usage.calls(&ISSUING), usage.calls(&[Wait]));
+        let issuing = (calls.count * SECONDS_PER_CALL).min(idle);
+        let near_waits =
+            (waits.count + calls.after_wait - waits.after_wait) / calls.count.max(1e-9);
+        let synchronizing = (issuing * near_waits).max(share_of(usage.awaiting_gpu));
+        stalls.push(take(StallReason::Synchronizing, synchronizing));
+        stalls.push(take(StallReason::Launching, (issuing - synchronizing).max(0.0)));
+    }
+    let rest = take(host_reason(usage), idle);
+    let is_blocked = rest.reason == StallReason::Waiting
+        && usage.state(State::Blocked) > usage.state(State::Asleep);
+    if is_blocked && rest.seconds > 0.0 {
+        let blocked =
+            |usage: &Usage| (usage.state(State::Blocked) - usage.awaiting_worker).max(0.0);
+        stalls.extend(follow(rest, &all.siblings, all.feeding.values().map(blocked).sum()));
+    } else {
+        stalls.push(rest);
+    }
+}
+
+/// Without its waits, a thread would have been ahead of the GPU by as long as they took. That much
+/// of its launching would then have cost nothing.
+fn blame_waits(
+    stalls: &mut Vec<Stall>,
+    all: &Usages,
+    idle: &BTreeMap<&Place, f64>,
+    copy_seconds: f64,
+) {
+    let waiting = || {
+        all.feeding.iter().filter(|(place, usage)| place.1 != Task::SaveModel && waits(usage) > 0.0)
+    };
+    let all_waits: f64 = waiting().map(|(_, usage)| waits(usage)).sum();
+    if all_waits == 0.0 {
+        return;
+    }
+    let while_busy = |(place, usage): (&Place, &Usage)| {
+        waiting_seconds(usage).min(usage.seconds() - idle.get(place).unwrap_or(&0.0))
+    };
+    let lead = (waiting().map(while_busy).sum::<f64>() - copy_seconds).max(0.0);
+    let is_launching = |stall: &&Stall| stall.reason == StallReason::Launching;
+    let launching: f64 = stalls.iter().filter(is_launching).map(|stall| stall.seconds).sum();
+    let mut moved = 0.0;
+    for stall in stalls.iter_mut() {
+        let share = match stall.reason {
+            StallReason::Launching => (lead / launching.max(1e-9)).min(1.0),
+            StallReason::Synchronizing if stall.calls.is_none() => 1.0,
+            _ => 0.0,
+        };
+        moved += stall.seconds * share;
+        stall.seconds *= 1.0 - share;
+    }
+    let blamed = |(place, usage)| {
+        stall(place, usage, StallReason::Synchronizing, moved * waits(usage) / all_waits)
+    };
+    stalls.extend(waiting().map(blamed));
+}
+
+/// The longest first, with each line and reason once. `copy_seconds` is how long copies ran.
+pub(super) fn all(usages: &Usages, idle: &BTreeMap<&Place, f64>, copy_seconds: f64) -> Vec<Stall> {
+    let mut stalls = Vec::new();
+    for (place, seconds) in idle {
+        of_line(place, &usages.feeding[*place], *seconds, usages, &mut stalls);
+    }
+    blame_waits(&mut stalls, usages, idle, copy_seconds);
+    stalls.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+    // A wait is known from its calls, however short it is itself.
+    let is_known = |stall: &Stall| {
+        stall.host_seconds >= MIN_SECONDS
+            || stall.reason != StallReason::Computing && stall.calls >= Some(20.0)
+    };
+    merged(stalls, |_, stall| is_known(stall))
+}
+
+/// Stalls of one line and reason become one. Those that `is_named` rejects lose their line.
+pub(super) fn merged(stalls: Vec<Stall>, is_named: impl Fn(usize, &Stall) -> bool) -> Vec<Stall> {
+    let mut by_key = BTreeMap::new();
+    for (position, stall) in
+        stalls.into_iter().enumerate().filter(|(_, stall)| stall.seconds > 1e-6)
+    {
+        let stall = match is_named(position, &stall) && stall.source.is_some() {
+            true => stall,
+            false => Stall { reason: stall.reason, seconds: stall.seconds, ..Stall::default() },
+        };
+        let (key, seconds) = ((stall.source.clone(), stall.reason, stall.task), stall.seconds);
+        by_key.entry(key).and_modify(|known: &mut Stall| known.seconds += seconds).or_insert(stall);
+    }
+    let mut stalls: Vec<Stall> = by_key.into_values().collect();
+    stalls.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
+    stalls
+}

@@ -1,0 +1,204 @@
+//! Sums up what the feeding threads and their workers did at each line, over a span of time.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use gpuwhy_evidence::{SourceLine, Task};
+use gpuwhy_profile_protocol::CallKind;
+
+use super::Lines;
+use crate::analyze::sites::Site;
+use crate::analyze::stacks::Stack;
+use crate::analyze::tally::{Amount, Entry, State, Watch, What};
+use crate::analyze::timeline::{Span, length};
+
+/// A line that does two things, such as training and saving, counts as two.
+pub(super) type Place = (Option<SourceLine>, Task);
+
+/// Calls are scaled up to the whole span. With several feeders, all is their mean.
+#[derive(Default)]
+pub(super) struct Usage {
+    pub by_state: BTreeMap<State, f64>,
+    /// The sampled time, weighted by how idle the GPU was around then.
+    pub in_idle_slices: f64,
+    pub in_windows: Amount,
+    pub awaiting_worker: f64,
+    pub awaiting_gpu: f64,
+    pub calls: BTreeMap<CallKind, Amount>,
+    /// Traced operations, which are not scaled.
+    pub gpu: Amount,
+    /// The time in each library call beneath it.
+    pub callees: BTreeMap<Option<String>, f64>,
+    pub asked_at: Option<SourceLine>,
+    pub ranks: BTreeSet<u32>,
+}
+
+#[derive(Default)]
+pub(super) struct Usages {
+    pub feeding: BTreeMap<Place, Usage>,
+    /// What other threads and processes did while a feeder waited for one.
+    pub workers: BTreeMap<Place, Usage>,
+    /// What a feeder's other threads did while it was blocked otherwise, as it is for the GIL.
+    pub siblings: BTreeMap<Place, Usage>,
+    /// Each stack's sampled time and traced GPU time, for the flame graphs.
+    pub stacks: BTreeMap<(Stack, Task), [f64; 2]>,
+}
+
+impl Usage {
+    pub(super) fn sampled(&self) -> f64 {
+        self.by_state.values().sum()
+    }
+
+    pub(super) fn state(&self, state: State) -> f64 {
+        self.by_state.get(&state).copied().unwrap_or(0.0)
+    }
+
+    pub(super) fn calls(&self, kinds: &[CallKind]) -> Amount {
+        let mut sum = Amount::default();
+        kinds.iter().filter_map(|kind| self.calls.get(kind)).for_each(|one| sum.add(*one, 1.0));
+        sum
+    }
+
+    /// A native thread may be seen only in its calls.
+    pub(super) fn seconds(&self) -> f64 {
+        match self.sampled() {
+            0.0 => self.calls.values().map(|calls| calls.seconds).sum(),
+            sampled => sampled,
+        }
+    }
+
+    pub(super) fn callee(&self) -> Option<String> {
+        self.callees.iter().max_by(|a, b| a.1.total_cmp(b.1)).and_then(|(name, _)| name.clone())
+    }
+
+    fn add_sample(&mut self, site: &Site, state: State, seconds: f64) {
+        *self.by_state.entry(state).or_default() += seconds;
+        *self.callees.entry(site.call.clone()).or_default() += seconds;
+        self.asked_at = self.asked_at.take().or_else(|| site.asked_at.clone());
+    }
+}
+
+/// What scales each process's calls, and each slice's workers.
+#[derive(Default)]
+struct Coverage {
+    feeding_seconds: f64,
+    /// By pid.
+    alive: BTreeMap<u32, f64>,
+    watched: BTreeMap<(u32, bool), f64>,
+    /// By slice: the share of it in which a feeder waited for a worker, or was blocked otherwise.
+    waiting: BTreeMap<(u32, bool), f64>,
+}
+
+impl Lines<'_> {
+    fn is_feeder(&self, entry: &Entry) -> bool {
+        self.feeders.contains(&(entry.key.pid, entry.key.thread))
+    }
+
+    /// The line of an entry's stack, and what it was doing in that slice.
+    pub(super) fn place(&self, entry: &Entry, site: &Site) -> Place {
+        let is_tuning = site.is_convolution && self.timed.contains(&(entry.slice, entry.key.stack));
+        (site.source.clone(), if is_tuning { Task::CudnnAutotuning } else { site.task })
+    }
+
+    fn coverage(&mut self, span: &Span) -> Coverage {
+        let (mut coverage, mut by_thread) = (Coverage::default(), BTreeMap::new());
+        for entry in self.samples.tally.within(span) {
+            let (pid, seconds) = (entry.key.pid, entry.amount.seconds);
+            match entry.key.what {
+                What::Sampled(state) if self.is_feeder(&entry) => {
+                    coverage.feeding_seconds += seconds;
+                    *by_thread.entry((pid, entry.key.thread)).or_insert(0.0) += seconds;
+                    let awaits_worker = self.sites.of(entry.key.stack).awaits_worker;
+                    if awaits_worker || state == State::Blocked {
+                        *coverage.waiting.entry((entry.slice, awaits_worker)).or_default() +=
+                            seconds / length(&entry.span);
+                    }
+                }
+                What::Watched(watch) => {
+                    *coverage.watched.entry((pid, false)).or_default() += seconds;
+                    if watch > Watch::AllButLaunches {
+                        *coverage.watched.entry((pid, true)).or_default() += seconds;
+                    }
+                }
+                _ => {}
+            }
+        }
+        for ((pid, _), seconds) in by_thread {
+            coverage
+                .alive
+                .entry(pid)
+                .and_modify(|most| *most = most.max(seconds))
+                .or_insert(seconds);
+        }
+        coverage
+    }
+
+    pub(super) fn usages(&mut self, span: &Span) -> Usages {
+        let (coverage, mut all) = (self.coverage(span), Usages::default());
+        let mean = (length(span) / coverage.feeding_seconds).min(1.0);
+        for entry in self.samples.tally.within(span) {
+            let (key, amount) = (entry.key, entry.amount);
+            let site = self.sites.of(key.stack);
+            let place = self.place(&entry, &site);
+            let in_graph = (key.stack, place.1);
+            if key.what == What::Gpu {
+                let usage = all.feeding.entry(place).or_default();
+                usage.gpu.add(amount, 1.0);
+                usage.callees.entry(site.call.clone()).or_default();
+                all.stacks.entry(in_graph).or_default()[1] += amount.seconds;
+                continue;
+            }
+            if !self.is_feeder(&entry) {
+                let What::Sampled(state) = key.what else { continue };
+                // Many helpers sleep all the time, but a loader's worker that does so is slow.
+                let is_at_work = state <= State::Io || site.task == Task::LoadData;
+                let is_sibling = state == State::Running && coverage.alive.contains_key(&key.pid);
+                for (awaits, others) in [(true, &mut all.workers), (false, &mut all.siblings)] {
+                    let counts =
+                        if awaits { is_at_work && !site.awaits_worker } else { is_sibling };
+                    if let Some(share) =
+                        coverage.waiting.get(&(entry.slice, awaits)).filter(|_| counts)
+                    {
+                        let seconds = amount.seconds * mean * (share * mean).min(1.0);
+                        others.entry(place.clone()).or_default().add_sample(&site, state, seconds);
+                    }
+                }
+                continue;
+            }
+            let usage = all.feeding.entry(place).or_default();
+            usage
+                .ranks
+                .extend(self.samples.threads.get(&(key.pid, key.thread)).and_then(|it| it.rank));
+            match key.what {
+                What::Sampled(state) => {
+                    let seconds = amount.seconds * mean;
+                    let has_calls = coverage.watched.contains_key(&(key.pid, false));
+                    usage.add_sample(&site, state, seconds);
+                    usage.in_idle_slices += seconds * self.gpu_time.idle_share(&entry.span);
+                    if site.awaits_gpu || site.looks_like_a_wait && !has_calls {
+                        usage.awaiting_gpu += seconds;
+                    } else if site.awaits_worker {
+                        usage.awaiting_worker += seconds;
+                    }
+                    all.stacks.entry(in_graph).or_default()[0] += seconds;
+                }
+                What::InWindow => usage.in_windows.add(amount, mean),
+                What::Calls(kind, ..) => {
+                    let watched = coverage.watched.get(&(key.pid, kind == CallKind::Launch));
+                    let alive = coverage.alive.get(&key.pid).copied().unwrap_or(length(span));
+                    let factor =
+                        watched.filter(|time| **time > 0.0).map_or(1.0, |time| alive / time);
+                    // The agent adds time only while it watches.
+                    let part = amount.part / factor.max(1.0);
+                    usage
+                        .calls
+                        .entry(kind)
+                        .or_default()
+                        .add(Amount { part, ..amount }, mean * factor.max(1.0));
+                    usage.callees.entry(site.call.clone()).or_default();
+                }
+                What::Gpu | What::Watched(_) => {}
+            }
+        }
+        all
+    }
+}

@@ -1,0 +1,197 @@
+//! Which line a stack is charged to, and what it was doing there.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use gpuwhy_evidence::{SourceLine, Task};
+use gpuwhy_profile_protocol::Frame;
+
+use super::stacks::{Stack, Stacks};
+use crate::event::Code;
+use crate::libraries::{self, Meaning, Owner};
+
+/// Calls that wait for the GPU in C, and so have no frame. Without a trace, only the code shows them.
+const WAITING_CODE: [&str; 8] = [
+    ".item()",
+    ".cpu()",
+    ".tolist()",
+    ".numpy()",
+    "synchronize(",
+    "block_until_ready",
+    "asnumpy(",
+    ".get()",
+];
+
+/// A frame with its symbols looked up.
+pub(crate) struct Function {
+    pub source: SourceLine,
+    pub owner: Owner,
+    meaning: Option<Meaning>,
+}
+
+#[derive(Default)]
+pub(crate) struct Site {
+    /// The innermost line of the job's own code, or without one of a package's.
+    pub source: Option<SourceLine>,
+    pub call: Option<String>,
+    pub task: Task,
+    /// In a data loader, the line that asked it for a batch.
+    pub asked_at: Option<SourceLine>,
+    pub awaits_worker: bool,
+    pub awaits_gpu: bool,
+    pub looks_like_a_wait: bool,
+    pub is_convolution: bool,
+    /// The outermost first.
+    pub functions: Vec<Rc<Function>>,
+}
+
+/// Works each stack out when it is first asked for.
+pub(crate) struct Sites<'a> {
+    stacks: &'a Stacks,
+    code: &'a Code,
+    functions: BTreeMap<usize, Vec<Rc<Function>>>,
+    sites: BTreeMap<Stack, Rc<Site>>,
+}
+
+impl Function {
+    fn task(&self) -> Option<Task> {
+        if let Some(Meaning::Task(task)) = self.meaning { Some(task) } else { None }
+    }
+
+    /// `Conv2d.forward (torch)`, or `import torch`.
+    fn as_call(&self) -> String {
+        let SourceLine { file, function, .. } = &self.source;
+        let package =
+            file.split_once("-packages/").and_then(|(_, within)| within.split(['/', '.']).next());
+        match package {
+            Some(package) if function == "<module>" => format!("import {package}"),
+            Some(package) => format!("{function} ({package})"),
+            None if function == "<module>" => {
+                format!("import {}", self.source.file_name().trim_end_matches(".py"))
+            }
+            None => function.clone(),
+        }
+    }
+
+    /// For a flame graph or a trace.
+    pub(crate) fn label(&self) -> String {
+        match (self.source.line, self.source.function.as_str()) {
+            (Some(_), function) => format!("{function} ({})", self.source),
+            (None, "") => self.source.file_name().to_owned(),
+            (None, function) => function.to_owned(),
+        }
+    }
+}
+
+impl<'a> Sites<'a> {
+    pub(crate) fn new(stacks: &'a Stacks, code: &'a Code) -> Self {
+        Self { stacks, code, functions: BTreeMap::new(), sites: BTreeMap::new() }
+    }
+
+    pub(crate) fn of(&mut self, stack: Stack) -> Rc<Site> {
+        if !self.sites.contains_key(&stack) {
+            let mut functions = Vec::new();
+            for number in self.stacks.frames_of(stack) {
+                let look_up = || functions_of(self.stacks.frame(number), self.code);
+                functions.extend_from_slice(self.functions.entry(number).or_insert_with(look_up));
+            }
+            self.sites.insert(stack, Rc::new(site(functions)));
+        }
+        self.sites[&stack].clone()
+    }
+}
+
+fn source_line(frame: &Frame, code: &Code) -> SourceLine {
+    let text = code.lines.get(&frame.file).and_then(|lines| lines.get(&frame.line));
+    SourceLine {
+        file: code.cell_names.get(&frame.file).unwrap_or(&frame.file).clone(),
+        line: Some(frame.line).filter(|line| *line > 0),
+        function: frame.function.clone(),
+        code: text.map(|text| text.trim().to_owned()),
+    }
+}
+
+/// A native frame holds several functions where some were inlined.
+fn functions_of(frame: &Frame, code: &Code) -> Vec<Rc<Function>> {
+    let function = |found: &Frame, owner, meaning| {
+        Rc::new(Function { source: source_line(found, code), owner, meaning })
+    };
+    let Some(offset) = frame.offset else {
+        let owner = libraries::owner(&frame.file);
+        let meaning = libraries::meaning(frame).filter(|_| owner != Owner::Job);
+        return vec![function(frame, owner, meaning)];
+    };
+    let Some(symbols) = code.symbols.get(&frame.file).and_then(|found| found.get(&offset)) else {
+        return vec![function(frame, Owner::Framework, Some(Meaning::Wrapper))];
+    };
+    let native = |found: &Frame| {
+        let is_own = match found.line {
+            _ if libraries::is_system_library(&frame.file) => false,
+            0 => !libraries::is_library_function(&found.function),
+            _ => libraries::owner(&found.file) == Owner::Job,
+        };
+        let meaning = match found.function.as_str() {
+            name if name.starts_with("cu") && name.contains("Synchronize") => {
+                Some(Meaning::AwaitsGpu)
+            }
+            name => name.starts_with('_').then_some(Meaning::Wrapper),
+        };
+        function(found, if is_own { Owner::Job } else { Owner::Framework }, meaning)
+    };
+    symbols.iter().map(native).collect()
+}
+
+/// nvcc gives each kernel a host function of its name, which only calls a stub. Its line is that of
+/// the kernel's definition, and not of the launch.
+fn is_launch_wrapper(function: &Function, callee: Option<&Rc<Function>>) -> bool {
+    let name = function.source.function.split('<').next().unwrap_or_default();
+    let name = name.rsplit("::").next().unwrap_or_default();
+    callee
+        .map(|callee| &callee.source.function)
+        .is_some_and(|stub| stub.contains("__device_stub_") && stub.contains(name))
+}
+
+fn site(functions: Vec<Rc<Function>>) -> Site {
+    // A compiler that traces the job's functions runs them, but the line that called it is at fault.
+    let compiler =
+        functions.iter().position(|found| found.task().and_then(Task::compiler).is_some());
+    let outer = &functions[..compiler.map_or(functions.len(), |at| at + 1)];
+    let owner_at = |at: usize| match &*outer[at] {
+        // It is the text of `python -c`.
+        found if at == 0 && found.source.file == "<string>" => Owner::Job,
+        found if is_launch_wrapper(found, outer.get(at + 1)) => Owner::Framework,
+        found => found.owner,
+    };
+    let innermost_before = |end: usize| {
+        (0..end).filter(|at| owner_at(*at) > Owner::Framework).max_by_key(|at| owner_at(*at))
+    };
+    let at = innermost_before(outer.len());
+    let beneath = &outer[at.map_or(0, |at| at + 1)..];
+    // A forked worker's stack starts with its parent's, so only the innermost frames say what it does.
+    let has = |meaning| beneath.iter().any(|found| found.meaning == Some(meaning));
+    let loader = outer.iter().rposition(|found| found.task() == Some(Task::LoadData));
+    let with_task =
+        beneath.iter().find(|found| found.task().is_some_and(|task| task != Task::LoadData));
+    let task = with_task.and_then(|found| found.task()).or(loader.and(Some(Task::LoadData)));
+    let is_named = |found: &&Rc<Function>| {
+        !matches!(
+            found.meaning,
+            Some(Meaning::Wrapper | Meaning::Task(Task::Import | Task::LoadData))
+        )
+    };
+    let call = with_task.filter(is_named).or_else(|| beneath.iter().find(is_named));
+    let source = at.map(|at| outer[at].source.clone());
+    Site {
+        call: call.map(|found| found.as_call()),
+        task: task.unwrap_or_default(),
+        asked_at: (loader.and_then(innermost_before).filter(|asked| Some(*asked) != at))
+            .map(|asked| outer[asked].source.clone()),
+        awaits_worker: has(Meaning::AwaitsWorker),
+        awaits_gpu: has(Meaning::AwaitsGpu),
+        looks_like_a_wait: beneath.is_empty()
+            && source.iter().any(|line| line.mentions(&WAITING_CODE)),
+        is_convolution: has(Meaning::Convolution),
+        source,
+        functions,
+    }
+}

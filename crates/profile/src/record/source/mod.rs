@@ -1,0 +1,141 @@
+//! Once profiling has ended, reads what the stacks' frames refer to: the symbols of native files, and
+//! the job's own lines.
+
+mod literals;
+mod symbols;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::{Instant, SystemTime};
+
+use gpuwhy_evidence::{Job, Skipped};
+use gpuwhy_profile_protocol::{Frame, StackNode};
+use gpuwhy_sys::Machine;
+use gpuwhy_sys::machine::under_root;
+use serde::Deserialize;
+
+use crate::event::Code;
+use crate::libraries::{self, Owner};
+
+/// How many lines before and after one that was seen are kept.
+const CONTEXT_LINES: u32 = 3;
+const MAX_PLACES: usize = 50_000;
+const MAX_FILE_BYTES: u64 = 4 << 20;
+const MAX_LINE_CHARS: usize = 200;
+
+struct SeenFile {
+    first_seen: SystemTime,
+    /// Lines, or for a native file offsets.
+    places: BTreeSet<u64>,
+}
+
+/// The places in the job's code that were on some stack.
+#[derive(Default)]
+pub(super) struct SeenCode {
+    /// When a job that was attached to started. It may have loaded its files at any time since.
+    pub loaded_since: Option<SystemTime>,
+    sources: BTreeMap<String, SeenFile>,
+    binaries: BTreeMap<String, SeenFile>,
+    count: usize,
+}
+
+#[derive(Deserialize)]
+struct Cell {
+    name: String,
+    text: String,
+}
+
+impl SeenCode {
+    pub(super) fn add(&mut self, nodes: &[StackNode]) {
+        let first_seen = self.loaded_since.unwrap_or_else(SystemTime::now);
+        nodes.iter().for_each(|node| self.add_frame(&node.frame, first_seen));
+    }
+
+    fn add_frame(&mut self, frame: &Frame, first_seen: SystemTime) {
+        let (files, place) = match frame.offset {
+            Some(offset) => (&mut self.binaries, offset),
+            None if libraries::owner(&frame.file) == Owner::Job => {
+                (&mut self.sources, frame.line.into())
+            }
+            None => return,
+        };
+        if self.count < MAX_PLACES {
+            let new = SeenFile { first_seen, places: BTreeSet::new() };
+            let file = files.entry(frame.file.clone()).or_insert(new);
+            self.count += usize::from(file.places.insert(place));
+        }
+    }
+
+    fn read(mut self, root: &Path, mut cells: BTreeMap<String, Cell>) -> Code {
+        let mut code = Code::default();
+        for (name, seen) in std::mem::take(&mut self.binaries) {
+            let path = under_root(root, &name);
+            let Some(built) = modified(&path).filter(|time| *time <= seen.first_seen) else {
+                continue;
+            };
+            let found = symbols::at_offsets(&path, &name, &seen.places).unwrap_or_default();
+            let with_lines = found.values().flatten().filter(|frame| frame.line > 0);
+            with_lines.for_each(|frame| self.add_frame(frame, built));
+            code.symbols.insert(name, found);
+        }
+        for (name, seen) in self.sources {
+            let (text, language) = match cells.remove(&name) {
+                Some(cell) => {
+                    code.cell_names.insert(name.clone(), cell.name);
+                    (Some(cell.text), Some(literals::Language::Python))
+                }
+                None => {
+                    (unchanged_text(root, &name, seen.first_seen), literals::Language::of(&name))
+                }
+            };
+            if let Some((text, language)) = text.zip(language) {
+                code.lines.insert(name, excerpts(&literals::mask(&text, language), &seen.places));
+            }
+        }
+        code
+    }
+}
+
+fn modified(path: &Path) -> Option<SystemTime> {
+    path.metadata().ok().filter(|file| file.is_file())?.modified().ok()
+}
+
+/// The lines of a file that was edited since it was loaded may have moved.
+fn unchanged_text(root: &Path, name: &str, loaded: SystemTime) -> Option<String> {
+    let path = if name.starts_with('/') { under_root(root, name) } else { name.into() };
+    modified(&path).filter(|time| *time <= loaded)?;
+    let bytes = gpuwhy_sys::read_up_to(File::open(path).ok()?, MAX_FILE_BYTES).ok()?;
+    Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())
+}
+
+fn excerpts(text: &str, seen: &BTreeSet<u64>) -> BTreeMap<u32, String> {
+    let is_near = |number: u32| {
+        let (first, last) = (number.saturating_sub(CONTEXT_LINES), number + CONTEXT_LINES);
+        seen.range(u64::from(first)..=u64::from(last)).next().is_some()
+    };
+    let shown =
+        |line: &str| line.trim_end().replace('\t', "    ").chars().take(MAX_LINE_CHARS).collect();
+    let near = (1..).zip(text.lines()).filter(|(number, _)| is_near(*number));
+    near.map(|(number, line)| (number, shown(line))).collect()
+}
+
+/// `root` is that of the job's files, if it is in another container. `cells` is a notebook's file.
+pub(super) fn read(
+    seen: SeenCode,
+    root: Option<PathBuf>,
+    cells: Option<PathBuf>,
+    machine: &Machine,
+    skipped: &mut Vec<Skipped>,
+) -> Code {
+    let read = move |_: &Machine| {
+        let cells = cells.and_then(|file| serde_json::from_slice(&std::fs::read(file).ok()?).ok());
+        seen.read(&root.unwrap_or("/".into()), cells.unwrap_or_default())
+    };
+    // A file system can hang.
+    gpuwhy_host::start(machine, Instant::now() + machine.deadline(), read)().unwrap_or_else(|| {
+        let reason = "reading the job's source and symbols did not finish in time";
+        skipped.push(Skipped::new(Job::LINES, reason));
+        Code::default()
+    })
+}

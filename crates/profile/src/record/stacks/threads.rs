@@ -1,0 +1,86 @@
+//! Which of a process's threads are due for a sample, and what each is doing.
+
+use std::collections::BTreeMap;
+
+use gpuwhy_profile_protocol::{self as protocol, StackId, Time};
+use gpuwhy_sys::procfs::{self, Stat};
+
+use crate::event::{StackSample, ThreadState};
+use crate::record::sampler::waiting;
+
+/// A thread that has been blocked in one place for this long is dormant, and is sampled less often.
+const DORMANT_AFTER: Time = 1_000_000_000;
+const DORMANT_INTERVAL: Time = 100_000_000;
+/// A longer gap means that gpuwhy itself was stopped.
+const MAX_SAMPLE: Time = 1_000_000_000;
+const LISTING_INTERVAL: Time = 200_000_000;
+
+struct History {
+    sampled: Time,
+    stack: StackId,
+    /// When it last ran, or had another stack.
+    changed: Time,
+}
+
+impl History {
+    fn is_due(&self, now: Time) -> bool {
+        self.sampled - self.changed < DORMANT_AFTER || now - self.sampled >= DORMANT_INTERVAL
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Threads {
+    histories: BTreeMap<u64, History>,
+    /// From each thread's id in the process's namespace to its id in ours.
+    ids: BTreeMap<u32, u32>,
+    listed: Time,
+}
+
+impl Threads {
+    pub(super) fn is_any_due(&self) -> bool {
+        let now = protocol::now();
+        self.histories.is_empty() || self.histories.values().any(|history| history.is_due(now))
+    }
+
+    pub(super) fn is_due(&self, thread: u64) -> bool {
+        self.histories.get(&thread).is_none_or(|history| history.is_due(protocol::now()))
+    }
+
+    pub(super) fn retain(&mut self, exists: impl Fn(u64) -> bool) {
+        self.histories.retain(|thread, _| exists(*thread));
+    }
+
+    /// Lists the threads again, unless that has just been done.
+    pub(super) fn list(&mut self, pid: u32) -> &BTreeMap<u32, u32> {
+        if protocol::now() - self.listed >= LISTING_INTERVAL {
+            (self.ids, self.listed) = (procfs::thread_ids(pid), protocol::now());
+        }
+        &self.ids
+    }
+
+    /// Our id for the first of these that is a thread's id in the process's namespace.
+    pub(super) fn find(&mut self, pid: u32, inner: [Option<u32>; 2]) -> Option<u32> {
+        let find = |ids: &BTreeMap<u32, u32>| inner.iter().find_map(|id| ids.get(&(*id)?).copied());
+        find(&self.ids).or_else(|| find(self.list(pid)))
+    }
+
+    /// Completes a sample with the time that it stands for.
+    pub(super) fn add(&mut self, sample: StackSample) -> StackSample {
+        let (now, stack) = (protocol::now(), sample.stack);
+        let first = History { sampled: now, stack, changed: now };
+        let history = self.histories.entry(sample.thread).or_insert(first);
+        if sample.state == ThreadState::Running || history.stack != stack {
+            (history.stack, history.changed) = (stack, now);
+        }
+        let elapsed = now - std::mem::replace(&mut history.sampled, now);
+        StackSample { nanoseconds: if elapsed > MAX_SAMPLE { 0 } else { elapsed }, ..sample }
+    }
+}
+
+pub(super) fn state(pid: u32, id: u32) -> Option<ThreadState> {
+    Some(match waiting::state(pid, id, Stat::of(format_args!("{pid}/task/{id}"))?.state) {
+        // The other sampler names the files.
+        ThreadState::Storage(_) => ThreadState::Storage(None),
+        state => state,
+    })
+}
