@@ -5,6 +5,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
 
+const PROFILE: &str = "injected";
+
 fn variable(name: &str) -> OsString {
     env::var_os(name).unwrap_or_else(|| panic!("Cargo sets {name}"))
 }
@@ -16,23 +18,22 @@ fn main() {
     for input in ["Cargo.toml", "Cargo.lock"] {
         println!("cargo::rerun-if-changed={input}");
     }
-    for (package, file, profile, variable) in [
-        ("profile-agent", "libgpuwhy_profile_agent.so", "injected", "GPUWHY_AGENT_LIBRARY"),
-        ("blas-preload", "libgpuwhy_blas.so", "preloaded", "GPUWHY_BLAS_LIBRARY"),
+    for (package, file, variable) in [
+        ("profile-agent", "libgpuwhy_profile_agent.so", "GPUWHY_AGENT_LIBRARY"),
+        ("blas-preload", "libgpuwhy_blas.so", "GPUWHY_BLAS_LIBRARY"),
     ] {
         // Clippy makes no executable, and need not wait for them.
-        let library =
-            if cfg!(clippy) { "/dev/null".into() } else { build(package, profile).join(file) };
+        let library = if cfg!(clippy) { "/dev/null".into() } else { build(package).join(file) };
         println!("cargo::rustc-env={variable}={}", library.display());
     }
 }
 
 /// Returns the folder that the library is in.
-fn build(name: &str, profile: &str) -> PathBuf {
+fn build(name: &str) -> PathBuf {
     // Sharing the outer build's folder would wait for its lock forever.
     let folder = PathBuf::from(variable("OUT_DIR")).join("injected");
     let status = Command::new(variable("CARGO"))
-        .args(["build", "--locked", "--profile", profile, "--package"])
+        .args(["build", "--locked", "--profile", PROFILE, "--package"])
         .arg(format!("gpuwhy-{name}"))
         .arg("--target")
         .arg(variable("TARGET"))
@@ -47,5 +48,5 @@ fn build(name: &str, profile: &str) -> PathBuf {
         .status()
         .expect("Cargo starts");
     assert!(status.success(), "crates/{name} did not build");
-    folder.join(variable("TARGET")).join(profile)
+    folder.join(variable("TARGET")).join(PROFILE)
 }

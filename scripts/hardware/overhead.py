@@ -18,6 +18,7 @@ step = pkgutil.resolve_name(sys.argv[1])
 step()
 # Cores differ in speed, so all copies take their turns on the same one.
 os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+print(0, flush=True)
 for line in sys.stdin:
     start, steps = time.perf_counter(), 0
     while time.perf_counter() - start < float(line):
@@ -49,8 +50,10 @@ def overhead(scratch: Path, job: str, pairs: int, rounds: int, turn: float, goal
         return seconds
 
     for worker in workers:
-        begin(worker, 2)
+        end(worker)
+    # They warm up in turns too. Side by side each would launch slowly, and so be traced as a slow job is.
     for worker in workers:
+        begin(worker, 1)
         end(worker)
     times: list[list[float]] = [[] for _ in workers]
     for number in range(rounds):
@@ -79,16 +82,16 @@ def overhead(scratch: Path, job: str, pairs: int, rounds: int, turn: float, goal
 
 
 def tiny_kernels_overhead(scratch: Path) -> Results:
-    yield from overhead(scratch, "tiny_kernels:step", 8, sample(5, 20), 0.2, goal=0.03)
+    yield from overhead(scratch, "tiny_kernels:step", 8, sample(10, 30), 0.2, goal=0.03)
 
 
 def resnet50_overhead(scratch: Path) -> Results:
-    yield from overhead(scratch, "resnet50:step", 3, sample(3, 10), 0.6, goal=0.01)
+    yield from overhead(scratch, "resnet50:step", 3, sample(8, 20), 0.6, goal=0.01)
 
 
 def allocations_overhead(scratch: Path) -> Results:
     for step in ["step", "step_with_a_pool"]:
-        yield from overhead(scratch, f"allocations:{step}", 4, sample(5, 15), 0.2, goal=0.03)
+        yield from overhead(scratch, f"allocations:{step}", 4, sample(15, 30), 0.2, goal=0.03)
 
 
 def peers_overhead(_: Path) -> Results:

@@ -13,7 +13,7 @@ const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 const FOLDER: &str = concat!(env!("CARGO_TARGET_TMPDIR"), "/fake-job");
 
-/// A folder with `job`, and with `11/` and `13/`, each holding a mock of that CUPTI. `named-11.so` has
+/// A folder with `job` and `libjob.so`, and with `11/` and `13/`, each holding a mock of that CUPTI. `named-11.so` has
 /// only the soname of the older. Building them needs CUPTI's headers.
 pub static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = PathBuf::from(FOLDER);
@@ -38,7 +38,12 @@ pub static BUILT: LazyLock<PathBuf> = LazyLock::new(|| {
     }
     cc("-shared -x c /dev/null -Wl,-soname,libcupti.so.11.8 -o named-11.so".to_owned());
     cc("-shared -x c /dev/null -Wl,-soname,libcudart.so.13 -o runtime-13.so".to_owned());
-    cc(format!("{ROOT}/tests/mocks/job.c -o job -Wl,-z,now,-z,relro 13/libcupti.so.13 -ldl"));
+    cc(format!(
+        "{ROOT}/tests/mocks/job.c -o job -Wl,-z,now,-z,relro 13/libcupti.so.13 -ldl -lpthread"
+    ));
+    cc(format!(
+        "{ROOT}/tests/mocks/job.c -shared -fPIC -o libjob.so 13/libcupti.so.13 -ldl -lpthread"
+    ));
     folder
 });
 

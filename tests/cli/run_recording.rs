@@ -46,12 +46,7 @@ fn records_of_old_and_new_cupti_arrive_whole_and_replay_to_the_same_report() {
         let fields = |operation: &Value| {
             let nanoseconds =
                 operation["end"].as_u64().unwrap() - operation["start"].as_u64().unwrap();
-            json!([
-                operation["stream"],
-                operation["correlation_id"],
-                nanoseconds,
-                operation["work"]
-            ])
+            json!([operation["stream"], operation["stack"] != 0, nanoseconds, operation["work"]])
         };
         let copy = json!({"copy": {"bytes": 8 << 20, "to_host": false, "pageable": true}});
         let kernel = json!({"kernel": {
@@ -60,7 +55,7 @@ fn records_of_old_and_new_cupti_arrive_whole_and_replay_to_the_same_report() {
         }});
         assert_eq!(
             [fields(all[0]), fields(all[1])],
-            [json!([8, 43, 2_000_000, copy]), json!([7, 42, 1_900_000, kernel])]
+            [json!([8, true, 2_000_000, copy]), json!([7, true, 1_900_000, kernel])]
         );
         assert_eq!(messages(&machine, "memory")[0]["bytes"], 1000 << 20);
         let paths = [

@@ -20,6 +20,7 @@ def py_spy(*flags):
         sampler.stdout.readline()
         yield
         sampler.send_signal(signal.SIGINT)
+        sampler.communicate()
 
 
 def seconds_per_step(context, seconds=0.6):

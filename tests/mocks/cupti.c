@@ -14,6 +14,8 @@ static CUpti_BuffersCallbackCompleteFunc complete;
 static volatile char kinds[100], callbacks[4][2000], is_launching;
 static uint8_t *buffer;
 static size_t size, used;
+static __thread uint32_t call_id;
+static _Atomic uint32_t calls;
 int fake_windows, fake_dropped;
 
 /* What the real one does not survive. */
@@ -37,7 +39,8 @@ CUptiResult cuptiEnableCallback(uint32_t on, CUpti_SubscriberHandle handle, CUpt
     return 0;
 }
 CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t id, const char **name) {
-    *name = id == CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel ? "cuLaunchKernel" : id == CUPTI_DRIVER_TRACE_CBID_cuMemcpyAsync ? "cuMemcpyAsync" : "cuOther";
+#define NAMED(function) id == CUPTI_DRIVER_TRACE_CBID_##function ? #function :
+    *name = NAMED(cuLaunchKernel) NAMED(cuMemcpyAsync) NAMED(cuStreamSynchronize) NAMED(cuMemAlloc_v2) "cuOther";
     return 0;
 }
 CUptiResult cuptiActivityRegisterCallbacks(CUpti_BuffersCallbackRequestFunc requested, CUpti_BuffersCallbackCompleteFunc completed) {
@@ -96,10 +99,11 @@ static void add(const void *record, size_t length) {
 static void announce(int site, int id, const char *name, const void *arguments, int status) {
     static __thread uint64_t scratch;
     CUpti_CallbackData data = {.callbackSite = site, .functionName = name, .functionParams = arguments,
-                               .functionReturnValue = &status, .correlationData = &scratch};
+                               .functionReturnValue = &status, .correlationData = &scratch, .correlationId = call_id};
     if (callbacks[CUPTI_CB_DOMAIN_DRIVER_API][id]) callback(NULL, CUPTI_CB_DOMAIN_DRIVER_API, id, &data);
 }
 #define CALL(name, arguments, status, body) \
+    call_id = ++calls; \
     announce(CUPTI_API_ENTER, CUPTI_DRIVER_TRACE_CBID_##name, #name, arguments, 0); \
     body; \
     announce(CUPTI_API_EXIT, CUPTI_DRIVER_TRACE_CBID_##name, #name, arguments, status)
@@ -122,17 +126,18 @@ void fake_allocation(size_t bytes, int status) {
 }
 void fake_kernel(int device, const char *name, uint64_t start, uint64_t end) {
     KERNEL record = {.kind = CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, .deviceId = device, .name = name, .start = start, .end = end,
-                     .streamId = 7, .correlationId = 42, .gridX = 1, .gridY = 2, .gridZ = 3, .blockX = 32, .blockY = 4, .blockZ = 1,
+                     .streamId = 7, .gridX = 1, .gridY = 2, .gridZ = 3, .blockX = 32, .blockY = 4, .blockZ = 1,
                      .registersPerThread = 40, .staticSharedMemory = 1000, .dynamicSharedMemory = 24, .localMemoryPerThread = 16};
     char was_watched = callbacks[CUPTI_CB_DOMAIN_DRIVER_API][CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel];
-    CALL(cuLaunchKernel, NULL, 0, (is_launching = was_watched || kinds[record.kind], add(&record, sizeof record), is_launching = 0));
+    CALL(cuLaunchKernel, NULL, 0, (is_launching = was_watched || kinds[record.kind], record.correlationId = call_id, add(&record, sizeof record), is_launching = 0));
 }
 void fake_copy(int is_pageable, uint64_t bytes, uint64_t start, uint64_t end) {
     COPY record = {.kind = CUPTI_ACTIVITY_KIND_MEMCPY, .copyKind = CUPTI_ACTIVITY_MEMCPY_KIND_HTOD, .bytes = bytes, .start = start, .end = end,
-                   .streamId = 8, .correlationId = 43,
+                   .streamId = 8,
                    .srcKind = is_pageable ? CUPTI_ACTIVITY_MEMORY_KIND_PAGEABLE : CUPTI_ACTIVITY_MEMORY_KIND_PINNED};
-    CALL(cuMemcpyAsync, NULL, 0, add(&record, sizeof record));
+    CALL(cuMemcpyAsync, NULL, 0, (record.correlationId = call_id, add(&record, sizeof record)));
 }
+void fake_wait(void) { CALL(cuStreamSynchronize, NULL, 0, (void)0); }
 /* With an entry it is a store, and without one a compilation. */
 void fake_jit(const char *entry, uint64_t start, uint64_t end) {
     JIT record = {.kind = CUPTI_ACTIVITY_KIND_JIT, .jitOperationCorrelationId = 1, .cachePath = entry, .start = start, .end = end,

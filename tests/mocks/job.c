@@ -1,6 +1,8 @@
-/* A mock of a CUDA job and its driver. Each argument is a step, such as `kernels:900:100:2`. */
+/* A mock of a CUDA job and its driver. Each argument is a step, such as `kernels:900:100:2`.
+   Built as a library, it lets a program in another language take one `step` at a time. */
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -14,6 +16,7 @@
 int cuptiSubscribe(void *, void *, void *), cuptiActivityRegisterCallbacks(void *, void *);
 void fake_context(int, void (*)(double)), fake_allocation(size_t, int), fake_managed(size_t), fake_jit(const char *, uint64_t, uint64_t);
 void fake_kernel(int, const char *, uint64_t, uint64_t), fake_copy(int, uint64_t, uint64_t, uint64_t);
+void fake_wait(void);
 extern int fake_windows, fake_dropped;
 
 static int device;
@@ -78,8 +81,11 @@ static void profile(int (*subscribe)(void *, void *, void *)) {
     printf("profiler: %d\n", status ?: cuptiActivityRegisterCallbacks(NULL, NULL));
 }
 
-int main(int count, char **steps) {
-    setbuf(stdout, NULL);
+/* As autograd does, in a thread that the interpreter does not know. */
+static void *launch_elsewhere(void *unused) { return work("_Z8backwardPf", 0, 900, 100, 0.1), NULL; }
+
+static void take_steps(int count, char **steps) {
+    pthread_t thread;
     for (int i = 1; i < count; i++) {
         char *step = strtok(steps[i], ":"), *text[4], byte;
         double number[4];
@@ -92,6 +98,8 @@ int main(int count, char **steps) {
         STEP("managed") fake_managed(number[0] * (1 << 20));
         STEP("refused") fake_allocation(number[0] * (1 << 20), 2);
         STEP("kernels") work(text[3] ?: "_Z4stepPf", 0, number[0], number[1], number[2]);
+        STEP("threaded-kernels") pthread_create(&thread, NULL, launch_elsewhere, NULL), pthread_join(thread, NULL);
+        STEP("waits") for (int n = 0; n < number[0]; n++) fake_wait();
         STEP("copies") work(NULL, !strcmp(text[0], "pageable"), 2000, 100, number[1]);
         STEP("jit") jit(number[0], number[1], text[2]);
         STEP("compute") compute(number[0]);
@@ -111,4 +119,11 @@ int main(int count, char **steps) {
         STEP("exit") exit(number[0]);
         else abort();
     }
+}
+
+void step(const char *text) { take_steps(2, (char *[]){NULL, strdup(text)}); }
+
+int main(int count, char **steps) {
+    setbuf(stdout, NULL);
+    take_steps(count, steps);
 }

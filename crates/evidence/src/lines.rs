@@ -22,6 +22,11 @@ impl SourceLine {
         self.file.rsplit('/').next().unwrap_or_default()
     }
 
+    /// In a file, or in a notebook's cell.
+    pub fn is_python(&self) -> bool {
+        self.file.ends_with(".py") || self.file.starts_with('<') || self.file.starts_with("In[")
+    }
+
     /// Whether its code contains any of these.
     pub fn mentions(&self, texts: &[&str]) -> bool {
         self.code.as_ref().is_some_and(|code| texts.iter().any(|text| code.contains(text)))
@@ -55,6 +60,8 @@ pub struct Line {
     pub copy_seconds: f64,
     /// How long it waited for the GPU to finish its work.
     pub wait_seconds: f64,
+    /// How often it took memory from the driver.
+    pub allocations: f64,
     /// How much longer it made a step in the last quarter of the steady state than in the first.
     pub step_growth_seconds: Option<f64>,
     pub ranks: Vec<u32>,

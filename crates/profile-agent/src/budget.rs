@@ -5,7 +5,8 @@
 //! launch stays about 0.6 µs slower. So a job gets more windows only if it launches slowly enough not
 //! to notice. To find that out, its launch rate is sampled now and then.
 //!
-//! The budget is a token bucket: each tick adds credit, and each record uses one.
+//! The budget is a token bucket: each tick adds credit, and each record uses one. While a window is
+//! open every driver call also has a callback, and several of those use one too.
 
 use std::time::Duration;
 
@@ -13,15 +14,19 @@ pub(crate) const TICK: Duration = Duration::from_millis(50);
 /// Enough to see all of a short job.
 const FIRST_RECORDS: i64 = 10_000;
 const RECORDS_PER_TICK: i64 = 60;
-/// After two minutes there is less to learn.
+/// After two minutes, or this many records, there is less to learn.
 const LATE_TICKS: u64 = 2400;
+const LATE_RECORDS: u64 = 20_000;
 const LATE_RECORDS_PER_TICK: i64 = 25;
 /// A window opens with this much to spend. It may overspend as much; the rest is forgiven, so that
 /// even the busiest job is seen every few seconds.
 const WINDOW_RECORDS: i64 = 2000;
-/// At 40,000 launches a second, a second window would cost 2.4% for good.
-const FAST_LAUNCHES_PER_TICK: u64 = 2000;
+const CALLBACKS_PER_RECORD: u64 = 16;
+/// At 40,000 launches, waits and allocations a second, a second window would cost 2.4% for good.
+const FAST_CALLS_PER_TICK: u64 = 2000;
+/// A sample ends after this many ticks, or calls.
 const SAMPLE_TICKS: u32 = 4;
+const SAMPLE_CALLS: u64 = 15_000;
 /// One sample with a low rate may be only a pause.
 const SLOW_SAMPLES: u32 = 2;
 
@@ -29,7 +34,7 @@ const SLOW_SAMPLES: u32 = 2;
 pub(crate) enum Mode {
     /// A window is open.
     Trace,
-    /// Launches are only counted.
+    /// Calls are only counted.
     Count,
     Rest,
 }
@@ -40,7 +45,8 @@ pub(crate) struct Budget {
     spent: u64,
     ticks: u64,
     sample_ticks: u32,
-    /// The most launches in one tick of the current sample.
+    sample_calls: u64,
+    /// The most calls in one tick of the current sample.
     sample_peak: u64,
     slow_samples: u32,
 }
@@ -50,17 +56,19 @@ impl Budget {
         Self { credit: FIRST_RECORDS, ..Self::default() }
     }
 
-    /// The mode for the next tick, given all the records so far and the launches of the last tick.
-    pub(crate) fn tick(&mut self, mode: Mode, records: u64, launches: u64) -> Mode {
+    /// The mode for the next tick, given all the records so far and the callbacks of the last tick.
+    pub(crate) fn tick(&mut self, mode: Mode, records: u64, calls: u64) -> Mode {
         self.ticks += 1;
-        let earned = if self.ticks < LATE_TICKS { RECORDS_PER_TICK } else { LATE_RECORDS_PER_TICK };
-        let cost = records as i64 - self.spent as i64;
+        let is_early = self.ticks < LATE_TICKS && records < LATE_RECORDS;
+        let earned = if is_early { RECORDS_PER_TICK } else { LATE_RECORDS_PER_TICK };
+        let callbacks = if mode == Mode::Trace { calls / CALLBACKS_PER_RECORD } else { 0 };
+        let cost = (records + callbacks) as i64 - self.spent as i64;
         self.spent = records;
         self.credit = (self.credit + earned - cost).clamp(-WINDOW_RECORDS, FIRST_RECORDS);
         let may_trace = self.slow_samples >= SLOW_SAMPLES;
         match mode {
             Mode::Trace if self.credit >= 0 => Mode::Trace,
-            Mode::Count => self.count(launches),
+            Mode::Count => self.count(calls),
             Mode::Trace if !may_trace => Mode::Count,
             _ if self.credit < WINDOW_RECORDS => Mode::Rest,
             _ if may_trace => Mode::Trace,
@@ -68,16 +76,18 @@ impl Budget {
         }
     }
 
-    fn count(&mut self, launches: u64) -> Mode {
-        self.sample_peak = self.sample_peak.max(launches);
-        self.sample_ticks = (self.sample_ticks + 1) % SAMPLE_TICKS;
-        if self.sample_ticks > 0 {
+    fn count(&mut self, calls: u64) -> Mode {
+        self.sample_peak = self.sample_peak.max(calls);
+        self.sample_ticks += 1;
+        self.sample_calls += calls;
+        if self.sample_ticks < SAMPLE_TICKS && self.sample_calls < SAMPLE_CALLS {
             return Mode::Count;
         }
+        (self.sample_ticks, self.sample_calls) = (0, 0);
         match std::mem::take(&mut self.sample_peak) {
-            // No launches: go on counting, which is free, until there are some.
+            // No calls: go on counting, which is free, until there are some.
             0 => return Mode::Count,
-            FAST_LAUNCHES_PER_TICK.. => (self.slow_samples, self.credit) = (0, -WINDOW_RECORDS),
+            FAST_CALLS_PER_TICK.. => (self.slow_samples, self.credit) = (0, -WINDOW_RECORDS),
             _ => self.slow_samples += 1,
         }
         if (1..SLOW_SAMPLES).contains(&self.slow_samples) { Mode::Count } else { Mode::Rest }

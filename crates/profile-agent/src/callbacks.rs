@@ -17,12 +17,11 @@ const OUT_OF_MEMORY: Status = 2;
 /// Retaining a context that exists takes microseconds, and some programs do it all the time.
 const MIN_SET_UP: Time = 1_000_000;
 const MAX_ALLOCATIONS: usize = 1 << 20;
-/// cuMemAllocAsync, cuMemFreeAsync and their variants. They take about as long as a callback does.
-const POOL_CALLS: [u32; 6] = [598, 599, 600, 601, 611, 612];
-/// With more frees than this between two reports, following a pool would slow the job.
-const MAX_FREES_PER_REPORT: u32 = 1000;
+/// Following this many frees in a report, for this many reports in a row, would slow the job.
+const MAX_FREES_PER_REPORT: u32 = 250;
+const MAX_BUSY_REPORTS: u32 = 10;
 
-static IGNORES_POOLS: AtomicBool = AtomicBool::new(false);
+static IGNORES_MEMORY: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy)]
 enum Call {
@@ -74,6 +73,7 @@ struct Tracked {
     peak_bytes: Option<u64>,
     /// Since the last report.
     frees: u32,
+    busy_reports: u32,
 }
 
 static TRACKED: Mutex<Tracked> = Mutex::new(Tracked {
@@ -83,6 +83,7 @@ static TRACKED: Mutex<Tracked> = Mutex::new(Tracked {
     bytes: 0,
     peak_bytes: None,
     frees: 0,
+    busy_reports: 0,
 });
 
 pub(crate) fn enable(Client { cupti, subscription }: &Client, init_since: Time) {
@@ -93,8 +94,8 @@ pub(crate) fn enable(Client { cupti, subscription }: &Client, init_since: Time) 
 }
 
 fn call_of(id: u32) -> Option<Call> {
-    let is_ignored = IGNORES_POOLS.load(Relaxed) && POOL_CALLS.contains(&id);
-    CALLS.iter().find(|(_, ids)| ids.contains(&id) && !is_ignored).map(|(call, _)| *call)
+    let call = CALLS.iter().find(|(_, ids)| ids.contains(&id)).map(|(call, _)| *call);
+    call.filter(|call| matches!(call, Call::MakeContext) || !IGNORES_MEMORY.load(Relaxed))
 }
 
 /// Whether a function's callback stays enabled between tracing windows.
@@ -203,22 +204,28 @@ fn report_memory() {
     let mut tracked = lock(&TRACKED);
     let (bytes, peak_bytes) = (tracked.bytes, tracked.peak_bytes.take());
     drop(tracked);
-    if let Some(peak_bytes) = peak_bytes.filter(|_| !IGNORES_POOLS.load(Relaxed)) {
+    if let Some(peak_bytes) = peak_bytes.filter(|_| !IGNORES_MEMORY.load(Relaxed)) {
         channel::send(Message::Memory { bytes, peak_bytes });
     }
 }
 
-/// Sends what has changed. It calls the driver, which a callback must not.
-pub(crate) fn report() {
+/// Sends what has changed. It calls the driver, which a callback must not. Returns true once, when
+/// memory is no longer followed, and fewer callbacks are needed.
+pub(crate) fn report() -> bool {
     let devices = std::mem::take(&mut lock(&TRACKED).unnamed_devices);
     for device in devices {
         uuid_of(device).inspect(|uuid| channel::send(Message::Device { device, uuid: *uuid }));
     }
     report_memory();
-    let frees = std::mem::take(&mut lock(&TRACKED).frees);
-    if frees > MAX_FREES_PER_REPORT && !IGNORES_POOLS.swap(true, Relaxed) {
+    let mut tracked = lock(&TRACKED);
+    let is_busy = std::mem::take(&mut tracked.frees) > MAX_FREES_PER_REPORT;
+    tracked.busy_reports = if is_busy { tracked.busy_reports + 1 } else { 0 };
+    let gives_up = tracked.busy_reports > MAX_BUSY_REPORTS && !IGNORES_MEMORY.swap(true, Relaxed);
+    drop(tracked);
+    if gives_up {
         channel::send(Message::MemoryUntracked);
     }
+    gives_up
 }
 
 fn uuid_of(device: u32) -> Option<[u8; 16]> {

@@ -13,8 +13,6 @@ use gpuwhy_stacks::mix;
 use crate::cupti::Pointer;
 use crate::{call_kind, channel, lock, stack};
 
-/// This many calls after a wait, the host may have got ahead of the GPU again.
-const CALLS_AFTER_WAIT: u32 = 12;
 /// As many as fit into a datagram.
 const MAX_TOTALS: usize = 2000;
 /// More driver calls than a job makes before CUPTI delivers a kernel's record.
@@ -82,7 +80,7 @@ pub(crate) fn enter(id: u32, symbol: Pointer, correlation_id: u32, arrived: Time
         kind,
         variant: (mix(mix(0, id.into()), kernel) >> 32) as u32,
         count: 1,
-        after_wait: u32::from(since_wait < CALLS_AFTER_WAIT),
+        after_wait: u32::from(since_wait < CallTotal::CALLS_AFTER_WAIT),
         nanoseconds: 0,
         own_nanoseconds: now - arrived,
     };

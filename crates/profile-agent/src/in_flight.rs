@@ -33,8 +33,17 @@ struct Calls {
     functions: [Function; FUNCTIONS],
     work_in_flight: u32,
     is_held: bool,
-    launches: u64,
+    counts: Counts,
 }
+
+#[derive(Clone, Copy)]
+pub(crate) struct Counts {
+    pub launches: u64,
+    /// All that had a callback.
+    pub calls: u64,
+}
+
+const NO_CALLS: Counts = Counts { launches: 0, calls: 0 };
 
 const UNUSED: Function =
     Function { is_wanted: false, is_disabled: true, in_flight: 0, last_thread: 0, streak: 0 };
@@ -42,7 +51,7 @@ static CALLS: Mutex<Calls> = Mutex::new(Calls {
     functions: [UNUSED; FUNCTIONS],
     work_in_flight: 0,
     is_held: false,
-    launches: 0,
+    counts: NO_CALLS,
 });
 static CHANGED: Condvar = Condvar::new();
 
@@ -81,8 +90,9 @@ pub(crate) fn enter(id: u32) {
     function.streak =
         if function.last_thread == thread { function.streak.saturating_add(1) } else { 0 };
     function.last_thread = thread;
+    calls.counts.calls += 1;
     if is_work(id) {
-        calls.launches += 1;
+        calls.counts.launches += 1;
         let waited = CHANGED.wait_timeout_while(calls, HOLD_TIMEOUT, |calls| calls.is_held);
         waited.unwrap_or_else(|poisoned| poisoned.into_inner()).0.work_in_flight += 1;
     }
@@ -120,7 +130,7 @@ pub(crate) fn between_work<T>(close: impl FnOnce() -> T) -> Option<T> {
     result
 }
 
-/// The number of launches since the last call.
-pub(crate) fn take_launches() -> u64 {
-    std::mem::take(&mut lock(&CALLS).launches)
+/// Since it was last asked.
+pub(crate) fn take_counts() -> Counts {
+    std::mem::replace(&mut lock(&CALLS).counts, NO_CALLS)
 }

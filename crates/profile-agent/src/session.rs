@@ -129,7 +129,7 @@ impl Session {
         }
         self.mode = mode;
         self.watch();
-        (_, self.last_tick) = (in_flight::take_launches(), protocol::now());
+        (_, self.last_tick) = (in_flight::take_counts(), protocol::now());
         if mode == Mode::Trace {
             records::open_window();
             self.switch_window(true)?;
@@ -167,18 +167,20 @@ impl Session {
             }
             return self.mode != Mode::Rest;
         }
-        callbacks::report();
+        let has_given_up = callbacks::report();
         let calls = calls::report();
-        if self.mode == Mode::Rest && self.call_budget.tick(calls) {
+        if self.mode == Mode::Rest && self.call_budget.tick(calls) || has_given_up {
             self.watch();
         }
-        let (mode, count) = (self.mode, in_flight::take_launches());
+        let (mode, counts) = (self.mode, in_flight::take_counts());
         let since = std::mem::replace(&mut self.last_tick, protocol::now());
         if mode == Mode::Count {
-            channel::send(Message::Launches { since, count });
+            channel::send(Message::Launches { since, count: counts.launches });
         }
-        let wanted =
-            self.budget.as_mut().map_or(mode, |budget| budget.tick(mode, records::count(), count));
+        let wanted = self
+            .budget
+            .as_mut()
+            .map_or(mode, |budget| budget.tick(mode, records::count(), counts.calls));
         self.failure =
             self.enter(wanted).err().map(|status| format!("CUPTI failed (error {status})"));
         if number.is_multiple_of(TICKS_PER_FLUSH) {

@@ -88,7 +88,7 @@ pub enum Message {
     Memory { bytes: u64, peak_bytes: u64 },
     /// The process has allocated managed memory, of which any part may be on the GPU.
     Managed,
-    /// The process allocates from a pool too often to follow, so its `Memory` messages end.
+    /// The process allocates too often to follow, so its `Memory` messages end.
     MemoryUntracked,
     /// The GPU had no room for an allocation of this size, or for a context.
     OutOfMemory { bytes: Option<u64> },
@@ -221,4 +221,9 @@ pub struct CallTotal {
     /// The time inside the driver, and the time that the agent added.
     pub nanoseconds: Time,
     pub own_nanoseconds: Time,
+}
+
+impl CallTotal {
+    /// This many calls after a wait, the host may have got ahead of the GPU again.
+    pub const CALLS_AFTER_WAIT: u32 = 12;
 }

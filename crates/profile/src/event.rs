@@ -226,6 +226,11 @@ pub(crate) struct Code {
     pub cell_names: BTreeMap<String, String>,
 }
 
+impl Code {
+    /// How many lines before and after one that was seen are kept.
+    pub(crate) const CONTEXT_LINES: u32 = 5;
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Window {

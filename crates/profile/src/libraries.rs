@@ -97,9 +97,16 @@ pub(crate) fn owner(path: &str) -> Owner {
         Some(package) if FRAMEWORKS.contains(&package) => Owner::Framework,
         Some(_) => Owner::Package,
         None if OF_TOOLCHAINS.iter().any(|part| path.contains(part)) => Owner::Framework,
+        None if is_inductors(file_name(path)) => Owner::Framework,
         None if is_file || is_cell => Owner::Job,
         None => Owner::Framework,
     }
+}
+
+/// torch.compile names the files that it generates by their hash, in whichever folder is its cache.
+fn is_inductors(name: &str) -> bool {
+    let hash = name.strip_suffix(".py").filter(|hash| hash.len() == 52 && hash.starts_with('c'));
+    hash.is_some_and(|hash| hash.bytes().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit()))
 }
 
 pub(crate) fn is_library_function(name: &str) -> bool {
@@ -145,6 +152,7 @@ mod tests {
             ("/opt/venv/bin/vllm", Owner::Framework),
             ("/opt/conda/lib/python3.9/queue.py", Owner::Framework),
             ("/tmp/torchinductor_ada/ab/cab.py", Owner::Framework),
+            (&format!("/cache/c{}.py", "a7b".repeat(17)), Owner::Framework),
             ("<frozen runpy>", Owner::Framework),
             ("/usr/include/c++/13/bits/stl_algo.h", Owner::Framework),
             ("/rustc/abc/library/core/src/iter/mod.rs", Owner::Framework),

@@ -44,7 +44,7 @@ pub(crate) fn fix_with_gain(finding: &Finding) -> String {
     let gain = match finding.speedup {
         None => return finding.fix.clone(),
         Some(factor @ ..1.5) => format!("Expect up to {:.0}% more speed.", 100.0 * (factor - 1.0)),
-        Some(factor) => format!("Expect up to {} times the speed.", words::roughly(factor)),
+        Some(factor) => format!("Expect up to about {} times the speed.", words::roughly(factor)),
     };
     match finding.fix.contains("\n$ ") {
         true => format!("{}\n{gain}", finding.fix),

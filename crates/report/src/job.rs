@@ -76,8 +76,13 @@ fn steady(job: &Job) -> String {
     };
     let window = job.window.as_ref().map(|window| format!("{window}, ")).unwrap_or_default();
     let steps = job.steps.as_ref().map(|steps| {
+        let at = steps
+            .source
+            .as_ref()
+            .map(|source| format!(", counted at {source}"))
+            .unwrap_or_default();
         format!(
-            "{}{} steps a second",
+            "{}{} steps a second{at}",
             estimate_mark(steps.is_estimate),
             words::roughly(steps.per_second)
         )

@@ -1,56 +1,76 @@
 //! A job's costly lines, laid out once for every format.
 
 use gpuwhy_diagnose::{Finding, Location, words};
-use gpuwhy_evidence::{Job, SourceLine, Stall};
+use gpuwhy_evidence::{Job, Line, SourceLine, Stall};
 use itertools::Itertools;
 
 const SHOWN_LOCATIONS: usize = 3;
 const SHOWN_LINES: usize = 4;
-const SHOWN_AT_START: usize = 3;
+const SHOWN_AT_START: usize = 2;
 /// A line that takes less of the time than this is left to the JSON.
 const SHOWN_SHARE: f64 = 0.03;
 
-/// The line's code, and the library call beneath it.
+/// The line's code, and the library call beneath it unless the code shows that.
 fn code(source: &SourceLine, call: &Option<String>) -> String {
-    match (&source.code, call) {
-        (Some(code), None) => code.clone(),
-        (Some(code), Some(call)) => format!("{code}  → {call}"),
-        (None, _) if source.line.is_none() => {
-            call.as_ref().map(|call| format!("→ {call}")).unwrap_or_default()
-        }
-        (None, None) => format!("in {}", source.function),
-        (None, Some(call)) => format!("in {}  → {call}", source.function),
-    }
+    let shown = source.code.clone().or(source.line.map(|_| format!("in {}", source.function)));
+    let is_shown = |call: &&String| {
+        let name = call.split([' ', '<']).next().and_then(|name| name.rsplit('.').next());
+        source.mentions(name.as_slice())
+    };
+    let beneath = call.as_ref().filter(|call| !is_shown(call)).map(|call| format!("→ {call}"));
+    shown.into_iter().chain(beneath).join("  ")
 }
 
-/// Rows such as `train.py:88 | correct[y.item()] += 1`, for a monospace font.
+/// The name of the one file that all these lines are in. They are then shown by their numbers alone.
+fn common_file<'a>(mut lines: impl Iterator<Item = &'a SourceLine> + Clone) -> Option<&'a str> {
+    let files = lines.clone().map(|source| source.line.and(Some(&source.file)));
+    files.dedup().exactly_one().ok().flatten().and(lines.next()).map(SourceLine::file_name)
+}
+
+fn place(source: &SourceLine, has_file: bool) -> String {
+    source.line.filter(|_| !has_file).map_or_else(|| source.to_string(), |line| line.to_string())
+}
+
+/// Aligns the rows at their `|`.
+fn aligned(rows: Vec<(String, String)>) -> impl Iterator<Item = String> {
+    let width = rows.iter().map(|(label, _)| label.chars().count()).max().unwrap_or(0);
+    rows.into_iter().map(move |(label, code)| match code.is_empty() {
+        true => format!("{label:>width$}"),
+        false => format!("{label:>width$} | {code}"),
+    })
+}
+
+/// Rows such as `88 | correct[y.item()] += 1`, for a monospace font.
 pub(crate) fn of_finding(finding: &Finding) -> Vec<String> {
-    let shown = || finding.locations.iter().take(SHOWN_LOCATIONS);
-    let has_times = finding.locations.len() > 1;
-    let label = |Location { source, seconds, .. }: &Location| match has_times && *seconds > 0.0 {
-        true => format!("{source}, {}", words::seconds(*seconds)),
-        false => source.to_string(),
+    let shown = finding.locations.iter().take(SHOWN_LOCATIONS);
+    let file = common_file(shown.clone().map(|location| &location.source));
+    let has_file = file.is_none_or(|file| !finding.summary.contains(file));
+    let row = |Location { source, call, seconds, .. }: &Location| {
+        let time = (finding.locations.len() > 1 && *seconds > 0.0)
+            .then(|| words::seconds(*seconds) + "  ");
+        (time.unwrap_or_default() + &place(source, has_file), code(source, call))
     };
-    let width = shown().map(|location| label(location).chars().count()).max().unwrap_or(0);
-    let row = |location: &Location| {
-        format!("{:width$} | {}", label(location), code(&location.source, &location.call))
-    };
-    shown().map(row).collect()
+    aligned(shown.map(row).collect()).collect()
 }
 
 /// A heading, and a row for each of the costliest lines, for a monospace font.
 pub(crate) fn table(job: &Job) -> Vec<String> {
-    let least = SHOWN_SHARE * job.steady.seconds;
-    let shown = job.lines.iter().filter(|line| line.gpu_seconds + line.idle_seconds >= least);
+    let is_costly =
+        |line: &&Line| line.gpu_seconds + line.idle_seconds >= SHOWN_SHARE * job.steady.seconds;
+    let shown = job.lines.iter().filter(is_costly).take(SHOWN_LINES);
+    let file = common_file(shown.clone().map(|line| &line.source));
+    let row = |line: &Line| (place(&line.source, file.is_none()), code(&line.source, &line.call));
     let time =
         |seconds: f64| if seconds < 0.005 { "-".to_owned() } else { words::seconds(seconds) };
-    let rows = shown.take(SHOWN_LINES).map(|line| {
-        let [busy, idle] = [line.gpu_seconds, line.idle_seconds].map(time);
-        format!("{busy:>8} {idle:>8}  {} | {}", line.source, code(&line.source, &line.call))
-    });
-    let rows = rows.collect_vec();
-    let heading = (!rows.is_empty()).then(|| "GPU busy GPU idle".to_owned());
-    heading.into_iter().chain(rows).collect()
+    let with_times = |(line, row): (&Line, String)| {
+        format!("{:>8} {:>8}  {row}", time(line.gpu_seconds), time(line.idle_seconds))
+    };
+    let heading =
+        shown.clone().next().map(|_| format!("GPU busy GPU idle  {}", file.unwrap_or_default()));
+    heading
+        .into_iter()
+        .chain(shown.clone().zip(aligned(shown.map(row).collect())).map(with_times))
+        .collect()
 }
 
 /// `import torch at train.py:3, 1.7 s; ...`

@@ -3,6 +3,7 @@
 
 use gpuwhy_evidence::{
     Evidence, FindingId, Gpu, HostActivity, Jit, Job, JobGpu, Phase, Quote, Stall, StallReason,
+    Task,
 };
 
 use crate::analysis::lines::{self, Advice};
@@ -11,7 +12,10 @@ use crate::words::{count, percent, seconds};
 
 /// A bottleneck is a warning when it takes this share of the steady state.
 pub(crate) const BOUND_SHARE: f64 = 0.35;
-/// So is the largest bottleneck, when all together take this share. A GPU that is 80% busy is
+/// This share is enough where stacks show something that a job can simply leave out or move: waits,
+/// allocations, or a task such as logging.
+const AVOIDABLE_SHARE: f64 = 0.25;
+/// The largest bottleneck is a warning too, when all together take this share. A GPU that is 80% busy is
 /// commonly called healthy.
 const LOST_SHARE: f64 = 0.4;
 /// From this share on, a bottleneck is a note.
@@ -180,8 +184,13 @@ impl Bottleneck {
         let is_main = all.iter().all(|other| *other <= cost)
             && all.iter().sum::<f64>() >= LOST_SHARE * working;
         let whole = if job.window.is_some() { working } else { job.wall_seconds };
-        let is_bound = (is_main || cost >= BOUND_SHARE * working)
-            && cost >= MIN_SECONDS.max(MIN_WALL_SHARE * whole);
+        let is_avoidable = matches!(self, Self::Synchronization | Self::Allocations)
+            || lines::stalls(job, self.reasons())
+                .first()
+                .is_some_and(|stall| stall.task != Task::Other);
+        let share = if is_avoidable { AVOIDABLE_SHARE } else { BOUND_SHARE };
+        let is_bound =
+            (is_main || cost >= share * working) && cost >= MIN_SECONDS.max(MIN_WALL_SHARE * whole);
         let expected_idle = self.expected_idle(job);
         let severity =
             if is_bound && expected_idle.is_none() { Severity::Warning } else { Severity::Note };
@@ -223,7 +232,8 @@ impl<'a> LostTime<'a> {
     pub(crate) fn draft(&self, confidence: Confidence, summary: String) -> Draft {
         let draft = Draft::new(self.severity, confidence, summary).cost(self.cost);
         let draft = draft.locations(lines::locations(self.stalls()));
-        draft.quote(&busy_quote(self.job)).unless(&[FindingId::GpuShared])
+        let lacks_line = draft.finding.locations.is_empty();
+        draft.quotes(lacks_line.then(|| busy_quote(self.job))).unless(&[FindingId::GpuShared])
     }
 }
 

@@ -1,6 +1,6 @@
 //! What the rules say about the lines at which a job's GPU was idle.
 
-use gpuwhy_evidence::{Job, Stall, StallReason, Task};
+use gpuwhy_evidence::{Job, SourceLine, Stall, StallReason, Task};
 use itertools::Itertools;
 
 use crate::analysis::grouped;
@@ -96,6 +96,9 @@ pub(crate) fn advice(job: &Job, stalls: &[&Stall]) -> Option<Advice> {
             );
             ("prepared the batches in the main process".to_owned(), fix, tuning)
         }
+        (task, _) if let Some((does, fix)) = of_task(task) => {
+            (does.to_owned(), fix.to_owned(), tuning.filter(|_| task == Task::AnomalyDetection))
+        }
         (task, Some(busy)) => {
             let count = words::count(busy.round().max(1.0) as u64, "worker");
             let mut fix = match first.reason {
@@ -105,21 +108,22 @@ pub(crate) fn advice(job: &Job, stalls: &[&Stall]) -> Option<Advice> {
                 _ => "Fetch that data ahead of time, or several pieces at once.",
             }
             .to_owned();
-            if busy < workers - 1.0 {
+            // More threads do not help Python code.
+            if busy < workers - 1.0 && (task == Task::LoadData || busy > 1.5) {
                 let knob =
                     if task == Task::LoadData { "num_workers" } else { "the number of workers" };
                 fix += &format!(" There are also cores to raise {knob} to {workers}.");
             }
-            let waiting = words::optional(", which ", first.awaited_at.as_ref(), " waited for");
+            let waiting = words::optional(", for which ", first.awaited_at.as_ref(), " waited");
             (
                 format!("{} in {count}{waiting}", verb(first.reason)),
                 fix,
                 tuning.filter(|_| task == Task::LoadData),
             )
         }
-        (task, None) => {
-            let (does, fix) = of_task(task).unwrap_or_else(|| of_code(job, first));
-            (does.to_owned(), fix.to_owned(), tuning.filter(|_| task == Task::AnomalyDetection))
+        (_, None) => {
+            let (does, fix) = of_code(job, first);
+            (does.to_owned(), fix.to_owned(), None)
         }
     };
     Some(Advice { what: format!("{line} {does}"), fix, source, saved_seconds })
@@ -160,8 +164,7 @@ fn of_task(task: Task) -> Option<(&'static str, &'static str)> {
 
 fn of_code(job: &Job, stall: &Stall) -> (&'static str, &'static str) {
     let in_framework = stall.call.as_ref().is_some_and(|call| call.ends_with("(torch)"));
-    let is_python =
-        stall.source.as_ref().is_some_and(|line| line.line.is_some()) && job.uses("python");
+
     match stall.reason {
         StallReason::Io => {
             (verb(stall.reason), "Do that less often, or in another thread while the GPU works.")
@@ -173,10 +176,14 @@ fn of_code(job: &Job, stall: &Stall) -> (&'static str, &'static str) {
             "ran PyTorch on the CPU",
             "It launched nothing on the GPU. Move its tensors, or its module, there with .to(\"cuda\").",
         ),
-        _ if is_python && stall.call.is_none() && is_in_inner_loop(job, stall) => (
-            "ran a Python loop",
-            "Replace the loop with operations on whole arrays, on the GPU if the data is there, or run it once and store the result.",
-        ),
+        _ if stall.call.is_none()
+            && stall.source.iter().any(|line| is_in_python_loop(job, line)) =>
+        {
+            (
+                "ran a Python loop",
+                "Replace the loop with operations on whole arrays, on the GPU if the data is there, or run it once and store the result.",
+            )
+        }
         _ => (
             verb(stall.reason),
             "Make that code cheaper, do it on the GPU, or run it in another thread or process while the GPU works.",
@@ -184,33 +191,17 @@ fn of_code(job: &Job, stall: &Stall) -> (&'static str, &'static str) {
     }
 }
 
-/// Whether the line has a `for`, or is indented under one just above it.
-fn is_in_inner_loop(job: &Job, stall: &Stall) -> bool {
-    const LINES_ABOVE: usize = 3;
-    let Some((source, number)) = stall.source.as_ref().and_then(|line| Some((line, line.line?)))
-    else {
-        return false;
+/// Whether a Python function spends its time in a `for` itself, as it does only in a long loop.
+fn is_in_python_loop(job: &Job, line: &SourceLine) -> bool {
+    const NEAR: u32 = 5;
+    let computing =
+        stalls(job, &[StallReason::Computing]).into_iter().filter(|stall| stall.call.is_none());
+    let is_near = |other: &SourceLine| {
+        other.file == line.file
+            && other.line.zip(line.line).is_some_and(|(a, b)| a.abs_diff(b) <= NEAR)
     };
-    let indent = |code: &str| code.len() - code.trim_start().len();
-    let in_excerpt =
-        job.excerpts.iter().filter(|excerpt| excerpt.file == source.file).find_map(|excerpt| {
-            let (code, above) = excerpt
-                .code
-                .get(..=number.checked_sub(excerpt.first_line)? as usize)?
-                .split_last()?;
-            let is_its_loop = |other: &String| {
-                other.trim_start().starts_with("for ") && indent(other) < indent(code)
-            };
-            // The job's main loop gives the GPU work, and so is among the lines with GPU time.
-            let feeds_gpu = job.lines.iter().any(|line| {
-                line.gpu_seconds > 0.0
-                    && line.source.file == source.file
-                    && line
-                        .source
-                        .line
-                        .is_some_and(|at| at.abs_diff(number) as usize <= LINES_ABOVE)
-            });
-            Some(!feeds_gpu && above.iter().rev().take(LINES_ABOVE).any(is_its_loop))
-        });
-    source.mentions(&["for "]) || in_excerpt == Some(true)
+    line.is_python()
+        && computing
+            .filter_map(|stall| stall.source.as_ref())
+            .any(|other| is_near(other) && other.mentions(&["for "]))
 }

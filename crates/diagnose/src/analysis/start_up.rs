@@ -42,15 +42,17 @@ impl Stage {
 
     /// Whether the stage took long enough for a warning. Importing a large framework from a cold
     /// disk takes 15 s on a healthy machine.
-    pub(crate) fn is_costly(self, seconds: f64, wall_seconds: f64) -> bool {
+    pub(crate) fn is_costly(self, seconds: f64, job: &Job) -> bool {
         let (least, share) = match self {
+            // Every JAX job compiles for some seconds.
+            Self::Compiling if job.compilers == ["XLA"] => (10.0, 0.3),
             Self::Compiling => (3.0, 0.1),
             Self::Weights | Self::Copying => (5.0, 0.25),
             Self::Reading | Self::Context => (10.0, 0.3),
             Self::Imports => (30.0, 0.3),
             _ => (10.0, 0.5),
         };
-        seconds >= least && seconds >= share * wall_seconds
+        seconds >= least && seconds >= share * job.wall_seconds
     }
 }
 

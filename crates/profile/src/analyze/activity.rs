@@ -12,6 +12,9 @@ const SEARCH_DISTANCES: [usize; 2] = [25, 300];
 /// NVML counts about this much more than a kernel's own time. Measured on an H200.
 const NVML_SECONDS_PER_KERNEL: f64 = 1e-6;
 
+/// NVML also counts the driver's work on new memory. So where allocating takes this share of the
+/// time, the windows alone say how busy the GPU is.
+const ALLOCATING_SHARE: f64 = 0.15;
 /// Where launches were only counted, a thread that makes one this often does little else.
 const MAX_SECONDS_PER_LAUNCH: f64 = 25e-6;
 
@@ -152,7 +155,11 @@ impl Track<'_> {
         // NVML counts copies from pinned memory in full, and those from pageable memory hardly.
         let margins = self.sum(Gpu::KernelCount, &windows) * NVML_SECONDS_PER_KERNEL;
         let counted = seen.kernels + seen.direct_copies + margins.min(seen.launch_gaps);
+        let nearby = self.around(index, 10, 10);
+        let allocating = self.timeline.sum(Host::Allocating, nearby.clone());
+        let is_allocating = allocating > ALLOCATING_SHARE * seconds * nearby.len() as f64;
         let scale = match utilization {
+            Some(share) if is_allocating => by_time.min(share * seconds / counted),
             Some(share) if counted > seen.pageable_copies => share * seconds / counted,
             _ => by_time,
         };

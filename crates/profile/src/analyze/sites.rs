@@ -172,7 +172,13 @@ fn site(functions: Vec<Rc<Function>>) -> Site {
     let loader = outer.iter().rposition(|found| found.task() == Some(Task::LoadData));
     let with_task =
         beneath.iter().find(|found| found.task().is_some_and(|task| task != Task::LoadData));
-    let task = with_task.and_then(|found| found.task()).or(loader.and(Some(Task::LoadData)));
+    // A library's thread, as one that writes logs, has no line of the job's to look beneath.
+    let of_library = outer.iter().filter(|_| at.is_some_and(|at| owner_at(at) < Owner::Job));
+    let task = with_task
+        .into_iter()
+        .chain(of_library)
+        .find_map(|found| found.task())
+        .or(loader.and(Some(Task::LoadData)));
     let is_named = |found: &&Rc<Function>| {
         !matches!(
             found.meaning,

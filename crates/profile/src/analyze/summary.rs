@@ -25,8 +25,8 @@ const LISTED_FILES: usize = 3;
 const ESTIMATED_SHARE: f64 = 0.02;
 /// A compiler that was sampled for less than this has only looked something up in its cache.
 const MIN_COMPILING_SECONDS: f64 = 0.1;
-/// JAX and TensorFlow take most of a GPU in one allocation, whether they need it or not.
-const POOL_SHARE: f64 = 0.4;
+/// JAX and TensorFlow take a set share of a GPU in one allocation, whether they need it or not.
+const MIN_POOL_SHARE: f64 = 0.1;
 
 impl Profile {
     pub(crate) fn summarize(mut self, end: End) -> Evidence {
@@ -275,7 +275,7 @@ impl Profile {
                 .gpus
                 .iter()
                 .filter_map(total)
-                .any(|mib| step_mib as f64 >= POOL_SHARE * mib as f64);
+                .any(|mib| step_mib as f64 >= MIN_POOL_SHARE * mib as f64);
         job.memory = JobMemory {
             pool_mib: is_pool.then_some(step_mib),
             gpu_growth: growth::of(&self.timeline, Host::GpuUsed, None, steady.clone())

@@ -41,6 +41,8 @@ pub(super) enum Host {
     Stopped,
     /// A command such as docker was running.
     Launcher,
+    /// It was in the driver, to allocate or free memory.
+    Allocating,
     /// The driver was initialising, or creating a context.
     SetUp,
     Jit,

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use gpuwhy_cuda::uuid_text;
-use gpuwhy_profile_protocol::{self as protocol, Message, Work};
+use gpuwhy_profile_protocol::{self as protocol, CallKind, Message, Work};
 
 use super::Profile;
 use super::kernels::Kernels;
@@ -63,6 +63,8 @@ pub(super) struct Trace {
     contexts: BTreeMap<u32, Context>,
     allocated_bytes: u64,
     window: Window,
+    /// Until when calls were last watched, and the share of that time that went into allocations.
+    allocating: (f64, f64),
     stack_ids: StackIds,
     pub samples: WindowSamples,
 }
@@ -173,6 +175,15 @@ impl Profile {
                     None => Watch::Traced,
                 };
                 let span = self.seconds(since)..now;
+                let of_memory = totals
+                    .iter()
+                    .filter(|calls| matches!(calls.kind, CallKind::Allocate | CallKind::Free));
+                let seconds: f64 = of_memory.map(|calls| calls.nanoseconds as f64 / 1e9).sum();
+                let share = (seconds / length(&span).max(1e-3)).min(1.0);
+                // Frequent calls are watched only now and then, and taken to go on in between.
+                let (until, before) = std::mem::replace(&mut trace.allocating, (now, share));
+                self.timeline.hold(Host::Allocating, until..span.start, share.min(before));
+                self.timeline.hold(Host::Allocating, span.clone(), share);
                 self.samples.add_calls(event.pid, span, watch, &totals, &trace.stack_ids);
             }
             Message::Range { .. } => {}

@@ -69,7 +69,9 @@ pub(super) fn describe(
 
     let mut frameworks = Vec::new();
     for (name, package, mark) in FRAMEWORKS {
-        let Some(file) = files.iter().find(|file| file.contains(mark)) else { continue };
+        // A native program may take NVIDIA's libraries from a Python environment.
+        let shows_it = |file: &&String| file.contains(mark) && !file.contains("-packages/nvidia/");
+        let Some(file) = files.iter().find(shows_it) else { continue };
         frameworks.push(name.to_owned());
         match site_of(file) {
             Some(site) if name == "torch" => libraries::describe_torch(site, evidence),

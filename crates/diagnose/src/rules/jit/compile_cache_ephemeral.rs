@@ -57,9 +57,8 @@ fn by_container(evidence: &Evidence) -> Option<Draft> {
         Quote::new(&cache.path, format!("the cache of {}, not on a volume", cache.owner))
     });
     let job = job::profiled(evidence);
-    let is_costly = job.is_some_and(|job| {
-        Stage::Compiling.is_costly(start_up::compiling_seconds(job), job.wall_seconds)
-    });
+    let is_costly =
+        job.is_some_and(|job| Stage::Compiling.is_costly(start_up::compiling_seconds(job), job));
     let draft = Draft::new(if is_costly { Warning } else { Note }, Likely, summary);
     let draft = draft.cost(job.map(start_up::compiling_seconds)).charged_to(TimeBucket::Compiling);
     Some(draft.quotes(quotes).subjects(lost.iter().map(|cache| &cache.path)).fix(fix))

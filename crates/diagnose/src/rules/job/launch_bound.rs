@@ -12,6 +12,9 @@ pub(crate) const RULE: Rule = Rule {
     check: Check::Single(check),
 };
 
+/// Even a kernel that does nothing keeps the GPU busy for about this long, which fusing saves too.
+const EMPTY_KERNEL_SECONDS: f64 = 2e-6;
+
 fn check(evidence: &Evidence) -> Option<Draft> {
     let lost = Bottleneck::Launches.of(evidence)?;
     let traced = &lost.job.steady.traced;
@@ -45,6 +48,9 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         fix += " Each result that is read back, as by .item() or print, also makes the CPU wait; read them less often.";
     }
     let draft = lost.draft(Likely, summary).charged_to(TimeBucket::LaunchGaps);
-    let draft = draft.speedup(lines::speedup(lost.job, lost.cost));
+    let job = lost.job;
+    let launches: f64 = lost.stalls().iter().filter_map(|stall| stall.calls).sum();
+    let overhead = (launches * EMPTY_KERNEL_SECONDS).min(job.steady.time.gpu_busy_seconds / 2.0);
+    let draft = draft.speedup(lines::speedup(job, lost.cost + overhead));
     Some(draft.quotes(quotes).fix(fix).cite_only(source))
 }

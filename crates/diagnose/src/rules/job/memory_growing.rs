@@ -13,6 +13,7 @@ pub(crate) const RULE: Rule = Rule {
 };
 
 const WARNING_SECONDS: f64 = 6.0 * 3600.0;
+const MIN_ALLOCATIONS: f64 = 3.0;
 const COLLECTING: [&str; 4] = [".append(", ".extend(", ".push_back(", ".push("];
 /// These leave only a number.
 const TO_NUMBER: [&str; 5] = [".item()", "float(", "int(", "len(", "time."];
@@ -53,14 +54,11 @@ fn draft(job: &Job, growth: Growth, is_on_gpu: bool) -> Draft {
         words::optional("; ", keeping.as_ref(), " may be what keeps it"),
     );
     let allocating =
-        lines::stalls(job, &[StallReason::Allocating]).into_iter().filter(|_| is_on_gpu);
-    let keeping = keeping.map(|source| Location { source, ..Location::default() });
-    let locations = keeping
-        .into_iter()
-        .chain(lines::locations(allocating))
-        .unique_by(|at| (at.source.file.clone(), at.source.line));
-    // What matters here is memory, and not their time.
-    let locations = locations.map(|at| Location { seconds: 0.0, ..at });
+        job.lines.iter().filter(|line| is_on_gpu && line.allocations >= MIN_ALLOCATIONS);
+    let allocating = allocating.sorted_by(|a, b| b.allocations.total_cmp(&a.allocations)).take(2);
+    let sources = keeping.into_iter().chain(allocating.map(|line| line.source.clone()));
+    let sources = sources.unique_by(|source| (source.file.clone(), source.line));
+    let locations = sources.map(|source| Location { source, ..Location::default() });
     let is_soon = left.is_some_and(|seconds| seconds < WARNING_SECONDS);
     let draft =
         Draft::new(if is_soon { Warning } else { Note }, Likely, summary).locations(locations);

@@ -27,7 +27,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
 fn by_job(evidence: &Evidence, job: &Job) -> Option<Draft> {
     // With a window, start-up is whatever came before it.
     let stages = start_up::of_job(Some(job).filter(|job| job.window.is_none())?);
-    let costly = stages.iter().find(|(stage, seconds)| stage.is_costly(*seconds, job.wall_seconds));
+    let costly = stages.iter().find(|(stage, seconds)| stage.is_costly(*seconds, job));
     // Every job imports its framework and starts CUDA, which counts only when it takes unusually long.
     let unusual =
         stages.iter().filter(|(stage, _)| !matches!(stage, Stage::Imports | Stage::Context));

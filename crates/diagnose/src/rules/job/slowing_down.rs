@@ -19,7 +19,7 @@ const MIN_RISE: f64 = 1.05;
 const MIN_GROWTH: f64 = 4.0 / 3.0;
 /// Steps that are only estimated must grow more.
 const MIN_ESTIMATED_GROWTH: f64 = 1.6;
-/// A machine that gets slower does so at every line. So one line must grow this much more than its share.
+/// A line is called the cause if it has this share of the growth.
 const MIN_LINE_SHARE: f64 = 0.4;
 const MIN_SECONDS: f64 = 4.0;
 
@@ -47,6 +47,9 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     });
     let locations = lines::costliest(grown);
     let main = locations.first().filter(|line| line.seconds >= MIN_LINE_SHARE * cost);
+    // A fix may leave nothing of the line that grows.
+    let whole = main.and_then(|main| job.lines.iter().find(|line| line.source == main.source));
+    let saved = whole.map_or(cost, |line| cost.max(line.gpu_seconds + line.idle_seconds));
     let [from, to] = [first, last].map(|seconds| words::microseconds(seconds * 1e6));
     let summary = format!(
         "a step took {from} in the first quarter of the steady state and {to} in the last{}",
@@ -54,6 +57,6 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     );
     let draft =
         Draft::new(Warning, if main.is_some() { Likely } else { Possible }, summary).cost(cost);
-    let draft = draft.locations(locations).speedup(lines::speedup(job, cost));
+    let draft = draft.locations(locations).speedup(lines::speedup(job, saved));
     Some(draft.unless(&[GpuShared, GpuThrottled]))
 }

@@ -12,8 +12,8 @@ pub(crate) const RULE: Rule = Rule {
     check: Check::Single(check),
 };
 
-/// With this many waits a second, the kernels between them are themselves a loop that the fix removes.
-const LOOP_WAITS_PER_SECOND: f64 = 2000.0;
+/// The copy and the tiny kernels that fetch a value, which go with the wait.
+const GPU_SECONDS_PER_WAIT: f64 = 10e-6;
 const READING_BACK: [&str; 10] = [
     ".item()",
     ".cpu()",
@@ -33,7 +33,7 @@ fn fix(job: &Job, stall: &Stall, line: &SourceLine) -> &'static str {
     let starts_with = |word| line.code.as_ref().is_some_and(|code| code.starts_with(word));
     if line.mentions(&["ynchronize(", "block_until_ready"]) {
         "Remove that wait: work on one stream runs in order without it. For timing, use CUDA events."
-    } else if !job.uses("python") {
+    } else if !line.is_python() {
         "Keep the result on the GPU and read it back every few hundred iterations, or copy with cudaMemcpyAsync and pinned memory."
     } else if stall.task == Task::Upload && job.uses("torch") {
         "Each copy from the host also waits. Make the tensor once, before the loop, or copy whole batches from pinned memory with non_blocking=True."
@@ -59,17 +59,16 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         "{who} waits for the GPU{}, and the GPU then waits for {host}",
         words::optional(" ", often.as_ref(), "")
     );
-    let is_in_loop = |line: &&Line| {
-        let is_frequent =
-            |stall: &&Stall| stall.calls > Some(LOOP_WAITS_PER_SECOND * job.steady.seconds);
-        stalls.iter().any(|stall| stall.source.as_ref() == Some(&line.source) && is_frequent(stall))
+    let on_gpu = |stall: &&Stall| {
+        let line = job.lines.iter().find(|line| stall.source.as_ref() == Some(&line.source))?;
+        Some(line.gpu_seconds.min(stall.calls? * GPU_SECONDS_PER_WAIT))
     };
-    let in_loop: f64 = job.lines.iter().filter(is_in_loop).map(|line| line.gpu_seconds).sum();
+    let saved = lost.cost + stalls.iter().filter_map(on_gpu).sum::<f64>();
     let draft = lost.draft(if often.is_some() { Certain } else { Possible }, summary);
     let draft = draft.when(often.is_none(), |draft| {
         draft.observed("stacks", "its calls were not traced, but that line reads a result or waits")
     });
     let draft = draft.fix(named.map_or(RULE.fix, |(stall, line)| fix(job, stall, line)));
     let source = if job.uses("torch") { sources::PYTORCH_TUNING } else { sources::BEST_PRACTICES };
-    Some(draft.speedup(lines::speedup(job, lost.cost + in_loop)).cite(source))
+    Some(draft.speedup(lines::speedup(job, saved)).cite(source))
 }

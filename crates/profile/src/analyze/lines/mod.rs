@@ -37,7 +37,6 @@ const LISTED_STALLS: usize = 30;
 const LISTED_AT_START: usize = 8;
 /// Compiling in this many steps after the first is part of the loop.
 const MIN_COMPILING_STEPS: u64 = 3;
-const CONTEXT_LINES: u32 = 3;
 
 pub(super) struct Lines<'a> {
     samples: &'a Samples,
@@ -89,11 +88,18 @@ impl<'a> Lines<'a> {
 
     /// When the loop began, if the job keeps compiling in it. `at_work` is the time with GPU work.
     pub(super) fn start_of_compiling_loop(&mut self, at_work: &Span) -> Option<f64> {
-        let counter = Counter::find(&self.samples.tally, at_work)?;
+        // The first half may be all start-up.
+        let counter = self.counter(&(at_work.start.midpoint(at_work.end)..at_work.end))?;
         let progress = counter.progress(&self.samples.tally);
         let &(start, _) = progress.iter().find(|(_, before)| *before >= 1.0)?;
         (self.compiling_steps(counter, &(start..at_work.end)) >= MIN_COMPILING_STEPS)
             .then_some(start)
+    }
+
+    fn counter(&mut self, span: &Span) -> Option<Counter> {
+        // An autotuner repeats its calls too.
+        let is_compiling = |stack| self.sites.of(stack).task.compiler().is_some();
+        Counter::find(&self.samples.tally, span, is_compiling)
     }
 
     fn compiling_steps(&mut self, counter: Counter, span: &Span) -> u64 {
@@ -123,8 +129,7 @@ impl<'a> Lines<'a> {
     }
 
     fn steps(&mut self, span: &Span, lines: &mut BTreeMap<SourceLine, Line>) -> Option<Steps> {
-        let tally = &self.samples.tally;
-        let counter = Counter::find(tally, span)?;
+        let (tally, counter) = (&self.samples.tally, self.counter(span)?);
         let count = |span: &Span| counter.count(tally, span, self.gpu_time.busy(span));
         let (all, quarters) = (count(span)?, steps::quarters(span));
         let counts: Option<Vec<f64>> =
@@ -205,6 +210,7 @@ impl<'a> Lines<'a> {
             }
             line.gpu_seconds += scale * usage.gpu.seconds;
             line.copy_seconds += scale * usage.gpu.part;
+            line.allocations += usage.calls(&[CallKind::Allocate]).count;
             line.wait_seconds += idle::waiting_seconds(usage);
 
             line.ranks = usage.ranks.iter().chain(&line.ranks).copied().sorted().dedup().collect();
@@ -240,8 +246,9 @@ impl<'a> Lines<'a> {
                 .filter(|line| line.source.file == *file)
                 .filter_map(|line| line.source.line)
                 .collect_vec();
-            let is_near =
-                |number: u32| costly.iter().any(|line| line.abs_diff(number) <= CONTEXT_LINES);
+            let is_near = |number: u32| {
+                costly.iter().any(|line| line.abs_diff(number) <= Code::CONTEXT_LINES)
+            };
             for (&number, text) in texts.iter().filter(|(number, _)| is_near(**number)) {
                 let continues = |last: &&mut Excerpt| {
                     last.file == *file && (number - last.first_line) as usize == last.code.len()

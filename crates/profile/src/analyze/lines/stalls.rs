@@ -3,15 +3,19 @@
 
 use std::collections::BTreeMap;
 
-use gpuwhy_evidence::{Stall, StallReason, Task};
+use gpuwhy_evidence::{SourceLine, Stall, StallReason, Task};
 use gpuwhy_profile_protocol::CallKind::{self, *};
+use gpuwhy_profile_protocol::CallTotal;
 
 use super::idle::waiting_seconds;
 use super::usage::{Place, Usage, Usages};
 use crate::analyze::tally::State;
+use crate::libraries::{self, Owner};
 
 /// The most host time that one launch, copy or wait accounts for. The rest of a line is other work.
 const SECONDS_PER_CALL: f64 = 200e-6;
+/// The same for a result that a library's thread fetches.
+const SECONDS_PER_FETCH: f64 = 1e-3;
 const ISSUING: [CallKind; 5] = [Launch, GraphLaunch, Upload, Copy, Wait];
 /// A line that is blocked on I/O for this share of its time spends much of the rest on that too.
 const IO_SHARE: f64 = 0.3;
@@ -61,17 +65,40 @@ fn host_reason(usage: &Usage) -> StallReason {
     }
 }
 
-/// Shares a feeder's stall out among the threads that it waited for, if they were busy.
-fn follow(waiting: Stall, others: &BTreeMap<Place, Usage>, all_waiting: f64) -> Vec<Stall> {
+fn is_own(source: &Option<SourceLine>) -> bool {
+    source.as_ref().is_some_and(|line| libraries::owner(&line.file) == Owner::Job)
+}
+
+/// Shares a feeder's stall out among the threads that it waited for, if they were busy. The user
+/// cannot change a library's line, so that counts as the line that `gave_work` returns for its task.
+fn follow(
+    waiting: &Stall,
+    others: &BTreeMap<Place, Usage>,
+    all_waiting: f64,
+    gave_work: impl Fn(Task) -> Option<Place>,
+) -> Vec<Stall> {
     let busy: f64 = others.values().map(Usage::sampled).sum();
     if busy <= MIN_WORKERS * all_waiting {
-        return vec![waiting];
+        return vec![waiting.clone()];
     }
-    let of_worker = |(place, usage): (&Place, &Usage)| Stall {
-        awaited_at: waiting.source.clone().filter(|source| Some(source) != place.0.as_ref()),
-        workers: Some(busy / all_waiting),
-        ranks: waiting.ranks.clone(),
-        ..stall(place, usage, host_reason(usage), waiting.seconds * usage.sampled() / busy)
+    let of_worker = |(place, usage): (&Place, &Usage)| {
+        let mut stall =
+            stall(place, usage, host_reason(usage), waiting.seconds * usage.sampled() / busy);
+        if let Some((source, task)) =
+            gave_work(place.1).filter(|giver| is_own(&giver.0) && !is_own(&place.0))
+        {
+            let call = stall.source.map(|line| line.function).or(stall.call);
+            stall = Stall { source, task, call, host_seconds: busy, ..stall };
+        }
+        Stall {
+            awaited_at: waiting
+                .source
+                .clone()
+                .filter(|source| Some(source) != stall.source.as_ref()),
+            workers: Some(busy / all_waiting),
+            ranks: waiting.ranks.clone(),
+            ..stall
+        }
     };
     others.iter().map(of_worker).collect()
 }
@@ -91,7 +118,9 @@ fn of_line(place: &Place, usage: &Usage, idle: f64, all: &Usages, stalls: &mut V
     if usage.awaiting_worker > 0.0 {
         let all_waiting = all.feeding.values().map(|usage| usage.awaiting_worker).sum();
         let waiting = take(StallReason::Waiting, share_of(usage.awaiting_worker));
-        stalls.extend(follow(waiting, &all.workers, all_waiting));
+        let gave_work =
+            |task| Some((place.0.clone(), if place.1 == Task::Other { task } else { place.1 }));
+        stalls.extend(follow(&waiting, &all.workers, all_waiting, gave_work));
     }
     stalls.push(take(StallReason::Allocating, usage.calls(&[Allocate]).seconds));
     stalls.push(take(StallReason::Freeing, usage.calls(&[Free]).seconds));
@@ -101,9 +130,16 @@ fn of_line(place: &Place, usage: &Usage, idle: f64, all: &Usages, stalls: &mut V
         let issuing = (calls.count * SECONDS_PER_CALL).min(idle);
         let near_waits =
             (waits.count + calls.after_wait - waits.after_wait) / calls.count.max(1e-9);
-        let synchronizing = (issuing * near_waits).max(share_of(usage.awaiting_gpu));
+        let fetching =
+            Some(self::waits(usage) * SECONDS_PER_FETCH).filter(|seconds| *seconds > 0.0);
+        let fetching = share_of(usage.awaiting_gpu).min(fetching.unwrap_or(idle));
+        let synchronizing = (issuing * near_waits).max(fetching);
         stalls.push(take(StallReason::Synchronizing, synchronizing));
         stalls.push(take(StallReason::Launching, (issuing - synchronizing).max(0.0)));
+    }
+    // During a long wait, the GPU is idle only in the gaps between kernels that are already queued.
+    if waiting_seconds(usage) > usage.seconds() / 2.0 {
+        stalls.push(Stall { source: None, ..take(StallReason::Launching, idle) });
     }
     let rest = take(host_reason(usage), idle);
     let is_blocked = rest.reason == StallReason::Waiting
@@ -111,7 +147,20 @@ fn of_line(place: &Place, usage: &Usage, idle: f64, all: &Usages, stalls: &mut V
     if is_blocked && rest.seconds > 0.0 {
         let blocked =
             |usage: &Usage| (usage.state(State::Blocked) - usage.awaiting_worker).max(0.0);
-        stalls.extend(follow(rest, &all.siblings, all.feeding.values().map(blocked).sum()));
+        // A thread can wait for the GIL at any line, so the work came from the line with that task.
+        let gave_work = |task| {
+            let at_task =
+                all.feeding.iter().filter(|(place, _)| place.1 == task && task != Task::Other);
+            at_task
+                .max_by(|a, b| a.1.seconds().total_cmp(&b.1.seconds()))
+                .map(|(place, _)| place.clone())
+        };
+        stalls.extend(follow(
+            &rest,
+            &all.siblings,
+            all.feeding.values().map(blocked).sum(),
+            gave_work,
+        ));
     } else {
         stalls.push(rest);
     }
@@ -136,12 +185,18 @@ fn blame_waits(
         waiting_seconds(usage).min(usage.seconds() - idle.get(place).unwrap_or(&0.0))
     };
     let lead = (waiting().map(while_busy).sum::<f64>() - copy_seconds).max(0.0);
-    let is_launching = |stall: &&Stall| stall.reason == StallReason::Launching;
+    // Where a library's thread waits, the launches just after a wait are not marked as such.
+    let fetches: f64 = waiting().map(|(_, usage)| waits(usage) - usage.calls(&[Wait]).count).sum();
+    let launches: f64 =
+        all.feeding.values().map(|usage| usage.calls(&[Launch, GraphLaunch]).count).sum();
+    let near_fetches = fetches * f64::from(CallTotal::CALLS_AFTER_WAIT) / launches.max(1.0);
+    let is_launching =
+        |stall: &&Stall| stall.reason == StallReason::Launching && stall.source.is_some();
     let launching: f64 = stalls.iter().filter(is_launching).map(|stall| stall.seconds).sum();
     let mut moved = 0.0;
     for stall in stalls.iter_mut() {
         let share = match stall.reason {
-            StallReason::Launching => (lead / launching.max(1e-9)).min(1.0),
+            _ if is_launching(&&*stall) => (lead / launching.max(1e-9)).max(near_fetches).min(1.0),
             StallReason::Synchronizing if stall.calls.is_none() => 1.0,
             _ => 0.0,
         };
@@ -178,7 +233,12 @@ pub(super) fn merged(stalls: Vec<Stall>, is_named: impl Fn(usize, &Stall) -> boo
     {
         let stall = match is_named(position, &stall) && stall.source.is_some() {
             true => stall,
-            false => Stall { reason: stall.reason, seconds: stall.seconds, ..Stall::default() },
+            false => Stall {
+                reason: stall.reason,
+                task: stall.task,
+                seconds: stall.seconds,
+                ..Stall::default()
+            },
         };
         let (key, seconds) = ((stall.source.clone(), stall.reason, stall.task), stall.seconds);
         by_key.entry(key).and_modify(|known: &mut Stall| known.seconds += seconds).or_insert(stall);

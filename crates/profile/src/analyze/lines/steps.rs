@@ -45,11 +45,15 @@ pub(super) struct Count {
 }
 
 impl Counter {
-    pub(super) fn find(tally: &Tally, span: &Span) -> Option<Self> {
+    pub(super) fn find(
+        tally: &Tally,
+        span: &Span,
+        mut is_ignored: impl FnMut(Stack) -> bool,
+    ) -> Option<Self> {
         // Only while launches are watched too can the counts of all calls be compared.
         let mut calls: BTreeMap<Call, (f64, BTreeSet<usize>)> = BTreeMap::new();
         for (number, quarter) in quarters(span).iter().enumerate() {
-            for entry in tally.within(quarter) {
+            for entry in tally.within(quarter).filter(|entry| !is_ignored(entry.key.stack)) {
                 // A pool allocates now and then, whatever the steps do.
                 let is_regular = |(call, watch): &(Call, Watch)| {
                     *watch > Watch::AllButLaunches && call.2 <= CallKind::Wait

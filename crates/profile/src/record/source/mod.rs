@@ -18,8 +18,6 @@ use serde::Deserialize;
 use crate::event::Code;
 use crate::libraries::{self, Owner};
 
-/// How many lines before and after one that was seen are kept.
-const CONTEXT_LINES: u32 = 3;
 const MAX_PLACES: usize = 50_000;
 const MAX_FILE_BYTES: u64 = 4 << 20;
 const MAX_LINE_CHARS: usize = 200;
@@ -111,7 +109,8 @@ fn unchanged_text(root: &Path, name: &str, loaded: SystemTime) -> Option<String>
 
 fn excerpts(text: &str, seen: &BTreeSet<u64>) -> BTreeMap<u32, String> {
     let is_near = |number: u32| {
-        let (first, last) = (number.saturating_sub(CONTEXT_LINES), number + CONTEXT_LINES);
+        let (first, last) =
+            (number.saturating_sub(Code::CONTEXT_LINES), number + Code::CONTEXT_LINES);
         seen.range(u64::from(first)..=u64::from(last)).next().is_some()
     };
     let shown =
