@@ -156,6 +156,17 @@ def workloads(scratch: Path) -> Results:
     yield Profiled(scratch, "tiny kernels", *example("tiny_kernels")).finds("launch-bound")
 
 
+def attached_lines(scratch: Path) -> Results:
+    with subprocess.Popen([sys.executable, "-c", "import resnet50, time\nwhile True:\n    resnet50.step()\n    print(flush=True)\n    time.sleep(0.1)"], cwd=ROOT / "examples/jobs", stdout=subprocess.PIPE) as other:
+        assert other.stdout and other.stdout.readline()
+        yield Profiled(scratch, "a running job that sleeps", "--pid", str(other.pid), "--duration=3").finds("gpu-idle", "<string>:5")
+        other.kill()
+    script = "import time, torch, resnet50\ntime.sleep(1)\nwith torch.cuda.nvtx.range('train'):\n    for _ in range(40): resnet50.step()\ntime.sleep(1)\nresnet50.step()"
+    ranged = Profiled(scratch, "an NVTX range", "--window=nvtx:train", sys.executable, "-c", script, PYTHONPATH=str(ROOT / "examples/jobs"))
+    steps = ranged.job["steps"]["per_second"] * ranged.job["steady"]["seconds"]
+    yield f"an NVTX range of 40 steps has {steps:.1f}", (ranged.job.get("window"), abs(steps - 40) <= 2), ("nvtx:train", True)
+
+
 def out_of_memory(scratch: Path) -> Results:
     yield Profiled(scratch, "out of memory", *example("out_of_memory")).finds("out-of-memory", FOUR_GIB, status=1)
     limited = Profiled(scratch, "out of addresses", "prlimit", f"--as={40 << 30}", *example("out_of_memory"))

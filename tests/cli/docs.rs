@@ -24,9 +24,11 @@ fn the_schema_is_current() {
 
 #[test]
 fn the_readme_and_the_page_on_run_show_real_output() {
-    let output = printed(&["explain", "tests/fixtures/recordings/slow-loader.jsonl.gz"]);
+    let output = printed(&["explain", "tests/fixtures/recordings/torch-item-metrics.jsonl.gz"]);
+    assert!(output.lines().count() <= 32, "it must fit a screen:\n{output}");
     for page in [include_str!("../../README.md"), include_str!("../../docs/run.md")] {
-        let (_, shown) = page.split_once("$ gpuwhy run -- python3 slow_loader.py\n").unwrap();
+        let (_, shown) =
+            page.split_once("$ gpuwhy run -- python3 torch_item_metrics.py\n").unwrap();
         for part in shown.split("```").next().unwrap().split("...\n") {
             assert!(output.contains(part), "{part}\nis not in\n{output}");
         }

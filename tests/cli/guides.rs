@@ -188,5 +188,5 @@ fn several_gpus_and_their_job() {
     reader.sees(command, &["gpu-imbalance"]);
     reader.shell("mkfifo samples; (for i in $(seq 15); do sleep 0.2; printf x; done > samples) <&- >&- 2>&- &");
     reader.python_does("init context:0 read:samples");
-    reader.sees(command, &["warning: io-bound", "while the job waited for"]);
+    reader.sees(command, &["warning: io-bound", "s after start-up while"]);
 }

@@ -61,8 +61,32 @@ fn pages() -> Vec<(&'static str, String, Value)> {
             "evidence": [{ "source": MARKUP, "text": MARKUP }], "references": [{ "url": "javascript:alert(1)", "kind": "vendor" }] }]);
         saved_run(&changes).replacen("\"findings\": []", &format!("\"findings\": {finding}"), 1)
     };
+    let line = json!({ "file": MARKUP, "line": 1, "function": MARKUP, "code": MARKUP, "call": MARKUP, "idle_seconds": 5.0 });
+    let hostile_lines = saved_run(&[
+        ("job/lines", json!([line])),
+        ("job/stalls", json!([{ "source": line, "reason": "computing", "seconds": 9.0 }])),
+        (
+            "job/excerpts",
+            json!([{ "file": MARKUP, "first_line": 1, "code": [MARKUP, "W".repeat(200)] }]),
+        ),
+        (
+            "job/call_tree",
+            json!([{ "name": MARKUP, "idle_seconds": 5.0 }, { "depth": 9, "name": MARKUP, "idle_seconds": 50.0 }]),
+        ),
+    ]);
     vec![
-        ("run", page(include_str!("../fixtures/run-report-1.json")), json!([".bar", ".timeline"])),
+        ("run", page(include_str!("../fixtures/run-report-1.json")), json!([".timeline"])),
+        (
+            "lines",
+            run(
+                gpuwhy(&["explain", "tests/fixtures/recordings/torch-item-metrics.jsonl.gz"])
+                    .args(html),
+                b"",
+            )
+            .stdout,
+            json!([".source", ".flame", ".timeline"]),
+        ),
+        ("hostile-lines", page(&hostile_lines), json!([".source", ".flame", ".timeline"])),
         ("scan", page(include_str!("../fixtures/scan-report-1.json")), json!(["td.good"])),
         (
             "paste",
@@ -74,12 +98,12 @@ fn pages() -> Vec<(&'static str, String, Value)> {
         (
             "compare",
             compare(&[10.0, 11.5, 10.1].map(|seconds| repeated(seconds, STEADY)), &html).stdout,
-            json!([".bar", ".timeline", ".intervals"]),
+            json!([".timeline", ".intervals"]),
         ),
         (
             "hostile",
             compare(&[hostile(10.0, "a"), hostile(20.0, "b")], &html).stdout,
-            json!([".bar", ".timeline", ".intervals"]),
+            json!([".timeline", ".intervals"]),
         ),
         ("rules", run(gpuwhy(&["rules"]).args(html), b"").stdout, json!([])),
     ]

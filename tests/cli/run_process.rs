@@ -186,7 +186,7 @@ fn a_slow_reader_gets_all_error_output_before_the_report() {
     let started = start(shell(&machine, &["--capture-stderr"], "seq 18000 >&2; echo done"));
     std::thread::sleep(Duration::from_secs(2));
     let expected: String = (1..=18000).map(|number| format!("{number}\n")).collect();
-    assert!(finish(started).stderr.starts_with(&(expected + "\nJob ")));
+    assert!(finish(started).stderr.starts_with(&(expected + "\nIn short: ")));
 }
 
 #[test]

@@ -38,7 +38,9 @@ proptest! {
 
     #[test]
     fn any_numbers_in_a_saved_job_give_a_report(changes in prop::collection::vec((any::<prop::sample::Index>(), 0..4usize), 1..30)) {
-        let full = job_json(json!({"jit": [{"misses": 1}], "kernels": [{}], "memory": {"failed_allocation": {}}}));
+        let full = job_json(json!({"jit": [{"misses": 1}], "kernels": [{}], "memory": {"failed_allocation": {}, "gpu_growth": {"free_mib": 1}},
+            "lines": [{"line": 1, "step_growth_seconds": 1.0}], "stalls": [{"source": {"line": 1}, "reason": "synchronizing", "calls": 1.0}, {"source": {}, "reason": "computing", "workers": 1.0}],
+            "steps": {"quarter_seconds": [1.0, 2.0, 3.0, 4.0]}, "call_tree": [{}, {}], "excerpts": [{"code": ["a.append(b)"]}]}));
         let mut full = serde_json::to_value(serde_json::from_value::<gpuwhy_evidence::Evidence>(full).unwrap()).unwrap();
         for (which, size) in changes {
             let mut all = numbers(&mut full["job"]);
@@ -46,7 +48,7 @@ proptest! {
             *number = if number.is_f64() { json!([0.0, -50.0, 50.0, 1e308][size]) } else { json!([0, 1, 100, 255][size]) };
         }
         let report = Report::new("run", vec![serde_json::from_value(full).unwrap()]);
-        for format in [Format::Text, Format::Markdown, Format::Json] {
+        for format in [Format::Text, Format::Markdown, Format::Html, Format::Json] {
             prop_assert!(report.render(format, false).unwrap().len() < 50_000);
         }
     }

@@ -5,6 +5,7 @@ use gpuwhy_evidence::{Absence, Evidence, FindingId};
 use serde_json::{Value, json};
 
 use super::compare::{judge, paste, saved_run, taking};
+use super::lines::stalled;
 use super::{explain, from_json, idle, job_json, overlay, parse};
 use crate::fleet::{self, Node};
 use crate::{Diagnosis, Example, Finding, RULES, diagnose};
@@ -56,6 +57,28 @@ fn live_example(id: FindingId) -> Diagnosis {
             "host": {"address_limit_bytes": 8u64 << 30},
             "messages": parse("failed call to cuInit: CUDA_ERROR_OUT_OF_MEMORY").messages,
         })),
+        FindingId::AllocationBound => {
+            job(stalled("torch.cuda.empty_cache()", json!({"reason": "freeing"})))
+        }
+        FindingId::SyncBound => job(stalled(
+            "correct[y.item()] += 1",
+            json!({"reason": "synchronizing", "calls": 972_800.0}),
+        )),
+        FindingId::Recompiling => {
+            let mut changes =
+                stalled("state = step(state, rate)", json!({"reason": "compiling", "task": "xla"}));
+            changes["steps"]["with_compiling"] = json!(90);
+            job(changes)
+        }
+        FindingId::SlowingDown => {
+            let mut changes = stalled("spread = history.std()", json!({}));
+            changes["steps"]["quarter_seconds"] = json!([0.05, 0.11, 0.16, 0.2]);
+            changes["lines"][0]["step_growth_seconds"] = json!(0.14);
+            job(changes)
+        }
+        FindingId::MemoryGrowing => job(json!({"frameworks": ["torch"], "memory": {
+            "gpu_growth": {"mib_per_second": 120.0, "used_mib": 14_000, "free_mib": 32_000},
+        }})),
         FindingId::BlasCallsTooSmall => blas_job(json!([{
             "name": "dgemm", "calls": 1_000_000, "largest": [50, 50, 50],
             "on_cpu": [{"reason": "too-small", "calls": 1_000_000, "seconds": 9.0}],
@@ -125,6 +148,8 @@ fn render(finding: &Finding) -> String {
     let mut lines = vec![format!("{severity} {id} ({confidence})"), summary.clone()];
     lines.extend(finding.cost_seconds.map(|seconds| format!("Cost: {seconds} s")));
     lines.extend(subjects.iter().map(|subject| format!("Subject: {subject}")));
+    lines.extend(finding.speedup.map(|factor| format!("Speedup: {factor}")));
+    lines.extend(finding.locations.iter().map(|at| format!("Location: {}", at.source)));
     for quote in &finding.evidence {
         lines.push(format!("Evidence: {}: {}", quote.source, quote.text));
     }

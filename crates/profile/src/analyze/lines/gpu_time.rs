@@ -36,6 +36,7 @@ impl GpuTime {
     }
 
     fn until(&self, kind: usize, time: f64) -> f64 {
+        let time = time.max(0.0);
         let next = self.ends.partition_point(|end| *end <= time).max(1);
         let before = self.sums[next - 1][kind];
         let Some(end) = self.ends.get(next) else { return before };
@@ -59,7 +60,10 @@ impl GpuTime {
         self.within(2, span)
     }
 
+    /// Around a span, since NVML's readings lag by a varying time.
     pub(super) fn idle_share(&self, span: &Span) -> f64 {
-        self.idle(span) / length(span)
+        const MARGIN_SECONDS: f64 = 0.15;
+        let around = span.start - MARGIN_SECONDS..span.end + MARGIN_SECONDS;
+        self.idle(&around) / length(&around)
     }
 }

@@ -1,5 +1,6 @@
 //! From the events of simulated jobs to their metrics and findings.
 
+mod lines;
 mod recordings;
 pub(crate) mod simulated_job;
 

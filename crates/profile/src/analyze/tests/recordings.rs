@@ -1,17 +1,21 @@
-//! Replays recordings of real jobs on an H200 with driver 580.178.04. Most are of examples/jobs. Their
-//! paths, UUID and host name have been replaced. The expected values come from what each job does,
-//! or from another measurement.
+//! Replays recordings of real jobs with driver 580.178.04: of examples/faults on an H100, and the
+//! others, most of examples/jobs, on an H200. Their paths, UUID and host name have been replaced. The
+//! expected values come from what each job does, or from another measurement.
 
 use std::fs::File;
 
 use flate2::read::GzDecoder;
-use gpuwhy_evidence::{Job, Launch, Split};
+use gpuwhy_evidence::{Evidence, Job, Launch, Split};
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/recordings");
 
-fn job(name: &str) -> Job {
+fn evidence(name: &str) -> Evidence {
     let file = File::open(format!("{FOLDER}/{name}.jsonl.gz")).unwrap();
-    crate::recording::replay(GzDecoder::new(file)).unwrap().0.job.unwrap()
+    crate::recording::replay(GzDecoder::new(file)).unwrap().0
+}
+
+fn job(name: &str) -> Job {
+    evidence(name).job.unwrap()
 }
 
 fn is_within_5_percent(value: f64, expected: f64) -> bool {
@@ -86,4 +90,49 @@ fn a_launch_has_the_shape_that_the_runtime_gives() {
 #[test]
 fn the_allocation_that_failed_is_known() {
     assert_eq!(job("out-of-memory").memory.failed_allocation.unwrap().bytes, Some(4 << 30));
+}
+
+/// Each gain is the rate that the job's fixed twin printed, over the job's own.
+#[test]
+fn a_planted_fault_gets_its_finding_its_line_and_about_its_gain() {
+    for (name, id, code, gain) in [
+        ("cuda-host-dedup", "cpu-bound", "seen = kept[i] == id;", 3.83),
+        ("cuda-scratch-malloc", "allocation-bound", "CHECK(cudaFree(rows));", 2.23),
+        (
+            "cupy-growing-history",
+            "slowing-down",
+            "covariance = history[:rows].T @ history[:rows] / rows",
+            2.62,
+        ),
+        ("jax-static-rate", "recompiling", "weights = train_step(weights, inputs, rate)", 42.59),
+        ("torch-cudnn-benchmark", "recompiling", "features = model(batch)", 6.63),
+        ("torch-image-logging", "cpu-bound", "writer.add_images(\"…\", preview, number)", 2.91),
+        ("torch-item-metrics", "sync-bound", "correct[label.item()] += hit.item()", 2.22),
+        (
+            "torch-streamed-weights",
+            "transfer-bound",
+            "weight = self.weight.to(hidden.device)",
+            4.56,
+        ),
+    ] {
+        let first = gpuwhy_diagnose::diagnose(&evidence(name)).findings.remove(0);
+        assert_eq!((&*first.id, first.locations[0].source.code.as_deref()), (id, Some(code)));
+        assert!((first.speedup.unwrap() / gain - 1.0).abs() <= 0.25, "{name}: {:?}", first.speedup);
+    }
+}
+
+#[test]
+fn two_waits_for_each_of_1024_samples_are_2048_a_step() {
+    let job = job("torch-item-metrics");
+    let steps = job.steps.unwrap().per_second * job.steady.seconds;
+    assert!(is_within_5_percent(job.stalls[0].calls.unwrap() / steps, 2048.0));
+}
+
+#[test]
+fn start_up_names_its_import() {
+    let first = job("torch-item-metrics").start_up_stalls.remove(0);
+    assert_eq!(
+        (first.call.as_deref(), first.source.unwrap().line),
+        (Some("import torch"), Some(6))
+    );
 }

@@ -1,0 +1,116 @@
+//! The fix fits what the line does. All numbers are given, and not measured.
+
+use serde_json::{Value, json};
+
+use super::{from_json, job_json, overlay};
+use crate::{Finding, diagnose};
+
+/// Changes that make a job lose 60 of its 95 s at line 88, which has this code.
+pub(super) fn stalled(code: &str, mut stall: Value) -> Value {
+    let source = json!({"file": "/src/train.py", "line": 88, "function": "train", "code": code});
+    let mut line = source.clone();
+    overlay(&mut line, json!({"idle_seconds": 60.0}));
+    overlay(&mut stall, json!({"source": source, "seconds": 60.0, "host_seconds": 60.0}));
+    json!({
+        "frameworks": ["torch", "python"], "tracing": {"cupti": "13"}, "steady": {"time": {"gpu_busy_seconds": 35.0}},
+        "stalls": [stall], "lines": [line], "steps": {"per_second": 10.0},
+    })
+}
+
+fn first(changes: Value) -> Finding {
+    diagnose(&from_json(job_json(changes))).findings.remove(0)
+}
+
+#[test]
+fn each_kind_of_line_has_its_own_fix() {
+    let computing = |task: &str| json!({"reason": "computing", "task": task});
+    let waiting = |task: &str| json!({"reason": "synchronizing", "task": task, "calls": 950.0});
+    for (code, stall, id, fix) in [
+        ("return decode(file)", computing("load-data"), "cpu-bound", "num_workers=7"),
+        (
+            "return blur(image)",
+            json!({"reason": "computing", "task": "load-data", "workers": 7.0}),
+            "cpu-bound",
+            "Make that line cheaper",
+        ),
+        ("for box in boxes:", computing("other"), "cpu-bound", "Replace the loop"),
+        ("gc.collect()", computing("other"), "cpu-bound", "Make that code cheaper"),
+        (
+            "y = head(x)",
+            json!({"reason": "computing", "task": "other", "call": "Linear.forward (torch)"}),
+            "cpu-bound",
+            ".to(\"cuda\")",
+        ),
+        ("writer.add_image(x)", computing("logging"), "cpu-bound", "Log every"),
+        (
+            "torch.save(state, path)",
+            json!({"reason": "io", "task": "save-model"}),
+            "io-bound",
+            "Save less often",
+        ),
+        ("data = file.read()", json!({"reason": "io"}), "io-bound", "local disk"),
+        ("time.sleep(1)", json!({"reason": "waiting"}), "gpu-idle", "Remove the wait"),
+        ("total += loss.item()", waiting("other"), "sync-bound", "Keep those values on the GPU"),
+        ("x = x[mask]", waiting("other"), "sync-bound", "multiply by the mask"),
+        ("torch.cuda.synchronize()", waiting("other"), "sync-bound", "Remove that wait"),
+        ("k = torch.tensor(k, device=gpu)", waiting("upload"), "sync-bound", "non_blocking=True"),
+        (
+            "torch.cuda.empty_cache()",
+            json!({"reason": "freeing"}),
+            "allocation-bound",
+            "Remove that call",
+        ),
+    ] {
+        let found = first(stalled(code, stall));
+        assert!(found.id == id && found.fix.contains(fix), "{code}: {found:#?}");
+        assert_eq!(found.fix.contains("num_workers"), fix.contains("num_workers"), "{code}");
+        assert_eq!(found.locations[0].source.code.as_deref(), Some(code));
+        assert!((found.speedup.unwrap() - 95.0 / 35.0).abs() < 0.01, "{code}");
+    }
+}
+
+#[test]
+fn an_allocator_that_retries_is_told_from_one_that_is_not_used() {
+    let mut changes = stalled("y = model(x)", json!({"reason": "freeing", "calls": 9500.0}));
+    assert!(first(changes.clone()).summary.contains("frees memory 10 times a step"));
+    overlay(&mut changes, json!({"memory": {"failed_allocations": 40}}));
+    assert!(first(changes).fix.contains("expandable_segments"));
+}
+
+#[test]
+fn compiling_counts_as_recompiling_only_in_several_steps() {
+    for (steps, id) in [(2, "slow-start"), (3, "recompiling")] {
+        let mut changes = stalled("y = model(x)", json!({"reason": "compiling", "task": "triton"}));
+        overlay(
+            &mut changes,
+            json!({"steps": {"with_compiling": steps}, "steady": {"compiling_seconds": 60.0}}),
+        );
+        let findings = diagnose(&from_json(job_json(changes))).findings;
+        assert_eq!(
+            Vec::from_iter(findings.iter().map(|found| (&*found.id, found.locations.len()))),
+            [(id, 1)]
+        );
+    }
+}
+
+#[test]
+fn ordinary_imports_are_no_slow_start() {
+    let start =
+        |seconds: f64| json!({"start_up": {"seconds": seconds, "importing_seconds": seconds}});
+    assert!(diagnose(&from_json(job_json(start(18.0)))).findings.is_empty());
+    assert_eq!(first(start(40.0)).id, "slow-start");
+}
+
+#[test]
+fn a_line_is_said_to_keep_memory_only_if_it_is_the_one_candidate() {
+    for (code, expected) in [
+        (["y = model(x)", "outputs.append(y)", "losses.append(loss.item())"], Some(89)),
+        (["y = model(x)", "outputs.append(y)", "inputs.append(x)"], None),
+    ] {
+        let mut changes = stalled(code[0], json!({}));
+        let growth = json!({"mib_per_second": 10.0, "used_mib": 2000, "free_mib": 44000});
+        let excerpt = json!({"file": "/src/train.py", "first_line": 88, "code": code});
+        overlay(&mut changes, json!({"memory": {"gpu_growth": growth}, "excerpts": [excerpt]}));
+        assert_eq!(first(changes).locations.first().and_then(|at| at.source.line), expected);
+    }
+}

@@ -1,0 +1,179 @@
+//! From the stacks and calls of simulated jobs to their lines.
+
+use gpuwhy_evidence::{Job, StallReason, TraceMode};
+use gpuwhy_profile_protocol::{CallKind, CallTotal, Frame, Message, StackNode, Time};
+
+use super::simulated_job::{PID, SimulatedJob};
+use super::{alarms, assert_alarm};
+use crate::event::{Event, StackSample, ThreadState};
+
+const SAMPLE: Time = 10_000_000;
+const CODE: [&str; 4] =
+    ["loss = step(batch)", "total += loss.item()", "prepare(batch)", "kept.append(loss)"];
+const LAUNCH: u32 = 1;
+const WAIT: u32 = 2;
+const PREPARE: u32 = 3;
+
+/// Each line of `CODE` is a stack, and has that line's number.
+fn with_stacks(mode: TraceMode, pids: &[u32]) -> SimulatedJob {
+    let mut job = SimulatedJob::new(1, mode);
+    job.pids = pids.to_vec();
+    job.start().context(0);
+    let frame =
+        |line| Frame { file: "/src/train.py".into(), function: "train".into(), line, offset: None };
+    let nodes = Vec::from_iter((1..=4).map(|id| StackNode { id, caller: 0, frame: frame(id) }));
+    job.events.extend(pids.iter().zip(0..).map(|(&pid, rank)| Event::Rank { pid, rank }));
+    job.events.push(Event::Stacks { new: nodes.clone(), samples: Vec::new() });
+    job.end.code.lines.insert("/src/train.py".into(), (1..).zip(CODE.map(String::from)).collect());
+    job.send(Message::Stacks(nodes));
+    job
+}
+
+/// Samples the time since then, at each of these lines in turn.
+fn sample(job: &mut SimulatedJob, since: Time, lines: &[u32]) {
+    for pid in job.pids.clone() {
+        let times = (since..job.now).step_by(SAMPLE as usize).zip(lines.iter().cycle());
+        let samples = times.map(|(time, &stack)| StackSample {
+            pid,
+            thread: 1,
+            is_main: true,
+            time: time + SAMPLE / 2,
+            nanoseconds: SAMPLE,
+            stack,
+            state: ThreadState::Running,
+        });
+        job.events.push(Event::Stacks { new: Vec::new(), samples: samples.collect() });
+    }
+}
+
+fn calls(stack: u32, kind: CallKind, count: u32, nanoseconds: Time) -> CallTotal {
+    CallTotal {
+        stack,
+        thread: 1,
+        kind,
+        variant: 0,
+        count,
+        after_wait: 0,
+        nanoseconds,
+        own_nanoseconds: 0,
+    }
+}
+
+/// The GPU works for 0.1 s, for which the thread waits, and is then idle while the thread prepares.
+fn step(job: &mut SimulatedJob, preparing_seconds: f64) {
+    let since = job.now;
+    sample(job.kernels(990, 10, 0.1), since, &[LAUNCH, WAIT, WAIT, WAIT, WAIT]);
+    let totals = vec![
+        calls(LAUNCH, CallKind::Launch, 100, 1_000_000),
+        calls(WAIT, CallKind::Wait, 1, 80_000_000),
+    ];
+    let since = job.send(Message::Calls { since, has_launches: true, totals }).now;
+    sample(job.compute(preparing_seconds), since, &[PREPARE]);
+    job.send(Message::Calls { since, has_launches: true, totals: Vec::new() });
+}
+
+fn idle_at(job: &Job, line: u32) -> f64 {
+    job.lines
+        .iter()
+        .filter(|found| found.source.line == Some(line))
+        .map(|found| found.idle_seconds)
+        .sum()
+}
+
+#[test]
+fn a_long_wait_is_not_blamed_for_the_idle_time_of_the_line_after_it() {
+    for (mode, pids) in [
+        (TraceMode::Windows, &[PID][..]),
+        (TraceMode::Off, &[PID]),
+        (TraceMode::Off, &[PID, PID + 1]),
+    ] {
+        let mut job = with_stacks(mode, pids);
+        (0..25).for_each(|_| step(&mut job, 0.3));
+        let evidence = job.finish();
+        let first = gpuwhy_diagnose::diagnose(&evidence)
+            .findings
+            .into_iter()
+            .find(|found| found.id == "cpu-bound");
+        let (job, at) = (evidence.job.unwrap(), first.unwrap().locations.remove(0));
+        assert_eq!((at.source.line, at.ranks.len()), (Some(PREPARE), pids.len()));
+        // Without a trace, launching looks like any other code.
+        let least = if mode == TraceMode::Off { 0.9 } else { 0.99 };
+        assert!(
+            idle_at(&job, PREPARE) > least * job.steady.time.gpu_idle_seconds,
+            "{:?}",
+            job.lines
+        );
+        assert!(idle_at(&job, WAIT) < 0.1, "{:?}", job.lines);
+        let per_second = job.steps.map(|steps| (steps.per_second * 2.0).round() / 2.0);
+        assert_eq!(per_second, (mode == TraceMode::Windows).then_some(2.5));
+    }
+}
+
+#[test]
+fn too_few_samples_give_no_line() {
+    let mut job = with_stacks(TraceMode::Windows, &[PID]);
+    let since = job.kernels(990, 10, 1.0).compute(7.0).now;
+    sample(job.compute(1.0), since, &[PREPARE]);
+    let job = assert_alarm(job.kernels(990, 10, 1.0), "cpu-bound", "one thread");
+    assert!(job.stalls.is_empty() && job.lines.is_empty());
+}
+
+#[test]
+fn the_time_that_the_agent_adds_is_not_the_jobs() {
+    let launching = |own_nanoseconds| {
+        let mut job = with_stacks(TraceMode::Full, &[PID]);
+        for _ in 0..50 {
+            let since = job.now;
+            sample(job.kernels(10, 90, 0.1), since, &[LAUNCH]);
+            let totals =
+                vec![CallTotal { own_nanoseconds, ..calls(LAUNCH, CallKind::Launch, 1000, 0) }];
+            job.send(Message::Calls { since, has_launches: true, totals });
+        }
+        let stall = job.finish().job.unwrap().stalls.remove(0);
+        assert_eq!(stall.reason, StallReason::Launching);
+        stall.seconds
+    };
+    assert!((launching(0) - launching(20_000_000) - 1.0).abs() < 0.05);
+}
+
+#[test]
+fn steps_that_keep_growing_are_found_and_one_slow_stretch_is_not() {
+    let growing = |number: u32| 0.1 * f64::from(1 + number / 8);
+    let one_change = |number: u32| if number < 30 { 0.1 } else { 0.5 };
+    for (preparing, is_slowing) in [(&growing as &dyn Fn(u32) -> f64, true), (&one_change, false)] {
+        let mut job = with_stacks(TraceMode::Windows, &[PID]);
+        (0..56).for_each(|number| step(&mut job, preparing(number)));
+        let first = alarms(&job.finish()).remove(0);
+        assert_eq!(first.starts_with("slowing-down"), is_slowing, "{first}");
+        assert!(first.contains("train.py:3"), "{first}");
+    }
+}
+
+#[test]
+fn memory_that_keeps_growing_is_found_and_a_cache_that_fills_is_not() {
+    let run = |growing_steps: u32| {
+        let mut job = with_stacks(TraceMode::Windows, &[PID]);
+        (0..100).for_each(|number| {
+            step(job.allocate(if number < growing_steps { 100 } else { 0 }), 0.0)
+        });
+        alarms(&job.finish())
+    };
+    // 35,580 MiB are left, at 1,000 MiB a second.
+    let growing = run(100).concat();
+    assert!(
+        growing.starts_with("memory-growing") && growing.contains("full after another 35."),
+        "{growing}"
+    );
+    assert_eq!(run(60), [""; 0]);
+}
+
+#[test]
+fn a_pool_that_jax_reserves_is_not_called_memory_in_use() {
+    for (framework, pool_mib) in [("jax", Some(34_000)), ("torch", None)] {
+        let mut job = SimulatedJob::started();
+        job.job().frameworks = vec![framework.into()];
+        let evidence = job.allocate(34_000).kernels(990, 10, 5.0).finish();
+        assert_eq!(alarms(&evidence), [""; 0]);
+        assert_eq!(evidence.job.unwrap().memory.pool_mib, pool_mib);
+    }
+}
