@@ -21,9 +21,12 @@ const LATE_RECORDS_PER_TICK: i64 = 25;
 /// A window opens with this much to spend. It may overspend as much; the rest is forgiven, so that
 /// even the busiest job is seen every few seconds.
 const WINDOW_RECORDS: i64 = 2000;
-const CALLBACKS_PER_RECORD: u64 = 16;
+/// In a window on an H100, an allocation took 1.7 µs longer. A call without a stack costs far less.
+const WATCHED_PER_RECORD: u64 = 2;
+const OTHERS_PER_RECORD: u64 = 16;
 /// At 40,000 launches, waits and allocations a second, a second window would cost 2.4% for good.
 const FAST_CALLS_PER_TICK: u64 = 2000;
+const FREE_CALLS_PER_TICK: u64 = 100;
 /// A sample ends after this many ticks, or calls.
 const SAMPLE_TICKS: u32 = 4;
 const SAMPLE_CALLS: u64 = 15_000;
@@ -39,6 +42,16 @@ pub(crate) enum Mode {
     Rest,
 }
 
+/// The driver calls that had a callback.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Counts {
+    /// With copies and memsets.
+    pub launches: u64,
+    /// Waits and allocations, whose stacks are read too.
+    pub watched: u64,
+    pub others: u64,
+}
+
 #[derive(Default)]
 pub(crate) struct Budget {
     credit: i64,
@@ -46,6 +59,7 @@ pub(crate) struct Budget {
     ticks: u64,
     sample_ticks: u32,
     sample_calls: u64,
+    sample_launches: u64,
     /// The most calls in one tick of the current sample.
     sample_peak: u64,
     slow_samples: u32,
@@ -57,18 +71,19 @@ impl Budget {
     }
 
     /// The mode for the next tick, given all the records so far and the callbacks of the last tick.
-    pub(crate) fn tick(&mut self, mode: Mode, records: u64, calls: u64) -> Mode {
+    pub(crate) fn tick(&mut self, mode: Mode, records: u64, counts: Counts) -> Mode {
         self.ticks += 1;
         let is_early = self.ticks < LATE_TICKS && records < LATE_RECORDS;
         let earned = if is_early { RECORDS_PER_TICK } else { LATE_RECORDS_PER_TICK };
-        let callbacks = if mode == Mode::Trace { calls / CALLBACKS_PER_RECORD } else { 0 };
+        let callbacks = counts.watched / WATCHED_PER_RECORD + counts.others / OTHERS_PER_RECORD;
+        let callbacks = if mode == Mode::Trace { callbacks } else { 0 };
         let cost = (records + callbacks) as i64 - self.spent as i64;
         self.spent = records;
         self.credit = (self.credit + earned - cost).clamp(-WINDOW_RECORDS, FIRST_RECORDS);
         let may_trace = self.slow_samples >= SLOW_SAMPLES;
         match mode {
             Mode::Trace if self.credit >= 0 => Mode::Trace,
-            Mode::Count => self.count(calls),
+            Mode::Count => self.count(counts),
             Mode::Trace if !may_trace => Mode::Count,
             _ if self.credit < WINDOW_RECORDS => Mode::Rest,
             _ if may_trace => Mode::Trace,
@@ -76,7 +91,9 @@ impl Budget {
         }
     }
 
-    fn count(&mut self, calls: u64) -> Mode {
+    fn count(&mut self, counts: Counts) -> Mode {
+        let calls = counts.launches + counts.watched;
+        self.sample_launches += counts.launches;
         self.sample_peak = self.sample_peak.max(calls);
         self.sample_ticks += 1;
         self.sample_calls += calls;
@@ -84,11 +101,12 @@ impl Budget {
             return Mode::Count;
         }
         (self.sample_ticks, self.sample_calls) = (0, 0);
+        let has_launches = std::mem::take(&mut self.sample_launches) > 0;
         match std::mem::take(&mut self.sample_peak) {
-            // No calls: go on counting, which is free, until there are some.
-            0 => return Mode::Count,
-            FAST_CALLS_PER_TICK.. => (self.slow_samples, self.credit) = (0, -WINDOW_RECORDS),
-            _ => self.slow_samples += 1,
+            // Counting so few calls is free, so it goes on until there are launches.
+            ..FREE_CALLS_PER_TICK if !has_launches => return Mode::Count,
+            ..FAST_CALLS_PER_TICK if has_launches => self.slow_samples += 1,
+            _ => (self.slow_samples, self.credit) = (0, -WINDOW_RECORDS),
         }
         if (1..SLOW_SAMPLES).contains(&self.slow_samples) { Mode::Count } else { Mode::Rest }
     }
@@ -102,7 +120,6 @@ pub(crate) struct CallBudget {
 }
 
 impl CallBudget {
-    const CALLS_PER_TICK: i64 = 100;
     const MAX_CREDIT: i64 = 2000;
 
     pub(crate) fn new() -> Self {
@@ -115,7 +132,8 @@ impl CallBudget {
 
     /// Takes the calls of the last tick, and returns whether `is_open` has changed.
     pub(crate) fn tick(&mut self, calls: u64) -> bool {
-        self.credit = (self.credit + Self::CALLS_PER_TICK - calls as i64).min(Self::MAX_CREDIT);
+        self.credit =
+            (self.credit + FREE_CALLS_PER_TICK as i64 - calls as i64).min(Self::MAX_CREDIT);
         let is_open = self.credit >= if self.is_open { 0 } else { Self::MAX_CREDIT };
         std::mem::replace(&mut self.is_open, is_open) != is_open
     }
@@ -131,7 +149,7 @@ mod tests {
         for tick in 0..1200 {
             let launches = launches_per_second(tick / 20) / 20;
             records += u64::from(modes[tick] == Mode::Trace) * launches * records_per_launch;
-            modes.push(budget.tick(modes[tick], records, launches));
+            modes.push(budget.tick(modes[tick], records, Counts { launches, ..Counts::default() }));
         }
         let opens = |pair: &&[Mode]| pair[0] != Mode::Trace && pair[1] == Mode::Trace;
         let percent = |wanted| modes.iter().filter(|mode| **mode == wanted).count() / 12;
@@ -157,6 +175,17 @@ mod tests {
         assert_eq!(minute(with_pauses, 1)[..2], [1, 0]);
         assert!(minute(|_| 100_000, 1)[2] <= 10);
         assert!(minute(|second| if second < 30 { 100_000 } else { 10_000 }, 1)[0] > 5);
+    }
+
+    #[test]
+    fn a_loop_of_allocations_gets_one_short_window() {
+        let (mut budget, counts) = (Budget::new(), Counts { watched: 1200, ..Counts::default() });
+        let modes =
+            std::iter::successors(Some(Mode::Trace), |mode| Some(budget.tick(*mode, 0, counts)));
+        assert_eq!(
+            modes.take(1200).collect::<Vec<_>>().iter().rposition(|mode| *mode == Mode::Trace),
+            Some(18)
+        );
     }
 
     #[test]

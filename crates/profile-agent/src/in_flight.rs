@@ -9,7 +9,8 @@ use std::cell::Cell;
 use std::sync::{Condvar, Mutex};
 use std::time::Duration;
 
-use crate::call_kind::{FUNCTIONS, is_work};
+use crate::budget::Counts;
+use crate::call_kind::{self, FUNCTIONS, is_work};
 use crate::cupti::DRIVER_API;
 use crate::{lock, session};
 
@@ -36,14 +37,7 @@ struct Calls {
     counts: Counts,
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct Counts {
-    pub launches: u64,
-    /// All that had a callback.
-    pub calls: u64,
-}
-
-const NO_CALLS: Counts = Counts { launches: 0, calls: 0 };
+const NO_CALLS: Counts = Counts { launches: 0, watched: 0, others: 0 };
 
 const UNUSED: Function =
     Function { is_wanted: false, is_disabled: true, in_flight: 0, last_thread: 0, streak: 0 };
@@ -90,11 +84,15 @@ pub(crate) fn enter(id: u32) {
     function.streak =
         if function.last_thread == thread { function.streak.saturating_add(1) } else { 0 };
     function.last_thread = thread;
-    calls.counts.calls += 1;
+
     if is_work(id) {
         calls.counts.launches += 1;
         let waited = CHANGED.wait_timeout_while(calls, HOLD_TIMEOUT, |calls| calls.is_held);
         waited.unwrap_or_else(|poisoned| poisoned.into_inner()).0.work_in_flight += 1;
+    } else if call_kind::of(id).is_some() {
+        calls.counts.watched += 1;
+    } else {
+        calls.counts.others += 1;
     }
 }
 

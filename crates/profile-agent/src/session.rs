@@ -177,10 +177,8 @@ impl Session {
         if mode == Mode::Count {
             channel::send(Message::Launches { since, count: counts.launches });
         }
-        let wanted = self
-            .budget
-            .as_mut()
-            .map_or(mode, |budget| budget.tick(mode, records::count(), counts.calls));
+        let wanted =
+            self.budget.as_mut().map_or(mode, |budget| budget.tick(mode, records::count(), counts));
         self.failure =
             self.enter(wanted).err().map(|status| format!("CUPTI failed (error {status})"));
         if number.is_multiple_of(TICKS_PER_FLUSH) {

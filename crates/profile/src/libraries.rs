@@ -67,6 +67,7 @@ pub(crate) enum Meaning {
     Task(Task),
     AwaitsWorker,
     AwaitsGpu,
+    Backward,
     Convolution,
     Wrapper,
 }
@@ -126,6 +127,7 @@ pub(crate) fn meaning(frame: &Frame) -> Option<Meaning> {
     Some(match meaning {
         "awaits-worker" => Meaning::AwaitsWorker,
         "awaits-gpu" => Meaning::AwaitsGpu,
+        "backward" => Meaning::Backward,
         "convolution" => Meaning::Convolution,
         "wrapper" => Meaning::Wrapper,
         task => Meaning::Task(table::required(task)),

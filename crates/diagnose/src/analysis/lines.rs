@@ -76,6 +76,8 @@ pub(crate) fn advice(job: &Job, stalls: &[&Stall]) -> Option<Advice> {
     // A fix for a task removes all that its lines cost, whatever the reason.
     let is_fixed = |stall: &&Stall| match first.task {
         Task::Other => stall.reason == first.reason && stall.task == Task::Other,
+        // It also checks each gradient, and waits for that.
+        Task::AnomalyDetection if stall.reason == StallReason::Synchronizing => true,
         task => stall.task == task || stall.source == first.source,
     };
     let fixed = job.stalls.iter().filter(is_fixed).collect_vec();
@@ -137,7 +139,7 @@ fn verb(reason: StallReason) -> &'static str {
     }
 }
 
-fn of_task(task: Task) -> Option<(&'static str, &'static str)> {
+pub(crate) fn of_task(task: Task) -> Option<(&'static str, &'static str)> {
     Some(match task {
         Task::SaveModel => (
             "saved the model",
@@ -169,6 +171,10 @@ fn of_code(job: &Job, stall: &Stall) -> (&'static str, &'static str) {
         StallReason::Io => {
             (verb(stall.reason), "Do that less often, or in another thread while the GPU works.")
         }
+        StallReason::Waiting if stall.call.iter().any(|call| call.contains("DataLoader")) => (
+            "waited for its DataLoader's workers",
+            "Raise num_workers, or make each sample cheaper.",
+        ),
         StallReason::Waiting => {
             (verb(stall.reason), "Remove the wait, or give the GPU its next work before it.")
         }

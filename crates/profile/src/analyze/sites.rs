@@ -40,6 +40,7 @@ pub(crate) struct Site {
     pub awaits_worker: bool,
     pub awaits_gpu: bool,
     pub looks_like_a_wait: bool,
+    pub is_backward: bool,
     pub is_convolution: bool,
     /// The outermost first.
     pub functions: Vec<Rc<Function>>,
@@ -196,7 +197,8 @@ fn site(functions: Vec<Rc<Function>>) -> Site {
         awaits_gpu: has(Meaning::AwaitsGpu),
         looks_like_a_wait: beneath.is_empty()
             && source.iter().any(|line| line.mentions(&WAITING_CODE)),
-        is_convolution: has(Meaning::Convolution),
+        is_backward: has(Meaning::Backward),
+        is_convolution: has(Meaning::Convolution) || has(Meaning::Backward),
         source,
         functions,
     }

@@ -45,14 +45,19 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let workers = host.busy_workers.round().max(1.0) as u32;
     let gap_seconds = job::cpu_gap_seconds(job);
     let is_between_kernels = gap_seconds > lost.cost / 2.0;
+    let used = format!("{:.1} of {cores} cores", host.cpu_cores);
     let is_short_of_cores =
         quota.is_some() || job::is_starved(host) && host.cpu_cores < ALL_CORES_SHARE * cores;
     if let Some(mut draft) = lost.at_a_line().filter(|_| !is_short_of_cores) {
+        if host.cpu_cores >= ALL_CORES_SHARE * cores && job.cpu_cores > 1 {
+            draft.finding.summary += &format!(", with {used} busy");
+            draft.finding.fix += " If several processes each start a thread for every core, stop that with OMP_NUM_THREADS=1.";
+        }
         draft.finding.fix += &overlap_hint(job, lost.cost).unwrap_or_default();
         draft.finding.fix += if job.tracing.cupti.is_none() { UNTRACED } else { "" };
         return Some(draft);
     }
-    let used = format!("{:.1} of {cores} cores", host.cpu_cores);
+
     let (what, mut fix) = if let Some(quota) = quota {
         let fix = format!(
             "Raise the CPU limit: --cpus in Docker, resources.limits.cpu in Kubernetes. Libraries start a thread for each of the machine's cores, which uses the quota up early, so also limit their threads:\n$ export OMP_NUM_THREADS={usable}"

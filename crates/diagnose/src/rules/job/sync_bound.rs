@@ -31,7 +31,11 @@ const SHAPE_FROM_DATA: [&str; 5] =
 
 fn fix(job: &Job, stall: &Stall, line: &SourceLine) -> &'static str {
     let starts_with = |word| line.code.as_ref().is_some_and(|code| code.starts_with(word));
-    if line.mentions(&["ynchronize(", "block_until_ready"]) {
+    let has_anomaly_detection = job.stalls.iter().any(|stall| stall.task == Task::AnomalyDetection);
+    if let Some((_, fix)) = lines::of_task(Task::AnomalyDetection).filter(|_| has_anomaly_detection)
+    {
+        fix
+    } else if line.mentions(&["ynchronize(", "block_until_ready"]) {
         "Remove that wait: work on one stream runs in order without it. For timing, use CUDA events."
     } else if !line.is_python() {
         "Keep the result on the GPU and read it back every few hundred iterations, or copy with cudaMemcpyAsync and pinned memory."

@@ -71,6 +71,7 @@ impl Usage {
     }
 
     fn add_sample(&mut self, site: &Site, state: State, seconds: f64) {
+        let state = if site.is_backward { State::Running } else { state };
         *self.by_state.entry(state).or_default() += seconds;
         *self.callees.entry(site.call.clone()).or_default() += seconds;
         self.asked_at = self.asked_at.take().or_else(|| site.asked_at.clone());
