@@ -200,6 +200,59 @@ fn a_running_job_gives_its_lines_and_one_that_was_edited_no_code() {
     assert_eq!([second.get("lines/0/line"), second.get("lines/0/code")], [json!(4), Value::Null]);
 }
 
+#[test]
+#[ignore = "needs each CPython"]
+fn a_thread_that_waits_is_not_blamed_for_another_nor_another_process_for_it() {
+    const JOB: &str = r#"import subprocess, sys, threading
+from fakegpu import cuda, spin
+lock = threading.Lock()
+def serve():
+    cuda("kernels:900:100:0.01")
+    with lock:
+        spin(0.3)  # holding
+cuda("init context:0")
+if sys.argv[1:]:
+    unrelated = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    cuda("kernels:900:100:0.01")
+    threading.Event().wait(1.5)  # pausing
+    unrelated.kill()
+else:
+    threads = [threading.Thread(target=serve) for _ in range(5)]
+    [thread.start() for thread in threads]
+"#;
+    let machine = machine_with("serve.py", JOB);
+    for (arguments, mark, reason) in
+        [(&[][..], "holding", "computing"), (&["pause"], "pausing", "waiting")]
+    {
+        let mut command = machine.profile(&["--window", "0..", "--"]);
+        let job = machine
+            .finish(command.arg(python("3.12")).arg(machine.path("serve.py")).args(arguments));
+        let first = [job.get("stalls/0/source/line"), job.get("stalls/0/reason")];
+        assert_eq!(first, [json!(marked(JOB, mark)), json!(reason)], "{}", job.get("stalls"));
+    }
+}
+
+#[test]
+#[ignore = "needs CUPTI's headers"]
+#[cfg(target_arch = "x86_64")]
+fn a_stack_that_ends_in_a_wild_return_address_does_not_crash_the_job() {
+    const JOB: &str = r#"void step(const char *), exit(int);
+void coroutine(void) {
+    step("kernels:900:100:0.3"); // launching
+    exit(0);
+}
+int main(void) {
+    static unsigned long stack[1 << 17] __attribute__((aligned(16)));
+    step("init"), step("context:0");
+    stack[130001] = 0xdeaddeaddeaddead;
+    __asm__("mov %0, %%rsp; jmp coroutine" :: "r"(&stack[130001]));
+}
+"#;
+    let machine = native(JOB, "-g -O1");
+    let job = profile(&machine, &["--window", "0.."], machine.path("solver"), "");
+    assert_eq!(lines_with(&job, "gpu_seconds"), [marked(JOB, "launching") as u64]);
+}
+
 const NATIVE: &str = r#"#include <time.h>
 #include <unistd.h>
 #include <nvtx3/nvToolsExt.h>
@@ -207,6 +260,10 @@ void step(const char *);
 __attribute__((noinline)) static void prepare(void) {
     for (volatile long n = 0; n % 100000 || clock() < CLOCKS_PER_SEC; n++) {} // computing
 }
+// It stands for a library's, such as sleep_for, which is compiled with the program.
+#line 1 "/usr/include/nap.h"
+__attribute__((noinline)) static void nap(void) { usleep(600000); }
+#line 12 "solver.c"
 int main(void) {
     step("init");
     step("context:0");
@@ -217,7 +274,7 @@ int main(void) {
     step("kernels:900:100:0.2"); // first
     step("kernels:900:100:0.2"); // second
     prepare();
-    usleep(600000); // sleeping
+    nap(); // sleeping
     nvtxRangePop();
     usleep(300000);
     step("kernels:900:100:0.2"); // after

@@ -13,16 +13,17 @@ pub struct StackTable {
     /// By the hash of the frames, for each stack and each of its callers' stacks.
     ids: BTreeMap<u64, StackId>,
     limit: usize,
+    last_id: StackId,
     unsent: Vec<StackNode>,
 }
 
 impl StackTable {
     pub const fn with_limit(limit: usize) -> Self {
-        Self { ids: BTreeMap::new(), limit, unsent: Vec::new() }
+        Self { ids: BTreeMap::new(), limit, last_id: NO_STACK, unsent: Vec::new() }
     }
 
     /// `frames` has the innermost first, and `key` tells frames apart. Only frames that are new are
-    /// given to `resolve`. Returns [`NO_STACK`] if that fails, or if the table is full.
+    /// given to `resolve`. Returns [`NO_STACK`] if that fails. A full table starts again, with new numbers.
     pub fn id<T>(
         &mut self,
         frames: &[T],
@@ -33,13 +34,17 @@ impl StackTable {
         if let Some(id) = self.ids.get(&whole) {
             return *id;
         }
+        if self.ids.len() >= self.limit {
+            self.ids.clear();
+        }
         let (mut hash, mut caller) = (0, NO_STACK);
         for raw in frames.iter().rev() {
             hash = mix(hash, key(raw));
             if !self.ids.contains_key(&hash) {
-                let has_room = self.ids.len() < self.limit;
-                let Some(frame) = has_room.then(|| resolve(raw)).flatten() else { return NO_STACK };
-                let id = self.ids.len() as StackId + 1;
+                let Some((frame, id)) = resolve(raw).zip(self.last_id.checked_add(1)) else {
+                    return NO_STACK;
+                };
+                self.last_id = id;
                 self.ids.insert(hash, id);
                 self.unsent.push(StackNode { id, caller, frame });
             }
@@ -64,12 +69,12 @@ mod tests {
     }
 
     #[test]
-    fn callers_are_shared_and_a_full_table_knows_only_its_old_stacks() {
+    fn callers_are_shared_and_a_full_table_starts_again() {
         let mut table = StackTable::with_limit(4);
         assert_eq!([[30, 20, 10], [31, 20, 10]].map(|lines| id(&mut table, &lines)), [3, 4]);
         let new = table.take_new().into_iter().map(|node| (node.caller, node.frame.line));
         assert_eq!(Vec::from_iter(new), [(0, 10), (1, 20), (2, 30), (2, 31)]);
-        assert_eq!([[30, 20, 10], [32, 20, 10]].map(|lines| id(&mut table, &lines)), [3, NO_STACK]);
-        assert_eq!((id(&mut table, &[]), table.take_new().len()), (NO_STACK, 0));
+        assert_eq!([[30, 20, 10], [32, 20, 10]].map(|lines| id(&mut table, &lines)), [3, 7]);
+        assert_eq!((id(&mut table, &[]), table.take_new().len()), (NO_STACK, 3));
     }
 }

@@ -102,15 +102,11 @@ pub fn anonymous_bytes(pid: u32) -> u64 {
     pages.map_or(0, |pages| pages.resident.saturating_sub(pages.shared) * page_size() as u64)
 }
 
-/// A process's threads, from their ids in its own PID namespace to their ids in ours.
-pub fn thread_ids(pid: u32) -> BTreeMap<u32, u32> {
-    let inner = |id: u32| {
-        let status = read_text(format!("/proc/{pid}/task/{id}/status").as_ref())?;
-        let ids = status.lines().find_map(|line| line.strip_prefix("NSpid:"))?;
-        ids.split_whitespace().next_back()?.parse().ok()
-    };
-    let all = ids(format!("/proc/{pid}/task")).into_iter();
-    all.map(|id| (inner(id).unwrap_or(id), id)).collect()
+/// A thread's id in its process's own PID namespace.
+pub fn inner_thread_id(pid: u32, id: u32) -> u32 {
+    let status = read_text(format!("/proc/{pid}/task/{id}/status").as_ref()).unwrap_or_default();
+    let ids = status.lines().find_map(|line| line.strip_prefix("NSpid:"));
+    ids.and_then(|ids| ids.split_whitespace().next_back()?.parse().ok()).unwrap_or(id)
 }
 
 pub fn limits(pid: u32) -> Option<String> {

@@ -29,6 +29,9 @@ pub(crate) const THROTTLED_SHARE: f64 = 0.2;
 
 /// The most CPU time that one kernel launch takes.
 pub(crate) const LAUNCH_SECONDS: f64 = 30e-6;
+/// A server that is blocked in one of these library functions has no request.
+const EVENT_LOOPS: [&str; 6] =
+    ["run", "run_forever", "run_until_complete", "serve_forever", "accept", "select"];
 const NEARLY_ALL: f64 = 0.9;
 
 /// The job, unless a launcher such as docker or srun ran it out of gpuwhy's sight.
@@ -167,8 +170,19 @@ impl Bottleneck {
     fn expected_idle(self, job: &Job) -> Option<ExpectedIdle> {
         let steady = &job.steady;
         let lacks_requests = job.is_server && steady.pause_seconds > steady.host.seconds / 2.0;
+        let is_event_loop = |stall: &&Stall| {
+            let mut function =
+                stall.call.iter().filter_map(|call| call.split(' ').next()?.rsplit('.').next());
+            function.any(|name| EVENT_LOOPS.contains(&name))
+        };
         match self {
             Self::Waiting if awaits_keyboard(steady) => Some(ExpectedIdle::Keyboard),
+            Self::Waiting
+                if job.is_server
+                    && lines::stalls(job, self.reasons()).first().is_some_and(is_event_loop) =>
+            {
+                Some(ExpectedIdle::Requests)
+            }
             // A server may use the CPU to poll for requests.
             Self::Waiting | Self::Cpu if lacks_requests => Some(ExpectedIdle::Requests),
             _ => None,

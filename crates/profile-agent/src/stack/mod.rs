@@ -4,13 +4,13 @@
 mod native;
 mod own_memory;
 mod python;
+mod unwind;
 
 use std::sync::Mutex;
 
 use gpuwhy_profile_protocol::{Message, NO_STACK, StackId};
 use gpuwhy_stacks::StackTable;
 
-use crate::cupti::Library;
 use crate::{channel, lock};
 use own_memory::OwnMemory;
 
@@ -38,9 +38,9 @@ static STACKS: Mutex<Stacks> = Mutex::new(Stacks {
 });
 
 pub(crate) fn prepare() {
-    let walker = match Library::PROGRAM.address(c"Py_GetVersion") {
-        Some(_) => python::Walker::new().map(Box::new).map_or(Walker::Unable, Walker::Python),
-        None => Walker::Native(native::Walker::default()),
+    let walker = match python::is_running() {
+        true => python::Walker::new().map(Box::new).map_or(Walker::Unable, Walker::Python),
+        false => Walker::Native(native::Walker::default()),
     };
     lock(&STACKS).walker = walker;
 }

@@ -35,6 +35,16 @@ pub(super) struct Walker {
     feeder: Feeder,
 }
 
+/// A program may link Python, and never start it.
+pub(super) fn is_running() -> bool {
+    // SAFETY: that is the signature in Python's C API, and it only reads a flag.
+    unsafe {
+        let is_initialized =
+            Library::PROGRAM.function::<unsafe extern "C" fn() -> c_int>(c"Py_IsInitialized");
+        is_initialized.is_some_and(|is_initialized| is_initialized() != 0)
+    }
+}
+
 impl Walker {
     pub(super) fn new() -> Option<Self> {
         let program = Library::PROGRAM;

@@ -11,16 +11,8 @@ use crate::event::Code;
 use crate::libraries::{self, Meaning, Owner};
 
 /// Calls that wait for the GPU in C, and so have no frame. Without a trace, only the code shows them.
-const WAITING_CODE: [&str; 8] = [
-    ".item()",
-    ".cpu()",
-    ".tolist()",
-    ".numpy()",
-    "synchronize(",
-    "block_until_ready",
-    "asnumpy(",
-    ".get()",
-];
+const WAITING_CODE: [&str; 6] =
+    [".item()", ".cpu()", "synchronize(", "block_until_ready", "asnumpy(", ".get()"];
 
 /// A frame with its symbols looked up.
 pub(crate) struct Function {

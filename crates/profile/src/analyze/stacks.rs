@@ -43,8 +43,11 @@ impl Stacks {
         for StackNode { id, caller: caller_id, frame } in new {
             let caller = ids.get(caller_id);
             let depth = self.node(caller).map_or(0, |node| node.depth + 1);
-            let is_full = self.nodes.len().max(ids.0.len()) >= MAX_STACKS || depth >= MAX_DEPTH;
-            if is_full || depth == 0 && caller_id != gpuwhy_profile_protocol::NO_STACK {
+            let number = self.frame_numbers.get(&frame);
+            let is_new =
+                number.is_none_or(|number| !self.by_parts.contains_key(&(caller, *number)));
+            let is_lost = depth == 0 && caller_id != gpuwhy_profile_protocol::NO_STACK;
+            if is_lost || depth >= MAX_DEPTH || is_new && self.is_full() {
                 continue;
             }
             let frame = *self.frame_numbers.entry(Arc::new(frame)).or_insert_with_key(|frame| {
@@ -56,7 +59,15 @@ impl Stacks {
                 Stack(self.nodes.len() as u32)
             });
             ids.0.insert(id, *stack);
+            // A sender remembers fewer than this, and so no longer uses its oldest numbers.
+            if ids.0.len() > MAX_STACKS {
+                ids.0.pop_first();
+            }
         }
+    }
+
+    pub(crate) fn is_full(&self) -> bool {
+        self.nodes.len() >= MAX_STACKS
     }
 
     fn node(&self, stack: Stack) -> Option<Node> {

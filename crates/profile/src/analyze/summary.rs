@@ -58,6 +58,8 @@ impl Profile {
         job.compilers = caches.map(|cache| cache.owner.clone()).collect();
 
         let samples = std::mem::take(&mut self.samples);
+        let reason = "the job had more different stacks than gpuwhy keeps; `--pid` starts afresh";
+        evidence.skipped.extend(samples.stacks.is_full().then(|| Skipped::new(Job::LINES, reason)));
         let mut lines = Lines::new(&samples, &code, GpuTime::new(&bins, &activity, &self.timeline));
         self.add_tasks(&mut job, lines.tasks());
         let mut at_work = bins.iter().zip(&activity).filter(|(_, gpu)| gpu.busy() > 0.0);

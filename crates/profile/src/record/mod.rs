@@ -155,6 +155,7 @@ impl Recorder {
             }
         }
         recorder.start_clock();
+        recorder.collector.notes().seen_code.started = Some(recorder.started.0);
         let child = Child::spawn(command, recorder.signals, witness)?;
         recorder.start_sampler(child.pid);
         Ok((recorder, child))
@@ -166,7 +167,7 @@ impl Recorder {
         }
         let mut recorder = Self::new(options, sink, Some(pid), &procfs::arguments(pid));
         let age = Stat::of(pid).and_then(|stat| stat.age_seconds(&recorder.options.machine));
-        recorder.collector.notes().seen_code.loaded_since = age
+        recorder.collector.notes().seen_code.started = age
             .and_then(|age| SystemTime::now().checked_sub(Duration::try_from_secs_f64(age).ok()?));
         recorder.job.tracing.fallback = Some("nothing can be injected into a running job".into());
         match (read_link(format!("/proc/{pid}/ns/mnt")).ok(), read_link("/proc/self/ns/mnt").ok()) {

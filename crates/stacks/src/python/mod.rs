@@ -81,8 +81,8 @@ impl Interpreter {
         Some(threads)
     }
 
-    /// The stack of the thread with this state. It is [`NO_STACK`] if the thread runs no Python code
-    /// or the table is full, and `None` if memory held something other than frames.
+    /// The stack of the thread with this state. It is [`NO_STACK`] if the thread runs no Python code,
+    /// and `None` if memory held something other than frames.
     pub fn stack(
         &mut self,
         state: u64,

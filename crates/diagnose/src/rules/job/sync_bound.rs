@@ -60,7 +60,8 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let often = named.and_then(|(stall, _)| stall.calls).map(|calls| lines::how_often(job, calls));
     let who = named.map_or("the job".to_owned(), |(_, line)| line.to_string());
     let summary = format!(
-        "{who} waits for the GPU{}, and the GPU then waits for {host}",
+        "{who} {} for the GPU{}, and the GPU then waits for {host}",
+        if often.is_some() { "waits" } else { "seems to wait" },
         words::optional(" ", often.as_ref(), "")
     );
     let on_gpu = |stall: &&Stall| {

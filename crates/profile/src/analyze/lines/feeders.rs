@@ -8,7 +8,7 @@ use crate::analyze::samples::Samples;
 use crate::analyze::sites::Sites;
 use crate::analyze::tally::{State, What};
 
-/// A thread feeds the GPU if it makes this share of its process's launches and copies.
+/// A thread feeds the GPU if it makes this share of the launches and copies of its process's busiest.
 const FEEDING_SHARE: f64 = 0.1;
 /// Without calls to go by it is the main thread, unless another is active this many times as long.
 const MAIN_PREFERENCE: f64 = 30.0;
@@ -17,8 +17,8 @@ const MAIN_PREFERENCE: f64 = 30.0;
 pub(super) fn find(samples: &Samples, sites: &mut Sites) -> BTreeSet<(u32, u64)> {
     let by_process = samples.threads.iter().into_group_map_by(|((pid, _), _)| *pid);
     let by_calls = by_process.values().flat_map(|threads| {
-        let all: f64 = threads.iter().map(|(_, thread)| thread.work_calls).sum();
-        threads.iter().filter(move |(_, thread)| thread.work_calls > FEEDING_SHARE * all)
+        let most = threads.iter().map(|(_, thread)| thread.work_calls).fold(0.0, f64::max);
+        threads.iter().filter(move |(_, thread)| thread.work_calls > FEEDING_SHARE * most)
     });
     let feeders: BTreeSet<_> = by_calls.map(|(id, _)| **id).collect();
     if !feeders.is_empty() {

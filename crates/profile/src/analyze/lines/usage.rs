@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gpuwhy_evidence::{SourceLine, Task};
 use gpuwhy_profile_protocol::CallKind;
+use itertools::Itertools;
 
 use super::Lines;
 use crate::analyze::sites::Site;
@@ -14,7 +15,7 @@ use crate::analyze::timeline::{Span, length};
 /// A line that does two things, such as training and saving, counts as two.
 pub(super) type Place = (Option<SourceLine>, Task);
 
-/// Calls are scaled up to the whole span. With several feeders, all is their mean.
+/// Calls are scaled up to the whole span. With several processes, all is their mean.
 #[derive(Default)]
 pub(super) struct Usage {
     pub by_state: BTreeMap<State, f64>,
@@ -71,22 +72,42 @@ impl Usage {
     }
 
     fn add_sample(&mut self, site: &Site, state: State, seconds: f64) {
-        let state = if site.is_backward { State::Running } else { state };
         *self.by_state.entry(state).or_default() += seconds;
         *self.callees.entry(site.call.clone()).or_default() += seconds;
         self.asked_at = self.asked_at.take().or_else(|| site.asked_at.clone());
     }
 }
 
-/// What scales each process's calls, and each slice's workers.
+/// What scales each process's samples and calls, and each slice's workers.
 #[derive(Default)]
 struct Coverage {
-    feeding_seconds: f64,
+    /// By slice and pid, where a process has several feeders: how long they were active, and blocked.
+    rivals: BTreeMap<(u32, u32), [f64; 2]>,
     /// By pid.
-    alive: BTreeMap<u32, f64>,
+    sampled: BTreeMap<u32, f64>,
     watched: BTreeMap<(u32, bool), f64>,
     /// By slice: the share of it in which a feeder waited for a worker, or was blocked otherwise.
     waiting: BTreeMap<(u32, bool), f64>,
+}
+
+impl Coverage {
+    /// The feeders of one process share its time. Those that are blocked, as on a lock that another
+    /// holds, get only what the others leave.
+    fn seconds(&self, entry: &Entry, state: State) -> f64 {
+        let weight =
+            self.rivals.get(&(entry.slice, entry.key.pid)).map_or(1.0, |[active, blocked]| {
+                match state {
+                    State::Blocked => (length(&entry.span) - active).max(0.0) / blocked.max(1e-9),
+                    _ => length(&entry.span) / active.max(1e-9),
+                }
+            });
+        entry.amount.seconds * weight.min(1.0)
+    }
+}
+
+/// A thread in `backward` sleeps while autograd's works for it.
+fn working_state(site: &Site, state: State) -> State {
+    if site.is_backward { State::Running } else { state }
 }
 
 impl Lines<'_> {
@@ -101,16 +122,29 @@ impl Lines<'_> {
     }
 
     fn coverage(&mut self, span: &Span) -> Coverage {
-        let (mut coverage, mut by_thread) = (Coverage::default(), BTreeMap::new());
+        let mut coverage = Coverage::default();
+        let feeder_counts = self.feeders.iter().counts_by(|(pid, _)| *pid);
+        for entry in self.samples.tally.within(span) {
+            if let What::Sampled(state) = entry.key.what
+                && self.is_feeder(&entry)
+                && feeder_counts[&entry.key.pid] > 1
+            {
+                let is_blocked =
+                    working_state(&self.sites.of(entry.key.stack), state) == State::Blocked;
+                coverage.rivals.entry((entry.slice, entry.key.pid)).or_default()
+                    [usize::from(is_blocked)] += entry.amount.seconds;
+            }
+        }
         for entry in self.samples.tally.within(span) {
             let (pid, seconds) = (entry.key.pid, entry.amount.seconds);
             match entry.key.what {
                 What::Sampled(state) if self.is_feeder(&entry) => {
-                    coverage.feeding_seconds += seconds;
-                    *by_thread.entry((pid, entry.key.thread)).or_insert(0.0) += seconds;
-                    let awaits_worker = self.sites.of(entry.key.stack).awaits_worker;
-                    if awaits_worker || state == State::Blocked {
-                        *coverage.waiting.entry((entry.slice, awaits_worker)).or_default() +=
+                    let site = self.sites.of(entry.key.stack);
+                    let state = working_state(&site, state);
+                    let seconds = coverage.seconds(&entry, state);
+                    *coverage.sampled.entry(pid).or_default() += seconds;
+                    if site.awaits_worker || state == State::Blocked {
+                        *coverage.waiting.entry((entry.slice, site.awaits_worker)).or_default() +=
                             seconds / length(&entry.span);
                     }
                 }
@@ -123,19 +157,12 @@ impl Lines<'_> {
                 _ => {}
             }
         }
-        for ((pid, _), seconds) in by_thread {
-            coverage
-                .alive
-                .entry(pid)
-                .and_modify(|most| *most = most.max(seconds))
-                .or_insert(seconds);
-        }
         coverage
     }
 
     pub(super) fn usages(&mut self, span: &Span) -> Usages {
         let (coverage, mut all) = (self.coverage(span), Usages::default());
-        let mean = (length(span) / coverage.feeding_seconds).min(1.0);
+        let mean = (length(span) / coverage.sampled.values().sum::<f64>().max(1e-9)).min(1.0);
         for entry in self.samples.tally.within(span) {
             let (key, amount) = (entry.key, entry.amount);
             let site = self.sites.of(key.stack);
@@ -152,7 +179,7 @@ impl Lines<'_> {
                 let What::Sampled(state) = key.what else { continue };
                 // Many helpers sleep all the time, but a loader's worker that does so is slow.
                 let is_at_work = state <= State::Io || site.task == Task::LoadData;
-                let is_sibling = state == State::Running && coverage.alive.contains_key(&key.pid);
+                let is_sibling = state <= State::Io && coverage.sampled.contains_key(&key.pid);
                 for (awaits, others) in [(true, &mut all.workers), (false, &mut all.siblings)] {
                     let counts =
                         if awaits { is_at_work && !site.awaits_worker } else { is_sibling };
@@ -171,7 +198,8 @@ impl Lines<'_> {
                 .extend(self.samples.threads.get(&(key.pid, key.thread)).and_then(|it| it.rank));
             match key.what {
                 What::Sampled(state) => {
-                    let seconds = amount.seconds * mean;
+                    let state = working_state(&site, state);
+                    let seconds = coverage.seconds(&entry, state) * mean;
                     let has_calls = coverage.watched.contains_key(&(key.pid, false));
                     usage.add_sample(&site, state, seconds);
                     usage.in_idle_slices += seconds * self.gpu_time.idle_share(&entry.span);
@@ -185,7 +213,7 @@ impl Lines<'_> {
                 What::InWindow => usage.in_windows.add(amount, mean),
                 What::Calls(kind, ..) => {
                     let watched = coverage.watched.get(&(key.pid, kind == CallKind::Launch));
-                    let alive = coverage.alive.get(&key.pid).copied().unwrap_or(length(span));
+                    let alive = coverage.sampled.get(&key.pid).copied().unwrap_or(length(span));
                     let factor =
                         watched.filter(|time| **time > 0.0).map_or(1.0, |time| alive / time);
                     // The agent adds time only while it watches.

@@ -1,5 +1,5 @@
 //! Masks the string literals of source code and drops its comments, since both may hold secrets.
-//! Every line keeps its number. A literal that never ends is masked to the end of the file.
+//! Every line keeps its number. Where it is unclear what is a literal, nothing of the file is given.
 
 const MASK: char = '…';
 const MAX_NESTING: usize = 16;
@@ -28,14 +28,18 @@ struct Masker<'a> {
     language: Language,
     rest: &'a str,
     out: String,
+    is_unclear: bool,
 }
 
-pub(super) fn mask(text: &str, language: Language) -> String {
-    let mut masker = Masker { language, rest: text, out: String::new() };
+pub(super) fn mask(text: &str, language: Language) -> Option<String> {
+    // In an encoding such as Shift JIS, the second byte of a character can look like a backslash.
+    let is_unclear = text.contains("\u{fffd}\\");
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    let mut masker = Masker { language, rest: &text, out: String::new(), is_unclear };
     while !masker.rest.is_empty() {
         masker.token(0);
     }
-    masker.out
+    (!masker.is_unclear).then_some(masker.out)
 }
 
 impl Masker<'_> {
@@ -70,9 +74,12 @@ impl Masker<'_> {
     fn token(&mut self, depth: usize) {
         let is_python = self.language == Language::Python;
         if self.rest.starts_with(if is_python { "#" } else { "//" }) {
-            self.skip(self.length_before("\n"));
+            let is_continued =
+                |at: &usize| self.language == Language::C && self.rest[..*at].ends_with('\\');
+            let end = self.rest.match_indices('\n').map(|(at, _)| at).find(|at| !is_continued(at));
+            self.skip(end.unwrap_or(self.rest.len()));
         } else if !is_python && self.rest.starts_with("/*") {
-            self.skip(self.length_before("*/") + 2);
+            self.block_comment();
         } else if is_python && self.rest.starts_with(['"', '\'']) {
             self.python_string(depth);
         } else if self.rest.starts_with('"') {
@@ -85,6 +92,20 @@ impl Masker<'_> {
             );
         } else {
             self.keep(1);
+        }
+    }
+
+    fn block_comment(&mut self) {
+        let mut open = 0;
+        while !self.rest.is_empty() {
+            let opens =
+                self.rest.starts_with("/*") && (open == 0 || self.language == Language::Rust);
+            let closes = self.rest.starts_with("*/");
+            open += i32::from(opens) - i32::from(closes);
+            self.skip(if opens || closes { 2 } else { 1 });
+            if open == 0 {
+                return;
+            }
         }
     }
 
@@ -117,7 +138,8 @@ impl Masker<'_> {
 
     fn python_string(&mut self, depth: usize) {
         let prefix = self.prefix().to_lowercase();
-        let has_fields = ["f", "rf", "fr"].contains(&prefix.as_str()) && depth < MAX_NESTING;
+        let has_fields =
+            ["f", "rf", "fr", "t", "rt", "tr"].contains(&prefix.as_str()) && depth < MAX_NESTING;
         let quotes = ["\"\"\"", "'''", "\"", "'"];
         let quote = quotes.into_iter().find(|quote| self.rest.starts_with(quote)).unwrap_or("'");
         self.keep(quote.len());
@@ -127,6 +149,8 @@ impl Masker<'_> {
     /// With `field_depth` it is an f-string, whose fields are code: `{loss.item()}` may be the fault.
     fn until(&mut self, quote: &str, field_depth: Option<usize>) {
         while !self.rest.is_empty() && !self.rest.starts_with(quote) {
+            let may_span_lines = quote.len() == 3 || self.language == Language::Rust;
+            self.is_unclear |= self.rest.starts_with('\n') && !may_span_lines;
             match field_depth {
                 Some(_) if self.rest.starts_with("{{") => self.hide(2),
                 Some(depth) if self.rest.starts_with('{') => self.field(depth),
@@ -177,7 +201,18 @@ mod tests {
             (C, r#"R"x(a)" b)x" + c"#, r#"R"…" + c"#),
             (Rust, r###"f::<'a>(r#"a" b"#, "c")"###, r#"f::<'a>(r#"…", "…")"#),
         ] {
-            assert_eq!(mask(code, language), expected);
+            assert_eq!(mask(code, language).as_deref(), Some(expected));
+        }
+        for (language, code) in [
+            (Python, r#"t"{d["SECRET"]}""#),
+            (Python, "a = 1 # x\rb = \'\'\'\nSECRET\n\'\'\'"),
+            (Python, "a = \"\u{fffd}\\\" + \"SECRET\" + \"\u{fffd}\\\""),
+            (C, "#if 0\n5\" long\n#endif\nputs(\"SECRET\");"),
+            (C, "/*/ SECRET */"),
+            (C, "// a \\\r\nSECRET"),
+            (Rust, "/* /* */ SECRET */"),
+        ] {
+            assert!(!mask(code, language).unwrap_or_default().contains("SECRET"), "{code}");
         }
     }
 
@@ -187,7 +222,8 @@ mod tests {
         #[test]
         fn any_text_keeps_its_line_numbers(text in r#"["'\\{}():#/*\nfrRé ]{0,40}"#) {
             for language in [Python, C, Rust] {
-                prop_assert_eq!(mask(&text, language).matches('\n').count(), text.matches('\n').count());
+                let count = |text: &str| text.matches('\n').count();
+                prop_assert!(mask(&text, language).is_none_or(|masked| count(&masked) == count(&text)));
             }
         }
 
@@ -195,7 +231,7 @@ mod tests {
         fn nothing_of_a_literal_is_left(before in r#"([a-z(), ]|"[a-z'#]*" |\n){0,9}"#, inside in r#"([ #'{}/*]|\\"|\\\\){0,9}"#) {
             for language in [Python, C, Rust] {
                 let code = format!("{before} \"{inside}SECRET{inside}\"");
-                prop_assert!(!mask(&code, language).contains("SECRET"));
+                prop_assert!(!mask(&code, language).unwrap().contains("SECRET"));
             }
         }
     }

@@ -23,7 +23,8 @@ const MAX_FILE_BYTES: u64 = 4 << 20;
 const MAX_LINE_CHARS: usize = 200;
 
 struct SeenFile {
-    first_seen: SystemTime,
+    /// A file that is newer may not be the one that ran.
+    unchanged_since: SystemTime,
     /// Lines, or for a native file offsets.
     places: BTreeSet<u64>,
 }
@@ -31,8 +32,8 @@ struct SeenFile {
 /// The places in the job's code that were on some stack.
 #[derive(Default)]
 pub(super) struct SeenCode {
-    /// When a job that was attached to started. It may have loaded its files at any time since.
-    pub loaded_since: Option<SystemTime>,
+    /// When the job started. It may have loaded its source at any time since.
+    pub started: Option<SystemTime>,
     sources: BTreeMap<String, SeenFile>,
     binaries: BTreeMap<String, SeenFile>,
     count: usize,
@@ -46,11 +47,14 @@ struct Cell {
 
 impl SeenCode {
     pub(super) fn add(&mut self, nodes: &[StackNode]) {
-        let first_seen = self.loaded_since.unwrap_or_else(SystemTime::now);
-        nodes.iter().for_each(|node| self.add_frame(&node.frame, first_seen));
+        // A job often builds its program first, and a mapped file is not written to.
+        let now = SystemTime::now();
+        for StackNode { frame, .. } in nodes {
+            self.add_frame(frame, self.started.filter(|_| frame.offset.is_none()).unwrap_or(now));
+        }
     }
 
-    fn add_frame(&mut self, frame: &Frame, first_seen: SystemTime) {
+    fn add_frame(&mut self, frame: &Frame, unchanged_since: SystemTime) {
         let (files, place) = match frame.offset {
             Some(offset) => (&mut self.binaries, offset),
             None if libraries::owner(&frame.file) == Owner::Job => {
@@ -59,7 +63,7 @@ impl SeenCode {
             None => return,
         };
         if self.count < MAX_PLACES {
-            let new = SeenFile { first_seen, places: BTreeSet::new() };
+            let new = SeenFile { unchanged_since, places: BTreeSet::new() };
             let file = files.entry(frame.file.clone()).or_insert(new);
             self.count += usize::from(file.places.insert(place));
         }
@@ -69,7 +73,7 @@ impl SeenCode {
         let mut code = Code::default();
         for (name, seen) in std::mem::take(&mut self.binaries) {
             let path = under_root(root, &name);
-            let Some(built) = modified(&path).filter(|time| *time <= seen.first_seen) else {
+            let Some(built) = modified(&path).filter(|time| *time <= seen.unchanged_since) else {
                 continue;
             };
             let found = symbols::at_offsets(&path, &name, &seen.places).unwrap_or_default();
@@ -83,12 +87,15 @@ impl SeenCode {
                     code.cell_names.insert(name.clone(), cell.name);
                     (Some(cell.text), Some(literals::Language::Python))
                 }
-                None => {
-                    (unchanged_text(root, &name, seen.first_seen), literals::Language::of(&name))
-                }
+                None => (
+                    unchanged_text(root, &name, seen.unchanged_since),
+                    literals::Language::of(&name),
+                ),
             };
-            if let Some((text, language)) = text.zip(language) {
-                code.lines.insert(name, excerpts(&literals::mask(&text, language), &seen.places));
+            if let Some(masked) =
+                text.zip(language).and_then(|(text, language)| literals::mask(&text, language))
+            {
+                code.lines.insert(name, excerpts(&masked, &seen.places));
             }
         }
         code
@@ -101,7 +108,8 @@ fn modified(path: &Path) -> Option<SystemTime> {
 
 /// The lines of a file that was edited since it was loaded may have moved.
 fn unchanged_text(root: &Path, name: &str, loaded: SystemTime) -> Option<String> {
-    let path = if name.starts_with('/') { under_root(root, name) } else { name.into() };
+    // The job may have had another working directory.
+    let path = name.starts_with('/').then(|| under_root(root, name))?;
     modified(&path).filter(|time| *time <= loaded)?;
     let bytes = gpuwhy_sys::read_up_to(File::open(path).ok()?, MAX_FILE_BYTES).ok()?;
     Some(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').to_owned())

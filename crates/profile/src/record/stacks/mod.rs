@@ -1,5 +1,6 @@
 //! Samples the stacks of the job's threads from outside, without stopping them.
 
+mod frame_pointer;
 mod native;
 mod python;
 mod threads;
@@ -10,7 +11,8 @@ use std::io;
 use std::time::Duration;
 
 use gpuwhy_profile_protocol::{self as protocol, Time};
-use gpuwhy_stacks::StackTable;
+use gpuwhy_stacks::python::Interpreter;
+use gpuwhy_stacks::{Snapshot, StackTable};
 use gpuwhy_sys::machine::read_text;
 use gpuwhy_sys::maps;
 
@@ -34,7 +36,7 @@ const RETRY_INTERVALS: [Time; 2] = [50_000_000, 1_000_000_000];
 const MAX_FAILURES: u32 = 20;
 
 enum Reader {
-    Python(Box<gpuwhy_stacks::python::Interpreter>),
+    Python(Box<Interpreter>),
     Native(Box<native::Reader>),
 }
 
@@ -144,7 +146,11 @@ impl Sampler<'_> {
 
     fn find_reader(&mut self, pid: u32, uses_cuda: bool) -> io::Result<Option<Reader>> {
         let mappings = maps::mapped_files(pid)?;
-        if let Some(interpreter) = self.interpreters.open(pid, &mappings)? {
+        // A program may link Python, and never start it.
+        let is_running = |python: &Interpreter| {
+            python.threads(&mut Snapshot::of(pid)).is_none_or(|all| !all.is_empty())
+        };
+        if let Some(interpreter) = self.interpreters.open(pid, &mappings)?.filter(is_running) {
             return Ok(Some(Reader::Python(Box::new(interpreter))));
         }
         let Some(first) = mappings.first().filter(|_| uses_cuda) else { return Ok(None) };

@@ -6,9 +6,10 @@ use std::io;
 
 use framehop::{
     CacheNative, ExplicitModuleSectionInfo, FrameAddress, MayAllocateDuringUnwind, Module,
-    UnwindRegsNative, Unwinder, UnwinderNative,
+    Unwinder, UnwinderNative,
 };
 use gpuwhy_profile_protocol::{self as protocol, Frame, NO_STACK, StackId, Time};
+use gpuwhy_stacks::native::Registers;
 use gpuwhy_stacks::{Memory, Snapshot, StackTable, mix};
 use gpuwhy_sys::machine::read_text;
 use gpuwhy_sys::maps::{self, Mapping};
@@ -17,8 +18,10 @@ use perf_event::data::Record;
 use perf_event::events::Software;
 use perf_event::{Builder, Clock, SampleFlag};
 
+use super::frame_pointer;
 use super::threads::{self, Threads};
 use crate::event::{StackSample, ThreadState};
+use crate::libraries;
 use crate::record::elf;
 
 /// Of the thread's CPU time. It is shorter than the sampler's interval, so that one is always there.
@@ -33,27 +36,6 @@ const MAPPINGS_INTERVAL: Time = 1_000_000_000;
 /// pointer, as bits of perf_regs.h. They are in this order on both architectures.
 const REGISTERS: u64 = if cfg!(target_arch = "x86_64") { 0b111 << 6 } else { 0b1111 << 29 };
 
-#[derive(Clone, Copy, Default)]
-struct Registers {
-    frame: u64,
-    link: u64,
-    stack: u64,
-    instruction: u64,
-}
-
-impl Registers {
-    #[cfg(target_arch = "x86_64")]
-    fn for_unwinding(self) -> UnwindRegsNative {
-        let Self { frame, link: _link, stack, instruction } = self;
-        UnwindRegsNative::new(instruction, stack, frame)
-    }
-
-    #[cfg(target_arch = "aarch64")]
-    fn for_unwinding(self) -> UnwindRegsNative {
-        UnwindRegsNative::new(self.link, self.stack, self.frame)
-    }
-}
-
 pub(super) struct Reader {
     pid: u32,
     mappings: Vec<Mapping>,
@@ -62,6 +44,8 @@ pub(super) struct Reader {
     cache: CacheNative<MayAllocateDuringUnwind>,
     /// The starts of the mappings whose unwind tables have been loaded.
     loaded: BTreeSet<u64>,
+    /// Where the functions of those start.
+    functions: BTreeSet<u64>,
     /// By thread. `None` where the kernel has refused.
     events: BTreeMap<u32, Option<perf_event::Sampler>>,
     refusal: Option<String>,
@@ -88,6 +72,7 @@ impl Reader {
             unwinder: UnwinderNative::new(),
             cache: CacheNative::new(),
             loaded: BTreeSet::new(),
+            functions: BTreeSet::new(),
             events: BTreeMap::new(),
             refusal: None,
         }
@@ -105,7 +90,7 @@ impl Reader {
     ) -> Option<Vec<StackSample>> {
         let (pid, mut samples) = (self.pid, Vec::new());
         let ids = threads.list(pid).clone();
-        threads.retain(|inner| ids.contains_key(&(inner as u32)));
+        threads.begin(|inner| ids.contains_key(&(inner as u32)));
         self.events.retain(|id, _| ids.values().any(|live| live == id));
         for (inner, id) in ids.into_iter().take(MAX_THREADS) {
             let thread = u64::from(inner);
@@ -176,9 +161,20 @@ impl Reader {
         let mut next = Some(FrameAddress::from_instruction_pointer(registers.instruction));
         while let Some(address) = next.filter(|_| frames.len() < MAX_FRAMES) {
             frames.push(self.frame_at(address.address_for_lookup()));
-            let read = &mut |address| read(address).ok_or(());
-            let caller = self.unwinder.unwind_frame(address, &mut state, &mut self.cache, read);
-            next = caller.ok().flatten().and_then(FrameAddress::from_return_address);
+            let (stack, read) = (state.sp(), &mut |address| read(address).ok_or(()));
+            let mut caller = self
+                .unwinder
+                .unwind_frame(address, &mut state, &mut self.cache, read)
+                .ok()
+                .flatten();
+            let function = self.functions.range(..=address.address_for_lookup()).next_back();
+            if let (None, 0, Some(&function)) = (caller, registers.frame, function)
+                && let Some(found) =
+                    frame_pointer::caller_of(function, stack, &mut Snapshot::of(self.pid))
+            {
+                (caller, state) = (Some(found.instruction), found.for_unwinding());
+            }
+            next = caller.and_then(FrameAddress::from_return_address);
         }
         let key =
             |frame: &Frame| frame.file.bytes().map(u64::from).chain(frame.offset).fold(0, mix);
@@ -198,15 +194,17 @@ impl Reader {
             return Frame { offset: Some(0), ..Frame::default() };
         };
         if self.loaded.insert(mapping.addresses.0)
-            && let Some(module) = self.module(mapping)
+            && let Some((module, functions)) = self.module(mapping)
         {
+            self.functions.extend(functions);
             self.unwinder.add_module(module);
         }
         let offset = Some(address - mapping.addresses.0 + mapping.offset);
         Frame { file: mapping.name.clone(), offset, ..Frame::default() }
     }
 
-    fn module(&self, mapping: &Mapping) -> Option<Module<Vec<u8>>> {
+    /// With the addresses of its functions, unless it is a library of the system's.
+    fn module(&self, mapping: &Mapping) -> Option<(Module<Vec<u8>>, Vec<u64>)> {
         let Mapping { addresses: (start, end), name, .. } = mapping;
         let first = self.mappings.iter().find(|found| found.name == *name && found.offset == 0)?;
         elf::with(format!("/proc/{}/root{name}", self.pid).as_ref(), |elf| {
@@ -223,7 +221,14 @@ impl Reader {
                 eh_frame_hdr: data(".eh_frame_hdr"),
                 ..ExplicitModuleSectionInfo::default()
             };
-            Some(Module::new(name.clone(), *start..*end, first.addresses.0, sections))
+            let bias = elf::bias(elf, first.addresses.0)?;
+            let functions =
+                if libraries::is_system_library(name) { Vec::new() } else { elf::functions(elf) };
+            let starts = functions.iter().map(|(range, _)| range.start.wrapping_add(bias));
+            Some((
+                Module::new(name.clone(), *start..*end, first.addresses.0, sections),
+                starts.collect(),
+            ))
         })
     }
 }

@@ -97,7 +97,7 @@ impl Files {
     }
 }
 
-/// `None` if the interpreter could not be read at all.
+/// `None` if the interpreter could not be read at all, or is not running.
 pub(super) fn sample(
     pid: u32,
     interpreter: &mut Interpreter,
@@ -105,8 +105,8 @@ pub(super) fn sample(
     table: &mut StackTable,
 ) -> Option<Vec<StackSample>> {
     let memory = &mut Snapshot::of(pid);
-    let all = interpreter.threads(memory)?;
-    threads.retain(|pthread| all.iter().any(|thread| thread.pthread == pthread));
+    let all = interpreter.threads(memory).filter(|all| !all.is_empty())?;
+    threads.begin(|pthread| all.iter().any(|thread| thread.pthread == pthread));
     let mut samples = Vec::new();
     for Thread { state, pthread, native_id } in all {
         if !threads.is_due(pthread) {
@@ -117,12 +117,13 @@ pub(super) fn sample(
         let Some(stack) = (0..ATTEMPTS).find_map(&mut walk) else { continue };
         let in_glibc = memory.int(pthread, TID_IN_PTHREAD).map(|id| id as u32);
         let id = threads.find(pid, [in_glibc, native_id]);
-        let has_frames = interpreter.had_frames();
-        let state = id.filter(|_| has_frames).and_then(|id| threads::state(pid, id));
+        let state = id.filter(|_| interpreter.had_frames()).and_then(|id| threads::state(pid, id));
+        // A thread without frames, or one that has just ended, is only noted as dormant.
+        let is_known = state.is_some();
         let (is_main, state) = (id == Some(pid), state.unwrap_or_default());
         let sample =
             StackSample { pid, thread: pthread, is_main, time, nanoseconds: 0, stack, state };
-        samples.extend(Some(threads.add(sample)).filter(|_| has_frames));
+        samples.extend(Some(threads.add(sample)).filter(|_| is_known));
     }
     Some(samples)
 }

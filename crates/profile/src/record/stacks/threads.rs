@@ -1,6 +1,6 @@
 //! Which of a process's threads are due for a sample, and what each is doing.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gpuwhy_profile_protocol::{self as protocol, StackId, Time};
 use gpuwhy_sys::procfs::{self, Stat};
@@ -13,7 +13,6 @@ const DORMANT_AFTER: Time = 1_000_000_000;
 const DORMANT_INTERVAL: Time = 100_000_000;
 /// A longer gap means that gpuwhy itself was stopped.
 const MAX_SAMPLE: Time = 1_000_000_000;
-const LISTING_INTERVAL: Time = 200_000_000;
 
 struct History {
     sampled: Time,
@@ -24,7 +23,8 @@ struct History {
 
 impl History {
     fn is_due(&self, now: Time) -> bool {
-        self.sampled - self.changed < DORMANT_AFTER || now - self.sampled >= DORMANT_INTERVAL
+        self.sampled.saturating_sub(self.changed) < DORMANT_AFTER
+            || now - self.sampled >= DORMANT_INTERVAL
     }
 }
 
@@ -33,7 +33,8 @@ pub(super) struct Threads {
     histories: BTreeMap<u64, History>,
     /// From each thread's id in the process's namespace to its id in ours.
     ids: BTreeMap<u32, u32>,
-    listed: Time,
+    /// When the process was last sampled, and the time before that.
+    rounds: [Time; 2],
 }
 
 impl Threads {
@@ -46,15 +47,16 @@ impl Threads {
         self.histories.get(&thread).is_none_or(|history| history.is_due(protocol::now()))
     }
 
-    pub(super) fn retain(&mut self, exists: impl Fn(u64) -> bool) {
+    /// Comes before each round of samples.
+    pub(super) fn begin(&mut self, exists: impl Fn(u64) -> bool) {
         self.histories.retain(|thread, _| exists(*thread));
+        self.rounds = [protocol::now(), self.rounds[0]];
     }
 
-    /// Lists the threads again, unless that has just been done.
     pub(super) fn list(&mut self, pid: u32) -> &BTreeMap<u32, u32> {
-        if protocol::now() - self.listed >= LISTING_INTERVAL {
-            (self.ids, self.listed) = (procfs::thread_ids(pid), protocol::now());
-        }
+        let mut new: BTreeSet<u32> = procfs::ids(format!("/proc/{pid}/task")).into_iter().collect();
+        self.ids.retain(|_, id| new.remove(id));
+        self.ids.extend(new.into_iter().map(|id| (procfs::inner_thread_id(pid, id), id)));
         &self.ids
     }
 
@@ -67,7 +69,7 @@ impl Threads {
     /// Completes a sample with the time that it stands for.
     pub(super) fn add(&mut self, sample: StackSample) -> StackSample {
         let (now, stack) = (protocol::now(), sample.stack);
-        let first = History { sampled: now, stack, changed: now };
+        let first = History { sampled: self.rounds[1], stack, changed: now };
         let history = self.histories.entry(sample.thread).or_insert(first);
         if sample.state == ThreadState::Running || history.stack != stack {
             (history.stack, history.changed) = (stack, now);
