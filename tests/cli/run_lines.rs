@@ -31,7 +31,7 @@ const TRAINING: &str = r#"import multiprocessing, threading
 from fakegpu import cuda, spin
 TOKEN = "hunter2"  # the password
 def größe(queue):
-    spin(0.6)  # worker
+        spin(0.3); list(spin(0.3) for _ in [1])  # worker
     queue.put(1)
 class Model:
     def forward(self):
@@ -111,6 +111,8 @@ fn each_cpython_gives_the_lines_of_launches_idle_time_and_workers() {
         assert_eq!([&computing["reason"], &computing["call"]], ["computing", "spin (fakegpu)"]);
         let worker = stall_at(&job, at("worker"));
         assert_eq!(worker["source"]["function"], "größe", "{version}");
+        let on_its_line = |line: &Value| line["line"] == at("worker");
+        assert_eq!(all(&job, "lines").into_iter().filter(on_its_line).count(), 1, "{version}");
         assert_eq!(worker["awaited_at"]["line"], at("awaiting"), "{version}");
 
         let replayed = machine.run(&["explain", "--json", &machine.text("job.gz")]).json();
