@@ -32,7 +32,7 @@ def planted_lines(scratch: Path) -> Results:
         expected = lines[0].lstrip('"/ ').split(":")[0].split(" or ")
         guilty = [f"{source.name}:{number}" for number, line in enumerate(lines, 1) if line.endswith(" guilty")]
         (faulty, slow), (fixed, fast) = profiled(scratch, source.stem, command), profiled(scratch, f"{source.stem}-fixed", [*command, "--fixed"])
-        first = next((finding for finding in faulty["findings"] if finding["severity"] != "note"), {})
+        first: dict[str, Any] = next((finding for finding in faulty["findings"] if finding["severity"] != "note"), {})
         place = next((f"{Path(at['file']).name}:{at.get('line')}" for at in first.get("locations", [])), None)
         is_right = first.get("id") in expected and place in guilty
         right += is_right

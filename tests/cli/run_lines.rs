@@ -31,7 +31,7 @@ const TRAINING: &str = r#"import multiprocessing, threading
 from fakegpu import cuda, spin
 TOKEN = "hunter2"  # the password
 def größe(queue):
-        spin(0.3); list(spin(0.3) for _ in [1])  # worker
+    spin(0.3); list(spin(0.3) for _ in [1])  # worker
     queue.put(1)
 class Model:
     def forward(self):

@@ -19,7 +19,7 @@ const LATE_TICKS: u64 = 2400;
 const LATE_RECORDS: u64 = 20_000;
 const LATE_RECORDS_PER_TICK: i64 = 25;
 /// A window opens with this much to spend. It may overspend as much; the rest is forgiven, so that
-/// even the busiest job is seen every few seconds.
+/// even the busiest job is seen every 8 seconds.
 const WINDOW_RECORDS: i64 = 2000;
 /// In a window on an H100, an allocation took 1.7 µs longer. A call without a stack costs far less.
 const WATCHED_PER_RECORD: u64 = 2;
@@ -158,14 +158,18 @@ mod tests {
 
     #[test]
     fn few_launches_are_all_traced() {
-        assert_eq!(minute(|_| 1000, 1), [1, 100, 0]);
+        assert_eq!(minute(|_| 500, 1), [1, 100, 0]);
+        assert_eq!(minute(|second| if second < 35 { 1000 } else { 500 }, 1), [1, 100, 0]);
     }
 
     #[test]
     fn many_kernels_are_traced_briefly_but_regularly() {
-        for (launches, kernels_each, most) in [(30_000, 1, 6), (10_000, 100, 3)] {
+        for (launches, kernels_each, most) in [(30_000, 1, 3), (10_000, 100, 2)] {
             let [windows, traced, _] = minute(|_| launches, kernels_each);
-            assert!(windows >= 15 && traced < most, "{launches}: {traced}% in {windows} windows");
+            assert!(
+                windows >= 60 / 8 && traced < most,
+                "{launches}: {traced}% in {windows} windows"
+            );
         }
     }
 
