@@ -9,6 +9,8 @@ const SHOWN_LINES: usize = 4;
 const SHOWN_AT_START: usize = 2;
 /// A line that takes less of the time than this is left to the JSON.
 const SHOWN_SHARE: f64 = 0.03;
+/// A shorter time would be shown as zero.
+pub(crate) const SHOWN_SECONDS: f64 = 0.005;
 
 /// The line's code, and the library call beneath it unless the code shows that.
 fn code(source: &SourceLine, call: &Option<String>) -> String {
@@ -60,8 +62,9 @@ pub(crate) fn table(job: &Job) -> Vec<String> {
     let shown = job.lines.iter().filter(is_costly).take(SHOWN_LINES);
     let file = common_file(shown.clone().map(|line| &line.source));
     let row = |line: &Line| (place(&line.source, file.is_none()), code(&line.source, &line.call));
-    let time =
-        |seconds: f64| if seconds < 0.005 { "-".to_owned() } else { words::seconds(seconds) };
+    let time = |seconds: f64| {
+        if seconds < SHOWN_SECONDS { "-".to_owned() } else { words::seconds(seconds) }
+    };
     let with_times = |(line, row): (&Line, String)| {
         format!("{:>8} {:>8}  {row}", time(line.gpu_seconds), time(line.idle_seconds))
     };

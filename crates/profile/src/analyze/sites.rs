@@ -180,11 +180,12 @@ fn site(functions: Vec<Rc<Function>>) -> Site {
     };
     let call = with_task.filter(is_named).or_else(|| beneath.iter().find(is_named));
     // A comprehension or a lambda has a frame of its own, which would split its line in two.
-    let source = at.map(|at| &outer[at].source).and_then(|inner| {
-        let mut lines = outer.iter().map(|found| &found.source);
-        lines.find(|line| line.to_string() == inner.to_string() && line.file == inner.file).cloned()
+    let source = at.map(|at| &outer[at].source).map(|inner| {
+        let is_on_its_line = |other: &&SourceLine| {
+            inner.line.is_some() && other.line == inner.line && other.file == inner.file
+        };
+        outer.iter().map(|found| &found.source).find(is_on_its_line).unwrap_or(inner).clone()
     });
-
     Site {
         call: call.map(|found| found.as_call()),
         task: task.unwrap_or_default(),

@@ -5,6 +5,8 @@ use gpuwhy_evidence::{CallNode, Excerpt, Job, Line};
 use itertools::Itertools;
 use maud::{Markup, html};
 
+use crate::lines::SHOWN_SECONDS;
+
 /// A narrower frame could not be seen.
 const MIN_SHARE: f64 = 0.004;
 const MAX_DEPTH: usize = 100;
@@ -13,7 +15,7 @@ const ROW_REM: f64 = 1.35;
 fn time(job: &Job, seconds: f64, part: &str) -> Markup {
     let percent = (100.0 * seconds / job.steady.seconds).clamp(0.0, 100.0);
     html! {
-        @if seconds >= 0.005 {
+        @if seconds >= SHOWN_SECONDS {
             td.cost style={ "--share:" (format!("{percent:.0}")) "%;--part:var(" (part) ")" } { (words::seconds(seconds)) }
         } @else { td {} }
     }

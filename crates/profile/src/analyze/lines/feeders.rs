@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 
+use super::WHOLE_JOB;
 use crate::analyze::samples::Samples;
 use crate::analyze::sites::Sites;
 use crate::analyze::tally::{State, What};
@@ -25,7 +26,7 @@ pub(super) fn find(samples: &Samples, sites: &mut Sites) -> BTreeSet<(u32, u64)>
         return feeders;
     }
     let mut activity: BTreeMap<(u32, u64), f64> = BTreeMap::new();
-    for entry in samples.tally.within(&(0.0..f64::INFINITY)) {
+    for entry in samples.tally.within(&WHOLE_JOB) {
         let What::Sampled(state) = entry.key.what else { continue };
         let id = (entry.key.pid, entry.key.thread);
         let is_main = samples.threads.get(&id).is_some_and(|thread| thread.is_main);

@@ -71,9 +71,7 @@ impl<'a> Lines<'a> {
     pub(super) fn tasks(&mut self) -> Vec<(Task, Span, f64)> {
         let mut found = Vec::new();
         for entry in self.samples.tally.within(&WHOLE_JOB) {
-            if matches!(entry.key.what, What::Sampled(_))
-                && self.feeders.contains(&(entry.key.pid, entry.key.thread))
-            {
+            if matches!(entry.key.what, What::Sampled(_)) && self.is_feeder(&entry) {
                 let site = self.sites.of(entry.key.stack);
                 let (_, task) = self.place(&entry, &site);
                 found.extend((task != Task::Other).then_some((
@@ -200,7 +198,7 @@ impl<'a> Lines<'a> {
             &usages.feeding,
             if is_sampled { self.gpu_time.idle(span) } else { 0.0 },
         );
-        costs.stalls = stalls::all(&usages, &idle, self.gpu_time.copying(span));
+        let stalls = stalls::all(&usages, &idle, self.gpu_time.copying(span));
 
         for ((source, task), usage) in &usages.feeding {
             let Some(source) = source else { continue };
@@ -216,14 +214,15 @@ impl<'a> Lines<'a> {
             line.ranks = usage.ranks.iter().chain(&line.ranks).copied().sorted().dedup().collect();
         }
         // The longest stall comes last, and so names the call.
-        for stall in costs.stalls.clone().into_iter().rev() {
+        for stall in stalls.iter().rev() {
             let Some(source) = &stall.source else { continue };
             let line = costs.line(source);
             line.idle_seconds += stall.seconds;
             if stall.seconds > line.gpu_seconds {
-                (line.task, line.call) = (stall.task, stall.call);
+                (line.task, line.call) = (stall.task, stall.call.clone());
             }
         }
+        costs.stalls = stalls;
         for (&(stack, task), [sampled, gpu]) in &usages.stacks {
             let site = self.sites.of(stack);
             let place = (site.source.clone(), task);

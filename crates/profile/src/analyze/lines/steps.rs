@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use gpuwhy_profile_protocol::CallKind;
 use itertools::Itertools;
 
+use super::WHOLE_JOB;
 use crate::analyze::stacks::Stack;
 use crate::analyze::tally::{Entry, Tally, Watch, What};
 use crate::analyze::timeline::{Span, length};
@@ -132,9 +133,8 @@ impl Counter {
 
     /// For each slice with this call: when it starts, and how many steps were counted before.
     pub(super) fn progress(&self, tally: &Tally) -> Vec<(f64, f64)> {
-        let all = 0.0..f64::INFINITY;
         let calls = tally
-            .within(&all)
+            .within(&WHOLE_JOB)
             .filter(|entry| call_of(entry).is_some_and(|(call, _)| call == self.call));
         let mut steps = 0.0;
         let advance = |entry: Entry| {

@@ -111,7 +111,7 @@ fn working_state(site: &Site, state: State) -> State {
 }
 
 impl Lines<'_> {
-    fn is_feeder(&self, entry: &Entry) -> bool {
+    pub(super) fn is_feeder(&self, entry: &Entry) -> bool {
         self.feeders.contains(&(entry.key.pid, entry.key.thread))
     }
 
