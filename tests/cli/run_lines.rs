@@ -351,6 +351,38 @@ fn an_interpreter_that_is_unknown_or_not_what_it_claims_runs_on_and_gets_no_line
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
+#[ignore = "needs CUPTI's and NVTX's headers"]
+fn a_sleep_in_a_library_that_keeps_frame_pointers_gets_its_line() {
+    const JOB: &str = r#"void step(const char *);
+#line 1 "/usr/include/nap.h"
+static void nap(long nanoseconds) {
+    // It stands for what earlier calls leave on a stack.
+    void *volatile stale[] = { __builtin_return_address(0), __builtin_return_address(0) };
+    long time[] = { 0, nanoseconds }, call = 35;
+    step("kernels:900:100:0.01");
+    __asm__ volatile("syscall" : "+a"(call) : "D"(time), "S"(0) : "rcx", "r11", "rbx", "memory");
+}
+static void (*volatile indirect)(long) = nap;
+#line 12 "solver.c"
+__attribute__((noinline)) static void advance(void) {
+    indirect(600000000); // sleeping
+    step("kernels:900:100:0.2");
+}
+int main(void) {
+    step("init");
+    step("context:0");
+    step("kernels:900:100:0.2");
+    for (int n = 0; n < 2; n++) advance();
+}
+"#;
+    let machine = native(JOB, "-g -O2 -fno-omit-frame-pointer");
+    let job = profile(&machine, &["--window", "0s.."], machine.path("solver"), "");
+    let stall = stall_at(&job, marked(JOB, "sleeping"));
+    assert_eq!([&stall["reason"], &stall["source"]["function"]], ["waiting", "advance"]);
+}
+
+#[test]
 fn a_window_that_cannot_be_is_refused_or_not_checked() {
     let machine = FakeMachine::for_jobs(1);
     let run = |flags: &str| {

@@ -4,9 +4,10 @@ use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 
+use addr2line::gimli::{BaseAddresses, EhFrameHdr, NativeEndian};
 use object::read::ReadCache;
 use object::read::elf::ElfFile64;
-use object::{Endianness, Object, ObjectSegment, ObjectSymbol, SymbolKind};
+use object::{Endianness, Object, ObjectSection, ObjectSegment, ObjectSymbol, SymbolKind};
 
 pub(super) type Elf<'a> = ElfFile64<'a, Endianness, &'a ReadCache<File>>;
 
@@ -41,4 +42,13 @@ pub(super) fn functions<'a>(elf: &Elf<'a>) -> Vec<(Range<u64>, impl ObjectSymbol
         .collect();
     found.sort_by_key(|(addresses, _)| addresses.start);
     found
+}
+
+/// From the index of the unwind table, which a stripped file has too.
+pub(super) fn function_starts(elf: &Elf) -> Option<Vec<u64>> {
+    let section = elf.section_by_name(".eh_frame_hdr")?;
+    let bases = BaseAddresses::default().set_eh_frame_hdr(section.address());
+    let index = EhFrameHdr::new(section.data().ok()?, NativeEndian).parse(&bases, 8).ok()?;
+    let table = index.table()?;
+    table.iter(&bases).map(|entry| entry.ok()?.0.direct().ok()).collect()
 }

@@ -1,10 +1,16 @@
-//! /proc does not give a blocked thread's frame pointer, without which a function that keeps one, as
-//! unoptimised code does, cannot be unwound. On x86-64 its frame is then found by the call that made it.
+//! /proc does not give a blocked thread's frame pointer, without which a function that keeps one cannot
+//! be unwound. Unoptimised code keeps one, and so does the C library of Ubuntu 24.04 and of Fedora.
+//! On x86-64 the frame is then found by its return address.
+
+use std::ops::Range;
 
 use gpuwhy_stacks::Memory;
 use gpuwhy_stacks::native::Registers;
 
 const SEARCHED_WORDS: u64 = 512;
+const SEARCHED_CODE_BYTES: u64 = 512;
+/// With the frame pointer itself.
+const MAX_PUSHED_WORDS: u64 = 6;
 
 /// The function that the instruction before this address calls, directly or through the GOT.
 fn callee(return_address: u64, memory: &mut impl Memory) -> Option<u64> {
@@ -17,13 +23,43 @@ fn callee(return_address: u64, memory: &mut impl Memory) -> Option<u64> {
     }
 }
 
-/// The registers of the caller of the function that starts at `function`, and whose frame ends at `stack`.
-pub(super) fn caller_of(function: u64, stack: u64, memory: &mut impl Memory) -> Option<Registers> {
-    let mut slots = (1..SEARCHED_WORDS).map_while(|words| stack.checked_add(8 * words));
-    slots.find_map(|slot| {
-        let instruction = memory.word(slot, 0).filter(|_| cfg!(target_arch = "x86_64"))?;
-        let frame = memory.word(slot - 8, 0)?;
-        let caller = Registers { instruction, frame, stack: slot + 8, link: 0 };
-        (callee(instruction, memory)? == function).then_some(caller)
+/// A direct call has five bytes. An indirect one has two to seven, and starts with `ff /2`.
+fn follows_a_call(address: u64, memory: &mut impl Memory) -> bool {
+    let is_indirect = |pair: &[u8]| pair[0] == 0xff && pair[1] >> 3 & 7 == 2;
+    let before = memory.array::<7>(address.saturating_sub(7), 0);
+    before.is_some_and(|code| code[2] == 0xe8 || code.windows(2).any(is_indirect))
+}
+
+/// The operand of the first `sub rsp`, or 0 without one.
+fn local_bytes(function: &Range<u64>, memory: &mut impl Memory) -> Option<u64> {
+    let mut code = vec![0; (function.end - function.start).min(SEARCHED_CODE_BYTES) as usize];
+    memory.read(function.start, &mut code)?;
+    let operand = |at: usize| match code[at..] {
+        [0x48, 0x83, 0xec, bytes, ..] => Some(bytes.into()),
+        [0x48, 0x81, 0xec, a, b, c, d, ..] => Some(u32::from_le_bytes([a, b, c, d]).into()),
+        _ => None,
+    };
+    Some((0..code.len()).find_map(operand).unwrap_or(0))
+}
+
+/// The registers of the caller of the function at these addresses, whose frame ends at `stack`.
+pub(super) fn caller_of(
+    function: &Range<u64>,
+    stack: u64,
+    is_code: impl Fn(u64) -> bool,
+    memory: &mut impl Memory,
+) -> Option<Registers> {
+    // Local variables can hold the return addresses of earlier calls, so the search starts above them.
+    let locals = local_bytes(function, memory).filter(|_| cfg!(target_arch = "x86_64"))?;
+    (1..SEARCHED_WORDS).find_map(|words| {
+        let slot = stack.checked_add(locals + 8 * words)?;
+        let instruction = memory.word(slot, 0).filter(|address| is_code(*address))?;
+        let is_caller = match words {
+            ..=MAX_PUSHED_WORDS => follows_a_call(instruction, memory),
+            // The frame has grown since its prologue, so only a call of this very function counts.
+            _ => callee(instruction, memory)? == function.start,
+        };
+        let frame = memory.word(slot - 8, 0).filter(|_| is_caller)?;
+        Some(Registers { instruction, frame, stack: slot + 8, link: 0 })
     })
 }

@@ -21,7 +21,6 @@ use perf_event::{Builder, Clock, SampleFlag};
 use super::frame_pointer;
 use super::threads::{self, Threads};
 use crate::event::{StackSample, ThreadState};
-use crate::libraries;
 use crate::record::elf;
 
 /// Of the thread's CPU time. It is shorter than the sampler's interval, so that one is always there.
@@ -61,6 +60,11 @@ fn open_event(thread: u32) -> io::Result<perf_event::Sampler> {
     };
     // Only a privileged user gets samples while the thread is in a system call.
     open(false).or_else(|_| open(true))?.sampled(RING_BYTES)
+}
+
+fn code_at(mappings: &[Mapping], address: u64) -> Option<&Mapping> {
+    let holds_it = |found: &&Mapping| (found.addresses.0..found.addresses.1).contains(&address);
+    mappings.iter().find(holds_it).filter(|found| found.is_code)
 }
 
 impl Reader {
@@ -167,10 +171,8 @@ impl Reader {
                 .unwind_frame(address, &mut state, &mut self.cache, read)
                 .ok()
                 .flatten();
-            let function = self.functions.range(..=address.address_for_lookup()).next_back();
-            if let (None, 0, Some(&function)) = (caller, registers.frame, function)
-                && let Some(found) =
-                    frame_pointer::caller_of(function, stack, &mut Snapshot::of(self.pid))
+            if (caller, registers.frame) == (None, 0)
+                && let Some(found) = self.caller_by_search(address.address_for_lookup(), stack)
             {
                 (caller, state) = (Some(found.instruction), found.for_unwinding());
             }
@@ -181,16 +183,21 @@ impl Reader {
         table.id(&frames, key, |frame| Some(frame.clone()))
     }
 
+    fn caller_by_search(&self, address: u64, stack: u64) -> Option<Registers> {
+        let start = *self.functions.range(..=address).next_back()?;
+        let end = *self.functions.range(address.checked_add(1)?..).next()?;
+        let is_code = |address| code_at(&self.mappings, address).is_some();
+        frame_pointer::caller_of(&(start..end), stack, is_code, &mut Snapshot::of(self.pid))
+    }
+
     /// Also loads the unwind table for that address.
     fn frame_at(&mut self, address: u64) -> Frame {
-        let holds_it = |found: &Mapping| (found.addresses.0..found.addresses.1).contains(&address);
-        let now = protocol::now();
-        if !self.mappings.iter().any(holds_it) && now - self.mappings_read > MAPPINGS_INTERVAL {
+        let (now, is_new) = (protocol::now(), code_at(&self.mappings, address).is_none());
+        if is_new && now - self.mappings_read > MAPPINGS_INTERVAL {
             self.mappings = maps::mapped_files(self.pid).unwrap_or_default();
             self.mappings_read = now;
         }
-        let Some(mapping) = self.mappings.iter().find(|found| found.is_code && holds_it(found))
-        else {
+        let Some(mapping) = code_at(&self.mappings, address) else {
             return Frame { offset: Some(0), ..Frame::default() };
         };
         if self.loaded.insert(mapping.addresses.0)
@@ -203,7 +210,7 @@ impl Reader {
         Frame { file: mapping.name.clone(), offset, ..Frame::default() }
     }
 
-    /// With the addresses of its functions, unless it is a library of the system's.
+    /// With the addresses at which its functions start, and that at which the last one ends.
     fn module(&self, mapping: &Mapping) -> Option<(Module<Vec<u8>>, Vec<u64>)> {
         let Mapping { addresses: (start, end), name, .. } = mapping;
         let first = self.mappings.iter().find(|found| found.name == *name && found.offset == 0)?;
@@ -222,9 +229,8 @@ impl Reader {
                 ..ExplicitModuleSectionInfo::default()
             };
             let bias = elf::bias(elf, first.addresses.0)?;
-            let functions =
-                if libraries::is_system_library(name) { Vec::new() } else { elf::functions(elf) };
-            let starts = functions.iter().map(|(range, _)| range.start.wrapping_add(bias));
+            let starts = elf::function_starts(elf).unwrap_or_default().into_iter();
+            let starts = starts.map(|start| start.wrapping_add(bias)).chain([*end]);
             Some((
                 Module::new(name.clone(), *start..*end, first.addresses.0, sections),
                 starts.collect(),
