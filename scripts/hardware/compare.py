@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from hardware.common import ARGUMENTS, GPUWHY, Benchmark, Results, at_once, built, example, kept, output, sample
+from hardware.common import ARGUMENTS, GPUWHY, Benchmark, Results, at_once, built, example, helper, kept, output, sample
 
 JOB = shlex.join(example("convolution"))
 COMPUTING = shlex.join([sys.executable, "-S", "-c", "import sys; sum(range(int(sys.argv[1]) * 50_000))"])
@@ -75,6 +75,23 @@ def compare_gpu_time(scratch: Path) -> Results:
     yield "30% more steps are about 30% more GPU time", 25 <= change <= 35, True
     yield "which is no verdict, since the work differs", verdicts["gpu_seconds"][1], "unclear"
     yield "the same command is worse in nothing", [name for name, sides in verdicts.items() if sides[0] == "worse"], []
+
+
+def compare_throughput(scratch: Path) -> Results:
+    def judged(name: str, metric: str, *sides: str) -> tuple[list[str], list[str], Any]:
+        """The verdicts on that metric, the code of the lines that got slower, and all metrics."""
+        commands = [word for side in sides for word in ("--run", shlex.join(helper("training", *side.split())))]
+        raised, comparison = compare(scratch / f"{name}.json", *commands, "--runs", "1", "--warmup", "0")
+        verdicts = [side["verdict"] for found in comparison["figures"] if found["name"] == metric for side in found["sides"][1:]]
+        return verdicts, [at["code"] for at in raised.get("slower", {}).get("locations", [])], comparison["figures"]
+
+    verdicts, lines, metrics = judged("steps", "steps_per_second", "8192", "8192", "8192 python", "16384", "8192 dense")
+    yield "by steps: the same job, one with a slow line, and a larger batch", (verdicts[0] != "worse", verdicts[1:3]), (True, ["worse", "unclear"])
+    yield "that line is named, alone", [code.startswith("sum(") for code in lines], [True]
+    slower = [found["subject"] for found in metrics if found["name"] == "kernel_microseconds" and found["sides"][-1]["verdict"] == "worse"]
+    yield "the kernel with slower input is named, alone", ["indexFunc" in name for name in slower], [True]
+    verdicts, lines, _ = judged("rate", "samples_per_second", "2048 rate", "16384 rate", "4096 rate python")
+    yield "by a printed rate: a larger batch, and one with a slow line", (verdicts, [code[:4] for code in lines[:1]]), (["better", "worse"], ["sum("])
 
 
 def judge_repeatedly(name: str, command: str, work: int, core: int) -> Results:

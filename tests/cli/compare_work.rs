@@ -42,6 +42,10 @@ struct Training {
     is_estimate: bool,
     batch: u32,
     launches_per_step: f64,
+    /// The main kernel's grid does not depend on the batch, and only a small one's does.
+    is_persistent: bool,
+    /// The share of its GPU time, at the start, in which kernels were seen.
+    traced_share: f64,
     /// The unit, and how many of it a step has for each of `batch`.
     prints: Option<(&'static str, f64)>,
     /// The number, the code and the milliseconds a step.
@@ -56,6 +60,8 @@ const USUAL: Training = Training {
     is_estimate: false,
     batch: 32,
     launches_per_step: 1.0,
+    is_persistent: false,
+    traced_share: 1.0,
     prints: None,
     lines: &[],
 };
@@ -64,10 +70,19 @@ const PRINTING: Training = Training { prints: Some(("samples", 1.0)), ..USUAL };
 impl Training {
     fn saved(&self) -> String {
         let (steps, gpu) = (self.steps_per_second * self.steady, self.steady / 2.0);
-        let kernel = json!({
-            "name": "gemm", "seconds": gpu, "mean_microseconds": 1e6 * gpu / steps / self.launches_per_step,
-            "longest_launch": {"grid": [self.batch, 1, 1], "block": [128, 1, 1]},
-        });
+        let kernel = |(name, share, grid): (&str, f64, u32)| {
+            json!({
+                "name": name, "seconds": gpu * share * self.traced_share,
+                "mean_microseconds": 1e6 * gpu * share / steps / self.launches_per_step,
+                "longest_launch": {"grid": [grid, 1, 1], "block": [128, 1, 1]},
+            })
+        };
+        let kernels = match self.is_persistent {
+            true => {
+                vec![("nn", 0.3, 132), ("nt", 0.3, 132), ("tn", 0.3, 132), ("add", 0.1, self.batch)]
+            }
+            false => vec![("gemm", 1.0, self.batch)],
+        };
         let rate = self.prints.map(|(unit, each)| {
             json!({"unit": unit, "per_second": self.steps_per_second * f64::from(self.batch) * each})
         });
@@ -82,7 +97,11 @@ impl Training {
             ("job/start_up/seconds", json!(self.start_up)),
             ("job/steady/seconds", json!(self.steady)),
             ("job/time/gpu_busy_seconds", json!(gpu)),
-            ("job/kernels", json!([kernel])),
+            ("job/kernels", kernels.into_iter().map(kernel).collect()),
+            (
+                "job/kernels_until_seconds",
+                json!((self.traced_share < 1.0).then_some(self.start_up)),
+            ),
             (
                 "job/steps",
                 json!({"per_second": self.steps_per_second, "is_estimate": self.is_estimate}),
@@ -127,6 +146,12 @@ fn a_job_that_runs_for_a_fixed_time_is_judged_by_its_throughput() {
 }
 
 #[test]
+fn a_job_that_was_traced_only_at_its_start_is_judged_too() {
+    let run = Training { steps_per_second: 50.0, traced_share: 0.05, ..USUAL }.against(&USUAL);
+    assert_eq!(run.changes("steps_per_second"), json!([[null, "worse"]]));
+}
+
+#[test]
 fn more_work_at_the_same_rate_is_not_slower_but_other_time_is() {
     for usual in [USUAL, PRINTING] {
         let longer = Training { steady: 120.0, ..usual };
@@ -154,7 +179,9 @@ fn only_a_printed_rate_can_judge_another_batch_size() {
         prints: Some(("iterations", 1.0 / f64::from(job.batch))),
         ..*job
     };
+    let persistent = |job: &Training| Training { is_persistent: true, ..*job };
     for (run, metric) in [
+        (persistent(&larger).against(&persistent(&USUAL)), "steps_per_second"),
         (larger.against(&USUAL), "steps_per_second"),
         (accumulating.against(&USUAL), "steps_per_second"),
         (iterations(&larger).against(&iterations(&USUAL)), "iterations_per_second"),

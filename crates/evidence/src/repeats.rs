@@ -72,7 +72,11 @@ impl Run {
 
     pub fn of(job: &Job) -> Self {
         let on_gpu = |seconds: f64| (!job.gpus.is_empty()).then_some(seconds);
-        let matters = |kernel: &&Kernel| kernel.seconds >= job.time.gpu_busy_seconds / 100.0;
+        // Kernels that were seen only at the start stand for all of the GPU's time.
+        let seen = || job.kernels.iter().map(|kernel| kernel.seconds).sum::<f64>().max(1e-9);
+        let scale = job.kernels_until_seconds.map_or(1.0, |_| job.time.gpu_busy_seconds / seen());
+        let scaled = |kernel: &Kernel| Kernel { seconds: scale * kernel.seconds, ..kernel.clone() };
+        let matters = |kernel: &Kernel| kernel.seconds >= job.time.gpu_busy_seconds / 100.0;
         let costs =
             |line: &&Line| line.gpu_seconds + line.idle_seconds >= job.steady.seconds / 100.0;
         Self {
@@ -85,7 +89,7 @@ impl Run {
             fixed_mib: job.memory.fixed_mib,
             allocated_mib: job.memory.allocated_mib,
             host_peak_mib: Some(job.memory.host_peak_mib).filter(|mib| *mib > 0),
-            kernels: job.kernels.iter().filter(matters).cloned().collect(),
+            kernels: job.kernels.iter().map(scaled).filter(matters).collect(),
             lines: job.lines.iter().filter(costs).cloned().collect(),
             steps: job.steps.clone(),
             printed_rates: job.printed_rates.clone(),

@@ -201,8 +201,12 @@ fn caveats(context: &Context, side: usize) -> Vec<Skipped> {
         );
         all.push(Skipped::new(attributes::ARGUMENTS, reason));
     }
-    if let Some((reason, false)) = work_mismatch(context, side) {
-        all.push(Skipped::new(FindingId::Slower, reason));
+    match work_mismatch(context, side) {
+        Some((reason, false)) if throughput.is_some() => {
+            all.push(Skipped::new("total times", reason))
+        }
+        Some((reason, false)) => all.push(Skipped::new(FindingId::Slower, reason)),
+        _ => {}
     }
     all
 }

@@ -108,6 +108,10 @@ fn shapes(runs: &[Run]) -> HashMap<&String, Vec<[[u32; 3]; 2]>> {
     all.into_group_map()
 }
 
+fn is_within(factor: f64, limit: f64) -> bool {
+    factor.max(1.0 / factor) < limit
+}
+
 /// A step is the same if most of the baseline's GPU time is in kernels that the side launches in the
 /// same shape and about as often a step. The side may add kernels, as a regression does.
 pub(super) fn of_a_step(sides: [&[Run]; 2]) -> StepWork {
@@ -118,13 +122,21 @@ pub(super) fn of_a_step(sides: [&[Run]; 2]) -> StepWork {
     let (kept, reshaped): (Vec<&String>, Vec<&String>) = (before.keys().copied())
         .filter(|name| after.contains_key(name))
         .partition(|name| before[name].iter().any(|shape| after[name].contains(shape)));
-    let times = kernels(sides[0]);
+    let [times, new_times] = sides.map(kernels);
     let seconds = |name: &String| times.get(name).map_or(0.0, |(seconds, _)| *seconds);
-    let kept_seconds: f64 = kept.iter().copied().map(seconds).sum();
+    let each =
+        |all: &Kernels, name: &str| all.get(name).map(|(seconds, launches)| seconds / launches);
+    // Many kernels size their grid by the GPU and not by the batch, as cuBLAS's do on Hopper. So once
+    // any kernel has changed its shape, the others must also have kept their time.
+    let is_unchanged = |name: &&String| {
+        let both = each(&times, name).zip(each(&new_times, name));
+        reshaped.is_empty() || both.is_some_and(|(old, new)| is_within(new / old, MIN_FACTOR))
+    };
+    let kept_seconds: f64 = kept.iter().copied().filter(is_unchanged).map(seconds).sum();
     let in_a_step = launch_factor(sides).zip(step_factor(sides)).map(|(all, steps)| all / steps);
     let is_same = kept_seconds > MIN_SHARED * before.keys().copied().map(seconds).sum::<f64>()
         && reshaped.len() as f64 <= MAX_RESHAPED * (kept.len() + reshaped.len()) as f64
-        && in_a_step.is_none_or(|factor| factor.max(1.0 / factor) < MAX_FACTOR_IN_A_STEP);
+        && in_a_step.is_none_or(|factor| is_within(factor, MAX_FACTOR_IN_A_STEP));
     if is_same { StepWork::Same } else { StepWork::MayDiffer }
 }
 
@@ -148,7 +160,7 @@ pub(super) fn mismatch(runs: [&[Run]; 2], has_changed: bool) -> Option<WorkMisma
     let [before, after] = runs.map(kernels);
     let floor = JITTER_SECONDS.max(PART_SHARE * medians(|run| Some(run.wall_seconds))?.0);
     let is_beyond = |factor: f64, least: f64| {
-        factor.max(1.0 / factor) >= least && (factor - 1.0).abs() * gpu_before >= floor
+        !is_within(factor, least) && (factor - 1.0).abs() * gpu_before >= floor
     };
     if let Some(factor) = factor(&before, &after) {
         let differs = is_beyond(factor, MIN_FACTOR) || explains_it(factor);

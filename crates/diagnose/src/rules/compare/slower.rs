@@ -34,8 +34,8 @@ fn check(context: &Context, suspects: &mut Vec<Suspects>) -> Option<Draft> {
     let all = regression::all(context, false);
     let worst = all.first()?;
     let lines = context.slower_lines(worst.side).take(MAX_NAMED_LINES).map(|(line, _)| line);
-    let details = worst.mention(all.iter().filter(|other| *other.metric != metrics::LINE))
-        + &words::optional("; it got slower at ", Some(words::list(lines)), "");
+    let details = words::optional("; it got slower at ", Some(words::list(lines)), "")
+        + &worst.mention(all.iter().filter(|other| *other.metric != metrics::LINE));
     let cost = cost(context, worst.side).filter(|_| worst.is_of_whole_job());
     let draft = worst.draft(context, &details).cost(cost);
     let location = |(source, seconds)| Location { source, seconds, ..Location::default() };

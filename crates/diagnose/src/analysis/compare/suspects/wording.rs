@@ -18,6 +18,7 @@ pub(super) fn state(row: &Row, side: usize) -> String {
     match (row.layer, row.of(side).unwrap_or_default()) {
         (Layer::Variable, attributes::UNSET) => format!("{} unset", row.name),
         (Layer::Variable, value) => format!("{}={}", row.name, words::shortened(value, 80)),
+        (Layer::Command, "") => format!("no {}", row.name),
         (Layer::Command, value) => format!("{} \"{}\"", row.name, words::shortened(value, 80)),
         (_, value) => format!("{} {value}", row.name),
     }
