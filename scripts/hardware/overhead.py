@@ -9,7 +9,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hardware.common import ARGUMENTS, GPUWHY, ROOT, Benchmark, Results, helper, sample
+from hardware.common import ARGUMENTS, GPUWHY, ROOT, Benchmark, Results, helper, output, sample
+from hardware.jobs import Profiled
 
 # Works for a turn whenever it is told to, and says how long a step took.
 WORKER = """
@@ -92,6 +93,17 @@ def resnet50_overhead(scratch: Path) -> Results:
 def allocations_overhead(scratch: Path) -> Results:
     for step in ["step", "step_with_a_pool"]:
         yield from overhead(scratch, f"allocations:{step}", 4, sample(15, 30), 0.2, goal=0.03)
+
+
+def accounted_overhead(scratch: Path) -> Results:
+    """With everything traced, the time that is left as the job's own should be its time without gpuwhy."""
+    for step in ["launches", "reads", "training", "graph"]:
+        plain = float(output(*helper("small_operations", step)))
+        run = Profiled(scratch, f"all of {step}", "--trace=full", "--window=nvtx:steps", *helper("small_operations", step))
+        own_share = 1 - run.job["steady"]["overhead_seconds"] / run.job["steady"]["seconds"]
+        slowdown = float(run.output) / plain
+        measured = f"{step}: {plain * 1e3:.2f} ms a step, {slowdown - 1:+.0%} traced, and {slowdown * own_share - 1:+.0%} without the time that is put down to tracing"
+        yield Benchmark(measured, "within 10%", abs(slowdown * own_share - 1) <= 0.1)
 
 
 def peers_overhead(_: Path) -> Results:

@@ -35,7 +35,7 @@ LIGHT = Together(InTurn(machine.verdicts, jit.baking, jobs.programs), jit.cache_
 TOLERANT = Together(InTurn(blas.blas_lapack, blas.blas_netlib), blas.blas_results, blas.blas_harmless, jobs.endings, compare.compare_module_loading, compare.compare_growth, jobs.cold_compile)
 # Each needs the GPU to itself, and a few cores. A context that only compiles does not disturb the first.
 BUSY = InTurn(jobs.workloads, jobs.frameworks)
-EXCLUSIVE = InTurn(jobs.sharing, jobs.attached_lines, jobs.profilers, jobs.handover, jobs.out_of_memory, compare.compare_gpu_time, probe.probe_two_contexts, probe.probe_manners, blas.blas_alone_on_the_gpu, overhead.resnet50_overhead)
+EXCLUSIVE = InTurn(jobs.sharing, jobs.attached_lines, jobs.profilers, jobs.handover, jobs.out_of_memory, compare.compare_gpu_time, compare.compare_throughput, probe.probe_two_contexts, probe.probe_manners, blas.blas_alone_on_the_gpu, overhead.resnet50_overhead)
 WITHOUT_GPU = Together(reading.explain_speed, reading.scan_speed, fleet.fleet_speed, compare.compare_errors)
 # Each needs the whole machine.
 ALONE = InTurn(reading.check_speed, overhead.tiny_kernels_overhead, probe.probe_ten_runs, blas.blas_overhead, blas.blas_nvblas, blas.blas_programs, blas.blas_never_slower)
@@ -47,7 +47,7 @@ PLAN = InTurn(
     ALONE,
 )
 # They need the whole machine for minutes, so they run only when they are named, or with --thorough.
-LONG = InTurn(lines.planted_lines, overhead.allocations_overhead, overhead.peers_overhead)
+LONG = InTurn(lines.planted_lines, overhead.allocations_overhead, overhead.accounted_overhead, overhead.peers_overhead)
 
 
 def missing_flag(group: Group) -> str | None:

@@ -160,8 +160,8 @@ pub struct Phase {
     /// A part of `copy_seconds`.
     pub pageable_copy_seconds: f64,
     /// `compiling_seconds`, `importing_seconds`, `reading_weights_seconds`, `launch_gap_seconds`,
-    /// `stopped_seconds` and `host.seconds` are estimates. They add up to `time.before_cuda_seconds`
-    /// plus `time.gpu_idle_seconds`.
+    /// `stopped_seconds`, `overhead_seconds` and `host.seconds` are estimates. They add up to
+    /// `time.before_cuda_seconds` plus `time.gpu_idle_seconds`.
     pub compiling_seconds: f64,
     pub importing_seconds: f64,
     pub reading_weights_seconds: f64,
@@ -169,6 +169,8 @@ pub struct Phase {
     pub launch_gap_seconds: f64,
     /// The job was suspended, as by Ctrl-Z.
     pub stopped_seconds: f64,
+    /// The GPU was idle because of gpuwhy's tracing. No line or finding is charged with it.
+    pub overhead_seconds: f64,
     /// The time in stretches of 2 s or more without any work on the GPU.
     pub pause_seconds: f64,
     pub host: HostActivity,

@@ -100,6 +100,8 @@ pub enum StallReason {
     Launching,
     /// Waiting for the GPU, which then has no work queued.
     Synchronizing,
+    /// Copying on the host, on the way to or from the GPU.
+    Copying,
     /// Allocating memory from the driver.
     Allocating,
     /// Giving memory back to the driver.

@@ -132,6 +132,7 @@ pub(crate) unsafe extern "C" fn receive(_: Pointer, domain: u32, id: u32, data: 
             match arrived {
                 Some(time) if is_entry => calls::enter(id, data.symbol, data.correlation_id, time),
                 Some(time) => calls::exit(id, data.correlation_id, time),
+                None if is_entry => calls::count_other(),
                 None => {}
             }
         },

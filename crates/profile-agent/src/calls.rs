@@ -50,6 +50,7 @@ thread_local! {
     /// The call that this thread is in: its correlation id, when the driver got it, and the call.
     static CURRENT: Cell<Option<(u32, Time, CallTotal)>> = const { Cell::new(None) };
     static CALLS_SINCE_WAIT: Cell<u32> = const { Cell::new(u32::MAX) };
+    static OTHER_CALLS: Cell<u32> = const { Cell::new(0) };
 }
 
 pub(crate) fn watch(watched: Watched) {
@@ -62,6 +63,11 @@ pub(crate) fn watch(watched: Watched) {
 /// The time, if calls of this function are being watched.
 pub(crate) fn clock_for(id: u32) -> Option<Time> {
     call_kind::of(id).is_some_and(|kind| Watched::now().covers(kind)).then(protocol::now)
+}
+
+/// Each callback costs the job time, also for a call that is not watched.
+pub(crate) fn count_other() {
+    OTHER_CALLS.set(OTHER_CALLS.get().saturating_add(1));
 }
 
 /// `symbol` is the address of the kernel's name, if it is a launch. `arrived` is from [`clock_for`].
@@ -81,6 +87,7 @@ pub(crate) fn enter(id: u32, symbol: Pointer, correlation_id: u32, arrived: Time
         variant: (mix(mix(0, id.into()), kernel) >> 32) as u32,
         count: 1,
         after_wait: u32::from(since_wait < CallTotal::CALLS_AFTER_WAIT),
+        other_calls: OTHER_CALLS.take(),
         nanoseconds: 0,
         own_nanoseconds: now - arrived,
     };
@@ -95,10 +102,12 @@ pub(crate) fn exit(id: u32, correlation_id: u32, arrived: Time) {
     let totals = &mut lock(&PERIOD).totals;
     let key = (call.stack, call.variant, call.thread);
     if totals.len() < MAX_TOTALS || totals.contains_key(&key) {
-        let none = CallTotal { count: 0, after_wait: 0, own_nanoseconds: 0, ..call };
+        let none =
+            CallTotal { count: 0, after_wait: 0, other_calls: 0, own_nanoseconds: 0, ..call };
         let total = totals.entry(key).or_insert(none);
         total.count += 1;
         total.after_wait += call.after_wait;
+        total.other_calls = total.other_calls.saturating_add(call.other_calls);
         total.nanoseconds += arrived.saturating_sub(since);
         total.own_nanoseconds += call.own_nanoseconds + (protocol::now() - arrived);
     }

@@ -83,12 +83,11 @@ extern "C" fn gpuwhy_unavailable() -> c_int {
 
 fn start() -> Option<()> {
     let settings = settings()?;
-    let since = protocol::now();
     let value = |name: &String| Some((name.clone(), std::env::var(name).ok()?));
     let variables = settings.variables.iter().filter_map(value).collect();
     channel::send(Message::Started { variables });
     if !channel::is_closed()
-        && let Err(reason) = session::start(settings, since)
+        && let Err(reason) = session::start(settings)
     {
         channel::send(Message::Untraced { reason });
     }

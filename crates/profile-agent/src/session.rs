@@ -51,19 +51,19 @@ unsafe extern "C" {
 }
 
 /// The error is the reason to show the user.
-pub(crate) fn start(settings: &Settings, since: Time) -> Result<(), String> {
+pub(crate) fn start(settings: &Settings) -> Result<(), String> {
     let (file, library, client) = subscribe(settings)?;
     let mut session = Session {
         client: CLIENT.get_or_init(|| client),
         jit_kind: kind::JIT,
         mode: Mode::Rest,
-        last_tick: since,
+        last_tick: protocol::now(),
         budget: (!settings.full).then(Budget::new),
         call_budget: CallBudget::new(),
         failure: None,
     };
     let mut slot = lock(&SESSION);
-    if let Err(reason) = session.begin(library, since) {
+    if let Err(reason) = session.begin(library) {
         session.end();
         return Err(reason);
     }
@@ -93,13 +93,14 @@ fn subscribe(settings: &Settings) -> Result<(String, Library, Client), String> {
 }
 
 impl Session {
-    fn begin(&mut self, library: Library, since: Time) -> Result<(), String> {
+    fn begin(&mut self, library: Library) -> Result<(), String> {
         let refused = |status| format!("CUPTI refused to trace (error {status})");
         let cupti = &self.client.cupti;
         handover::install(library)
             .ok_or("CUPTI could not be prepared for a profiler that the job might start later")?;
         stack::prepare();
-        callbacks::enable(self.client, since);
+        // The time until here is ours, and not part of starting the driver.
+        callbacks::enable(self.client, protocol::now());
         cupti.register_buffers(records::requested, records::completed).map_err(refused)?;
         if cupti.switch(kind::JIT, true).is_err() {
             // Older releases report a compilation only as an overhead.

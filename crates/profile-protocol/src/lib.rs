@@ -218,6 +218,9 @@ pub struct CallTotal {
     pub count: u32,
     /// How many came so soon after a wait that the GPU had little queued.
     pub after_wait: u32,
+    /// The driver calls of no `CallKind` that the thread made on its way to these, in a window.
+    #[serde(default)]
+    pub other_calls: u32,
     /// The time inside the driver, and the time that the agent added.
     pub nanoseconds: Time,
     pub own_nanoseconds: Time,

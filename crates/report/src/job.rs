@@ -12,6 +12,8 @@ use crate::wrap;
 const WIDTH: usize = 66;
 const SHOWN_KERNELS: usize = 3;
 const SHOWN_PROCESSES: usize = 8;
+/// The share of the steady state from which the cost of tracing is shown.
+const SHOWN_OVERHEAD: f64 = 0.03;
 const COMMAND_CHARS: usize = 200;
 const LEVELS: [char; 9] = ['·', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
@@ -87,11 +89,14 @@ fn steady(job: &Job) -> String {
             words::roughly(steps.per_second)
         )
     });
+    let overhead =
+        Some(job.steady.overhead_seconds).filter(|lost| *lost >= SHOWN_OVERHEAD * seconds);
     let parts = words::joined([
         Some(format!("GPU busy {}", share(time.gpu_busy_seconds))),
         (time.copy_seconds >= seconds / 100.0)
             .then(|| format!("copies {}", share(time.copy_seconds))),
-        Some(format!("idle {}", share(time.gpu_idle_seconds))),
+        Some(format!("idle {}", share(time.gpu_idle_seconds - overhead.unwrap_or(0.0)))),
+        overhead.map(|lost| format!("lost to gpuwhy's tracing ~{}", words::percent(lost, seconds))),
         steps,
     ]);
     if seconds > 0.0 {

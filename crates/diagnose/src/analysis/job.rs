@@ -32,7 +32,7 @@ pub(crate) const LAUNCH_SECONDS: f64 = 30e-6;
 /// A server that is blocked in one of these library functions has no request.
 const EVENT_LOOPS: [&str; 6] =
     ["run", "run_forever", "run_until_complete", "serve_forever", "accept", "select"];
-const NEARLY_ALL: f64 = 0.9;
+pub(crate) const NEARLY_ALL: f64 = 0.9;
 
 /// The job, unless a launcher such as docker or srun ran it out of gpuwhy's sight.
 pub fn profiled(evidence: &Evidence) -> Option<&Job> {
@@ -51,10 +51,14 @@ pub fn label(used: &JobGpu) -> String {
     Gpu { index: used.index, ..Gpu::default() }.label()
 }
 
-/// A phase's length, less the time stopped, and the time compiling, which has its own findings.
+/// How long a phase would have taken without being stopped or traced.
+pub(crate) fn own_seconds(phase: &Phase) -> f64 {
+    phase.seconds - phase.stopped_seconds - phase.overhead_seconds
+}
+
+/// The same without the time compiling, which has its own findings.
 pub fn working_seconds(phase: &Phase) -> f64 {
-    (phase.seconds - phase.time.jit_seconds - phase.compiling_seconds - phase.stopped_seconds)
-        .max(0.0)
+    (own_seconds(phase) - phase.time.jit_seconds - phase.compiling_seconds).max(0.0)
 }
 
 /// Whether threads were ready to run but found no free core.
@@ -130,7 +134,7 @@ impl Bottleneck {
 
     fn reasons(self) -> &'static [StallReason] {
         match self {
-            Self::Transfers => &[],
+            Self::Transfers => &[StallReason::Copying],
             Self::Launches => &[StallReason::Launching],
             Self::Synchronization => &[StallReason::Synchronizing],
             Self::Allocations => &[StallReason::Allocating, StallReason::Freeing],
@@ -158,9 +162,10 @@ impl Bottleneck {
     }
 
     fn steady_seconds(self, job: &Job) -> f64 {
+        let stalled = lines::seconds(&lines::stalls(job, self.reasons()));
         match self {
-            Self::Transfers => self.seconds(&job.steady),
-            _ if !job.stalls.is_empty() => lines::seconds(&lines::stalls(job, self.reasons())),
+            Self::Transfers => self.seconds(&job.steady) + stalled,
+            _ if !job.stalls.is_empty() => stalled,
             Self::Launches => self.seconds(&job.steady) - cpu_gap_seconds(job),
             Self::Cpu => self.seconds(&job.steady) + cpu_gap_seconds(job),
             _ => self.seconds(&job.steady),
@@ -195,16 +200,21 @@ impl Bottleneck {
         let (cost, all) =
             (self.steady_seconds(job), Self::ALL.map(|kind| kind.steady_seconds(job)));
         let working = working_seconds(&job.steady);
-        let is_main = all.iter().all(|other| *other <= cost)
-            && all.iter().sum::<f64>() >= LOST_SHARE * working;
+        let is_largest = all.iter().all(|other| *other <= cost);
+        let is_main = is_largest && all.iter().sum::<f64>() >= LOST_SHARE * working;
         let whole = if job.window.is_some() { working } else { job.wall_seconds };
+        let stalls = lines::stalls(job, self.reasons());
         let is_avoidable = matches!(self, Self::Synchronization | Self::Allocations)
-            || lines::stalls(job, self.reasons())
-                .first()
-                .is_some_and(|stall| stall.task != Task::Other);
+            || stalls.first().is_some_and(|stall| stall.task != Task::Other);
+        // One fault can cost time for several reasons. The largest is judged by all that its fix saves.
+        let saved = match self {
+            _ if !is_largest => cost,
+            Self::Synchronization => cost + lines::fetching_seconds(job, &stalls),
+            _ => lines::advice(job, &stalls).map_or(cost, |advice| advice.saved_seconds.max(cost)),
+        };
         let share = if is_avoidable { AVOIDABLE_SHARE } else { BOUND_SHARE };
-        let is_bound =
-            (is_main || cost >= share * working) && cost >= MIN_SECONDS.max(MIN_WALL_SHARE * whole);
+        let is_bound = (is_main || saved >= share * working)
+            && saved >= MIN_SECONDS.max(MIN_WALL_SHARE * whole);
         let expected_idle = self.expected_idle(job);
         let severity =
             if is_bound && expected_idle.is_none() { Severity::Warning } else { Severity::Note };

@@ -3,7 +3,7 @@
 use gpuwhy_evidence::{Job, SourceLine, Stall, StallReason, Task};
 use itertools::Itertools;
 
-use crate::analysis::grouped;
+use crate::analysis::{grouped, job};
 use crate::finding::{Location, Reference};
 use crate::knowledge::sources;
 use crate::words;
@@ -14,6 +14,8 @@ const LISTED_SHARE: f64 = 0.1;
 /// One line is the cause if it and the others at its task have this share of a finding's cost.
 const MAIN_SHARE: f64 = 0.2;
 const MAX_WORKERS: f64 = 16.0;
+/// The copy and the tiny kernels that fetch a value, which go with the wait.
+const GPU_SECONDS_PER_WAIT: f64 = 10e-6;
 
 /// The longest first.
 pub(crate) fn stalls<'a>(job: &'a Job, reasons: &[StallReason]) -> Vec<&'a Stall> {
@@ -22,6 +24,15 @@ pub(crate) fn stalls<'a>(job: &'a Job, reasons: &[StallReason]) -> Vec<&'a Stall
 
 pub(crate) fn seconds(stalls: &[&Stall]) -> f64 {
     stalls.iter().fold(0.0, |sum, stall| sum + stall.seconds)
+}
+
+/// The GPU time that would go with the waits of these stalls.
+pub(crate) fn fetching_seconds(job: &Job, stalls: &[&Stall]) -> f64 {
+    let on_gpu = |stall: &&Stall| {
+        let line = job.lines.iter().find(|line| stall.source.as_ref() == Some(&line.source))?;
+        Some(line.gpu_seconds.min(stall.calls? * GPU_SECONDS_PER_WAIT))
+    };
+    stalls.iter().filter_map(on_gpu).sum()
 }
 
 /// Each line once, the most costly first.
@@ -51,7 +62,7 @@ pub(crate) fn how_often(job: &Job, calls: f64) -> String {
 
 /// How many times as fast the steady state would be without these seconds.
 pub(crate) fn speedup(job: &Job, saved_seconds: f64) -> f64 {
-    let all = job.steady.seconds - job.steady.stopped_seconds;
+    let all = job::own_seconds(&job.steady);
     all / (all - saved_seconds).max(all / 1000.0)
 }
 
@@ -166,7 +177,6 @@ pub(crate) fn of_task(task: Task) -> Option<(&'static str, &'static str)> {
 
 fn of_code(job: &Job, stall: &Stall) -> (&'static str, &'static str) {
     let in_framework = stall.call.as_ref().is_some_and(|call| call.ends_with("(torch)"));
-
     match stall.reason {
         StallReason::Io => {
             (verb(stall.reason), "Do that less often, or in another thread while the GPU works.")
@@ -178,6 +188,10 @@ fn of_code(job: &Job, stall: &Stall) -> (&'static str, &'static str) {
         StallReason::Waiting => {
             (verb(stall.reason), "Remove the wait, or give the GPU its next work before it.")
         }
+        _ if stall.source.iter().any(|line| line.mentions(&["gc.collect("])) => (
+            "ran the garbage collector",
+            "Remove that call, or make it far less often. Python frees a tensor as soon as nothing refers to it.",
+        ),
         _ if in_framework && stall.calls.is_none() && job.tracing.cupti.is_some() => (
             "ran PyTorch on the CPU",
             "It launched nothing on the GPU. Move its tensors, or its module, there with .to(\"cuda\").",

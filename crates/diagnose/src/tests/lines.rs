@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{from_json, job_json, overlay};
+use crate::Severity::{Note, Warning};
 use crate::{Finding, diagnose};
 
 /// Changes that make a job lose 60 of its 95 s at line 88, which has this code.
@@ -34,7 +35,9 @@ fn each_kind_of_line_has_its_own_fix() {
             "Make that line cheaper",
         ),
         ("for box in boxes:", computing("other"), "cpu-bound", "Replace the loop"),
-        ("gc.collect()", computing("other"), "cpu-bound", "Make that code cheaper"),
+        ("score = auc(y)", computing("other"), "cpu-bound", "Make that code cheaper"),
+        ("gc.collect()", computing("other"), "cpu-bound", "Remove that call"),
+        ("x = cp.asarray(x)", json!({"reason": "copying"}), "transfer-bound", "keep "),
         (
             "y = head(x)",
             json!({"reason": "computing", "task": "other", "call": "Linear.forward (torch)"}),
@@ -48,7 +51,7 @@ fn each_kind_of_line_has_its_own_fix() {
             "io-bound",
             "Save less often",
         ),
-        ("data = file.read()", json!({"reason": "io"}), "io-bound", "local disk"),
+        ("os.replace(new, old)", json!({"reason": "io"}), "io-bound", "Do that less often"),
         ("time.sleep(1)", json!({"reason": "waiting"}), "gpu-idle", "Remove the wait"),
         ("total += loss.item()", waiting("other"), "sync-bound", "Keep those values on the GPU"),
         ("x = x[mask]", waiting("other"), "sync-bound", "multiply by the mask"),
@@ -67,6 +70,39 @@ fn each_kind_of_line_has_its_own_fix() {
         assert_eq!(found.locations[0].source.code.as_deref(), Some(code));
         assert!((found.speedup.unwrap() - 95.0 / 35.0).abs() < 0.01, "{code}");
     }
+}
+
+#[test]
+fn a_line_that_reads_is_told_to_read_faster() {
+    for input in [
+        json!({"slow_files": ["/data/shards/"]}),
+        json!({"steady": {"host": {"read_bytes_per_second": 5e6}}}),
+    ] {
+        let mut job = stalled("data = file.read()", json!({"reason": "io"}));
+        overlay(&mut job, input);
+        assert!(first(job).fix.contains("local disk"));
+    }
+}
+
+#[test]
+fn an_index_that_only_reads_values_is_no_boolean_mask() {
+    let mut job = stalled("seen.add(names[row])", json!({"reason": "synchronizing", "calls": 1e5}));
+    overlay(&mut job["lines"][0], json!({"gpu_seconds": 0.2, "copy_seconds": 0.2}));
+    assert!(first(job).fix.starts_with("Keep those values"));
+}
+
+#[test]
+fn a_fault_is_judged_by_all_that_its_fix_saves() {
+    let severity = |task: &str| {
+        let mut job = stalled("x = block(x)", json!({"reason": "computing", "task": task}));
+        let mut waits = job["stalls"][0].clone();
+        overlay(&mut job["stalls"][0], json!({"seconds": 20.0}));
+        overlay(&mut waits, json!({"reason": "synchronizing", "task": "other", "seconds": 10.0}));
+        overlay(&mut waits, json!({"source": {"line": 90}}));
+        job["stalls"].as_array_mut().unwrap().push(waits);
+        first(job).severity
+    };
+    assert_eq!([severity("anomaly-detection"), severity("logging")], [Warning, Note]);
 }
 
 #[test]

@@ -14,6 +14,7 @@ mod kernels;
 mod lines;
 mod memory;
 mod operations;
+mod overhead;
 mod owners;
 mod phases;
 mod processes;

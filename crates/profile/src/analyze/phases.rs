@@ -80,12 +80,16 @@ impl<'a> Breakdown<'a> {
                 copy_seconds: gpu.pageable_copies + gpu.direct_copies,
                 gpu_idle_seconds: *left - before_cuda_seconds,
             };
+            // Processes launch side by side, and each is slowed by its own share.
+            let processes = profile.host.most_cuda_processes.max(1) as f64;
+            let overhead = timeline.at(Host::Overhead, index) / processes;
             breakdown.parts.push(Phase {
                 seconds: length(bin),
                 time,
                 pageable_copy_seconds: gpu.pageable_copies,
                 stopped_seconds: take(left, timeline.at(Host::Stopped, index)),
-                launch_gap_seconds: take(left, gpu.launch_gaps),
+                overhead_seconds: take(left, overhead),
+                launch_gap_seconds: take(left, gpu.launch_gaps - overhead),
                 compiling_seconds: take(left, compiling[index]),
                 reading_weights_seconds: take(left, timeline.at(Host::ReadingWeights, index)),
                 importing_seconds: take(left, importing[index]),
@@ -232,6 +236,7 @@ impl<'a> Breakdown<'a> {
                 .sum(&indices, |part| part.reading_weights_seconds - weights(part)),
             launch_gap_seconds: sum(|part| part.launch_gap_seconds),
             stopped_seconds: sum(|part| part.stopped_seconds),
+            overhead_seconds: sum(|part| part.overhead_seconds),
             pause_seconds: self.pauses(&indices),
             host: self.host(&indices, &unexplained),
             ..Phase::default()

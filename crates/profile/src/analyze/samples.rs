@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 
 use gpuwhy_profile_protocol::{CallKind, CallTotal, StackNode};
 
-use super::Profile;
 use super::stacks::{StackIds, Stacks};
 use super::tally::{Amount, Key, State, Tally, Watch, What};
 use super::timeline::{Span, length};
+use super::{Profile, overhead};
 use crate::event::{StackSample, ThreadState};
 
 /// Of the threads that use no CUDA, such as a loader's that come and go, only this many are told apart.
@@ -102,9 +102,10 @@ impl Samples {
             let what = What::Calls(total.kind, total.variant, watch);
             let amount = Amount {
                 seconds: total.nanoseconds as f64 / 1e9,
-                part: total.own_nanoseconds as f64 / 1e9,
+                part: overhead::of_calls(total),
                 count: total.count.into(),
                 after_wait: total.after_wait.into(),
+                bytes: 0.0,
             };
             self.tally.add(time, Key { pid, thread, stack: ids.get(total.stack), what }, amount);
             if total.kind <= CallKind::Copy {

@@ -44,6 +44,8 @@ pub(crate) struct Sites<'a> {
     code: &'a Code,
     functions: BTreeMap<usize, Vec<Rc<Function>>>,
     sites: BTreeMap<Stack, Rc<Site>>,
+    /// The function that each file and line is in, where that is not nested.
+    enclosing: BTreeMap<(&'a str, u32), &'a Frame>,
 }
 
 impl Function {
@@ -78,7 +80,9 @@ impl Function {
 
 impl<'a> Sites<'a> {
     pub(crate) fn new(stacks: &'a Stacks, code: &'a Code) -> Self {
-        Self { stacks, code, functions: BTreeMap::new(), sites: BTreeMap::new() }
+        let named = stacks.frames().filter(|frame| !is_nested(&frame.function));
+        let enclosing = named.map(|frame| ((shown_file(frame, code), frame.line), frame)).collect();
+        Self { stacks, code, functions: BTreeMap::new(), sites: BTreeMap::new(), enclosing }
     }
 
     pub(crate) fn of(&mut self, stack: Stack) -> Rc<Site> {
@@ -88,16 +92,31 @@ impl<'a> Sites<'a> {
                 let look_up = || functions_of(self.stacks.frame(number), self.code);
                 functions.extend_from_slice(self.functions.entry(number).or_insert_with(look_up));
             }
-            self.sites.insert(stack, Rc::new(site(functions)));
+            let mut site = site(functions);
+            if let Some(source) = site.source.as_mut().filter(|line| is_nested(&line.function))
+                && let Some(frame) = self.enclosing.get(&(&source.file, source.line.unwrap_or(0)))
+            {
+                source.function.clone_from(&frame.function);
+            }
+            self.sites.insert(stack, Rc::new(site));
         }
         self.sites[&stack].clone()
     }
 }
 
+/// A comprehension or a lambda has a frame of its own, which would split its line in two.
+fn is_nested(function: &str) -> bool {
+    ["<genexpr>", "comp>", "<lambda>"].iter().any(|name| function.ends_with(name))
+}
+
+fn shown_file<'a>(frame: &'a Frame, code: &'a Code) -> &'a str {
+    code.cell_names.get(&frame.file).unwrap_or(&frame.file)
+}
+
 fn source_line(frame: &Frame, code: &Code) -> SourceLine {
     let text = code.lines.get(&frame.file).and_then(|lines| lines.get(&frame.line));
     SourceLine {
-        file: code.cell_names.get(&frame.file).unwrap_or(&frame.file).clone(),
+        file: shown_file(frame, code).to_owned(),
         line: Some(frame.line).filter(|line| *line > 0),
         function: frame.function.clone(),
         code: text.map(|text| text.trim().to_owned()),
@@ -179,13 +198,7 @@ fn site(functions: Vec<Rc<Function>>) -> Site {
         )
     };
     let call = with_task.filter(is_named).or_else(|| beneath.iter().find(is_named));
-    // A comprehension or a lambda has a frame of its own, which would split its line in two.
-    let source = at.map(|at| &outer[at].source).map(|inner| {
-        let is_on_its_line = |other: &&SourceLine| {
-            inner.line.is_some() && other.line == inner.line && other.file == inner.file
-        };
-        outer.iter().map(|found| &found.source).find(is_on_its_line).unwrap_or(inner).clone()
-    });
+    let source = at.map(|at| outer[at].source.clone());
     Site {
         call: call.map(|found| found.as_call()),
         task: task.unwrap_or_default(),

@@ -82,6 +82,10 @@ impl Stacks {
         frames
     }
 
+    pub(crate) fn frames(&self) -> impl Iterator<Item = &Frame> {
+        self.frames.iter().map(Arc::as_ref)
+    }
+
     pub(crate) fn frame(&self, number: usize) -> &Frame {
         &self.frames[number]
     }

@@ -38,7 +38,7 @@ pub(super) enum What {
     InWindow,
     /// Traced operations. The `part` is copies to or from the host.
     Gpu,
-    /// With the call's variant. The `part` is the time that the agent added.
+    /// With the call's variant. The `part` is the time that tracing added.
     Calls(CallKind, u32, Watch),
     /// For how long, whatever the stack.
     Watched(Watch),
@@ -59,6 +59,8 @@ pub(super) struct Amount {
     pub part: f64,
     pub count: f64,
     pub after_wait: f64,
+    /// Copied to or from the host.
+    pub bytes: f64,
 }
 
 impl Amount {
@@ -71,6 +73,7 @@ impl Amount {
         self.part += other.part * factor;
         self.count += other.count * factor;
         self.after_wait += other.after_wait * factor;
+        self.bytes += other.bytes * factor;
     }
 }
 

@@ -43,6 +43,8 @@ pub(super) enum Host {
     Launcher,
     /// It was in the driver, to allocate or free memory.
     Allocating,
+    /// Tracing took this time from the job's threads, all of them together.
+    Overhead,
     /// The driver was initialising, or creating a context.
     SetUp,
     Jit,

@@ -7,7 +7,6 @@ use std::collections::BTreeMap;
 use gpuwhy_cuda::uuid_text;
 use gpuwhy_profile_protocol::{self as protocol, CallKind, Message, Work};
 
-use super::Profile;
 use super::kernels::Kernels;
 use super::operations::{self, Operation};
 use super::processes::{Process, Usage};
@@ -15,6 +14,7 @@ use super::samples::WindowSamples;
 use super::stacks::StackIds;
 use super::tally::{Amount, Key, Watch, What};
 use super::timeline::{Gpu, Host, Span, length};
+use super::{Profile, overhead};
 use crate::event::AgentEvent;
 
 /// Operations are held back this long, since those of other threads and streams arrive out of order.
@@ -138,7 +138,10 @@ impl Profile {
                 trace.is_tracing = true;
                 trace.window = Window { previous_closed: now, opened: now, ..Window::default() };
             }
-            Message::Tracing { cupti } => drop(self.traces.cupti.get_or_insert(cupti)),
+            Message::Tracing { cupti } => {
+                self.traces.cupti.get_or_insert(cupti);
+                self.timeline.hold(Host::Overhead, trace.window.opened..now, 1.0);
+            }
             Message::Untraced { reason } => {
                 trace.is_tracing = false;
                 self.traces.fallback.get_or_insert(reason);
@@ -184,6 +187,8 @@ impl Profile {
                 let (until, before) = std::mem::replace(&mut trace.allocating, (now, share));
                 self.timeline.hold(Host::Allocating, until..span.start, share.min(before));
                 self.timeline.hold(Host::Allocating, span.clone(), share);
+                let added = totals.iter().map(overhead::of_calls).sum();
+                self.timeline.spread(Host::Overhead, span.clone(), added);
                 self.samples.add_calls(event.pid, span, watch, &totals, &trace.stack_ids);
             }
             Message::Range { .. } => {}
@@ -223,13 +228,12 @@ impl Profile {
         name.inspect(|name| trace.window.kernels.add(name, length(&span), launch));
         let key =
             Key { pid, thread: 0, stack: trace.stack_ids.get(operation.stack), what: What::Gpu };
-        let (seconds, is_copy) = (length(&span).max(0.0), name.is_none());
-        let part = if is_copy { seconds } else { 0.0 };
-        self.samples.tally.add(
-            span.start,
-            key,
-            Amount { seconds, part, count: 1.0, after_wait: 0.0 },
-        );
+        let mut amount = Amount { count: 1.0, ..Amount::of(length(&span).max(0.0)) };
+        if let Work::Copy { bytes, .. } = work {
+            (amount.part, amount.bytes) = (amount.seconds, bytes as f64);
+        }
+        self.samples.tally.add(span.start, key, amount);
+        self.timeline.hold(Host::Overhead, span.start - overhead::RECORD_SECONDS..span.start, 1.0);
         let is_collective =
             name.is_some_and(|name| name.contains("ncclKernel") || name.contains("ncclDevKernel"));
         let context = trace.contexts.entry(operation.device).or_default();

@@ -12,13 +12,22 @@ pub(crate) const RULE: Rule = Rule {
     check: Check::Single(check),
 };
 
+/// A job that reads less than this waits for something else than its input, such as writes.
+const MIN_INPUT_BYTES_PER_SECOND: f64 = 100e3;
+
 fn check(evidence: &Evidence) -> Option<Draft> {
     let lost = Bottleneck::Io.of(evidence)?;
     let (job, host) = (lost.job, &lost.job.steady.host);
     let first = lost.stalls().into_iter().find(|stall| stall.source.is_some());
-    if first.is_some_and(|stall| {
-        matches!(stall.task, Task::SaveModel | Task::Logging | Task::LoadModel)
-    }) && let Some(draft) = lost.at_a_line()
+    let is_about_input = |stall: &Stall| match stall.task {
+        Task::SaveModel | Task::Logging | Task::LoadModel => false,
+        Task::Other => {
+            !job.slow_files.is_empty() || host.read_bytes_per_second >= MIN_INPUT_BYTES_PER_SECOND
+        }
+        _ => true,
+    };
+    if !first.is_none_or(is_about_input)
+        && let Some(draft) = lost.at_a_line()
     {
         return Some(draft.subjects(&job.slow_files));
     }

@@ -12,8 +12,6 @@ pub(crate) const RULE: Rule = Rule {
     check: Check::Single(check),
 };
 
-/// The copy and the tiny kernels that fetch a value, which go with the wait.
-const GPU_SECONDS_PER_WAIT: f64 = 10e-6;
 const READING_BACK: [&str; 10] = [
     ".item()",
     ".cpu()",
@@ -31,6 +29,8 @@ const SHAPE_FROM_DATA: [&str; 5] =
 
 fn fix(job: &Job, stall: &Stall, line: &SourceLine) -> &'static str {
     let starts_with = |word| line.code.as_ref().is_some_and(|code| code.starts_with(word));
+    // A shape that depends on the data is counted by a kernel.
+    let only_copies = |costs: &Line| costs.copy_seconds > job::NEARLY_ALL * costs.gpu_seconds;
     let has_anomaly_detection = job.stalls.iter().any(|stall| stall.task == Task::AnomalyDetection);
     if let Some((_, fix)) = lines::of_task(Task::AnomalyDetection).filter(|_| has_anomaly_detection)
     {
@@ -43,6 +43,7 @@ fn fix(job: &Job, stall: &Stall, line: &SourceLine) -> &'static str {
         "Each copy from the host also waits. Make the tensor once, before the loop, or copy whole batches from pinned memory with non_blocking=True."
     } else if line.mentions(&READING_BACK)
         || ["if ", "while ", "assert "].into_iter().any(starts_with)
+        || job.lines.iter().any(|costs| costs.source == *line && only_copies(costs))
     {
         "Keep those values on the GPU: work on the whole batch at once, add results up there, and read them once in many steps."
     } else if line.mentions(&SHAPE_FROM_DATA) {
@@ -64,11 +65,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         if often.is_some() { "waits" } else { "seems to wait" },
         words::optional(" ", often.as_ref(), "")
     );
-    let on_gpu = |stall: &&Stall| {
-        let line = job.lines.iter().find(|line| stall.source.as_ref() == Some(&line.source))?;
-        Some(line.gpu_seconds.min(stall.calls? * GPU_SECONDS_PER_WAIT))
-    };
-    let saved = lost.cost + stalls.iter().filter_map(on_gpu).sum::<f64>();
+    let saved = lost.cost + lines::fetching_seconds(job, &stalls);
     let draft = lost.draft(if often.is_some() { Certain } else { Possible }, summary);
     let draft = draft.when(often.is_none(), |draft| {
         draft.observed("stacks", "its calls were not traced, but that line reads a result or waits")

@@ -5,7 +5,7 @@ use crate::rules::prelude::*;
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::TransferBound,
     title: "The job's time goes into copies",
-    detects: "A traced job whose copies to and from the GPU take much of its steady state while no kernel runs. It tells pageable memory from pinned, and many small copies from large ones.",
+    detects: "A traced job whose copies to and from the GPU take much of its steady state while no kernel runs. That includes copying the data on the host first, as CuPy does. It tells pageable memory from pinned, and many small copies from large ones.",
     matters: "The driver stages pageable memory through a buffer of its own, at a fraction of the link's speed, and the job waits meanwhile.",
     example: Live("A loop that sends a large NumPy array to the GPU for a little arithmetic."),
     fix: "Keep data on the GPU between steps, send it in a smaller type, and copy the next batch on another stream while this one is worked on.",
@@ -25,7 +25,8 @@ fn moves_weights(line: &Line) -> bool {
 fn check(evidence: &Evidence) -> Option<Draft> {
     let lost = Bottleneck::Transfers.of(evidence)?;
     let (steady, traced) = (&lost.job.steady, &lost.job.steady.traced);
-    let is_pageable = steady.pageable_copy_seconds > lost.cost / 2.0;
+    let stalls = lost.stalls();
+    let is_pageable = steady.pageable_copy_seconds + lines::seconds(&stalls) > lost.cost / 2.0;
     let (memory, mean_bytes) =
         (if is_pageable { "pageable" } else { "pinned" }, traced.copy_bytes / traced.copies.max(1));
     let direction = match traced.copy_to_host_seconds / traced.copy_seconds {
@@ -33,10 +34,16 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         0.75.. => format!("from the GPU to {memory} memory"),
         _ => format!("between the GPU and {memory} memory"),
     };
-    let speed = traced.copy_bytes as f64 / traced.copy_seconds.max(1e-9) / 1e9;
+    let on_the_link = steady.time.copy_seconds / lost.cost;
+    let speed = on_the_link * traced.copy_bytes as f64 / traced.copy_seconds.max(1e-9) / 1e9;
     let job = lost.job;
-    let first = job.lines.iter().max_by(|a, b| a.copy_seconds.total_cmp(&b.copy_seconds));
-    let first = first.filter(|line| line.copy_seconds > lost.cost / 4.0);
+    let on_the_host = |line: &Line| {
+        let at_line = stalls.iter().filter(|stall| stall.source.as_ref() == Some(&line.source));
+        at_line.fold(0.0, |sum, stall| sum + stall.seconds)
+    };
+    let cost = |line: &Line| line.copy_seconds + on_the_host(line);
+    let first = job.lines.iter().max_by(|a, b| cost(a).total_cmp(&cost(b)));
+    let first = first.filter(|line| cost(line) > lost.cost / 4.0);
     let at = words::optional(", most of all at ", first.map(|line| &line.source), "");
     let summary = format!("copies {direction} took {}, at {speed:.1} GB/s{at}", lost.how_long());
     let fix = if first.is_some_and(moves_weights) {
@@ -57,10 +64,10 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let copying = job.lines.iter().map(|line| Location {
         source: line.source.clone(),
         call: line.call.clone(),
-        seconds: line.copy_seconds,
+        seconds: cost(line),
         ranks: line.ranks.clone(),
     });
-    let saved = lost.cost + first.map_or(0.0, |line| line.idle_seconds);
+    let saved = lost.cost + first.map_or(0.0, |line| line.idle_seconds - on_the_host(line));
     let draft = lost.draft(confidence, summary).locations(lines::costliest(copying));
     Some(draft.observed("CUPTI", counted).fix(fix).speedup(lines::speedup(job, saved)))
 }

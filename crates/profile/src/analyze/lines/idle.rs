@@ -40,7 +40,11 @@ fn idle_share(usage: &Usage) -> f64 {
 }
 
 /// The shares are scaled together until the lines have `total` seconds, each its own time at most.
-pub(super) fn share_out(usages: &BTreeMap<Place, Usage>, total: f64) -> BTreeMap<&Place, f64> {
+/// What tracing added to a line is then taken off.
+pub(super) fn share_out<'a>(
+    usages: &'a BTreeMap<Place, Usage>,
+    total: f64,
+) -> BTreeMap<&'a Place, f64> {
     let with_time = usages.iter().filter(|(_, usage)| usage.seconds() > 0.0);
     let mut all: Vec<_> =
         with_time.map(|(place, usage)| (place, usage.seconds(), idle_share(usage))).collect();
@@ -54,10 +58,10 @@ pub(super) fn share_out(usages: &BTreeMap<Place, Usage>, total: f64) -> BTreeMap
     all.sort_by(|a, b| b.2.total_cmp(&a.2));
     let mut weight: f64 = all.iter().map(|(_, seconds, share)| seconds * share).sum();
     let mut left = total;
-    let take = |(place, seconds, share): (_, f64, f64)| {
+    let take = |(place, seconds, share): (&'a Place, f64, f64)| {
         let idle = (seconds * share * left / weight.max(1e-12)).clamp(0.0, seconds);
         (left, weight) = (left - idle, weight - seconds * share);
-        (place, idle)
+        (place, (idle - usages[place].overhead).max(0.0))
     };
     all.into_iter().map(take).collect()
 }

@@ -192,6 +192,7 @@ impl<'a> Lines<'a> {
             self.estimate_untraced(&mut usages);
         }
         let scale = busy / sum(&usages, |usage| usage.gpu.seconds).max(1e-9);
+        usages.feeding.values_mut().for_each(|usage| usage.copied_bytes = scale * usage.gpu.bytes);
         let is_sampled =
             sum(&usages, Usage::sampled) >= MIN_SAMPLED_SECONDS.max(MIN_COVERAGE * length(span));
         let idle = idle::share_out(
@@ -210,7 +211,6 @@ impl<'a> Lines<'a> {
             line.copy_seconds += scale * usage.gpu.part;
             line.allocations += usage.calls(&[CallKind::Allocate]).count;
             line.wait_seconds += idle::waiting_seconds(usage);
-
             line.ranks = usage.ranks.iter().chain(&line.ranks).copied().sorted().dedup().collect();
         }
         // The longest stall comes last, and so names the call.

@@ -19,6 +19,8 @@ const SECONDS_PER_FETCH: f64 = 1e-3;
 const ISSUING: [CallKind; 5] = [Launch, GraphLaunch, Upload, Copy, Wait];
 /// A line that is blocked on I/O for this share of its time spends much of the rest on that too.
 const IO_SHARE: f64 = 0.3;
+/// A line that gets data ready for its copies at this rate does little to it but copy.
+const STAGING_BYTES_PER_SECOND: f64 = 2e9;
 /// Workers that are busy for less of a wait than this are not what it is for.
 const MIN_WORKERS: f64 = 0.4;
 /// A line is named only after 20 samples at the usual interval.
@@ -65,6 +67,14 @@ fn host_reason(usage: &Usage) -> StallReason {
     }
 }
 
+/// Whether a line copies on the host what it sends or receives, as CuPy does into a pinned buffer.
+fn is_staging((_, task): &Place, usage: &Usage) -> bool {
+    let in_driver: f64 = usage.calls.values().map(|calls| calls.seconds).sum();
+    matches!(task, Task::Other | Task::Offload)
+        && usage.gpu.part > usage.gpu.seconds / 2.0
+        && usage.copied_bytes > STAGING_BYTES_PER_SECOND * (usage.seconds() - in_driver)
+}
+
 fn is_own(source: &Option<SourceLine>) -> bool {
     source.as_ref().is_some_and(|line| libraries::owner(&line.file) == Owner::Job)
 }
@@ -104,8 +114,7 @@ fn follow(
 }
 
 fn of_line(place: &Place, usage: &Usage, idle: f64, all: &Usages, stalls: &mut Vec<Stall>) {
-    let own_seconds: f64 = usage.calls.values().map(|calls| calls.part).sum();
-    let mut left = (idle - own_seconds).max(0.0);
+    let mut left = idle;
     let mut take = |reason, wanted: f64| {
         let seconds = wanted.min(left);
         left -= seconds;
@@ -141,7 +150,10 @@ fn of_line(place: &Place, usage: &Usage, idle: f64, all: &Usages, stalls: &mut V
     if waiting_seconds(usage) > usage.seconds() / 2.0 {
         stalls.push(Stall { source: None, ..take(StallReason::Launching, idle) });
     }
-    let rest = take(host_reason(usage), idle);
+    let rest = match host_reason(usage) {
+        StallReason::Computing if is_staging(place, usage) => take(StallReason::Copying, idle),
+        reason => take(reason, idle),
+    };
     let is_blocked = rest.reason == StallReason::Waiting
         && usage.state(State::Blocked) > usage.state(State::Asleep);
     if is_blocked && rest.seconds > 0.0 {

@@ -7,6 +7,7 @@ use gpuwhy_profile_protocol::CallKind;
 use itertools::Itertools;
 
 use super::Lines;
+use crate::analyze::overhead;
 use crate::analyze::sites::Site;
 use crate::analyze::stacks::Stack;
 use crate::analyze::tally::{Amount, Entry, State, Watch, What};
@@ -27,6 +28,10 @@ pub(super) struct Usage {
     pub calls: BTreeMap<CallKind, Amount>,
     /// Traced operations, which are not scaled.
     pub gpu: Amount,
+    /// What it copied to or from the host, in the whole span.
+    pub copied_bytes: f64,
+    /// The time that tracing added to it.
+    pub overhead: f64,
     /// The time in each library call beneath it.
     pub callees: BTreeMap<Option<String>, f64>,
     pub asked_at: Option<SourceLine>,
@@ -171,6 +176,7 @@ impl Lines<'_> {
             if key.what == What::Gpu {
                 let usage = all.feeding.entry(place).or_default();
                 usage.gpu.add(amount, 1.0);
+                usage.overhead += amount.count * overhead::RECORD_SECONDS * mean;
                 usage.callees.entry(site.call.clone()).or_default();
                 all.stacks.entry(in_graph).or_default()[1] += amount.seconds;
                 continue;
@@ -216,13 +222,8 @@ impl Lines<'_> {
                     let alive = coverage.sampled.get(&key.pid).copied().unwrap_or(length(span));
                     let factor =
                         watched.filter(|time| **time > 0.0).map_or(1.0, |time| alive / time);
-                    // The agent adds time only while it watches.
-                    let part = amount.part / factor.max(1.0);
-                    usage
-                        .calls
-                        .entry(kind)
-                        .or_default()
-                        .add(Amount { part, ..amount }, mean * factor.max(1.0));
+                    usage.calls.entry(kind).or_default().add(amount, mean * factor.max(1.0));
+                    usage.overhead += amount.part * mean;
                     usage.callees.entry(site.call.clone()).or_default();
                 }
                 What::Gpu | What::Watched(_) => {}

@@ -54,6 +54,7 @@ fn calls(stack: u32, kind: CallKind, count: u32, nanoseconds: Time) -> CallTotal
         variant: 0,
         count,
         after_wait: 0,
+        other_calls: 0,
         nanoseconds,
         own_nanoseconds: 0,
     }
@@ -119,21 +120,75 @@ fn too_few_samples_give_no_line() {
 }
 
 #[test]
-fn the_time_that_the_agent_adds_is_not_the_jobs() {
-    let launching = |own_nanoseconds| {
+fn the_time_that_tracing_adds_is_not_the_jobs() {
+    // The GPU is idle for 2.5 s of 5.
+    let launching = |has_samples: bool, own_nanoseconds, other_calls| {
         let mut job = with_stacks(TraceMode::Full, &[PID]);
+        job.stack = LAUNCH;
         for _ in 0..50 {
             let since = job.now;
-            sample(job.kernels(10, 90, 0.1), since, &[LAUNCH]);
-            let totals =
-                vec![CallTotal { own_nanoseconds, ..calls(LAUNCH, CallKind::Launch, 1000, 0) }];
+            job.kernels(25, 25, 0.1);
+            if has_samples {
+                sample(&mut job, since, &[LAUNCH]);
+            }
+            let launches = calls(LAUNCH, CallKind::Launch, 2000, 0);
+            let totals = vec![CallTotal { own_nanoseconds, other_calls, ..launches }];
             job.send(Message::Calls { since, has_launches: true, totals });
         }
-        let stall = job.finish().job.unwrap().stalls.remove(0);
-        assert_eq!(stall.reason, StallReason::Launching);
-        stall.seconds
+        let evidence = job.finish();
+        (alarms(&evidence).len(), evidence.job.unwrap())
     };
-    assert!((launching(0) - launching(20_000_000) - 1.0).abs() < 0.05);
+    for has_samples in [true, false] {
+        let (alarms, light) = launching(has_samples, 0, 0);
+        assert_eq!(alarms, 1);
+        let (alarms, heavy) = launching(has_samples, 10_000_000, 80_000);
+        assert_eq!(alarms, 0);
+        assert!(light.steady.overhead_seconds < 0.25 && heavy.steady.overhead_seconds > 1.5);
+        for job in [light, heavy] {
+            let charged =
+                if has_samples { idle_at(&job, LAUNCH) } else { job.steady.launch_gap_seconds };
+            assert!((charged + job.steady.overhead_seconds - 2.5).abs() < 0.1, "{:?}", job.steady);
+        }
+    }
+}
+
+#[test]
+fn a_line_that_only_passes_data_on_is_copying_and_a_slower_one_computes() {
+    // It sends 320 MiB in each step.
+    for (preparing_seconds, reason) in [(0.1, StallReason::Copying), (0.5, StallReason::Computing)]
+    {
+        let mut job = with_stacks(TraceMode::Full, &[PID]);
+        for _ in 0..20 {
+            job.stack = PREPARE;
+            let since = job.now;
+            sample(job.copies(false, 0.1), since, &[WAIT]);
+            job.stack = LAUNCH;
+            step(&mut job, preparing_seconds);
+        }
+        let stall = job.finish().job.unwrap().stalls.remove(0);
+        assert_eq!((stall.source.unwrap().line, stall.reason), (Some(PREPARE), reason));
+    }
+}
+
+#[test]
+fn a_generator_that_was_read_without_its_callers_stays_on_its_line() {
+    let mut job = with_stacks(TraceMode::Full, &[PID]);
+    let frame = Frame {
+        file: "/src/train.py".into(),
+        function: "<genexpr>".into(),
+        line: PREPARE,
+        offset: None,
+    };
+    let new = vec![StackNode { id: 9, caller: 0, frame }];
+    job.events.push(Event::Stacks { new, samples: Vec::new() });
+    for _ in 0..10 {
+        step(&mut job, 0.1);
+        let since = job.now;
+        sample(job.compute(0.2), since, &[9]);
+    }
+    let job = job.finish().job.unwrap();
+    let at_line = job.lines.iter().filter(|line| line.source.line == Some(PREPARE));
+    assert_eq!(Vec::from_iter(at_line.map(|line| &line.source.function)), ["train"]);
 }
 
 #[test]

@@ -39,6 +39,8 @@ pub(crate) struct SimulatedJob {
     pub clock: (u32, u64),
     pub throttled_share: f64,
     pub has_jit_compiler: bool,
+    /// That of the operations.
+    pub stack: u32,
     pub kernel_name: &'static str,
     pub now: Time,
     is_traced: bool,
@@ -68,6 +70,7 @@ impl SimulatedJob {
             },
             pids: vec![PID],
             clock: (2000, 0),
+            stack: 0,
             kernel_name: "_Z4stepPf",
             now: 1000 * TICK,
             is_traced: mode != TraceMode::Off,
@@ -157,14 +160,14 @@ impl SimulatedJob {
         percent: u32,
         seconds: f64,
     ) -> &mut Self {
-        let device = *self.contexts.last().unwrap();
+        let (device, stack) = (*self.contexts.last().unwrap(), self.stack);
         for _ in 0..(seconds * 10.0).round() as u32 {
             let starts = (self.now..self.now + TICK).step_by(1000 * (busy_us + gap_us) as usize);
             let operation = |start| Operation {
                 device,
                 stream: 7,
                 correlation_id: 1,
-                stack: 0,
+                stack,
                 start,
                 end: start + 1000 * busy_us,
                 work,
