@@ -267,6 +267,9 @@ fn a_job_that_no_longer_uses_the_gpu_is_said_to_and_passes_no_gate() {
         "summary",
         &["B did not use a GPU at all"],
     );
+    let mut edited: Value = serde_json::from_str(&on_cpu(200.0)).unwrap();
+    edited["evidence"]["job"]["command"].as_array_mut().unwrap().push(json!("--cpu"));
+    assert!(!judged(&[taking(10.0), edited.to_string()]).stdout.contains("Ruled out"));
     let as_fast = judged(&[taking(10.0), on_cpu(10.0)]);
     assert!(
         as_fast.status == 2 && as_fast.skips_because("B does not show GPU time and GPU memory")

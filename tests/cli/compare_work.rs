@@ -32,6 +32,19 @@ fn gpu_time_is_not_judged_on_sides_that_did_different_amounts_of_work() {
     }
 }
 
+#[test]
+fn gpu_time_that_grew_with_the_steps_of_other_kernels_is_not_slower() {
+    let side = |name: &str, gpu: f64| {
+        saved_run(&[
+            ("job/steady/seconds", json!(5.0)),
+            ("job/time/gpu_busy_seconds", json!(gpu)),
+            ("job/kernels", json!([{"name": name, "seconds": gpu, "mean_microseconds": 100.0 * gpu}])),
+            ("job/steps", json!({"per_second": 3.0 * gpu})),
+        ])
+    };
+    judged(&[side("tuning", 0.7), side("gemm", 4.9)]).assert_not_slower(2);
+}
+
 /// A job that repeats one step, whose kernel takes half of the time.
 #[derive(Clone, Copy)]
 struct Training {

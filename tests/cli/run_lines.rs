@@ -351,6 +351,23 @@ fn an_interpreter_that_is_unknown_or_not_what_it_claims_runs_on_and_gets_no_line
 }
 
 #[test]
+#[ignore = "needs each CPython"]
+fn code_that_takes_the_addresses_of_freed_code_gets_its_own_line() {
+    const JOB: &str = r#"from fakegpu import cuda
+cuda("init context:0")
+for file, line in [(1, 2), (1, 3), (1, 4), (2, 4), (3, 4), (3, 5)]:
+    exec(compile("\n" * (line - 1) + "cuda('kernels:900:100:0.1')", f"/cells/{file}.py", "exec"))
+"#;
+    for version in ["3.10", "3.12", "3.14"] {
+        let machine = machine_with("train.py", JOB);
+        let job = profile(&machine, &["--window", "0s.."], python(version), "train.py");
+        let of_cells =
+            all(&job, "lines").into_iter().filter(|line| line["gpu_seconds"].as_f64() > Some(0.0));
+        assert_eq!(of_cells.count(), 6, "{version}");
+    }
+}
+
+#[test]
 #[cfg(target_arch = "x86_64")]
 #[ignore = "needs CUPTI's and NVTX's headers"]
 fn a_sleep_in_a_library_that_keeps_frame_pointers_gets_its_line() {
@@ -399,4 +416,12 @@ fn a_window_that_cannot_be_is_refused_or_not_checked() {
         assert!([2, 125].contains(&refused.status) && refused.stderr.contains("window"), "{flags}");
     }
     assert!(run("--window 1h..").skips("--window") && run("--window nvtx:a").skips("--window"));
+}
+
+#[test]
+#[ignore = "needs CUPTI's and NVTX's headers"]
+fn a_short_window_is_said_to_be_too_short() {
+    let steps = "init context:0 kernels:100:900:0.5 sleep:1 kernels:100:900:0.5";
+    let job = FakeMachine::for_jobs(1).job(&["--window", "0.5s..1.4s"], steps);
+    assert!(job.stderr.contains("In short: the window of"), "{}", job.stderr);
 }

@@ -67,6 +67,13 @@ pub struct Line {
     pub ranks: Vec<u32>,
 }
 
+impl Line {
+    /// Its part of the steady state.
+    pub fn seconds(&self) -> f64 {
+        self.gpu_seconds + self.idle_seconds
+    }
+}
+
 /// Time in which the GPU was idle, for one reason and because of one line.
 #[apply(sparse_json_struct!)]
 pub struct Stall {

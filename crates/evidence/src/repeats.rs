@@ -77,8 +77,7 @@ impl Run {
         let scale = job.kernels_until_seconds.map_or(1.0, |_| job.time.gpu_busy_seconds / seen());
         let scaled = |kernel: &Kernel| Kernel { seconds: scale * kernel.seconds, ..kernel.clone() };
         let matters = |kernel: &Kernel| kernel.seconds >= job.time.gpu_busy_seconds / 100.0;
-        let costs =
-            |line: &&Line| line.gpu_seconds + line.idle_seconds >= job.steady.seconds / 100.0;
+        let costs = |line: &&Line| line.seconds() >= job.steady.seconds / 100.0;
         Self {
             wall_seconds: job.wall_seconds,
             start_up_seconds: on_gpu(job.start_up.seconds),

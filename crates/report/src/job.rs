@@ -281,6 +281,7 @@ pub(crate) fn conclusion(job: &Job, findings: &[Finding]) -> String {
             launcher.name
         );
     }
+    let is_mostly_start_up = job.window.is_none() && job.start_up.seconds >= working;
     let sentence = match findings.first().filter(|finding| finding.severity > Severity::Note) {
         Some(finding) if has_crashed && finding.severity < Severity::Error => {
             format!("the job {}; before that, {}", exit_status(job), finding.summary)
@@ -292,7 +293,7 @@ pub(crate) fn conclusion(job: &Job, findings: &[Finding]) -> String {
         ),
         None if !job.gpus_watched => "there was no GPU to profile".to_owned(),
         None if job.gpus.is_empty() => "the job was not seen to use the GPU".to_owned(),
-        None if working < job::MIN_SECONDS => format!(
+        None if working < job::MIN_SECONDS && is_mostly_start_up => format!(
             "the job was nearly all start-up: its kernels ran for {} of its {}",
             words::percent(job.time.gpu_busy_seconds, job.wall_seconds),
             words::seconds(job.wall_seconds)
@@ -304,9 +305,18 @@ pub(crate) fn conclusion(job: &Job, findings: &[Finding]) -> String {
 
 fn steady_state_verdict(job: &Job, working: f64) -> String {
     let busy = job.steady.time.gpu_busy_seconds;
-    let verdict =
-        if busy > 0.8 * working { "the GPU sets the pace" } else { "no one thing is at fault" };
     let share = words::percent(busy, working);
+    let verdict = match busy > 0.8 * working {
+        true => "the GPU sets the pace",
+        false if job::BOUND_SHARE * working < job::MIN_SECONDS => {
+            let part = if job.window.is_some() { "window" } else { "steady state" };
+            let length = words::seconds(job.steady.seconds);
+            return format!(
+                "the {part} of {length} is too short to judge; kernels ran for {share} of it"
+            );
+        }
+        false => "no one thing is at fault",
+    };
     let mut text = format!("{verdict}: kernels ran for {share} of the steady state");
     let line = job.lines.iter().max_by(|a, b| a.gpu_seconds.total_cmp(&b.gpu_seconds));
     if let Some(line) = line.filter(|_| busy > working / 2.0) {

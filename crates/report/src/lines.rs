@@ -57,8 +57,7 @@ pub(crate) fn of_finding(finding: &Finding) -> Vec<String> {
 
 /// A heading, and a row for each of the costliest lines, for a monospace font.
 pub(crate) fn table(job: &Job) -> Vec<String> {
-    let is_costly =
-        |line: &&Line| line.gpu_seconds + line.idle_seconds >= SHOWN_SHARE * job.steady.seconds;
+    let is_costly = |line: &&Line| line.seconds() >= SHOWN_SHARE * job.steady.seconds;
     let shown = job.lines.iter().filter(is_costly).take(SHOWN_LINES);
     let file = common_file(shown.clone().map(|line| &line.source));
     let row = |line: &Line| (place(&line.source, file.is_none()), code(&line.source, &line.call));
@@ -69,7 +68,7 @@ pub(crate) fn table(job: &Job) -> Vec<String> {
         format!("{:>8} {:>8}  {row}", time(line.gpu_seconds), time(line.idle_seconds))
     };
     let heading =
-        shown.clone().next().map(|_| format!("GPU busy GPU idle  {}", file.unwrap_or_default()));
+        shown.clone().next().map(|_| format!("GPU time GPU idle  {}", file.unwrap_or_default()));
     heading
         .into_iter()
         .chain(shown.clone().zip(aligned(shown.map(row).collect())).map(with_times))

@@ -11,7 +11,7 @@ use crate::finding::{Confidence, Draft, Severity};
 use crate::words::{count, percent, seconds};
 
 /// A bottleneck is a warning when it takes this share of the steady state.
-pub(crate) const BOUND_SHARE: f64 = 0.35;
+pub const BOUND_SHARE: f64 = 0.35;
 /// This share is enough where stacks show something that a job can simply leave out or move: waits,
 /// allocations, or a task such as logging.
 const AVOIDABLE_SHARE: f64 = 0.25;

@@ -105,7 +105,7 @@ pub(crate) fn advice(job: &Job, stalls: &[&Stall]) -> Option<Advice> {
             let work: f64 = fixed.iter().map(|stall| stall.host_seconds).sum();
             saved_seconds = saved_seconds.min(job.steady.seconds - work / workers);
             let fix = format!(
-                "Give the DataLoader workers: num_workers={workers}, persistent_workers=True, pin_memory=True."
+                "Give the DataLoader workers: num_workers={workers}, persistent_workers=True, pin_memory=True. Or make that line cheaper."
             );
             ("prepared the batches in the main process".to_owned(), fix, tuning)
         }

@@ -37,7 +37,7 @@ fn each_kind_of_line_has_its_own_fix() {
         ("for box in boxes:", computing("other"), "cpu-bound", "Replace the loop"),
         ("score = auc(y)", computing("other"), "cpu-bound", "Make that code cheaper"),
         ("gc.collect()", computing("other"), "cpu-bound", "Remove that call"),
-        ("x = cp.asarray(x)", json!({"reason": "copying"}), "transfer-bound", "keep "),
+        ("x = cp.asarray(x)", json!({"reason": "copying"}), "transfer-bound", "on the host"),
         (
             "y = head(x)",
             json!({"reason": "computing", "task": "other", "call": "Linear.forward (torch)"}),
@@ -141,6 +141,7 @@ fn ordinary_imports_are_no_slow_start() {
 fn a_line_is_said_to_keep_memory_only_if_it_is_the_one_candidate() {
     for (code, expected) in [
         (["y = model(x)", "outputs.append(y)", "losses.append(loss.item())"], Some(89)),
+        (["y = model(x)", "outputs.append(y.float())", "sizes.append(len(y))"], Some(89)),
         (["y = model(x)", "outputs.append(y)", "inputs.append(x)"], None),
     ] {
         let mut changes = stalled(code[0], json!({}));

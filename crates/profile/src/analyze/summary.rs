@@ -61,7 +61,7 @@ impl Profile {
         let reason = "the job had more different stacks than gpuwhy keeps; `--pid` starts afresh";
         evidence.skipped.extend(samples.stacks.is_full().then(|| Skipped::new(Job::LINES, reason)));
         let mut lines = Lines::new(&samples, &code, GpuTime::new(&bins, &activity, &self.timeline));
-        self.add_tasks(&mut job, lines.tasks());
+        self.add_tasks(&mut job, &lines.tasks);
         let mut at_work = bins.iter().zip(&activity).filter(|(_, gpu)| gpu.busy() > 0.0);
         let at_work = at_work
             .next()
@@ -123,9 +123,9 @@ impl Profile {
     }
 
     /// `tasks` are what the feeding threads' stacks showed, with when and for how long.
-    fn add_tasks(&mut self, job: &mut Job, tasks: Vec<(Task, Span, f64)>) {
+    fn add_tasks(&mut self, job: &mut Job, tasks: &[(Task, Span, f64)]) {
         let mut compilers = BTreeMap::new();
-        for (task, span, seconds) in tasks {
+        for (task, span, seconds) in tasks.iter().cloned() {
             let seconds = seconds / self.host.most_cuda_processes.max(1) as f64;
             if let Some(compiler) = task.compiler() {
                 *compilers.entry(compiler.to_owned()).or_insert(0.0) += seconds;

@@ -47,7 +47,7 @@ pub(super) fn listing(job: &Job) -> Markup {
             figure.long {
                 figcaption { (file) }
                 div.wide { table.source {
-                    tr { th scope="col" { "GPU busy" } th scope="col" { "GPU idle" } th scope="col" { "line" } th {} }
+                    tr { th scope="col" { "GPU time" } th scope="col" { "GPU idle" } th scope="col" { "line" } th {} }
                     @for excerpt in job.excerpts.iter().filter(|excerpt| excerpt.file == *file) {
                         tbody {
                             @for (index, code) in excerpt.code.iter().enumerate() {

@@ -15,6 +15,7 @@ const MAX_THREADS: usize = 512;
 const MAX_FRAMES: usize = 2048;
 const MAX_NAME_CHARS: u64 = 512;
 const MAX_LINE_TABLE_BYTES: u64 = 4 << 20;
+const HASHED_BYTES: u64 = 32;
 /// From this owner on, a frame only marks where C called Python.
 const OWNED_BY_C: u8 = 3;
 
@@ -36,13 +37,14 @@ struct RawFrame {
     first_line: i32,
     /// Of its instruction in the bytecode.
     offset: u64,
+    /// For a module's code, a hash of what `file` and `line_table` point to.
+    content: u64,
 }
 
 impl RawFrame {
-    /// The address of the code object would not do, since a module's is freed and used again.
     fn key(&self) -> u64 {
         let place = (self.first_line as u64) << 32 ^ self.offset;
-        [self.file, self.name, self.line_table, place].into_iter().fold(0, mix)
+        [self.file, self.name, self.line_table, place, self.content].into_iter().fold(0, mix)
     }
 }
 
@@ -141,14 +143,34 @@ impl Interpreter {
                 memory.word(frame, layout.instruction)?.wrapping_sub(bytecode) as i64
             }
         };
-        Some(RawFrame {
+        let mut raw = RawFrame {
             file: memory.word(code, layout.file)?,
             name: memory.word(code, layout.name)?,
             line_table: memory.word(code, layout.line_table)?,
             first_line: memory.int(code, layout.first_line)?,
             // It is just below zero before the first instruction has run.
             offset: (-2..1 << 24).contains(&offset).then_some(offset.max(0) as u64)?,
-        })
+            content: 0,
+        };
+        if raw.first_line == 1 {
+            raw.content = self.content(&raw, memory).unwrap_or(0);
+        }
+        Some(raw)
+    }
+
+    /// A module's code is freed once it has run, and the next gets the same addresses, as each statement
+    /// of a notebook's cell does. The start of the line table and the end of the file's name tell them apart.
+    fn content(&self, raw: &RawFrame, memory: &mut impl Memory) -> Option<u64> {
+        let (layout, mut bytes) = (&self.layout, [0; 2 * HASHED_BYTES as usize]);
+        let (table, name) = bytes.split_at_mut(HASHED_BYTES as usize);
+        let length = memory.word(raw.line_table, layout.length)?.min(HASHED_BYTES);
+        memory
+            .read(raw.line_table.checked_add(layout.bytes_data)?, &mut table[..length as usize])?;
+        let length = memory.word(raw.file, layout.length)?;
+        let skipped = length.saturating_sub(HASHED_BYTES);
+        let end = raw.file.checked_add(layout.ascii_data)?.checked_add(skipped)?;
+        memory.read(end, &mut name[..(length - skipped) as usize])?;
+        Some(bytes.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).fold(0, mix))
     }
 
     fn resolve(&self, raw: &RawFrame, memory: &mut impl Memory) -> Option<Frame> {

@@ -31,7 +31,7 @@ fn sources(runs: &[Run]) -> Vec<&SourceLine> {
 fn times(runs: &[Run], wanted: &SourceLine, throughput: Throughput) -> Vec<f64> {
     let time = |run: &Run| {
         let alike = run.lines.iter().filter(|line| identity(&line.source) == identity(wanted));
-        let seconds = alike.fold(0.0, |sum, line| sum + line.gpu_seconds + line.idle_seconds);
+        let seconds = alike.fold(0.0, |sum, line| sum + line.seconds());
         let microseconds = 1e6 * seconds / (run.steady_seconds? * throughput.of(run)?);
         (0.0..1e15).contains(&microseconds).then_some(microseconds)
     };

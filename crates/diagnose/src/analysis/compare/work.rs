@@ -178,5 +178,6 @@ pub(super) fn mismatch(runs: [&[Run]; 2], has_changed: bool) -> Option<WorkMisma
         true => (steady_after - steady_before) / (gpu_after - gpu_before) > 0.5,
         false => (steady_after - steady_before).abs() > SAME_TIME_SHARE * steady_before,
     };
+    let may_differ = may_differ || step_factor(runs).is_some_and(explains_it);
     (may_differ && !shows_in_the_job).then_some(WorkMismatch::Suspected)
 }

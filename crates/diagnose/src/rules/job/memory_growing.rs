@@ -16,7 +16,7 @@ const WARNING_SECONDS: f64 = 6.0 * 3600.0;
 const MIN_ALLOCATIONS: f64 = 3.0;
 const COLLECTING: [&str; 4] = [".append(", ".extend(", ".push_back(", ".push("];
 /// These leave only a number.
-const TO_NUMBER: [&str; 5] = [".item()", "float(", "int(", "len(", "time."];
+const TO_NUMBER: [&str; 6] = [".item()", "(float(", " float(", "(int(", "(len(", "time."];
 const TO_HOST: [&str; 4] = [".cpu()", ".tolist()", ".get()", "asnumpy("];
 
 /// The one line near the costly ones that adds to a collection, or else to a sum, if there is just one.
@@ -53,6 +53,7 @@ fn draft(job: &Job, growth: Growth, is_on_gpu: bool) -> Draft {
         words::optional(", and at that rate is full after another ", left.map(words::seconds), ""),
         words::optional("; ", keeping.as_ref(), " may be what keeps it"),
     );
+    let is_detached = keeping.iter().any(|line| line.mentions(&[".detach()"]));
     let allocating =
         job.lines.iter().filter(|line| is_on_gpu && line.allocations >= MIN_ALLOCATIONS);
     let allocating = allocating.sorted_by(|a, b| b.allocations.total_cmp(&a.allocations)).take(2);
@@ -62,7 +63,7 @@ fn draft(job: &Job, growth: Growth, is_on_gpu: bool) -> Draft {
     let is_soon = left.is_some_and(|seconds| seconds < WARNING_SECONDS);
     let draft =
         Draft::new(if is_soon { Warning } else { Note }, Likely, summary).locations(locations);
-    match job.uses("torch") {
+    match job.uses("torch") && is_on_gpu && !is_detached {
         true => draft.fix(format!("{} A tensor that needs gradients also keeps its whole graph, so store loss.detach() or a running sum.", RULE.fix)),
         false => draft.cite_only(None),
     }

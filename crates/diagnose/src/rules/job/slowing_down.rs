@@ -49,7 +49,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let main = locations.first().filter(|line| line.seconds >= MIN_LINE_SHARE * cost);
     // A fix may leave nothing of the line that grows.
     let whole = main.and_then(|main| job.lines.iter().find(|line| line.source == main.source));
-    let saved = whole.map_or(cost, |line| cost.max(line.gpu_seconds + line.idle_seconds));
+    let saved = whole.map_or(cost, |line| cost.max(line.seconds()));
     let [from, to] = [first, last].map(|seconds| words::microseconds(seconds * 1e6));
     let summary = format!(
         "a step took {from} in the first quarter of the steady state and {to} in the last{}",

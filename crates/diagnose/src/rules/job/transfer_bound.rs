@@ -16,6 +16,8 @@ pub(crate) const RULE: Rule = Rule {
 /// Below this size a copy's time is mostly its fixed cost.
 const SMALL_COPY_BYTES: u64 = 64 << 10;
 
+const MOSTLY: f64 = 0.75;
+
 const PIN_MEMORY: &str = "Use pinned memory: allocate the host buffer once with cudaMallocHost, and copy with cudaMemcpyAsync.";
 
 fn moves_weights(line: &Line) -> bool {
@@ -26,12 +28,18 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let lost = Bottleneck::Transfers.of(evidence)?;
     let (steady, traced) = (&lost.job.steady, &lost.job.steady.traced);
     let stalls = lost.stalls();
-    let is_pageable = steady.pageable_copy_seconds + lines::seconds(&stalls) > lost.cost / 2.0;
-    let (memory, mean_bytes) =
-        (if is_pageable { "pageable" } else { "pinned" }, traced.copy_bytes / traced.copies.max(1));
-    let direction = match traced.copy_to_host_seconds / traced.copy_seconds {
+    let is_staged = lines::seconds(&stalls) > lost.cost / 2.0;
+    let is_pageable = steady.pageable_copy_seconds > steady.time.copy_seconds / 2.0;
+    let memory = match () {
+        () if is_staged => "host",
+        () if is_pageable => "pageable",
+        () => "pinned",
+    };
+    let mean_bytes = traced.copy_bytes / traced.copies.max(1);
+    let to_host = traced.copy_to_host_seconds / traced.copy_seconds;
+    let direction = match to_host {
         ..0.25 => format!("from {memory} memory to the GPU"),
-        0.75.. => format!("from the GPU to {memory} memory"),
+        MOSTLY.. => format!("from the GPU to {memory} memory"),
         _ => format!("between the GPU and {memory} memory"),
     };
     let on_the_link = steady.time.copy_seconds / lost.cost;
@@ -48,9 +56,13 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let summary = format!("copies {direction} took {}, at {speed:.1} GB/s{at}", lost.how_long());
     let fix = if first.is_some_and(moves_weights) {
         "That line streams the model's weights from the host in every step. Keep them on the GPU; if they do not fit, quantise them, or offload fewer layers.".to_owned()
+    } else if is_staged {
+        "That line also copies or converts the data on the host. Keep the data on the GPU between steps, or else in pinned memory and in the type that is sent.".to_owned()
     } else if mean_bytes < SMALL_COPY_BYTES {
         "Gather the small copies into a few large ones, and keep results on the GPU until the end."
             .to_owned()
+    } else if is_pageable && to_host >= MOSTLY {
+        "Copy less back to the host, or less often. What must come back is faster into one buffer of pinned memory that is reused.".to_owned()
     } else if is_pageable {
         let how = fixes::for_framework(TransferBound, lost.job).map_or(PIN_MEMORY, |(fix, _)| fix);
         format!("{how} Better still, keep the data on the GPU between steps.")

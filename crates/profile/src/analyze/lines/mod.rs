@@ -21,7 +21,7 @@ use super::samples::Samples;
 use super::sites::Sites;
 use super::stacks::Stack;
 use super::tally::{Amount, What};
-use super::timeline::{Span, length};
+use super::timeline::{FINE_SECONDS, Span, length};
 use crate::event::Code;
 use call_tree::CallTree;
 pub(super) use gpu_time::GpuTime;
@@ -46,6 +46,8 @@ pub(super) struct Lines<'a> {
     feeders: BTreeSet<(u32, u64)>,
     /// The slices and stacks in which GPU work was timed.
     timed: BTreeSet<(u32, Stack)>,
+    /// When the feeding threads were at a task, and for how long, in order of time.
+    pub tasks: Vec<(Task, Span, f64)>,
 }
 
 /// What a span of the job cost.
@@ -64,11 +66,12 @@ impl<'a> Lines<'a> {
         let timings =
             timings.filter(|entry| matches!(entry.key.what, What::Calls(CallKind::Timing, ..)));
         let timed = timings.map(|entry| (entry.slice, entry.key.stack)).collect();
-        Self { samples, code, gpu_time, sites, feeders, timed }
+        let mut lines = Self { samples, code, gpu_time, sites, feeders, timed, tasks: Vec::new() };
+        lines.tasks = lines.find_tasks();
+        lines
     }
 
-    /// When the feeding threads were at a task, and for how long.
-    pub(super) fn tasks(&mut self) -> Vec<(Task, Span, f64)> {
+    fn find_tasks(&mut self) -> Vec<(Task, Span, f64)> {
         let mut found = Vec::new();
         for entry in self.samples.tally.within(&WHOLE_JOB) {
             if matches!(entry.key.what, What::Sampled(_)) && self.is_feeder(&entry) {
@@ -95,19 +98,30 @@ impl<'a> Lines<'a> {
     }
 
     fn counter(&mut self, span: &Span) -> Option<Counter> {
-        // An autotuner repeats its calls too.
-        let is_compiling = |stack| self.sites.of(stack).task.compiler().is_some();
-        Counter::find(&self.samples.tally, span, is_compiling)
+        let compiling = self.compiling().cloned().collect_vec();
+        // Code that was just compiled makes calls of its own on its first run.
+        let follows_compiling = |at: &Span| {
+            let before = &compiling[..compiling.partition_point(|other| other.start <= at.start)];
+            before.last().is_some_and(|last| at.start < last.end + FINE_SECONDS / 2.0)
+        };
+        let mut find = |skips_first_runs: bool| {
+            Counter::find(&self.samples.tally, span, |entry| {
+                // An autotuner repeats its calls too.
+                self.sites.of(entry.key.stack).task.compiler().is_some()
+                    || skips_first_runs && follows_compiling(&entry.span)
+            })
+        };
+        find(true).or_else(|| find(false))
     }
 
-    fn compiling_steps(&mut self, counter: Counter, span: &Span) -> u64 {
+    fn compiling(&self) -> impl Iterator<Item = &Span> {
+        self.tasks.iter().filter(|(task, ..)| task.compiler().is_some()).map(|(_, span, _)| span)
+    }
+
+    fn compiling_steps(&self, counter: Counter, span: &Span) -> u64 {
         let progress = counter.progress(&self.samples.tally);
-        let compiling = self
-            .tasks()
-            .into_iter()
-            .filter(|(task, at, _)| task.compiler().is_some() && span.contains(&at.start));
-        let step =
-            |(_, at, _): (Task, Span, f64)| progress.partition_point(|(time, _)| *time <= at.start);
+        let compiling = self.compiling().filter(|at| span.contains(&at.start));
+        let step = |at: &Span| progress.partition_point(|(time, _)| *time <= at.start);
         compiling.map(step).dedup().count() as u64
     }
 
@@ -119,10 +133,12 @@ impl<'a> Lines<'a> {
         job.steps = self.steps(steady, &mut costs.lines);
         job.stalls = stalls::merged(costs.stalls, |position, _| position < LISTED_STALLS);
         job.call_tree = costs.call_tree.nodes();
-        let cost = |line: &Line| line.gpu_seconds + line.idle_seconds;
-        let costly = costs.lines.into_values().filter(|line| cost(line) >= length(steady) / 1000.0);
-        job.lines =
-            costly.sorted_by(|a, b| cost(b).total_cmp(&cost(a))).take(LISTED_LINES).collect();
+        let costly =
+            costs.lines.into_values().filter(|line| line.seconds() >= length(steady) / 1000.0);
+        job.lines = costly
+            .sorted_by(|a, b| b.seconds().total_cmp(&a.seconds()))
+            .take(LISTED_LINES)
+            .collect();
         job.excerpts = self.excerpts(&job.lines);
     }
 
@@ -135,7 +151,7 @@ impl<'a> Lines<'a> {
         if let Some(counts) = &counts {
             for (quarter, sign) in [(0, -1.0), (3, 1.0)] {
                 for (source, part) in self.costs(&quarters[quarter]).lines {
-                    let per_step = (part.gpu_seconds + part.idle_seconds) / counts[quarter];
+                    let per_step = part.seconds() / counts[quarter];
                     let growth = lines
                         .get_mut(&source)
                         .map(|line| line.step_growth_seconds.get_or_insert(0.0));

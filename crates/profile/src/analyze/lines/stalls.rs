@@ -21,6 +21,8 @@ const ISSUING: [CallKind; 5] = [Launch, GraphLaunch, Upload, Copy, Wait];
 const IO_SHARE: f64 = 0.3;
 /// A line that gets data ready for its copies at this rate does little to it but copy.
 const STAGING_BYTES_PER_SECOND: f64 = 2e9;
+/// A line's sampled time and the time of its calls can differ by this share.
+const SAMPLING_ERROR: f64 = 0.2;
 /// Workers that are busy for less of a wait than this are not what it is for.
 const MIN_WORKERS: f64 = 0.4;
 /// A line is named only after 20 samples at the usual interval.
@@ -147,8 +149,11 @@ fn of_line(place: &Place, usage: &Usage, idle: f64, all: &Usages, stalls: &mut V
         stalls.push(take(StallReason::Launching, (issuing - synchronizing).max(0.0)));
     }
     // During a long wait, the GPU is idle only in the gaps between kernels that are already queued.
-    if waiting_seconds(usage) > usage.seconds() / 2.0 {
-        stalls.push(Stall { source: None, ..take(StallReason::Launching, idle) });
+    // A line that does much else besides keeps that time for its own reason.
+    let not_waiting = usage.seconds() - waiting_seconds(usage);
+    if not_waiting < usage.seconds() / 2.0 {
+        let kept = if not_waiting > SAMPLING_ERROR * usage.seconds() { not_waiting } else { 0.0 };
+        stalls.push(Stall { source: None, ..take(StallReason::Launching, (idle - kept).max(0.0)) });
     }
     let rest = match host_reason(usage) {
         StallReason::Computing if is_staging(place, usage) => take(StallReason::Copying, idle),

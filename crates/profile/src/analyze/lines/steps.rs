@@ -49,12 +49,12 @@ impl Counter {
     pub(super) fn find(
         tally: &Tally,
         span: &Span,
-        mut is_ignored: impl FnMut(Stack) -> bool,
+        mut is_ignored: impl FnMut(&Entry) -> bool,
     ) -> Option<Self> {
         // Only while launches are watched too can the counts of all calls be compared.
         let mut calls: BTreeMap<Call, (f64, BTreeSet<usize>)> = BTreeMap::new();
         for (number, quarter) in quarters(span).iter().enumerate() {
-            for entry in tally.within(quarter).filter(|entry| !is_ignored(entry.key.stack)) {
+            for entry in tally.within(quarter).filter(|entry| !is_ignored(entry)) {
                 // A pool allocates now and then, whatever the steps do.
                 let is_regular = |(call, watch): &(Call, Watch)| {
                     *watch > Watch::AllButLaunches && call.2 <= CallKind::Wait

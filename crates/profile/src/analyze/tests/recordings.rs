@@ -128,6 +128,22 @@ fn two_waits_for_each_of_1024_samples_are_2048_a_step() {
     assert!(is_within_5_percent(job.stalls[0].calls.unwrap() / steps, 2048.0));
 }
 
+/// It printed 232,535 samples a second, in batches of 16,384, and compiles in one step of 20.
+#[test]
+fn the_first_runs_of_compiled_code_are_not_the_steps() {
+    let per_second = job("jax-annealing").steps.unwrap().per_second;
+    assert!((per_second / 14.2 - 1.0).abs() < 0.1, "{per_second}");
+}
+
+#[test]
+fn a_line_that_waits_and_then_works_has_one_finding() {
+    for (name, id) in [("torch-image-logging", "cpu-bound"), ("cupy-uploads", "transfer-bound")] {
+        let findings = gpuwhy_diagnose::diagnose(&evidence(name)).findings;
+        let at_lines = findings.iter().filter(|found| found.speedup.is_some());
+        assert_eq!(Vec::from_iter(at_lines.map(|found| &*found.id)), [id]);
+    }
+}
+
 #[test]
 fn start_up_names_its_import() {
     let first = job("torch-item-metrics").start_up_stalls.remove(0);

@@ -44,6 +44,10 @@ fn distance(row: &Row, a: usize, b: usize) -> usize {
     words::distinct(all.filter(|version| range.contains(version))).len()
 }
 
+fn shows_no_gpu(row: &Row, side: usize) -> bool {
+    row.name == attributes::GPUS_USED && row.of(side) == Some("0")
+}
+
 fn step<'a>(rows: &[&'a Row], good: &[usize], bad: &[usize]) -> Option<Step<'a>> {
     let changed =
         |from: usize, to: usize| rows.iter().copied().filter(move |row| row.differs(from, to));
@@ -65,8 +69,7 @@ fn step<'a>(rows: &[&'a Row], good: &[usize], bad: &[usize]) -> Option<Step<'a>>
     let widest = suspects.iter().map(|row| reach(row)).max();
     suspects.retain(|row| Some(reach(row)) == widest);
     // A job that used no GPU loaded no CUDA libraries either, and those are not the cause.
-    let is_gpu_unused = |row: &&&Row| row.name == attributes::GPUS_USED && row.of(to) == Some("0");
-    if let Some(unused) = suspects.iter().find(is_gpu_unused) {
+    if let Some(unused) = suspects.iter().find(|row| shows_no_gpu(row, to)) {
         suspects = vec![unused];
     }
     let is_joint = suspects.is_empty() && changed(from, to).next().is_some();
@@ -106,6 +109,10 @@ pub(crate) fn find<'a>(context: &'a Context, good: &[usize], bad: &[usize]) -> A
     let is_suspect = |row: &Row| suspects().any(|suspect| suspect.name == row.name);
     // An attribute is ruled out only if every side shows it.
     rows.retain(|row| !is_suspect(row) && all.iter().all(|side| row.of(*side).is_some()));
+    // Any change may be why a job used no GPU.
+    if steps.iter().any(|step| step.suspects.iter().any(|row| shows_no_gpu(row, step.bad))) {
+        rows.clear();
+    }
     Attribution { context, steps, cleared: rows, search_paths, is_pair: all.len() == 2 }
 }
 

@@ -2,7 +2,7 @@
 
 use gpuwhy_evidence::FindingId::{self, *};
 
-use super::{Row, Step};
+use super::{Row, Step, shows_no_gpu};
 use crate::analysis::attributes::{self, Layer};
 use crate::analysis::compare::differences::MACHINE;
 use crate::analysis::compare::{Context, label, side_findings};
@@ -80,7 +80,7 @@ impl Step<'_> {
             [only] if only.name == MACHINE => {
                 "It goes with the machine; nothing else that was seen differs.".to_owned()
             }
-            [only] if only.name == attributes::GPUS_USED && only.of(self.bad) == Some("0") => {
+            [only] if shows_no_gpu(only, self.bad) => {
                 format!("{bad} did not use a GPU at all.")
             }
             [_] if !varying.is_empty() => format!("It starts with {all}, in {bad}."),
