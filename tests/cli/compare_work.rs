@@ -38,7 +38,10 @@ fn gpu_time_that_grew_with_the_steps_of_other_kernels_is_not_slower() {
         saved_run(&[
             ("job/steady/seconds", json!(5.0)),
             ("job/time/gpu_busy_seconds", json!(gpu)),
-            ("job/kernels", json!([{"name": name, "seconds": gpu, "mean_microseconds": 100.0 * gpu}])),
+            (
+                "job/kernels",
+                json!([{"name": name, "seconds": gpu, "mean_microseconds": 100.0 * gpu}]),
+            ),
             ("job/steps", json!({"per_second": 3.0 * gpu})),
         ])
     };

@@ -1,5 +1,6 @@
 """Repeats a step of small operations for a second, and prints how long one took. The argument names the step."""
 
+import os
 import sys
 import time
 
@@ -30,6 +31,8 @@ with torch.cuda.graph(graph):
     launches()
 step = {"launches": launches, "reads": reads, "training": training, "graph": graph.replay}[sys.argv[1]]
 step()
+# Cores differ in speed.
+os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
 with torch.cuda.nvtx.range("steps"):
     steps, start = 0, time.perf_counter()
     while time.perf_counter() - start < 1:

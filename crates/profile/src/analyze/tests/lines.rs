@@ -141,7 +141,7 @@ fn the_time_that_tracing_adds_is_not_the_jobs() {
     for has_samples in [true, false] {
         let (alarms, light) = launching(has_samples, 0, 0);
         assert_eq!(alarms, 1);
-        let (alarms, heavy) = launching(has_samples, 10_000_000, 80_000);
+        let (alarms, heavy) = launching(has_samples, 10_000_000, 40_000);
         assert_eq!(alarms, 0);
         assert!(light.steady.overhead_seconds < 0.25 && heavy.steady.overhead_seconds > 1.5);
         for job in [light, heavy] {
