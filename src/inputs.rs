@@ -68,7 +68,9 @@ impl Inputs {
         if recording::is_recording(&head) {
             log::debug!("{name} is a recording");
             let (evidence, node) = recording::replay(head.as_slice().chain(text))?;
-            let report = output.mask_saved(Report { node, evidence, ..Report::default() });
+            let masked = output.mask_saved(Report { node, evidence, ..Report::default() });
+            let report =
+                Report { node: masked.node, ..Report::new("explain", vec![masked.evidence]) };
             intercept(report).into_iter().for_each(|report| self.add_report(report, &name));
             return Ok(());
         }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::compare::{compare, judged, saved_run};
-use crate::support::Run;
+use crate::support::{Run, gpuwhy, run};
 
 #[test]
 fn gpu_time_is_not_judged_on_sides_that_did_different_amounts_of_work() {
@@ -33,7 +33,7 @@ fn gpu_time_is_not_judged_on_sides_that_did_different_amounts_of_work() {
 }
 
 #[test]
-fn gpu_time_that_grew_with_the_steps_of_other_kernels_is_not_slower() {
+fn gpu_time_that_grew_with_the_steps_is_not_slower() {
     let side = |name: &str, gpu: f64| {
         saved_run(&[
             ("job/steady/seconds", json!(5.0)),
@@ -45,7 +45,21 @@ fn gpu_time_that_grew_with_the_steps_of_other_kernels_is_not_slower() {
             ("job/steps", json!({"per_second": 3.0 * gpu})),
         ])
     };
-    judged(&[side("tuning", 0.7), side("gemm", 4.9)]).assert_not_slower(2);
+    for name in ["tuning", "gemm"] {
+        let run = judged(&[side(name, 0.7), side("gemm", 4.9)]);
+        assert_eq!(
+            (run.changes("gpu_seconds"), run.alarms().len()),
+            (json!([[null, "unclear"]]), 0)
+        );
+    }
+}
+
+#[test]
+fn the_findings_of_recordings_are_compared_too() {
+    let [before, after] = ["matrix-product", "jax-static-rate"]
+        .map(|name| format!("tests/fixtures/recordings/{name}.jsonl.gz"));
+    let compared = run(&mut gpuwhy(&["compare", &before, &after]), b"");
+    assert!(compared.stdout.contains("recompiling in B"));
 }
 
 /// A job that repeats one step, whose kernel takes half of the time.

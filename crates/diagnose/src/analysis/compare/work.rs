@@ -162,13 +162,16 @@ pub(super) fn mismatch(runs: [&[Run]; 2], has_changed: bool) -> Option<WorkMisma
     let is_beyond = |factor: f64, least: f64| {
         !is_within(factor, least) && (factor - 1.0).abs() * gpu_before >= floor
     };
-    if let Some(factor) = factor(&before, &after) {
-        let differs = is_beyond(factor, MIN_FACTOR) || explains_it(factor);
-        return differs.then_some(WorkMismatch::Measured(factor));
+    let shared = factor(&before, &after);
+    if let Some(factor) = shared.filter(|it| is_beyond(*it, MIN_FACTOR) || explains_it(*it)) {
+        return Some(WorkMismatch::Measured(factor));
     }
     let launches = |kernels: &Kernels| kernels.values().map(|(_, launches)| launches).sum::<f64>();
     let factor = launches(&after) / launches(&before);
     let may_differ = match before.is_empty() || after.is_empty() {
+        // An autotuner's launches can make up for those of the steps that it held up.
+        _ if step_factor(runs).is_some_and(explains_it) => true,
+        _ if shared.is_some() => false,
         true => has_changed,
         false => is_beyond(factor, MIN_FACTOR_OF_OTHER_KERNELS) || explains_it(factor),
     };
@@ -178,6 +181,5 @@ pub(super) fn mismatch(runs: [&[Run]; 2], has_changed: bool) -> Option<WorkMisma
         true => (steady_after - steady_before) / (gpu_after - gpu_before) > 0.5,
         false => (steady_after - steady_before).abs() > SAME_TIME_SHARE * steady_before,
     };
-    let may_differ = may_differ || step_factor(runs).is_some_and(explains_it);
     (may_differ && !shows_in_the_job).then_some(WorkMismatch::Suspected)
 }
