@@ -168,13 +168,13 @@ pub(super) fn mismatch(runs: [&[Run]; 2], has_changed: bool) -> Option<WorkMisma
     }
     let launches = |kernels: &Kernels| kernels.values().map(|(_, launches)| launches).sum::<f64>();
     let factor = launches(&after) / launches(&before);
-    let may_differ = match before.is_empty() || after.is_empty() {
-        // An autotuner's launches can make up for those of the steps that it held up.
-        _ if step_factor(runs).is_some_and(explains_it) => true,
-        _ if shared.is_some() => false,
+    let kernels_differ = match before.is_empty() || after.is_empty() {
         true => has_changed,
         false => is_beyond(factor, MIN_FACTOR_OF_OTHER_KERNELS) || explains_it(factor),
     };
+    // An autotuner's launches can make up for those of the steps that it held up.
+    let steps_differ = step_factor(runs).is_some_and(explains_it);
+    let may_differ = steps_differ || shared.is_none() && kernels_differ;
     let (steady_before, steady_after) =
         medians(|run| Some(run.wall_seconds - run.start_up_seconds?))?;
     let shows_in_the_job = match has_changed {

@@ -47,7 +47,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let job = lost.job;
     let on_the_host = |line: &Line| {
         let at_line = stalls.iter().filter(|stall| stall.source.as_ref() == Some(&line.source));
-        at_line.fold(0.0, |sum, stall| sum + stall.seconds)
+        lines::seconds(&at_line.copied().collect_vec())
     };
     let cost = |line: &Line| line.copy_seconds + on_the_host(line);
     let first = job.lines.iter().max_by(|a, b| cost(a).total_cmp(&cost(b)));

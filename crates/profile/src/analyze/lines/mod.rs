@@ -111,7 +111,7 @@ impl<'a> Lines<'a> {
                     || skips_first_runs && follows_compiling(&entry.span)
             })
         };
-        find(true).or_else(|| find(false))
+        find(true).or_else(|| if compiling.is_empty() { None } else { find(false) })
     }
 
     fn compiling(&self) -> impl Iterator<Item = &Span> {

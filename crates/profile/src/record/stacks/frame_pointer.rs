@@ -1,5 +1,5 @@
 //! /proc does not give a blocked thread's frame pointer, without which a function that keeps one cannot
-//! be unwound. Unoptimised code keeps one, and so does the C library of Ubuntu 24.04 and of Fedora.
+//! be unwound. Unoptimised code keeps one, and so does the C library of Ubuntu 24.04.
 //! On x86-64 the frame is then found by its return address.
 
 use std::ops::Range;
