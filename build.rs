@@ -12,7 +12,9 @@ fn variable(name: &str) -> OsString {
 }
 
 fn main() {
-    for input in ["profile-agent", "profile-protocol", "stacks", "blas-preload", "blas-core"] {
+    for input in
+        ["profile-agent", "profile-protocol", "stacks", "blas-preload", "blas-core", "cuda"]
+    {
         println!("cargo::rerun-if-changed=crates/{input}");
     }
     for input in ["Cargo.toml", "Cargo.lock"] {

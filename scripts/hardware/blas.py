@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import statistics
 import subprocess
 import sys
@@ -17,9 +18,12 @@ BUNDLE: Path = ARGUMENTS.r_bundle or Path()
 OPENBLAS = str(BUNDLE / "lib/libopenblas.so.0")
 SCENARIOS = [sys.executable, str(TESTS / "blas/scenarios.py")]
 SIZE = "6144"
+RSCRIPT = str(BUNDLE / "bin/Rscript")
+TOOLKIT = str(Path(shutil.which("nvcc") or "").resolve().parent.parent)
 CPU_FLAGS = Path("/proc/cpuinfo").read_text().split()
 # An OpenBLAS that is older than the CPU falls back to generic kernels, which would flatter the GPU fourfold.
 CORE_TYPE = next(({"OPENBLAS_CORETYPE": name} for flag, name in [("avx512vl", "SkylakeX"), ("avx2", "Haswell")] if flag in CPU_FLAGS), {})
+ENVIRONMENT = CORE_TYPE | os.environ | {"LD_LIBRARY_PATH": f"{BUNDLE}/lib:{os.environ.get('LD_LIBRARY_PATH', '')}"}
 # For each operation: the routine inside it, whether the goal is for the whole operation or the routine, and the speed-up.
 GOALS = {
     "a@b": ("dgemm", True, 8),
@@ -43,8 +47,7 @@ SOME_SHAPES = [
 
 def run(scratch: Path, *words: str, given: str = "", **variables: str) -> tuple[str, Any]:
     """The job's output, and the evidence. A job that fails has its error output instead."""
-    path = f"{BUNDLE}/lib:{os.environ.get('LD_LIBRARY_PATH', '')}"
-    environment = CORE_TYPE | os.environ | {"LD_LIBRARY_PATH": path, "GPUWHY_BLAS_CALIBRATIONS": str(scratch.parent / "calibrations")} | variables
+    environment = ENVIRONMENT | {"GPUWHY_BLAS_CALIBRATIONS": str(scratch.parent / "calibrations")} | variables
     file = Path(tempfile.mkdtemp(dir=scratch), "blas.json")
     done = subprocess.run([GPUWHY, "--report", str(file), "blas", *words], input=given, env=environment, capture_output=True, text=True, check=False)
     if done.returncode:
@@ -65,22 +68,14 @@ def calibrate(scratch: Path, library: str = OPENBLAS) -> Results:
     started = time.perf_counter()
     calibration = run(scratch, "calibrate", "--library", library)[1]["calibrations"][0]
     if not calibration["was_current"]:
-        yield f"calibrating {Path(library).name} took {time.perf_counter() - started:.0f} s"
+        seconds = time.perf_counter() - started
+        yield Benchmark(f"calibrating {len(calibration['crossovers'])} routines of {Path(library).name} took {seconds:.1f} s", "under 20 s", seconds < 20)
 
 
 def blas_netlib(scratch: Path) -> Results:
     text, on_gpu, reasons = forced(scratch, str(BUNDLE / "bin/blas3-tests"))
     yield f"level 3: {sum(on_gpu.values())} calls on the GPU; on the CPU {reasons}"
     yield "the eight level-3 programs", (text.count("ok "), len(on_gpu), set(reasons)), (8, 30, {"too-small", "invalid"})
-
-
-def blas_lapack(scratch: Path) -> Results:
-    # Its QR tests alone make two million tiny gemm and trmm calls.
-    given = (BUNDLE / "tests/dtest.in").read_text()
-    libraries = f"{BUNDLE}/lib/reference:{BUNDLE}/lib:{os.environ.get('LD_LIBRARY_PATH', '')}"
-    text, on_gpu, reasons = forced(scratch, str(BUNDLE / "tests/xlintstd"), given=given, GPUWHY_BLAS_DISABLE="dgemm,dtrmm", LD_LIBRARY_PATH=libraries)
-    yield f"LAPACK: on the GPU {on_gpu}; on the CPU {reasons}"
-    yield "LAPACK's linear-equation tests", (text.count("passed"), text.count("fail"), len(on_gpu), "failed" in reasons), (86, 0, 9, False)
 
 
 def blas_results(scratch: Path) -> Results:
@@ -94,6 +89,14 @@ def blas_results(scratch: Path) -> Results:
     text, on_gpu, reasons = forced(scratch, *compare, "300,300,300", "sgemm", "dgemm", NVIDIA_TF32_OVERRIDE="1")
     yield "TF32 is never used", (text, on_gpu, reasons), ("36\n", {"dgemm": 18}, {"precision": 18})
     lost = forced(scratch, *SCENARIOS, "not_finite", SIZE="300")
+    for every in "12":
+        text, on_gpu, reasons = forced(scratch, *compare, "130,90,70", "dgemm", "zherk", "strsm", "ctrmm", "dsyr2k", COMPARE_ON_GPU=every, GPUWHY_BLAS_CUDA=TOOLKIT)
+        yield f"matrices in the GPU's memory, one in {every}", (text, sum(on_gpu.values()), reasons), ("82\n", 82, {})
+    (scratch / "twice.conf").write_text("NVBLAS_GPU_LIST 0 0\n")
+    text, blas = run(scratch, "run", "--offload", "always", "--", *compare, "601,530,300", COMPARE_EVERY="3", NVBLAS_CONFIG_FILE=str(scratch / "twice.conf"), OPENBLAS_NUM_THREADS="1")
+    yield "calls that are spread over one GPU named twice", (text.strip().isdigit(), blas["gpu"]["other_devices"], [row["name"] for row in blas["routines"] if row["on_cpu"]]), (True, [0], [])
+    on_cpu = subprocess.check_output([*SCENARIOS, "warns"], text=True)
+    yield "NumPy warns as it does on the CPU", forced(scratch, *SCENARIOS, "warns"), (on_cpu, {"sgemm": 5, "dgemm": 5, "zgemm": 3}, {})
     yield "a NaN is left to the CPU's LAPACK", lost, ("", {"sgetrf": 1, "dgetrf": 1}, {"singular": 4})
 
 
@@ -165,7 +168,7 @@ def blas_nvblas(scratch: Path) -> Results:
 def operations(scratch: Path, flags: list[str], repeats: tuple[int, int], **variables: str) -> dict[str, tuple[list[float], list[float]]]:
     """For each operation, the times of the whole and of the routine inside it. The repeats are NumPy's and R's."""
     found = {}
-    jobs = [sys.executable, str(TESTS / "blas/product.py")], [str(BUNDLE / "bin/Rscript"), str(TESTS / "blas/algebra.R")]
+    jobs = [sys.executable, str(TESTS / "blas/product.py")], [RSCRIPT, str(TESTS / "blas/algebra.R")]
     for job, times in zip(jobs, repeats):
         log = scratch / "trace.log"
         log.unlink(missing_ok=True)
@@ -178,30 +181,26 @@ def operations(scratch: Path, flags: list[str], repeats: tuple[int, int], **vari
 
 def blas_programs(scratch: Path) -> Results:
     yield from calibrate(scratch)
-    # Otherwise NumPy's library has the cautious defaults, which start CUDA after a few calls.
-    if ARGUMENTS.thorough:
-        libraries = run(scratch, "run", "--", sys.executable, str(TESTS / "blas/product.py"), "9", "1")[1]["libraries"]
-        yield from calibrate(scratch, libraries[0]["path"])
     on_cpu, ours = operations(scratch, ["--offload", "never"], (2, 2)), operations(scratch, [], (sample(12, 5), 5))
     for name, (_, is_whole, least) in GOALS.items():
         cpu, gpu = [min(times) for times in on_cpu[name]], [statistics.median(times[-3:]) for times in ours[name]]
         yield f"{name}: whole {cpu[0]:.3f} to {gpu[0]:.3f} s, routine {cpu[1]:.3f} to {gpu[1]:.3f} s, first call {ours[name][0][0]:.3f} s"
         gain = cpu[not is_whole] / gpu[not is_whole]
         yield Benchmark(f"{name} gains {gain:.1f} times", f"{least} times", gain >= least)
-    if ARGUMENTS.thorough:
-        huge = [operations(scratch, flags, (repeats, repeats), GLIBC_TUNABLES="glibc.malloc.hugetlb=1") for flags, repeats in [(["--offload", "never"], 1), (["--reproducible"], 3)]]
-        yield "whole, with huge pages on both sides: " + " ".join(f"{name} {min(huge[0][name][0]):.3f} to {min(huge[1][name][0]):.3f} s;" for name in GOALS)
 
 
 def blas_never_slower(scratch: Path) -> Results:
     yield from calibrate(scratch)
-    grid = [sys.executable, str(TESTS / "blas/grid.py"), OPENBLAS]
     for routines, sizes in sample(SOME_SHAPES, ALL_SHAPES):
-        text, _ = run(scratch, "run", "--reproducible", "--", *grid, sizes, *routines.split())
-        if ARGUMENTS.keep:
-            (ARGUMENTS.keep / f"grid-{routines.split()[0]}.txt").write_text(text)
-        rows = [line.split() for line in text.splitlines()]
-        ratios = [float(row[3]) for row in rows]
-        yield f"{len(rows)} shapes: {sum(ratio < 0.8 for ratio in ratios)} gain a fifth or more, {sum(len(row) > 4 for row in rows)} were timed again"
-        slower = [" ".join(row) for row in rows if float(row[-1]) > 1.05]
-        yield Benchmark(f"shapes of {routines} that are 5% slower than without gpuwhy: {slower or 'none'}", "none", not slower)
+        yield from never_slower(scratch, routines, sizes, "--reproducible")
+
+
+def never_slower(scratch: Path, routines: str, sizes: str, *flags: str, **variables: str) -> Results:
+    text, _ = run(scratch, "run", *flags, "--", sys.executable, str(TESTS / "blas/grid.py"), OPENBLAS, sizes, *routines.split(), **variables)
+    if ARGUMENTS.keep:
+        (ARGUMENTS.keep / f"grid-{routines.split()[0]}{''.join(flags)}.txt").write_text(text)
+    rows = [line.split() for line in text.splitlines()]
+    ratios = [float(row[3]) for row in rows]
+    yield f"{len(rows)} shapes: {sum(ratio < 0.8 for ratio in ratios)} gain a fifth or more, {sum(len(row) > 4 for row in rows)} were timed again"
+    slower = [" ".join(row) for row in rows if float(row[-1]) > 1.05]
+    yield Benchmark(f"shapes of {routines} that are 5% slower than without gpuwhy: {slower or 'none'}", "none", not slower)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from hardware import blas, compare, failures, fleet, jit, jobs, kernels, lines, machine, overhead, probe, ranks, reading
+from hardware import blas, compare, failures, fleet, jit, jobs, kernels, lapack, lines, machine, overhead, probe, ranks, reading
 from hardware.common import ARGUMENTS, Results
 
 Group = Callable[[Path], Results]
@@ -31,8 +31,8 @@ FIRST = Together(machine.agreement, machine.pasted, machine.planted_faults, jobs
 QUIET = Together(jobs.starved, blas.blas_killed)
 # They only compile and start short programs, and can run beside any of these.
 LIGHT = Together(InTurn(machine.verdicts, jit.baking, jobs.programs), jit.cache_sharing, InTurn(jobs.ptx_starts, jobs.launch_shape))
-# They use the GPU, and do not mind that others do. The first two make so many tiny calls that they would stall each other.
-TOLERANT = Together(InTurn(blas.blas_lapack, blas.blas_netlib), blas.blas_results, blas.blas_harmless, jobs.endings, compare.compare_module_loading, compare.compare_growth, jobs.cold_compile)
+# They use the GPU, and do not mind that others do.
+TOLERANT = Together(blas.blas_netlib, blas.blas_results, lapack.blas_decomposition_results, blas.blas_harmless, jobs.endings, compare.compare_module_loading, compare.compare_growth, jobs.cold_compile)
 # Each needs the GPU to itself, and a few cores. A context that only compiles does not disturb the first.
 BUSY = InTurn(jobs.workloads, jobs.frameworks)
 EXCLUSIVE = InTurn(jobs.sharing, jobs.attached_lines, jobs.profilers, jobs.handover, jobs.out_of_memory, compare.compare_gpu_time, compare.compare_throughput, probe.probe_two_contexts, probe.probe_manners, blas.blas_alone_on_the_gpu, overhead.resnet50_overhead)
@@ -47,7 +47,7 @@ PLAN = InTurn(
     ALONE,
 )
 # They need the whole machine for minutes, so they run only when they are named, or with --thorough.
-LONG = InTurn(failures.logged_failures, ranks.gloo_ranks, ranks.nccl_ranks, ranks.attached_gloo_ranks, ranks.attached_nccl_ranks, lines.planted_lines, kernels.planted_kernels, kernels.fast_launches, overhead.allocations_overhead, overhead.accounted_overhead, overhead.peers_overhead)
+LONG = InTurn(lapack.blas_lapack, lapack.blas_numpy_tests, lapack.blas_decompositions, lapack.blas_first_run, lapack.blas_decompositions_never_slower, failures.logged_failures, ranks.gloo_ranks, ranks.nccl_ranks, ranks.attached_gloo_ranks, ranks.attached_nccl_ranks, lines.planted_lines, kernels.planted_kernels, kernels.fast_launches, overhead.allocations_overhead, overhead.accounted_overhead, overhead.peers_overhead)
 
 
 def missing_flag(group: Group) -> str | None:

@@ -50,7 +50,7 @@ fn shape(name: &str) -> Result<Shape, String> {
 pub fn run(machine: &Machine, arguments: Arguments, output: &Output) -> anyhow::Result<Status> {
     output.validate("blas bench", arguments.library.as_slice())?;
     for routine in &arguments.routine {
-        let shapes = Shape::all_of(routine.family);
+        let shapes = routine.description().shapes;
         let has_one = shapes.iter().any(|shape| arguments.shape.contains(shape));
         ensure!(has_one, "{routine} has only {}", words::list(shapes.iter().map(Shape::to_string)));
     }

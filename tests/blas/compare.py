@@ -2,9 +2,12 @@
 
 compare.py LIBRARY PATTERN SIZES [ROUTINE...], where PATTERN is a name such as `{}_` or `scipy_{}_64_`
 and SIZES is `m,n,k`. Padding, unused triangles, unit diagonals and a result under beta = 0 hold NaN.
+With COMPARE_ON_GPU=N, every Nth matrix is given to the preloaded library in the GPU's memory.
 """
 
+import contextlib
 import ctypes
+import functools
 import itertools
 import os
 import sys
@@ -28,7 +31,10 @@ FLAGS = {
     "potrf": ("UL",),
     "potri": ("UL",),
     "gecon": ("1oI",),
+    "potrs": ("UL",),
+    "posv": ("UL",),
 }
+ON_GPU = int(os.environ.get("COMPARE_ON_GPU", "0"))
 RANDOM = np.random.default_rng(2026)
 
 
@@ -42,7 +48,7 @@ class Work:
 
 def routines():
     for family in FLAGS:
-        letters = "cz" if family.startswith("he") else "sd" if family[:3] in ("get", "ges", "gec", "pot") else "sdcz"
+        letters = "cz" if family.startswith("he") else "sd" if family == "gecon" else "sdcz"
         yield from (letter + family for letter in letters)
 
 
@@ -106,16 +112,35 @@ def operands(name, flags, beta, sizes, integer):
     if family == "getrs":
         pivots[:m] = RANDOM.integers(np.arange(1, m + 1), m + 1)
         return [m, n, matrix(kind, m, m, dominant=True), pivots, matrix(kind, m, n), info]
+    if family in ("potrs", "posv"):
+        return [m, n, matrix(kind, m, m, flag[0], dominant=True), matrix(kind, m, n), info]
     return [n, matrix(kind, n, n, flag[0], dominant=True), info]
 
 
-def call(function, flags, values):
+@functools.cache
+def driver():
+    library, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    assert not (library.cuInit(0) or library.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0) or library.cuCtxSetCurrent(context))
+    return library
+
+
+@contextlib.contextmanager
+def on_gpu(array):
+    address, host, size, stream = ctypes.c_void_p(), ctypes.c_void_p(array.ctypes.data), ctypes.c_size_t(array.nbytes), ctypes.c_void_p()
+    assert not (driver().cuMemAlloc_v2(ctypes.byref(address), size) or driver().cuMemcpyHtoDAsync_v2(address, host, size, stream))
+    yield address
+    assert not (driver().cuMemcpyDtoHAsync_v2(host, address, size, stream) or driver().cuCtxSynchronize() or driver().cuMemFree_v2(address))
+
+
+def call(function, flags, values, every_on_gpu=0):
     arrays = []
     for value in values:
         array = value if isinstance(value, Work) else np.array(value, order="F")
         arrays += [array, np.array(len(array))] if np.ndim(array) == 2 else [array]
-    pointers = [ctypes.c_void_p(array.ctypes.data) for array in arrays]
-    function(*(letter.encode() for letter in flags), *pointers, *(ctypes.c_size_t(1) for _ in flags))
+    with contextlib.ExitStack() as stack:
+        moved = [array for array in arrays if np.ndim(array) == 2][::every_on_gpu] if every_on_gpu else []
+        pointers = [stack.enter_context(on_gpu(array)) if any(array is other for other in moved) else ctypes.c_void_p(array.ctypes.data) for array in arrays]
+        function(*(letter.encode() for letter in flags), *pointers, *(ctypes.c_size_t(1) for _ in flags))
     return [array for array in arrays if not isinstance(array, Work)]
 
 
@@ -128,7 +153,7 @@ def compare(library, pattern, sizes, name, every=1):
     cases = list(itertools.product(itertools.product(*FLAGS[name[1:]]), betas))[::every]
     for flags, beta in cases:
         values = operands(name, flags, beta, sizes, integer)
-        for ours, theirs in zip(call(preloaded, flags, values), call(direct, flags, values)):
+        for ours, theirs in zip(call(preloaded, flags, values, ON_GPU), call(direct, flags, values)):
             used = ~np.isnan(theirs)
             assert np.array_equal(used, ~np.isnan(ours)), (name, flags, beta, "NaN")
             error = np.abs(ours[used] - theirs[used]).max(initial=0)
@@ -139,6 +164,8 @@ def compare(library, pattern, sizes, name, every=1):
 def main():
     library, pattern, sizes, *names = sys.argv[1:]
     sizes = [int(size) for size in sizes.split(",")]
+    if ON_GPU:
+        driver()
     every = int(os.environ.get("COMPARE_EVERY", "1"))
     print(sum(compare(library, pattern, sizes, name, every) for name in names or routines()))
 

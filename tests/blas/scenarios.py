@@ -3,6 +3,7 @@
 Each checks its products with einsum, which uses no BLAS.
 """
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -69,6 +70,62 @@ def not_finite():
         for value in (np.nan, -np.inf):
             a[SIZE // 2, SIZE - 1] = value
             assert not np.isfinite(factorise(a)[0][-1, -1])
+
+
+def numpy_decompositions():
+    a = np.random.default_rng(2026).standard_normal((SIZE, SIZE // 2))
+    symmetric = np.einsum("ji,jk", a, a)
+    values, vectors = np.linalg.eigh(symmetric)
+    assert np.allclose(np.einsum("ij,j,kj", vectors, values, vectors), symmetric)
+    assert np.allclose(np.einsum("ij,j,jk", *np.linalg.svd(a, full_matrices=False)), a)
+    assert np.allclose(np.einsum("ij,jk", *np.linalg.qr(a, "complete")), a)
+    assert np.allclose(np.linalg.lstsq(a, a.sum(1), rcond=None)[0], 1)
+    assert np.allclose(np.sort(np.linalg.eig(symmetric)[0]), values)
+
+
+def keeps_small_singular_values():
+    """As well as the CPU does, which is to a few epsilons of the largest."""
+    random = np.random.default_rng(2026)
+    u, v = (np.linalg.qr(random.standard_normal((SIZE, SIZE)))[0] for _ in range(2))
+    for values in (np.logspace(0, -3, SIZE), np.logspace(0, -14, SIZE), np.repeat([1.0, 0], SIZE // 2)):
+        a = np.einsum("ij,j,kj", u, values, v, optimize=SIZE > 99)
+        left, found, right = np.linalg.svd(a)
+        assert np.abs(found - values).max() < 100 * np.finfo(float).eps
+        assert np.abs(np.einsum("ij,j,jk", left, found, right, optimize=SIZE > 99) - a).max() < 1e-14
+
+
+def fails_as_on_the_cpu():
+    from scipy.linalg import lapack
+
+    a = np.random.default_rng(2026).standard_normal((SIZE, SIZE))
+    assert np.allclose(np.linalg.svd(a * 1e-300, compute_uv=False)[0], 1e-300 * np.linalg.svd(a, compute_uv=False)[0], atol=0)
+    a[:, 7] = 0
+    assert lapack.dgels(a, a[:, :1])[-1] == 8
+    a[9, 3] = np.nan
+    with contextlib.suppress(np.linalg.LinAlgError):
+        raise AssertionError(np.linalg.svd(a))
+    assert np.isnan(np.linalg.qr(a, "r")).any()
+
+
+def warns():
+    """Prints what NumPy warns of in each product."""
+    for kind in (np.float32, np.float64, np.complex128):
+        large = np.finfo(kind).max
+        for first, second in [(1, 1), (large, 2), (np.inf, 0), (np.inf, 1), (np.nan, 1)][: 3 if kind == np.complex128 else 5]:
+            a, b = np.ones((2, SIZE, SIZE), kind)
+            a[5, 7], b[7, 3] = first, second
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                a @ b
+            print(kind.__name__, first, second, [str(warning.message) for warning in caught])
+
+
+def repeats():
+    """Makes the call of the second argument as often as the third says."""
+    a = np.random.default_rng(2026).random((SIZE, SIZE))
+    for _ in range(int(sys.argv[3])):
+        with contextlib.suppress(np.linalg.LinAlgError):
+            eval(sys.argv[2], {"np": np, "a": a})
 
 
 def starts_nothing():

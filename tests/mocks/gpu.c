@@ -3,9 +3,12 @@
    allocation fails, so that a missing wait or upload gives a wrong result.
 
    FAKE_FAULT is "fail N", "crash N" or "hang N", at the Nth copy to the host; or "wrong", "no-device",
-   "exclusive" or "full". FAKE_GPU_LOG gets a line for each start, allocation and release. */
+   "exclusive", "full", "inexact" (gesvdp) or "slow-start", which lasts until the file `started` exists.
+   FAKE_GPU_LOG gets a line for each start, allocation and release, and for each GPU's first product. */
+#define _GNU_SOURCE
 #include <ctype.h>
 #include <dlfcn.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -14,12 +17,28 @@
 #include <unistd.h>
 
 typedef size_t word;
-enum { STREAMS = 8, INVALID = 1, NO_MEMORY = 2, NO_DEVICE = 100, NOT_READY = 600, FAILED = 719 };
+enum { STREAMS = 32, BLOCKS = 64, INVALID = 1, NO_MEMORY = 2, NO_DEVICE = 100, NOT_READY = 600, FAILED = 719 };
 
 struct work { void (*run)(struct work *); struct work *next; char name[8]; const char *kinds; word w[16]; double factors[16][2]; };
-static struct stream { struct work *first, *last; } streams[STREAMS];
+static struct stream { struct work *first, *last; int device; } streams[STREAMS];
+#define DEFAULT_STREAM (&streams[STREAMS - 1])
 static int stream_count, has_failed;
-static word memory, memory_bytes, pinned, pinned_bytes;
+static struct block { word start, bytes; int device; } blocks[BLOCKS];
+static word pinned, pinned_bytes;
+static __thread int current_device;
+
+/* Held to the end of the function, since each GPU that shares a call has a thread. */
+static pthread_mutex_t mutex = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+static void unlock(int *unused) { pthread_mutex_unlock(&mutex); }
+#define LOCK __attribute__((cleanup(unlock))) int lock = pthread_mutex_lock(&mutex)
+
+static struct block *block_of(word address, word bytes) {
+    for (struct block *block = blocks; block < blocks + BLOCKS; block++)
+        if (block->start && address >= block->start && address + bytes <= block->start + block->bytes) return block;
+    return NULL;
+}
+
+static int is_on(int device, word address, word bytes) { return block_of(address, bytes) && block_of(address, bytes)->device == device; }
 
 static const char *variable(const char *name, const char *fallback) { return getenv(name) ? getenv(name) : fallback; }
 static int is_fault(const char *kind) { return !strncmp(variable("FAKE_FAULT", ""), kind, strlen(kind)); }
@@ -46,33 +65,50 @@ static void step(struct stream *stream) {
     free(work);
 }
 
-int cuInit(unsigned flags) { log_event("start"); return is_fault("no-device") ? NO_DEVICE : 0; }
+int cuInit(unsigned flags) {
+    log_event("start");
+    while (is_fault("slow-start") && access("started", F_OK)) usleep(10000);
+    return is_fault("no-device") ? NO_DEVICE : 0;
+}
+
 int cuGetErrorName(int status, const char **name) { *name = status == NO_DEVICE ? "CUDA_ERROR_NO_DEVICE" : "CUDA_ERROR_UNKNOWN"; return 0; }
 int cuDriverGetVersion(int *version) { *version = 13000; return 0; }
 int cuDeviceGetCount(int *count) { *count = 2; return 0; }
 int cuDeviceGetName(char *name, int room, int device) { snprintf(name, room, "%s", variable("FAKE_GPU_NAME", "NVIDIA H100 80GB HBM3")); return 0; }
 int cuDeviceGetAttribute(int *value, int which, int device) { *value = which == 13 ? 1980000 : which == 16 ? 132 : which == 20 ? 3 * is_fault("exclusive") : 2; return 0; }
-int cuDevicePrimaryCtxRetain(void **context, int device) { *context = streams; return 0; }
-int cuCtxSetCurrent(void *context) { return 0; }
+int cuDevicePrimaryCtxRetain(word *context, int device) { *context = device + 1; return 0; }
+int cuCtxSetCurrent(word context) { current_device = context - 1; return 0; }
+int cuCtxPushCurrent_v2(word context) { return cuCtxSetCurrent(context); }
+int cuCtxPopCurrent_v2(word *context) { return 0; }
 int cuMemGetInfo_v2(word *available, word *total) { *total = 8ul << 30; *available = is_fault("full") ? 1 << 20 : *total; return 0; }
 int cuMemHostRegister_v2(word start, word bytes, unsigned flags) { pinned = start, pinned_bytes = bytes; return 0; }
-int cuStreamCreate(struct stream **stream, unsigned flags) { *stream = &streams[stream_count++]; return 0; }
-int cuStreamSynchronize(struct stream *stream) { while (stream->first) step(stream); return has_failed; }
+int cuStreamCreate(struct stream **stream, unsigned flags) { (*stream = &streams[stream_count++])->device = current_device; return 0; }
+int cuStreamSynchronize(struct stream *stream) { LOCK; while (stream->first) step(stream); return has_failed; }
 int cuCtxSynchronize(void) { for (int at = 0; at < STREAMS; at++) cuStreamSynchronize(&streams[at]); return has_failed; }
-int cuMemFree_v2(word address) { log_event("release"); free((void *)address); memory = memory_bytes = 0; return 0; }
+int cuMemFree_v2(word address) { LOCK; log_event("release"); block_of(address, 0)->start = 0; free((void *)address); return 0; }
 
 int cuMemAlloc_v2(word *address, word bytes) {
-    if (memory) return NO_MEMORY;
+    LOCK;
+    struct block *block = blocks;
+    while (block->start) if (++block == blocks + BLOCKS) return NO_MEMORY;
     log_event("allocate");
-    *address = memory = (word)memset(malloc(bytes), 0xff, memory_bytes = bytes);
+    *block = (struct block){*address = (word)memset(malloc(bytes), 0xff, bytes), bytes, current_device};
+    return 0;
+}
+
+/* Of the context, the kind of memory, whether it is managed, and the device. */
+int cuPointerGetAttributes(unsigned count, int *which, void **values, word address) {
+    struct block *block = block_of(address, 1);
+    if (block) *(word *)values[0] = block->device + 1, *(int *)values[1] = 2, *(int *)values[3] = block->device;
     return 0;
 }
 
 static void pass_event(struct work *work) { --*(int *)work->w[0]; }
 int cuEventCreate(int **event, unsigned flags) { *event = calloc(1, sizeof **event); return 0; }
-int cuEventRecord(int *event, struct stream *stream) { ++*event; queue(stream, pass_event, (word[]){(word)event}, 1); return has_failed; }
+int cuEventRecord(int *event, struct stream *stream) { LOCK; ++*event; queue(stream, pass_event, (word[]){(word)event}, 1); return has_failed; }
 
 int cuEventQuery(int *event) {
+    LOCK;
     for (int steps = rand() % 64; steps > 0; steps--) step(&streams[rand() % stream_count]);
     return has_failed ? has_failed : *event ? NOT_READY : 0;
 }
@@ -83,9 +119,11 @@ static void run_copy(struct work *work) {
 }
 
 static int copy(word to, word to_pitch, word from, word from_pitch, word bytes, word runs, int is_download, struct stream *stream) {
+    LOCK;
     static int downloads;
+    if (!stream) stream = DEFAULT_STREAM;
     word device = is_download ? from : to, pitch = is_download ? from_pitch : to_pitch;
-    if (device < memory || device + (runs - 1) * pitch + bytes > memory + memory_bytes) return INVALID;
+    if (stream->device != current_device || !is_on(current_device, device, (runs - 1) * pitch + bytes)) return INVALID;
     const char *count = strchr(variable("FAKE_FAULT", ""), ' ');
     if (is_download && count && ++downloads == atoi(count)) {
         /* The program's threads get time to write what has already arrived. */
@@ -109,11 +147,20 @@ int cuMemcpy2DAsync_v2(struct copy *c, struct stream *stream) {
     return copy(down ? c->to.host : c->to.device, c->to.pitch, down ? c->from.device : c->from.host, c->from.pitch, c->bytes, c->runs, down, stream);
 }
 
+int cuMemcpy2DUnaligned_v2(struct copy *c) {
+    run_copy(&(struct work){.w = {c->to.device, c->to.pitch, c->from.device, c->from.pitch, c->bytes, c->runs}});
+    return 0;
+}
+
+static void (*routine(const char *name))() {
+    static void *library;
+    if (!library) library = dlopen(getenv("FAKE_LAPACK"), RTLD_NOW);
+    return dlsym(library, name);
+}
+
 /* `kinds` has a letter for each argument: s side, u uplo, t transpose, d diagonal, i integer, f alpha or beta,
    p pointer, v pivots. */
 static void run_routine(struct work *work) {
-    static void *library;
-    if (!library) library = dlopen(getenv("FAKE_LAPACK"), RTLD_NOW);
     const char *letters[128] = {['s'] = "LR", ['u'] = "LU", ['t'] = "NTC", ['d'] = "NU"};
     word a[16];
     int *narrow = NULL, count = 0;
@@ -128,24 +175,28 @@ static void run_routine(struct work *work) {
         a[at] = (word)(narrow = malloc(count * sizeof *narrow));
         for (int row = 0; row < count; row++) narrow[row] = wide[row];
     }
-    ((void (*)())dlsym(library, work->name))(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12], a[13], a[14]);
+    routine(work->name)(a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7], a[8], a[9], a[10], a[11], a[12], a[13], a[14]);
     for (int row = 0; row < count; row++) wide[row] = narrow[row];
     free(narrow);
-    if (is_fault("wrong")) memset((void *)memory, 0, 4096);
+    if (is_fault("wrong")) memset((void *)blocks->start, 0, 4096);
 }
 
 static int launch(struct stream **handle, int type, const char *family, const char *kinds, const word *words) {
+    LOCK;
+    static int has_computed[2];
+    if (!has_computed[current_device]++) log_event(current_device ? "second" : "first");
     struct work *work = queue(*handle, run_routine, words, strlen(kinds));
     snprintf(work->name, sizeof work->name, "%c%s_", tolower(type), family);
     work->kinds = kinds;
     for (int at = 0; kinds[at]; at++) {
         if (kinds[at] == 'f') memcpy(work->factors[at], (void *)words[at], type == 'Z' ? 16 : type == 'S' ? 4 : 8);
-        if (kinds[at] == 'p' && words[at] - memory >= memory_bytes) return INVALID;
+        if (kinds[at] == 'p' && !is_on(current_device, words[at], 1)) return INVALID;
     }
     return has_failed;
 }
 
-int cublasCreate_v2(struct stream ***handle) { *handle = calloc(1, sizeof **handle); return 0; }
+int cublasCreate_v2(struct stream ***handle) { *(*handle = malloc(sizeof **handle)) = DEFAULT_STREAM; return 0; }
+int cublasDestroy_v2(void *handle) { free(handle); return 0; }
 int cublasSetStream_v2(struct stream **handle, struct stream *stream) { *handle = stream; return 0; }
 int cusolverDnCreate(struct stream ***handle) { return cublasCreate_v2(handle); }
 int cusolverDnCreateParams(struct stream ***handle) { return cublasCreate_v2(handle); }
@@ -159,13 +210,4 @@ ALL(gemm, "ttiiifpipifpi") ALL(symm, "suiifpipifpi") ALL(syrk, "utiifpifpi") ALL
 COMPLEX(hemm, "suiifpipifpi") COMPLEX(herk, "utiifpifpi") COMPLEX(her2k, "utiifpipifpi")
 ALL(trmm, "sutdiifpipi") ALL(trsm, "sutdiifpipi")
 
-#define SIZES(name) int name(void *handle, word a, word b, word c, word d, word e, word f, word g, word *device, word *host) { *device = 1000, *host = 0; return 0; }
-SIZES(cusolverDnXgetrf_bufferSize) SIZES(cusolverDnXpotrf_bufferSize)
-int cusolverDnXgetrf(void *handle, WORDS) { return launch(handle, "SD"[d], "getrf", "iipivp", (word[]){b, c, e, f, g, m}); }
-int cusolverDnXgetrs(void *handle, WORDS) { return launch(handle, "SD"[e], "getrs", "tiipivpip", (word[]){b, c, d, f, g, h, j, k, l}); }
-int cusolverDnXpotrf(void *handle, WORDS) { return launch(handle, "SD"[d], "potrf", "uipip", (word[]){b, c, e, f, l}); }
-
-#define POTRI(T) \
-    int cusolverDn##T##potri_bufferSize(void *handle, int uplo, int n, word a, int lda, int *count) { *count = n; return 0; } \
-    int cusolverDn##T##potri(void *handle, WORDS) { return launch(handle, *#T, "potri", "uipip", (word[]){a, b, c, d, g}); }
-POTRI(S) POTRI(D)
+#include "solver.c"

@@ -16,11 +16,44 @@ const MARGIN_SECONDS: f64 = 50e-6;
 const CORE_FLOPS: f64 = 64e9;
 const PCIE_BYTES_PER_SECOND: f64 = 5e9;
 const ROUND_TRIP_SECONDS: f64 = 1e-3;
-/// A factorisation's columns are eliminated one after another.
-const COLUMN_SECONDS: f64 = 10e-6;
 pub const DEFAULT_START_SECONDS: f64 = 2.0;
-/// In single and double precision, until the GPU is known.
-pub const ASSUMED_GPU_FLOPS: [f64; 2] = [30e12, 15e12];
+
+/// The speeds from which a call's times are estimated without a calibration.
+#[derive(Clone, Copy)]
+pub struct Peaks {
+    pub cores: usize,
+    /// In double precision.
+    pub core_flops: f64,
+    /// In single and double precision.
+    pub gpu_flops: [f64; 2],
+    pub copied_bytes_per_second: f64,
+}
+
+impl Peaks {
+    pub const ASSUMED: Self = Self {
+        cores: 1,
+        core_flops: CORE_FLOPS,
+        gpu_flops: [30e12, 15e12],
+        copied_bytes_per_second: PCIE_BYTES_PER_SECOND,
+    };
+
+    pub fn estimate(&self, call: &Call) -> Estimate {
+        let (speed, is_double) =
+            (call.routine.description().speed, call.routine.scalar.is_double());
+        let core = if is_double { self.core_flops } else { 2.0 * self.core_flops };
+        let cores = (speed.cpu_share * self.cores.max(1) as f64).min(speed.max_cores);
+        let gpu = speed.gpu_share * self.gpu_flops[usize::from(is_double)].max(1.0);
+        // The middle dimension is the shorter side of what is factorised.
+        let mut dimensions = call.dimensions();
+        dimensions.sort_unstable();
+        let serial = dimensions[1] as f64 * speed.column_seconds;
+        let copying = call.bytes_moved() / self.copied_bytes_per_second;
+        Estimate {
+            cpu_seconds: call.flops() / (cores * core),
+            gpu_seconds: ROUND_TRIP_SECONDS + serial + copying + call.flops() / gpu,
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Estimate {
@@ -32,27 +65,20 @@ impl Estimate {
     pub fn favours_gpu(self) -> bool {
         self.gpu_seconds * MARGIN + MARGIN_SECONDS < self.cpu_seconds
     }
+}
 
-    /// Without a calibration, from assumed shares of the peak speeds.
-    pub fn uncalibrated(call: &Call, cores: usize, gpu_flops: [f64; 2]) -> Self {
-        let Routine { family, scalar } = call.routine;
-        let (cpu_share, gpu_share, serial) = match family.is_lapack() {
-            true => (0.5, 0.4, call.k as f64 * COLUMN_SECONDS),
-            false if family.works_in_place() => (1.0, 0.4, 0.0),
-            false => (1.0, 0.8, 0.0),
-        };
-        let core = if scalar.is_double() { CORE_FLOPS } else { 2.0 * CORE_FLOPS };
-        let gpu = gpu_flops[usize::from(scalar.is_double())].max(1.0);
-        let copying = call.bytes_moved() / PCIE_BYTES_PER_SECOND;
-        Self {
-            cpu_seconds: call.flops() / (cpu_share * core * cores.max(1) as f64),
-            gpu_seconds: ROUND_TRIP_SECONDS + serial + copying + call.flops() / (gpu_share * gpu),
-        }
+/// What a call's GPU time grows with. A product's grows with its flops, but a factorisation's also
+/// with its columns, and little with the vectors that it is asked for.
+fn gpu_work(call: &Call) -> f64 {
+    match call.routine.family.is_lapack() {
+        true => Peaks::ASSUMED.estimate(call).gpu_seconds,
+        false => call.flops(),
     }
 }
 
 struct Point {
     flops: f64,
+    gpu_work: f64,
     bytes: f64,
     time: Estimate,
 }
@@ -68,7 +94,8 @@ impl Curves {
             let call = Call::plain(routine, dimensions);
             if call.volume() > 0 && cpu_seconds > 0.0 && gpu_seconds > 0.0 {
                 let time = Estimate { cpu_seconds, gpu_seconds };
-                let point = Point { flops: call.flops(), bytes: call.bytes_moved(), time };
+                let (flops, bytes) = (call.flops(), call.bytes_moved());
+                let point = Point { flops, gpu_work: gpu_work(&call), bytes, time };
                 curves.0[Shape::of(&call) as usize].push(point);
             }
         }
@@ -87,13 +114,13 @@ impl Curves {
             interpolate(at, at_zero, curve.iter().map(pair))
         };
         let shortest = curve[0].time.gpu_seconds;
-        let computing = |point: &Point| (point.flops, point.time.gpu_seconds);
-        let as_square = interpolate(call.flops(), shortest, square.iter().map(computing));
+        let computing = |point: &Point| (point.gpu_work, point.time.gpu_seconds);
+        let as_square = interpolate(gpu_work(call), shortest, square.iter().map(computing));
         let by_bytes =
             lookup(call.bytes_moved(), shortest, |point| (point.bytes, point.time.gpu_seconds));
         // Skinny samples are mostly copy time, so scaling them by flops overestimates. Cap that at
         // the copy time plus the time of a square call with as many flops.
-        let by_flops = lookup(call.flops(), shortest, computing).min(by_bytes + as_square);
+        let by_flops = lookup(gpu_work(call), shortest, computing).min(by_bytes + as_square);
         Estimate {
             cpu_seconds: lookup(call.flops(), 0.0, |point| (point.flops, point.time.cpu_seconds)),
             gpu_seconds: by_flops.max(by_bytes),
@@ -155,8 +182,10 @@ mod tests {
 
     #[test]
     fn the_defaults_leave_doubles_on_the_cpu_beside_a_gaming_gpu() {
-        let wins = |n, gpu| Estimate::uncalibrated(&dgemm([n; 3]), 16, gpu).favours_gpu();
-        assert!(wins(6144, ASSUMED_GPU_FLOPS) && !wins(1024, ASSUMED_GPU_FLOPS));
+        let wins = |n, gpu_flops| {
+            Peaks { cores: 16, gpu_flops, ..Peaks::ASSUMED }.estimate(&dgemm([n; 3])).favours_gpu()
+        };
+        assert!(wins(6144, Peaks::ASSUMED.gpu_flops) && !wins(1024, Peaks::ASSUMED.gpu_flops));
         assert!(!wins(20_000, [40e12, 0.6e12]));
     }
 }

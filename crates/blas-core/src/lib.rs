@@ -3,24 +3,35 @@
 //!
 //! This crate is linked into the preloaded library, so it must stay small and load on glibc 2.17.
 
+mod algorithms;
 pub mod backoff;
 pub mod calibration;
 mod call;
 pub mod cost;
+pub mod cublas;
+mod derived;
+mod description;
 pub mod fortran;
+pub mod gpu;
+pub mod history;
 pub mod loader;
 pub mod nvblas;
 pub mod protocol;
 pub mod queue;
 pub mod record;
 mod routine;
+mod routines;
+mod scalar;
 pub mod settings;
 mod shape;
 mod symbol;
 
-pub use call::{A, B, C, Call, Extent, Side, Transpose, Triangle};
-pub use routine::{Family, Param, ROUTINES, Routine, Scalar};
-pub use shape::Shape;
+pub use call::{A, B, C, Call, Extent, Job, OPERANDS, Selection, Side, Transpose, Triangle};
+pub use derived::ROUTINES;
+pub use description::{Description, Operand, Param, Shape, Speed, TestMatrix};
+pub use routine::{Family, Routine};
+pub use routines::compute;
+pub use scalar::Scalar;
 pub use symbol::{Convention, Symbol};
 
 pub const LIBRARY_FILE: &str = "libgpuwhy_blas.so";

@@ -19,9 +19,20 @@ use crate::calibration::{CpuLibrary, build_of};
 pub struct Object {
     pub path: PathBuf,
     pub addresses: Range<usize>,
+    /// What was added to the addresses in the file.
+    pub bias: usize,
+    pub dynamic_section: Range<usize>,
+    /// What the loader made read-only after relocating it.
+    pub relro: Range<usize>,
 }
 
 impl Object {
+    /// Whether the file's name starts with one of `prefixes`.
+    pub fn is_named(&self, prefixes: &[&str]) -> bool {
+        let name = self.path.file_name().unwrap_or_default().as_encoded_bytes();
+        prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+    }
+
     /// Whether the file itself defines the symbol, rather than one of its dependencies.
     pub fn defines(&self, name: &str) -> bool {
         let found = Scope::of(self).and_then(|scope| scope.find(name));
@@ -36,8 +47,10 @@ static FORKS: AtomicUsize = AtomicUsize::new(0);
 
 /// Gives up after a second, since the other thread may be waiting for a lock that this one holds.
 fn wait_until(condition: impl Fn() -> bool) {
-    let started = Instant::now();
-    while !condition() && started.elapsed() < Duration::from_secs(1) {
+    let mut started = None;
+    while !condition()
+        && started.get_or_insert_with(Instant::now).elapsed() < Duration::from_secs(1)
+    {
         std::thread::yield_now();
     }
 }
@@ -73,10 +86,48 @@ pub fn objects() -> Vec<Object> {
         let [start, end] = [start, end].map(|offset| info.dlpi_addr.wrapping_add(offset) as usize);
         // SAFETY: its name is null or a C string.
         let path = OsStr::from_bytes(unsafe { bytes_at(info.dlpi_name) }).into();
-        all.push(Object { path, addresses: start..end });
+        let bias = info.dlpi_addr as usize;
+        let segment = |kind| {
+            let found = headers.iter().find(|header| header.p_type == kind)?;
+            let start = bias.wrapping_add(found.p_vaddr as usize);
+            Some(start..start + found.p_memsz as usize)
+        };
+        let [dynamic_section, relro] =
+            [libc::PT_DYNAMIC, libc::PT_GNU_RELRO].map(|kind| segment(kind).unwrap_or_default());
+        all.push(Object { path, addresses: start..end, bias, dynamic_section, relro });
         0
     }
     let mut all = Vec::new();
+    // SAFETY: the callback takes a vector of objects.
+    unsafe { walk(visit, (&raw mut all).cast()) };
+    all
+}
+
+/// How many files have ever been loaded. It costs about as much as taking a lock.
+pub fn load_count() -> u64 {
+    /// # Safety
+    /// Only for `dl_iterate_phdr`, with a count as its data.
+    unsafe extern "C" fn visit(
+        info: *mut libc::dl_phdr_info,
+        _: usize,
+        count: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader passes a valid description, and `count` is the one below.
+        unsafe { *count.cast() = (*info).dlpi_adds };
+        1
+    }
+    let mut count = 0u64;
+    // SAFETY: the callback takes a count.
+    unsafe { walk(visit, (&raw mut count).cast()) };
+    count
+}
+
+/// # Safety
+/// `data` must be what `visit` expects.
+unsafe fn walk(
+    visit: unsafe extern "C" fn(*mut libc::dl_phdr_info, usize, *mut c_void) -> c_int,
+    data: *mut c_void,
+) {
     WALKS.fetch_add(1, SeqCst);
     // If a fork is in progress, withdraw the walk, let the fork finish, and try again.
     wait_until(|| {
@@ -87,10 +138,9 @@ pub fn objects() -> Vec<Object> {
             false
         }
     });
-    // SAFETY: the callback has the documented signature, and the vector outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut all).cast()) };
+    // SAFETY: the caller's promise.
+    unsafe { libc::dl_iterate_phdr(Some(visit), data) };
     WALKS.fetch_sub(1, SeqCst);
-    all
 }
 
 pub fn object_at(address: usize) -> Option<Object> {

@@ -13,17 +13,21 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::Call;
-use crate::record::Outcome;
+use crate::gpu::{self, Results};
 
 pub const SERVER_COMMAND: &str = "__blas-server";
 /// The argument of `SERVER_COMMAND`. Raise it when the messages or the shared memory change.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 const MAX_MESSAGE_BYTES: usize = 1 << 30;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Hello {
     /// The GPUs to try, in order; empty for any.
     pub devices: Vec<u32>,
+    /// Large level-3 calls are spread over all of those, as in NVBLAS.
+    pub spreads: bool,
+    /// Load cuSOLVER at once, instead of at the first call that needs it.
+    pub loads_solver: bool,
     /// When the process is restarted after an idle time, the GPU that it used before.
     pub last_device: Option<u32>,
     /// The program's loaded libraries. They reveal its Python environment, which may have cuBLAS.
@@ -34,7 +38,10 @@ pub struct Hello {
 pub struct Gpu {
     pub name: String,
     pub device: u32,
+    /// The further GPUs that large level-3 calls are spread over.
+    pub other_devices: Vec<u32>,
     pub cublas: String,
+    pub start_seconds: f64,
     /// A low estimate of its peak, in single and double precision.
     pub flops: [f64; 2],
 }
@@ -52,21 +59,7 @@ pub struct Request {
     pub frees_memory: bool,
 }
 
-/// What LAPACK returns beside matrices.
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Results {
-    pub pivots: Vec<i64>,
-    pub condition: f64,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub enum Reply {
-    Done(Results),
-    /// This call must run on the CPU, but later ones may use the GPU.
-    Declined(Outcome, Option<String>),
-    /// The GPU process exits after sending this.
-    Failed(String),
-}
+pub type Reply = gpu::Result<Results>;
 
 /// A closed socket gives an error, not a SIGPIPE that would kill the user's program.
 pub fn send(socket: &UnixStream, message: &impl Serialize) -> io::Result<()> {

@@ -11,6 +11,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, UNIX_EPOCH};
 
 use memmap2::{Advice, MmapRaw};
@@ -18,6 +19,8 @@ use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::futex;
 use rustix::time::{ClockId, clock_gettime};
+
+use crate::OPERANDS;
 
 pub const BUFFER_BYTES: usize = 4 << 20;
 /// Half are for uploads, and half for downloads.
@@ -100,6 +103,8 @@ struct Header {
     posted: Counter,
     taken: Counter,
     replies: Counter,
+    /// For each operand, the largest `Scalar::magnitude` that has been packed.
+    magnitudes: [Counter; OPERANDS],
     /// Each entry is `slot * MAX_PIECES + piece`.
     ring: [AtomicUsize; RING_LENGTH],
     slots: [Slot; SLOTS],
@@ -116,7 +121,11 @@ fn unlinked_file_in(folder: &Path) -> io::Result<File> {
     Ok(file)
 }
 
-pub struct SharedQueue(MmapRaw);
+pub struct SharedQueue {
+    memory: MmapRaw,
+    /// Only the GPU process posts, so the lock need not be shared.
+    posting: Mutex<()>,
+}
 
 impl SharedQueue {
     /// Also returns the file, for the GPU process to `open`.
@@ -141,21 +150,21 @@ impl SharedQueue {
         }
         drop(memory.advise(Advice::DontFork));
         drop(memory.advise(Advice::HugePage));
-        Ok(Self(memory))
+        Ok(Self { memory, posting: Mutex::default() })
     }
 
     fn header(&self) -> &Header {
         // SAFETY: the mapping is large enough and page-aligned, and a header is only atomics.
-        unsafe { &*self.0.as_ptr().cast() }
+        unsafe { &*self.memory.as_ptr().cast() }
     }
 
     /// `None` for a slot without one. The buffers are contiguous.
     pub fn buffer(&self, slot: usize) -> Option<*mut u8> {
         let start = HEADER_BYTES + slot * BUFFER_BYTES;
-        (slot < BUFFERS).then(|| self.0.as_mut_ptr().wrapping_add(start))
+        (slot < BUFFERS).then(|| self.memory.as_mut_ptr().wrapping_add(start))
     }
 
-    /// Returns the number of pieces. Only one thread may post, and it must then call `wake`.
+    /// Returns the number of pieces. Call `wake` afterwards.
     pub fn post(&self, slot: usize, action: Action, block: &Block, piece_elements: usize) -> usize {
         let (header, Block { matrix, rows, columns }) = (self.header(), block);
         let pieces = (block.elements() / piece_elements).min(block.length()).clamp(1, MAX_PIECES);
@@ -165,6 +174,7 @@ impl SharedQueue {
             field.store(word, Relaxed);
         }
         header.slots[slot].pending_pieces.store(pieces, Relaxed);
+        let _posting = self.posting.lock().unwrap_or_else(PoisonError::into_inner);
         let first = header.posted.0.load(Relaxed);
         for number in 0..pieces {
             let position = (first as usize + number) % RING_LENGTH;
@@ -203,6 +213,11 @@ impl SharedQueue {
 
     pub fn is_done(&self, slot: usize) -> bool {
         self.header().slots[slot].pending_pieces.load(Acquire) == 0
+    }
+
+    /// Set before `finish`, which publishes it.
+    pub fn magnitude(&self, operand: usize) -> &AtomicU32 {
+        &self.header().magnitudes[operand].0
     }
 
     /// Tells the thread that made the BLAS call to read a reply from the socket.

@@ -38,6 +38,7 @@ pub enum Outcome {
     Invalid,
     Singular,
     Precision,
+    Unsupported,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -45,9 +46,11 @@ pub enum Event {
     /// A CPU library that calls are forwarded to.
     Library(CpuLibrary),
     /// A call for the library at `path` was large enough to consult the cost model.
-    Estimated { path: String, calibrated_gpus: Vec<String> },
-    /// Starting CUDA on this GPU took so long.
-    Started { gpu: Gpu, seconds: f64 },
+    Estimated {
+        path: String,
+        calibrated_gpus: Vec<String>,
+    },
+    Started(Gpu),
     /// What went wrong, in words for the report.
     Problem(String),
     /// A loaded file that does linear algebra without calling a shared BLAS by name.
@@ -133,6 +136,7 @@ impl Counters {
 struct Shared {
     processes: AtomicU64,
     threads: AtomicUsize,
+    has_started_early: AtomicBool,
     shards: [[Counters; ROUTINES]; SHARDS],
 }
 
@@ -178,6 +182,11 @@ impl Record {
 
     pub fn processes(&self) -> u64 {
         self.shared().processes.load(Relaxed)
+    }
+
+    /// True for the first caller in the whole job.
+    pub fn claim_early_start(&self) -> bool {
+        !self.shared().has_started_early.swap(true, Relaxed)
     }
 
     /// The counters of every routine, for a new thread to use.

@@ -41,8 +41,15 @@ impl Symbol {
         let cblas = CBLAS.into_iter().filter(move |_| !routine.family.is_lapack());
         FORTRAN
             .into_iter()
+            .take(if routine.description().is_in_r { 1 } else { FORTRAN.len() })
             .chain(cblas)
             .map(move |name| Self { routine, convention: Convention(name) })
+    }
+
+    /// Whether NVBLAS has that name too.
+    pub fn is_in_nvblas(self) -> bool {
+        [Convention::PLAIN, Convention::BARE].contains(&self.convention)
+            && !self.routine.family.is_lapack()
     }
 
     pub fn name(self) -> String {

@@ -1,7 +1,10 @@
 //! Reads a call's arguments, by Fortran's or CBLAS's convention.
 
-use gpuwhy_blas_core::protocol::Results;
-use gpuwhy_blas_core::{A, B, C, Call, Family, Param, Routine, Side, Symbol, Transpose, Triangle};
+use gpuwhy_blas_core::gpu::Results;
+use gpuwhy_blas_core::{
+    A, B, Call, Extent, Family, Job, OPERANDS, Param, Routine, Selection, Side, Symbol, Transpose,
+    Triangle, fortran,
+};
 use strum::EnumCount;
 
 use crate::entry::Frame;
@@ -19,6 +22,10 @@ const UPLO: Flag = (Param::Uplo, b"UL", 121);
 const DIAG: Flag = (Param::Diag, b"NU", 131);
 const SIDE: Flag = (Param::Side, b"LR", 141);
 const NORM: Flag = (Param::Norm, b"1OI", 0);
+const RANGE: Flag = (Param::Range, b"AVI", 0);
+/// Each workspace's length, and the workspace.
+const WORKSPACES: [[Param; 2]; 3] =
+    [[Param::Lwork, Param::Work], [Param::Lrwork, Param::Rwork], [Param::Liwork, Param::Iwork]];
 
 /// Where each argument is, in a call to one symbol.
 pub(crate) struct Layout {
@@ -42,7 +49,7 @@ impl Layout {
         let is_cblas = convention.is_cblas();
         let mut positions = [ABSENT; Param::COUNT];
         let (mut words, mut floats) = (u8::from(is_cblas), 0);
-        for &param in routine.family.params() {
+        for param in routine.params() {
             let is_scalar = matches!(param, Param::Alpha | Param::Beta);
             let is_float = is_cblas && is_scalar && routine.takes_real(param);
             let next = if is_float { &mut floats } else { &mut words };
@@ -108,7 +115,14 @@ impl<'a> Arguments<'a> {
         let sizes = [Param::M, Param::N, Param::K].map(|param| self.size(param).unwrap_or(0));
         let is_left = self.flag(SIDE) == Some(0);
         let side = if is_left { Side::Left } else { Side::Right };
-        Call { side, ..Call::plain(self.layout.routine, [0; 3]) }.sized(sizes).volume()
+        self.layout.routine.volume(sizes, side)
+    }
+
+    /// Such a call computes nothing, and the CPU's routine answers it.
+    #[inline(always)]
+    pub(crate) fn is_workspace_query(&self) -> bool {
+        let is_query = |[length, _]: [Param; 2]| self.size(length).is_none();
+        self.word(Param::Lwork).is_some() && WORKSPACES.into_iter().any(is_query)
     }
 
     /// The call without alpha and beta. `None` if it is invalid, for the CPU's routine to report.
@@ -119,14 +133,16 @@ impl<'a> Arguments<'a> {
         if self.layout.is_cblas && !is_row_major && self.frame.word(0) as u32 != COLUMN_MAJOR {
             return None;
         }
+        let description = routine.description();
         let transpose = |flag| match self.flag(flag)? {
             0 => Some(Transpose::No),
+            index if description.has_one_transpose && (index == 2) != scalar.is_complex() => None,
             2 if scalar.is_complex() => Some(Transpose::Conjugate),
             _ => Some(Transpose::Yes),
         };
         let mut transpose = [transpose(TRANS_A)?, transpose(TRANS_B)?];
         // The infinity norm of a matrix is the 1-norm of its transpose.
-        if family == Family::Gecon && self.flag(NORM)? == 2 {
+        if self.flag(NORM)? == 2 {
             transpose[A] = Transpose::Yes;
         }
         if family.is_rank_update() {
@@ -148,7 +164,11 @@ impl<'a> Arguments<'a> {
         }
         let is_left = (self.flag(SIDE)? == 0) != is_row_major;
         let is_upper = (self.flag(UPLO)? == 0) != is_row_major;
+        let job =
+            |param, letters: &'static [u8]| Some(Job::of(letters[self.flag((param, letters, 0))?]));
         let call = Call {
+            jobs: [job(Param::JobA, description.jobs[0])?, job(Param::JobB, description.jobs[1])?],
+            selection: self.selection()?,
             side: if is_left { Side::Left } else { Side::Right },
             triangle: if is_upper { Triangle::Upper } else { Triangle::Lower },
             transpose,
@@ -156,22 +176,50 @@ impl<'a> Arguments<'a> {
             ..Call::plain(routine, [0; 3])
         };
         let call = call.sized(sizes);
-        let extents = call.extents();
-        let fits =
-            |i: usize| extents[i].is_none_or(|used| self.matrix(i).stride >= used.rows.max(1));
-        (fits(A) && fits(B) && fits(C)).then_some(call)
+        let fits = |(index, extent): (usize, Option<Extent>)| {
+            self.stride(index)
+                .is_none_or(|stride| stride >= extent.map_or(1, |used| used.rows.max(1)))
+        };
+        (call.extents().into_iter().enumerate().all(fits) && (description.is_valid)(&call))
+            .then_some(call)
+    }
+
+    /// The bounds are read only where LAPACK reads them.
+    #[inline(always)]
+    fn selection(&self) -> Option<Selection> {
+        Some(match self.flag(RANGE)? {
+            0 => Selection::All,
+            1 => Selection::Values(self.scalar(Param::Low)?[0], self.scalar(Param::High)?[0]),
+            _ => Selection::Indices(
+                self.size(Param::First)?.checked_sub(1)?,
+                self.size(Param::Last)?,
+            ),
+        })
     }
 
     #[inline(always)]
-    pub(crate) fn matrix(&self, matrix: usize) -> Matrix {
+    fn params_of(&self, operand: usize) -> [Param; 2] {
         // Row-major C = AB is column-major C' = B'A'.
         let is_swapped = self.layout.routine.family == Family::Gemm && self.is_row_major();
-        let (address, stride) = match matrix {
-            C => (Param::C, Param::Ldc),
-            _ if (matrix == A) != is_swapped => (Param::A, Param::Lda),
-            _ => (Param::B, Param::Ldb),
-        };
-        Matrix { address: self.word(address).unwrap_or(0), stride: self.size(stride).unwrap_or(0) }
+        Param::OPERANDS[if is_swapped && operand <= B { B - operand } else { operand }]
+    }
+
+    /// `None` if the operand has no leading dimension, and zero if that is negative.
+    #[inline(always)]
+    fn stride(&self, operand: usize) -> Option<usize> {
+        let [_, stride] = self.params_of(operand);
+        self.word(stride).map(|_| self.size(stride).unwrap_or(0))
+    }
+
+    /// Zero if the routine has no such operand.
+    pub(crate) fn address(&self, operand: usize) -> usize {
+        self.word(self.params_of(operand)[0]).unwrap_or(0)
+    }
+
+    pub(crate) fn matrices(&self, call: &Call) -> [Matrix; OPERANDS] {
+        let rows = call.extents().map(|extent| extent.map_or(1, |used| used.rows));
+        let stride = |index| self.stride(index).unwrap_or(rows[index]);
+        std::array::from_fn(|index| Matrix { address: self.address(index), stride: stride(index) })
     }
 
     /// Adds alpha and beta, which small calls do not need.
@@ -205,26 +253,69 @@ impl<'a> Arguments<'a> {
         pivots.map(|pivot| (1..=call.m as i64).contains(&pivot).then_some(pivot)).collect()
     }
 
-    /// Writes a successful LAPACK call's outputs other than matrices: pivots, `info` and `rcond`.
+    /// Whether the workspaces are long enough for the CPU's routine, which must otherwise report
+    /// them. Its answer to the query also leaves their best lengths in them, as a real call would.
+    ///
+    /// # Safety
+    /// `target` must be the routine that this call was meant for.
+    pub(crate) unsafe fn query_workspace(
+        &self,
+        call: &Call,
+        target: usize,
+        integer_bytes: usize,
+    ) -> bool {
+        let is_wide = integer_bytes == 8;
+        let present = |[length, array]: [Param; 2]| {
+            // SAFETY: Fortran passes an integer's address.
+            Some((
+                length,
+                unsafe { read_integer(self.word(length)?, 0, is_wide) },
+                self.word(array)?,
+            ))
+        };
+        let workspaces: Vec<_> = WORKSPACES.into_iter().filter_map(present).collect();
+        if workspaces.is_empty() || workspaces.iter().any(|(_, given, _)| *given < 1) {
+            return workspaces.is_empty();
+        }
+        let (mut words, query) = (self.frame.words(), -1i64);
+        words[usize::from(self.layout.positions[Param::Lwork as usize])] =
+            &raw const query as usize;
+        // SAFETY: the caller's promise. A query writes only `info`, and each workspace's first element.
+        unsafe { fortran::call(target, words, [0.0; 2]) };
+        // SAFETY: each workspace has at least one element, and `info` is an integer.
+        let is_enough = |&(length, given, array): &(Param, i64, usize)| unsafe {
+            let asked = match length {
+                Param::Liwork => read_integer(array, 0, is_wide) as f64,
+                _ => read_float(array, 0, call.routine.scalar.is_double()),
+            };
+            let enough = (call.routine.description().enough_work)(call);
+            given as f64 >= asked || length == Param::Lwork && given as usize >= enough
+        };
+        workspaces.iter().all(is_enough)
+    }
+
+    /// Writes a successful LAPACK call's outputs other than its operands.
     pub(crate) fn write_results(&self, call: &Call, results: &Results, integer_bytes: usize) {
         let write = |param: Param, bytes: Vec<u8>| {
             let Some(address) = self.word(param) else { return };
-            // SAFETY: the caller has room for `k` pivots and one `info`, in the library's integer
-            // width, and for one `rcond` in the routine's precision.
+            // SAFETY: the caller has room for `k` pivots, two bounds for each eigenvector, and one
+            // of each of the others, in the library's integer width or the routine's precision.
             unsafe { std::ptr::copy(bytes.as_ptr(), address as *mut u8, bytes.len()) };
         };
-        let narrow = |pivot: &i64| pivot.to_le_bytes().into_iter().take(integer_bytes);
-        write(Param::Pivots, results.pivots.iter().take(call.k).flat_map(narrow).collect());
-        write(Param::Info, vec![0; integer_bytes]);
+        let narrow = |integers: &[i64]| -> Vec<u8> {
+            integers
+                .iter()
+                .flat_map(|it| it.to_le_bytes().into_iter().take(integer_bytes))
+                .collect()
+        };
+        write(Param::Pivots, narrow(&results.pivots[..results.pivots.len().min(call.k)]));
+        write(Param::Count, narrow(&[results.count as i64]));
+        write(Param::Info, narrow(&[0]));
         write(Param::Condition, call.routine.scalar.encode([results.condition]));
-    }
-
-    /// For potri, which reports such a matrix as singular. That is left to the CPU's routine.
-    pub(crate) fn has_zero_on_diagonal(&self, call: &Call) -> bool {
-        let Matrix { address, stride } = self.matrix(C);
-        let is_double = call.routine.scalar.is_double();
-        // SAFETY: potri's matrix is real and of order n, and `call` has checked its stride.
-        (0..call.n).any(|i| unsafe { read_float(address, i * (stride + 1), is_double) } == 0.0)
+        let finds_all = [Selection::All, Selection::Indices(0, call.n)].contains(&call.selection);
+        if self.word(Param::Support).is_some() && finds_all && call.jobs[0] != Job::None {
+            write(Param::Support, narrow(&[1, call.n as i64].repeat(call.n)));
+        }
     }
 }
 
@@ -259,7 +350,7 @@ mod tests {
         let arguments = unsafe { Arguments::new(&layout, Frame::for_test(words, floats)) };
         let call = arguments.with_scalars(arguments.call()?);
         assert_eq!(arguments.volume(), call.volume());
-        Some((call, [A, B, C].map(|matrix| arguments.matrix(matrix).address)))
+        Some((call, [A, B, gpuwhy_blas_core::C].map(|matrix| arguments.address(matrix))))
     }
 
     #[test]

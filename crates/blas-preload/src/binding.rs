@@ -13,7 +13,7 @@ use once_cell::race::OnceBox;
 
 use crate::arguments::Layout;
 use crate::entry::SYMBOLS;
-use crate::log::{problem, to_stderr};
+use crate::log::{fatal, problem};
 use crate::model::Model;
 use crate::settings::{Mode, Settings};
 
@@ -37,6 +37,10 @@ pub(crate) struct Binding {
     pub(crate) layout: Option<Layout>,
     /// Nothing counts, traces or offloads small calls, so they can be forwarded at once.
     pub(crate) ignores_small_calls: bool,
+    /// As in NVBLAS, the matrices may be on a GPU. Those of a small call are looked at only in a
+    /// program that is expected to do that, since it takes longer than forwarding the call.
+    pub(crate) accepts_device_memory: bool,
+    pub(crate) expects_device_memory: bool,
     /// A small call has run without calling back into this library.
     pub(crate) has_run_small: AtomicBool,
     /// The target has called back into this library. Such nested calls must not be counted.
@@ -64,18 +68,20 @@ impl Binding {
         let symbol = Symbol::all().nth(index).expect("the exports are made from that list");
         let settings = Settings::get();
         let Some((target, callers)) = resolve(symbol, caller, settings) else {
-            let name = symbol.name();
-            to_stderr(&format!("[gpuwhy] no loaded library defines {name}; install a BLAS\n"));
-            // SAFETY: it has no preconditions. The loader exits the same way for a missing symbol.
-            unsafe { libc::_exit(127) }
+            fatal(&format!("no loaded library defines {}; install a BLAS", symbol.name()))
         };
         let object = loader::object_at(target);
         let plain = Symbol { convention: Convention::PLAIN, ..symbol }.name();
-        // A bare name such as `dgemm` is the BLAS routine only if its library also has `dgemm_`.
-        let is_routine = symbol.convention != Convention::BARE
-            || object.as_ref().is_some_and(|object| object.defines(&plain));
+        let defines = |name: &str| object.as_ref().is_some_and(|object| object.defines(name));
+        let is_in_r = symbol.routine.description().is_in_r;
+        let is_routine = match symbol.convention {
+            _ if is_in_r => defines("R_NilValue"),
+            // A name such as `dgemm` is the BLAS routine only if its library also has `dgemm_`.
+            Convention::BARE => defines(&plain),
+            _ => true,
+        };
         object.as_ref().and_then(Scope::of).into_iter().for_each(Scope::keep_loaded);
-        if is_routine {
+        if is_routine && !is_in_r {
             crate::record_event(|| Event::Library(library_of(symbol, target)));
         }
         let is_watched = crate::record().is_some() || settings.traces;
@@ -87,6 +93,8 @@ impl Binding {
             routine_index: symbol.routine.index(),
             layout: is_routine.then(|| Layout::of(symbol)),
             ignores_small_calls: !is_watched && settings.mode != Mode::Always,
+            accepts_device_memory: symbol.is_in_nvblas(),
+            expects_device_memory: settings.has_nvblas_file || crate::program_uses_cuda(),
             has_run_small: AtomicBool::new(false),
             makes_nested_calls: AtomicBool::new(false),
             settings,
@@ -104,6 +112,10 @@ impl Binding {
     pub(crate) fn model(&self) -> &Model {
         let load = || Model::load(self.symbol.routine, library_of(self.symbol, self.target));
         self.model.get_or_init(|| Box::new(load()))
+    }
+
+    pub(crate) fn loaded_model(&self) -> Option<&Model> {
+        self.model.get()
     }
 }
 
@@ -133,9 +145,7 @@ fn resolve(symbol: Symbol, caller: usize, settings: &Settings) -> Option<(usize,
             None
         }
     };
-    let nvblas_has_it = [Convention::PLAIN, Convention::BARE].contains(&symbol.convention)
-        && !symbol.routine.family.is_lapack();
-    let configured = settings.cpu_library.as_deref().filter(|_| nvblas_has_it);
+    let configured = settings.cpu_library.as_deref().filter(|_| symbol.is_in_nvblas());
     let global = loader::next_definition(&name).filter(is_on_cpu);
     let objects = loader::objects();
     let position = |address| objects.iter().position(|file| file.addresses.contains(&address));

@@ -37,7 +37,7 @@ fn socket_inode(descriptor: i32) -> Option<u64> {
     (is_open && status.st_mode & libc::S_IFMT == libc::S_IFSOCK).then_some(status.st_ino)
 }
 
-pub(crate) fn is_socket_open() -> bool {
+fn is_socket_open() -> bool {
     socket_inode(DESCRIPTOR.load(Relaxed)) == Some(INODE.load(Relaxed))
 }
 
@@ -55,27 +55,45 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    /// After a restart, `device` is the GPU used before, so that results stay the same.
-    pub(crate) fn start(settings: &Settings, device: Option<u32>) -> Result<(Self, Gpu), String> {
+    /// It does not wait for CUDA. After a restart, `last_device` is the GPU used before, so that
+    /// results stay the same.
+    pub(crate) fn start(
+        settings: &Settings,
+        last_device: Option<u32>,
+        is_in_background: bool,
+    ) -> Result<Self, String> {
         let connection = Self::spawn(settings)
             .map_err(|error| format!("cannot start {}: {error}", settings.server.display()))?;
         let files = loader::objects().into_iter().map(|object| object.path);
         let hello = Hello {
             loaded_files: files.filter(|file| file.to_str().is_some()).collect(),
             devices: settings.devices.clone(),
-            last_device: device,
+            spreads: settings.spreads,
+            loads_solver: is_in_background,
+            last_device,
         };
-        let gone = |_| format!("{} ended without answering", settings.server.display());
-        // This fails if the process has sent an error and exited. That error is read below.
+        // This fails if the process has sent an error and exited. `welcome` reads that error.
         drop(protocol::send(&connection.socket, &hello));
-        let mut stall = Stall::default();
-        while !stall.measure(|| protocol::is_readable(&connection.socket, TICK)) {
-            if stall.0 > settings.timeout {
+        Ok(connection)
+    }
+
+    /// `None` if CUDA is still starting, which it `waits` for or not.
+    pub(crate) fn welcome(&self, settings: &Settings, waits: bool) -> Result<Option<Gpu>, String> {
+        let (mut stall, tick) = (Stall::default(), if waits { TICK } else { Duration::ZERO });
+        while !stall.measure(|| protocol::is_readable(&self.socket, tick)) {
+            if !waits {
+                return Ok(None);
+            } else if stall.0 > settings.timeout {
                 return Err("the driver is not answering".to_owned());
             }
         }
-        let gpu = protocol::receive::<Welcome>(&connection.socket).map_err(gone)??;
-        Ok((connection, gpu))
+        let gone = |_| format!("{} ended without answering", settings.server.display());
+        protocol::receive::<Welcome>(&self.socket).map_err(gone)?.map(Some)
+    }
+
+    /// The program may have closed the socket. Between calls, a process that `is_ready` sends nothing, so what can be read is its end.
+    pub(crate) fn is_lost(&self, is_ready: bool) -> bool {
+        !is_socket_open() || is_ready && protocol::is_readable(&self.socket, Duration::ZERO)
     }
 
     fn spawn(settings: &Settings) -> io::Result<Self> {
@@ -120,6 +138,8 @@ impl Connection {
             stall.measure(|| queue.wait(seen, TICK, Waiter::ANY));
             if queue.futex_value() != seen {
                 stall = Stall::default();
+                // The threads end while a long factorisation runs.
+                self.workers.replace_ended(request.call.bytes_moved());
             } else if self.workers.has_bad_task() {
                 return Err("the GPU process asked for a block outside a matrix");
             } else if protocol::is_readable(&self.socket, Duration::ZERO) {

@@ -2,7 +2,6 @@
 //! CPU, if its volume (m × n × k) is below `SMALLEST_VOLUME`. We may add 50 ns to such a call at most.
 
 use std::cell::Cell;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
@@ -13,8 +12,8 @@ use gpuwhy_blas_core::{Call, ROUTINES};
 use crate::arguments::Arguments;
 use crate::binding::Binding;
 use crate::entry::Frame;
-use crate::offload::{self, Fallback};
 use crate::settings::Mode;
+use crate::{device_memory, log, offload};
 
 /// Tells the stub that the call is done, so that it returns to the caller.
 const FINISHED: usize = 0;
@@ -30,6 +29,15 @@ struct Thread {
     was_reentered: Cell<bool>,
     /// This thread's counters, claimed at its first call if `gpuwhy blas run` is watching.
     shard: Cell<Option<&'static [Counters; ROUTINES]>>,
+}
+
+impl Thread {
+    fn counters(&self, binding: &Binding) -> Option<&'static Counters> {
+        if self.shard.get().is_none() {
+            self.shard.set(crate::record().map(|record| record.claim_shard()));
+        }
+        self.shard.get().map(|shard| &shard[binding.routine_index])
+    }
 }
 
 thread_local! {
@@ -49,7 +57,15 @@ pub(crate) unsafe extern "C-unwind" fn dispatch(symbol: usize, frame: Frame) -> 
     // SAFETY: the caller's promise.
     let arguments = unsafe { Arguments::new(layout, frame) };
     let volume = arguments.volume();
-    if binding.ignores_small_calls && volume < SMALLEST_VOLUME {
+    if binding.accepts_device_memory
+        && (binding.expects_device_memory
+            || volume >= SMALLEST_VOLUME
+            || device_memory::has_seen_driver())
+        && run_in_device_memory(binding, &arguments)
+    {
+        return FINISHED;
+    }
+    if binding.ignores_small_calls && volume < SMALLEST_VOLUME || arguments.is_workspace_query() {
         return binding.target;
     }
     THREAD.with(|thread| {
@@ -73,6 +89,27 @@ pub(crate) unsafe extern "C-unwind" fn dispatch(symbol: usize, frame: Frame) -> 
     })
 }
 
+/// Returns false, and does nothing, unless the call is valid and has a matrix on a GPU.
+#[inline(never)]
+fn run_in_device_memory(binding: &Binding, arguments: &Arguments) -> bool {
+    let Some(owner) = device_memory::owner(arguments) else { return false };
+    let Some(call) = arguments.call().map(|call| arguments.with_scalars(call)) else {
+        return false;
+    };
+    let started = Instant::now();
+    if let Err(reason) = device_memory::run(owner, &call, &arguments.matrices(&call)) {
+        log::fatal(&format!("{} was given a matrix on the GPU, but {reason}", call.routine));
+    }
+    if let Some(counters) = THREAD.with(|thread| thread.counters(binding)) {
+        counters.count(Outcome::Gpu, Some(&call));
+        counters.add_time(Outcome::Gpu, started.elapsed());
+    }
+    if binding.settings.traces {
+        log::trace(&call, Outcome::Gpu, started.elapsed());
+    }
+    true
+}
+
 /// How many calls this one's time stands for, given how many came before; 0 if it is untimed.
 #[inline]
 fn weight(before: u64) -> u32 {
@@ -86,10 +123,7 @@ fn weight(before: u64) -> u32 {
 /// The slow path: validates the call, and runs it from here so that it can be timed.
 #[inline(never)]
 fn run_call(binding: &Binding, arguments: &Arguments, thread: &Thread) -> usize {
-    if thread.shard.get().is_none() {
-        thread.shard.set(crate::record().map(|record| record.claim_shard()));
-    }
-    let counters = thread.shard.get().map(|shard| &shard[binding.routine_index]);
+    let counters = thread.counters(binding);
     let Some(call) = arguments.call() else {
         // The real routine reports it, and R's handler then longjmps, so no Rust frame may remain.
         counters.map(|counters| counters.count(Outcome::Invalid, None));
@@ -108,7 +142,7 @@ fn run_call(binding: &Binding, arguments: &Arguments, thread: &Thread) -> usize 
     thread.outer_frame.set(0);
     // While tracing, these flags stay unset, so that no call takes the fast path.
     match traced_from {
-        Some(started) => crate::log::trace(&call, outcome, started.elapsed()),
+        Some(started) => log::trace(&call, outcome, started.elapsed()),
         None if thread.was_reentered.get() => binding.makes_nested_calls.store(true, Relaxed),
         None if is_small => binding.has_run_small.store(true, Relaxed),
         None => {}
@@ -140,11 +174,7 @@ fn run_large(
 ) -> Outcome {
     let started = Instant::now();
     let call = arguments.with_scalars(*call);
-    let attempt = catch_unwind(AssertUnwindSafe(|| offload::try_gpu(binding, arguments, &call)));
-    let outcome = match attempt.unwrap_or(Err(Fallback::Untouched(Outcome::Failed))) {
-        Ok(()) => Outcome::Gpu,
-        Err(fallback) => fallback.run(on_cpu),
-    };
+    let outcome = offload::run(binding, arguments, &call, on_cpu);
     if let Some(counters) = counters {
         counters.count(outcome, Some(&call));
         counters.add_time(outcome, started.elapsed());

@@ -62,7 +62,7 @@ impl Frame {
 
     #[inline]
     pub(crate) fn word(self, position: usize) -> usize {
-        let offset = position % MAX_WORDS + usize::from(position >= REGISTERS);
+        let offset = position.min(MAX_WORDS - 1) + usize::from(position >= REGISTERS);
         // SAFETY: the stack's arguments follow the return address. A word beyond the call's own
         // lies in its callers' frames, which are mapped, and is at most forwarded and ignored.
         unsafe { (&raw const (*self.0).registers).cast::<usize>().add(offset).read_volatile() }
@@ -73,13 +73,17 @@ impl Frame {
         self.saved().floats[position][0]
     }
 
+    #[inline]
+    pub(crate) fn words(self) -> [usize; MAX_WORDS] {
+        std::array::from_fn(|position| self.word(position))
+    }
+
     /// # Safety
     /// `target` must be the routine that this call was meant for.
     #[inline]
     pub(crate) unsafe fn forward_to(self, target: usize) {
-        let words = std::array::from_fn(|position| self.word(position));
         // SAFETY: the caller's promise.
-        unsafe { fortran::call(target, words, [self.float(0), self.float(1)]) }
+        unsafe { fortran::call(target, self.words(), [self.float(0), self.float(1)]) }
     }
 }
 

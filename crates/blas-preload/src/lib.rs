@@ -6,15 +6,19 @@
 //! that a fork could leave held.
 #![allow(unsafe_code, reason = "this crate is the edge to C and Fortran callers")]
 
+mod allocations;
 mod arguments;
 mod binding;
 mod connection;
 mod copy;
+mod device_memory;
 mod dispatch;
 mod entry;
+mod floating_point;
 mod log;
 mod model;
 mod offload;
+mod process;
 mod settings;
 mod spawn;
 mod transfer;
@@ -61,6 +65,7 @@ extern "C" fn at_load() {
     if let Some(Ok(record)) = path(RECORD_VARIABLE).as_deref().map(Record::open) {
         record.count_process();
         drop(RECORD.set(Box::new(record)));
+        allocations::watch_r();
     }
 }
 
@@ -92,10 +97,8 @@ fn program_uses_cuda() -> bool {
 
 /// The loaded libraries whose file names start with one of `prefixes`.
 fn loaded(prefixes: &[&str]) -> impl Iterator<Item = PathBuf> {
-    loader::objects().into_iter().map(|object| object.path).filter(move |file| {
-        let name = file.file_name().unwrap_or_default().as_encoded_bytes();
-        prefixes.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
-    })
+    let named = loader::objects().into_iter().filter(|object| object.is_named(prefixes));
+    named.map(|object| object.path)
 }
 
 fn this_library() -> &'static Object {

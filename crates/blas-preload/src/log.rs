@@ -37,23 +37,26 @@ pub(crate) fn remember_stderr() {
 }
 
 /// Avoids std's lock on stderr, which a fork could leave held.
-pub(crate) fn to_stderr(line: &str) {
+fn to_stderr(line: &str) {
     // If the program has closed stderr, descriptor 2 may now be one of its data files.
     if stderr_file().is_none_or(|file| STDERR_AT_LOAD.get() == Some(&Some(file))) {
         let _ = rustix::io::write(stderr(), line.as_bytes());
     }
 }
 
-/// Under `blas run` the report gives the advice, so it is kept off standard error.
-pub(crate) fn advise(text: &str) {
+/// Under `blas run` it is in the report, so it is kept off standard error.
+pub(crate) fn problem(text: &str) {
+    crate::record_event(|| Event::Problem(text.to_owned()));
     if crate::record().is_none() || Settings::get().log.is_some() {
         write_line(text);
     }
 }
 
-pub(crate) fn problem(text: &str) {
-    crate::record_event(|| Event::Problem(text.to_owned()));
-    advise(text);
+/// For a call that nothing can compute. The loader exits the same way for a missing symbol.
+pub(crate) fn fatal(text: &str) -> ! {
+    to_stderr(&format!("[gpuwhy] {text}\n"));
+    // SAFETY: it has no preconditions.
+    unsafe { libc::_exit(127) }
 }
 
 pub(crate) fn trace(call: &Call, outcome: Outcome, time: Duration) {

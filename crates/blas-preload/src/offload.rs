@@ -1,42 +1,29 @@
-//! Decides whether a large call goes to the GPU, and runs it there. Once CUDA has started, the
-//! decision depends only on the call: concurrent callers queue, and earlier timings are ignored.
+//! Decides whether a large call goes to the GPU, and runs it there or on the CPU.
 
-use std::hint::black_box;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gpuwhy_blas_core::protocol::{Gpu, Reply, Request, Results};
-use gpuwhy_blas_core::record::{Event, Outcome};
-use gpuwhy_blas_core::{A, B, C, Call, Family, fortran};
-use once_cell::race::OnceBox;
+use gpuwhy_blas_core::gpu::{Results, Stop};
+use gpuwhy_blas_core::history::Processor;
+use gpuwhy_blas_core::protocol::Request;
+use gpuwhy_blas_core::record::Outcome;
+use gpuwhy_blas_core::{Call, fortran};
 
 use crate::arguments::Arguments;
 use crate::binding::Binding;
-use crate::connection::{self, Connection};
-use crate::log;
+use crate::process::{self, Process, Urgency};
 use crate::settings::{Mode, Settings};
 use crate::transfer::Transfer;
+use crate::{allocations, connection, floating_point, log};
 
 /// No GPU is slower than this, so a call that takes longer has hung.
 const SLOWEST_FLOPS: f64 = 20e9;
 
-static CONNECTION: Mutex<Option<Connection>> = Mutex::new(None);
-/// Set once CUDA has started.
-static GPU: OnceBox<Gpu> = OnceBox::new();
-/// Set once the GPU has failed. It is then never tried again.
-static GIVEN_UP: OnceBox<Outcome> = OnceBox::new();
-/// The time that the GPU would have saved so far. CUDA is started when this reaches the cost of
-/// starting it, which wastes at most twice what the best choice in hindsight would.
-static MISSED_SAVING_NANOSECONDS: AtomicU64 = AtomicU64::new(0);
-static HAS_ADVISED: AtomicBool = AtomicBool::new(false);
-
 /// Why a call has to run on the CPU, and what must be done around it.
-pub(crate) enum Fallback {
+enum Fallback {
     Untouched(Outcome),
-    /// The GPU would take this many seconds, but CUDA is not yet worth starting.
+    /// The GPU would take this many seconds, but CUDA has not started.
     TooEarly(f64),
     /// Part of the result may have been written.
     Abandoned(Outcome, Arc<Transfer>),
@@ -48,36 +35,48 @@ impl From<Outcome> for Fallback {
     }
 }
 
-impl Fallback {
-    pub(crate) fn run(self, on_cpu: impl Fn()) -> Outcome {
-        let started = Instant::now();
-        match self {
-            Self::Untouched(outcome) => {
-                on_cpu();
-                outcome
+pub(crate) fn run(
+    binding: &Binding,
+    arguments: &Arguments,
+    call: &Call,
+    on_cpu: impl Fn(),
+) -> Outcome {
+    let attempt = catch_unwind(AssertUnwindSafe(|| try_gpu(binding, arguments, call)));
+    let started = Instant::now();
+    let (outcome, processor, seconds) = match attempt.unwrap_or(Err(Outcome::Failed.into())) {
+        Ok(seconds) => (Outcome::Gpu, Processor::Gpu, seconds),
+        Err(Fallback::Untouched(outcome)) => {
+            on_cpu();
+            (outcome, Processor::Cpu, started.elapsed().as_secs_f64())
+        }
+        Err(Fallback::TooEarly(gpu_seconds)) => {
+            on_cpu();
+            process::add_missed_saving(started.elapsed().as_secs_f64() - gpu_seconds);
+            (Outcome::StartUp, Processor::Cpu, started.elapsed().as_secs_f64())
+        }
+        Err(Fallback::Abandoned(outcome, transfer)) => {
+            transfer.finish_on_cpu(on_cpu);
+            (outcome, Processor::Cpu, started.elapsed().as_secs_f64())
+        }
+    };
+    if let Some(model) = binding.loaded_model().filter(|_| !binding.settings.is_reproducible) {
+        match outcome {
+            Outcome::Gpu | Outcome::TooSmall | Outcome::StartUp if has_work(call) => {
+                model.learn(call, processor, seconds);
             }
-            Self::TooEarly(gpu_seconds) => {
-                on_cpu();
-                let saving = (started.elapsed().as_secs_f64() - gpu_seconds).max(0.0);
-                MISSED_SAVING_NANOSECONDS.fetch_add((saving * 1e9) as u64, Relaxed);
-                Outcome::StartUp
-            }
-            Self::Abandoned(outcome, transfer) => {
-                transfer.finish_on_cpu(on_cpu);
-                outcome
-            }
+            Outcome::Singular => model.learn_singular(),
+            _ => {}
         }
     }
+    outcome
+}
+
+fn has_work(call: &Call) -> bool {
+    !call.dimensions().contains(&0) && (call.routine.family.is_lapack() || call.alpha != Call::ZERO)
 }
 
 fn refuse_if(condition: bool, outcome: Outcome) -> Result<(), Outcome> {
     if condition { Err(outcome) } else { Ok(()) }
-}
-
-/// Interval arithmetic sets another rounding mode, which the GPU would ignore.
-fn rounds_to_nearest() -> bool {
-    let [one, tiny] = black_box([1.0, f64::EPSILON / 8.0]);
-    black_box(one + tiny) == 1.0 && black_box(one - tiny) == 1.0
 }
 
 /// Disables `pthread_cancel` until dropped. A BLAS call is not a cancellation point, but the
@@ -104,110 +103,83 @@ impl Drop for NoCancel {
     }
 }
 
-pub(crate) fn try_gpu(
-    binding: &Binding,
-    arguments: &Arguments,
-    call: &Call,
-) -> Result<(), Fallback> {
+/// Returns the seconds that it took, without those of waiting.
+fn try_gpu(binding: &Binding, arguments: &Arguments, call: &Call) -> Result<f64, Fallback> {
     let _no_cancel = NoCancel::begin();
-    let (settings, family) = (binding.settings, call.routine.family);
+    let (settings, is_lapack) = (binding.settings, call.routine.family.is_lapack());
     let is_forced = settings.mode == Mode::Always;
     let is_off = settings.mode == Mode::Never || settings.disabled.contains(&call.routine);
     refuse_if(is_off, Outcome::Disabled)?;
-    refuse_if(call.dimensions().contains(&0) || call.alpha == Call::ZERO, Outcome::TooSmall)?;
+    refuse_if(!has_work(call), Outcome::TooSmall)?;
+    refuse_if(!(call.routine.description().is_supported)(call), Outcome::Unsupported)?;
     // The GPU is known only once CUDA has started, so this is asked before and after connecting.
-    let loses = || !is_forced && GPU.get().is_some_and(|gpu| !binding.model().wins_on(gpu, call));
-    let estimate = if is_forced { None } else { binding.model().winning_estimate(call) };
-    refuse_if(!is_forced && estimate.is_none() || loses(), Outcome::TooSmall)?;
-    refuse_if(!rounds_to_nearest(), Outcome::Precision)?;
+    let winning_estimate = || match is_forced {
+        true => Ok(None),
+        false => binding
+            .model()
+            .winning_estimate(call, process::gpu())
+            .map(Some)
+            .ok_or(Outcome::TooSmall),
+    };
+    let estimate = winning_estimate()?.filter(|_| !settings.is_reproducible);
+    refuse_if(!floating_point::rounds_to_nearest(), Outcome::Precision)?;
     refuse_if(crate::is_forked(), Outcome::Forked)?;
-    GIVEN_UP.get().map_or(Ok(()), |outcome| Err(*outcome))?;
-    if let Some(estimate) = estimate.filter(|_| GPU.get().is_none() && !settings.is_reproducible) {
-        let missed = MISSED_SAVING_NANOSECONDS.load(Relaxed) as f64 / 1e9;
-        if missed + estimate.cpu_seconds - estimate.gpu_seconds < binding.model().start_seconds {
-            return Err(Fallback::TooEarly(estimate.gpu_seconds));
-        }
-    }
+    process::check_not_given_up()?;
+    refuse_if(estimate.is_some() && binding.model().expects_singular(), Outcome::Singular)?;
 
     // SAFETY: the target is the call's routine.
     let detect_width = || unsafe { fortran::integer_bytes(call.routine, binding.target) };
-    let integer_bytes =
-        if family.is_lapack() { detect_width().ok_or(Outcome::Invalid)? } else { 0 };
+    let integer_bytes = if is_lapack { detect_width().ok_or(Outcome::Invalid)? } else { 0 };
     let pivots = arguments.pivots(call, integer_bytes).ok_or(Outcome::Invalid)?;
-    refuse_if(family == Family::Potri && arguments.has_zero_on_diagonal(call), Outcome::Singular)?;
+    // SAFETY: the same.
+    let has_workspace = unsafe { arguments.query_workspace(call, binding.target, integer_bytes) };
+    refuse_if(!has_workspace, Outcome::Invalid)?;
 
-    let mut connection = CONNECTION.lock().unwrap_or_else(PoisonError::into_inner);
-    connect(&mut connection)?;
-    if !is_forced {
-        advise_calibrating(binding);
-    }
-    refuse_if(loses(), Outcome::TooSmall)?;
-    let matrices = [A, B, C].map(|matrix| arguments.matrix(matrix));
-    let transfer = Arc::new(Transfer::new(call, matrices).ok_or(Outcome::NoRoom)?);
+    let mut process = Process::lock();
+    let urgency = estimate.map_or(Urgency::Wait, |times| {
+        Urgency::of(times.cpu_seconds - times.gpu_seconds, binding.model().start_seconds)
+    });
+    process.connect(urgency).map_err(|outcome| match estimate {
+        Some(times) if outcome == Outcome::StartUp => Fallback::TooEarly(times.gpu_seconds),
+        _ => outcome.into(),
+    })?;
+    winning_estimate()?;
+    let started = Instant::now();
+    allocations::use_huge_pages();
+    let transfer = Arc::new(Transfer::new(call, arguments.matrices(call)).ok_or(Outcome::NoRoom)?);
     let request =
         Request { call: *call, pivots, is_forced, frees_memory: crate::program_uses_cuda() };
     // From here on the result may be half written, so even a panic must end in `Abandoned`.
-    let results = catch_unwind(AssertUnwindSafe(|| run(&mut connection, &request, &transfer)))
-        .unwrap_or_else(|_| Err(give_up(&mut connection, Outcome::Failed, "an internal error")))
+    let results = catch_unwind(AssertUnwindSafe(|| send(&mut process, &request, &transfer)))
+        .unwrap_or_else(|_| Err(process.give_up(Outcome::Failed, "an internal error")))
         .map_err(|outcome| Fallback::Abandoned(outcome, transfer.clone()))?;
     arguments.write_results(call, &results, integer_bytes);
-    Ok(())
+    floating_point::raise(transfer.ranges());
+    Ok(started.elapsed().as_secs_f64())
 }
 
-/// Starts the GPU process, unless it is connected already.
-fn connect(connection: &mut Option<Connection>) -> Result<&mut Connection, Outcome> {
-    GIVEN_UP.get().map_or(Ok(()), |outcome| Err(*outcome))?;
-    if connection.is_none() || !connection::is_socket_open() {
-        *connection = None;
-        let started = Instant::now();
-        let (new, gpu) = Connection::start(Settings::get(), GPU.get().map(|gpu| gpu.device))
-            .map_err(|reason| give_up(connection, Outcome::NoGpu, &reason))?;
-        let seconds = started.elapsed().as_secs_f64();
-        crate::record_event(|| Event::Started { gpu: gpu.clone(), seconds });
-        drop(GPU.set(Box::new(gpu)));
-        *connection = Some(new);
-    }
-    connection.as_mut().ok_or(Outcome::NoGpu)
-}
-
-fn run(
-    connection: &mut Option<Connection>,
+fn send(
+    process: &mut Process,
     request: &Request,
     transfer: &Arc<Transfer>,
 ) -> Result<Results, Outcome> {
     let work = Duration::try_from_secs_f64(request.call.flops() / SLOWEST_FLOPS);
     let timeout = Settings::get().timeout.saturating_add(work.unwrap_or(Duration::MAX));
-    let mut reply = connect(connection)?.run(request, transfer, timeout);
+    let mut reply = process.connect(Urgency::Wait)?.run(request, transfer, timeout);
     // The GPU process exits when idle, and may have done so just now.
     if matches!(reply, Err(connection::CLOSED)) && transfer.is_untouched() {
-        *connection = None;
-        reply = connect(connection)?.run(request, transfer, timeout);
+        process.disconnect();
+        reply = process.connect(Urgency::Wait)?.run(request, transfer, timeout);
     }
-    match reply.unwrap_or_else(|reason| Reply::Failed(reason.to_owned())) {
-        Reply::Done(_) if transfer.has_non_finite() => Err(Outcome::Singular),
-        Reply::Done(results) => Ok(results),
-        Reply::Declined(outcome, reason) => {
+    // LAPACK has its own ways around an overflow, and raises the flags itself.
+    let has_overflowed = request.call.routine.family.is_lapack() && !transfer.ranges().is_finite();
+    match reply.unwrap_or_else(|reason| Err(Stop::Failed(reason.to_owned()))) {
+        Ok(_) if has_overflowed => Err(Outcome::Singular),
+        Ok(results) => Ok(results),
+        Err(Stop::Declined(outcome, reason)) => {
             reason.inspect(|reason| log::problem(reason));
             Err(outcome)
         }
-        Reply::Failed(reason) => Err(give_up(connection, Outcome::Failed, &reason)),
-    }
-}
-
-fn give_up(connection: &mut Option<Connection>, outcome: Outcome, reason: &str) -> Outcome {
-    *connection = None;
-    drop(GIVEN_UP.set(Box::new(outcome)));
-    log::problem(&format!("the BLAS stays on the CPU: {reason}"));
-    outcome
-}
-
-fn advise_calibrating(binding: &Binding) {
-    let model = binding.model();
-    let is_calibrated = GPU.get().is_some_and(|gpu| model.curves_for(gpu).is_some());
-    if !is_calibrated && !HAS_ADVISED.swap(true, Relaxed) {
-        log::advise(&format!(
-            "using cautious defaults; `gpuwhy blas calibrate --library FILE` measures this machine, for the file {}",
-            model.library_path
-        ));
+        Err(Stop::Failed(reason)) => Err(process.give_up(Outcome::Failed, &reason)),
     }
 }

@@ -33,6 +33,9 @@ pub(crate) struct Settings {
     pub(crate) mode: Mode,
     pub(crate) is_reproducible: bool,
     pub(crate) devices: Vec<u32>,
+    /// They come from an nvblas.conf, whose GPUs share a large call.
+    pub(crate) spreads: bool,
+    pub(crate) has_nvblas_file: bool,
     pub(crate) threads: Option<usize>,
     pub(crate) log: Option<PathBuf>,
     pub(crate) traces: bool,
@@ -89,6 +92,8 @@ impl Settings {
         Self {
             mode,
             is_reproducible: is_on(variables::REPRODUCIBLE),
+            spreads: devices.is_none() && (nvblas.lists_all_gpus || nvblas.gpus.len() > 1),
+            has_nvblas_file: file.is_some(),
             devices: devices.flatten().unwrap_or(nvblas.gpus),
             threads: number(variables::THREADS).map(|count| count.clamp(1, MAX_THREADS) as usize),
             log: log.map(from_start),

@@ -1,17 +1,18 @@
 //! Copies one call's matrices to and from the staging buffers. It keeps a journal of what it has
 //! overwritten, so that the call can be finished on the CPU if the GPU fails halfway.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use gpuwhy_blas_core::queue::{Action, BUFFER_BYTES, Block, Piece, SharedQueue};
-use gpuwhy_blas_core::{A, C, Call};
+use gpuwhy_blas_core::{Call, Extent, OPERANDS, Operand};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
 use crate::arguments::Matrix;
 use crate::copy;
 use crate::copy::Stores::{self, Cached, Streaming};
+use crate::floating_point::{Ranges, Worst};
 
 /// Unmapping more than this takes long enough to leave it to another thread.
 const SLOW_TO_FREE_BYTES: usize = 8 << 20;
@@ -31,20 +32,23 @@ struct Journal {
 
 pub(crate) struct Transfer {
     call: Call,
-    matrices: [Matrix; 3],
+    operands: [Operand; OPERANDS],
+    matrices: [Matrix; OPERANDS],
+    bytes_moved: f64,
     /// Room for a copy of all that is both read and written. Untouched pages cost nothing.
     backup: Option<MmapRaw>,
     journal: Mutex<Journal>,
     has_begun: AtomicBool,
-    has_non_finite: AtomicBool,
+    /// The largest `Scalar::magnitude` among the inputs, and among the outputs.
+    magnitudes: [AtomicU32; 2],
 }
 
 impl Transfer {
     /// `None` if there is no address space for the backup.
-    pub(crate) fn new(call: &Call, matrices: [Matrix; 3]) -> Option<Self> {
-        let extents = call.extents();
-        let replaced = [A, C].into_iter().filter(|i| call.reads(*i) && call.writes(*i));
-        let mut sizes = replaced.filter_map(|i| extents[i]).map(|used| (used.rows, used.columns));
+    pub(crate) fn new(call: &Call, matrices: [Matrix; OPERANDS]) -> Option<Self> {
+        let operands = call.operands();
+        let replaced = operands.iter().filter_map(|operand| operand.read.and(operand.written));
+        let mut sizes = replaced.map(|used| (used.rows, used.columns));
         let elements = sizes.try_fold(0usize, |sum, (m, n)| sum.checked_add(m.checked_mul(n)?))?;
         let backup = match elements.checked_mul(call.routine.scalar.bytes())? {
             0 => None,
@@ -55,11 +59,13 @@ impl Transfer {
         }
         Some(Self {
             call: *call,
+            operands,
             matrices,
+            bytes_moved: call.bytes_moved(),
             backup: backup.map(MmapRaw::from),
             journal: Mutex::default(),
             has_begun: AtomicBool::new(false),
-            has_non_finite: AtomicBool::new(false),
+            magnitudes: Default::default(),
         })
     }
 
@@ -75,67 +81,61 @@ impl Transfer {
     pub(crate) fn perform(&self, piece: &Piece, queue: &SharedQueue) -> Option<()> {
         let Piece { slot, action, block, offset } = piece;
         self.has_begun.store(true, Relaxed);
-        let extent = (*self.call.extents().get(block.matrix)?)?;
+        let operand = self.operands.get(block.matrix)?;
+        let extent = if *action == Action::Pack { operand.read } else { operand.written }?;
         if block.rows.end > extent.rows || block.columns.end > extent.columns {
             return None;
         }
-        let element_bytes = self.call.routine.scalar.bytes();
-        let moved = self.call.bytes_moved();
+        let element_bytes = self.element_bytes(block);
         let fits = offset + block.elements() <= BUFFER_BYTES / element_bytes;
         let buffer = queue.buffer(*slot).filter(|_| fits);
         let buffer = buffer.map(|start| start.wrapping_add(offset * element_bytes));
         match action {
             Action::Pack => {
-                let stores = if moved > CACHED_PACK_BYTES { Cached } else { Streaming };
+                let stores = if self.bytes_moved > CACHED_PACK_BYTES { Cached } else { Streaming };
                 // SAFETY: the block is in its matrix, and this thread owns that part of the buffer.
-                unsafe { self.pack(block, buffer?, stores) };
-                if self.call.routine.family.is_lapack() {
-                    // SAFETY: the block is inside its matrix.
-                    unsafe { self.look_for_non_finite(block) };
-                }
+                let largest = unsafe { self.pack(block, extent, buffer?, stores) };
+                queue.magnitude(block.matrix).fetch_max(largest, Relaxed);
+                self.magnitudes[0].fetch_max(largest, Relaxed);
             }
-            _ if !self.call.writes(block.matrix) => return None,
             Action::Save => self.save(block)?,
             Action::Unpack => {
-                let stores = if moved < STREAMING_UNPACK_BYTES { Cached } else { Streaming };
+                let is_small = self.bytes_moved < STREAMING_UNPACK_BYTES;
                 // SAFETY: the same, and the call writes that matrix.
-                unsafe { self.unpack(block, buffer?, stores) };
+                let largest = unsafe {
+                    self.unpack(block, buffer?, if is_small { Cached } else { Streaming })
+                };
+                self.magnitudes[1].fetch_max(largest, Relaxed);
                 self.journal().written.push(block.clone());
             }
         }
         Some(())
     }
 
-    /// cuSOLVER can turn a NaN into a result that looks valid, where LAPACK propagates it.
-    pub(crate) fn has_non_finite(&self) -> bool {
-        self.has_non_finite.load(Relaxed)
+    /// Alpha and beta count as inputs.
+    pub(crate) fn ranges(&self) -> Ranges {
+        let (Call { alpha, beta, .. }, scalar) = (self.call, self.call.routine.scalar);
+        let [inputs, outputs] = self.magnitudes.each_ref().map(|largest| largest.load(Relaxed));
+        let factors = [alpha, beta].concat().into_iter().map(|part| scalar.magnitude(part));
+        let inputs = factors.fold(inputs, u32::max);
+        Ranges { inputs: Worst::of(inputs, scalar), outputs: Worst::of(outputs, scalar) }
     }
 
-    /// This is cheap right after packing, while the block is in the cache.
-    ///
-    /// # Safety
-    /// The block must be inside its matrix.
-    unsafe fn look_for_non_finite(&self, block: &Block) {
-        self.each_run(block, |start, _, bytes, _| {
-            // SAFETY: the run is in the block, which nobody writes before it has been uploaded.
-            let run = unsafe { std::slice::from_raw_parts(start.cast_const(), bytes) };
-            if copy::has_non_finite(run, self.call.routine.scalar.is_double()) {
-                self.has_non_finite.store(true, Relaxed);
-            }
-        });
+    fn element_bytes(&self, block: &Block) -> usize {
+        self.operands[block.matrix].scalar(self.call.routine.scalar).bytes()
     }
 
     fn save(&self, block: &Block) -> Option<()> {
-        let backup = self.backup.as_ref()?;
+        let (backup, extent) = (self.backup.as_ref()?, self.operands[block.matrix].written?);
         let mut journal = self.journal();
         let start = journal.saved_bytes;
-        let end = start + block.elements() * self.call.routine.scalar.bytes();
+        let end = start + block.elements() * self.element_bytes(block);
         journal.saved_bytes = Some(end).filter(|end| *end <= backup.len())?;
         journal.saved.push((block.clone(), start));
         drop(journal);
         // SAFETY: every block comes from `perform`, which has found it inside its matrix, and no
         // other block uses that part of the backup.
-        unsafe { self.pack(block, backup.as_mut_ptr().add(start), Cached) };
+        unsafe { self.pack(block, extent, backup.as_mut_ptr().add(start), Cached) };
         Some(())
     }
 
@@ -163,44 +163,55 @@ impl Transfer {
         self.restore();
     }
 
+    /// Returns the block's largest magnitude.
+    ///
     /// # Safety
     /// The block must be inside its matrix, and `packed` must have room for all of it.
-    unsafe fn pack(&self, block: &Block, packed: *mut u8, stores: Stores) {
+    unsafe fn pack(&self, block: &Block, extent: Extent, packed: *mut u8, stores: Stores) -> u32 {
+        let is_double = self.call.routine.scalar.is_double();
         // SAFETY: the caller's promise.
-        self.each_run(block, |run, offset, bytes, step| unsafe {
-            copy::copy(run, packed.add(offset), bytes, step, stores)
-        });
-        copy::fence();
+        self.each_run(block, extent, |run, offset, bytes, step| unsafe {
+            copy::copy(run, packed.add(offset), bytes, step, stores, is_double)
+        })
     }
 
     /// # Safety
     /// As for `pack`.
-    unsafe fn unpack(&self, block: &Block, packed: *mut u8, stores: Stores) {
+    unsafe fn unpack(&self, block: &Block, packed: *mut u8, stores: Stores) -> u32 {
+        let Some(extent) = self.operands[block.matrix].written else { return 0 };
+        let is_double = self.call.routine.scalar.is_double();
         // SAFETY: the caller's promise.
-        self.each_run(block, |run, offset, bytes, _| unsafe {
-            copy::copy(packed.add(offset), run, bytes, bytes, stores)
-        });
-        copy::fence();
+        self.each_run(block, extent, |run, offset, bytes, _| unsafe {
+            copy::copy(packed.add(offset), run, bytes, bytes, stores, is_double)
+        })
     }
 
-    /// Visits each contiguous run of the block, skipping padding and the unused triangle. `visit`
-    /// gets its address, its offset in the packed block, its length, and the distance to the next.
-    fn each_run(&self, block: &Block, mut visit: impl FnMut(*mut u8, usize, usize, usize)) {
-        let Some(extent) = self.call.extents()[block.matrix] else { return };
+    /// Copies each contiguous run of the block, skipping padding and the unused triangle, and returns
+    /// the largest result. `copy` gets the run's address, its offset in the packed block, its
+    /// length, and the distance to the next.
+    fn each_run(
+        &self,
+        block: &Block,
+        extent: Extent,
+        copy: impl Fn(*mut u8, usize, usize, usize) -> u32,
+    ) -> u32 {
         let Matrix { address, stride } = self.matrices[block.matrix];
-        let (element_bytes, height) = (self.call.routine.scalar.bytes(), block.rows.len());
+        let (element_bytes, height) = (self.element_bytes(block), block.rows.len());
         let at =
             |row: usize, column: usize| (address + (column * stride + row) * element_bytes) as _;
-        if extent.triangle.is_none() && height == stride {
-            let bytes = block.elements() * element_bytes;
-            return visit(at(0, block.columns.start), 0, bytes, bytes);
-        }
-        for (number, column) in block.columns.clone().enumerate() {
+        let copy_column = |(number, column): (usize, usize)| {
             let rows = extent.clip(block.rows.clone(), column..column + 1);
             let offset = (number * height + rows.start - block.rows.start) * element_bytes;
-            let bytes = rows.len() * element_bytes;
-            visit(at(rows.start, column), offset, bytes, stride * element_bytes);
-        }
+            copy(at(rows.start, column), offset, rows.len() * element_bytes, stride * element_bytes)
+        };
+        let largest = if extent.triangle.is_none() && height == stride {
+            let bytes = block.elements() * element_bytes;
+            copy(at(0, block.columns.start), 0, bytes, bytes)
+        } else {
+            block.columns.clone().enumerate().map(copy_column).max().unwrap_or(0)
+        };
+        copy::fence();
+        largest
     }
 }
 
@@ -217,7 +228,7 @@ impl Drop for Transfer {
 mod tests {
     use std::ops::Range;
 
-    use gpuwhy_blas_core::Routine;
+    use gpuwhy_blas_core::{A, C, Routine};
 
     use super::*;
 
@@ -234,7 +245,7 @@ mod tests {
                 Call { beta: Call::ONE, ..Call::plain(Routine::named(routine).unwrap(), [2; 3]) };
             let values = Box::into_raw(Box::new([1.0, 2.0, -1.0, 3.0, 4.0, -1.0]));
             let transfer =
-                Transfer::new(&call, [Matrix { address: values as usize, stride: 3 }; 3]);
+                Transfer::new(&call, [Matrix { address: values as usize, stride: 3 }; OPERANDS]);
             Self { transfer: transfer.unwrap(), queue: SharedQueue::create().unwrap().0, values }
         }
 

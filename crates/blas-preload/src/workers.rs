@@ -58,10 +58,17 @@ impl Workers {
 
     /// Wakes or starts enough threads to copy that many bytes.
     pub(crate) fn wake(self: &Arc<Self>, bytes: f64) {
-        let wanted = ((bytes / BYTES_PER_THREAD) as usize).min(self.max_threads - 1);
-        self.queue.wake(wanted as u32, Waiter::WORKER);
-        // If none can start, the calling thread does it all.
-        for _ in self.running.load(Relaxed)..wanted {
+        self.queue.wake(self.wanted(bytes) as u32, Waiter::WORKER);
+        self.replace_ended(bytes);
+    }
+
+    fn wanted(&self, bytes: f64) -> usize {
+        ((bytes / BYTES_PER_THREAD) as usize).min(self.max_threads - 1)
+    }
+
+    /// If none can start, the calling thread does it all.
+    pub(crate) fn replace_ended(self: &Arc<Self>, bytes: f64) {
+        for _ in self.running.load(Relaxed)..self.wanted(bytes) {
             let workers = self.clone();
             if spawn(move || workers.serve()) {
                 self.running.fetch_add(1, Relaxed);

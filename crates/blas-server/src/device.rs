@@ -1,86 +1,109 @@
-//! The GPU's streams, events and libraries.
-#![allow(unsafe_code, reason = "the shared buffers are pinned")]
+//! One GPU's streams, events, handles and memory.
+#![allow(unsafe_code, reason = "the buffers are pinned, and cuBLAS takes addresses on the device")]
 
-use gpuwhy_blas_core::Call;
+use std::cell::{OnceCell, RefCell};
+
+use gpuwhy_blas_core::cublas;
 use gpuwhy_blas_core::queue::{BUFFER_BYTES, BUFFERS, SharedQueue};
-use gpuwhy_cuda::{Context, Direction, Event, Stream};
+use gpuwhy_cuda::{Context, Create, Event, MathLibrary, Stream};
 
-use crate::kernels::{Blas, Memory, Solver};
-use crate::schedule::Kernel;
+use crate::libraries::Libraries;
+use crate::memory::{Arena, Memory};
+use crate::schedule::{COMPUTE_STREAMS, Kernel};
 use crate::{Check, Result};
 
 pub(crate) struct Device<'a> {
+    pub(crate) number: u32,
     pub(crate) context: &'a Context<'a>,
     pub(crate) queue: &'a SharedQueue,
+    pub(crate) libraries: &'a Libraries,
+    pub(crate) arena: RefCell<Arena<'a>>,
     /// Indexed by `Direction`.
     pub(crate) copy_streams: [Stream; 2],
+    /// Each with its cuBLAS handle. LAPACK uses only the first.
+    pub(crate) compute_streams: Vec<(Stream, usize)>,
     /// For each staging buffer, recorded after its latest copy.
     pub(crate) slot_events: Vec<Event>,
     /// For each kernel of the current pass, recorded after it.
-    kernel_events: Vec<Event>,
-    pub(crate) blas: Blas,
-    /// Loaded when it is first needed.
-    solver: Option<Result<Solver>>,
+    kernel_events: RefCell<Vec<Event>>,
+    solver: OnceCell<Result<Solver<'a>>>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Solver<'a> {
+    pub(crate) library: &'a MathLibrary,
+    pub(crate) handle: usize,
+    pub(crate) parameters: usize,
+}
+
+/// For all GPUs.
+pub(crate) fn pin(context: &Context, queue: &SharedQueue) -> Result<()> {
+    let first = queue.buffer(0).ok_or("there are no buffers".to_owned())?;
+    // SAFETY: the buffers are contiguous, and the queue outlives all work on the device.
+    unsafe { context.pin(first, BUFFERS * BUFFER_BYTES) }.check("cuMemHostRegister")
+}
+
+/// A handle's default mode computes in the full precision of the type.
+fn create(library: &MathLibrary, what: Create, set_stream: &str, stream: Stream) -> Result<usize> {
+    let handle = library.create(what).check(what.into())?;
+    // SAFETY: both handles are live.
+    unsafe { library.call(set_stream, &[handle, stream.address()]) }.check(set_stream)?;
+    Ok(handle)
 }
 
 impl<'a> Device<'a> {
-    pub(crate) fn new(context: &'a Context, queue: &'a SharedQueue, blas: Blas) -> Result<Self> {
-        let first = queue.buffer(0).ok_or("there are no buffers".to_owned())?;
-        // SAFETY: the buffers are contiguous, and the queue outlives all work on the device.
-        unsafe { context.pin(first, BUFFERS * BUFFER_BYTES) }.check("cuMemHostRegister")?;
+    /// Its context must be the current one.
+    pub(crate) fn new(
+        number: u32,
+        context: &'a Context,
+        queue: &'a SharedQueue,
+        libraries: &'a Libraries,
+    ) -> Result<Self> {
         let stream = || context.stream().check("cuStreamCreate");
         let event = |_| context.event().check("cuEventCreate");
-        let (copy_streams, kernel_events) = ([stream()?, stream()?], Vec::new());
-        let slot_events = (0..BUFFERS).map(event).collect::<Result<_>>()?;
-        Ok(Self { context, queue, copy_streams, slot_events, kernel_events, blas, solver: None })
+        let with_handle = |_| {
+            let stream = stream()?;
+            Ok((stream, create(&libraries.cublas, Create::Cublas, "cublasSetStream_v2", stream)?))
+        };
+        Ok(Self {
+            number,
+            context,
+            queue,
+            libraries,
+            arena: RefCell::new(Arena::new(context)),
+            copy_streams: [stream()?, stream()?],
+            compute_streams: (0..COMPUTE_STREAMS).map(with_handle).collect::<Result<_>>()?,
+            slot_events: (0..BUFFERS).map(event).collect::<Result<_>>()?,
+            kernel_events: RefCell::default(),
+            solver: OnceCell::new(),
+        })
     }
 
-    pub(crate) fn solver(&mut self) -> Result<&mut Solver> {
-        let solver = self.solver.get_or_insert_with(|| Solver::new(&self.blas));
-        solver.as_mut().map_err(|reason| reason.clone())
+    pub(crate) fn solver(&self) -> Result<Solver<'a>> {
+        let open = || {
+            let (library, stream) = (self.libraries.cusolver()?, self.compute_streams[0].0);
+            let handle = create(library, Create::Cusolver, "cusolverDnSetStream", stream)?;
+            let parameters = library.create(Create::CusolverParameters).check("cuSOLVER")?;
+            Ok(Solver { library, handle, parameters })
+        };
+        self.solver.get_or_init(open).clone()
     }
 
-    pub(crate) fn launch(&mut self, number: usize, kernel: &Kernel, memory: &Memory) -> Result<()> {
-        match kernel.op.call.routine.family.is_lapack() {
-            true => self.solver()?.launch(&kernel.op, memory),
-            false => self.blas.launch(&kernel.op, kernel.stream, memory),
-        }?;
-        if number == self.kernel_events.len() {
-            self.kernel_events.push(self.context.event().check("cuEventCreate")?);
+    pub(crate) fn launch(&self, number: usize, kernel: &Kernel, memory: &Memory) -> Result<()> {
+        let (op, (stream, handle)) = (&kernel.op, self.compute_streams[kernel.stream]);
+        let locate = |role: usize| memory.locate(op.views[role], op.call.routine.scalar.bytes());
+        cublas::with_arguments(&op.call, handle, locate, |function, words| {
+            // SAFETY: the op lies inside its matrices, and alpha and beta are read at once.
+            unsafe { self.libraries.cublas.call(function, words) }.check(function)
+        })?;
+        let mut events = self.kernel_events.borrow_mut();
+        if number == events.len() {
+            events.push(self.context.event().check("cuEventCreate")?);
         }
-        let (event, stream) = (self.kernel_events[number], self.blas.streams[kernel.stream]);
-        self.context.record(event, stream).check("cuEventRecord")
+        self.context.record(events[number], stream).check("cuEventRecord")
     }
 
     pub(crate) fn has_computed(&self, number: usize) -> Result<bool> {
-        self.context.is_complete(self.kernel_events[number]).check("a kernel")
-    }
-
-    pub(crate) fn copy_sync(
-        &self,
-        bytes: &mut [u8],
-        address: usize,
-        direction: Direction,
-    ) -> Result<()> {
-        let stream = self.blas.streams[0];
-        self.context.copy_and_wait(bytes, address as u64, direction, stream).check("cuMemcpy")
-    }
-
-    /// LAPACK's `info`, as the last cuSOLVER call left it.
-    pub(crate) fn info(&self, memory: &Memory) -> Result<i32> {
-        let mut word = [0; 4];
-        self.copy_sync(&mut word, memory.info, Direction::ToHost)?;
-        Ok(i32::from_ne_bytes(word))
-    }
-
-    /// Validates the pivots, because LAPACK's callers use them as indices without checking.
-    pub(crate) fn pivots(&self, call: &Call, memory: &Memory) -> Result<Vec<i64>> {
-        let mut pivots = vec![[0; 8]; call.k];
-        self.copy_sync(pivots.as_flattened_mut(), memory.pivots, Direction::ToHost)?;
-        let pivots: Vec<i64> = pivots.into_iter().map(i64::from_ne_bytes).collect();
-        match pivots.iter().all(|row| (1..=call.m as i64).contains(row)) {
-            true => Ok(pivots),
-            false => Err("cuSOLVER chose a pivot outside the matrix".to_owned()),
-        }
+        self.context.is_complete(self.kernel_events.borrow()[number]).check("a kernel")
     }
 }

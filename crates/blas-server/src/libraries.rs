@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use gpuwhy_cuda::MathLibrary;
 
@@ -10,8 +11,26 @@ use crate::Result;
 /// Relative to cuBLAS's folder. Before CUDA 13 each library had a wheel and a folder of its own.
 const NEARBY: [&str; 4] = [".", "../../nvjitlink/lib", "../../cusparse/lib", "../../cusolver/lib"];
 
+pub(crate) struct Libraries {
+    pub(crate) cublas: MathLibrary,
+    pub(crate) cublas_file: PathBuf,
+    cusolver: OnceLock<Result<MathLibrary>>,
+}
+
+impl Libraries {
+    pub(crate) fn load(cublas_files: &[PathBuf], driver_major: u32) -> Result<Self> {
+        let (cublas, cublas_file) = cublas(cublas_files, driver_major)?;
+        Ok(Self { cublas, cublas_file, cusolver: OnceLock::new() })
+    }
+
+    /// Loaded when it is first needed.
+    pub(crate) fn cusolver(&self) -> Result<&MathLibrary> {
+        self.cusolver.get_or_init(|| cusolver(&self.cublas_file)).as_ref().map_err(String::clone)
+    }
+}
+
 /// Loads the first of `files` that the driver supports. A cuBLAS's major version is its CUDA's.
-pub(crate) fn cublas(files: &[PathBuf], driver_major: u32) -> Result<(MathLibrary, PathBuf)> {
+fn cublas(files: &[PathBuf], driver_major: u32) -> Result<(MathLibrary, PathBuf)> {
     let mut reason = "cuBLAS was not found; `pip install nvidia-cublas nvidia-cusolver` or a CUDA toolkit has it".to_owned();
     let mut tried = BTreeSet::new();
     for file in files {
@@ -35,7 +54,7 @@ pub(crate) fn cublas(files: &[PathBuf], driver_major: u32) -> Result<(MathLibrar
 }
 
 /// The one that was installed with that cuBLAS.
-pub(crate) fn cusolver(cublas: &Path) -> Result<MathLibrary> {
+fn cusolver(cublas: &Path) -> Result<MathLibrary> {
     let file = nearby(cublas, "libcusolver.so.")
         .ok_or_else(|| format!("there is no cuSOLVER beside {}", cublas.display()))?;
     load_beside(cublas, &["libnvJitLink.so.", "libcusparse.so."], &file)

@@ -56,7 +56,14 @@ impl Op {
         Some(self.views[role].block(&(0..extent.rows), &(0..extent.columns)))
     }
 
-    pub(crate) fn as_family(mut self, family: Family) -> Self {
+    /// Where a block of this op lies in the program's matrices. LAPACK's calls are never split, so
+    /// their further operands need no view.
+    pub(crate) fn in_program(&self, block: &Block) -> Block {
+        let view = self.views.get(block.matrix);
+        view.map_or(block.clone(), |view| view.block(&block.rows, &block.columns))
+    }
+
+    fn with_family(mut self, family: Family) -> Self {
         self.call.routine.family = family;
         self
     }
@@ -76,7 +83,7 @@ impl Op {
 
     /// A gemm with the same type, alpha and beta.
     fn product(self, transpose: [Transpose; 2], dimensions: [&Span; 3], views: [View; 3]) -> Self {
-        let gemm = Self { call: Call { transpose, ..self.call }, ..self }.as_family(Family::Gemm);
+        let gemm = Self { call: Call { transpose, ..self.call }, ..self }.with_family(Family::Gemm);
         gemm.resized(dimensions, views)
     }
 

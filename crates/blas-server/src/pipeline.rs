@@ -3,15 +3,15 @@
 #![allow(unsafe_code, reason = "the GPU copies to and from the shared buffers")]
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use gpuwhy_blas_core::Family;
 use gpuwhy_blas_core::backoff::try_yield;
 use gpuwhy_blas_core::queue::{Action, BUFFERS, Block, SLOTS, SharedQueue, Waiter};
 use gpuwhy_cuda::{Direction, Rows};
 
 use crate::device::Device;
-use crate::kernels::Memory;
+use crate::memory::Memory;
 use crate::op::{Op, View};
 use crate::schedule::Schedule;
 use crate::{Check, Result};
@@ -40,7 +40,7 @@ struct Slots {
 }
 
 impl Slots {
-    fn new(slots: std::ops::Range<usize>, tasks: usize) -> Self {
+    fn new(slots: Range<usize>, tasks: usize) -> Self {
         Self { free: slots.rev().collect(), is_finished: vec![false; tasks], ..Self::default() }
     }
 
@@ -57,6 +57,10 @@ impl Slots {
         Some(self.posted.remove(index))
     }
 
+    fn is_over(&self) -> bool {
+        self.finished == self.is_finished.len()
+    }
+
     fn end(&mut self, (slot, task): Job) {
         self.free.push(slot);
         self.is_finished[task] = true;
@@ -64,21 +68,32 @@ impl Slots {
     }
 }
 
+/// Which of the GPUs that share the slots this is, and how many they are.
+#[derive(Clone, Copy)]
+pub(crate) struct Lane(pub(crate) usize, pub(crate) usize);
+
+impl Lane {
+    pub(crate) const ONLY: Self = Self(0, 1);
+
+    fn part(self, slots: Range<usize>) -> Range<usize> {
+        let [start, end] = [self.0, self.0 + 1].map(|at| slots.start + slots.len() * at / self.1);
+        start..end
+    }
+}
+
 pub(crate) struct Pipeline<'a, 'b> {
-    device: &'a mut Device<'b>,
-    schedule: &'a Schedule,
+    device: &'a Device<'b>,
+    schedule: Schedule,
     /// Its views map the schedule's blocks to the program's matrices.
     pass: &'a Op,
     memory: &'a Memory,
-    /// The routine works in place, so a block is backed up before it is overwritten.
-    saves_first: bool,
     up: Slots,
     down: Slots,
+    /// If the routine works in place, a block is backed up before it is overwritten.
     saves: Slots,
     /// How many kernels have been launched, and how many have finished.
     launched: usize,
     computed: usize,
-    pivots: Vec<i64>,
     /// The progress made in this round of the loop, and the pieces posted in it.
     steps: usize,
     new_tasks: u32,
@@ -86,67 +101,86 @@ pub(crate) struct Pipeline<'a, 'b> {
 
 impl<'a, 'b> Pipeline<'a, 'b> {
     pub(crate) fn new(
-        device: &'a mut Device<'b>,
-        schedule: &'a Schedule,
+        (device, lane): (&'a Device<'b>, Lane),
+        schedule: Schedule,
         (pass, memory): (&'a Op, &'a Memory),
         saves_first: bool,
     ) -> Self {
         let downloads = schedule.downloads.len();
         Self {
-            up: Slots::new(0..BUFFERS / 2, schedule.uploads.len()),
-            down: Slots::new(BUFFERS / 2..BUFFERS, downloads),
-            saves: Slots::new(BUFFERS..SLOTS, downloads),
+            up: Slots::new(lane.part(0..BUFFERS / 2), schedule.uploads.len()),
+            down: Slots::new(lane.part(BUFFERS / 2..BUFFERS), downloads),
+            saves: Slots::new(lane.part(BUFFERS..SLOTS), if saves_first { downloads } else { 0 }),
             device,
             schedule,
             pass,
             memory,
-            saves_first,
             launched: 0,
             computed: 0,
-            pivots: Vec::new(),
             steps: 0,
             new_tasks: 0,
         }
     }
 
-    /// Returns a factorisation's pivots, or `None` if it met a singular or indefinite matrix.
-    pub(crate) fn run(mut self) -> Result<Option<Vec<i64>>> {
+    pub(crate) fn run(mut self) -> Result<()> {
         let mut last_step = Instant::now();
-        while self.down.finished < self.schedule.downloads.len()
+        while !(self.up.is_over() && self.down.is_over())
             || self.computed < self.schedule.kernels.len()
-            || self.up.finished < self.schedule.uploads.len()
         {
-            self.steps = 0;
             self.upload()?;
             self.save();
             self.download()?;
-            if self.new_tasks > 0 {
-                self.device.queue.wake(std::mem::take(&mut self.new_tasks), Waiter::ANY);
-            }
-            if !self.compute()? {
-                return self.abandon().map(|()| None);
-            }
-            match self.steps {
-                0 if last_step.elapsed() > SPIN => std::thread::sleep(SLEEP),
-                0 if !try_yield() => std::thread::sleep(SHORT_SLEEP),
-                0 => {}
-                _ => last_step = Instant::now(),
-            }
+            self.wake();
+            self.compute()?;
+            self.pause(&mut last_step);
         }
-        Ok(Some(self.pivots))
+        Ok(())
+    }
+
+    /// Only the uploads. The backups go on while the caller computes.
+    pub(crate) fn run_uploads(&mut self) -> Result<()> {
+        let mut last_step = Instant::now();
+        while !self.up.is_over() {
+            self.upload()?;
+            self.save();
+            self.wake();
+            self.pause(&mut last_step);
+        }
+        Ok(())
+    }
+
+    /// For results that replace no input, and are ready.
+    pub(crate) fn add_downloads(&mut self, blocks: Vec<Block>) {
+        self.schedule.downloads.extend(blocks.into_iter().map(|block| (block, 0)));
+        self.down.is_finished.resize(self.schedule.downloads.len(), false);
+    }
+
+    fn wake(&mut self) {
+        if self.new_tasks > 0 {
+            self.device.queue.wake(std::mem::take(&mut self.new_tasks), Waiter::ANY);
+        }
+    }
+
+    fn pause(&mut self, last_step: &mut Instant) {
+        match std::mem::take(&mut self.steps) {
+            0 if last_step.elapsed() > SPIN => std::thread::sleep(SLEEP),
+            0 if !try_yield() => std::thread::sleep(SHORT_SLEEP),
+            0 => {}
+            _ => *last_step = Instant::now(),
+        }
     }
 
     fn upload(&mut self) -> Result<()> {
         let queue = self.device.queue;
         while let Some(job @ (slot, task)) = self.up.take_done(queue) {
-            self.copy(slot, &self.schedule.uploads[task], Direction::ToDevice)?;
+            self.copy(slot, self.schedule.uploads[task].clone(), Direction::ToDevice)?;
             self.up.copying.push_back(job);
         }
         while let Some(job) = self.copied(Direction::ToDevice)? {
             self.up.end(job);
         }
         while let Some(job @ (slot, task)) = self.up.begin(self.schedule.uploads.len()) {
-            self.post(slot, Action::Pack, &self.schedule.uploads[task]);
+            self.post(slot, Action::Pack, self.schedule.uploads[task].clone());
             self.up.posted.push(job);
         }
         Ok(())
@@ -157,12 +191,12 @@ impl<'a, 'b> Pipeline<'a, 'b> {
     fn save(&mut self) {
         let (queue, downloads) = (self.device.queue, &self.schedule.downloads);
         let limit = match self.up.next == self.schedule.uploads.len() {
-            _ if !self.saves_first => return,
-            true => downloads.len(),
+            _ if self.saves.is_over() => return,
+            true => self.saves.is_finished.len(),
             false => downloads.partition_point(|(_, kernels)| *kernels <= self.launched),
         };
         while let Some(job @ (slot, task)) = self.saves.begin(limit) {
-            self.post(slot, Action::Save, &downloads[task].0);
+            self.post(slot, Action::Save, self.schedule.downloads[task].0.clone());
             self.saves.posted.push(job);
         }
         while let Some(job) = self.saves.take_done(queue) {
@@ -171,49 +205,38 @@ impl<'a, 'b> Pipeline<'a, 'b> {
     }
 
     fn download(&mut self) -> Result<()> {
-        let (queue, downloads) = (self.device.queue, &self.schedule.downloads);
+        let queue = self.device.queue;
         while let Some(job @ (slot, task)) = self.copied(Direction::ToHost)? {
-            self.post(slot, Action::Unpack, &downloads[task].0);
+            self.post(slot, Action::Unpack, self.schedule.downloads[task].0.clone());
             self.down.posted.push(job);
         }
         while let Some(job) = self.down.take_done(queue) {
             self.down.end(job);
         }
-        let ready = downloads.partition_point(|(_, kernels)| *kernels <= self.computed);
-        let saved = if self.saves_first { self.saves.finished } else { ready };
+        let ready =
+            self.schedule.downloads.partition_point(|(_, kernels)| *kernels <= self.computed);
+        let saved = if self.saves.is_over() { ready } else { self.saves.finished };
         while let Some(job @ (slot, task)) = self.down.begin(ready.min(saved)) {
-            self.copy(slot, &downloads[task].0, Direction::ToHost)?;
+            self.copy(slot, self.schedule.downloads[task].0.clone(), Direction::ToHost)?;
             self.down.copying.push_back(job);
         }
         Ok(())
     }
 
-    /// Returns false if a factorisation has failed.
-    fn compute(&mut self) -> Result<bool> {
-        let kernels = &self.schedule.kernels;
+    fn compute(&mut self) -> Result<()> {
         while self.computed < self.launched && self.device.has_computed(self.computed)? {
-            let call = &kernels[self.computed].op.call;
-            if call.routine.family.is_lapack() && self.device.info(self.memory)? != 0 {
-                return Ok(false);
-            }
-            if call.routine.family == Family::Getrf {
-                self.pivots = self.device.pivots(call, self.memory)?;
-            }
             (self.computed, self.steps) = (self.computed + 1, self.steps + 1);
         }
-        let next = kernels.get(self.launched).filter(|next| {
-            let may_overlap = !next.op.call.routine.family.is_lapack();
-            next.uploads <= self.up.finished && (may_overlap || self.computed == self.launched)
-        });
-        if let Some(kernel) = next {
+        let next = self.schedule.kernels.get(self.launched);
+        if let Some(kernel) = next.filter(|next| next.uploads <= self.up.finished) {
             self.device.launch(self.launched, kernel, self.memory)?;
             (self.launched, self.steps) = (self.launched + 1, self.steps + 1);
         }
-        Ok(true)
+        Ok(())
     }
 
     /// Waits for all posted tasks and GPU work, so that the next call starts clean.
-    fn abandon(&self) -> Result<()> {
+    pub(crate) fn abandon(self) -> Result<()> {
         let posted = [&self.up, &self.down, &self.saves].into_iter().flat_map(|kind| &kind.posted);
         for (slot, _) in posted {
             while !self.device.queue.is_done(*slot) {
@@ -223,17 +246,17 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         self.device.context.synchronize().check("cuCtxSynchronize")
     }
 
-    fn post(&mut self, slot: usize, action: Action, block: &Block) {
-        let in_program = self.pass.views[block.matrix].block(&block.rows, &block.columns);
+    fn post(&mut self, slot: usize, action: Action, block: Block) {
+        let in_program = self.pass.in_program(&block);
         let piece_elements = self.schedule.sizes.piece_elements;
         let pieces = self.device.queue.post(slot, action, &in_program, piece_elements);
         (self.new_tasks, self.steps) = (self.new_tasks + pieces as u32, self.steps + 1);
     }
 
-    fn copy(&mut self, slot: usize, block: &Block, direction: Direction) -> Result<()> {
-        let (Block { matrix, rows, columns }, device) = (block, &self.device);
-        let element = self.pass.call.routine.scalar.bytes();
-        let corner = View { matrix: *matrix, row: rows.start, column: columns.start };
+    fn copy(&mut self, slot: usize, block: Block, direction: Direction) -> Result<()> {
+        let (Block { matrix, rows, columns }, device) = (block, self.device);
+        let element = self.pass.call.element_bytes(matrix);
+        let corner = View { matrix, row: rows.start, column: columns.start };
         let [address, stride] = self.memory.locate(corner, element);
         let rows = Rows {
             host: device.queue.buffer(slot).ok_or("a copy has no buffer".to_owned())?,

@@ -1,8 +1,8 @@
 //! Splits one pass into panels (strips of a matrix), and orders their uploads, kernels and
 //! downloads so that the three overlap.
 
-use gpuwhy_blas_core::queue::Block;
-use gpuwhy_blas_core::{A, B, C, Call, Family, Transpose};
+use gpuwhy_blas_core::queue::{BUFFER_BYTES, Block};
+use gpuwhy_blas_core::{A, B, C, Call, Extent, Family, Operand, Transpose, settings};
 
 use crate::op::{Op, Span, spans};
 
@@ -11,6 +11,15 @@ pub(crate) const COMPUTE_STREAMS: usize = 2;
 const PANELS: usize = 16;
 /// A product's inner dimension is split if it is this much longer than the others.
 const DEEP: usize = 4;
+/// For tests: a panel's width, which also makes the chunks tiny.
+const PANEL_VARIABLE: &str = "GPUWHY_TEST_BLAS_PANEL";
+const PANEL: usize = 256;
+/// A call's data is moved in at least this many chunks, unless they would be too small to pay off.
+const CHUNKS: usize = 24;
+const MIN_CHUNK_BYTES: usize = 1 << 20;
+/// A chunk is split into this many pieces, so that all threads can work on it.
+const PIECES: usize = 16;
+const MIN_PIECE_BYTES: usize = 32 << 10;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Granularity {
@@ -20,6 +29,44 @@ pub(crate) struct Granularity {
     pub(crate) chunk_elements: usize,
     /// One thread's share of packing or unpacking a chunk.
     pub(crate) piece_elements: usize,
+}
+
+impl Granularity {
+    pub(crate) fn of(call: &Call) -> Self {
+        if let Some(panel) = settings::number(PANEL_VARIABLE).filter(|panel| *panel > 0) {
+            let panel = panel.min(64) as usize;
+            let piece_elements = panel * panel;
+            return Self { panel, chunk_elements: 4 * piece_elements, piece_elements };
+        }
+        let (moved, element) = (call.bytes_moved() as usize, call.routine.scalar.bytes());
+        let chunk = (moved / CHUNKS).clamp(MIN_CHUNK_BYTES, BUFFER_BYTES);
+        let piece = (chunk / PIECES).min(moved / (3 * PIECES)).max(MIN_PIECE_BYTES);
+        Self { panel: PANEL, chunk_elements: chunk / element, piece_elements: piece / element }
+    }
+
+    /// Splits a block into chunks that fit in a buffer, leaving out most of an unused triangle.
+    fn chunks(self, Block { matrix, rows, columns }: Block, extent: Extent) -> Vec<Block> {
+        let mut chunks = Vec::new();
+        for columns in spans(columns, (self.chunk_elements / rows.len().max(1)).max(1)) {
+            for rows in spans(extent.clip(rows.clone(), columns.clone()), self.chunk_elements) {
+                chunks.push(Block { matrix, rows, columns: columns.clone() });
+            }
+        }
+        chunks
+    }
+
+    /// The chunks of that part of each operand.
+    pub(crate) fn all_chunks(self, call: &Call, part: fn(Operand) -> Option<Extent>) -> Vec<Block> {
+        let of_operand =
+            |(matrix, operand)| {
+                let extent = part(operand)?;
+                Some(self.chunks(
+                    Block { matrix, rows: 0..extent.rows, columns: 0..extent.columns },
+                    extent,
+                ))
+            };
+        call.operands().into_iter().enumerate().filter_map(of_operand).flatten().collect()
+    }
 }
 
 pub(crate) struct Kernel {
@@ -48,14 +95,21 @@ impl Schedule {
         let mut schedule = Self { uploads, kernels, downloads, call, sizes, loads_c, stores_c };
         let (op, family) = (Op::whole(call), call.routine.family);
         match family {
-            Family::Gecon => schedule.upload(op.block(A)),
-            _ if family.is_lapack() => schedule.factorisation(op),
             _ if family.is_sided() => schedule.sided(op),
             _ if call.k / DEEP >= call.m.max(call.n) => schedule.accumulate(op, PANELS, &[A, B]),
             Family::Gemm => schedule.product(op),
             _ => schedule.rank_update(op),
         }
         schedule
+    }
+
+    /// A LAPACK call has no kernels here, and only the downloads that replace an input. The others
+    /// can depend on its result.
+    pub(crate) fn of_lapack(call: Call, sizes: Granularity) -> Self {
+        let replaced = sizes.all_chunks(&call, |operand| operand.read.and(operand.written));
+        let downloads = replaced.into_iter().map(|chunk| (chunk, 0)).collect();
+        let uploads = sizes.all_chunks(&call, |operand| operand.read);
+        Self { uploads, kernels: Vec::new(), downloads, call, sizes, loads_c: true, stores_c: true }
     }
 
     /// A panel's width, if `length` is split into about that many.
@@ -147,27 +201,13 @@ impl Schedule {
         }
     }
 
-    fn factorisation(&mut self, op: Op) {
-        self.upload(op.block(A));
-        let mut last = op;
-        if op.call.routine.family == Family::Gesv {
-            let mut factor = op.as_family(Family::Getrf);
-            (factor.call.n, factor.views[C]) = (op.call.m, op.views[A]);
-            self.launch(factor, 0);
-            self.download(op.block(A));
-            last = op.as_family(Family::Getrs);
-        }
-        self.compute(&[last]);
-    }
-
     /// `parts` all update one block of the result.
     fn compute(&mut self, parts: &[Op]) {
         let result = parts[0].block(C);
         self.upload(result.clone().filter(|_| self.loads_c));
-        let is_factorisation = self.call.routine.family.is_lapack();
         let next = self.kernels.last().map_or(0, |last| (last.stream + 1) % COMPUTE_STREAMS);
         for part in parts {
-            self.launch(*part, if is_factorisation { 0 } else { next });
+            self.launch(*part, next);
         }
         self.download(result);
     }
@@ -185,18 +225,11 @@ impl Schedule {
         self.downloads.extend(chunks.into_iter().map(|chunk| (chunk, self.kernels.len())));
     }
 
-    /// Splits a block into chunks that fit in a buffer, leaving out most of an unused triangle.
     fn chunks(&self, block: Option<Block>) -> Vec<Block> {
-        let mut chunks = Vec::new();
-        let Some(Block { matrix, rows, columns }) = block else { return chunks };
-        let Some(extent) = self.call.extents()[matrix] else { return chunks };
-        let max_elements = self.sizes.chunk_elements;
-        for columns in spans(columns, (max_elements / rows.len().max(1)).max(1)) {
-            for rows in spans(extent.clip(rows.clone(), columns.clone()), max_elements) {
-                chunks.push(Block { matrix, rows, columns: columns.clone() });
-            }
-        }
-        chunks
+        let chunks = |block: Block| {
+            self.call.extents()[block.matrix].map(|extent| self.sizes.chunks(block, extent))
+        };
+        block.and_then(chunks).unwrap_or_default()
     }
 }
 

@@ -1,46 +1,23 @@
-//! Splits a call that does not fit in the GPU's memory into tiles. A pass is one call on tiles that
-//! do fit. A chain is the passes that together compute one tile of the result.
+//! Splits a level-3 call that does not fit in a GPU's memory, or that several GPUs share, into tiles.
+//! A pass is one call on tiles that do fit. A chain is the passes that together compute one tile of
+//! the result. A share is chains that must run in order, and depend on no others.
 
-use gpuwhy_blas_core::{A, B, C, Call, Family};
+use gpuwhy_blas_core::cublas::MAX_ELEMENTS;
+use gpuwhy_blas_core::{Call, Family};
 
+use crate::memory::{ALIGNMENT, placements};
 use crate::op::{Op, Span, spans};
 
-/// cuBLAS's kernels index with 32 bits, and a copy's pitch has 31.
-const MAX_ELEMENTS: usize = i32::MAX as usize;
-const MAX_DIMENSION: usize = 1 << 26;
-pub(crate) const ALIGNMENT: usize = 256;
+/// A copy's pitch has 31 bits.
+pub(crate) const MAX_DIMENSION: usize = 1 << 26;
 
-/// A matrix's byte offset and leading dimension in the GPU allocation.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Placement {
-    pub(crate) offset: usize,
-    pub(crate) stride: usize,
-}
-
-/// Lays out a call's matrices, and returns their total size. The result comes first, so that it
-/// stays in place from one pass to the next.
-pub(crate) fn placements(call: &Call) -> ([Placement; 3], usize) {
-    let (mut placements, mut offset) = ([Placement::default(); 3], 0usize);
-    for (role, extent) in [C, A, B].into_iter().filter_map(|i| Some((i, call.extents()[i]?))) {
-        // cuBLAS's fastest kernels need aligned columns, but short runs are slow to copy.
-        let stride = if extent.rows < 128 { extent.rows } else { extent.rows.next_multiple_of(8) };
-        placements[role] = Placement { offset, stride };
-        let bytes = stride * extent.columns * call.routine.scalar.bytes();
-        offset += bytes.next_multiple_of(ALIGNMENT);
-    }
-    (placements, offset)
-}
+pub(crate) type Share = Vec<Vec<Op>>;
 
 /// The most bytes that a pass needs with this tile size; `None` if they are too large for cuBLAS.
 pub(crate) fn bytes_for(call: &Call, tile: usize) -> Option<usize> {
     let [m, n, k] = call.dimensions().map(|dimension| dimension.min(tile));
     let family = call.routine.family;
-    if m.max(n).max(k) > MAX_DIMENSION {
-        return None;
-    }
-    let largest = [m * n, m * k, k * n].into_iter().max().unwrap_or(0);
-    // Only potri has no form with 64-bit sizes in cuSOLVER.
-    if largest > MAX_ELEMENTS / 16 * 15 && (!family.is_lapack() || family == Family::Potri) {
+    if m.max(n).max(k) > MAX_DIMENSION || (m * n).max(m * k).max(k * n) > MAX_ELEMENTS {
         return None;
     }
     if call.sized([m, n, k]).dimensions() == call.dimensions() {
@@ -53,10 +30,10 @@ pub(crate) fn bytes_for(call: &Call, tile: usize) -> Option<usize> {
     Some(elements * call.routine.scalar.bytes() + 3 * ALIGNMENT)
 }
 
-/// The largest tile of at least `min_tile` that fits in `room` bytes. LAPACK calls are never split.
+/// The largest tile of at least `min_tile` that fits in `room` bytes.
 pub(crate) fn choose_tile(call: &Call, room: usize, min_tile: usize) -> Option<usize> {
     let whole = call.dimensions().into_iter().max()?;
-    let min_tile = if call.routine.family.is_lapack() { whole } else { min_tile.min(whole) };
+    let min_tile = min_tile.min(whole);
     // Tiles of nearly equal size leave no sliver.
     let counts = std::iter::successors(Some(1usize), |count| Some(count + count.div_ceil(8)));
     let tiles = counts.take_while(|count| *count <= 2 * whole).map(|count| whole.div_ceil(count));
@@ -65,27 +42,31 @@ pub(crate) fn choose_tile(call: &Call, room: usize, min_tile: usize) -> Option<u
         .find(|tile| bytes_for(call, *tile).is_some_and(|bytes| bytes <= room))
 }
 
-/// A chain's tile of the result stays on the GPU until the chain ends. A later chain may then read
-/// that tile from the program's memory.
-pub(crate) fn chains(call: &Call, tile: usize) -> Vec<Vec<Op>> {
+/// At least a share for each GPU, if the result is large enough. A chain's tile of the result stays
+/// on the GPU until the chain ends. A later chain may then read that tile from the program's memory.
+pub(crate) fn shares(call: &Call, tile: usize, gpus: usize) -> Vec<Share> {
     let (op, family) = (Op::whole(*call), call.routine.family);
-    let tiles = |length| spans(0..length, tile);
-    if family.is_lapack() {
-        return vec![vec![op]];
-    }
+    let tiles =
+        |length: usize, at_least: usize| spans(0..length, tile.min(length.div_ceil(at_least)));
     if family.is_sided() {
-        let chains = |panel| sided_chains(op, tile, panel);
-        return tiles(op.vectors()).flat_map(chains).collect();
+        return tiles(op.vectors(), gpus).map(|panel| sided_chains(op, tile, panel)).collect();
     }
-    let blocks =
-        tiles(call.n).flat_map(|columns| tiles(call.m).map(move |rows| (rows, columns.clone())));
-    blocks
+    // A product is cut across its longer side, and a triangle into squares.
+    let [down, across] = match family {
+        Family::Gemm if call.m > call.n => [gpus, 1],
+        Family::Gemm => [1, gpus],
+        _ => [gpus; 2],
+    };
+    let column = |columns: Span| tiles(call.m, down).map(move |rows| (rows, columns.clone()));
+    let chain =
+        |(rows, columns)| tiles(call.k, 1).flat_map(|k| op.part(&rows, &columns, &k)).collect();
+    (tiles(call.n, across).flat_map(column))
         .filter(|(rows, columns)| family == Family::Gemm || op.is_stored(rows, columns))
-        .map(|(rows, columns)| tiles(call.k).flat_map(|k| op.part(&rows, &columns, &k)).collect())
+        .map(|block| vec![chain(block)])
         .collect()
 }
 
-fn sided_chains(op: Op, tile: usize, panel: Span) -> Vec<Vec<Op>> {
+fn sided_chains(op: Op, tile: usize, panel: Span) -> Share {
     let (family, alpha) = (op.call.routine.family, op.call.alpha);
     let chain = |target: Span| {
         let others = spans(0..op.call.k, tile).filter(|source| *source != target);
@@ -128,19 +109,26 @@ mod tests {
                 let call = call.sized(dimensions);
                 let tile = choose_tile(&call, 1 << 20, 1).unwrap();
                 let reserved = bytes_for(&call, tile).unwrap();
-                let needs =
-                    chains(&call, tile).into_iter().flatten().map(|op| placements(&op.call).1);
+                let passes = shares(&call, tile, 1).concat().concat();
+                let needs = passes.iter().map(|op| placements(&op.call).1);
                 assert!(needs.max().unwrap() <= reserved && reserved <= 1 << 20, "{call:?}");
             }
         }
     }
 
     #[test]
-    fn what_cublas_cannot_index_is_tiled_and_a_factorisation_is_not() {
+    fn every_routine_has_a_share_for_each_gpu() {
+        for routine in Routine::all().filter(|routine| !routine.family.is_lapack()) {
+            let call = Call::plain(routine, [900, 700, 500]);
+            assert_eq!(shares(&call, 900, 1).concat().concat(), [Op::whole(call)]);
+            assert!(shares(&call, 900, 3).len() >= 3, "{routine}");
+        }
+    }
+
+    #[test]
+    fn what_cublas_cannot_index_is_tiled() {
         let call = |name, size| Call::plain(Routine::named(name).unwrap(), [size; 3]);
         assert_eq!(choose_tile(&call("sgemm", 60_000), 80 << 30, 2048), Some(30_000));
-        assert_eq!(choose_tile(&call("dgetrf", 60_000), 80 << 30, 2048), Some(60_000));
-        assert_eq!(choose_tile(&call("dgetrf", 60_000), 8 << 30, 2048), None);
         assert_eq!(choose_tile(&call("dgemm", 8192), 20 << 20, 2048), None);
     }
 }

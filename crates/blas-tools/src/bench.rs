@@ -76,7 +76,7 @@ impl Bench<'_> {
     /// Each routine with each of the requested shapes that it has.
     fn cases(&self) -> impl Iterator<Item = (Routine, Shape)> {
         let all = self.routines.iter().flat_map(|&r| self.shapes.iter().map(move |&s| (r, s)));
-        all.filter(|(routine, shape)| Shape::all_of(routine.family).contains(shape))
+        all.filter(|(routine, shape)| routine.description().shapes.contains(shape))
     }
 
     fn start(&self) -> Result<(OffloadTimer, &Path), String> {

@@ -1,13 +1,16 @@
 //! Measures each routine of a CPU library against the GPU, and stores the result.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::iter::repeat;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use gpuwhy_blas_core::calibration::{self, Calibration, Processor, Sample};
 use gpuwhy_blas_core::cost::{Curves, DEFAULT_START_SECONDS, Estimate, SMALLEST_SIZE};
-use gpuwhy_blas_core::{Call, Routine, Scalar, Shape};
+use gpuwhy_blas_core::{Call, Operand, Routine, Scalar, Shape};
 use gpuwhy_evidence::{Blas, BlasCalibration, Crossover};
 use gpuwhy_sys::Machine;
+use itertools::Itertools;
 
 use crate::preload::describe_library;
 use crate::timer::{OffloadTimer, fits_in_memory};
@@ -27,6 +30,8 @@ const COMMON_SECONDS: f64 = 0.06;
 /// The same for all other curves.
 const OTHER_SECONDS: f64 = 0.004;
 const SECONDS_PER_SAMPLE: f64 = 0.004;
+/// No curve is begun after this long. Routines that are left without one use the defaults.
+const TIME_LIMIT: Duration = Duration::from_secs(17);
 
 type Samples = BTreeMap<String, Vec<Sample>>;
 
@@ -45,6 +50,7 @@ pub struct Calibrator<'a> {
 impl Calibrator<'_> {
     /// Adds the library and its calibration to `blas`.
     pub fn calibrate(&self, cpu_library: &Path, blas: &mut Blas) -> Result<(), String> {
+        let deadline = Instant::now() + TIME_LIMIT;
         let mut offload = OffloadTimer::start(self.machine, self.library, cpu_library, "always")?;
         let loaded = &offload.timer.loaded;
         let defined = loaded.routines.iter().filter(|(.., is_defined_here)| *is_defined_here);
@@ -77,7 +83,7 @@ impl Calibrator<'_> {
                 calibration.solver_start_seconds =
                     time_first_call(&mut offload, solver)?.unwrap_or(0.0);
             }
-            calibration.routines = self.measure(&mut offload, &routines)?;
+            calibration.routines = self.measure(&mut offload, &routines, deadline)?;
             blas.problems.extend(offload.preload.observations().problems);
             let json = serde_json::to_vec(&calibration).map_err(|error| error.to_string())?;
             crate::write_atomically(&file, &json, 0o644)
@@ -92,21 +98,33 @@ impl Calibrator<'_> {
         Ok(())
     }
 
-    fn measure(&self, offload: &mut OffloadTimer, routines: &[Routine]) -> Result<Samples, String> {
-        let mut measured = Samples::new();
-        for &routine in routines {
+    /// The curves that most programs need come first.
+    fn measure(
+        &self,
+        offload: &mut OffloadTimer,
+        routines: &[Routine],
+        deadline: Instant,
+    ) -> Result<Samples, String> {
+        let mut measured: Samples =
+            routines.iter().map(|it| (it.to_string(), Vec::new())).collect();
+        let shapes = |routine: &Routine| repeat(*routine).zip(routine.description().shapes);
+        let curves = routines.iter().flat_map(shapes).sorted_by_key(|(routine, shape)| {
+            let Routine { family, scalar } = *routine;
+            (
+                scalar != Scalar::D,
+                scalar.is_complex() && family.is_lapack(),
+                **shape != Shape::Square,
+            )
+        });
+        for (routine, &shape) in curves.take_while(|_| Instant::now() < deadline) {
             (self.on_routine)(routine);
-            for &shape in Shape::all_of(routine.family) {
-                let time = |call| {
-                    offload.time(&Task { call, with_cpu: true, seconds: SECONDS_PER_SAMPLE })
-                };
-                for sample in curve(self.machine, routine, shape, time)? {
-                    measured.entry(routine.to_string()).or_default().push(sample);
-                }
-            }
+            let time =
+                |call| offload.time(&Task { call, with_cpu: true, seconds: SECONDS_PER_SAMPLE });
+            let samples = curve(self.machine, routine, shape, time)?;
+            measured.entry(routine.to_string()).or_default().extend(samples);
         }
         // If the GPU failed halfway, the later routines would look as if it never wins.
-        if measured.is_empty() || offload.preload.has_given_up() {
+        if measured.values().all(Vec::is_empty) || offload.preload.has_given_up() {
             return Err(why_no_gpu(offload));
         }
         Ok(measured)
@@ -125,10 +143,12 @@ fn curve(
 ) -> Result<Vec<Sample>, String> {
     let is_common = shape == Shape::Square && routine.scalar == Scalar::D;
     let enough = if is_common { COMMON_SECONDS } else { OTHER_SECONDS };
-    let calls = SIZES.iter().map(|size| shape.call(routine, *size));
+    let calls =
+        SIZES.iter().step_by(if is_common { 1 } else { 2 }).map(|size| shape.call(routine, *size));
     let mut samples = Vec::new();
     let max_bytes = if shape == Shape::Square { f64::INFINITY } else { MAX_SKINNY_BYTES };
-    let fits = |call: &Call| call.bytes(|_| true) < max_bytes && fits_in_memory(machine, call);
+    let fits =
+        |call: &Call| call.bytes(Operand::extent) < max_bytes && fits_in_memory(machine, call);
     for call in calls.take_while(fits) {
         let ([cpu, gpu], true) = time(call)? else { break };
         let (cpu_seconds, gpu_seconds) = (cpu.best(), gpu.median());

@@ -72,9 +72,16 @@ impl Preload {
                 Event::Library(new) if blas.libraries.iter().all(|old| old.path != new.path) => {
                     blas.libraries.push(describe_library(new));
                 }
-                Event::Started { gpu, seconds: start_seconds } => {
-                    let Gpu { name, device, cublas, .. } = gpu;
-                    blas.gpu.get_or_insert(BlasGpu { name, device, cublas, start_seconds });
+                Event::Started(Gpu {
+                    name, device, other_devices, cublas, start_seconds, ..
+                }) => {
+                    blas.gpu.get_or_insert(BlasGpu {
+                        name,
+                        device,
+                        other_devices,
+                        cublas,
+                        start_seconds,
+                    });
                 }
                 Event::Problem(text) if blas.problems.len() < MAX_PROBLEMS => {
                     blas.problems.push(text)

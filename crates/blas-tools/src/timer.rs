@@ -100,10 +100,10 @@ impl OffloadTimer {
     ) -> Result<Self, String> {
         let preload = Preload::new(machine, library).map_err(|error| error.to_string())?;
         let timer = Timer::start(cpu_library, &preload.library, |command| {
-            // Keep only the GPU list of the user's nvblas.conf; the rest could skew the timings.
+            // Keep only the first GPU of the user's nvblas.conf; the rest could skew the timings.
             let file = preload.folder.path().join(nvblas::DEFAULT_FILE);
             let gpus = host::nvblas::gather(machine).map(|found| found.gpus).unwrap_or_default();
-            let list: String = gpus.iter().map(|number| format!(" {number}")).collect();
+            let list: String = gpus.iter().take(1).map(|number| format!(" {number}")).collect();
             std::fs::write(&file, format!("NVBLAS_GPU_LIST{list}\n"))?;
             command.env(nvblas::FILE_VARIABLE, file).env_remove(settings::TRACE);
             command.env_remove(settings::DISABLE).env_remove(settings::LOG);

@@ -132,7 +132,7 @@ fn alternate(operands: &mut Operands, task: &Task, functions: [usize; 2]) -> [Ti
         operands.prepare(call, pivot_bytes.unwrap_or(4));
         // SAFETY: both functions were found under the name of the call just prepared.
         timings[side].first_seconds = unsafe { operands.time(functions[side], call, 1) };
-        timings[side].sample = operands.sample(call.routine.scalar);
+        timings[side].sample = operands.sample(call);
     }
     // The CPU has nothing to start, so a long first call counts.
     if timings[0].first_seconds > LONG_CALL_SECONDS {

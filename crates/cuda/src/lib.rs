@@ -8,6 +8,7 @@ mod driver;
 mod gpm;
 mod math;
 mod nvml;
+mod pointers;
 mod streams;
 mod test_context;
 pub mod test_kernels;
@@ -19,6 +20,7 @@ pub use driver::{Attribute, Context, Driver};
 pub use gpm::{GpmMetric, GpmSample};
 pub use math::{Create, MathLibrary};
 pub use nvml::{Device, Memory, Nvml, Reading, uuid_text};
+pub use pointers::{Owner, Pointers};
 pub use streams::{Allocation, Direction, Event, Rows, Stream};
 pub use test_context::{Buffer, Precision, TestContext};
 

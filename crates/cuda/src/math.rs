@@ -41,18 +41,14 @@ impl MathLibrary {
     }
 
     /// # Safety
-    /// `arguments` must be valid for the function. It may take up to 15.
+    /// `arguments` must be valid for the function. It may take up to 24.
     pub unsafe fn call(&self, function: &str, arguments: &[usize]) -> Result<()> {
-        let w: [usize; 15] = std::array::from_fn(|at| arguments.get(at).copied().unwrap_or(0));
+        let word = |at: usize| arguments.get(at).copied().unwrap_or(0);
+        macro_rules! call_with {
+            ($($at:literal)*) => { call!(self.0, &[function] $(, word($at) => usize)*) };
+        }
         // SAFETY: the caller guarantees the arguments. On x86-64 and aarch64 each takes one word,
         // and a function ignores surplus ones.
-        unsafe {
-            call!(
-                self.0, &[function], w[0] => usize, w[1] => usize, w[2] => usize, w[3] => usize,
-                w[4] => usize, w[5] => usize, w[6] => usize, w[7] => usize, w[8] => usize,
-                w[9] => usize, w[10] => usize, w[11] => usize, w[12] => usize, w[13] => usize,
-                w[14] => usize
-            )
-        }
+        unsafe { call_with!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23) }
     }
 }

@@ -19,6 +19,11 @@ impl Stream {
 #[derive(Clone, Copy)]
 pub struct Event(pub(crate) Handle);
 
+// SAFETY: the driver's handles may be used on any thread.
+unsafe impl Send for Stream {}
+// SAFETY: as for a stream.
+unsafe impl Send for Event {}
+
 /// Freed when dropped.
 pub struct Allocation<'a> {
     context: &'a Context<'a>,
@@ -78,9 +83,10 @@ impl Context<'_> {
     /// # Safety
     /// The memory must stay mapped for as long as the GPU is used.
     pub unsafe fn pin(&self, start: *mut u8, bytes: usize) -> Result<()> {
+        const FOR_ALL_CONTEXTS: c_uint = 1;
         // SAFETY: the caller keeps the memory mapped.
         unsafe {
-            call!(self.0, &["cuMemHostRegister_v2"], start => *mut u8, bytes => usize, 0 => c_uint)
+            call!(self.0, &["cuMemHostRegister_v2"], start => *mut u8, bytes => usize, FOR_ALL_CONTEXTS => c_uint)
         }
     }
 
@@ -141,6 +147,26 @@ impl Context<'_> {
             let copy = Copy2d { from, to, bytes, count };
             call!(self.0, &["cuMemcpy2DAsync_v2"], &copy => *const Copy2d, stream.0 => Handle)
         }
+    }
+
+    /// Copies `count` runs of `bytes` between any memories, each given by its address and its pitch.
+    ///
+    /// # Safety
+    /// Both must hold those runs.
+    pub unsafe fn copy_anywhere(
+        &self,
+        [from, to]: [[usize; 2]; 2],
+        bytes: usize,
+        count: usize,
+    ) -> Result<()> {
+        const UNIFIED: c_uint = 4;
+        let [from, to] = [from, to].map(|[address, pitch]| {
+            let (host, device, array) = (null_mut(), address as u64, null_mut());
+            CopySide { origin: [0; 2], kind: UNIFIED, host, device, array, pitch }
+        });
+        let copy = Copy2d { from, to, bytes, count };
+        // SAFETY: the caller's promise; the signature and the structure are cuda.h's.
+        unsafe { call!(self.0, &["cuMemcpy2DUnaligned_v2"], &copy => *const Copy2d) }
     }
 
     /// For small copies. The host memory need not be pinned.

@@ -87,6 +87,7 @@ pub enum CpuReason {
     Invalid,
     Singular,
     Precision,
+    Unsupported,
     #[default]
     #[serde(other)]
     Unknown,
@@ -109,6 +110,8 @@ pub struct BlasGpu {
     pub name: String,
     /// As CUDA numbers the visible GPUs.
     pub device: u32,
+    /// The further GPUs of an nvblas.conf, over which large calls are spread.
+    pub other_devices: Vec<u32>,
     pub cublas: String,
     pub start_seconds: f64,
 }

@@ -25,9 +25,14 @@ pub(crate) fn add_lines(lines: &mut Lines, evidence: &Evidence) {
     }
     let Some(blas) = &evidence.blas else { return };
     lines.add("CPU BLAS", blas.libraries.iter().map(describe_library));
-    if let Some(BlasGpu { name, device, cublas, start_seconds }) = &blas.gpu {
+    if let Some(BlasGpu { name, device, other_devices, cublas, start_seconds }) = &blas.gpu {
         let time = seconds(*start_seconds);
         lines.add("GPU BLAS", [format!("{cublas} on GPU {device} ({name}), started in {time}")]);
+        let others = words::list(other_devices.iter().map(|number| format!("GPU {number}")));
+        lines.add(
+            "Spread",
+            other_devices.first().map(|_| format!("large products also use {others}")),
+        );
     }
     lines.add("Problem", words::distinct(&blas.problems));
     lines.add("Stored", blas.calibrations.iter().map(|calibration| calibration.file.clone()));
@@ -42,7 +47,7 @@ pub(crate) fn add_lines(lines: &mut Lines, evidence: &Evidence) {
 fn describe_library(library: &BlasLibrary) -> String {
     let name_and_version = |text: &str| text.split(' ').take(2).join(" ");
     let calibration = |is_calibrated| {
-        if is_calibrated { "calibrated" } else { "not calibrated, so cautious defaults apply" }
+        if is_calibrated { "calibrated" } else { "not calibrated" }
     };
     words::joined([
         Some(library.path.clone()),
@@ -96,7 +101,7 @@ fn routine_row(routine: &BlasRoutine) -> Row {
 fn reason(reason: CpuReason) -> &'static str {
     match reason {
         CpuReason::TooSmall => "too small to gain from the GPU",
-        CpuReason::StartUp => "the saving had not yet paid for starting CUDA",
+        CpuReason::StartUp => "CUDA had not started yet",
         CpuReason::NoGpu => "no GPU could be used",
         CpuReason::NoCusolver => "cuSOLVER could not be used",
         CpuReason::NoRoom => "too little free memory, on the GPU or for a copy on the host",
@@ -105,9 +110,10 @@ fn reason(reason: CpuReason) -> &'static str {
         CpuReason::Disabled => "turned off by a setting or by nvblas.conf",
         CpuReason::Invalid => "invalid arguments, for the CPU's library to report",
         CpuReason::Singular => {
-            "singular, not finite or not positive definite, for the CPU's library to report"
+            "near singular, not positive definite, not finite or of extreme scale"
         }
         CpuReason::Precision => "a variable or the rounding mode could change the result",
+        CpuReason::Unsupported => "a form of the call that the GPU lacks",
         CpuReason::Unknown => "for a reason that this release does not know",
     }
 }

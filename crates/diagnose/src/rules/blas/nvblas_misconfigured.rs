@@ -110,9 +110,6 @@ fn replaced(evidence: &Evidence, found: &Nvblas) -> Option<Draft> {
         let keywords = words::list(&found.tuning);
         faults.push((Note, format!("sets {keywords}, which gpuwhy does not need and ignores")));
     }
-    if found.gpus.len() > 1 || found.lists_all_gpus && evidence.gpus.len() > 1 {
-        faults.push((Note, "lists several GPUs, of which gpuwhy uses the first".to_owned()));
-    }
     let fix = "Those lines can be removed. gpuwhy needs no such file, and uses the program's own BLAS unless the file names one that works.";
     Some(about_file(found, Note, &faults, "")?.fix(fix))
 }
