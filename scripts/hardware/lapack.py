@@ -13,7 +13,7 @@ from hardware.common import TESTS, Benchmark, Results, kept, sample
 ORDER = "3000"
 LEVEL_3 = ("gemm", "symm", "hemm", "syrk", "herk", "syr2k", "her2k", "trmm", "trsm")
 # For each input: the program, its verdicts for real and complex numbers, and how many routines must run on the GPU.
-NETLIB = {"{}test.in": ("xlintst", (86, 110), (13, 12)), "sep.in": ("xeigtst", (11, 11), (5, 5)), "svd.in": ("xeigtst", (16, 16), (5, 5))}
+NETLIB = {"{}test.in": ("xlintst", (86, 110), (14, 13)), "sep.in": ("xeigtst", (11, 11), (5, 5)), "svd.in": ("xeigtst", (16, 16), (5, 5))}
 # The speed-up of each whole call, and the call of CuPy's that does the same work.
 NUMPY_GOALS = {"eigh": 10, "svd": 10, "svd(singular)": 4, "qr": 6, "lstsq": 5}
 R_GOALS = {"eigen": 8, "svd": 8, "prcomp": 3, "lm.fit": 6, "qr": 20}
@@ -45,7 +45,7 @@ def blas_numpy_tests(scratch: Path) -> Results:
 def blas_decomposition_results(scratch: Path) -> Results:
     for sizes in ("150,131,20", "70,260,90"):
         text, _, reasons = forced(scratch, sys.executable, str(TESTS / "blas/decompositions.py"), OPENBLAS, "{}_", sizes, OPENBLAS_NUM_THREADS="1")
-        yield f"every decomposition agrees with OpenBLAS at {sizes}", (text, set(reasons)), ("208\n", {"singular", "unsupported"})
+        yield f"every decomposition agrees with OpenBLAS at {sizes}", (text, set(reasons)), ("208\n", {"unsupported"})
     models = ["env", "-C", str(scratch), RSCRIPT, str(TESTS / "blas/models.R"), "200"]
     subprocess.run(models, env=ENVIRONMENT, check=True)
     text, on_gpu, reasons = forced(scratch, *models)

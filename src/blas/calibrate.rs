@@ -17,7 +17,7 @@ Examples:
   gpuwhy blas calibrate
   gpuwhy blas calibrate --library /opt/blas/libopenblas.so.0 --force
 
-It takes about half a minute for each library, and needs an idle machine.";
+It is optional. It takes up to 20 seconds for each library, and needs an idle machine.";
 
 #[derive(Args)]
 #[command(after_help = EXAMPLES)]

@@ -6,6 +6,7 @@ element that only one side writes is found. Vectors are compared without their s
 
 import ctypes
 import itertools
+import os
 import sys
 
 import numpy as np
@@ -136,7 +137,8 @@ def comparable(family, flags, arrays, sizes):
 def compare(library, pattern, sizes, letter, family):
     kind, is_complex = TYPES[letter], letter in "cz"
     symbol = pattern.format(letter + (COMPLEX_NAMES.get(family, family) if is_complex else family))
-    direct, preloaded = ctypes.CDLL(library)[symbol], ctypes.CDLL(None)[symbol]
+    # Otherwise its own calls of the BLAS would go through the preloaded library.
+    direct, preloaded = ctypes.CDLL(library, os.RTLD_DEEPBIND)[symbol], ctypes.CDLL(None)[symbol]
     integer = np.int64 if "64" in pattern or "blas64" in library else np.int32
     choices, names = ROUTINES[family]
     names = [name for name in names.split() if name not in (["wi"] if is_complex else ["rwork", "lrwork"])]

@@ -107,8 +107,10 @@ def time_alternately(functions, pointers, before, effort):
 
 def main():
     library, sizes, *names = sys.argv[1:]
+    # Otherwise its own calls of the BLAS would go through the preloaded library.
+    direct_library = ctypes.CDLL(library, os.RTLD_DEEPBIND)
     for name in names:
-        functions = [ctypes.CDLL(file)[f"{name}_"] for file in (library, None)]
+        functions = [direct_library[f"{name}_"], ctypes.CDLL(None)[f"{name}_"]]
         letters = [letter for letter in "mnk" if letter in ARGUMENTS[name[1:]].split()]
         for chosen in itertools.product(map(int, sizes.split(",")), repeat=len(letters)):
             m, n, k = (dict(zip(letters, chosen)).get(letter, chosen[0]) for letter in "mnk")

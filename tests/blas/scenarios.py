@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 import warnings
+from pathlib import Path
 
 import numpy as np
 
@@ -83,6 +84,15 @@ def numpy_decompositions():
     assert np.allclose(np.sort(np.linalg.eig(symmetric)[0]), values)
 
 
+def large_copies():
+    """The first call starts the GPU, after which gpuwhy does the copies."""
+    np.linalg.qr(np.eye(9) + 1, "r")
+    real = np.random.default_rng(2026).standard_normal((60000, 20))
+    for a in (real, real + 1j * real[::-1]):
+        # NumPy copies a matrix in Fortran's order without strides.
+        assert np.array_equal(np.linalg.qr(a, "raw")[0], np.linalg.qr(np.asfortranarray(a), "raw")[0])
+
+
 def keeps_small_singular_values():
     """As well as the CPU does, which is to a few epsilons of the largest."""
     random = np.random.default_rng(2026)
@@ -120,12 +130,20 @@ def warns():
             print(kind.__name__, first, second, [str(warning.message) for warning in caught])
 
 
-def repeats():
-    """Makes the call of the second argument as often as the third says."""
-    a = np.random.default_rng(2026).random((SIZE, SIZE))
-    for _ in range(int(sys.argv[3])):
-        with contextlib.suppress(np.linalg.LinAlgError):
-            eval(sys.argv[2], {"np": np, "a": a})
+def outlasts_the_start():
+    """Calls the dgemm of one.so. It lets the mock's CUDA start after three calls, and goes on until that has computed."""
+    ctypes.CDLL("./one.so")
+    size, one, (a, product) = np.array(256), np.array(1.0), np.ones((2, 256, 256))
+    pointers = [ctypes.c_void_p(value.ctypes.data) for value in (size, size, size, one, a, size, a, size, one, product, size)]
+    log = Path(os.environ["FAKE_GPU_LOG"])
+    log.write_text("")
+    for count in range(1, 200):
+        ctypes.CDLL(None).dgemm_(b"N", b"N", *pointers)
+        assert (product == 1 + 256 * count).all()
+        if count == 3:
+            Path("started").touch()
+        if "first" in log.read_text():
+            break
 
 
 def starts_nothing():

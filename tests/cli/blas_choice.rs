@@ -62,12 +62,35 @@ fn the_calibration_decides_by_size_and_shape() {
 
 #[test]
 #[ignore = "needs NumPy and OpenBLAS"]
-fn cuda_starts_once_the_saving_would_have_paid_for_it() {
-    let folder = calibrated(0.25).and("FAKE_CALL_MS", "100");
-    let job = folder.blas_run(&products("256,256,256"));
+fn calls_run_on_the_cpu_while_cuda_starts_and_never_wait_for_it() {
+    let folder = calibrated(1.0).and("FAKE_CALL_MS", "60").and("FAKE_FAULT", "slow-start");
+    folder.blas_run(&products("256,256,256")).assert_calls("", "start-up 6");
+    let job = folder.blas_run("python3 scenarios.py outlasts_the_start");
     let on_gpu = job.routines()[0]["gpu_calls"].as_u64().unwrap();
-    assert!((3..=5).contains(&on_gpu), "{on_gpu}");
-    assert_eq!(job.on_cpu(), format!("start-up {}", 6 - on_gpu));
+    assert!(on_gpu > 0 && job.on_cpu().starts_with("start-up"), "{}", job.report.stderr);
+}
+
+#[test]
+#[ignore = "needs R and OpenBLAS"]
+fn under_blas_run_a_large_matrix_in_r_starts_cuda_before_any_call() {
+    let folder = with_gpu();
+    folder.blas_run("Rscript -e x=numeric(1e6);Sys.sleep(0.3)");
+    assert_eq!(folder.gpu_log(), "");
+    folder.0.write(
+        "work/large.R",
+        "x <- numeric(5e6); while (!file.exists('../gpu.log')) Sys.sleep(0.05)",
+    );
+    folder.blas_run("timeout 60 Rscript large.R");
+    assert_eq!(folder.gpu_log(), "start");
+}
+
+#[test]
+#[ignore = "needs NumPy and OpenBLAS"]
+fn without_a_calibration_a_slow_cpu_is_noticed_and_its_calls_move_to_the_gpu() {
+    let job =
+        with_gpu().and("FAKE_CALL_MS", "300").blas_run("python3 scenarios.py outlasts_the_start");
+    assert_ne!(job.routines()[0]["gpu_calls"], 0, "{}", job.report.stderr);
+    assert_eq!(job.blas()["libraries"][0]["calibrated"], false);
 }
 
 #[test]
@@ -77,7 +100,7 @@ fn a_short_job_never_starts_cuda_unless_it_is_to_be_reproducible() {
     let job = folder.blas_run(&products("256,256,256"));
     job.assert_calls("", "start-up 6");
     assert!(job.blas()["gpu"].is_null());
-    assert!(job.report.says("blas-calls-too-small", "summary", "too little to pay for starting"));
+    assert!(job.report.says("blas-calls-too-small", "summary", "less than starting CUDA"));
     folder
         .blas_run(&format!("--reproducible {}", products("256,256,256")))
         .assert_calls("dgemm 6", "");
@@ -117,7 +140,7 @@ fn a_calibration_is_kept_until_the_library_or_the_hardware_changes() {
 #[test]
 #[ignore = "needs NumPy and OpenBLAS"]
 fn another_gpus_or_processors_calibration_sends_nothing_to_this_one() {
-    let job = format!("--no-calibrate {}", products("256,256,256"));
+    let job = format!("--no-calibrate --reproducible {}", products("256,256,256"));
     calibrated(0.0)
         .and("FAKE_GPU_NAME", "NVIDIA T4")
         .blas_run(&job)
@@ -132,7 +155,7 @@ fn another_gpus_or_processors_calibration_sends_nothing_to_this_one() {
 fn a_damaged_or_newer_calibration_is_named_and_not_used() {
     let folder = calibrated(0.0);
     folder.change_calibration(|stored| stored["format"] = 2.into());
-    let job = folder.blas_run(&products("256,256,256"));
+    let job = folder.blas_run(&format!("--reproducible {}", products("256,256,256")));
     assert!(job.on_gpu().is_empty() && job.had_problem("it has format 2"));
     std::fs::write(&folder.calibration_files()[0], "{\"format\": 1, \"rout").unwrap();
     assert!(folder.blas_run(&products("256,256,256")).had_problem("it is damaged"));

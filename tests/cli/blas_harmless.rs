@@ -133,7 +133,7 @@ fn an_idle_gpu_is_released_and_used_again() {
     folder.0.write("work/wait", format!("{gone}; do sleep 0.1; done"));
     folder.shell("chmod +x wait");
     folder.run_forced("python3 scenarios.py idles ./wait").assert_calls("dgemm 2", "");
-    assert!(folder.gpu_log().starts_with("start allocate release start allocate"));
+    assert!(folder.gpu_log().starts_with("start allocate first release start allocate"));
 }
 
 #[test]

@@ -57,55 +57,12 @@ fn the_netlib_programs_pass_for_double_complex_numbers() {
     level_3_programs_pass('z', 9);
 }
 
-/// Returns the number of verdicts, and the routines that ran on the GPU.
-fn linear_equation_tests(letter: char, input: &str, disabled: &str) -> (usize, Vec<String>) {
-    let folder = with_gpu().tiled(32).and("GPUWHY_TEST_BLAS_PANEL", "16");
-    let path = format!("{}:{}:{}", system("blas"), system("lapack"), folder.0.text("driver"));
-    let folder = folder.and("LD_LIBRARY_PATH", &path).and("GPUWHY_BLAS_DISABLE", disabled);
-    let program = system(&format!("lapack/xlintst{letter}"));
-    let job = folder.profile(
-        &mut folder.blas_command(&format!("--offload always {program}")),
-        input.as_bytes(),
-    );
-    assert!(!job.output.contains("fail") && !job.on_cpu().contains("failed"), "{}", job.output);
-    let offloaded = job.routines().into_iter().filter(|routine| routine["gpu_calls"] != 0);
-    let names = offloaded.map(|routine| routine["name"].as_str().unwrap()[1..].to_owned());
-    (job.output.matches("passed").count(), names.collect())
-}
-
-const SOLVERS: [&str; 6] = ["getrf", "getrs", "gesv", "potrf", "potri", "gecon"];
-
-/// Its QR tests make two million tiny products, which would take minutes.
-#[test]
-#[ignore = "needs netlib's test programs"]
-fn all_of_lapacks_linear_equation_tests_pass() {
-    let (verdicts, names) =
-        linear_equation_tests('d', &netlib_input("lapack/dtest.in"), "dgemm,dtrmm");
-    assert_eq!(verdicts, 86);
-    assert_eq!(names, [&["symm", "syrk", "trsm"][..], &SOLVERS].concat());
-}
-
-#[test]
-#[ignore = "needs netlib's test programs"]
-fn the_lapack_tests_of_the_offloaded_solvers_pass_with_every_call_on_the_gpu() {
-    for letter in ['s', 'd'] {
-        let whole = netlib_input(&format!("lapack/{letter}test.in"));
-        let is_wanted = |line: &&str| {
-            !line.starts_with(['S', 'D']) || ["at", "GE", "PO"].contains(&&line[1..3])
-        };
-        let input: String = whole.split_inclusive('\n').filter(is_wanted).collect();
-        let (verdicts, names) = linear_equation_tests(letter, &input, "");
-        assert_eq!(verdicts, 8);
-        assert!(names.ends_with(&SOLVERS.map(String::from)) && names[0] == "gemm", "{names:?}");
-    }
-}
-
 #[test]
 #[ignore = "needs NumPy and OpenBLAS"]
 fn nothing_but_the_result_is_read_or_written_at_any_shape() {
     for (sizes, tile) in [("37,29,23", 99), ("37,29,23", 11), ("6,5,90", 99), ("90,7,9", 99)] {
         let job = with_gpu().tiled(tile).compare(sizes);
-        assert_eq!((job.output.trim(), job.routines().len(), job.on_cpu()), ("430", 42, "".into()));
+        assert_eq!((job.output.trim(), job.routines().len(), job.on_cpu()), ("462", 60, "".into()));
     }
 }
 
@@ -127,7 +84,9 @@ fn integers_of_64_bits_work_under_their_own_names_and_the_plain_ones() {
     let of_debian = system("openblas64-pthread/libopenblas64.so.0");
     for library in [format!("{of_wheel} scipy_{{}}_64_"), format!("{of_debian} {{}}_")] {
         let job = folder.run_forced(&format!("python3 compare.py {library} 21,19,17"));
-        assert_eq!((job.routines().len(), job.on_cpu()), (42, "".into()));
+        assert_eq!((job.routines().len(), job.on_cpu()), (60, "".into()));
+        let job = folder.run_forced(&format!("python3 decompositions.py {library} 9,7,3"));
+        assert_eq!(job.on_gpu().split(", ").count(), 44);
     }
 }
 
@@ -153,12 +112,50 @@ fn the_wheels_of_numpy_and_scipy_use_the_gpu() {
 }
 
 #[test]
+#[ignore = "needs NumPy and OpenBLAS"]
+fn numpy_warns_of_an_overflow_or_a_new_nan_as_it_does_on_the_cpu() {
+    let (folder, warns) = (with_gpu().tiled(24), "python3 scenarios.py warns");
+    let job = folder.run_forced(warns);
+    job.assert_calls("dgemm 5, sgemm 5, zgemm 3", "");
+    assert_eq!(job.output, folder.blas_run(&format!("--offload never {warns}")).output);
+    assert_eq!(["overflow", "invalid"].map(|word| job.output.matches(word).count()), [3, 4]);
+}
+
+#[test]
+#[ignore = "needs NumPy and OpenBLAS"]
+fn matrices_may_be_in_the_gpus_memory_whatever_their_size() {
+    let compare =
+        format!("python3 compare.py {} {{}}_ 9,8,7 dgemm zherk strsm ctrmm dsyr2k", openblas());
+    for every in ["1", "2"] {
+        let job = with_gpu().and("COMPARE_ON_GPU", every).blas_run(&compare);
+        job.assert_calls("ctrmm 24, dgemm 18, dsyr2k 8, strsm 24, zherk 8", "");
+        assert_eq!(job.blas()["gpu"]["name"], "NVIDIA L40S");
+    }
+}
+
+#[test]
+#[ignore = "needs NumPy and OpenBLAS"]
+fn the_gpus_of_an_nvblas_file_share_a_call() {
+    for (list, tile) in [("0 1", 99), ("ALL", 11), ("1 7 0 1", 99)] {
+        let folder = with_gpu().tiled(tile).with_nvblas_conf(&format!("NVBLAS_GPU_LIST {list}"));
+        let job = folder.compare("37,29,23");
+        assert_eq!((job.output.trim(), job.on_cpu()), ("462", "".into()));
+        assert!(folder.gpu_log().contains("first") && folder.gpu_log().contains("second"));
+        assert!(job.report.stderr.contains("large products also use GPU"), "{}", job.report.stderr);
+    }
+    let folder =
+        with_gpu().with_nvblas_conf("NVBLAS_GPU_LIST 0 1").and("GPUWHY_BLAS_DEVICES", "0,1");
+    folder.compare("37,29,23 dgemm");
+    assert!(!folder.gpu_log().contains("second"));
+}
+
+#[test]
 fn the_library_exports_the_routines_names_and_nothing_else() {
     let folder = without_gpu();
     let names = folder.output(
         "gpuwhy blas install installed > /dev/null; nm -D --defined-only -j installed/lib/libgpuwhy_blas.so",
     );
-    assert_eq!(names.lines().count(), 30 * 11 + 12 * 6);
+    assert_eq!(names.lines().count(), 30 * 11 + 74 * 6 + 2);
     let of = |routine| names.lines().filter(|name| name.contains(routine)).collect::<Vec<_>>();
     assert_eq!(
         of("zher2k").join(" "),

@@ -15,7 +15,7 @@ impl Folder {
         run(shell.current_dir(self.path("")), b"")
     }
 
-    fn with_nvblas_conf(self, lines: &str) -> Self {
+    pub fn with_nvblas_conf(self, lines: &str) -> Self {
         self.0.write("work/user.conf", lines);
         let file = self.0.text("work/user.conf");
         self.and("NVBLAS_CONFIG_FILE", &file)

@@ -135,6 +135,15 @@ impl Folder {
         self.run_forced(&format!("python3 compare.py {} {{}}_ {sizes_and_routines}", openblas()))
     }
 
+    /// The same for the decompositions.
+    #[track_caller]
+    pub fn decompose(&self, sizes_and_routines: &str) -> BlasRun {
+        self.run_forced(&format!(
+            "python3 decompositions.py {} {{}}_ {sizes_and_routines}",
+            openblas()
+        ))
+    }
+
     /// What the GPU's processes did, as in `start allocate release`.
     pub fn gpu_log(&self) -> String {
         let log = std::fs::read_to_string(self.0.path("gpu.log")).unwrap_or_default();

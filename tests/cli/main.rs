@@ -7,6 +7,7 @@ mod bake_files;
 mod bake_packages;
 mod blas_choice;
 mod blas_harmless;
+mod blas_lapack;
 mod blas_results;
 mod blas_setup;
 mod cache;

@@ -237,7 +237,7 @@ impl Description {
     };
 
     pub(crate) const LAPACK: Self = Self {
-        speed: Speed { cpu_share: 0.5, gpu_share: 0.4, column_seconds: 10e-6, ..Self::BLAS.speed },
+        speed: Speed { cpu_share: 0.5, gpu_share: 0.4, column_seconds: 4e-6, ..Self::BLAS.speed },
         compared: crate::A,
         ..Self::BLAS
     };

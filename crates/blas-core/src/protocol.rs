@@ -34,7 +34,7 @@ pub struct Hello {
     pub loaded_files: Vec<PathBuf>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Gpu {
     pub name: String,
     pub device: u32,

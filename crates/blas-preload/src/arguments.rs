@@ -322,7 +322,7 @@ impl<'a> Arguments<'a> {
 /// # Safety
 /// `array` must have an element of that width at `index`.
 #[inline(always)]
-unsafe fn read_integer(array: usize, index: usize, is_64_bit: bool) -> i64 {
+pub(crate) unsafe fn read_integer(array: usize, index: usize, is_64_bit: bool) -> i64 {
     // SAFETY: the caller's promise.
     unsafe {
         match is_64_bit {

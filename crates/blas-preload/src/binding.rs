@@ -16,6 +16,7 @@ use crate::entry::SYMBOLS;
 use crate::log::{fatal, problem};
 use crate::model::Model;
 use crate::settings::{Mode, Settings};
+use crate::unoptimised;
 
 /// The fallback for a program with no BLAS: it found this one by `dlsym`, or was linked to NVBLAS.
 const SYSTEM_LIBRARIES: [&str; 3] = ["libblas.so.3", "liblapack.so.3", "libopenblas.so.0"];
@@ -110,7 +111,13 @@ impl Binding {
     }
 
     pub(crate) fn model(&self) -> &Model {
-        let load = || Model::load(self.symbol.routine, library_of(self.symbol, self.target));
+        let load = || {
+            let library = library_of(self.symbol, self.target);
+            // A library that can count its threads is an optimised one.
+            let is_unknown = library.threads.is_none() && !self.settings.is_reproducible;
+            let slow_flops = is_unknown.then(|| unoptimised::flops(self.target)).flatten();
+            Model::load(self.symbol.routine, library, slow_flops)
+        };
         self.model.get_or_init(|| Box::new(load()))
     }
 

@@ -20,7 +20,6 @@ use crate::transfer::Transfer;
 use crate::workers::Workers;
 
 const TICK: Duration = Duration::from_millis(20);
-const MAX_THREADS: usize = 16;
 
 pub(crate) const CLOSED: &str = "the GPU process ended unexpectedly";
 
@@ -97,9 +96,6 @@ impl Connection {
     }
 
     fn spawn(settings: &Settings) -> io::Result<Self> {
-        // One core is left for the GPU process.
-        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = settings.threads.unwrap_or_else(|| (cores() - 1).clamp(1, MAX_THREADS));
         let (queue, memory) = SharedQueue::create()?;
         let (ours, theirs) = UnixStream::pair()?;
         // `ours` may be 0, 1 or 2 if the program has closed those. A clone never is.
@@ -109,7 +105,10 @@ impl Connection {
         spawn::run_server(&settings.server, [theirs.as_fd(), memory.as_fd()])?;
         INODE.store(socket_inode(socket.as_raw_fd()).unwrap_or(0), Relaxed);
         DESCRIPTOR.store(socket.as_raw_fd(), Relaxed);
-        Ok(Self { socket: ManuallyDrop::new(socket), workers: Workers::new(queue, threads) })
+        Ok(Self {
+            socket: ManuallyDrop::new(socket),
+            workers: Workers::new(queue, settings.copy_threads()),
+        })
     }
 
     /// Sends the request, and does copy tasks until the reply comes. When it returns, no thread is

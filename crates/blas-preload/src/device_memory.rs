@@ -4,7 +4,10 @@
 use std::path::PathBuf;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
+use gpuwhy_blas_core::protocol::Gpu;
+use gpuwhy_blas_core::record::Event;
 use gpuwhy_blas_core::{A, B, C, Call, cublas, loader, settings};
 use gpuwhy_cuda::{Context, Create, MathLibrary, Owner, Pointers};
 use once_cell::race::OnceBox;
@@ -44,20 +47,28 @@ pub(crate) fn owner(arguments: &Arguments) -> Option<Owner> {
     addresses.into_iter().filter(|at| *at != 0).find_map(|address| pointers.owner(address))
 }
 
-fn load_cublas() -> Result<MathLibrary, String> {
-    let folders = settings::path(settings::CUDA).into_iter().chain([PathBuf::new()]);
-    let places = folders.flat_map(|folder| ["", "lib64", "lib"].map(|sub| folder.join(sub)));
-    let named = places.filter(|place| place.is_absolute() || place.as_os_str().is_empty());
-    let files = named.flat_map(|place| CUBLAS_FILES.map(|name| place.join(name)));
-    let found = crate::loaded(&["libcublas.so"])
-        .chain(files)
-        .find_map(|file| MathLibrary::load(&file).ok());
-    found.ok_or(format!("cuBLAS was not found; set {} or LD_LIBRARY_PATH", settings::CUDA))
+/// Also tells the report which GPU and library compute.
+fn load_cublas(pointers: &Pointers, device: u32) -> Result<MathLibrary, String> {
+    let started = Instant::now();
+    let named =
+        settings::path(settings::CUDA).map(|it| ["", "lib64", "lib"].map(|sub| it.join(sub)));
+    // Without a folder, the loader searches its path.
+    let folders = named.into_iter().flatten().chain([PathBuf::new()]);
+    let files = folders.flat_map(|folder| CUBLAS_FILES.map(|name| folder.join(name)));
+    let load = |file: PathBuf| Some((MathLibrary::load(&file).ok()?, file));
+    let (library, file) = (crate::loaded(&["libcublas.so"]).chain(files).find_map(load))
+        .ok_or(format!("cuBLAS was not found; set {} or LD_LIBRARY_PATH", settings::CUDA))?;
+    crate::record_event(|| {
+        let name = pointers.driver.device_name(device).unwrap_or_default();
+        let (cublas, start_seconds) = (file.display().to_string(), started.elapsed().as_secs_f64());
+        Event::Started(Gpu { name, device, cublas, start_seconds, ..Gpu::default() })
+    });
+    Ok(library)
 }
 
 pub(crate) fn run(owner: Owner, call: &Call, matrices: &[Matrix]) -> Result<(), String> {
-    let library = CUBLAS.get_or_init(|| Box::new(load_cublas())).as_ref()?;
     let pointers = pointers().ok_or("the driver is gone")?;
+    let library = CUBLAS.get_or_init(|| Box::new(load_cublas(pointers, owner.device))).as_ref()?;
     let is_there = |matrix: &Matrix| {
         pointers.owner(matrix.address).is_some_and(|it| it.device == owner.device)
     };

@@ -15,13 +15,16 @@ mod device_memory;
 mod dispatch;
 mod entry;
 mod floating_point;
+mod got;
 mod log;
 mod model;
 mod offload;
 mod process;
 mod settings;
 mod spawn;
+mod strided;
 mod transfer;
+mod unoptimised;
 mod workers;
 
 use std::path::{Path, PathBuf};

@@ -30,7 +30,8 @@ pub(crate) struct Model {
 }
 
 impl Model {
-    pub(crate) fn load(routine: Routine, library: CpuLibrary) -> Self {
+    /// `slow_flops` is the speed of a library that is not optimised.
+    pub(crate) fn load(routine: Routine, library: CpuLibrary, slow_flops: Option<f64>) -> Self {
         let processor = calibration::Processor::current();
         let mut folders = Vec::from_iter(settings::calibration_folder());
         folders.push(crate::library_folder().join("../share/gpuwhy/blas"));
@@ -48,10 +49,13 @@ impl Model {
         Self {
             measured: calibrations.iter().filter_map(curves).collect(),
             start_seconds: calibrations.first().map_or(DEFAULT_START_SECONDS, start),
-            // OpenMP may have bound the calling thread to one core.
-            peaks: Peaks {
-                cores: processor.cores.max(library.threads.unwrap_or(0)),
-                ..Peaks::ASSUMED
+            peaks: match slow_flops {
+                Some(flops) => Peaks { core_flops: 2.0 * flops, ..Peaks::ASSUMED },
+                // OpenMP may have bound the calling thread to one core.
+                None => Peaks {
+                    cores: processor.cores.max(library.threads.unwrap_or(0)),
+                    ..Peaks::ASSUMED
+                },
             },
             history: Mutex::default(),
             singular_in_a_row: AtomicU32::new(0),
@@ -66,6 +70,14 @@ impl Model {
         let uncalibrated = curves.peek().is_none().then(|| self.uncalibrated(call, gpu));
         let measured = curves.map(|(_, curves)| curves.estimate(call));
         measured.chain(uncalibrated).find(|times| times.favours_gpu())
+    }
+
+    /// The least that the GPU saves. A calibration's samples are short, and a CPU does better on
+    /// long calls, so its estimate is capped by the defaults.
+    pub(crate) fn least_saving(&self, call: &Call, estimate: Estimate) -> f64 {
+        let assumed = self.uncalibrated(call, None);
+        let cpu_seconds = estimate.cpu_seconds.min(assumed.cpu_seconds);
+        (cpu_seconds - estimate.gpu_seconds.min(assumed.gpu_seconds)).max(0.0)
     }
 
     fn uncalibrated(&self, call: &Call, gpu: Option<&Gpu>) -> Estimate {
@@ -92,5 +104,40 @@ impl Model {
 
     pub(crate) fn expects_singular(&self) -> bool {
         !self.singular_in_a_row.load(Relaxed).saturating_sub(1).is_multiple_of(SKIPPED_CALLS + 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn model(name: &str, slow_flops: Option<f64>) -> (Model, Call) {
+        let routine = Routine::named(name).unwrap();
+        let library =
+            CpuLibrary { build: "none".to_owned(), threads: Some(16), ..Default::default() };
+        (Model::load(routine, library, slow_flops), Call::plain(routine, [3000; 3]))
+    }
+
+    #[test]
+    fn a_loop_over_singular_matrices_seldom_tries_the_gpu() {
+        let (model, call) = model("dqrdc2", None);
+        let tries = |_: &u32| {
+            let is_tried = !model.expects_singular();
+            model.learn_singular();
+            is_tried
+        };
+        assert_eq!((0..50).filter(tries).collect::<Vec<_>>(), [0, 1, 22, 43]);
+        model.learn(&call, Processor::Gpu, 1.0);
+        assert!(!model.expects_singular());
+    }
+
+    #[test]
+    fn only_an_unoptimised_librarys_first_call_is_worth_waiting_for_cuda() {
+        let waits = |slow_flops| {
+            let (model, call) = model("dsyevd", slow_flops);
+            let estimate = model.winning_estimate(&call, None).unwrap();
+            model.least_saving(&call, estimate) > model.start_seconds
+        };
+        assert!(waits(Some(3e9)) && !waits(None));
     }
 }

@@ -137,7 +137,7 @@ fn try_gpu(binding: &Binding, arguments: &Arguments, call: &Call) -> Result<f64,
 
     let mut process = Process::lock();
     let urgency = estimate.map_or(Urgency::Wait, |times| {
-        Urgency::of(times.cpu_seconds - times.gpu_seconds, binding.model().start_seconds)
+        Urgency::of(binding.model().least_saving(call, times), binding.model().start_seconds)
     });
     process.connect(urgency).map_err(|outcome| match estimate {
         Some(times) if outcome == Outcome::StartUp => Fallback::TooEarly(times.gpu_seconds),
@@ -145,7 +145,7 @@ fn try_gpu(binding: &Binding, arguments: &Arguments, call: &Call) -> Result<f64,
     })?;
     winning_estimate()?;
     let started = Instant::now();
-    allocations::use_huge_pages();
+    allocations::speed_up();
     let transfer = Arc::new(Transfer::new(call, arguments.matrices(call)).ok_or(Outcome::NoRoom)?);
     let request =
         Request { call: *call, pivots, is_forced, frees_memory: crate::program_uses_cuda() };

@@ -13,6 +13,7 @@ use once_cell::race::OnceBox;
 
 /// More copy threads than this would only wait for PCIe.
 const MAX_THREADS: u64 = 64;
+const MAX_DEFAULT_THREADS: usize = 16;
 /// For tests: a shorter timeout, in milliseconds.
 const TIMEOUT_VARIABLE: &str = "GPUWHY_TEST_DEADLINE_MS";
 /// Loading cuBLAS from a network file system can take most of this.
@@ -36,7 +37,7 @@ pub(crate) struct Settings {
     /// They come from an nvblas.conf, whose GPUs share a large call.
     pub(crate) spreads: bool,
     pub(crate) has_nvblas_file: bool,
-    pub(crate) threads: Option<usize>,
+    threads: Option<usize>,
     pub(crate) log: Option<PathBuf>,
     pub(crate) traces: bool,
     pub(crate) disabled: Vec<Routine>,
@@ -64,6 +65,12 @@ pub(crate) fn remember_starting_folder() {
 impl Settings {
     pub(crate) fn get() -> &'static Self {
         SETTINGS.get_or_init(|| Box::new(Self::read()))
+    }
+
+    /// Including the calling thread. One core is left for the GPU process.
+    pub(crate) fn copy_threads(&self) -> usize {
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        self.threads.unwrap_or_else(|| (cores() - 1).clamp(1, MAX_DEFAULT_THREADS))
     }
 
     fn read() -> Self {

@@ -21,17 +21,18 @@ const SIZES: [usize; 13] =
 /// A curve ends where the GPU is this much faster, since larger calls only add to its lead.
 const CLEAR_WIN: f64 = 2.0;
 /// It also ends where either side takes this long.
-const LONGEST_SECONDS: f64 = 0.1;
+const LONGEST_SECONDS: f64 = 0.06;
 /// Or where a skinny shape's matrices would be larger than this, which takes long to fill.
 const MAX_SKINNY_BYTES: f64 = 128e6;
 /// Square double-precision curves continue until the CPU takes this long, and so nears its peak.
-/// Otherwise the saving of a large first call, which decides when CUDA starts, is overstated.
-const COMMON_SECONDS: f64 = 0.06;
+const COMMON_SECONDS: f64 = 0.015;
 /// The same for all other curves.
-const OTHER_SECONDS: f64 = 0.004;
-const SECONDS_PER_SAMPLE: f64 = 0.004;
-/// No curve is begun after this long. Routines that are left without one use the defaults.
-const TIME_LIMIT: Duration = Duration::from_secs(17);
+const OTHER_SECONDS: f64 = 0.002;
+const SECONDS_PER_SAMPLE: f64 = 0.001;
+/// A win over a CPU that took less is timed again.
+const SHORT_SECONDS: f64 = 0.004;
+/// No curve is begun after this long. What is left without one uses the square curve or the defaults.
+const TIME_LIMIT: Duration = Duration::from_secs(18);
 
 type Samples = BTreeMap<String, Vec<Sample>>;
 
@@ -109,12 +110,8 @@ impl Calibrator<'_> {
             routines.iter().map(|it| (it.to_string(), Vec::new())).collect();
         let shapes = |routine: &Routine| repeat(*routine).zip(routine.description().shapes);
         let curves = routines.iter().flat_map(shapes).sorted_by_key(|(routine, shape)| {
-            let Routine { family, scalar } = *routine;
-            (
-                scalar != Scalar::D,
-                scalar.is_complex() && family.is_lapack(),
-                **shape != Shape::Square,
-            )
+            let (is_square, is_double) = (**shape == Shape::Square, routine.scalar == Scalar::D);
+            (!is_square && !is_double, !is_double, !is_square, routine.family.is_lapack())
         });
         for (routine, &shape) in curves.take_while(|_| Instant::now() < deadline) {
             (self.on_routine)(routine);
@@ -143,13 +140,13 @@ fn curve(
 ) -> Result<Vec<Sample>, String> {
     let is_common = shape == Shape::Square && routine.scalar == Scalar::D;
     let enough = if is_common { COMMON_SECONDS } else { OTHER_SECONDS };
-    let calls =
-        SIZES.iter().step_by(if is_common { 1 } else { 2 }).map(|size| shape.call(routine, *size));
+    let calls = SIZES.iter().map(|size| shape.call(routine, *size));
     let mut samples = Vec::new();
     let max_bytes = if shape == Shape::Square { f64::INFINITY } else { MAX_SKINNY_BYTES };
     let fits =
         |call: &Call| call.bytes(Operand::extent) < max_bytes && fits_in_memory(machine, call);
-    for call in calls.take_while(fits) {
+    let mut calls = calls.take_while(fits);
+    while let Some(call) = calls.next() {
         let ([cpu, gpu], true) = time(call)? else { break };
         let (cpu_seconds, gpu_seconds) = (cpu.best(), gpu.median());
         samples.push(Sample { dimensions: call.dimensions(), cpu_seconds, gpu_seconds });
@@ -157,13 +154,17 @@ fn curve(
         if is_clear_win || cpu_seconds.max(gpu_seconds) > LONGEST_SECONDS {
             break;
         }
+        // The next size has only about three times the work.
+        if cpu_seconds * CLEAR_WIN < gpu_seconds && gpu_seconds < SHORT_SECONDS {
+            calls.next();
+        }
     }
     // One busy moment can slow all rounds of a short sample, so the GPU's first win is timed again.
     let wins = |&Sample { cpu_seconds, gpu_seconds, .. }: &Sample| {
         Estimate { cpu_seconds, gpu_seconds }.favours_gpu()
     };
     for sample in samples.iter_mut().filter(|sample| wins(sample)) {
-        if sample.cpu_seconds < SECONDS_PER_SAMPLE {
+        if sample.cpu_seconds < SHORT_SECONDS {
             let ([cpu, _], _) = time(Call::plain(routine, sample.dimensions))?;
             sample.cpu_seconds = sample.cpu_seconds.min(cpu.best());
         }

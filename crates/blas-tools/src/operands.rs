@@ -99,7 +99,7 @@ impl Operands {
         }
         let is_permuted = call.routine.description().test_matrix == TestMatrix::Permuted;
         let step = [7919, 7907].into_iter().find(|prime| is_permuted && rows % prime != 0);
-        let one = call.routine.scalar.encode([1.0]);
+        let one = call.operands()[operand].scalar(call.routine.scalar).elements([1.0]);
         for column in 0..rows.min(columns) {
             let at = (column * rows + column * step.unwrap_or(1) % rows) * element;
             values[at..at + one.len()].copy_from_slice(&one);

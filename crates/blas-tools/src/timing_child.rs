@@ -20,7 +20,7 @@ const MIN_BATCH_SECONDS: f64 = 100e-6;
 const MAX_BATCH: f64 = 1000.0;
 const MAX_ROUNDS: usize = 301;
 /// Longer calls vary less, so two rounds are enough, instead of three.
-const LONG_CALL_SECONDS: f64 = 0.04;
+const LONG_CALL_SECONDS: f64 = 0.005;
 
 /// The child's first message, about the CPU library.
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -16,7 +16,7 @@ pub struct Owner {
 }
 
 pub struct Pointers {
-    driver: Driver,
+    pub driver: Driver,
     /// Looked up once, since it is called for every matrix.
     get_attributes: GetAttributes,
 }

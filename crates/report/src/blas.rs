@@ -109,9 +109,7 @@ fn reason(reason: CpuReason) -> &'static str {
         CpuReason::Forked => "made in a forked child",
         CpuReason::Disabled => "turned off by a setting or by nvblas.conf",
         CpuReason::Invalid => "invalid arguments, for the CPU's library to report",
-        CpuReason::Singular => {
-            "near singular, not positive definite, not finite or of extreme scale"
-        }
+        CpuReason::Singular => "near singular, indefinite, not finite or of extreme scale",
         CpuReason::Precision => "a variable or the rounding mode could change the result",
         CpuReason::Unsupported => "a form of the call that the GPU lacks",
         CpuReason::Unknown => "for a reason that this release does not know",
@@ -165,16 +163,18 @@ pub(crate) fn conclusion(evidence: &Evidence) -> Option<String> {
     let mut sentence = match blas.action {
         BlasAction::Run => run_conclusion(evidence, blas)?,
         BlasAction::Bench => bench_conclusion(blas),
-        BlasAction::Calibrate => match blas.calibrations.iter().filter(|stored| !stored.was_current).count() {
-            0 if blas.calibrations.is_empty() => "Nothing was calibrated.".to_owned(),
-            0 => "What is stored still applies; --force measures again.".to_owned(),
-            new => format!("Calibrated {}.", count(new, "library")),
-        },
-        BlasAction::Install => "Installed. Put the launchers first on the path, and run `gpuwhy blas calibrate` once where there is a GPU.".to_owned(),
+        BlasAction::Calibrate => {
+            match blas.calibrations.iter().filter(|stored| !stored.was_current).count() {
+                0 if blas.calibrations.is_empty() => "Nothing was calibrated.".to_owned(),
+                0 => "What is stored still applies; --force measures again.".to_owned(),
+                new => format!("Calibrated {}.", count(new, "library")),
+            }
+        }
+        BlasAction::Install => "Installed. Put the launchers first on the path:".to_owned(),
         BlasAction::Unknown => return None,
     };
     if uncalibrated(evidence).next().is_some() {
-        sentence += " With a calibration, more calls can go to the GPU:";
+        sentence += " With a calibration, medium-sized calls go to the GPU sooner:";
     }
     Some(sentence)
 }

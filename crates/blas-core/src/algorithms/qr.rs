@@ -56,6 +56,13 @@ impl<'a> Qr<'a> {
         gpu.solver(name, &[&side, &transpose, &c.rows, &c.columns, &count, factors, &tau, &c])
     }
 
+    /// Replaces the factors by as many columns of Q as they have.
+    pub(crate) fn form_q(&self) -> Result<()> {
+        let Self { gpu, factors, tau } = self;
+        let name = if gpu.scalar.is_complex() { "ungqr" } else { "orgqr" };
+        gpu.solver(name, &[&factors.rows, &factors.columns, &tau.rows, factors, &tau.as_vector()])
+    }
+
     /// Q times the square matrix `u`, which the identity extends to that many columns.
     pub(crate) fn expand(&self, u: Matrix, columns: usize) -> Result<Matrix> {
         let product = self.gpu.identity(self.factors.rows, columns)?;

@@ -10,7 +10,7 @@ use crate::record::Outcome;
 use crate::{Side, Speed, Transpose, Triangle};
 
 pub(crate) const SPEED: Speed =
-    Speed { cpu_share: 0.5, max_cores: 5.0, gpu_share: 0.15, column_seconds: 60e-6 };
+    Speed { cpu_share: 0.5, max_cores: 5.0, gpu_share: 0.15, column_seconds: 40e-6 };
 
 /// The vectors, as columns.
 pub(crate) struct Svd {
@@ -29,10 +29,24 @@ impl Svd {
         let condition = gpu.norm(r)? / (r.rows as f64).sqrt() * gpu.norm(scratch)?;
         let keeps_half_the_digits = condition < 1.0 / gpu.scalar.epsilon().sqrt();
         if !keeps_half_the_digits || !svd.try_polar(gpu, r, values, scratch)? {
-            gesvd(gpu, b'S', r, values, [svd.u, scratch])?;
-            gpu.copy(gpu.adjoint(), scratch, svd.v)?;
+            svd.by_gesvd(gpu, r, values, scratch)?;
         }
         Ok(svd)
+    }
+
+    /// gesvd spends a third of its time on each side's vectors, so it finds only V. The columns of
+    /// R V are those of U times the falling singular values, so U is the Q of their QR factorisation,
+    /// up to signs. That is backward stable, and completes U where singular values are zero.
+    fn by_gesvd(&self, gpu: &Gpu, r: Matrix, values: Matrix, scratch: Matrix) -> Result<()> {
+        let Self { u, v } = *self;
+        gpu.copy(Transpose::No, r, u)?;
+        gesvd(gpu, u, values, Some(scratch))?;
+        gpu.copy(gpu.adjoint(), scratch, v)?;
+        gpu.gemm([Transpose::No; 2], r, v, 0.0, u)?;
+        let qr = Qr::of_tall(gpu, u)?;
+        let signs: Vec<f64> = gpu.diagonal(u)?.into_iter().map(f64::signum).collect();
+        qr.form_q()?;
+        gpu.scale(Side::Right, u, gpu.vector(&signs)?)
     }
 
     /// Returns whether the result is as accurate as gesvd's. If not, `r` is as it was.
@@ -58,11 +72,12 @@ impl Svd {
 }
 
 pub(crate) fn values_of_triangle(qr: &Qr, values: Matrix) -> Result<()> {
-    let r = qr.r()?;
-    gesvd(qr.gpu, b'N', r, values, [r, r])
+    gesvd(qr.gpu, qr.r()?, values, None)
 }
 
-fn gesvd(gpu: &Gpu, job: u8, r: Matrix, values: Matrix, [u, vt]: [Matrix; 2]) -> Result<()> {
-    let job = usize::from(job);
-    gpu.solver("Xgesvd", &[&job, &job, &r.rows, &r.rows, &r, &values.as_vector(), &u, &vt])
+/// It destroys `r`.
+fn gesvd(gpu: &Gpu, r: Matrix, values: Matrix, vt: Option<Matrix>) -> Result<()> {
+    let [left, right] = [b'N', if vt.is_some() { b'S' } else { b'N' }].map(usize::from);
+    let vt = vt.unwrap_or(r);
+    gpu.solver("Xgesvd", &[&left, &right, &r.rows, &r.rows, &r, &values.as_vector(), &r, &vt])
 }

@@ -75,13 +75,12 @@ impl Gpu<'_> {
         self.copy_row(as_row(ones), diagonal).map(|()| matrix)
     }
 
-    /// The absolute values of its elements.
+    /// The real parts of its elements. A triangular factor's have no others.
     pub(crate) fn diagonal(&self, matrix: Matrix) -> Result<Vec<f64>> {
         let vector = self.matrix(diagonal_of(matrix).columns, 1)?;
         self.copy_row(diagonal_of(matrix), as_row(vector))?;
         let parts = 1 + usize::from(self.scalar.is_complex());
-        let size = |element: &[f64]| element.iter().fold(0.0, |size: f64, part| size.hypot(*part));
-        Ok(self.read(vector)?.chunks(parts).map(size).collect())
+        Ok(self.read(vector)?.into_iter().step_by(parts).collect())
     }
 
     /// LAPACK ignores the imaginary parts on a Hermitian matrix's diagonal.

@@ -14,6 +14,8 @@ pub(super) const GECON: Description = Description {
     operands: |call| Operand::list([Operand::input(Extent::full(call.n, call.n))]),
     // About five solves with both triangles.
     flops: |call| 10.0 * (call.n as f64).powi(2),
+    // Those wait for memory.
+    speed: Speed { max_cores: 0.1, column_seconds: 1.5e-6, ..Description::LAPACK.speed },
     ..super::potrf::POTRF
 };
 

@@ -17,7 +17,7 @@ pub(super) const GELSD: Description = Description {
     },
     enough_work: Description::LAPACK.enough_work,
     flops: |call| (GELS.flops)(call) + 8.0 * (call.m.min(call.n) as f64).powi(3),
-    speed: Speed { gpu_share: 0.1, ..svd::SPEED },
+    speed: svd::SPEED,
     test_matrix: TestMatrix::Random,
     compared: 2,
     ..GELS

@@ -13,6 +13,7 @@ pub(super) const GESV: Description = Description {
         let [m, n, _] = call.real_dimensions();
         2.0 * m * m * (n + m / 3.0)
     },
+    speed: super::getrf::GETRF.speed,
     test_matrix: TestMatrix::Permuted,
     ..super::getrs::GETRS
 };

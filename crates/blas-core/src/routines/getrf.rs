@@ -11,6 +11,7 @@ pub(super) const GETRF: Description = Description {
         let [m, n, k] = call.real_dimensions();
         k * k * (m.max(n) - k / 3.0)
     },
+    speed: Speed { column_seconds: 7e-6, ..Description::LAPACK.speed },
     shapes: &[Shape::Square, Shape::Tall],
     test_matrix: TestMatrix::Permuted,
     ..Description::LAPACK

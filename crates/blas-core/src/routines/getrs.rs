@@ -10,6 +10,8 @@ pub(super) const GETRS: Description = Description {
     operands: |&Call { m, n, .. }| {
         Operand::list([Operand::input(Extent::full(m, m)), Operand::in_place(Extent::full(m, n))])
     },
+    // It is two calls of trsm, at which a CPU is near its peak.
+    speed: Speed { cpu_share: 1.0, ..Description::LAPACK.speed },
     shapes: SYMM.shapes,
     test_dimensions: SYMM.test_dimensions,
     compared: 1,

@@ -2,6 +2,7 @@
 
 use super::geqrf::GEQRF;
 use super::prelude::*;
+use crate::algorithms::qr::Qr;
 
 pub(super) const ORGQR: Description = Description {
     name: "orgqr",
@@ -24,9 +25,8 @@ pub(super) const ORGQR: Description = Description {
 };
 
 pub(super) fn compute(gpu: &Gpu, &Call { m, n, k, .. }: &Call) -> Result<Results> {
-    let [a, tau, ..] = gpu.operands;
-    gpu.clear(a.part(0..m, k..n))?;
-    let name = if gpu.scalar.is_complex() { "ungqr" } else { "orgqr" };
-    gpu.solver(name, &[&m, &n, &k, &a, &tau.as_vector()])?;
+    let [factors, tau, ..] = gpu.operands;
+    gpu.clear(factors.part(0..m, k..n))?;
+    Qr { gpu, factors, tau }.form_q()?;
     Ok(Results::default())
 }

@@ -9,8 +9,6 @@ pub(super) const POTRS: Description = Description {
         let (a, b) = (call.triangle_of(call.m), Extent::full(call.m, call.n));
         Operand::list([Operand::input(a), Operand::in_place(b)])
     },
-    // It is two calls of trsm, at which a CPU is near its peak.
-    speed: Speed { cpu_share: 1.0, ..Description::LAPACK.speed },
     ..super::getrs::GETRS
 };
 

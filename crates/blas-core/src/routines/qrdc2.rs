@@ -38,7 +38,7 @@ pub(super) fn to_linpack(qr @ &Qr { gpu, factors, tau }: &Qr, tolerance: f64) ->
     gpu.gemm([Transpose::Yes, Transpose::No], r, r, 0.0, products)?;
     let (remaining, least) = (gpu.diagonal(r)?, MARGIN * tolerance.max(SMALLEST_TOLERANCE));
     let is_clear = |(squared, remaining): (&f64, &f64)| {
-        squared.sqrt() > SMALLEST_NORM && *remaining > least * squared.sqrt()
+        squared.sqrt() > SMALLEST_NORM && remaining.abs() > least * squared.sqrt()
     };
     let is_full_rank = gpu.diagonal(products)?.iter().zip(&remaining).all(is_clear);
     singular_unless(is_full_rank && !tolerance.is_nan())?;
@@ -46,7 +46,7 @@ pub(super) fn to_linpack(qr @ &Qr { gpu, factors, tau }: &Qr, tolerance: f64) ->
     // Neither reflects a square matrix's last column, and LINPACK leaves its norm in `qraux`.
     let mut qraux = gpu.read(tau)?;
     if factors.rows == order {
-        qraux[order - 1] = remaining[order - 1];
+        qraux[order - 1] = remaining[order - 1].abs();
     }
     // LAPACK skips a column that is already zero below the diagonal, whereas LINPACK negates it.
     singular_unless(!qraux.contains(&0.0))?;

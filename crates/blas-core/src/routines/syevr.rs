@@ -24,7 +24,9 @@ pub(super) const SYEVR: Description = Description {
     is_valid: |call| match call.selection {
         Selection::All => true,
         Selection::Values(low, high) => low < high,
-        Selection::Indices(start, end) => start < end.max(1) && end <= call.n && end >= call.n.min(1),
+        Selection::Indices(start, end) => {
+            start < end.max(1) && end <= call.n && end >= call.n.min(1)
+        }
     },
     enough_work: |call| call.n * if call.routine.scalar.is_complex() { 2 } else { 26 },
     flops: |call| match call.selection {

@@ -3,7 +3,7 @@ use crate::rules::prelude::*;
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::BlasCallsTooSmall,
     title: "The job's matrices are too small for the GPU",
-    detects: "A job under `gpuwhy blas run` whose BLAS time went mostly to calls that the CPU is expected to finish sooner, or that were too few to pay for starting CUDA.",
+    detects: "A job under `gpuwhy blas run` whose BLAS time went mostly to calls that the CPU is expected to finish sooner, or that were over before CUDA could start.",
     matters: "Each call's matrices must be copied to the GPU and back, so a small or very skinny call is faster on the CPU. Nothing is lost, but the GPU adds nothing.",
     example: Live("A loop multiplies 50 by 50 matrices a million times."),
     fix: "Combine many small products into one large one, or keep the data on the GPU with a library such as CuPy or R's torch. This shows where the GPU starts to win:\n$ gpuwhy blas bench",
@@ -20,8 +20,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let blas =
         evidence.blas.as_ref().filter(|blas| blas.gpu.is_some() || !evidence.gpus.is_empty())?;
     let (small_calls, small_seconds) = blas.on_cpu(CpuReason::TooSmall);
-    // Calls wait on the CPU until enough of them have come to pay for starting CUDA. That matters
-    // only if CUDA could have started, and never did.
+    // Calls run on the CPU until CUDA has started. That matters only if it could have, and never did.
     let never_started = blas.on_cpu(CpuReason::NoGpu).0 == 0 && blas.gpu.is_none();
     let (early_calls, early_seconds) =
         if never_started { blas.on_cpu(CpuReason::StartUp) } else { (0, 0.0) };
@@ -34,7 +33,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let are_too_few = early_seconds > small_seconds;
     let summary = match are_too_few {
         true => format!(
-            "the {} that the GPU would speed up took only {}, too little to pay for starting CUDA",
+            "the {} that the GPU would speed up took only {}, less than starting CUDA does",
             words::count(early_calls, "call"),
             words::seconds(early_seconds)
         ),
@@ -50,7 +49,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         .subjects([name])
         .observed("blas run", quote);
     Some(match is_guess {
-        true => draft.fix("That was judged by cautious defaults. After `gpuwhy blas calibrate` has measured this machine, smaller calls may go to the GPU."),
+        true => draft.fix("That was judged by cautious defaults and the job's own timings. After `gpuwhy blas calibrate` has measured this machine, smaller calls may go to the GPU."),
         false if are_too_few => draft.fix("Nothing: a longer job starts the GPU by itself."),
         false => draft,
     })

@@ -3,7 +3,7 @@ use crate::rules::prelude::*;
 pub(crate) const RULE: Rule = Rule {
     id: FindingId::BlasNotIntercepted,
     title: "The job's linear algebra never reached the GPU BLAS",
-    detects: "A job under `gpuwhy blas run` that called no level-3 BLAS routine and none of the six LAPACK routines by a name that can be preloaded.",
+    detects: "A job under `gpuwhy blas run` that called no level-3 BLAS routine, and none of the solvers and decompositions that gpuwhy offloads, by a name that can be preloaded.",
     matters: "Nothing can be offloaded, however large the matrices. The program has a BLAS built in, opens one by itself, or does its work without one.",
     example: Live(
         "R multiplies matrices that hold an NA, which it does in a slow loop of its own.",
@@ -15,8 +15,8 @@ pub(crate) const RULE: Rule = Rule {
 
 /// A job that computed less than this had nothing to gain.
 const BUSY_CPU_SECONDS: f64 = 5.0;
-const R_FIX: &str = "R multiplies in a slow loop of its own if a matrix has an NA, NaN or Inf; options(matprod = \"blas\") turns that check off. qr, lm and cor make no call that can be offloaded; crossprod, solve and chol do.";
-const PYTHON_FIX: &str = "NumPy calls the BLAS only for float and complex arrays, and einsum only with optimize=True. NumPy 1 also skips it for strided views. In NumPy from pip, svd, eig and qr cannot be offloaded.";
+const R_FIX: &str = "R multiplies in a slow loop of its own if a matrix has an NA, NaN or Inf; options(matprod = \"blas\") turns that check off. cor makes no call that can be offloaded, but crossprod(scale(x)) does. lm and qr cannot be reached in an R without a shared libR.so; solve(crossprod(x), crossprod(x, y)) and svd can.";
+const PYTHON_FIX: &str = "NumPy calls the BLAS only for float and complex arrays, and einsum only with optimize=True. NumPy 1 also skips it for strided views.";
 
 fn check(evidence: &Evidence) -> Option<Draft> {
     let blas = evidence.blas.as_ref().filter(|blas| blas.calls() == 0)?;
