@@ -37,7 +37,8 @@ def blas_lapack(scratch: Path) -> Results:
 
 
 def blas_numpy_tests(scratch: Path) -> Results:
-    text, on_gpu, reasons = forced(scratch, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--pyargs", "numpy.linalg")
+    """NumPy leaves its slow tests out by default. They make a million tiny calls, which take the GPU minutes."""
+    text, on_gpu, reasons = forced(scratch, sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", sample("not slow", ""), "--pyargs", "numpy.linalg")
     yield f"NumPy's tests: {text.splitlines()[-1]}; on the GPU {on_gpu}; on the CPU {reasons}"
     yield "NumPy's linalg tests", (" passed" in text, {"dsyevd", "dgesdd", "dgeqrf", "dgelsd", "dgeev", "zheevd"} - set(on_gpu), "failed" in reasons), (True, set(), False)
 

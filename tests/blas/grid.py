@@ -30,8 +30,8 @@ ARGUMENTS = {
     "potrs": "U m n mm mn info",
     "posv": "U m n mm mn info",
     "geqrf": "m n mn out work length info",
-    "orgqr": "m n n mn zeros work length info",
-    "ormqr": "L T m k n mn zeros mk work length info",
+    "orgqr": "m n n mn twos work length info",
+    "ormqr": "L T m k n mn twos mk work length info",
     "gels": "N m n one mn lo work length info",
     "gelsd": "m n one mn lo out 0 count work length work info",
     "syevd": "V U n nn out work length work length info",
@@ -75,14 +75,14 @@ def prepare(name, sizes):
             np.fill_diagonal(matrix, 1)
             values += [matrix, np.array(rows)]
         else:
-            values.append(next(workspaces) if word.endswith("work") else np.zeros(4 * max(m, n)))
+            values.append(next(workspaces) if word.endswith("work") else np.full(4 * max(m, n), 2.0 * (word == "twos")))
     return values
 
 
 def refresh(name, values):
-    if name[1:] in DECOMPOSITIONS:
+    if name[1:] in (*DECOMPOSITIONS, "orgqr"):
         first = next(value for value in values if value.ndim == 2).view(np.finfo(TYPES[name[0]]).dtype)
-        first.ravel()[:] = RANDOM[: first.size]
+        first.ravel()[:] = 1e-9 if name[1:] == "orgqr" else RANDOM[: first.size]
 
 
 def is_skipped(name, m, n, k):

@@ -82,6 +82,10 @@ fn under_blas_run_a_large_matrix_in_r_starts_cuda_before_any_call() {
     );
     folder.blas_run("timeout 60 Rscript large.R");
     assert_eq!(folder.gpu_log(), "start");
+
+    let later = "x <- matrix(1, 3000, 2000); Sys.setenv(GPUWHY_BLAS_DEVICES = 1, GPUWHY_BLAS_OFFLOAD = 'always'); y <- diag(9) %*% diag(9)";
+    folder.0.write("work/later.R", later);
+    assert_eq!(folder.blas_run("Rscript later.R").blas()["gpu"]["device"], 1);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use strum::VariantArray;
 
 use crate::calibration::{Calibration, Sample};
-use crate::{Call, Routine, Shape};
+use crate::{Call, Job, Routine, Shape};
 
 /// Smaller calls skip the model, since a round trip to the GPU takes longer than their work.
 pub const SMALLEST_SIZE: usize = 128;
@@ -105,6 +105,12 @@ impl Curves {
         Some(curves).filter(|curves| !curves.0[Shape::Square as usize].is_empty())
     }
 
+    /// They are measured with the usual vectors. Without those a CPU can be ten times as fast.
+    pub fn apply_to(call: &Call) -> bool {
+        let wanted = |call: &Call| (call.jobs.map(|job| job != Job::None), call.selection);
+        wanted(call) == wanted(&Call::plain(call.routine, call.dimensions()))
+    }
+
     /// Interpolates by flops. For the GPU it also does so by bytes moved, and the longer time counts.
     pub fn estimate(&self, call: &Call) -> Estimate {
         let same_shape = Some(&self.0[Shape::of(call) as usize]).filter(|curve| !curve.is_empty());
@@ -173,6 +179,14 @@ mod tests {
         let curves = curves(&[([1024; 3], 5e-3, 1e-3), ([512, 512, 8192], 1e-2, 2e-2)]).unwrap();
         assert!(!curves.estimate(&dgemm([1024, 1024, 16384])).favours_gpu());
         assert!(curves.estimate(&dgemm([2048, 2048, 4096])).favours_gpu());
+    }
+
+    #[test]
+    fn the_curves_are_only_for_calls_that_want_the_vectors() {
+        let call = Call::plain(Routine::named("dgesvd").unwrap(), [200; 3]);
+        let apply = |jobs| Curves::apply_to(&Call { jobs, ..call });
+        assert!(apply([Job::Full, Job::Overwrite]) && Curves::apply_to(&dgemm([200; 3])));
+        assert!(!apply([Job::None; 2]) && !apply([Job::Thin, Job::None]));
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! When the GPU process is started, and whether a call waits for it. It starts in the background,
 //! while calls go on running on the CPU.
 
+use std::ffi::OsString;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -17,7 +18,8 @@ use crate::settings::{Mode, Settings};
 /// have saved this share of the time.
 const WORTH_STARTING: f64 = 0.05;
 
-static PROCESS: Mutex<Process> = Mutex::new(Process { connection: None, is_ready: false });
+static PROCESS: Mutex<Process> =
+    Mutex::new(Process { connection: None, is_ready: false, early_variables: None });
 /// Set once CUDA has started.
 static GPU: OnceBox<Gpu> = OnceBox::new();
 /// Set once the GPU has failed. It is then never tried again.
@@ -60,21 +62,35 @@ impl Urgency {
 /// Starts it before any call, in one process of a job under `gpuwhy blas run`. A failure shows when
 /// a call wants the GPU.
 pub(crate) fn start_early() {
-    let is_wanted = !crate::is_forked() && Settings::get().mode == Mode::Auto;
-    if is_wanted
-        && !crate::program_uses_cuda()
+    if !crate::is_forked()
         && crate::record().is_some_and(|record| record.claim_early_start())
+        && !crate::program_uses_cuda()
         && let Ok(mut process) = PROCESS.try_lock()
         && process.connection.is_none()
         && check_not_given_up().is_ok()
+        // They are not kept, since the script may still set variables.
+        && let settings = Settings::read()
+        && settings.mode == Mode::Auto
     {
-        process.connection = Connection::start(Settings::get(), None, true).ok();
+        process.connection = Connection::start(&settings, None, true).ok();
+        process.early_variables = Some(gpu_variables());
     }
+}
+
+/// Those that the GPU process or the choice of a GPU depends on.
+fn gpu_variables() -> Vec<(OsString, OsString)> {
+    let matters = |name: &OsString| {
+        let prefixes = ["GPUWHY_BLAS_", "NVBLAS_", "NVIDIA_", "CUDA_", "CUBLAS_"];
+        prefixes.iter().any(|prefix| name.as_encoded_bytes().starts_with(prefix.as_bytes()))
+    };
+    std::env::vars_os().filter(|(name, _)| matters(name)).collect()
 }
 
 pub(crate) struct Process {
     connection: Option<Connection>,
     is_ready: bool,
+    /// What it was started with, if that was before any call.
+    early_variables: Option<Vec<(OsString, OsString)>>,
 }
 
 impl Process {
@@ -86,6 +102,9 @@ impl Process {
     /// `Outcome::StartUp` if the process is not ready, and the call does not wait.
     pub(crate) fn connect(&mut self, urgency: Urgency) -> Result<&mut Connection, Outcome> {
         check_not_given_up()?;
+        if self.early_variables.take().is_some_and(|early| early != gpu_variables()) {
+            self.disconnect();
+        }
         // A process that was started long ago may have said that it is ready, and then exited idle.
         for _ in 0..2 {
             if self.connection.as_ref().is_some_and(|connection| connection.is_lost(self.is_ready))

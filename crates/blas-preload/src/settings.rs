@@ -73,7 +73,7 @@ impl Settings {
         self.threads.unwrap_or_else(|| (cores() - 1).clamp(1, MAX_DEFAULT_THREADS))
     }
 
-    fn read() -> Self {
+    pub(crate) fn read() -> Self {
         let from_start =
             |file: PathBuf| STARTING_FOLDER.get().cloned().unwrap_or_default().join(file);
         let named_file = path(nvblas::FILE_VARIABLE).map(from_start);

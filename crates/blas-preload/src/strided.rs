@@ -18,18 +18,19 @@ use crate::got;
 use crate::settings::Settings;
 
 /// A column takes microseconds, so more threads would spend longer on meeting than on copying.
-const MAX_THREADS: usize = 16;
+const MAX_THREADS: usize = 8;
 const MIN_ELEMENTS_PER_THREAD: usize = 128;
 /// In a smaller matrix, starting the threads would take too much of the time.
 const MIN_MATRIX_BYTES: usize = 8 << 20;
 const MIN_STRIDE_BYTES: usize = 64;
 /// A helper exits when no column has come for this long.
-const IDLE: Duration = Duration::from_millis(1);
+const IDLE: Duration = Duration::from_millis(3);
 /// A helper that has not begun its part by then is not on a core, and the caller takes the part.
 const ABSENT: Duration = Duration::from_micros(5);
-/// One that has begun, and is not done by then, has lost its core. A huge page's fault takes less.
+/// One that has begun, and is not done by then, has lost its core.
 const STALLED: Duration = Duration::from_millis(2);
-/// After either, the caller copies alone for this many times its wait, so a busy machine loses little.
+/// After that, or if all were absent, the caller copies alone for this many times its wait. So a busy
+/// machine loses little.
 const BACKOFF: u32 = 30;
 
 type Copy = unsafe extern "C" fn(usize, usize, usize, usize, usize);
@@ -126,37 +127,39 @@ unsafe fn share(run @ [length, words, _, step, _, to_step]: Run) -> bool {
     let ticket = (COLUMN.ticket.load(Relaxed) / MAX_THREADS + 1) * MAX_THREADS + helpers.len();
     COLUMN.run.iter().zip(run).for_each(|(field, word)| field.store(word, Relaxed));
     COLUMN.ticket.store(ticket, Release);
+    for (index, helper) in helpers.iter().enumerate().filter(|(_, it)| !it.is_running.load(Relaxed))
+    {
+        helper.is_running.store(true, Relaxed);
+        crate::workers::spawn(move || serve(index));
+    }
+    let started = Instant::now();
     // SAFETY: it is part of the caller's run.
     unsafe { copy_run(part(run, helpers.len(), threads)) };
 
-    let (started, mut was_absent) = (Instant::now(), false);
+    // The first column takes long for everyone, since it faults the pages in.
+    let stalled = STALLED + started.elapsed();
+    let (mut since, mut absent) = (Instant::now(), 0);
     // Counting reads all the cache lines at once, whereas `any` would wait for each in turn.
     while helpers.iter().filter(|it| it.progress.load(Acquire) != 2 * ticket + 1).count() > 0 {
-        let waited = started.elapsed();
-        if waited > ABSENT {
-            was_absent |= (0..helpers.len()).filter(|index| replace(*index, ticket)).count() > 0;
+        let waited = since.elapsed();
+        let taken =
+            (0..helpers.len()).filter(|index| waited > ABSENT && work(*index, ticket)).count();
+        if taken > 0 {
+            (since, absent) = (Instant::now(), absent + taken);
         }
-        if waited > STALLED { std::thread::yield_now() } else { spin_loop() }
+        if waited > stalled { std::thread::yield_now() } else { spin_loop() }
     }
-    let waited = started.elapsed();
-    let lost = if waited > STALLED { waited } else { ABSENT * u32::from(was_absent) };
-    *alone_until = (!lost.is_zero()).then(|| started + waited + lost * BACKOFF);
+    let lost = match since.elapsed() {
+        waited if waited > stalled => Some(waited),
+        _ => (absent == helpers.len()).then_some(ABSENT),
+    };
+    *alone_until = lost.map(|lost| Instant::now() + lost * BACKOFF);
     true
 }
 
 fn part([length, words, from, step, to, to_step]: Run, index: usize, parts: usize) -> Run {
     let [start, end] = [index, index + 1].map(|at| length * at / parts);
     [end - start, words, from + 8 * start * step, step, to + 8 * start * to_step, to_step]
-}
-
-/// Does a helper's part if it has not begun, and starts it for the next column if it has exited.
-fn replace(index: usize, ticket: usize) -> bool {
-    let is_running = &HELPERS[index].is_running;
-    if !is_running.load(Relaxed) {
-        is_running.store(true, Relaxed);
-        crate::workers::spawn(move || serve(index));
-    }
-    work(index, ticket)
 }
 
 fn serve(index: usize) {

@@ -19,7 +19,7 @@ pub(super) const ORGQR: Description = Description {
         k * (4.0 * m * n - 2.0 * (m + n) * k + 4.0 / 3.0 * k * k)
     },
     speed: Speed { max_cores: 12.0, gpu_share: 0.5, column_seconds: 2e-6, ..GEQRF.speed },
-    shapes: GEQRF.shapes,
+    shapes: &[Shape::Square, Shape::Flat, Shape::Tall],
     test_matrix: TestMatrix::Reflectors,
     ..Description::LAPACK
 };

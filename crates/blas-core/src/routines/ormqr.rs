@@ -18,6 +18,7 @@ pub(super) const ORMQR: Description = Description {
         let [m, n, k] = call.real_dimensions();
         m * n * k * (4.0 - 2.0 * k / call.order().max(1) as f64)
     },
+    shapes: &[Shape::Square, Shape::Flat, Shape::Thin, Shape::Tall],
     compared: 2,
     ..super::orgqr::ORGQR
 };
