@@ -32,8 +32,7 @@ def blas_lapack(scratch: Path) -> Results:
             text, on_gpu, reasons = forced(scratch, *command, given=(BUNDLE / "tests" / name).read_text(), GPUWHY_BLAS_DISABLE=disabled, LD_LIBRARY_PATH=libraries)
             failures = [line for line in text.splitlines() if "fail" in line or "ratio" in line and "=" in line]
             yield f"{letter} {name}: on the GPU {on_gpu}; on the CPU {reasons}"
-            expected = (verdicts[is_complex], [], routines[is_complex], False)
-            yield f"{program}{letter} on {name}", (text.count("passed"), failures[:9], len(on_gpu), "failed" in reasons), expected
+            yield f"{program}{letter} on {name}", (text.count("passed"), failures[:9], len(on_gpu), "failed" in reasons), (verdicts[is_complex], [], routines[is_complex], False)
 
 
 def blas_numpy_tests(scratch: Path) -> Results:
@@ -53,6 +52,7 @@ def blas_decomposition_results(scratch: Path) -> Results:
     yield "R's models agree with those on the CPU", (text, on_gpu.get("dqrdc2"), reasons), ("", 3, {"singular": 5, "unsupported": 1})
     text, on_gpu, _ = forced(scratch, *SCENARIOS, "keeps_small_singular_values", SIZE="1000")
     yield "small singular values are kept", (text, on_gpu.get("dgesdd")), ("", 3)
+    yield "a badly scaled matrix's eigenvalues are accurate", forced(scratch, *SCENARIOS, "balances", SIZE="200"), ("", {"dgeev": 2}, {})
     yield "what fails on the CPU fails the same way", forced(scratch, *SCENARIOS, "fails_as_on_the_cpu", SIZE="300"), ("", {"dgesdd": 1}, {"singular": 4})
 
 

@@ -10,17 +10,7 @@ diag(positive) <- 3
 triangle <- positive
 triangle[lower.tri(triangle)] <- 0
 
-near <- function(one, other) isTRUE(all.equal(drop(one), drop(other), tolerance = 1e-7))
-timed <- function(name, operation, is_right) {
-  seconds <- numeric()
-  for (turn in seq_len(arguments[2])) {
-    result <- NULL
-    gc()
-    seconds[turn] <- system.time(result <- operation(), FALSE)[["elapsed"]]
-  }
-  stopifnot(is_right(result))
-  cat(name, seconds, "\n")
-}
+source(file.path(dirname(sub("--file=", "", grep("^--file=", commandArgs(), value = TRUE))), "timed.R"))
 
 # The checks multiply by a vector, which is never offloaded.
 timed("%*%", function() a %*% b, function(r) near(r %*% x, a %*% (b %*% x)))

@@ -104,6 +104,12 @@ def keeps_small_singular_values():
         assert np.abs(np.einsum("ij,j,jk", left, found, right, optimize=SIZE > 99) - a).max() < 1e-14
 
 
+def balances():
+    a, scales = np.random.default_rng(2026).standard_normal((SIZE, SIZE)), np.logspace(0, 12, SIZE)
+    plain, scaled = (np.sort(np.abs(np.linalg.eigvals(matrix))) for matrix in (a, a * scales[:, None] / scales))
+    assert np.abs(plain - scaled).max() < 1e-11
+
+
 def fails_as_on_the_cpu():
     from scipy.linalg import lapack
 

@@ -8,17 +8,7 @@ tall <- matrix(rnorm(4 * n * n), 20 * n)
 y <- rnorm(20 * n)
 x <- rnorm(n)
 
-near <- function(one, other) isTRUE(all.equal(drop(one), drop(other), tolerance = 1e-9, check.attributes = FALSE))
-timed <- function(name, operation, is_right) {
-  seconds <- numeric()
-  for (turn in seq_len(arguments[2])) {
-    result <- NULL
-    gc()
-    seconds[turn] <- system.time(result <- operation(), FALSE)[["elapsed"]]
-  }
-  stopifnot(is_right(result))
-  cat(name, seconds, "\n")
-}
+source(file.path(dirname(sub("--file=", "", grep("^--file=", commandArgs(), value = TRUE))), "timed.R"))
 
 timed("eigen", function() eigen(symmetric, symmetric = TRUE), function(r) near(symmetric %*% (r$vectors %*% x), r$vectors %*% (r$values * x)))
 timed("svd", function() svd(a), function(r) near(a %*% (r$v %*% x), r$u %*% (r$d * x)))

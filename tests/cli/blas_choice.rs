@@ -104,7 +104,7 @@ fn a_short_job_never_starts_cuda_unless_it_is_to_be_reproducible() {
     let job = folder.blas_run(&products("256,256,256"));
     job.assert_calls("", "start-up 6");
     assert!(job.blas()["gpu"].is_null());
-    assert!(job.report.says("blas-calls-too-small", "summary", "less than starting CUDA"));
+    assert!(job.report.says("blas-calls-too-small", "summary", "too little to wait for CUDA"));
     folder
         .blas_run(&format!("--reproducible {}", products("256,256,256")))
         .assert_calls("dgemm 6", "");

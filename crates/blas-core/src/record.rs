@@ -10,36 +10,17 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use memmap2::MmapRaw;
 use serde::{Deserialize, Serialize};
-use strum::{IntoStaticStr, VariantArray};
+use strum::VariantArray;
 
 use crate::calibration::CpuLibrary;
 use crate::protocol::Gpu;
-use crate::{Call, ROUTINES, Routine};
+use crate::{Call, Outcome, ROUTINES, Routine};
 
 const COUNTERS_FILE: &str = "counters";
 const EVENTS_FILE: &str = "events";
 /// Each thread counts in one shard, since contention on a counter would slow small calls.
 const SHARDS: usize = 32;
 const OUTCOMES: usize = Outcome::VARIANTS.len();
-
-/// That a call ran on the GPU, or why it did not. docs/blas.md explains each reason.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, IntoStaticStr, VariantArray)]
-#[strum(serialize_all = "kebab-case")]
-pub enum Outcome {
-    Gpu,
-    TooSmall,
-    StartUp,
-    NoGpu,
-    NoCusolver,
-    NoRoom,
-    Failed,
-    Forked,
-    Disabled,
-    Invalid,
-    Singular,
-    Precision,
-    Unsupported,
-}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {

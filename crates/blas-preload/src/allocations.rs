@@ -34,6 +34,7 @@ pub(crate) fn watch_r() {
 }
 
 extern "C" fn watched_malloc(bytes: usize) -> *mut c_void {
+    strided::note_allocation(bytes);
     // SAFETY: it has no preconditions.
     let block = unsafe { libc::malloc(bytes) };
     if bytes < LARGE_BYTES || block.is_null() {

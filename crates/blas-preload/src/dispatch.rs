@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use gpuwhy_blas_core::cost::SMALLEST_VOLUME;
-use gpuwhy_blas_core::record::{Counters, Outcome};
-use gpuwhy_blas_core::{Call, ROUTINES};
+use gpuwhy_blas_core::record::Counters;
+use gpuwhy_blas_core::{Call, Outcome, ROUTINES};
 
 use crate::arguments::Arguments;
 use crate::binding::Binding;

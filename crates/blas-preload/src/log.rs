@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::Write;
 use std::time::Duration;
 
-use gpuwhy_blas_core::Call;
-use gpuwhy_blas_core::record::{Event, Outcome};
+use gpuwhy_blas_core::record::Event;
+use gpuwhy_blas_core::{Call, Outcome};
 use once_cell::race::OnceBox;
 use rustix::fs::FileType;
 use rustix::stdio::stderr;

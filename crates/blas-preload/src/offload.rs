@@ -7,12 +7,11 @@ use std::time::{Duration, Instant};
 use gpuwhy_blas_core::gpu::{Results, Stop};
 use gpuwhy_blas_core::history::Processor;
 use gpuwhy_blas_core::protocol::Request;
-use gpuwhy_blas_core::record::Outcome;
-use gpuwhy_blas_core::{Call, fortran};
+use gpuwhy_blas_core::{Call, Outcome, fortran};
 
 use crate::arguments::Arguments;
 use crate::binding::Binding;
-use crate::process::{self, Process, Urgency};
+use crate::process::{self, Process, Queued, Urgency};
 use crate::settings::{Mode, Settings};
 use crate::transfer::Transfer;
 use crate::{allocations, connection, floating_point, log};
@@ -61,7 +60,9 @@ pub(crate) fn run(
     };
     if let Some(model) = binding.loaded_model().filter(|_| !binding.settings.is_reproducible) {
         match outcome {
-            Outcome::Gpu | Outcome::TooSmall | Outcome::StartUp if has_work(call) => {
+            Outcome::Gpu | Outcome::TooSmall | Outcome::StartUp | Outcome::Busy
+                if has_work(call) =>
+            {
                 model.learn(call, processor, seconds);
             }
             Outcome::Singular => model.learn_singular(),
@@ -135,6 +136,7 @@ fn try_gpu(binding: &Binding, arguments: &Arguments, call: &Call) -> Result<f64,
     let has_workspace = unsafe { arguments.query_workspace(call, binding.target, integer_bytes) };
     refuse_if(!has_workspace, Outcome::Invalid)?;
 
+    let _queued = estimate.map(|times| Queued::join(times).ok_or(Outcome::Busy)).transpose()?;
     let mut process = Process::lock();
     let urgency = estimate.map_or(Urgency::Wait, |times| {
         Urgency::of(binding.model().least_saving(call, times), binding.model().start_seconds)

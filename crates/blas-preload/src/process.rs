@@ -6,8 +6,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use gpuwhy_blas_core::Outcome;
+use gpuwhy_blas_core::cost::Estimate;
 use gpuwhy_blas_core::protocol::Gpu;
-use gpuwhy_blas_core::record::{Event, Outcome};
+use gpuwhy_blas_core::record::Event;
 use once_cell::race::OnceBox;
 
 use crate::connection::Connection;
@@ -26,6 +28,31 @@ static GPU: OnceBox<Gpu> = OnceBox::new();
 static GIVEN_UP: OnceBox<Outcome> = OnceBox::new();
 /// The time that the GPU would have saved so far.
 static MISSED_NANOSECONDS: AtomicU64 = AtomicU64::new(0);
+/// The GPU's expected time for the calls that it is running or that wait for it.
+static QUEUED_NANOSECONDS: AtomicU64 = AtomicU64::new(0);
+
+/// A call's place in the queue for the GPU, until it is dropped.
+pub(crate) struct Queued(u64);
+
+impl Queued {
+    /// `None` if the CPU would finish the call before the GPU does, after those ahead of it.
+    pub(crate) fn join(times: Estimate) -> Option<Self> {
+        let place = Self(nanoseconds(times.gpu_seconds));
+        let ahead = QUEUED_NANOSECONDS.fetch_add(place.0, Relaxed) as f64 / 1e9;
+        Estimate { gpu_seconds: ahead + times.gpu_seconds, ..times }.favours_gpu().then_some(place)
+    }
+}
+
+impl Drop for Queued {
+    fn drop(&mut self) {
+        QUEUED_NANOSECONDS.fetch_sub(self.0, Relaxed);
+    }
+}
+
+/// By way of i64, since the conversion to u64 can raise a floating-point flag.
+fn nanoseconds(seconds: f64) -> u64 {
+    (seconds.max(0.0) * 1e9) as i64 as u64
+}
 
 pub(crate) fn gpu() -> Option<&'static Gpu> {
     GPU.get()
@@ -36,7 +63,7 @@ pub(crate) fn check_not_given_up() -> Result<(), Outcome> {
 }
 
 pub(crate) fn add_missed_saving(seconds: f64) {
-    MISSED_NANOSECONDS.fetch_add((seconds.max(0.0) * 1e9) as i64 as u64, Relaxed);
+    MISSED_NANOSECONDS.fetch_add(nanoseconds(seconds), Relaxed);
 }
 
 /// What a call does if the GPU process is not ready.
@@ -147,5 +174,19 @@ impl Process {
         drop(GIVEN_UP.set(Box::new(outcome)));
         log::problem(&format!("the BLAS stays on the CPU: {reason}"));
         outcome
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn threads_queue_for_the_gpu_only_while_that_is_faster_than_the_cpu() {
+        let join = || Queued::join(Estimate { cpu_seconds: 3.0, gpu_seconds: 1.0 });
+        let (first, second) = (join(), join());
+        assert!(first.is_some() && second.is_some() && join().is_none());
+        drop(first);
+        assert!(join().is_some());
     }
 }

@@ -58,6 +58,9 @@ static HELPERS: [Helper; MAX_THREADS - 1] =
         MAX_THREADS - 1];
 /// Until when to copy alone. Whoever holds the lock has the helpers; it is only ever tried.
 static ALONE_UNTIL: Mutex<Option<Instant>> = Mutex::new(None);
+/// A bit for each of the last allocations, set if it could hold a large matrix. The strides alone do
+/// not tell a large matrix from a small slice of one.
+static RECENT_BLOCKS: AtomicUsize = AtomicUsize::new(0);
 static THREADS: AtomicUsize = AtomicUsize::new(1);
 static IS_64_BIT: AtomicBool = AtomicBool::new(false);
 /// The library's own dcopy and zcopy.
@@ -66,6 +69,12 @@ static ORIGINALS: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
 /// The number of elements, their size in words, and the address and the stride in words of the
 /// source and of the target.
 type Run = [usize; 6];
+
+/// A call of NumPy's allocates at most three blocks before it copies.
+pub(crate) fn note_allocation(bytes: usize) {
+    let recent = RECENT_BLOCKS.load(Relaxed) << 1 | usize::from(bytes >= MIN_MATRIX_BYTES);
+    RECENT_BLOCKS.store(recent & 0b111, Relaxed);
+}
 
 /// Redirects the copies of NumPy's linalg module.
 pub(crate) fn take_over(module: &Object) {
@@ -116,7 +125,8 @@ unsafe fn share(run @ [length, words, _, step, _, to_step]: Run) -> bool {
     let threads = THREADS.load(Relaxed).min(length / MIN_ELEMENTS_PER_THREAD);
     let stride_bytes = 8 * step.max(to_step);
     let is_transposing = step.min(to_step) == words && stride_bytes >= MIN_STRIDE_BYTES;
-    if threads < 2 || !is_transposing || length * stride_bytes < MIN_MATRIX_BYTES {
+    let is_large = length * stride_bytes >= MIN_MATRIX_BYTES && RECENT_BLOCKS.load(Relaxed) != 0;
+    if threads < 2 || !is_transposing || !is_large || crate::is_forked() {
         return false;
     }
     let Ok(mut alone_until) = ALONE_UNTIL.try_lock() else { return false };
@@ -212,6 +222,7 @@ mod tests {
     #[test]
     fn a_matrix_is_transposed_there_and_back_by_several_threads() {
         THREADS.store(3, Relaxed);
+        note_allocation(MIN_MATRIX_BYTES);
         for words in [1, 2] {
             let (rows, columns) = (1031, 1024);
             let matrix: Vec<u64> = (0..(rows * columns * words) as u64).collect();

@@ -4,8 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use gpuwhy_blas_core::gpu::{Results, Stop};
 use gpuwhy_blas_core::protocol::{Reply, Request};
-use gpuwhy_blas_core::record::Outcome;
-use gpuwhy_blas_core::{OPERANDS, Scalar, settings};
+use gpuwhy_blas_core::{OPERANDS, Outcome, Scalar, settings};
 use gpuwhy_cuda::Driver;
 
 use crate::device::Device;

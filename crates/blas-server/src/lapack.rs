@@ -5,8 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use gpuwhy_blas_core::gpu::{Backend, Gpu, Matrix, Result, Stop, singular_unless};
 use gpuwhy_blas_core::protocol::{Reply, Request};
-use gpuwhy_blas_core::record::Outcome;
-use gpuwhy_blas_core::{Call, Extent, Selection};
+use gpuwhy_blas_core::{Call, Extent, Outcome, Selection};
 use gpuwhy_cuda::{Direction, Error};
 
 use crate::Check;

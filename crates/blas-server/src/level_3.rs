@@ -4,8 +4,7 @@ use std::sync::{Mutex, PoisonError};
 
 use gpuwhy_blas_core::gpu::{Result, Stop};
 use gpuwhy_blas_core::protocol::Request;
-use gpuwhy_blas_core::record::Outcome;
-use gpuwhy_blas_core::{C, settings};
+use gpuwhy_blas_core::{C, Outcome, settings};
 use gpuwhy_cuda::Driver;
 
 use crate::Check;

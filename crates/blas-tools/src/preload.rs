@@ -8,8 +8,8 @@ use std::process::Command;
 
 use gpuwhy_blas_core::calibration::CpuLibrary;
 use gpuwhy_blas_core::protocol::Gpu;
-use gpuwhy_blas_core::record::{Event, Outcome, Record, Totals};
-use gpuwhy_blas_core::{LIBRARY_FILE, Routine, fingerprint, settings};
+use gpuwhy_blas_core::record::{Event, Record, Totals};
+use gpuwhy_blas_core::{LIBRARY_FILE, Outcome, Routine, fingerprint, settings};
 use gpuwhy_evidence::{Blas, BlasGpu, BlasLibrary, BlasRoutine, CpuCalls, CpuReason};
 use gpuwhy_sys::Machine;
 use gpuwhy_sys::private_folder::{PrivateFolder, allows_exec, is_ours, is_unsafe_for_root};

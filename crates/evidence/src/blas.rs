@@ -88,6 +88,7 @@ pub enum CpuReason {
     Singular,
     Precision,
     Unsupported,
+    Busy,
     #[default]
     #[serde(other)]
     Unknown,

@@ -112,6 +112,7 @@ fn reason(reason: CpuReason) -> &'static str {
         CpuReason::Singular => "near singular, indefinite, not finite or of extreme scale",
         CpuReason::Precision => "a variable or the rounding mode could change the result",
         CpuReason::Unsupported => "a form of the call that the GPU lacks",
+        CpuReason::Busy => "the GPU was busy with the calls of other threads",
         CpuReason::Unknown => "for a reason that this release does not know",
     }
 }

@@ -6,8 +6,7 @@
 
 use super::qr::Qr;
 use crate::gpu::{Gpu, Matrix, Result, Stop};
-use crate::record::Outcome;
-use crate::{Side, Speed, Transpose, Triangle};
+use crate::{Outcome, Side, Speed, Transpose, Triangle};
 
 pub(crate) const SPEED: Speed =
     Speed { cpu_share: 0.5, max_cores: 5.0, gpu_share: 0.15, column_seconds: 40e-6 };

@@ -3,8 +3,7 @@
 use super::argument::{Argument, Matrix};
 use super::{Gpu, Result};
 use crate::cublas::{Factor, MAX_ELEMENTS};
-use crate::record::Outcome;
-use crate::{Call, Scalar, Side, Transpose, Triangle};
+use crate::{Call, Outcome, Scalar, Side, Transpose, Triangle};
 
 /// The words for a function with 32-bit sizes.
 pub(super) fn narrow_words(arguments: &[&dyn Argument]) -> Result<Vec<usize>> {

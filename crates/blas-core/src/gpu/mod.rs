@@ -9,8 +9,7 @@ use serde::{Deserialize, Serialize};
 
 pub use argument::Matrix;
 
-use crate::record::Outcome;
-use crate::{OPERANDS, Scalar, Transpose};
+use crate::{OPERANDS, Outcome, Scalar, Transpose};
 
 /// Why a call did not finish on the GPU.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]

@@ -11,6 +11,9 @@ pub(crate) const RULE: Rule = Rule {
     check: Check::Single(check),
 };
 
+/// Calls that took longer were not too small, but came before CUDA was ready.
+const START_SECONDS: f64 = 1.0;
+
 fn seconds_on_cpu(routine: &BlasRoutine) -> f64 {
     let is_small = |reason| matches!(reason, CpuReason::TooSmall | CpuReason::StartUp);
     routine.on_cpu.iter().filter(|calls| is_small(calls.reason)).map(|calls| calls.seconds).sum()
@@ -21,7 +24,9 @@ fn check(evidence: &Evidence) -> Option<Draft> {
         evidence.blas.as_ref().filter(|blas| blas.gpu.is_some() || !evidence.gpus.is_empty())?;
     let (small_calls, small_seconds) = blas.on_cpu(CpuReason::TooSmall);
     // Calls run on the CPU until CUDA has started. That matters only if it could have, and never did.
-    let never_started = blas.on_cpu(CpuReason::NoGpu).0 == 0 && blas.gpu.is_none();
+    let never_started = blas.on_cpu(CpuReason::NoGpu).0 == 0
+        && blas.gpu.is_none()
+        && blas.on_cpu(CpuReason::StartUp).1 < START_SECONDS;
     let (early_calls, early_seconds) =
         if never_started { blas.on_cpu(CpuReason::StartUp) } else { (0, 0.0) };
     if small_seconds + early_seconds <= blas.seconds() / 2.0 {
@@ -33,7 +38,7 @@ fn check(evidence: &Evidence) -> Option<Draft> {
     let are_too_few = early_seconds > small_seconds;
     let summary = match are_too_few {
         true => format!(
-            "the {} that the GPU would speed up took only {}, less than starting CUDA does",
+            "the {} that the GPU would speed up took only {}, too little to wait for CUDA to start",
             words::count(early_calls, "call"),
             words::seconds(early_seconds)
         ),
