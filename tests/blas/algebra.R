@@ -10,7 +10,7 @@ diag(positive) <- 3
 triangle <- positive
 triangle[lower.tri(triangle)] <- 0
 
-source(file.path(dirname(sub("--file=", "", grep("^--file=", commandArgs(), value = TRUE))), "timed.R"))
+source(file.path(dirname(sub("--file=", "", grep("[.]R$", commandArgs(), value = TRUE))), "timed.R"))
 
 # The checks multiply by a vector, which is never offloaded.
 timed("%*%", function() a %*% b, function(r) near(r %*% x, a %*% (b %*% x)))

@@ -8,7 +8,7 @@ tall <- matrix(rnorm(4 * n * n), 20 * n)
 y <- rnorm(20 * n)
 x <- rnorm(n)
 
-source(file.path(dirname(sub("--file=", "", grep("^--file=", commandArgs(), value = TRUE))), "timed.R"))
+source(file.path(dirname(sub("--file=", "", grep("[.]R$", commandArgs(), value = TRUE))), "timed.R"))
 
 timed("eigen", function() eigen(symmetric, symmetric = TRUE), function(r) near(symmetric %*% (r$vectors %*% x), r$vectors %*% (r$values * x)))
 timed("svd", function() svd(a), function(r) near(a %*% (r$v %*% x), r$u %*% (r$d * x)))

@@ -136,6 +136,22 @@ fn rs_models_have_the_same_ranks_pivots_and_coefficients() {
 }
 
 #[test]
+#[ignore = "needs R and OpenBLAS"]
+fn rs_large_vectors_get_huge_pages_once_it_has_used_the_gpu() {
+    let folder = with_gpu();
+    let script = "advised <- function() sum(grepl('^VmFlags.* hg', readLines('/proc/self/smaps')))
+        before <- numeric(5e6); first <- advised(); product <- diag(9) %*% diag(9)
+        after <- numeric(5e6); cat(first, advised() > 0)";
+    folder.0.write("work/large.R", script);
+    let has_them = std::path::Path::new("/sys/kernel/mm/transparent_hugepage").exists();
+    assert_eq!(
+        folder.run_forced("Rscript large.R").output,
+        if has_them { "0 TRUE" } else { "0 FALSE" }
+    );
+    assert_eq!(folder.blas_run("--offload never Rscript large.R").output, "0 FALSE");
+}
+
+#[test]
 fn another_librarys_routine_that_is_named_like_one_of_rs_is_left_alone() {
     let folder = with_gpu();
     folder.0.write("work/own.c", "int dqrls_(int n) { return n + 1; }");

@@ -118,6 +118,12 @@ impl Call {
         [self.m, self.n, self.k]
     }
 
+    pub(crate) fn sorted_dimensions(&self) -> [usize; 3] {
+        let mut dimensions = self.dimensions();
+        dimensions.sort_unstable();
+        dimensions
+    }
+
     pub(crate) fn real_dimensions(&self) -> [f64; 3] {
         self.dimensions().map(|dimension| dimension as f64)
     }

@@ -44,9 +44,7 @@ impl Peaks {
         let cores = (speed.cpu_share * self.cores.max(1) as f64).min(speed.max_cores);
         let gpu = speed.gpu_share * self.gpu_flops[usize::from(is_double)].max(1.0);
         // The middle dimension is the shorter side of what is factorised.
-        let mut dimensions = call.dimensions();
-        dimensions.sort_unstable();
-        let serial = dimensions[1] as f64 * speed.column_seconds;
+        let serial = call.sorted_dimensions()[1] as f64 * speed.column_seconds;
         let copying = call.bytes_moved() / self.copied_bytes_per_second;
         Estimate {
             cpu_seconds: call.flops() / (cores * core),
@@ -127,8 +125,19 @@ impl Curves {
         // Skinny samples are mostly copy time, so scaling them by flops overestimates. Cap that at
         // the copy time plus the time of a square call with as many flops.
         let by_flops = lookup(gpu_work(call), shortest, computing).min(by_bytes + as_square);
+        let on_cpu = |curve: &Vec<Point>| {
+            interpolate(call.flops(), 0.0, curve.iter().map(|it| (it.flops, it.time.cpu_seconds)))
+        };
+        // A CPU factorises some oblong matrices faster than square ones, so one that lies between
+        // the shapes gets the best of them.
+        let [shortest_side, _, longest_side] = call.sorted_dimensions();
+        let is_between = Shape::of(call) == Shape::Square && longest_side > 2 * shortest_side;
+        let others = self
+            .0
+            .iter()
+            .filter(|other| is_between && call.routine.family.is_lapack() && !other.is_empty());
         Estimate {
-            cpu_seconds: lookup(call.flops(), 0.0, |point| (point.flops, point.time.cpu_seconds)),
+            cpu_seconds: others.map(on_cpu).fold(on_cpu(curve), f64::min),
             gpu_seconds: by_flops.max(by_bytes),
         }
     }
@@ -179,6 +188,19 @@ mod tests {
         let curves = curves(&[([1024; 3], 5e-3, 1e-3), ([512, 512, 8192], 1e-2, 2e-2)]).unwrap();
         assert!(!curves.estimate(&dgemm([1024, 1024, 16384])).favours_gpu());
         assert!(curves.estimate(&dgemm([2048, 2048, 4096])).favours_gpu());
+    }
+
+    #[test]
+    fn a_factorisation_between_two_shapes_gets_the_better_cpu_time() {
+        let call = |dimensions| Call::plain(Routine::named("dormqr").unwrap(), dimensions);
+        let sample =
+            |(dimensions, cpu_seconds)| Sample { dimensions, cpu_seconds, gpu_seconds: 1e-3 };
+        let samples = [([256; 3], 2e-3), ([512, 512, 64], 1e-3)].map(sample);
+        let routines = [("dormqr".to_owned(), samples.into())].into();
+        let curves =
+            Curves::new(&Calibration { routines, ..Default::default() }, call([1; 3]).routine);
+        let wins = |dimensions| curves.as_ref().unwrap().estimate(&call(dimensions)).favours_gpu();
+        assert!(wins([256; 3]) && !wins([600, 200, 80]));
     }
 
     #[test]

@@ -6,7 +6,7 @@ use crate::Call;
 use crate::cost::{Estimate, Peaks};
 
 /// From this many like calls on, each doubling of their number gives the other processor a new try.
-const FIRST_RETRY: u64 = 32;
+const FIRST_RETRY: u64 = 8;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Processor {
@@ -43,7 +43,7 @@ impl History {
         class.ratios[side] = [Some(seconds / default_seconds(call)[side]), class.ratios[side][0]];
         class.calls += 1;
         if class.calls >= FIRST_RETRY && class.calls.is_power_of_two() {
-            class.ratios[1 - side] = [None; 2];
+            class.ratios[1 - side][1] = None;
         }
     }
 
@@ -101,8 +101,8 @@ mod tests {
     fn a_misleading_timing_is_outgrown() {
         assert_eq!(choices(400, &[0.4, 0.002, 0.002, 0.002], 0.005), "cccc");
         assert_eq!(choices(400, &[1e-5, 0.02, 0.02, 0.02], 0.005), "cccg");
-        let after_a_busy_spell = choices(400, &[&[0.4; 2][..], &[0.002; 40]].concat(), 0.005);
-        assert_eq!(after_a_busy_spell, ["cc", &"g".repeat(30), &"c".repeat(10)].concat());
+        let after_a_busy_spell = choices(400, &[&[0.4; 2][..], &[0.002; 17]].concat(), 0.005);
+        assert_eq!(after_a_busy_spell, ["cc", &"g".repeat(6), &"c".repeat(11)].concat());
     }
 
     #[test]

@@ -18,7 +18,7 @@ use crate::{device_memory, log, offload};
 /// Tells the stub that the call is done, so that it returns to the caller.
 const FINISHED: usize = 0;
 /// Below this volume, reading the clock would be a large cost, so only a sample of calls is timed.
-const ALWAYS_TIMED_VOLUME: u64 = 64 * 64 * 64;
+const ALWAYS_TIMED_VOLUME: u64 = 96 * 96 * 96;
 /// A prime, so that the sampling does not synchronise with a loop in the program.
 const TIMED_ONE_IN: u64 = 61;
 

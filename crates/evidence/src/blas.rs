@@ -68,7 +68,7 @@ pub struct BlasRoutine {
 pub struct CpuCalls {
     pub reason: CpuReason,
     pub calls: u64,
-    /// Estimated from a sample, for calls smaller than 64 cubed.
+    /// Estimated from a sample, for calls smaller than 96 cubed.
     pub seconds: f64,
 }
 
