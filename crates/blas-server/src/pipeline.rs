@@ -142,7 +142,10 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         let mut last_step = Instant::now();
         while !self.up.is_over() {
             self.upload()?;
-            self.save();
+            // Nothing can be computed before the last upload, so no backup may get ahead of it.
+            if self.up.next == self.schedule.uploads.len() {
+                self.save();
+            }
             self.wake();
             self.pause(&mut last_step);
         }
