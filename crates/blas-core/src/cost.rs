@@ -103,17 +103,26 @@ impl Curves {
         Some(curves).filter(|curves| !curves.0[Shape::Square as usize].is_empty())
     }
 
-    /// They are measured with the usual vectors. Without those a CPU can be ten times as fast.
-    pub fn apply_to(call: &Call) -> bool {
+    /// Whether `estimate` can be trusted. The samples have the usual vectors, without which a CPU can
+    /// be ten times as fast. They are also too short to show how a large factorisation scales, so
+    /// beyond them only a win carries over, and only to a GPU that can keep it up.
+    pub fn apply_to(&self, call: &Call, is_gpu_fast: bool) -> bool {
         let wanted = |call: &Call| (call.jobs.map(|job| job != Job::None), call.selection);
+        let reaches =
+            |last: &Point| call.flops() <= last.flops || is_gpu_fast && last.time.favours_gpu();
         wanted(call) == wanted(&Call::plain(call.routine, call.dimensions()))
+            && (!call.routine.family.is_lapack()
+                || self.curve_for(call).last().is_some_and(reaches))
+    }
+
+    fn curve_for(&self, call: &Call) -> &Vec<Point> {
+        let same_shape = Some(&self.0[Shape::of(call) as usize]).filter(|curve| !curve.is_empty());
+        same_shape.unwrap_or(&self.0[Shape::Square as usize])
     }
 
     /// Interpolates by flops. For the GPU it also does so by bytes moved, and the longer time counts.
     pub fn estimate(&self, call: &Call) -> Estimate {
-        let same_shape = Some(&self.0[Shape::of(call) as usize]).filter(|curve| !curve.is_empty());
-        let square = &self.0[Shape::Square as usize];
-        let curve = same_shape.unwrap_or(square);
+        let (curve, square) = (self.curve_for(call), &self.0[Shape::Square as usize]);
         let lookup = |at: f64, at_zero: f64, pair: fn(&Point) -> (f64, f64)| {
             interpolate(at, at_zero, curve.iter().map(pair))
         };
@@ -204,11 +213,19 @@ mod tests {
     }
 
     #[test]
-    fn the_curves_are_only_for_calls_that_want_the_vectors() {
-        let call = Call::plain(Routine::named("dgesvd").unwrap(), [200; 3]);
-        let apply = |jobs| Curves::apply_to(&Call { jobs, ..call });
-        assert!(apply([Job::Full, Job::Overwrite]) && Curves::apply_to(&dgemm([200; 3])));
+    fn the_curves_apply_to_calls_with_vectors_and_beyond_their_end_only_after_a_win() {
+        let call = |order| Call::plain(Routine::named("dgesvd").unwrap(), [order; 3]);
+        let ending_with = |gpu_seconds| {
+            let sample = Sample { dimensions: [200; 3], cpu_seconds: 0.03, gpu_seconds };
+            let routines = [("dgesvd".to_owned(), vec![sample])].into();
+            Curves::new(&Calibration { routines, ..Default::default() }, call(1).routine).unwrap()
+        };
+        let (win, draw) = (ending_with(0.01), ending_with(0.03));
+        let apply = |jobs| win.apply_to(&Call { jobs, ..call(200) }, true);
+        assert!(apply([Job::Full, Job::Overwrite]));
         assert!(!apply([Job::None; 2]) && !apply([Job::Thin, Job::None]));
+        assert!(win.apply_to(&call(3000), true) && draw.apply_to(&call(150), false));
+        assert!(!win.apply_to(&call(3000), false) && !draw.apply_to(&call(3000), true));
     }
 
     #[test]

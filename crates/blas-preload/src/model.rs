@@ -66,8 +66,11 @@ impl Model {
     /// tries each one that was calibrated.
     pub(crate) fn winning_estimate(&self, call: &Call, gpu: Option<&Gpu>) -> Option<Estimate> {
         let is_used = |(name, _): &&(String, Curves)| gpu.is_none_or(|gpu| gpu.name == *name);
-        let mut curves =
-            self.measured.iter().filter(is_used).filter(|_| Curves::apply_to(call)).peekable();
+        let peak = |gpu: &Gpu| gpu.flops[usize::from(call.routine.scalar.is_double())];
+        let is_gpu_fast =
+            gpu.is_none_or(|gpu| call.flops() < peak(gpu) * self.peaks.estimate(call).cpu_seconds);
+        let applies = |(_, curves): &&(String, Curves)| curves.apply_to(call, is_gpu_fast);
+        let mut curves = self.measured.iter().filter(is_used).filter(applies).peekable();
         let uncalibrated = curves.peek().is_none().then(|| self.uncalibrated(call, gpu));
         let measured = curves.map(|(_, curves)| curves.estimate(call));
         measured.chain(uncalibrated).find(|times| times.favours_gpu())

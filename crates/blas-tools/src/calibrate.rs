@@ -187,10 +187,12 @@ fn why_no_gpu(offload: &OffloadTimer) -> String {
     problem.unwrap_or_else(|| "the GPU took no call; it may be out of memory".to_owned())
 }
 
-/// For the report: the size from which each routine's square calls go to the GPU.
+/// For the report: the size from which each routine's square calls go to the GPU, where the
+/// calibration decides that.
 fn crossovers(calibration: &Calibration) -> Vec<Crossover> {
     let crossover = |routine: Routine| {
-        let curves = Curves::new(calibration, routine)?;
+        let largest = Shape::Square.call(routine, 16_384);
+        let curves = Curves::new(calibration, routine).filter(|it| it.apply_to(&largest, true))?;
         let wins =
             |size: &usize| curves.estimate(&Shape::Square.call(routine, *size)).favours_gpu();
         let size = (SMALLEST_SIZE..=16_384).rev().step_by(32).take_while(wins).last();
