@@ -66,7 +66,7 @@ impl Estimate {
 }
 
 /// What a call's GPU time grows with. A product's grows with its flops, but a factorisation's also
-/// with its columns, and little with the vectors that it is asked for.
+/// with its columns.
 fn gpu_work(call: &Call) -> f64 {
     match call.routine.family.is_lapack() {
         true => Peaks::ASSUMED.estimate(call).gpu_seconds,

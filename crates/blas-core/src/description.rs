@@ -121,8 +121,9 @@ impl Operand {
         }
     }
 
-    pub fn is_overwritten(self) -> bool {
-        self.read.is_some() && self.written.is_some()
+    /// What is written, if that overwrites an input.
+    pub fn overwritten(self) -> Option<Extent> {
+        self.read.and(self.written)
     }
 
     pub fn scalar(self, of_routine: Scalar) -> Scalar {

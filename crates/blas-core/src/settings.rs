@@ -1,6 +1,6 @@
 //! The environment variables that configure the library. docs/blas.md lists the public ones.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 pub const OFFLOAD: &str = "GPUWHY_BLAS_OFFLOAD";
 pub const REPRODUCIBLE: &str = "GPUWHY_BLAS_REPRODUCIBLE";
@@ -33,6 +33,11 @@ pub fn number(name: &str) -> Option<u64> {
 
 pub fn is_on(name: &str) -> bool {
     text(name).is_some_and(|value| !["0", "no", "false", "off"].contains(&value.as_str()))
+}
+
+/// Where the libraries may be, given the folder that `CUDA` names.
+pub fn cuda_library_folders(named: &Path) -> [PathBuf; 3] {
+    ["", "lib64", "lib"].map(|sub| named.join(sub))
 }
 
 pub fn cache_folder() -> Option<PathBuf> {

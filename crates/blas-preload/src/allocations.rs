@@ -33,8 +33,8 @@ pub(crate) fn speed_up() {
 }
 
 /// R makes its matrices well before its first call, which leaves time to start CUDA.
-pub(crate) fn watch_r() {
-    loader::objects().iter().filter(|object| object.is_named(&[R])).for_each(watch);
+pub(crate) fn watch_r(objects: &[Object]) {
+    objects.iter().filter(|object| object.is_named(&[R])).for_each(watch);
 }
 
 extern "C" fn watched<const ALLOCATOR: usize>(bytes: usize) -> *mut c_void {

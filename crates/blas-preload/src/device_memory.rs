@@ -50,8 +50,7 @@ pub(crate) fn owner(arguments: &Arguments) -> Option<Owner> {
 /// Also tells the report which GPU and library compute.
 fn load_cublas(pointers: &Pointers, device: u32) -> Result<MathLibrary, String> {
     let started = Instant::now();
-    let named =
-        settings::path(settings::CUDA).map(|it| ["", "lib64", "lib"].map(|sub| it.join(sub)));
+    let named = settings::path(settings::CUDA).map(|it| settings::cuda_library_folders(&it));
     // Without a folder, the loader searches its path.
     let folders = named.into_iter().flatten().chain([PathBuf::new()]);
     let files = folders.flat_map(|folder| CUBLAS_FILES.map(|name| folder.join(name)));

@@ -1,5 +1,6 @@
 //! The calling thread's floating-point environment, which the GPU neither obeys nor changes.
 
+use std::cmp::Ordering;
 use std::hint::black_box;
 
 use gpuwhy_blas_core::Scalar;
@@ -11,7 +12,7 @@ pub(crate) fn rounds_to_nearest() -> bool {
 }
 
 /// The worst kind of number in some matrices.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Worst {
     Finite,
     Infinite,
@@ -20,8 +21,11 @@ pub(crate) enum Worst {
 
 impl Worst {
     pub(crate) fn of(magnitude: u32, scalar: Scalar) -> Self {
-        let infinity = scalar.magnitude(f64::INFINITY);
-        [Self::Finite, Self::Infinite, Self::Nan][(magnitude.cmp(&infinity) as isize + 1) as usize]
+        match magnitude.cmp(&scalar.magnitude(f64::INFINITY)) {
+            Ordering::Less => Self::Finite,
+            Ordering::Equal => Self::Infinite,
+            Ordering::Greater => Self::Nan,
+        }
     }
 }
 

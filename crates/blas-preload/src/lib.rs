@@ -60,7 +60,8 @@ extern "C" fn at_load() {
     // SAFETY: the handler calls only fstat and close, which are safe after a fork.
     unsafe { libc::pthread_atfork(None, None, Some(connection::close_socket)) };
     loader::make_walks_fork_safe();
-    LIBRARIES_AT_START.store(loader::objects().len(), Relaxed);
+    let objects = loader::objects();
+    LIBRARIES_AT_START.store(objects.len(), Relaxed);
     log::remember_stderr();
     // Resolve a relative LD_PRELOAD now, before the program can change its folder.
     this_library();
@@ -68,7 +69,7 @@ extern "C" fn at_load() {
     if let Some(Ok(record)) = path(RECORD_VARIABLE).as_deref().map(Record::open) {
         record.count_process();
         drop(RECORD.set(Box::new(record)));
-        allocations::watch_r();
+        allocations::watch_r(&objects);
     }
 }
 

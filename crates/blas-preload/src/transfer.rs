@@ -47,7 +47,7 @@ impl Transfer {
     /// `None` if there is no address space for the backup.
     pub(crate) fn new(call: &Call, matrices: [Matrix; OPERANDS]) -> Option<Self> {
         let operands = call.operands();
-        let replaced = operands.iter().filter_map(|operand| operand.read.and(operand.written));
+        let replaced = operands.iter().filter_map(|operand| operand.overwritten());
         let mut sizes = replaced.map(|used| (used.rows, used.columns));
         let elements = sizes.try_fold(0usize, |sum, (m, n)| sum.checked_add(m.checked_mul(n)?))?;
         let backup = match elements.checked_mul(call.routine.scalar.bytes())? {

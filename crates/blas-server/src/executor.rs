@@ -49,7 +49,7 @@ impl<'a> Executor<'a> {
             return Err(Stop::Declined(Outcome::Precision, Some(reason)));
         }
         let in_place = call.routine.family.works_in_place();
-        let backup = call.bytes(|operand| operand.read.filter(|_| in_place).and(operand.written));
+        let backup = call.bytes(|operand| operand.overwritten().filter(|_| in_place));
         if backup > LARGE_BACKUP_BYTES && backup > (self.host_free_bytes)() as f64 {
             return Err(Outcome::NoRoom.into());
         }

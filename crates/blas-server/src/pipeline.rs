@@ -142,10 +142,7 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         let mut last_step = Instant::now();
         while !self.up.is_over() {
             self.upload()?;
-            // Nothing can be computed before the last upload, so no backup may get ahead of it.
-            if self.up.next == self.schedule.uploads.len() {
-                self.save();
-            }
+            self.save();
             self.wake();
             self.pause(&mut last_step);
         }
@@ -196,6 +193,8 @@ impl<'a, 'b> Pipeline<'a, 'b> {
         let limit = match self.up.next == self.schedule.uploads.len() {
             _ if self.saves.is_over() => return,
             true => self.saves.is_finished.len(),
+            // No download is near before anything is computed.
+            false if self.launched == 0 => return,
             false => downloads.partition_point(|(_, kernels)| *kernels <= self.launched),
         };
         while let Some(job @ (slot, task)) = self.saves.begin(limit) {

@@ -106,7 +106,7 @@ impl Schedule {
     /// A LAPACK call has no kernels here, and only the downloads that replace an input. The others
     /// can depend on its result.
     pub(crate) fn of_lapack(call: Call, sizes: Granularity) -> Self {
-        let replaced = sizes.all_chunks(&call, |operand| operand.read.and(operand.written));
+        let replaced = sizes.all_chunks(&call, Operand::overwritten);
         let downloads = replaced.into_iter().map(|chunk| (chunk, 0)).collect();
         let uploads = sizes.all_chunks(&call, |operand| operand.read);
         Self { uploads, kernels: Vec::new(), downloads, call, sizes, loads_c: true, stores_c: true }

@@ -48,7 +48,7 @@ pub fn cublas_files(loaded_files: &[PathBuf]) -> Vec<PathBuf> {
     let machine = Machine::current();
     let in_folder = |folder: PathBuf| list_paths(&folder, "libcublas.so.").into_iter().rev();
     if let Some(folder) = machine.folder(settings::CUDA) {
-        return ["", "lib64", "lib"].iter().flat_map(|sub| in_folder(folder.join(sub))).collect();
+        return settings::cuda_library_folders(&folder).into_iter().flat_map(in_folder).collect();
     }
     let sites = loaded_files.iter().filter_map(|file| Some(Environment::site_of(file)?.into()));
     let wheels = Environment::new(PathBuf::new(), sites.unique().collect()).library_folders();

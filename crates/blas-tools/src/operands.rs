@@ -83,8 +83,9 @@ impl Operands {
     /// Restores the inputs that a call has overwritten or destroyed.
     pub(crate) fn reset(&mut self, call: &Call) {
         let destroys = call.routine.description().test_matrix == TestMatrix::Random;
-        let is_lost =
-            |operand: &Operand| operand.is_overwritten() || destroys && operand.read.is_some();
+        let is_lost = |operand: &Operand| {
+            operand.overwritten().is_some() || destroys && operand.read.is_some()
+        };
         for (index, _) in call.operands().iter().enumerate().filter(|(_, it)| is_lost(it)) {
             self.fill(call, index);
         }

@@ -3,7 +3,7 @@
 use super::argument::{Argument, Matrix};
 use super::{Gpu, Result};
 use crate::cublas::{Factor, MAX_ELEMENTS};
-use crate::{Call, Outcome, Scalar, Side, Transpose, Triangle};
+use crate::{Outcome, Scalar, Side, Transpose, Triangle};
 
 /// The words for a function with 32-bit sizes.
 pub(super) fn narrow_words(arguments: &[&dyn Argument]) -> Result<Vec<usize>> {
@@ -116,8 +116,8 @@ impl Gpu<'_> {
         a: Matrix,
         b: Matrix,
     ) -> Result<()> {
-        let (side, unit, one) = (Side::Left, usize::from(unit_diagonal), Call::ONE);
-        let (m, n, one) = (b.rows, b.columns, Factor::new(self.scalar, one));
+        let (side, unit) = (Side::Left, usize::from(unit_diagonal));
+        let (m, n, one) = (b.rows, b.columns, self.factor(1.0));
         self.blas(
             self.scalar,
             "trsm_v2",
